@@ -1,0 +1,1 @@
+"""Turns a recipe into a checked chain of jobs. Imports nothing here: the agent loads this on bare nodes."""

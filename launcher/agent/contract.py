@@ -1,0 +1,26 @@
+"""What the agent and the program that it runs tell each other. docs/your-own-script.md lists it for users."""
+
+RUN_DIR = "LAUNCHER_RUN_DIR"
+STAGE_DIR = "LAUNCHER_STAGE_DIR"
+OUTPUT_DIR = "LAUNCHER_OUTPUT_DIR"
+CHECKPOINT_DIR = "LAUNCHER_CHECKPOINT_DIR"
+METRICS_FILE = "LAUNCHER_METRICS_FILE"
+INPUT_PREFIX = "LAUNCHER_INPUT_"
+
+ATTEMPT = "LAUNCHER_ATTEMPT"
+"""Counts from 1, over restarts and requeues."""
+
+ATTEMPT_FILE = "attempt"
+"""In the stage's folder: the number of the newest attempt. A process of an older one must write nothing."""
+
+STOP_FILE = "LAUNCHER_STOP_FILE"
+"""Appears on each node when the job is about to be ended: checkpoint, then exit with 0."""
+
+PAUSED_FILE = "LAUNCHER_PAUSED_FILE"
+"""A program that stops before its work is done creates this, so that exit status 0 is not taken for success."""
+
+HEARTBEAT_FILE = "LAUNCHER_HEARTBEAT_FILE"
+"""A program touches this whenever it makes progress. Hangs are looked for once it has."""
+
+SHARED_STORAGE = "LAUNCHER_SHARED_STORAGE"
+"""A back end sets this to 0 where the nodes do not see each other's files."""

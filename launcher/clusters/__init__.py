@@ -1,0 +1,1 @@
+"""Back ends: a Plan in, files and scheduler calls out. A cluster knows no stage."""

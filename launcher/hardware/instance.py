@@ -1,0 +1,35 @@
+"""One node's hardware."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Device(StrEnum):
+    GPU = "gpu"
+    TRAINIUM = "trainium"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Instance:
+    name: str
+    device: Device = Device.CPU
+    device_count: int = 0
+    device_name: str = ""
+    device_maker: str = ""
+    device_memory_mib: int | None = None
+    cores_per_device: int = 1
+    """Logical Neuron cores; each takes a process."""
+    efa_interfaces: int = 0
+    vcpus: int | None = None
+    memory_mib: int | None = None
+    on_aws: bool = False
+    """Whether `name` is an AWS instance type (without `ml.`), rather than a plain shape."""
+
+    @property
+    def processes(self) -> int:
+        """Processes that fill the node."""
+        return max(1, self.device_count * self.cores_per_device)
+
+
+CPU = Instance("cpu")

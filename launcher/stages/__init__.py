@@ -1,0 +1,1 @@
+"""Stage classes: typed settings in, a Job out. A stage knows no cluster."""

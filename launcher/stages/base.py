@@ -1,0 +1,122 @@
+"""The stage interface: say what you take and make, check your settings, fill in a Job."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from launcher.hardware.instance import Device, Instance
+from launcher.plan import Artifact, GitCode, Job
+from validations.errors import Fault
+from validations.types import Duration, Line, Settings
+
+
+class RunSettings(Settings):
+    name: Line | None = None
+    """Names the run. The training stage's name wins, then the first stage's that has one."""
+    time_limit: Duration | None = None
+    """Such as `90m`, `4h` or `2-00:00:00`. Without one, the cluster's default holds."""
+    instance_type: Line | None = None
+    """This stage's hardware, in place of the run's `instance_type`."""
+    default_instance_type: Line | None = None
+    """The run's hardware when the user names none and the cluster cannot tell."""
+    runs_on: tuple[Device, ...] = tuple(Device)
+    """The devices that this config is fit for. Others are refused."""
+
+
+class StageSettings(Settings):
+    run: RunSettings = RunSettings()
+
+
+S = TypeVar("S", bound=StageSettings)
+
+
+@dataclass(frozen=True)
+class Need:
+    """An input to take from the nearest earlier stage that makes one of `kinds`.
+
+    Declare it only when the user gave no path. An adapter brings its base model along, as the input `base_model`.
+    """
+
+    name: str
+    kinds: tuple[Artifact, ...]
+    key: str
+    """The key, within the stage's settings, that takes a path instead."""
+    optional: bool = False
+    folder: str = "output"
+    """Or `checkpoints`."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage may know of the run around it."""
+
+    name: str
+    key: str
+    """Where its settings lie in the config: `recipes` for `training`, else mostly its name."""
+    instance: Instance
+    single_machine: bool = False
+    git: GitCode | None = None
+
+
+@dataclass(frozen=True)
+class Stage(ABC, Generic[S]):
+    settings: S
+    context: Context
+
+    settings_model: ClassVar[type[StageSettings]]
+    cpu_only: ClassVar[bool] = False
+    """Such a stage asks for no accelerator, whatever the run's `instance_type`."""
+
+    def takes(self) -> Sequence[Need]:
+        return ()
+
+    def makes(self) -> Sequence[Artifact]:
+        return ()
+
+    def check(self) -> Iterable[Fault]:
+        """Faults that one field alone cannot show. `job` is called only if there are none."""
+        return ()
+
+    def run_name(self) -> str | None:
+        return self.settings.run.name
+
+    @abstractmethod
+    def job(self, base: Job) -> Job:
+        """`base` with the command and its shape filled in (`dataclasses.replace`). Pure.
+
+        `base` has the name, instance, time limit, config, inputs, paths read and secrets already.
+        """
+
+    def fault(self, key: str, problem: str, cure: str, value: object) -> Fault:
+        return Fault(f"{self.context.key}.{key}", problem, cure, value)
+
+    def check_processes(self, key: str, processes: int | None) -> Iterable[Fault]:
+        instance = self.context.instance
+        if processes and instance.device is not Device.CPU and processes > instance.processes:
+            unit = "GPU" if instance.device is Device.GPU else "Neuron core"
+            has = f"{instance.processes} {unit}{'s' * (instance.processes > 1)}"
+            yield self.fault(
+                key,
+                f"asks for {processes} devices a node, but {instance.name} has {has}",
+                f"Use at most {instance.processes}, more nodes, or a larger instance_type",
+                processes,
+            )
+
+
+StageClass = type[Stage[Any]]
+
+
+@dataclass(frozen=True)
+class ByFamily:
+    """A stage whose class follows the family in its config choice: `llama` in `evaluation=llama/mmlu`."""
+
+    classes: Mapping[str, StageClass]
+    default: str = "generic"
+
+
+@dataclass(frozen=True)
+class ByDevice:
+    """A stage whose class follows the device. The classes share one settings model."""
+
+    classes: Mapping[Device, StageClass]

@@ -1,0 +1,100 @@
+"""A workload's view of its stage: settings, folders, inputs, metrics, and its line to the agent."""
+
+import faulthandler
+import json
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import yaml
+
+from launcher.agent import contract
+from validations.errors import LauncherError
+from validations.types import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+class WorkloadError(LauncherError):
+    """A fault that the user can mend. Its message names the cause and the cure, and needs no traceback."""
+
+
+@dataclass(frozen=True)
+class StageRun(Generic[S]):
+    settings: S
+    folder: Path
+
+    @classmethod
+    def load(cls, model: type[S]) -> "StageRun[S]":
+        folder = Path(os.environ[contract.STAGE_DIR])
+        saved = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+        return cls(model.model_validate(saved), folder)
+
+    @property
+    def output_dir(self) -> Path:
+        return self.folder / "output"
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def attempt(self) -> int:
+        return int(os.environ.get(contract.ATTEMPT, "1"))
+
+    @property
+    def shared_storage(self) -> bool:
+        return os.environ.get(contract.SHARED_STORAGE) != "0"
+
+    def input(self, name: str) -> Path | None:
+        """The folder that an earlier stage made for the `Need` of this name."""
+        path = os.environ.get(contract.INPUT_PREFIX + name.upper())
+        return Path(path) if path else None
+
+    def log_metrics(self, step: int, **figures: float) -> None:
+        """Add a line to metrics.jsonl. Call it on one rank. `total_steps` lets the live view show time left."""
+        self.require_newest_attempt()
+        # JSON has no NaN.
+        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        line = json.dumps({"step": step, **finite, "time": round(time.time(), 3), "attempt": self.attempt})
+        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+
+    def heartbeat(self) -> None:
+        """Say that work goes on. After the first call, a long silence counts as a hang."""
+        _touch(contract.HEARTBEAT_FILE)
+
+    def stop_requested(self) -> bool:
+        """Whether this node has been warned. Nodes learn it at different moments, so ranks must agree."""
+        return os.path.exists(os.environ.get(contract.STOP_FILE, ""))
+
+    def mark_paused(self) -> None:
+        """Say that the work is saved but unfinished. Then return normally."""
+        _touch(contract.PAUSED_FILE)
+
+    def require_newest_attempt(self) -> None:
+        """Call before publishing anything: a process cut off with its node can outlive its attempt."""
+        marker = self.folder / contract.ATTEMPT_FILE
+        if contract.ATTEMPT in os.environ and marker.exists() and int(marker.read_text()) > self.attempt:
+            raise WorkloadError(f"attempt {self.attempt} has been replaced by a newer one")
+
+
+def _touch(variable: str) -> None:
+    if path := os.environ.get(variable):
+        Path(path).touch()
+
+
+def run_workload(model: type[S], work: Callable[[StageRun[S]], None]) -> None:
+    """The whole of a workload's `__main__`."""
+    # The agent sends USR2 to a hung rank, to get its stack into the log.
+    faulthandler.register(signal.SIGUSR2, all_threads=True)
+    try:
+        work(StageRun.load(model))
+    except LauncherError as error:
+        sys.exit(f"error: {error}")

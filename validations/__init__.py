@@ -1,0 +1,1 @@
+"""Config types and rules that stages and back ends share. Imports nothing from `launcher`."""

@@ -1,0 +1,179 @@
+"""The base of every settings model, and the field types that they share."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, model_validator
+
+T = TypeVar("T")
+
+
+class Settings(BaseModel):
+    """Frozen, and strict about unknown keys. A docstring under a field documents that key."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, protected_namespaces=()
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        """`srun_args:` with nothing after it is YAML for null; for a list or a section that means none."""
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or not cls._is_collection(key)}
+
+    @classmethod
+    def _is_collection(cls, key: str) -> bool:
+        field = cls.model_fields.get(key)
+        return field is not None and (
+            field.default_factory is not None or isinstance(field.default, tuple | dict | Settings)
+        )
+
+    def leaves(self, prefix: str = "") -> Iterator[tuple[str, object]]:
+        """Every plain value in these settings, with its dotted key."""
+        return _leaves(self, prefix)
+
+
+def _leaves(value: object, key: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, BaseModel | dict):
+        for name, child in dict(value).items():
+            yield from _leaves(child, f"{key}.{name}" if key else name)
+    elif isinstance(value, tuple | list):
+        for child in value:
+            yield from _leaves(child, key)
+    else:
+        yield key, value
+
+
+class Spelled(str):
+    """A number or flag whose spelling would be lost (`1.10`, `007`, `yes`). Text keys keep the spelling."""
+
+    value: bool | int | float
+
+    def __new__(cls, text: str, value: bool | int | float) -> Self:
+        self = super().__new__(cls, text)
+        self.value = value
+        return self
+
+    def __getnewargs__(self) -> tuple[str, bool | int | float]:  # type: ignore[override]
+        return str(self), self.value
+
+
+def spell(value: object) -> str:
+    """The usual way to write a number or a flag."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def unspell(value: Any) -> Any:
+    """The same data, with numbers and flags in place of their spellings."""
+    if isinstance(value, dict):
+        return {key: unspell(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [unspell(child) for child in value]
+    return value.value if isinstance(value, Spelled) else value
+
+
+def _text(value: object) -> object:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("text cannot hold a NUL character")
+    return spell(value) if isinstance(value, str | bool | int | float) else value
+
+
+def _one_line(value: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f]", value):
+        raise ValueError("must be one line, with no newline, tab or other control character")
+    return value
+
+
+def _items(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [item for item in value if item is not None]
+    return [] if value is None else [value]
+
+
+def _env_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(
+            "a variable's name may hold only letters, digits and underscores, and cannot start with a digit"
+        )
+    return name
+
+
+class InputPath(str):
+    """An absolute path that a job reads. The planner collects these, so that a back end can check or ship them."""
+
+
+def _absolute(value: str) -> str:
+    if not value:
+        raise ValueError("a path cannot be empty")
+    return value if "://" in value else os.path.abspath(os.path.expanduser(value))
+
+
+def _input_path(value: str) -> str:
+    return value if "://" in value else InputPath(_absolute(value))
+
+
+def _location(value: str) -> str:
+    has_extension = re.search(r"\.(jsonl?|csv|tsv|parquet|txt|md|gz|zst|bz2|xz)$", value, re.IGNORECASE)
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not has_extension
+    if value.startswith("builtin:") or (is_hub_name and not os.path.exists(value)):
+        return value
+    return _input_path(value)
+
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_duration(value: object) -> int:
+    """Seconds in `4h`, `90m`, `1d12h`, `4:00:00` or `2-00:00:00`."""
+    text = spell(value).strip().lower()
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)", text):
+        seconds = sum(int(part or 0) * unit for part, unit in zip(match.groups(), _UNITS.values(), strict=True))
+    elif re.fullmatch(r"(\d+(\.\d+)?\s*[dhms]\s*)+", text):
+        seconds = round(sum(float(n) * _UNITS[unit] for n, unit in re.findall(r"([\d.]+)\s*([dhms])", text)))
+    else:
+        problem = "is ambiguous without a unit" if re.fullmatch(r"[\d.:]+", text) else "is not a duration"
+        raise ValueError(f"{problem}. Write 90m, 4h, 4:00:00 or 2-00:00:00")
+    if seconds < 1:
+        raise ValueError("must be at least 1s")
+    return seconds
+
+
+def format_duration(seconds: int) -> str:
+    """`1d2h30m`: what `parse_duration` reads back."""
+    parts = []
+    for unit, size in _UNITS.items():
+        count, seconds = divmod(seconds, size)
+        if count:
+            parts.append(f"{count}{unit}")
+    return "".join(parts) or "0s"
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+"""Any text. What looks like a number stays as it was typed. Use this in place of `str`."""
+
+Line = Annotated[Text, AfterValidator(_one_line)]
+EnvName = Annotated[Text, AfterValidator(_env_name)]
+
+Items = Annotated[tuple[T, ...], BeforeValidator(_items)]
+"""A list. One bare item is a list of one, and nulls are dropped."""
+
+Passthrough = Annotated[dict[str, Any], BeforeValidator(unspell)]
+"""Free keys that go to another library unchecked."""
+
+Duration = Annotated[int, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
+"""Seconds."""
+
+_AsText = PlainSerializer(str, return_type=str)
+
+ReadPath = Annotated[Line, AfterValidator(_input_path), _AsText]
+"""A file, folder or pattern that the job reads (made absolute), or a URL."""
+
+Location = Annotated[Line, AfterValidator(_location), _AsText]
+"""A `ReadPath`, a hub name such as `owner/name`, or `builtin:<name>`."""
+
+AbsolutePath = Annotated[Line, AfterValidator(_absolute)]
+"""A path made absolute, which need not exist."""
