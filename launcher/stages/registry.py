@@ -8,9 +8,18 @@ StageEntry = StageClass | ByFamily | ByDevice
 STAGES: Registry[StageEntry] = Registry(
     "recipe_launcher.stages",
     {
+        "adapter_learning": "launcher.stages.tuning:AdapterLearning",
+        "conversion": "launcher.stages.conversion:Conversion",
         "custom": "launcher.stages.script:CUSTOM",
         "data_preparation": "launcher.stages.data_preparation:DATA_PREPARATION",
+        "download": "launcher.stages.download:Download",
         "evaluation": "launcher.stages.evaluation:EVALUATION",
+        "export": "launcher.stages.export:Export",
+        "fine_tuning": "launcher.stages.tuning:FineTuning",
+        "ia3_learning": "launcher.stages.tuning:IA3Learning",
+        "peft": "launcher.stages.tuning:Peft",
+        "prompt_learning": "launcher.stages.tuning:PromptLearning",
+        "quality_filtering": "launcher.stages.quality_filtering:QualityFiltering",
         "training": "launcher.stages.training:TRAINING",
     },
 )
