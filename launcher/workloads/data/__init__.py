@@ -1,0 +1,1 @@
+"""Reading, fetching and storing data. Importing these modules needs no training stack."""

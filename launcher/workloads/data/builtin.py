@@ -1,0 +1,65 @@
+"""Offline data, made from the language reference that Python ships (by the Python Software Foundation)."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+PREFIX = "builtin:"
+
+Record = dict[str, Any]
+
+_DOCUMENT_CHARACTERS = 1500
+_PROMPT_WORDS = 6
+_COMPLETION_WORDS = 18
+
+
+def _paragraphs() -> Iterator[tuple[str, str]]:
+    """Topics repeat each other's sections; a paragraph comes once, or held-out text would be trained on."""
+    from pydoc_data.topics import topics
+
+    seen = set()
+    for topic, text in sorted(topics.items()):
+        for paragraph in re.split(r"\n\s*\n", text):
+            words = " ".join(paragraph.split())
+            if words and words not in seen:
+                seen.add(words)
+                yield topic, paragraph.strip("\n")
+
+
+def _documents() -> Iterator[Record]:
+    current, parts = "", list[str]()
+    for topic, paragraph in _paragraphs():
+        if parts and (topic != current or sum(map(len, parts)) > _DOCUMENT_CHARACTERS):
+            yield {"text": "\n\n".join(parts)}
+            parts = []
+        current = topic
+        parts.append(paragraph)
+    yield {"text": "\n\n".join(parts)}
+
+
+def _completions() -> Iterator[Record]:
+    for _, paragraph in _paragraphs():
+        words = paragraph.split()[: _PROMPT_WORDS + _COMPLETION_WORDS]
+        is_prose = sum(word.isalpha() for word in words) > 0.7 * len(words)
+        if is_prose and len(words) >= 2 * _PROMPT_WORDS:
+            yield {
+                "prompt": " ".join(words[:_PROMPT_WORDS]),
+                "completion": " " + " ".join(words[_PROMPT_WORDS:]),
+            }
+
+
+def _chats() -> Iterator[Record]:
+    for pair in _completions():
+        yield {
+            "messages": [
+                {"role": "user", "content": f"Continue: {pair['prompt']}"},
+                {"role": "assistant", "content": pair["completion"].strip()},
+            ]
+        }
+
+
+BUILTINS: dict[str, Callable[[], Iterator[Record]]] = {
+    "python_reference": _documents,
+    "python_reference_completions": _completions,
+    "python_reference_chat": _chats,
+}

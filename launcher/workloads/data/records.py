@@ -1,0 +1,187 @@
+"""The one place that reads data: records from any location, divided into training and validation.
+
+data = Records.open(settings.data, run.input("corpus"), shape=as_text)
+for record in data.train(): ...
+"""
+
+import hashlib
+import itertools
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from launcher.stages.data_source import DataSource, Reading
+from launcher.workloads.data.builtin import Record
+from launcher.workloads.data.formats import Broken, column_name
+from launcher.workloads.data.shards import Shard, Split, find_shards
+from launcher.workloads.stage_run import WorkloadError
+
+__all__ = ["Record", "Records", "Shape", "as_text", "text_in"]
+
+Shape = Callable[[Record], Record]
+"""Checks a record and gives the form that its reader wants. A ValueError makes it a broken line."""
+
+_SKIPS_SHOWN = 3
+# With this many held-out records expected, chance will not leave none.
+_SAFE_HELD_OUT = 20
+_MOST_LOOKED_AHEAD = 20_000
+
+
+def text_in(record: Record, column: str) -> str:
+    """For a `Shape`: the text in a column. A number counts as text."""
+    if column not in record:
+        raise ValueError(
+            f"no column {column!r}, only {', '.join(map(repr, record)) or 'an empty record'}. "
+            f"Name yours with `columns: {{{column}: <yours>}}`"
+        )
+    value = record[column]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        raise ValueError(
+            f"{column!r} is {'null' if value is None else 'a ' + type(value).__name__}, not text"
+        )
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{column!r} holds half of a surrogate pair, which is no character") from None
+    return value
+
+
+def as_text(record: Record) -> Record:
+    """The shape of a document: it has `text`. Other columns stay."""
+    return {**record, "text": text_in(record, "text")}
+
+
+@dataclass
+class Records:
+    shards: list[Shard]
+    val_share: float = 0.0
+    skip_broken_lines: bool = False
+    shape: Shape | None = None
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Broken lines by shard, of the shards that were read to their end."""
+
+    @classmethod
+    def open(cls, source: DataSource, corpus: Path | None = None, *, shape: Shape | None = None) -> "Records":
+        """From `train_dir`, else `corpus` (an earlier stage's output), else the fallback."""
+        if location := source.train_dir or (corpus and str(corpus.absolute())):
+            shards = find_shards(location, source, "train")
+        elif source.fallback:
+            shards = find_shards(source.fallback.path, source.fallback, "train")
+        elif source.val_dir:
+            shards = []
+        else:
+            raise WorkloadError(
+                "there is no data. Set train_dir, or put a stage that makes some before this one."
+            )
+        if source.val_dir:
+            shards = [shard for shard in shards if shard.split == "train"]
+            shards += find_shards(source.val_dir, source, "validation")
+        return cls(shards, source.val_share, source.skip_broken_lines, shape)
+
+    @classmethod
+    def at(cls, location: str, *, shape: Shape | None = None) -> "Records":
+        """One location with the default settings, and nothing held out."""
+        return cls(find_shards(location, Reading(), "train"), shape=shape)
+
+    def train(self) -> Iterator[Record]:
+        return self._side("train")
+
+    def validation(self) -> Iterator[Record]:
+        """Empty only if `val_share` is 0, or there is just one distinct record."""
+        return self._side("validation")
+
+    def __iter__(self) -> Iterator[Record]:
+        """Both sides. It reads no further than it is asked to, so it suits a look at the first records."""
+        return itertools.chain.from_iterable(map(self.read, self.shards))
+
+    def divide(self, shard: Shard) -> Iterator[tuple[Split, Record]]:
+        """The shard's records, each with its side. Equal texts share a side, whatever their shard."""
+        threshold = self.threshold
+        for record in self.read(shard):
+            yield "validation" if threshold and _draw(record) < threshold else shard.split, record
+
+    def read(self, shard: Shard) -> Iterator[Record]:
+        good = skipped = 0
+        first_problem = ""
+        for number, row in shard.rows():
+            record = self._record(row, shard.reading.columns)
+            if not isinstance(record, Broken):
+                good += 1
+                yield record
+                continue
+            problem = f"{shard}, line {number}: {record.problem}."
+            if not self.skip_broken_lines:
+                raise WorkloadError(f"{problem} To skip and count such lines, set skip_broken_lines=true.")
+            skipped += 1
+            first_problem = first_problem or problem
+            if skipped <= _SKIPS_SHOWN and str(shard) not in self.skipped:
+                print(f"skipped {problem}", file=sys.stderr)
+        if skipped and not good:
+            raise WorkloadError(f"every line of {shard} is broken. The first: {first_problem}")
+        if skipped and str(shard) not in self.skipped:
+            self.skipped[str(shard)] = skipped
+            print(f"{shard}: skipped {skipped} of {good + skipped} records as broken", file=sys.stderr)
+
+    @cached_property
+    def threshold(self) -> float:
+        """A record is held out if its draw is below this. Small data gets its exact share, one at least."""
+        if not self.val_share or any(shard.split == "validation" for shard in self.shards):
+            return 0.0
+        limit = int(min(_SAFE_HELD_OUT / self.val_share, _MOST_LOOKED_AHEAD))
+        first = [_draw(record) for record in itertools.islice(self, limit)]
+        draws = sorted(set(first))
+        if len(draws) < 2:
+            return self.val_share if len(first) == limit else 0.0
+        if len(first) == limit:
+            return max(self.val_share, draws[1])
+        return draws[min(max(1, round(len(draws) * self.val_share)), len(draws) - 1)]
+
+    def _side(self, wanted: Split) -> Iterator[Record]:
+        found = False
+        for shard in self.shards:
+            if shard.split == wanted or self.threshold:
+                for side, record in self.divide(shard):
+                    if side == wanted:
+                        found = True
+                        yield record
+        if not found and (empty := [str(shard) for shard in self.shards if shard.split == wanted]):
+            raise WorkloadError(f"there are no records in {', '.join(empty[:3])}.")
+
+    def _record(self, row: object, columns: Mapping[str, str]) -> Record | Broken:
+        if isinstance(row, Broken):
+            return row
+        if not isinstance(row, dict):
+            return Broken('not an object such as {"text": "..."}')
+        record = {}
+        for name, value in row.items():
+            # Of `Text` and `text`, the second is ours, and the first keeps its name.
+            record[name if column_name(name) in row else column_name(name)] = value
+        if columns:
+            renames = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
+            # An earlier stage may have renamed the columns already.
+            if missing := [
+                theirs for ours, theirs in renames.items() if theirs not in record and ours not in record
+            ]:
+                return Broken(
+                    f"`columns` names {missing[0]!r}, but there are only {', '.join(map(repr, record))}"
+                )
+            renamed = {ours: record[theirs] for ours, theirs in renames.items() if theirs in record}
+            record = {name: value for name, value in record.items() if name not in renames.values()} | renamed
+        try:
+            return self.shape(record) if self.shape else record
+        except ValueError as error:
+            return Broken(str(error).rstrip("."))
+
+
+def _draw(record: Record) -> float:
+    """A number in [0, 1) that only the record's content decides."""
+    text = record.get("text")
+    content = text if isinstance(text, str) else json.dumps(record, sort_keys=True, default=str)
+    digest = hashlib.blake2b(content.encode(errors="surrogatepass"), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48

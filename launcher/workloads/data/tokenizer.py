@@ -1,0 +1,48 @@
+"""Trains a tokenizer that transformers can load, without importing transformers."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from launcher.workloads.data.atomic import atomic_file
+
+SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "mask_token": "<mask>"}
+"""In the order of their ids."""
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] + ':\\n' }}"
+    "{% if message['role'] == 'assistant' %}"
+    "{% generation %}{{ message['content'] + eos_token }}{% endgeneration %}"
+    "{% else %}{{ message['content'] + '\\n' }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, sentinels: int = 0) -> Path:
+    """Write a byte-level BPE tokenizer into `folder`, for `AutoTokenizer.from_pretrained`.
+
+    It encodes any text, adds no token by itself, and has a plain chat template. Little text may give fewer
+    than `vocab_size` tokens. `sentinels` is the number of T5's `<extra_id_N>` tokens among them.
+    """
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - sentinels,
+        special_tokens=list(SPECIAL_TOKENS.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    # T5 counts its sentinels down from the end of the vocabulary.
+    tokenizer.add_special_tokens([f"<extra_id_{number}>" for number in reversed(range(sentinels))])
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **SPECIAL_TOKENS, "chat_template": CHAT_TEMPLATE}
+    for name, content in (
+        ("tokenizer_config.json", json.dumps(config, indent=2)),
+        ("tokenizer.json", tokenizer.to_str()),
+    ):
+        with atomic_file(folder / name) as file:
+            file.write(content.encode())
+    return folder

@@ -1,0 +1,108 @@
+"""Reads an HTTP address as a stream that goes on where it broke off."""
+
+import http.client
+import io
+import os
+import sys
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+from urllib.parse import urlsplit
+
+from launcher.workloads.stage_run import WorkloadError
+
+_TIMEOUT = 60
+# The waits before each further try. Progress starts them again.
+_WAITS = (0, 1, 2, 4, 8, 16)
+_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+
+
+def hub_endpoint() -> str:
+    return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+
+
+class ChangedError(WorkloadError):
+    """The server's file is no longer the one whose start we have."""
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, url: str, position: int = 0, version: str | None = None) -> None:
+        """To go on from an earlier transfer, give its `position` and `version`."""
+        self.position = position
+        self.version = version
+        self.size: int | None = None
+        self._url = url
+        self._shown = url.partition("?")[0]
+        self._response: http.client.HTTPResponse | None = None
+        if urlsplit(url).scheme not in ("http", "https"):
+            raise WorkloadError(
+                f"{self._shown}: only http and https addresses can be read. Copy it to a folder."
+            )
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        waits = iter(_WAITS)
+        while self.position != self.size:
+            try:
+                return self._read(buffer)
+            except (OSError, http.client.HTTPException) as error:
+                self._disconnect()
+                if isinstance(error, urllib.error.HTTPError) and error.code not in _PASSING_STATUSES:
+                    cure = "that you have access" if error.code in (401, 403) else "the address"
+                    raise WorkloadError(
+                        f"{self._shown} answered {error.code} {error.reason}. Check {cure}."
+                    ) from None
+                if (wait := next(waits, None)) is None:
+                    raise WorkloadError(
+                        f"{self._shown} failed {len(_WAITS) + 1} times at byte {self.position} ({error}). "
+                        "Check that this node reaches it."
+                    ) from None
+                print(
+                    f"{self._shown} broke off at byte {self.position} ({error}); trying again",
+                    file=sys.stderr,
+                )
+                time.sleep(wait)
+        return 0
+
+    def close(self) -> None:
+        self._disconnect()
+        super().close()
+
+    def _read(self, buffer: Any) -> int:
+        response = self._response or self._connect()
+        data = response.read1(len(buffer))
+        if not data and self.size is not None and self.position < self.size:
+            raise ConnectionError("the connection closed early")
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+    def _connect(self) -> http.client.HTTPResponse:
+        request = urllib.request.Request(self._url, headers={"User-Agent": "recipe-launcher"})
+        # One byte early, since a range that starts at the very end is an error.
+        start = max(self.position - 1, 0)
+        if start:
+            request.add_header("Range", f"bytes={start}-")
+        if (token := os.environ.get("HF_TOKEN")) and self._url.startswith(hub_endpoint() + "/"):
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_TIMEOUT)
+        self._response = response
+        start = start if response.status == 206 else 0
+        size = None if response.length is None else start + response.length
+        version = f"{response.headers.get('ETag') or response.headers.get('Last-Modified')} {size}"
+        if self.position and version != self.version:
+            raise ChangedError(f"{self._shown} changed on the server while it was read. Run the stage again.")
+        self.size, self.version = size, version
+        while start < self.position:
+            if not (known := response.read(min(self.position - start, 1 << 20))):
+                raise ConnectionError("the connection closed early")
+            start += len(known)
+        return response
+
+    def _disconnect(self) -> None:
+        if self._response:
+            self._response.close()
+        self._response = None
