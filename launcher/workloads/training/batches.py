@@ -1,0 +1,182 @@
+"""Makes batches of examples, padded or packed, and gives a model's loss on one."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher.workloads.models import Kind
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.examples import IGNORED, Example
+
+Batch = dict[str, torch.Tensor]
+"""The model's inputs, `labels`, and the counts `tokens` (padding aside) and `targets`."""
+
+_NOISE = 0.15
+_MEAN_SPAN = 3
+_MOST_SENTINELS = 100
+# At about this many positions, dense attention costs a row as much as everything else does.
+_ATTENTION_BREAK_EVEN = 2048
+
+
+@dataclass
+class Batcher:
+    tokenizer: Any
+    kind: Kind
+    pack: bool = False
+    """Several examples share a row, told apart by `position_ids`. Only if `packing.isolates` says so."""
+    one_row: bool = False
+    """For attention kernels that skip the masked blocks."""
+
+    def __call__(self, examples: Sequence[Example], seeds: Sequence[int] | None = None) -> Batch:
+        """`seeds`, one an example, decide the masks of plain text; by default they are always the same."""
+        seeds = seeds or [sum(example["input_ids"]) for example in examples]
+        ready = [self._with_labels(example, seed) for example, seed in zip(examples, seeds, strict=True)]
+        batch = self._packed(ready) if self.pack else self._padded(ready)
+        targets = (batch["labels"] != IGNORED).sum()
+        tokens = sum(len(example["input_ids"]) for example in ready)
+        tokens += int(targets) if self.kind is Kind.SEQ2SEQ else 0
+        return {**batch, "tokens": torch.tensor(tokens), "targets": targets}
+
+    def _padded(self, examples: Sequence[Example]) -> Batch:
+        inputs = [example["input_ids"] for example in examples]
+        return {
+            "input_ids": _table(inputs, self.tokenizer.pad_token_id),
+            "attention_mask": _table([[1] * len(ids) for ids in inputs], 0),
+            "labels": _table([example["labels"] for example in examples], IGNORED),
+        }
+
+    def _packed(self, examples: Sequence[Example]) -> Batch:
+        lengths = [len(example["input_ids"]) for example in examples]
+        rows = [list(range(len(examples)))] if self.one_row else arrange(lengths)
+        width = max(sum(lengths[number] for number in row) for row in rows)
+        ids, labels, positions = [], [], []
+        for row in rows:
+            spare = width - sum(lengths[number] for number in row)
+            parts = [examples[number] for number in row]
+            parts.append({"input_ids": [self.tokenizer.pad_token_id] * spare, "labels": [IGNORED] * spare})
+            ids.append(np.concatenate([part["input_ids"] for part in parts]))
+            labels.append(np.concatenate([part["labels"] for part in parts]))
+            positions.append(np.concatenate([np.arange(len(part["input_ids"])) for part in parts]))
+        return {
+            "input_ids": _table(ids, 0),
+            "position_ids": _table(positions, 0),
+            "labels": _table(labels, 0),
+        }
+
+    def _with_labels(self, example: Example, seed: int) -> Example:
+        if "labels" in example:
+            return example
+        ids = example["input_ids"]
+        if self.kind is Kind.CAUSAL:
+            return {"input_ids": ids, "labels": [IGNORED, *ids[1:]]}
+        random = np.random.default_rng(seed)
+        return self._mask(ids, random) if self.kind is Kind.MASKED else self._corrupt_spans(ids, random)
+
+    def _mask(self, ids: list[int], random: Any) -> Example:
+        """BERT's objective: of the chosen tokens, 80% are masked, 10% replaced and 10% left."""
+        tokenizer = self.tokenizer
+        if tokenizer.mask_token_id is None:
+            raise WorkloadError("a masked model needs a tokenizer with a mask token, and this one has none")
+        inputs, labels = list(ids), [IGNORED] * len(ids)
+        for place in random.choice(len(ids), max(1, round(_NOISE * len(ids))), replace=False):
+            labels[place] = ids[place]
+            if (draw := random.random()) < 0.9:
+                inputs[place] = (
+                    tokenizer.mask_token_id if draw < 0.8 else int(random.integers(len(tokenizer)))
+                )
+        first, last = _if_any(tokenizer.cls_token_id), _if_any(tokenizer.sep_token_id)
+        return {
+            "input_ids": first + inputs + last,
+            "labels": [IGNORED] * len(first) + labels + [IGNORED] * len(last),
+        }
+
+    def _corrupt_spans(self, ids: list[int], random: Any) -> Example:
+        """T5's objective. A tokenizer with no sentinels gets one span, the text's end, to continue."""
+        noise = max(1, round(_NOISE * len(ids)))
+        spans = max(1, min(round(noise / _MEAN_SPAN), len(self._sentinels)))
+        inputs: list[int] = []
+        labels: list[int] = []
+        start = 0
+        shares = zip(_shares(len(ids) - noise, spans, random), _shares(noise, spans, random), strict=True)
+        for number, (kept, hidden) in enumerate(shares):
+            sentinel = self._sentinels[number : number + 1]
+            inputs += ids[start : start + kept] + sentinel
+            labels += sentinel + ids[start + kept : start + kept + hidden]
+            start += kept + hidden
+        end = _if_any(self.tokenizer.eos_token_id)
+        return {"input_ids": inputs + end, "labels": labels + end}
+
+    @cached_property
+    def _sentinels(self) -> list[int]:
+        vocabulary = self.tokenizer.get_vocab()
+        # mT5 spells them with a leading word mark.
+        names = (f"{mark}<extra_id_{n}>" for n in range(_MOST_SENTINELS) for mark in ("", "▁"))
+        return [vocabulary[name] for name in names if name in vocabulary]
+
+
+def arrange(lengths: Sequence[int]) -> list[list[int]]:
+    """Share the examples among the number of rows that is cheapest to compute; never dearer than padding."""
+    longest_first = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+
+    def fill(count: int) -> tuple[float, list[list[int]]]:
+        rows: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
+        for number in longest_first:
+            used, members = rows[0]
+            heapq.heapreplace(rows, (used + lengths[number], [*members, number]))
+        width = max(used for used, _ in rows)
+        return count * width * (1 + width / _ATTENTION_BREAK_EVEN), [members for _, members in rows]
+
+    full_rows = sum(lengths) // max(lengths)
+    counts = {1, max(1, full_rows // 2), max(1, full_rows - 1), full_rows, full_rows + 1, len(lengths)}
+    return min(fill(count) for count in counts if count <= len(lengths))[1]
+
+
+def summed_loss(
+    model: Any, batch: Batch, kind: Kind, *, sparse_logits: bool = False, label_smoothing: float = 0.0
+) -> torch.Tensor:
+    """Cross-entropy summed over the batch's `targets`. Divide by their number over all batches for the mean.
+
+    With `sparse_logits`, a causal model that can computes logits only where there is a target.
+    """
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids") if name in batch}
+    labels = batch["labels"]
+    if kind is Kind.SEQ2SEQ:
+        inputs["labels"] = labels
+    elif kind is Kind.CAUSAL:
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        if sparse_logits:
+            inputs["logits_to_keep"] = labels != IGNORED
+            labels = labels[inputs["logits_to_keep"]]
+    # With a cache, transformers would not look for packed examples.
+    outputs = model(**inputs, **({"use_cache": False} if "position_ids" in inputs else {}))
+    # Learned prompts put positions of their own in front.
+    logits = outputs.logits if labels.dim() == 1 else outputs.logits[:, -labels.shape[1] :]
+    loss = torch.nn.functional.cross_entropy(
+        logits.flatten(0, -2).float(), labels.flatten(), reduction="sum", label_smoothing=label_smoothing
+    )
+    if model.training and getattr(outputs, "aux_loss", None) is not None:
+        config = getattr(model, "module", model).config
+        loss = loss + config.router_aux_loss_coef * outputs.aux_loss * batch["targets"]
+    return loss
+
+
+def _table(rows: Sequence[Any], fill: int) -> torch.Tensor:
+    table = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
+    for number, row in enumerate(rows):
+        table[number, : len(row)] = row
+    return torch.from_numpy(table)
+
+
+def _shares(total: int, parts: int, random: Any) -> list[int]:
+    """`total` cut at random into `parts` positive numbers."""
+    cuts = sorted(random.choice(total - 1, parts - 1, replace=False) + 1) if parts > 1 else []
+    return [int(share) for share in np.diff([0, *cuts, total])]
+
+
+def _if_any(token: int | None) -> list[int]:
+    return [] if token is None else [token]

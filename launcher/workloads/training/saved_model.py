@@ -1,0 +1,140 @@
+"""A trained model on disk: the files that describe it, a model rebuilt from a checkpoint, and the final folder."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from launcher.workloads import bottleneck, models
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.tensor_files import Tensors, read_weights
+
+
+def is_adapted(model: Any) -> bool:
+    return hasattr(model, "peft_config") or hasattr(model, "bottleneck_config")
+
+
+def trained_tensors(model: Any) -> Tensors:
+    """What training changes: the parameters that learn and, without an adapter, the rest of the state."""
+    if is_adapted(model):
+        return {name: value for name, value in model.named_parameters() if value.requires_grad}
+    stored = model.state_dict().keys()
+    buffers = {name: value for name, value in model.named_buffers() if name in stored}
+    return {**dict(model.named_parameters()), **buffers}
+
+
+def describe(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write all that is needed, beside the trained tensors, to rebuild the model."""
+    _plain_config(model).save_pretrained(folder)
+    if getattr(model, "generation_config", None) is not None:
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+    if hasattr(model, "peft_config"):
+        model.peft_config["default"].save_pretrained(folder)
+    elif hasattr(model, "bottleneck_config"):
+        model.bottleneck_config.save_pretrained(folder)
+
+
+def load_checkpoint(
+    folder: Path, *, base_model: str | Path | None = None, trust_remote_code: bool = False
+) -> models.Loaded:
+    """The model that a checkpoint of any strategy holds, in one process. An adapter comes on its base model."""
+    weights = read_weights(folder)
+    config = models.load_config(folder, trust_remote_code=trust_remote_code)
+    adapter = models.find_adapter(folder)
+    if adapter is None:
+        model = _empty_model(config, trust_remote_code)
+        if (folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    else:
+        base = base_model or adapter.base_model
+        model = models.load_weights(
+            base, config, _auto_class(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+        model = _with_new_adapter(model, adapter)
+    _assign(model, weights)
+    tokenizer = models.load_tokenizer(folder, trust_remote_code=trust_remote_code)
+    return models.Loaded(model.eval(), tokenizer, models.Kind.of(config))
+
+
+def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """Write a folder for `models.load`, in one process. `weights` are the whole `trained_tensors`.
+
+    `model` may be sharded. It is of no more use afterwards if it has a PEFT adapter.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    if hasattr(model, "bottleneck_config"):
+        bottleneck.save(model.bottleneck_config, weights, folder)
+    elif hasattr(model, "peft_config"):
+        # A prompt is saved as its encoder's output, so the encoder needs its whole weights.
+        for name, weight in weights.items():
+            owner, _, leaf = name.rpartition(".")
+            held = model.get_submodule(owner)._parameters
+            held[leaf] = torch.nn.Parameter(weight.to(held[leaf].device))
+        model.eval().save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
+    else:
+        whole = _empty_model(_plain_config(model), trust_remote_code=model.is_remote_code())
+        if getattr(model, "generation_config", None) is not None:
+            whole.generation_config = model.generation_config
+        _assign(whole, weights)
+        whole.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    models.share_per_umask(folder)
+
+
+def _plain_config(model: Any) -> Any:
+    """The config without what only served training."""
+    config = copy.deepcopy(model.config)
+    for name in ("distributed_config", "quantization_config"):
+        vars(config).pop(name, None)
+    if hasattr(type(config), "use_cache"):
+        config.use_cache = type(config).use_cache
+    else:
+        vars(config).pop("use_cache", None)
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    config.architectures = [type(inner).__name__.removeprefix("FSDP")]
+    return config
+
+
+def _auto_class(config: Any) -> Any:
+    if config.architectures[0].endswith("ForSequenceClassification"):
+        return transformers.AutoModelForSequenceClassification
+    return models.Kind.of(config).auto_class
+
+
+def _empty_model(config: Any, trust_remote_code: bool) -> Any:
+    """Parameters take no memory until they are assigned. Buffers are real."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        return _auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+
+
+def _with_new_adapter(model: Any, adapter: models.AdapterFiles) -> Any:
+    if adapter.is_bottleneck:
+        return bottleneck.attach(model, bottleneck.BottleneckConfig.read(adapter.folder))
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(adapter.folder)
+    config.inference_mode = False
+    return peft.get_peft_model(model, config)
+
+
+def _assign(model: Any, weights: Mapping[str, torch.Tensor]) -> None:
+    unexpected = model.load_state_dict(weights, strict=False, assign=True).unexpected_keys
+    missing = []
+    if not is_adapted(model):
+        # A shared tensor is saved under one of its names; an untied head keeps its own.
+        for target, source in model.all_tied_weights_keys.items():
+            for empty, filled in ((target, source), (source, target)):
+                if model.get_parameter(empty).is_meta:
+                    owner, _, leaf = empty.rpartition(".")
+                    setattr(model.get_submodule(owner), leaf, model.get_parameter(filled))
+        missing = [name for name, value in model.named_parameters() if value.is_meta]
+    if wrong := unexpected + missing:
+        raise WorkloadError(
+            f"the saved tensors do not fit the model: {', '.join(wrong[:3])} ({len(wrong)} in all)"
+        )
