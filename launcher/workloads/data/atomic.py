@@ -27,3 +27,9 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_json(path: Path, content: dict[str, object]) -> None:
     with atomic_file(path) as file:
         file.write(json.dumps({"format": 1, **content}, indent=2).encode() + b"\n")
+
+
+def remove_partial_files(folder: Path) -> None:
+    """What killed processes left. Call it when nothing writes to the folder."""
+    for path in folder.rglob(".*.partial"):
+        path.unlink(missing_ok=True)

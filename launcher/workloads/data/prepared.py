@@ -22,6 +22,7 @@ __all__ = ["DESCRIPTION", "PackedSequences", "PreparedDataset", "is_prepared", "
 
 DESCRIPTION = "dataset.json"
 TOKENIZER = "tokenizer"
+TYPE_CODES = {"uint16": "H", "uint32": "I"}
 
 
 def is_prepared(location: str | Path) -> bool:
@@ -38,7 +39,8 @@ class PackedSequences:
     def __init__(self, files: Sequence[Path], dtype: str, sequence_length: int) -> None:
         self.sequence_length = sequence_length
         self._files = files
-        self._code, self._width = {"uint16": ("H", 2), "uint32": ("I", 4)}[dtype]
+        self._code = TYPE_CODES[dtype]
+        self._width = struct.calcsize(f"<{self._code}")
         self._starts = [0, *itertools.accumulate(file.stat().st_size for file in files)]
 
     @property
@@ -62,6 +64,26 @@ class PackedSequences:
                 data += file.read(size - len(data))
             number, offset = number + 1, 0
         return {"input_ids": list(struct.unpack(f"<{self.sequence_length}{self._code}", data))}
+
+
+class WeightedSequences(PackedSequences):
+    """Groups of sequences in given shares. Small groups repeat, so that one pass sees all of every group."""
+
+    def __init__(self, groups: Sequence[tuple[PackedSequences, float]]) -> None:
+        self.sequence_length = groups[0][0].sequence_length
+        total = max(len(group) / weight for group, weight in groups)
+        self._groups = [group for group, _ in groups]
+        self._firsts = [0, *itertools.accumulate(round(total * weight) for _, weight in groups)]
+
+    @property
+    def tokens(self) -> int:
+        return self._firsts[-1] * self.sequence_length
+
+    def __getitem__(self, index: int) -> dict[str, list[int]]:
+        index = range(len(self))[index]
+        number = bisect.bisect_right(self._firsts, index) - 1
+        group = self._groups[number]
+        return group[(index - self._firsts[number]) % len(group)]
 
 
 @dataclass(frozen=True)
@@ -92,7 +114,30 @@ class PreparedDataset:
 
     def split(self, name: Split, sequence_length: int | None = None) -> PackedSequences:
         """`train` or `validation`. Any `sequence_length` works; by default it is the prepared one."""
-        files = [self.folder / name / f"{shard}.bin" for shard in self.description["shards"]]
+        if name == "train" and (weights := self.weights()):
+            groups = self._groups(sequence_length)
+            return WeightedSequences([(groups[group], weight) for group, weight in weights.items()])
+        return self._sequences(name, self.description["shards"], sequence_length)
+
+    def weights(self) -> dict[str, float]:
+        """Each language's share of the training sequences, if the data is a mixture."""
+        if not (mixture := self.description.get("mixture")):
+            return {}
+        sizes = {name: group.tokens for name, group in self._groups(None).items()}
+        weights = mixture["weights"] or {name: size ** mixture["exponent"] for name, size in sizes.items()}
+        return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+    def _groups(self, length: int | None) -> dict[str, PackedSequences]:
+        listed = self.description["mixture"]["groups"]
+        groups = {name: self._sequences("train", shards, length) for name, shards in listed.items()}
+        if short := [name for name, group in groups.items() if not len(group)]:
+            raise WorkloadError(
+                f"the text in {short[0]} does not fill one sequence. Take more, or leave it out."
+            )
+        return groups
+
+    def _sequences(self, side: Split, shards: list[str], sequence_length: int | None) -> PackedSequences:
+        files = [self.folder / side / f"{shard}.bin" for shard in shards]
         if missing := [file for file in files if not file.is_file()]:
             raise WorkloadError(
                 f"{missing[0]} is missing ({len(missing)} in all). Run data_preparation again."

@@ -7,6 +7,7 @@ for record in data.train(): ...
 import hashlib
 import itertools
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -67,10 +68,19 @@ class Records:
     """Broken lines by shard, of the shards that were read to their end."""
 
     @classmethod
-    def open(cls, source: DataSource, corpus: Path | None = None, *, shape: Shape | None = None) -> "Records":
-        """From `train_dir`, else `corpus` (an earlier stage's output), else the fallback."""
+    def open(
+        cls,
+        source: DataSource,
+        corpus: Path | None = None,
+        *,
+        shape: Shape | None = None,
+        default: list[Shard] | None = None,
+    ) -> "Records":
+        """From `train_dir`, else `corpus` (an earlier stage's output), else `default`, else the fallback."""
         if location := source.train_dir or (corpus and str(corpus.absolute())):
             shards = find_shards(location, source, "train")
+        elif default:
+            shards = default
         elif source.fallback:
             shards = find_shards(source.fallback.path, source.fallback, "train")
         elif source.val_dir:
@@ -105,6 +115,18 @@ class Records:
         threshold = self.threshold
         for record in self.read(shard):
             yield "validation" if threshold and _draw(record) < threshold else shard.split, record
+
+    def only(self, shard: Shard) -> "Records":
+        """One shard for a worker, divided as it is in the whole."""
+        part = Records([shard], self.val_share, self.skip_broken_lines, self.shape)
+        part.threshold = self.threshold
+        return part
+
+    def identity(self, shard: Shard) -> object:
+        """JSON that changes when the shard's records or their sides may have."""
+        reading = shard.reading.model_dump(include=set(Reading.model_fields))
+        stat = os.stat(shard.location) if os.path.isfile(shard.location) else None
+        return [str(shard), shard.split, reading, self.threshold, stat and (stat.st_size, stat.st_mtime_ns)]
 
     def read(self, shard: Shard) -> Iterator[Record]:
         good = skipped = 0

@@ -6,7 +6,7 @@ import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -131,6 +131,17 @@ def find_shards(location: str, reading: Reading, split: Split) -> list[Shard]:
     return [Shard(str(file), reading, side) for file, side in found.items()]
 
 
+def name_shards(shards: Iterable[Shard]) -> dict[str, Shard]:
+    """The smallest parts, by names that suit files and that every node gives alike."""
+    parts = (part for shard in shards for part in shard.parts())
+    return {f"{index:05}-{_stem(part.location)}": part for index, part in enumerate(parts)}
+
+
+def _stem(location: str) -> str:
+    name = location.partition("?")[0].removeprefix(PREFIX).rpartition("/")[2].partition(".")[0]
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
+
+
 def _data_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__MACOSX")):
@@ -143,18 +154,22 @@ def _data_files(folder: Path) -> Iterator[Path]:
 
 def _folder_splits(folder: Path, split: Split) -> dict[Path, Split]:
     """A folder that is divided already stays so: its validation and test files are not trained on."""
-    files = list(_data_files(folder))
+    files = [file.relative_to(folder) for file in _data_files(folder)]
     if (folder / "train").is_dir():
-        labels = {
-            file: _SPLIT_WORDS.get(file.relative_to(folder).parts[0].partition(".")[0], "") for file in files
-        }
+        labels = {file: _SPLIT_WORDS.get(file.parts[0].partition(".")[0], "") for file in files}
     else:
-        labels = {file: _label(file.relative_to(folder)) for file in files}
-    if "train" not in labels.values() or (split == "validation" and "validation" not in labels.values()):
-        return dict.fromkeys(files, split)
+        labels = label_files(files)
+    if split not in labels.values():
+        return {} if (folder / "train").is_dir() else {folder / file: split for file in files}
     sides = SPLITS if split == "train" else (split,)
-    unlabelled = "" if (folder / "train").is_dir() else "train"
-    return {file: side for side in sides for file in files if (labels[file] or unlabelled) == side}
+    return {folder / file: side for side in sides for file in files if labels[file] == side}
+
+
+def label_files(files: Iterable[Path]) -> dict[Path, str]:
+    """`train`, `validation` or `test`, by the words in their paths, if some path says `train`."""
+    labels = {file: _label(file) for file in files}
+    divided = "train" in labels.values()
+    return {file: (divided and label) or "train" for file, label in labels.items()}
 
 
 def _label(path: Path) -> str:

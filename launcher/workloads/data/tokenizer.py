@@ -1,13 +1,16 @@
 """Trains a tokenizer that transformers can load, without importing transformers."""
 
 import json
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from launcher.workloads.data.atomic import atomic_file
+from launcher.workloads.stage_run import WorkloadError
 
 SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "mask_token": "<mask>"}
 """In the order of their ids."""
+END_OF_TEXT_ID = list(SPECIAL_TOKENS).index("eos_token")
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] + ':\\n' }}"
@@ -46,3 +49,31 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, sent
         with atomic_file(folder / name) as file:
             file.write(content.encode())
     return folder
+
+
+def copy_tokenizer(name_or_path: str, folder: Path, revision: str | None, *, trust_remote_code: bool) -> int:
+    """Save an existing tokenizer into `folder`, with a tokenizer.json. Returns its end-of-text id."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name_or_path, revision=revision, trust_remote_code=trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise WorkloadError(
+            f"no tokenizer could be loaded from {name_or_path} ({' '.join(str(error).split())[:400]}). "
+            "Check tokenizer.name_or_path; for a gated one, set hf_access_token."
+        ) from None
+    end_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    # From a model's folder that has no tokenizer files, transformers builds one of special tokens alone.
+    if end_id is None or not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise WorkloadError(
+            f"{name_or_path} has no tokenizer with a vocabulary, a tokenizer.json and an end token. "
+            "Choose another tokenizer.name_or_path, or set tokenizer.vocab_size to train one."
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        for path in filter(Path.is_file, Path(scratch).rglob("*")):
+            with atomic_file(folder / path.relative_to(scratch)) as file:
+                file.write(path.read_bytes())
+    return int(end_id)

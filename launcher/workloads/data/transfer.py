@@ -26,6 +26,17 @@ class ChangedError(WorkloadError):
     """The server's file is no longer the one whose start we have."""
 
 
+class _HubLogin(urllib.request.BaseHandler):
+    """Sees every step of a redirect, so the token goes to the hub and never to its storage hosts."""
+
+    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        if (token := os.environ.get("HF_TOKEN")) and request.full_url.startswith(hub_endpoint() + "/"):
+            request.add_unredirected_header("Authorization", f"Bearer {token.strip()}")
+        return request
+
+    https_request = http_request
+
+
 class RemoteFile(io.RawIOBase):
     def __init__(self, url: str, position: int = 0, version: str | None = None) -> None:
         """To go on from an earlier transfer, give its `position` and `version`."""
@@ -51,7 +62,11 @@ class RemoteFile(io.RawIOBase):
             except (OSError, http.client.HTTPException) as error:
                 self._disconnect()
                 if isinstance(error, urllib.error.HTTPError) and error.code not in _PASSING_STATUSES:
-                    cure = "that you have access" if error.code in (401, 403) else "the address"
+                    cure = (
+                        "that you have access; on the hub, set hf_access_token"
+                        if error.code in (401, 403)
+                        else "the address"
+                    )
                     raise WorkloadError(
                         f"{self._shown} answered {error.code} {error.reason}. Check {cure}."
                     ) from None
@@ -86,9 +101,9 @@ class RemoteFile(io.RawIOBase):
         start = max(self.position - 1, 0)
         if start:
             request.add_header("Range", f"bytes={start}-")
-        if (token := os.environ.get("HF_TOKEN")) and self._url.startswith(hub_endpoint() + "/"):
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_TIMEOUT)
+        response: http.client.HTTPResponse = urllib.request.build_opener(_HubLogin).open(
+            request, timeout=_TIMEOUT
+        )
         self._response = response
         start = start if response.status == 206 else 0
         size = None if response.length is None else start + response.length

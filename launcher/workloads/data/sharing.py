@@ -1,0 +1,189 @@
+"""Divides tasks among nodes and workers. A finished task leaves a receipt, and a rerun passes it by."""
+
+import errno
+import hashlib
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from launcher.stages.sharded import ShardedSettings
+from launcher.workloads.data.atomic import remove_partial_files, write_json
+from launcher.workloads.stage_run import StageRun, WorkloadError
+
+T = TypeVar("T")
+S = TypeVar("S", bound=ShardedSettings)
+
+_BEAT_SECONDS = 1.0
+_POLL_SECONDS = 0.2
+_NOT_IN_THE_RESULT = {"run", "hf_access_token", "storage_dir"}
+
+
+class StopRequestedError(Exception):
+    """The job is about to be ended. Finished tasks are kept."""
+
+
+@dataclass(frozen=True)
+class Result:
+    files: Sequence[Path]
+    """What the task wrote. If one goes missing, the task is done again."""
+    figures: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    """Unique in the stage, and fit for a file name."""
+    work: Callable[[], Result]
+    """Goes to a worker process, so a `partial` of a module's function."""
+    depends_on: object = None
+    """JSON for whatever decides the result. A receipt for other values is void."""
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def beating(run: StageRun[Any], items: Iterable[T]) -> Iterator[T]:
+    """The items, with signs of life to the agent as they pass. Raises when the agent asks for a stop."""
+    due = 0.0
+    for item in items:
+        if time.monotonic() >= due:
+            due = time.monotonic() + _BEAT_SECONDS
+            run.heartbeat()
+            if run.stop_requested():
+                raise StopRequestedError
+        yield item
+
+
+@dataclass(frozen=True)
+class Node:
+    run: StageRun[Any]
+    rank: int
+    count: int
+
+    @property
+    def sees_all(self) -> bool:
+        return self.count == 1 or self.run.shared_storage
+
+    @property
+    def reports(self) -> bool:
+        """Whether `collect` and `write_report` fall to this node."""
+        return self.rank == 0 or not self.sees_all
+
+    def require_shared_storage(self, purpose: str, cure: str) -> None:
+        if not self.sees_all:
+            raise WorkloadError(f"{purpose} needs nodes that share a disk. Set run.nodes=1, or {cure}.")
+
+    def share(self, tasks: Sequence[Task], *, workers: int | None = None) -> None:
+        """Do this node's part of the tasks."""
+        mine = tasks[self.rank :: self.count]
+        pending = [task for task in mine if self._figures(task) is None]
+        done = len(mine) - len(pending)
+        if done:
+            print(f"{done} of {len(mine)} shards on this node are finished already", flush=True)
+        for task, result in _perform(pending, self.run.settings.run.workers or workers):
+            self._write_receipt(task, result)
+            done += 1
+            print(f"finished {task.name} ({done} of {len(mine)})", flush=True)
+            if self.rank == 0:
+                self.run.log_metrics(done, total_steps=len(mine))
+
+    def once(self, task: Task) -> dict[str, Any]:
+        """A task whose result every node needs: the first does it, and the others wait."""
+        if self.reports and self._figures(task) is None:
+            self._write_receipt(task, task.work())
+        return self._wait_for(task)
+
+    def collect(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+        """Wait for the figures of all tasks; without a shared disk, only of this node's."""
+        return [self._wait_for(task) for task in (tasks if self.sees_all else tasks[self.rank :: self.count])]
+
+    def write_report(self, content: dict[str, object]) -> Path:
+        self.run.require_newest_attempt()
+        remove_partial_files(self.run.output_dir)
+        path = self.run.output_dir / ("report.json" if self.sees_all else f"report-node{self.rank}.json")
+        write_json(path, content)
+        return path
+
+    def _wait_for(self, task: Task) -> dict[str, Any]:
+        while (figures := self._figures(task)) is None:
+            time.sleep(next(beating(self.run, [_POLL_SECONDS])))
+        return figures
+
+    def _receipt(self, task: Task) -> Path:
+        return self.run.checkpoint_dir / "receipts" / f"{task.name}.json"
+
+    def _write_receipt(self, task: Task, result: Result) -> None:
+        self.run.require_newest_attempt()
+        files = {str(file.relative_to(self.run.folder)): file.stat().st_size for file in result.files}
+        content = {"depends_on": digest(task.depends_on), "files": files, "figures": dict(result.figures)}
+        write_json(self._receipt(task), content)
+
+    def _figures(self, task: Task) -> dict[str, Any] | None:
+        try:
+            receipt = json.loads(self._receipt(task).read_bytes())
+            whole = all((self.run.folder / name).stat().st_size == n for name, n in receipt["files"].items())
+        except (FileNotFoundError, ValueError):
+            return None
+        return (
+            dict(receipt["figures"]) if whole and receipt["depends_on"] == digest(task.depends_on) else None
+        )
+
+
+def _perform(tasks: Sequence[Task], workers: int | None) -> Iterator[tuple[Task, Result]]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(workers or cores, len(tasks))
+    if workers <= 1:
+        yield from ((task, task.work()) for task in tasks)
+        return
+    # Otherwise each worker's tokenizer starts a thread for every core.
+    os.environ.setdefault("RAYON_NUM_THREADS", str(max(1, cores // workers)))
+    earlier = set(multiprocessing.active_children())
+    # A fork would inherit the locks of the libraries' threads.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        futures = {pool.submit(task.work): task for task in tasks}
+        try:
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        except BaseException as error:
+            # A shard can take hours, and the error should not wait for it.
+            for worker in set(multiprocessing.active_children()) - earlier:
+                worker.terminate()
+            if isinstance(error, BrokenProcessPool):
+                raise WorkloadError("a worker was killed, perhaps for memory. Lower run.workers.") from None
+            raise
+
+
+def on_this_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) -> None:
+    """Run a data stage's work, which ends early and cleanly if the agent asks."""
+    if run.settings.storage_dir:
+        _claim_storage(run)
+    try:
+        work(run, Node(run, int(os.environ.get("NODE_RANK", "0")), int(os.environ.get("NNODES", "1"))))
+    except StopRequestedError:
+        print("stopping as asked; finished shards are kept", flush=True)
+        run.mark_paused()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise WorkloadError(f"the disk under {run.output_dir} is full. Make room, then resume.") from None
+
+
+def _claim_storage(run: StageRun[S]) -> None:
+    """Earlier runs may still read a lasting folder, so finished work of other settings is never replaced."""
+    claim = run.checkpoint_dir / "settings.json"
+    ours = digest(run.settings.model_dump(mode="json", exclude=_NOT_IN_THE_RESULT))
+    finished = claim.exists() and any(run.output_dir.glob("report*.json"))
+    if finished and json.loads(claim.read_bytes())["digest"] != ours:
+        raise WorkloadError(
+            f"storage_dir {run.settings.storage_dir} holds the output of other settings. "
+            "Choose another folder, or delete that one."
+        )
+    write_json(claim, {"digest": ours})
