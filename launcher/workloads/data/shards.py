@@ -5,6 +5,7 @@ import io
 import lzma
 import os
 import re
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -142,13 +143,17 @@ def _stem(location: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
 
 
+def is_data_file(path: str) -> bool:
+    return bool(formats.format_of(path)) and not _NOT_DATA.fullmatch(os.path.basename(path))
+
+
 def _data_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__MACOSX")):
             continue
         if path.is_dir():
             yield from _data_files(path)
-        elif formats.format_of(path.name) and not _NOT_DATA.fullmatch(path.name):
+        elif is_data_file(path.name):
             yield path
 
 
@@ -159,6 +164,12 @@ def _folder_splits(folder: Path, split: Split) -> dict[Path, Split]:
         labels = {file: _SPLIT_WORDS.get(file.parts[0].partition(".")[0], "") for file in files}
     else:
         labels = label_files(files)
+        others = (path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+        left_out = [path.name for path in others if not formats.format_of(path.name)]
+        left_out += [str(file) for file in files if labels[file] == "test"]
+        if files and left_out:
+            some = ", ".join(sorted(left_out)[:5])
+            print(f"{folder}: leaving out {len(left_out)} test or non-data files ({some})", file=sys.stderr)
     if split not in labels.values():
         return {} if (folder / "train").is_dir() else {folder / file: split for file in files}
     sides = SPLITS if split == "train" else (split,)

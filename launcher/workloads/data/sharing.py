@@ -82,7 +82,7 @@ class Node:
             raise WorkloadError(f"{purpose} needs nodes that share a disk. Set run.nodes=1, or {cure}.")
 
     def share(self, tasks: Sequence[Task], *, workers: int | None = None) -> None:
-        """Do this node's part of the tasks."""
+        """Do this node's part of the tasks. `workers` is the stage's default for `run.workers`."""
         mine = tasks[self.rank :: self.count]
         pending = [task for task in mine if self._figures(task) is None]
         done = len(mine) - len(pending)

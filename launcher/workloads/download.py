@@ -1,0 +1,176 @@
+"""Fetches a model into `output/`, a data set into `output/train/` and so on, and any other repository."""
+
+import itertools
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from launcher.stages.data_source import Reading
+from launcher.stages.download import DatasetFiles, DownloadSettings, Files, file_name, is_archive
+from launcher.workloads.data import corpus, hub
+from launcher.workloads.data.fetching import fetch, unpack
+from launcher.workloads.data.hub import RemotePath
+from launcher.workloads.data.records import Records
+from launcher.workloads.data.shards import SPLITS, Shard, find_shards, is_data_file, label_files, name_shards
+from launcher.workloads.data.sharing import Node, Result, Task, beating, digest, on_this_node
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+
+Run = StageRun[DownloadSettings]
+
+# Transfers wait for the network, so more than a few at once only earn a rate limit.
+_TRANSFERS = 4
+_OTHER_WEIGHTS = ("*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.tflite", "*.gguf", "*.pt", "*.pth", "*.ckpt")
+
+
+def download(run: Run, node: Node) -> None:
+    settings = run.settings
+    tasks = [
+        *_file_tasks(run, "model", _listed(settings.model, "model", is_model=True)),
+        *_dataset_tasks(run, settings.dataset),
+        *_file_tasks(run, "repository", _listed(settings.repository, settings.repository.repo_type)),
+    ]
+    node.share(tasks, workers=_TRANSFERS)
+    if not node.reports:
+        return
+    totals = Counter[str]()
+    for figures in node.collect(tasks):
+        totals.update(figures)
+    if node.sees_all:
+        _check_output(run)
+    node.write_report(dict(totals))
+    print("fetched " + ", ".join(f"{count} {name}" for name, count in totals.items()))
+
+
+def _matches(path: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(path, pattern + "*" * pattern.endswith("/")) for pattern in patterns)
+
+
+def _listed(files: Files, repo_type: str, *, is_model: bool = False) -> list[RemotePath]:
+    if not files.hub_name:
+        return [RemotePath(file_name(url), url) for url in files.source]
+    everything = hub.list_files(files.hub_name, repo_type, files.revision)
+    listed = [file for file in everything if not _matches(file.path, files.exclude)]
+    if files.include:
+        listed = [file for file in listed if _matches(file.path, files.include)]
+    elif is_model:
+        listed = _what_transformers_loads(listed)
+    if not listed:
+        some = ", ".join(file.path for file in everything[:8])
+        raise WorkloadError(
+            f"no file of {files.hub_name} passes include and exclude. Among its files: {some}."
+        )
+    return listed
+
+
+def _what_transformers_loads(files: list[RemotePath]) -> list[RemotePath]:
+    """Repositories hold the same weights in several formats."""
+    files = [file for file in files if "/" not in file.path or _matches(file.path, ["*chat_templates/"])]
+    unwanted = [*_OTHER_WEIGHTS, ".*"]
+    if any(_matches(file.path, ["model*.safetensors"]) for file in files):
+        unwanted += ["*.bin", "*.bin.index.json", "consolidated*"]
+    return [file for file in files if not _matches(file.path, unwanted)]
+
+
+def _dataset_tasks(run: Run, dataset: DatasetFiles) -> Iterator[Task]:
+    if dataset.hub_name and dataset.by_split:
+        reading = Reading(**dataset.model_dump(include={"subset", "split", "val_split", "revision"}))
+        shards = find_shards(dataset.hub_name, reading, "train")
+    elif dataset.sample_size:
+        listed = [
+            file for file in _listed(dataset, "dataset") if not dataset.hub_name or is_data_file(file.path)
+        ]
+        labels = label_files(Path(file.path) for file in listed)
+        shards = [
+            Shard(f.url, Reading(), side) for side in SPLITS for f in listed if labels[Path(f.path)] == side
+        ]
+    else:
+        yield from _file_tasks(run, "dataset", _listed(dataset, "dataset"))
+        return
+    if dataset.sample_size:
+        groups = {f"{side}-sample": [shard for shard in shards if shard.split == side] for side in SPLITS}
+    else:
+        groups = {name: [shard] for name, shard in name_shards(shards).items()}
+    for name, group in groups.items():
+        if group:
+            work = partial(_copy_records, run, Records(group), name, dataset.sample_size)
+            yield Task(f"dataset-{name}", work, digest(dataset.model_dump()))
+
+
+def _copy_records(run: Run, records: Records, name: str, limit: int | None) -> Result:
+    side, counter = records.shards[0].split, itertools.count()
+    taken = zip(itertools.islice(beating(run, records), limit), counter, strict=False)
+    files = corpus.write_shard(
+        run.output_dir, name, ((side, corpus.json_line(record)) for record, _ in taken)
+    )
+    return Result(files, {**_sizes(files), f"{side} records": next(counter)})
+
+
+def _file_tasks(run: Run, part: str, listed: list[RemotePath]) -> Iterator[Task]:
+    places = _places(run, part, [Path(file.path) for file in listed])
+    # An archive within a repository on the hub is one of its files, and stays as it is.
+    from_urls = not getattr(run.settings, part).hub_name
+    for file in listed:
+        name = f"{part}-{Path(file.path).name[:60]}-{digest(file.path)[:8]}"
+        if from_urls and is_archive(file.url):
+            work = partial(
+                _fetch_archive, run, file, part, within=file.path.partition(".")[0] * (len(listed) > 1)
+            )
+        else:
+            work = partial(_fetch_file, run, file, places[Path(file.path)])
+        yield Task(name, work, [file.url.partition("?")[0], file.sha256])
+
+
+def _places(run: Run, part: str, paths: list[Path], within: str = "") -> dict[Path, Path]:
+    if outside := [path for path in paths if path.is_absolute() or ".." in path.parts]:
+        raise WorkloadError(
+            f"the {part} lists {outside[0]}, which lies outside its folder. Use another source."
+        )
+    if part == "dataset":
+        return {path: run.output_dir / label / within / path for path, label in label_files(paths).items()}
+    folder = run.output_dir if part == "model" else run.output_dir / part / within
+    return {path: folder / path for path in paths}
+
+
+def _fetch_file(run: Run, remote: RemotePath, target: Path) -> Result:
+    fetch(run, remote, target)
+    return Result([target], _sizes([target]))
+
+
+def _fetch_archive(run: Run, remote: RemotePath, part: str, within: str) -> Result:
+    scratch = run.output_dir / f".unpacking-{part}-{digest(remote.path)[:8]}"
+    fetch(run, remote, scratch / remote.path)
+    unpacked = unpack(run, scratch / remote.path, scratch / "files")
+    places = _places(run, part, list(unpacked), within)
+    # Links first, and as copies, since what they point to is about to move.
+    for path in sorted(places, key=lambda path: not unpacked[path].is_symlink()):
+        places[path].parent.mkdir(parents=True, exist_ok=True)
+        (shutil.copyfile if unpacked[path].is_symlink() else shutil.move)(unpacked[path], places[path])
+    shutil.rmtree(scratch)
+    return Result(list(places.values()), _sizes(list(places.values())))
+
+
+def _sizes(files: list[Path]) -> dict[str, int]:
+    return {"files": len(files), "bytes": sum(file.stat().st_size for file in files)}
+
+
+def _check_output(run: Run) -> None:
+    """Better to fail here than on the accelerators that wait for this stage."""
+    settings, output = run.settings, run.output_dir
+    if settings.model.source and not settings.model.include and not (output / "config.json").exists():
+        raise WorkloadError("the model has no config.json. Add it to model.source, or use repository.source.")
+    if settings.dataset.source and not any(is_data_file(path.name) for path in output.glob("train/**/*")):
+        raise WorkloadError(
+            "the data set brought no JSON, CSV, Parquet or text file with records. "
+            "Check dataset.source, or use repository.source for other files."
+        )
+
+
+def main() -> None:
+    run_workload(DownloadSettings, partial(on_this_node, download))
+
+
+if __name__ == "__main__":
+    main()
