@@ -89,7 +89,9 @@ def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
 
 
 def _undecodable(text: str) -> Broken | None:
-    if "\0" in text or (not text.isascii() and _UNDECODED.search(text)):
+    if "\0" in text:
+        return Broken("holds a NUL character. Remove it; or, if the file is UTF-16, set `encoding`")
+    if not text.isascii() and _UNDECODED.search(text):
         return Broken(
             "not text in the expected encoding. Save the file as UTF-8, or set `encoding` (cp1252, say)"
         )
@@ -200,7 +202,12 @@ def _find_header(lines: list[str], delimiters: str, wanted: frozenset[str]) -> t
     filled = [index for index, line in enumerate(lines) if line.strip(delimiters + ' \n"')]
     for index in filled:
         if naming := [delimiter for delimiter in delimiters if wanted.intersection(cells(index, delimiter))]:
-            return index, max(naming, key=lambda delimiter: len(cells(index, delimiter)))
+            delimiter = max(naming, key=lambda delimiter: len(cells(index, delimiter)))
+            header = cells(index, delimiter)
+            # Below a row as full as itself, this is data that happens to say "text".
+            titles = (sum(map(bool, cells(above, delimiter))) for above in filled if above < index)
+            if wanted.issuperset(filter(None, header)) or all(count < len(header) for count in titles):
+                return index, delimiter
     if not filled:
         return len(lines), delimiters[0]
     return filled[0], max(delimiters, key=lambda delimiter: len(cells(filled[0], delimiter)))

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -59,13 +60,9 @@ class Shard:
         return [Shard(self.location, self.reading, self.split, (index, count)) for index in range(count)]
 
     def _hub_stream(self) -> Any:
-        import datasets
-
         reading = self.reading
         split = (self.split == "validation" and reading.val_split) or reading.split
-        return datasets.load_dataset(
-            self.location, reading.subset, split=split, revision=reading.revision, streaming=True
-        )
+        return _open_on_hub(self.location, reading.subset, split, reading.revision)
 
     def _hub_rows(self) -> formats.Rows:
         with hub_errors(self.location):
@@ -93,6 +90,14 @@ class Shard:
         from launcher.workloads.data.transfer import RemoteFile
 
         return io.BufferedReader(RemoteFile(self.location), 1 << 16)
+
+
+@cache
+def _open_on_hub(name: str, subset: str | None, split: str, revision: str | None) -> Any:
+    """Cached, since listing a data set for each of a thousand parts would meet the hub's rate limit."""
+    import datasets
+
+    return datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
 
 
 @contextmanager
