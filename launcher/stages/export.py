@@ -1,0 +1,62 @@
+"""The stage `export`: a Hugging Face folder with a model card, and ONNX."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from launcher.plan import Artifact, Job
+from launcher.stages import commands
+from launcher.stages.base import Need, Stage, StageSettings
+from launcher.stages.model_source import MODEL_PACKAGES, ModelSource, require_mergeable
+from validations.errors import Fault
+from validations.types import Items, Line, Settings, Text
+
+
+class OnnxSettings(Settings):
+    opset: PositiveInt | None = None
+    """The ONNX operator set. The default is the exporter's."""
+    tolerance: PositiveFloat = 1e-4
+    """The most that a logit may differ from PyTorch's; where logits exceed 1, as a share of the largest."""
+
+
+class CardSettings(Settings):
+    title: Line | None = None
+    """The card's heading. The default is the run's name."""
+    description: Text | None = None
+    """Markdown that follows the heading."""
+    license: Line | None = None
+    """A licence identifier of the hub, such as `apache-2.0`. The base model's terms may limit the choice."""
+
+
+class ExportSettings(StageSettings):
+    model: ModelSource = ModelSource()
+    """What to export. An adapter is merged into its base model."""
+    formats: Items[Literal["huggingface", "onnx"]] = ("huggingface",)
+    """`huggingface` fills `output/`; `onnx` goes to `output/onnx/`."""
+    onnx: OnnxSettings = OnnxSettings()
+    """For the format `onnx`."""
+    card: CardSettings = CardSettings()
+    """What the model card says beyond the run's own record."""
+
+
+class Export(Stage[ExportSettings]):
+    settings_model = ExportSettings
+    cpu_only = True
+
+    def takes(self) -> Sequence[Need]:
+        return self.settings.model.needs()
+
+    def makes(self) -> Sequence[Artifact]:
+        return (Artifact.MODEL,) if "huggingface" in self.settings.formats else ()
+
+    def check(self) -> Iterable[Fault]:
+        if not self.settings.formats:
+            yield self.fault("formats", "there is nothing to write", "Name huggingface, onnx or both", [])
+
+    def job(self, base: Job) -> Job:
+        require_mergeable(base, "Export before that stage; its own output/ is the adapter to serve")
+        for_onnx = ("onnx", "onnxscript", "onnxruntime") if "onnx" in self.settings.formats else ()
+        command = commands.python(commands.workload("export"))
+        return replace(base, command=command, packages=(*MODEL_PACKAGES, *for_onnx))

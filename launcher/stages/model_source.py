@@ -1,0 +1,45 @@
+"""Which model a stage works on: the user's, or the nearest earlier model or adapter."""
+
+from typing import Literal
+
+from launcher.plan import Artifact, Job
+from launcher.stages.base import Need
+from validations.errors import ConfigError, Fault
+from validations.secrets import HubToken
+from validations.types import Line, Location, Settings
+
+MODEL_KEY = "model.hf_model_name_or_path"
+MODEL_OR_ADAPTER = (Artifact.MODEL, Artifact.ADAPTER)
+MODEL_PACKAGES = ("torch", "transformers", "accelerate", "peft")
+
+_UNMERGEABLE_STAGES = ("prompt_learning", "adapter_learning")
+
+
+class ModelSource(Settings):
+    hf_model_name_or_path: Location | None = None
+    """A model or an adapter, as a folder or a hub name. Else the nearest earlier stage's."""
+    base_model_name_or_path: Location | None = None
+    """The model that it was trained from, where that has moved or is not recorded."""
+    revision: Line | None = None
+    """The branch, tag or commit of a hub model."""
+    hf_access_token: HubToken = None
+    """For a gated or private model. `HF_TOKEN` in the environment does the same."""
+    trust_remote_code: bool = False
+    """Let a model run the Python code that it brings."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of the weights. `auto` keeps the stored one."""
+
+    def needs(
+        self, kinds: tuple[Artifact, ...] = MODEL_OR_ADAPTER, folder: str = "output"
+    ) -> tuple[Need, ...]:
+        return () if self.hf_model_name_or_path else (Need("model", kinds, MODEL_KEY, folder=folder),)
+
+
+def require_mergeable(job: Job, cure: str) -> None:
+    """Refuse a job that would have to merge a learned prompt or a bottleneck into a model's weights."""
+    for taken in job.inputs:
+        if taken.name == "model" and taken.stage in _UNMERGEABLE_STAGES:
+            problem = (
+                f"would take the adapter of {taken.stage}, which cannot be merged into a model's weights"
+            )
+            raise ConfigError([Fault(f"{job.name}.{MODEL_KEY}", problem, cure)])

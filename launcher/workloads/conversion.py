@@ -1,0 +1,25 @@
+"""Rewrites a checkpoint, an adapter, shards or a model as one safetensors model, an adapter, or shards."""
+
+from launcher.stages.conversion import ConversionSettings
+from launcher.workloads import taken_model, tensor_parallel_shards
+from launcher.workloads.heartbeats import while_computing
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from launcher.workloads.training.saved_model import is_adapted
+
+
+def convert(run: StageRun[ConversionSettings]) -> None:
+    settings, source = run.settings, taken_model.location(run)
+    with while_computing(run):
+        loaded = taken_model.load_for_writing(run, merge=settings.merge_adapter)
+        if not (settings.merge_adapter or is_adapted(loaded.model)):
+            raise WorkloadError(f"{source} is a whole model and no adapter. Set merge_adapter=true.")
+        output = taken_model.fresh_output(run)
+        if settings.tensor_parallel_size > 1:
+            tensor_parallel_shards.split(loaded, settings.tensor_parallel_size, output)
+        else:
+            taken_model.save(loaded, output)
+    print(f"converted {source} to {output}")
+
+
+if __name__ == "__main__":
+    run_workload(ConversionSettings, convert)

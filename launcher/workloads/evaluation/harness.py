@@ -1,0 +1,104 @@
+"""Runs lm-evaluation-harness on a model as we load it, so that every kind of adapter can be evaluated."""
+
+import json
+import os
+from typing import Any
+
+from lm_eval import simple_evaluate
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import handle_non_serializable
+
+from launcher.stages.evaluation import HarnessSettings
+from launcher.workloads.data.atomic import atomic_file
+from launcher.workloads.evaluation.custom_tasks import task_config
+from launcher.workloads.evaluation.results import Metrics, measure_and_report
+from launcher.workloads.evaluation.subjects import context_width
+from launcher.workloads.heartbeats import while_computing
+from launcher.workloads.models import Kind, Loaded
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from validations.errors import suggest
+
+_KEPT = ("results", "groups", "n-shot", "n-samples", "versions", "higher_is_better", "lm_eval_version")
+
+
+def _task_manager(settings: HarnessSettings) -> Any:
+    # Indexing the harness's own tasks takes ten seconds, so it is done only if a name may be among them.
+    manager = TaskManager(include_path=settings.include_path, include_defaults=False)
+    if not set(settings.tasks) <= set(manager.all_subtasks):
+        manager = TaskManager(include_path=settings.include_path)
+    for name in settings.tasks:
+        if name not in manager.all_tasks:
+            cure = suggest(name, manager.all_tasks) or "`lm-eval ls tasks` lists them."
+            raise WorkloadError(f"tasks: the harness has no task {name!r}. {cure}")
+    return manager
+
+
+def _fetch_tasks(settings: HarnessSettings, manager: Any) -> None:
+    """Fill the cache with their data, so that a fault shows before a model is loaded."""
+    if settings.allow_code_execution:
+        os.environ["HF_ALLOW_CODE_EVAL"] = "1"
+    for name in settings.tasks:
+        try:
+            found = manager.load([name])
+        except OSError as error:
+            raise WorkloadError(
+                f"tasks: cannot get the data of {name}: {error} "
+                "On a node with no network, fill the cache in HF_HOME first, or use custom_tasks."
+            ) from error
+        if not settings.allow_code_execution and any(task.UNSAFE_CODE for task in found["tasks"].values()):
+            raise WorkloadError(
+                f"tasks: {name} runs code that the model writes. Set allow_code_execution=true."
+            )
+
+
+def _figures(results: dict[str, dict[str, Any]]) -> Metrics:
+    """`{"gsm8k": {"exact_match,strict": 1}}` as `gsm8k/exact_match,strict`. The filter `none` is left out."""
+    return {
+        f"{task}/{name.removesuffix(',none')}": float(value)
+        for task, figures in results.items()
+        for name, value in figures.items()
+        if "," in name and not isinstance(value, str)
+    }
+
+
+def evaluate(run: StageRun[HarnessSettings]) -> None:
+    settings = run.settings
+    with while_computing(run):
+        manager = _task_manager(settings)
+        _fetch_tasks(settings, manager)
+        own = [task_config(name, task) for name, task in settings.custom_tasks.items()]
+
+    def measure(loaded: Loaded, prefix: str) -> Metrics:
+        if loaded.kind is Kind.MASKED:
+            raise WorkloadError("the harness cannot score a masked model. Use evaluation=generic/loss.")
+        if settings.apply_chat_template and loaded.tokenizer.chat_template is None:
+            raise WorkloadError("the model has no chat template. Set apply_chat_template=false.")
+        model = HFLM(
+            pretrained=loaded.model,
+            tokenizer=loaded.tokenizer,
+            backend=loaded.kind.value,
+            batch_size=settings.batch_size,
+        )
+        model._max_length = context_width(loaded.model, settings.max_context_width, model.max_length)
+        found = simple_evaluate(
+            model,
+            tasks=[*settings.tasks, *map(dict, own)],
+            task_manager=manager,
+            num_fewshot=settings.num_fewshot,
+            limit=settings.limit,
+            apply_chat_template=settings.apply_chat_template,
+            confirm_run_unsafe_code=settings.allow_code_execution,
+            log_samples=False,
+        )
+        kept = {"format": 1, **{name: found[name] for name in _KEPT if name in found}}
+        with atomic_file(run.output_dir / f"{prefix}lm_eval.json") as file:
+            file.write(json.dumps(kept, indent=2, default=handle_non_serializable).encode())
+        return _figures(found["results"])
+
+    data = [*settings.tasks, *(task.path for task in settings.custom_tasks.values())]
+    measure_and_report(run, data, measure)
+
+
+if __name__ == "__main__":
+    run_workload(HarnessSettings, evaluate)

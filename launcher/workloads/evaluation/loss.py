@@ -1,0 +1,55 @@
+"""Held-out loss and perplexity, with the same examples and the same loss as training uses."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from launcher.stages.evaluation import LossSettings
+from launcher.workloads.evaluation.held_out import HeldOut
+from launcher.workloads.evaluation.results import Metrics, measure_and_report
+from launcher.workloads.models import Loaded
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from launcher.workloads.training.batches import Batcher, summed_loss
+
+T = TypeVar("T")
+
+
+def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    stream = iter(items)
+    while batch := list(itertools.islice(stream, size)):
+        yield batch
+
+
+@torch.no_grad()
+def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
+    """The mean is over target tokens, so it does not depend on the batch size."""
+    encoder, batcher = data.encoder(loaded), Batcher(loaded.tokenizer, loaded.kind)
+    total, targets = 0.0, 0
+    for examples in batches(data.examples(encoder), data.settings.batch_size):
+        batch = {name: tensor.to(loaded.model.device) for name, tensor in batcher(examples).items()}
+        total += float(summed_loss(loaded.model, batch, loaded.kind))
+        targets += int(batch["targets"])
+    for fate, count in encoder.counts.items():
+        print(f"warning: {count} records over {encoder.max_length} tokens were {fate}", file=sys.stderr)
+    if not targets:
+        raise WorkloadError(
+            f"{data.location} has no token to predict in {encoder.max_length}. Raise max_context_width."
+        )
+    loss = total / targets
+    return {
+        "loss": loss,
+        "perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),
+        "tokens": targets,
+    }
+
+
+def evaluate(run: StageRun[LossSettings]) -> None:
+    data = HeldOut.open(run)
+    measure_and_report(run, [data.location], lambda loaded, _: held_out_loss(loaded, data))
+
+
+if __name__ == "__main__":
+    run_workload(LossSettings, evaluate)

@@ -1,0 +1,59 @@
+"""Measures the model, and its base if asked, and reports the figures."""
+
+import gc
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from launcher.workloads import heartbeats
+from launcher.workloads.data.atomic import write_json
+from launcher.workloads.evaluation import subjects
+from launcher.workloads.models import Loaded
+from launcher.workloads.stage_run import StageRun
+
+Metrics = dict[str, float]
+Measure = Callable[[Loaded, str], Metrics]
+"""Given a model, and the prefix for the names of any files that it writes."""
+
+
+def measure_and_report(run: StageRun[Any], data: Sequence[str], measure: Measure) -> None:
+    subject = subjects.evaluated(run)
+    loaded = _load(run, subject)
+    figures = measure(loaded, "")
+    report: dict[str, object] = {"model": subject.name, "data": list(data), "limit": run.settings.limit}
+    report["metrics"] = _as_json(figures)
+    # Saved now, so that a base model that fails to load costs nothing that was measured.
+    _save(run, report)
+    base_figures: Metrics = {}
+    if run.settings.compare_with_base and (base := subjects.base(run, loaded)):
+        del loaded
+        gc.collect()
+        torch.cuda.empty_cache()
+        base_figures = measure(_load(run, base), "base_")
+        _save(run, report | {"base": {"model": base.name, "metrics": _as_json(base_figures)}})
+    run.log_metrics(0, **figures, **{f"base_{name}": value for name, value in base_figures.items()})
+    width = max(map(len, figures), default=0)
+    for name, value in figures.items():
+        beside = f"  (base: {base_figures[name]:.6g})" if name in base_figures else ""
+        print(f"{name:<{width}}  {value:.6g}{beside}")
+
+
+def _load(run: StageRun[Any], subject: subjects.Subject) -> Loaded:
+    with heartbeats.while_computing(run):
+        loaded = subject.load()
+    heartbeats.on_each_pass(run, loaded.model)
+    return loaded
+
+
+def _as_json(figures: Metrics) -> Mapping[str, float | None]:
+    if wrong := [name for name, value in figures.items() if not math.isfinite(value)]:
+        print(f"warning: not finite, and saved as null: {', '.join(wrong)}", file=sys.stderr)
+    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+
+def _save(run: StageRun[Any], report: dict[str, object]) -> None:
+    run.require_newest_attempt()
+    write_json(run.output_dir / "results.json", report)

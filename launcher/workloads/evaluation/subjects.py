@@ -1,0 +1,106 @@
+"""The models that an evaluation measures, and the devices that they are put on."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from launcher.stages.model_source import ModelSource
+from launcher.workloads import history, models, taken_model
+from launcher.workloads.models import Loaded
+from launcher.workloads.stage_run import StageRun, WorkloadError
+
+# The rest of a GPU's memory is for activations and logits.
+_SHARE_FOR_WEIGHTS = 0.7
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    load: Callable[[], Loaded]
+
+
+def evaluated(run: StageRun[Any]) -> Subject:
+    return _stored(taken_model.location(run), run.settings.model, taken_model.given_base(run))
+
+
+def base(run: StageRun[Any], measured: Loaded) -> Subject | None:
+    """The model that `measured` was trained from. Holds on to none of its weights."""
+    source, settings = taken_model.location(run), run.settings.model
+    trainer = next((stage for stage in history.lineage(source) if stage.trains), None)
+    adapter = models.find_adapter(source, settings.revision)
+    start = (
+        taken_model.given_base(run) or (adapter and adapter.base_model) or (trainer and trainer.model_taken())
+    )
+    if run.settings.compare_with_base == "untrained" or (not start and trainer and trainer.pretrains):
+        config, tokenizer, dtype = measured.model.config, measured.tokenizer, measured.model.dtype
+        return Subject("untrained", lambda: _untrained(config, tokenizer, dtype, settings))
+    if start:
+        revision = trainer.setting("model.revision") if trainer and start == trainer.model_taken() else None
+        return _stored(str(start), settings.model_copy(update={"revision": revision}), None)
+    print(
+        f"warning: nothing here says what {source} was trained from, so there is no comparison. "
+        "Set model.base_model_name_or_path, or compare_with_base=untrained.",
+        file=sys.stderr,
+    )
+    return None
+
+
+def context_width(model: Any, asked: int | None, usual: int) -> int:
+    """`asked`, else `usual` as far as the model allows. A learned prompt takes positions too."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not limit:
+        return asked or usual
+    limit -= getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+    if asked and asked > limit:
+        raise WorkloadError(f"max_context_width is {asked}, but the model takes {limit} tokens. Lower it.")
+    return asked or min(usual, int(limit))
+
+
+def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
+    """Where each layer goes: all on the first GPU if they fit, else spread over the GPUs, then the CPU."""
+    import psutil
+    from accelerate import infer_auto_device_map
+    from accelerate.utils import get_balanced_memory
+
+    room: dict[int | str, int] = {gpu: int(free * _SHARE_FOR_WEIGHTS) for gpu, free in enumerate(free_bytes)}
+    size = model.get_memory_footprint()
+    if size <= room[0]:
+        return {"": 0}
+    whole = list(model._no_split_modules or ())
+    room = get_balanced_memory(model, {**room, "cpu": psutil.virtual_memory().total}, whole)
+    return dict(infer_auto_device_map(model, room, no_split_module_classes=whole))
+
+
+def _stored(source: str, settings: ModelSource, base_model: str | None) -> Subject:
+    return Subject(source, lambda: _placed(taken_model.load(source, settings, base_model)))
+
+
+def _untrained(config: Any, tokenizer: Any, dtype: torch.dtype, settings: ModelSource) -> Loaded:
+    torch.manual_seed(0)
+    kind = models.Kind.of(config)
+    model = kind.auto_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+    return _placed(Loaded(model.eval(), tokenizer, kind))
+
+
+def _placed(loaded: Loaded) -> Loaded:
+    model = loaded.model
+    # transformers puts a quantised model on a GPU itself, and it cannot be moved.
+    if not torch.cuda.is_available() or model.device.type != "cpu":
+        return loaded
+    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())]
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    layers = plan_devices(inner, free)
+    if set(layers.values()) == {0}:
+        model.to("cuda:0")
+        return loaded
+    from accelerate import dispatch_model
+
+    if "cpu" in layers.values():
+        print("warning: the model is larger than the GPUs, so part of it stays on the CPU", file=sys.stderr)
+    dispatch_model(inner, layers, skip_keys=inner._skip_keys_device_placement)
+    if hasattr(model, "prompt_encoder"):
+        model.prompt_encoder.to(inner.device)
+    return loaded

@@ -1,0 +1,101 @@
+"""What earlier stages left in a run folder. Any of it may be absent: some back ends bring only inputs."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.stages.training_settings import ModelSettings
+
+_MODEL_FILES = ("config.json",)
+_ADAPTER_FILES = ("adapter_config.json", "bottleneck_config.json")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(file.read_text(encoding="utf-8")), dict):
+            return content
+    return {}
+
+
+@dataclass(frozen=True)
+class PastStage:
+    folder: Path
+
+    @classmethod
+    def that_made(cls, source: str | Path) -> "PastStage | None":
+        """The stage whose `output/`, `checkpoints/` or checkpoint `source` is, in this run or another."""
+        path = Path(source)
+        path = path.parent if path.parent.name == "checkpoints" else path
+        made = path.is_absolute() and path.name in ("output", "checkpoints")
+        return cls(path.parent) if made and (path.parent / "config.yaml").is_file() else None
+
+    @cached_property
+    def _settings(self) -> object:
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            return yaml.safe_load((self.folder / "config.yaml").read_text(encoding="utf-8"))
+        return None
+
+    def setting(self, key: str) -> Any:
+        """By its dotted key; None if the stage has none such."""
+        value = self._settings
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    @property
+    def trains(self) -> bool:
+        return self.setting("trainer") is not None
+
+    @property
+    def pretrains(self) -> bool:
+        names = ("do_finetune", "hf_model_name_or_path", "architecture")
+        model = ModelSettings.model_construct(**{name: self.setting(f"model.{name}") for name in names})
+        return self.trains and model.is_new
+
+    def downloaded(self, what: str) -> str | None:
+        """Where a `download` stage got its `model` or `dataset`."""
+        return next(iter(self.setting(f"{what}.source") or ()), None)
+
+    def earlier(self) -> list["PastStage"]:
+        """In the order in which they ran."""
+        for stage in read_json(self.folder.parent / "run.json").get("stages", ()):
+            if stage["name"] == self.folder.name:
+                return [PastStage(self.folder.parent / name) for name in stage["depends_on"]]
+        return []
+
+    def model_taken(self) -> str | None:
+        """The model or adapter that it was given, by a path or by an earlier stage."""
+        if self.pretrains or self.setting("model") is None or self.downloaded("model"):
+            return None
+        if named := self.setting("model.hf_model_name_or_path"):
+            return str(named)
+        marks = _MODEL_FILES if self.trains else _MODEL_FILES + _ADAPTER_FILES
+        for stage in reversed(self.earlier()):
+            is_split = (stage.setting("tensor_parallel_size") or 1) > 1
+            if not is_split and any((stage.folder / "output" / mark).exists() for mark in marks):
+                return str(stage.folder / "output")
+        return None
+
+    def last_figures(self) -> dict[str, float]:
+        """The newest value of each figure in metrics.jsonl."""
+        figures: dict[str, float] = {}
+        with suppress(OSError), (self.folder / "metrics.jsonl").open(encoding="utf-8") as lines:
+            for line in lines:
+                with suppress(ValueError, AttributeError):  # A killed job can leave half a line.
+                    figures |= {k: v for k, v in json.loads(line).items() if isinstance(v, int | float)}
+        return figures
+
+
+def lineage(source: str | Path) -> list[PastStage]:
+    """The stages that `source` came through, newest first, as far as they can be followed."""
+    stages: list[PastStage] = []
+    stage = PastStage.that_made(source)
+    while stage and stage not in stages:
+        stages.append(stage)
+        stage = PastStage.that_made(stage.model_taken() or "")
+    return stages

@@ -1,0 +1,161 @@
+"""The README.md of an exported model: its recipe, data and metrics, from what the earlier stages left.
+
+Only the settings named here are shown, and no local path or URL in full, so a card can be published.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import urlsplit
+
+import yaml
+
+from launcher.stages.data_source import is_hub_name
+from launcher.stages.export import ExportSettings
+from launcher.workloads import history, models, taken_model
+from launcher.workloads.history import PastStage
+from launcher.workloads.models import Kind, Loaded
+from launcher.workloads.stage_run import StageRun
+
+_RECIPE = {
+    "Method": "model.peft.peft_type",
+    "Examples a step": "model.global_batch_size",
+    "Context width": "model.max_context_width",
+    "Optimiser": "model.optim.name",
+    "Learning rate": "model.optim.lr",
+    "Schedule": "model.optim.sched.name",
+    "Precision": "trainer.precision",
+    "Strategy": "model.strategy",
+    "Nodes": "trainer.num_nodes",
+    "Processes a node": "trainer.devices",
+    "Seed": "model.seed",
+}
+_FIGURES = {"Steps": "step", "Last training loss": "loss", "Last validation loss": "eval_loss"}
+_TASKS = {Kind.CAUSAL: "text-generation", Kind.MASKED: "fill-mask"}
+
+
+def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
+    card, source = run.settings.card, taken_model.location(run)
+    came_through = history.lineage(source)
+    trainers = [stage for stage in reversed(came_through) if stage.trains]
+    origin = _origin(run, source, came_through)
+    data = {stage: _data_of(stage) for stage in trainers}
+    header = {
+        "library_name": "transformers",
+        "pipeline_tag": _TASKS.get(loaded.kind),
+        "license": card.license,
+        "base_model": origin if origin and is_hub_name(origin) and origin != source else None,
+        "datasets": sorted({place for place in data.values() if place and is_hub_name(place)}),
+        "tags": ["recipe-launcher", *["onnx"] * ("onnx" in run.settings.formats)],
+    }
+    model = loaded.model
+    title = card.title or history.read_json(run.folder.parent / "run.json").get("name") or _public(source)
+    parts = [
+        f"---\n{yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False)}---",
+        f"# {title}",
+        card.description,
+        f"A `{type(model).__name__}` of {model.num_parameters():,} parameters in "
+        f"{str(model.dtype).removeprefix('torch.')}."
+        + (f" It comes from {_public(origin)}." if origin else ""),
+        *_training(data),
+        *_evaluation(run, source),
+        *_use(run.settings, loaded.kind),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _origin(run: StageRun[ExportSettings], source: str, came_through: list[PastStage]) -> str | None:
+    """The oldest model that is known to lie behind this one."""
+    if came_through:
+        oldest = came_through[-1]
+        return oldest.model_taken() or oldest.downloaded("model")
+    adapter = models.find_adapter(source, run.settings.model.revision)
+    named = run.settings.model.base_model_name_or_path or (adapter.base_model if adapter else None)
+    return named or (source if is_hub_name(source) else None)
+
+
+def _data_of(trainer: PastStage) -> str | None:
+    """The first source of its data, behind any filtering and preparation."""
+    if own := trainer.setting("model.data.train_dir"):
+        return str(own)
+    found = trainer.setting("model.data.fallback.path")
+    for stage in reversed(trainer.earlier()):
+        if name := stage.downloaded("dataset"):
+            return name
+        if stage.folder.name in ("data_preparation", "quality_filtering"):
+            for key in ("data.train_dir", "pile.source", "mc4.source"):
+                if own := stage.setting(key):
+                    return str(own)
+            found = stage.setting("data.fallback.path") or found
+    return str(found) if found else None
+
+
+def _training(data: dict[PastStage, str | None]) -> Iterator[str]:
+    yield "## Training"
+    if not data:
+        yield "No record of the training was at hand when this model was exported."
+    for stage, place in data.items():
+        figures = stage.last_figures()
+        rows = {
+            "Start": "random weights" if stage.pretrains else _public(stage.model_taken() or ""),
+            "Data": _public(place or ""),
+            **{label: stage.setting(key) for label, key in _RECIPE.items()},
+            **{label: figures.get(name) for label, name in _FIGURES.items()},
+        }
+        shown = [(label, value) for label, value in rows.items() if value not in (None, "")]
+        yield _table(("Stage", f"`{stage.folder.name}`"), shown)
+
+
+def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
+    """Only figures for these weights: an evaluation of a model that was trained further is left out."""
+    report = history.read_json(run.folder.parent / "evaluation" / "output" / "results.json")
+    if not report or _weights_of(report["model"]) != _weights_of(source):
+        return
+    base = report.get("base", {}).get("metrics")
+    limit = f", at most {report['limit']} examples each" if report.get("limit") else ""
+    yield "## Evaluation"
+    yield f"Measured on {_public(report['model'])}, with {', '.join(map(_public, report['data']))}{limit}."
+    rows = [(name, value, *([base.get(name)] if base else [])) for name, value in report["metrics"].items()]
+    yield _table(("Metric", "This model", *["Base model"] * bool(base)), rows)
+
+
+def _weights_of(source: str) -> object:
+    """Equal for a stage's output and for whatever conversion made of it."""
+    for stage in history.lineage(source):
+        if stage.folder.name != "conversion":
+            return stage.folder
+        source = stage.model_taken() or source
+    return source
+
+
+def _use(settings: ExportSettings, kind: Kind) -> Iterator[str]:
+    yield "## Use"
+    if "huggingface" in settings.formats:
+        loader = kind.auto_class.__name__
+        yield (
+            f"```python\nfrom transformers import {loader}, AutoTokenizer\n\n"
+            f'model = {loader}.from_pretrained(".")\ntokenizer = AutoTokenizer.from_pretrained(".")\n```'
+        )
+        if kind is Kind.CAUSAL:
+            yield "Where vLLM supports the architecture, `vllm serve .` serves this folder."
+    if "onnx" in settings.formats:
+        yield "`onnx/model.onnx` maps token ids to logits, in float32 and with no key-value cache."
+
+
+def _public(place: str) -> str:
+    """A name for a place that gives away no local path, and no password or signature in a URL."""
+    if "://" in place:
+        url = urlsplit(place)
+        return f"{PurePosixPath(url.path).name} at {url.hostname}"
+    if stage := PastStage.that_made(place):
+        return f"the output of the stage {stage.folder.name}"
+    return PurePosixPath(place).name if place.startswith("/") else place.removeprefix("builtin:")
+
+
+def _table(heading: tuple[str, ...], rows: list[Any]) -> str:
+    def cell(value: object) -> str:
+        text = "n/a" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+        return re.sub(r"([|<])", r"\\\1", text)
+
+    return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in (heading, ["---"] * len(heading), *rows))

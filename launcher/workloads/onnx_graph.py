@@ -1,0 +1,82 @@
+"""Exports a model's forward pass to ONNX, and keeps it only if ONNX Runtime gives PyTorch's logits."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from transformers.exporters import OnnxConfig, OnnxExporter
+
+from launcher.stages.export import OnnxSettings
+from launcher.workloads.data.atomic import write_json
+from launcher.workloads.models import Kind, Loaded
+from launcher.workloads.stage_run import WorkloadError
+
+# Batch and length. The checks use other sizes than the trace, so that a size fixed in the graph shows.
+_TRACED = (2, 7)
+_CHECKED = ((1, 5), (3, 16))
+
+
+def _inputs(loaded: Loaded, batch: int, length: int) -> dict[str, Any]:
+    random = torch.Generator().manual_seed(length)
+
+    def tokens(count: int) -> torch.Tensor:
+        return torch.randint(
+            loaded.model.config.get_text_config().vocab_size, (batch, count), generator=random
+        )
+
+    mask = torch.ones(batch, length, dtype=torch.int64)
+    mask[1:, -2:] = 0
+    decoder = {"decoder_input_ids": tokens(length - 2)} if loaded.kind is Kind.SEQ2SEQ else {}
+    return {"input_ids": tokens(length), "attention_mask": mask, **decoder}
+
+
+def _differences(loaded: Loaded, graph: Path) -> tuple[float, float]:
+    """The largest difference between the two runtimes' logits, and the largest logit."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    differences, sizes = [], []
+    for shape in _CHECKED:
+        inputs = _inputs(loaded, *shape)
+        (theirs,) = session.run(
+            ["logits"], {put.name: inputs[put.name].numpy() for put in session.get_inputs()}
+        )
+        ours = loaded.model(**inputs).logits
+        differences.append((torch.from_numpy(theirs) - ours).abs().max())
+        sizes.append(ours.abs().max())
+    return float(torch.stack(differences).max()), float(torch.stack(sizes).max())
+
+
+@torch.no_grad()
+def export(loaded: Loaded, settings: OnnxSettings, folder: Path) -> float:
+    """Leaves the model in float32 and without a cache. Returns the largest difference in a logit."""
+    model = loaded.model.float()
+    model.config.dtype = torch.float32
+    model.config.use_cache = False
+    onnxruntime.disable_telemetry_events()
+    try:
+        config = OnnxConfig(dynamic=True, opset_version=settings.opset)
+        OnnxExporter().export(model, _inputs(loaded, *_TRACED), config=config).save_pretrained(folder)
+        difference, largest = _differences(loaded, folder / "model.onnx")
+    except Exception as error:  # The tracer, the translator and the runtime share no base class.
+        shutil.rmtree(folder, ignore_errors=True)
+        reason = next(iter(str(error).strip().splitlines()), "")
+        raise WorkloadError(
+            f"cannot export this {model.config.model_type} model to ONNX: {type(error).__name__}: {reason} "
+            "Set formats=[huggingface] to do without."
+        ) from error
+    allowed = settings.tolerance * max(1.0, largest)
+    if not difference <= allowed:
+        shutil.rmtree(folder)
+        raise WorkloadError(
+            f"ONNX Runtime's logits differ from PyTorch's by {difference:.2g}, and onnx.tolerance allows "
+            f"{allowed:.2g}. The graph was deleted; raise onnx.tolerance if that difference will do."
+        )
+    loaded.tokenizer.save_pretrained(folder)
+    write_json(
+        folder / "check.json",
+        {"largest_difference": difference, "largest_logit": largest, "shapes": _CHECKED},
+    )
+    return difference

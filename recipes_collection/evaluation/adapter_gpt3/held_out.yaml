@@ -1,0 +1,3 @@
+# Loss, exact match and ROUGE for the family adapter_gpt3, beside the base model.
+defaults:
+  - /evaluation/_suites/adapted@_here_

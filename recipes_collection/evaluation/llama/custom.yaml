@@ -1,0 +1,2 @@
+# No task of its own: set tasks, custom_tasks or both.
+tasks: []

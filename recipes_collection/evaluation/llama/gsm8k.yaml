@@ -1,0 +1,3 @@
+# School arithmetic problems (Cobbe et al., 2021), five-shot.
+tasks: [gsm8k]
+num_fewshot: 5

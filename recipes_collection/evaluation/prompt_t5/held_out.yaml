@@ -1,0 +1,3 @@
+# Loss, exact match and ROUGE for the family prompt_t5, beside the base model.
+defaults:
+  - /evaluation/_suites/adapted@_here_

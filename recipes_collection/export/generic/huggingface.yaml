@@ -1,0 +1,2 @@
+# A folder for transformers and vLLM, with a model card.
+formats: [huggingface]

@@ -1,0 +1,2 @@
+# The forward pass as an ONNX graph, checked against PyTorch.
+formats: [onnx]

@@ -1,0 +1,2 @@
+# Both formats. Offline.
+formats: [huggingface, onnx]
