@@ -131,7 +131,7 @@ def seal(folder: Path, step: int, entries: Mapping[str, Entry] | None = None) ->
 
 
 def remove(folder: Path) -> None:
-    """Delete a checkpoint, manifest first, so that an interrupted deletion leaves nothing that looks whole."""
+    """The manifest goes first, so that an interrupted deletion leaves nothing that looks whole."""
     (folder / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 

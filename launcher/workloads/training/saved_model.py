@@ -1,4 +1,4 @@
-"""A trained model on disk: the files that describe it, a model rebuilt from a checkpoint, and the final folder."""
+"""A trained model on disk: what describes it, how a checkpoint becomes a model, and the final folder."""
 
 import copy
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ def describe(model: Any, tokenizer: Any, folder: Path) -> None:
 def load_checkpoint(
     folder: Path, *, base_model: str | Path | None = None, trust_remote_code: bool = False
 ) -> models.Loaded:
-    """The model that a checkpoint of any strategy holds, in one process. An adapter comes on its base model."""
+    """The model in a checkpoint of any strategy, in one process. An adapter comes on its base model."""
     weights = read_weights(folder)
     config = models.load_config(folder, trust_remote_code=trust_remote_code)
     adapter = models.find_adapter(folder)

@@ -65,7 +65,7 @@ class Reader:
 
 
 def read_weights(checkpoint: Path) -> Tensors:
-    """The trained tensors of a checkpoint of any strategy, whole, in one process, by their names in memory."""
+    """The trained tensors of a checkpoint of any strategy, whole, by their names in memory."""
     return Reader(checkpoint / WEIGHTS).whole()
 
 

@@ -1,0 +1,43 @@
+"""The stages that tune a trained model. They differ only in the methods that they take."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from launcher.stages.training import Training
+from launcher.stages.training_settings import LOW_RANK_METHODS, PROMPT_METHODS, Method
+from validations.errors import Fault
+
+
+class Tuning(Training):
+    methods: ClassVar[tuple[Method | None, ...]]
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        model = self.settings.model
+        if model.peft.peft_type not in self.methods:
+            choices = ", ".join(method or "null" for method in self.methods)
+            problem = f"is not a method of the stage {self.context.name}"
+            yield self.fault("model.peft.peft_type", problem, f"Use {choices}", model.peft.peft_type)
+        if model.is_new:
+            cure = "Set it to true, or use the stage training"
+            yield self.fault("model.do_finetune", "this stage tunes a trained model", cure, model.do_finetune)
+
+
+class FineTuning(Tuning):
+    methods = (None,)
+
+
+class Peft(Tuning):
+    methods = LOW_RANK_METHODS
+
+
+class PromptLearning(Tuning):
+    methods = PROMPT_METHODS
+
+
+class AdapterLearning(Tuning):
+    methods = ("bottleneck",)
+
+
+class IA3Learning(Tuning):
+    methods = ("ia3",)

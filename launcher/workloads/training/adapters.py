@@ -1,0 +1,88 @@
+"""Attaches the adapter that `model.peft` describes."""
+
+import re
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from launcher.stages.training_settings import LOW_RANK_METHODS, PeftSettings
+from launcher.workloads import bottleneck
+from launcher.workloads.models import Kind
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.managed_trainer import require_arguments
+
+_TASKS = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
+
+# IA3 scales keys, values and the inner activations of feed-forward layers.
+_KEYS_AND_VALUES = r"[kv]_proj|[kv]_lin|k|v|c_attn|qkv_proj|query_key_value|(self|attention)\.(key|value)"
+_FEED_FORWARD_ENDS = r"down_proj|mlp\.c_proj|fc2|lin2|dense_4h_to_h|wo|\d\.output\.dense|feed_forward\.value"
+
+
+def quantisation(settings: PeftSettings, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """Options of `from_pretrained` for QLoRA's base model."""
+    if settings.peft_type not in ("qlora_4bit", "qlora_8bit"):
+        return {}
+    from transformers import BitsAndBytesConfig
+
+    config = BitsAndBytesConfig(
+        load_in_4bit=settings.peft_type == "qlora_4bit",
+        load_in_8bit=settings.peft_type == "qlora_8bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def attach(model: Any, settings: PeftSettings, base: str, tokenizer: str, task: str | None = None) -> Any:
+    """`base` and `tokenizer` are where those came from. `task` is PEFT's, if not language modelling."""
+    if settings.peft_type is None:
+        return model
+    if settings.peft_type == "bottleneck":
+        config = bottleneck.BottleneckConfig(base, settings.rank, settings.dropout, settings.target_modules)
+        return bottleneck.attach(model, config)
+    import peft
+
+    name, fields = _describe(model, settings, tokenizer)
+    kind = getattr(peft, name)
+    require_arguments("model.peft.args", settings.args, kind)
+    try:
+        config = kind(**{"task_type": task or _TASKS[Kind.of(model.config)], **fields, **settings.args})
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise WorkloadError(f"model.peft does not fit {type(model).__name__}: {error}") from error
+
+
+def _describe(model: Any, settings: PeftSettings, tokenizer: str) -> tuple[str, dict[str, Any]]:
+    method, targets = settings.peft_type, list(settings.target_modules)
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    if method in LOW_RANK_METHODS:
+        return "LoraConfig", {
+            "r": settings.rank,
+            "lora_alpha": settings.alpha or 2 * settings.rank,
+            "lora_dropout": settings.dropout,
+            "target_modules": targets or "all-linear",
+            "use_dora": method == "dora",
+            "fan_in_fan_out": transposed,
+        }
+    if method == "ia3":
+        chosen = "|".join(map(re.escape, targets)) or f"{_KEYS_AND_VALUES}|{_FEED_FORWARD_ENDS}"
+        return "IA3Config", {
+            "target_modules": rf".*\.\d*({chosen})",
+            "feedforward_modules": rf".*\.\d*({_FEED_FORWARD_ENDS})",
+            "fan_in_fan_out": transposed,
+        }
+    if Kind.of(model.config) is Kind.MASKED:
+        raise WorkloadError(
+            f"{method} needs a causal or sequence-to-sequence model. Use lora, ia3 or bottleneck."
+        )
+    fields: dict[str, Any] = {"num_virtual_tokens": settings.virtual_tokens}
+    if method == "prefix_tuning":
+        return "PrefixTuningConfig", fields
+    if method == "p_tuning":
+        return "PromptEncoderConfig", {**fields, "encoder_hidden_size": 128}
+    if settings.init_text is None:
+        return "PromptTuningConfig", {**fields, "prompt_tuning_init": "SAMPLE_VOCAB"}
+    start = {"prompt_tuning_init_text": settings.init_text, "tokenizer_name_or_path": tokenizer}
+    return "PromptTuningConfig", {**fields, "prompt_tuning_init": "TEXT", **start}

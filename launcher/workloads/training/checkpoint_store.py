@@ -1,0 +1,143 @@
+"""Writes a checkpoint from all ranks, whole or invisible, and agrees on the one to resume from."""
+
+import errno
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.agent import checkpoints
+from launcher.agent.checkpoints import Entry
+from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training.world import World
+
+_PARTIAL = ".partial-"
+_BLOCK = 1 << 26
+
+
+@dataclass(frozen=True)
+class CheckpointStore:
+    """Every method is collective."""
+
+    run: StageRun[Any]
+    world: World
+    keep: int
+    """-1 keeps all."""
+
+    def save(
+        self,
+        step: int,
+        write_pieces: Callable[[Path], Iterable[Path]],
+        write_common: Callable[[Path], object],
+    ) -> Path:
+        """`write_pieces` runs on all ranks and gives each one's files; `write_common` once a file system."""
+        world, final = self.world, checkpoints.folder_for(self.run.checkpoint_dir, step)
+        # Nodes that share no disk have their folders mirrored as they are, so they write in place.
+        folder = final.with_name(f"{_PARTIAL}{step}-{self.run.attempt}") if world.shared_storage else final
+        common: dict[str, Entry] = {}
+
+        def begin() -> None:
+            self.run.require_newest_attempt()
+            for stale in (final, *self.run.checkpoint_dir.glob(f"{_PARTIAL}*")):
+                checkpoints.remove(stale)
+            folder.mkdir(parents=True)
+            write_common(folder)
+            common.update(checkpoints.settle(folder, [path for path in folder.rglob("*") if path.is_file()]))
+
+        def publish() -> None:
+            self.run.require_newest_attempt()
+            checkpoints.seal(folder, step, entries)
+            folder.rename(final)
+
+        try:
+            world.on_writers(begin)
+            files = list(write_pieces(folder))
+            self.run.heartbeat()
+            own = world.together(lambda: checkpoints.settle(folder, files))
+            # Rank 0's word counts last, for files that every node has written.
+            entries = {
+                name: entry for part in reversed(world.gather(own | common)) for name, entry in part.items()
+            }
+            world.on_writers(publish)
+        except OSError as error:
+            if world.is_writer:
+                shutil.rmtree(folder, ignore_errors=True)
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            cure = "The disk is full: free some space or set exp_manager.exp_dir, then resume. " * is_full
+            raise WorkloadError(
+                f"cannot write {final}: {error}. {cure}Earlier checkpoints are intact."
+            ) from error
+        if self.keep >= 0:
+            world.on_writers(lambda: checkpoints.prune(self.run.checkpoint_dir, step, max(1, self.keep)))
+        self.run.heartbeat()
+        return final
+
+    def newest(self) -> Path | None:
+        """The newest checkpoint that is whole. Newer ones that are not, are set aside with a warning."""
+        world, root = self.world, self.run.checkpoint_dir
+        seen = [folder.name for folder in checkpoints.numbered(root)] if world.is_writer else []
+        folders = {root / name for names in world.gather(seen) for name in names}
+        for folder in sorted(folders, key=lambda folder: -(checkpoints.step_of(folder) or 0)):
+            problem = self._mend(folder)
+            if problem is None:
+                return folder
+            world.say(f"warning: {folder} is damaged or unfinished, and is passed over: {problem}")
+            # Left sealed, it would count as one of the checkpoints to keep.
+            world.on_writers(partial((folder / checkpoints.MANIFEST).unlink, missing_ok=True))
+        return None
+
+    def _mend(self, folder: Path) -> str | None:
+        """Verify the files, each by one rank of a file system, and give every node those that it lacks."""
+        world = self.world
+        manifests = world.gather(checkpoints.read_manifest(folder) if world.is_writer else None)
+        entries = next(filter(None, manifests), None)
+        if entries is None:
+            return f"it has no readable {checkpoints.MANIFEST}"
+        # The ranks of a node are numbered in a row, and its first is its writer.
+        writers = [rank for rank, is_writer in enumerate(world.gather(world.is_writer)) if is_writer]
+        turn, turns = world.rank % (world.size // len(writers)), world.size // len(writers)
+        mine = sorted(entries)[turn::turns]
+        found = world.together(
+            lambda: {name: checkpoints.file_damage(folder, name, entries[name]) for name in mine}
+        )
+        reports = world.gather(found)
+        damage = {
+            writer: {
+                name: problem
+                for report in reports[writer : writer + turns]
+                for name, problem in report.items()
+            }
+            for writer in writers
+        }
+        for name in entries:
+            if all(damage[writer][name] for writer in writers):
+                return damage[0][name]
+        for name, entry in entries.items():
+            if lacking := [writer for writer in writers if damage[writer][name]]:
+                source = next(writer for writer in writers if writer not in lacking)
+                self._send(folder / name, entry.bytes, source, lacking)
+        if world.is_writer and manifests[world.rank] != entries:
+            checkpoints.seal(folder, checkpoints.step_of(folder) or 0, entries)
+        world.any(False)
+        return None
+
+    def _send(self, path: Path, size: int, source: int, targets: list[int]) -> None:
+        rank = self.world.rank
+        if rank in targets:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"")
+        for start in range(0, size, _BLOCK):
+            data = bytearray(min(_BLOCK, size - start))
+            if rank == source:
+                with path.open("rb") as file:
+                    file.seek(start)
+                    file.readinto(data)
+            block = torch.frombuffer(data, dtype=torch.uint8).to(self.world.device)
+            torch.distributed.broadcast(block, source)
+            if rank in targets:
+                with path.open("ab") as file:
+                    file.write(block.cpu().numpy())

@@ -1,0 +1,216 @@
+"""Puts a transformers or TRL trainer under a Session: `class Dpo(Managed, DPOTrainer)`, `train_to_end()`."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+
+from launcher.stages.training_settings import TrainingSettings
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.session import Session
+from validations.errors import suggest
+
+_NEVER = 2**62
+
+
+def trainer_arguments(session: Session, kind: Any = TrainingArguments, *, validates: bool, **own: Any) -> Any:
+    """The recipe as `kind`, such as a TRL config. Call it before loading: ZeRO-3 splits a model then."""
+    settings: TrainingSettings = session.run.settings
+    trainer, model, optim = settings.trainer, settings.model, settings.model.optim
+    arguments = {
+        "output_dir": str(session.run.checkpoint_dir),
+        "run_name": "-".join(session.run.folder.parts[-2:]),
+        "use_cpu": session.world.device.type == "cpu",
+        "bf16": session.strategy.precision == "bf16",
+        "fp16": session.strategy.precision == "fp16",
+        "seed": model.seed,
+        "max_steps": trainer.max_steps or -1,
+        "num_train_epochs": trainer.max_epochs,
+        "per_device_train_batch_size": model.train_batch_size,
+        "per_device_eval_batch_size": model.val_batch_size or model.train_batch_size,
+        "gradient_accumulation_steps": trainer.accumulate_grad_batches or 1,
+        "activation_checkpointing": model.activation_checkpointing,
+        "max_grad_norm": trainer.gradient_clip_val,
+        "learning_rate": optim.lr,
+        "weight_decay": optim.weight_decay,
+        "adam_beta1": optim.betas[0],
+        "adam_beta2": optim.betas[1],
+        "lr_scheduler_type": optim.sched.name,
+        "warmup_steps": optim.sched.warmup_steps,
+        "logging_steps": trainer.log_every_n_steps,
+        "logging_first_step": True,
+        "logging_nan_inf_filter": False,
+        "eval_strategy": "steps" if validates else "no",
+        "eval_steps": trainer.val_check_interval or _NEVER,
+        "eval_on_start": validates and session.resume_from is None,
+        "save_strategy": "no",
+        "report_to": _loggers(session),
+        "disable_tqdm": True,
+        "dataloader_pin_memory": session.world.device.type == "cuda",
+        "ddp_timeout": trainer.process_group_timeout,
+        # Without it DDP regroups the gradients after each start, and sums them in another order.
+        "ddp_find_unused_parameters": True if trainer.deterministic else None,
+    }
+    if optim.name != "adamw":
+        arguments["optim"] = optim.name
+    if optim.sched.min_lr:
+        arguments |= {
+            "lr_scheduler_type": "cosine_with_min_lr",
+            "lr_scheduler_kwargs": {"min_lr": optim.sched.min_lr},
+        }
+    require_arguments("trainer.args", trainer.args, kind)
+    try:
+        return kind(**(arguments | session.strategy.trainer_arguments() | own | trainer.args))
+    except ValueError as error:
+        raise WorkloadError(
+            f"transformers refuses the settings of trainer or model.optim: {error}"
+        ) from error
+
+
+def require_arguments(key: str, arguments: Mapping[str, Any], kind: Any) -> None:
+    known = [field.name for field in dataclasses.fields(kind) if field.init]
+    if unknown := [name for name in arguments if name not in known]:
+        raise WorkloadError(
+            f"{key}.{unknown[0]}: {kind.__name__} has no such field. {suggest(unknown[0], known)}"
+        )
+
+
+def _loggers(session: Session) -> list[str]:
+    names, folder = session.run.settings.exp_manager.loggers, session.run.folder
+    if missing := [name for name in names if importlib.util.find_spec(name) is None]:
+        raise WorkloadError(
+            f"exp_manager.create_{missing[0]}_logger needs a package: pip install {missing[0]}"
+        )
+    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder / "tensorboard"))
+    # Later attempts go on with the same run.
+    os.environ.setdefault("WANDB_RUN_ID", "-".join(folder.parts[-2:])[-60:])
+    os.environ.setdefault("WANDB_RESUME", "allow")
+    os.environ.setdefault("WANDB_DIR", str(folder))
+    return list(names)
+
+
+class Managed(Trainer):
+    """Trainer keeps its loop. The session takes over sharding, checkpoints, stopping, metrics and output."""
+
+    def __init__(self, *args: Any, session: Session, **kwargs: Any) -> None:
+        self.session = session
+        super().__init__(*args, **kwargs)
+        # Trainer's word for a model that it must neither move nor wrap.
+        self.is_distributed_loading_by_transformers = session.strategy.owns_gradients
+        self.remove_callback(PrinterCallback)
+        self.add_callback(_Steering(session))
+
+    def train_to_end(self) -> None:
+        """Resume if there is a checkpoint, train until done or warned, then publish or pause."""
+        session = self.session
+        self.train(resume_from_checkpoint=str(session.resume_from) if session.resume_from else None)
+        if self.state.global_step == session.first_step and self.eval_dataset is not None:
+            self.evaluate()
+        session.finish(self.model, self.processing_class)
+
+    def loop_state(self) -> dict[str, Any]:
+        """What a subclass wants back, as `session.saved["loop"]`."""
+        scaler = self.accelerator.scaler
+        return {"scaler": scaler.state_dict()} if scaler else {}
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        if not self.session.strategy.owns_gradients:
+            super()._move_model_to_device(model, device)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        if self.args.ddp_find_unused_parameters is None:
+            # Searching costs every step, and only an image encoder or dropped layers go unused.
+            config = self.model.config
+            drops_layers = any(value for name, value in vars(config).items() if name.endswith("layerdrop"))
+            self.args.ddp_find_unused_parameters = drops_layers or "vision_config" in config.sub_configs
+        arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
+        if self.args.use_cpu:
+            # accelerate refuses to be told of tensor parallelism on a CPU.
+            arguments.pop("parallelism_config", None)
+        return arguments
+
+    def _defer_fsdp_gradient_reduction(self) -> Any:
+        """Deferring would keep whole gradients on every rank."""
+        return contextlib.nullcontext()
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        wrapped, loader = super()._prepare_for_training(max_steps, train_dataloader, None)
+        session = self.session
+        session.strategy.verify(self.model, wrapped)
+        session.restore(self.model, self.optimizer, self.lr_scheduler)
+        if self.accelerator.scaler and (scaler := session.saved.get("loop", {}).get("scaler")):
+            self.accelerator.scaler.load_state_dict(scaler)
+        self.state.compute_steps(self.args, max_steps)
+        world, strategy = session.world, session.strategy
+        world.say(f"running {strategy.name} on {world.size} x {world.device.type}, {strategy.precision}")
+        return wrapped, loader
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Save before validating, which can take long."""
+        validate, self.control.should_evaluate = self.control.should_evaluate, False
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if validate and not self.session.is_pausing:
+            self.control.should_evaluate = True
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # The history is in metrics.jsonl, and nodes that share no disk must write the same bytes.
+        state = dataclasses.replace(
+            self.state,
+            log_history=[],
+            is_local_process_zero=True,
+            is_world_process_zero=True,
+            stateful_callbacks=None,
+        )
+        self.session.save(
+            state.global_step,
+            self.model,
+            self.processing_class,
+            self.optimizer,
+            self.lr_scheduler,
+            self.loop_state(),
+            lambda folder: state.save_to_json(folder / TRAINER_STATE_NAME),
+        )
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """`_prepare_for_training` restores everything."""
+
+    def _load_rng_state(self, checkpoint: Any) -> None:
+        """Each step seeds itself."""
+
+
+class _Steering(TrainerCallback):
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.session.begin_step(state.global_step + 1)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = self.session.end_step(state.global_step, state.max_steps)
+        control.should_training_stop |= self.session.is_pausing
+        # Logging looks at the loss, so no checkpoint is taken of a run that has diverged.
+        control.should_log |= control.should_save or control.should_training_stop
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.session.run.heartbeat()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "train_runtime" in logs and "loss" not in logs:
+            return
+        figures = {name: value for name, value in logs.items() if isinstance(value, int | float)}
+        self.session.log(state.global_step, **figures, total_steps=state.max_steps)
+        # Under fp16 an overflowing gradient is routine: the step is skipped and the loss scale lowered.
+        if not math.isfinite(figures.get("loss", 0) + (0 if args.fp16 else figures.get("grad_norm", 0))):
+            raise WorkloadError(
+                f"training has diverged: the loss or its gradient is not finite at step {state.global_step}. "
+                "Lower model.optim.lr, or use a longer warm-up or a higher precision."
+            )

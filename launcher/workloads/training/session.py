@@ -1,0 +1,225 @@
+"""What any training loop needs to be interrupted and lose nothing: seeds, checkpoints, stopping, the output.
+
+    session = Session.start(run)
+    ... build the model with session.strategy, then its optimiser ...
+    session.strategy.verify(model, wrapped)
+    session.restore(model, optimizer, scheduler)
+    for step in range(session.first_step + 1, total + 1):
+        session.begin_step(step)
+        ...
+        if session.end_step(step, total):
+            session.save(step, model, tokenizer, optimizer, scheduler)
+        if session.is_pausing:
+            break
+    session.finish(model, tokenizer)
+
+Every method is collective. `managed_trainer.Managed` does all this for transformers' and TRL's trainers.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training import saved_model, tensor_files
+from launcher.workloads.training.checkpoint_store import CheckpointStore
+from launcher.workloads.training.strategies import Strategy, choose_strategy
+from launcher.workloads.training.world import World, set_numerics
+
+STATE_FILE = "state.json"
+RANKS_FILE = "ranks.json"
+
+
+@dataclass
+class Session:
+    run: StageRun[Any]
+    """Its settings are, or extend, `TrainingSettings`."""
+    world: World
+    strategy: Strategy
+    store: CheckpointStore
+    resume_from: Path | None
+    saved: dict[str, Any]
+    """The state.json of that checkpoint. What the loop gave to `save` is under `loop`."""
+    is_pausing: bool = False
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def start(cls, run: StageRun[Any]) -> "Session":
+        trainer, model = run.settings.trainer, run.settings.model
+        # `accelerate launch` passes its own choices on in these; the recipe's are the ones that count.
+        for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_MIXED_PRECISION"):
+            os.environ.pop(name, None)
+        transformers.logging.disable_progress_bar()
+        if model.uses_deepspeed and trainer.accelerator != "gpu":
+            os.environ["DS_ACCELERATOR"] = "cpu"
+        world = World.join(trainer, run.shared_storage, needs_group=model.uses_deepspeed)
+        is_sharded = model.strategy == "fsdp" or model.tensor_model_parallel_degree > 1
+        strategy = choose_strategy(
+            model, world, set_numerics(trainer, world.device, can_scale_loss=not is_sharded)
+        )
+        store = CheckpointStore(run, world, run.settings.exp_manager.checkpoint_callback_params.save_top_k)
+        folder, saved = store.newest(), {}
+        if folder:
+            saved = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
+            world.say(f"resuming from {folder}, after step {saved['step']}")
+        return cls(run, world, strategy, store, folder, saved)
+
+    @property
+    def first_step(self) -> int:
+        """The number of steps that were done before this attempt."""
+        return int(self.saved.get("step", 0))
+
+    def begin_step(self, step: int) -> None:
+        """The seed, the rank and the step are the whole random state, so any number of ranks can resume."""
+        words = f"{self.run.settings.model.seed}/{self.strategy.data_rank}/{step}"
+        transformers.set_seed(int.from_bytes(hashlib.sha256(words.encode()).digest()[:4]))
+
+    def end_step(self, step: int, total_steps: int) -> bool:
+        """Whether to take a checkpoint now. Sets `is_pausing`, on all ranks at the same step."""
+        self.run.heartbeat()
+        policy = self.run.settings.exp_manager.checkpoint_callback_params
+        is_late = time.monotonic() - self._saved_at >= (policy.train_time_interval or float("inf"))
+        warned, late = self.world.sum(self.run.stop_requested(), is_late)
+        self.is_pausing = warned > 0 and step < total_steps
+        is_due = policy.every_n_train_steps and step % policy.every_n_train_steps == 0
+        is_wanted = is_due or late or (step >= total_steps and policy.save_last)
+        return bool(warned or (policy.save_top_k and is_wanted))
+
+    def log(self, step: int, **figures: float) -> None:
+        if self.world.rank == 0:
+            self.run.log_metrics(step, **figures)
+            shown = (f"{name} {value:.4g}" for name, value in figures.items() if name != "total_steps")
+            total = f"/{figures['total_steps']}" if "total_steps" in figures else ""
+            self.world.say(f"step {step}{total}: {', '.join(shown)}")
+
+    def save(
+        self,
+        step: int,
+        model: Any,
+        tokenizer: Any,
+        optimizer: Any,
+        scheduler: Any,
+        loop: dict[str, Any] | None = None,
+        write_more: Callable[[Path], object] = lambda folder: None,
+    ) -> None:
+        """`loop` is the loop's own state as JSON, such as its position in the data."""
+        snapshot = self.strategy.snapshot(model, optimizer)
+        state = {
+            "format": 1,
+            "step": step,
+            "seed": self.run.settings.model.seed,
+            "learning_rates": [float(group["lr"]) for group in optimizer.param_groups],
+            "schedule": scheduler.state_dict(),
+            "optimizer": snapshot.scalars,
+            "loop": loop or {},
+        }
+
+        def write_common(folder: Path) -> None:
+            (folder / STATE_FILE).write_text(json.dumps(state, indent=1), encoding="utf-8")
+            saved_model.describe(model, tokenizer, folder)
+            write_more(folder)
+
+        def write_pieces(folder: Path) -> list[Path]:
+            files = tensor_files.write(folder / tensor_files.WEIGHTS, snapshot.weights)
+            self.run.heartbeat()
+            return files + tensor_files.write(folder / tensor_files.OPTIMIZER, snapshot.moments)
+
+        self.world.say(f"saved {self.store.save(step, write_pieces, write_common)}")
+        self._saved_at = time.monotonic()
+
+    def restore(self, model: Any, optimizer: Any, scheduler: Any) -> None:
+        if self.resume_from is None:
+            return
+        self.strategy.restore(model, optimizer, self.resume_from, self.saved["optimizer"])
+        if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            # A function of the step, so it follows the present settings and any grouping of the parameters.
+            scheduler.last_epoch = self.saved["schedule"]["last_epoch"]
+            factors = (factor(scheduler.last_epoch) for factor in scheduler.lr_lambdas)
+            rates = scheduler._last_lr = [a * b for a, b in zip(scheduler.base_lrs, factors, strict=True)]
+        else:
+            scheduler.load_state_dict(self.saved["schedule"])
+            rates = self.saved["learning_rates"]
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def finish(self, model: Any, tokenizer: Any) -> None:
+        """Pause, or check that the ranks agree and publish output/ from rank 0."""
+        if self.is_pausing:
+            self.world.say("paused: the job is about to be ended, and the next attempt goes on from here")
+            self.run.mark_paused()
+        else:
+            weights = self._agreed_weights(model)
+            self.world.together(
+                lambda: self._publish(model, tokenizer, weights) if self.world.rank == 0 else None
+            )
+        self.world.leave()
+
+    def _agreed_weights(self, model: Any) -> tensor_files.Tensors:
+        local, whole = self.strategy.parameter_counts(model)
+        weights, digest = {}, hashlib.sha256()
+        for name, value in self.strategy.whole_weights(model):
+            self.run.heartbeat()
+            digest.update(f"{name} {_bit_sum(value)}".encode())
+            if self.world.rank == 0:
+                weights[name] = value.cpu()
+        report = {"rank": self.world.rank, "host": socket.gethostname(), "local_parameters": local}
+        ranks = self.world.gather({**report, "weights_checksum": digest.hexdigest()[:16]})
+        for rank in ranks:
+            self.world.say(
+                "rank {rank} on {host}: {local_parameters} parameters, checksum {weights_checksum}".format(
+                    **rank
+                )
+            )
+        agree = len({rank["weights_checksum"] for rank in ranks}) == 1
+        if self.world.rank == 0:
+            self.run.require_newest_attempt()
+            summary = {
+                "strategy": self.strategy.name,
+                "parameters": whole,
+                "same_weights": agree,
+                "ranks": ranks,
+            }
+            (self.run.folder / RANKS_FILE).write_text(json.dumps({"format": 1, **summary}, indent=1))
+        if not agree:
+            raise WorkloadError(
+                f"the ranks ended with different weights (see {RANKS_FILE}); nothing is published"
+            )
+        if self.world.size > 1:
+            self.world.say(f"all {self.world.size} ranks hold the same weights")
+        return weights
+
+    def _publish(self, model: Any, tokenizer: Any, weights: tensor_files.Tensors) -> None:
+        # output/ may be a link or a mount, so its files are moved, not the folder.
+        output = self.run.output_dir
+        draft = output / f".draft-{self.run.attempt}"
+        self.run.require_newest_attempt()
+        for stale in output.glob(".draft-*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        try:
+            saved_model.save(model, tokenizer, weights, draft)
+            self.run.require_newest_attempt()
+            for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):
+                shutil.rmtree(output / path.name, ignore_errors=True)
+                path.replace(output / path.name)
+        except (OSError, SafetensorError) as error:
+            raise WorkloadError(f"cannot write {output}: {error}. Make room, then resume.") from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        self.world.say(f"wrote {output}")
+
+
+def _bit_sum(value: torch.Tensor) -> int:
+    """Exact, and computed where the tensor lies."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.element_size()]
+    return int(value.contiguous().flatten().view(bits).sum(dtype=torch.int64))

@@ -1,0 +1,156 @@
+"""The model that training starts from: loaded or new, adapted, and spread over the ranks."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+
+from launcher.stages.training_rules import head_counts
+from launcher.stages.training_settings import ModelSettings
+from launcher.workloads import models
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training import adapters
+from launcher.workloads.training.session import Session
+from validations.errors import refuse, suggest
+from validations.parallelism import Layout, check_tensor_degree
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    session: Session
+    source: str | None
+    """A folder or hub name, unless the model is made from `architecture`."""
+    config: Any
+
+    @classmethod
+    def find(cls, session: Session) -> "StartingModel":
+        """Reads only the config."""
+        settings: ModelSettings = session.run.settings.model
+        earlier = session.run.input("model")
+        source = settings.hf_model_name_or_path or (str(earlier) if earlier else None)
+        if source is None:
+            config = _new_config(settings)
+        elif models.find_adapter(source, settings.revision):
+            raise WorkloadError(f"{source} is an adapter. Merge it first, with the stage conversion.")
+        else:
+            config = models.load_config(source, settings.config_overrides, **_hub(settings))
+        if (degree := settings.tensor_model_parallel_degree) > 1:
+            if not config.base_model_tp_plan:
+                raise WorkloadError(
+                    f"transformers cannot split a {config.model_type} model's layers. Use FSDP."
+                )
+            layout = Layout(1, session.world.size, tensor_degree=degree)
+            refuse(
+                check_tensor_degree(
+                    "model.tensor_model_parallel_degree", layout, head_counts(config.to_dict())
+                )
+            )
+        if getattr(config, "rescale_every", 0):
+            # RWKV would rescale its weights in place for each validation, and they would be saved so.
+            config.rescale_every = 0
+        return cls(session, source, config)
+
+    @property
+    def settings(self) -> ModelSettings:
+        settings: ModelSettings = self.session.run.settings.model
+        return settings
+
+    @property
+    def kind(self) -> models.Kind:
+        return models.Kind.of(self.config)
+
+    @property
+    def _drawn_weights(self) -> Path:
+        return self.session.run.folder / ".initial-weights"
+
+    def own_tokenizer(self) -> Any | None:
+        """None for a new model whose settings name none."""
+        if self.settings.tokenizer:
+            return models.load_tokenizer(
+                self.settings.tokenizer, trust_remote_code=self.settings.trust_remote_code
+            )
+        return models.load_tokenizer(self.source, **_hub(self.settings)) if self.source else None
+
+    def build(self, tokenizer: Any, auto_class: Any = None, peft_task: str | None = None) -> Any:
+        """Collective. `auto_class` and `peft_task` are for heads other than a language model's."""
+        settings, strategy = self.settings, self.session.strategy
+        auto_class = auto_class or self.kind.auto_class
+        options = strategy.load_options()
+        options |= adapters.quantisation(settings.peft, strategy.compute_dtype, self.session.world.device)
+        if settings.attn_implementation:
+            options["attn_implementation"] = settings.attn_implementation
+        transformers.set_seed(settings.seed)
+        if settings.is_new:
+            model = self._new_model(tokenizer, auto_class, options)
+        else:
+            if len(tokenizer) > (size := self.config.get_text_config().vocab_size):
+                raise WorkloadError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {size}")
+            model = models.load_weights(
+                str(self.source), self.config, auto_class, **_hub(settings), **options
+            )
+        if settings.attn_implementation not in (None, running := model.config._attn_implementation):
+            raise WorkloadError(
+                f"{settings.attn_implementation} was asked for, but attention runs as {running}"
+            )
+        if settings.activation_checkpointing and not model.supports_gradient_checkpointing:
+            raise WorkloadError(
+                f"{type(model).__name__} cannot do model.activation_checkpointing. Turn it off."
+            )
+        base = str(self.source)
+        model = adapters.attach(model, settings.peft, base, settings.tokenizer or base, peft_task)
+        strategy.distribute(model)
+        self.session.world.any(False)
+        if self.session.world.is_writer:
+            shutil.rmtree(self._drawn_weights, ignore_errors=True)
+        return model
+
+    def _new_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Any:
+        config, trust = self.config, self.settings.trust_remote_code
+        if self.source is None or len(tokenizer) > config.vocab_size:
+            config.vocab_size = len(tokenizer)
+            for name in ("bos_token_id", "eos_token_id"):
+                setattr(config, name, getattr(tokenizer, name))
+            # The embedding of the config's pad token is never trained.
+            is_spare = tokenizer.pad_token_id != tokenizer.eos_token_id or self.kind is not models.Kind.CAUSAL
+            config.pad_token_id = tokenizer.pad_token_id if is_spare else None
+            if config.is_encoder_decoder:
+                config.decoder_start_token_id = tokenizer.pad_token_id
+        if not self.session.strategy.shards_weights:
+            return auto_class.from_config(
+                config, **{**options, "dtype": torch.float32}, trust_remote_code=trust
+            )
+
+        # One rank draws the weights that DDP would start from, and the others read only their parts.
+        folder = self._drawn_weights
+        self.session.world.on_writers(lambda: _draw_weights(config, auto_class, trust, folder))
+        return models.load_weights(folder, config, auto_class, trust_remote_code=trust, **options)
+
+
+def _draw_weights(config: Any, auto_class: Any, trust_remote_code: bool, folder: Path) -> None:
+    from transformers.modeling_utils import set_zero3_state
+
+    with set_zero3_state():
+        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    model.should_save_on_this_rank = lambda is_main_process: True
+    model.save_pretrained(folder)
+
+
+def _hub(settings: ModelSettings) -> dict[str, Any]:
+    return {"trust_remote_code": settings.trust_remote_code, "revision": settings.revision}
+
+
+def _new_config(settings: ModelSettings) -> Any:
+    fields = {name: value for name, value in settings.architecture.items() if name != "name_or_path"}
+    kind = fields.pop("model_type", None)
+    if kind not in transformers.CONFIG_MAPPING:
+        known = suggest(str(kind), transformers.CONFIG_MAPPING.keys())
+        raise WorkloadError(f"model.architecture.model_type: transformers has no {kind!r}. {known}")
+    try:
+        models.require_fields(transformers.AutoConfig.for_model(kind, **fields), settings.config_overrides)
+        return transformers.AutoConfig.for_model(kind, **(fields | settings.config_overrides))
+    except (ValueError, TypeError, StrictDataclassError) as error:
+        raise WorkloadError(f"model.architecture is not a valid {kind} config: {error}") from error

@@ -1,0 +1,232 @@
+"""How ranks share a model: DDP, FSDP and tensor parallelism. DeepSpeed's ZeRO is in zero.py.
+
+A strategy puts the model on its devices, proves that it did, and turns the state into tensors and back.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from launcher.stages.training_settings import ModelSettings, Precision
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.saved_model import trained_tensors
+from launcher.workloads.training.tensor_files import OPTIMIZER, WEIGHTS, Reader, Tensors
+from launcher.workloads.training.world import World
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass
+class Snapshot:
+    """This rank's part of a model and its optimiser. Optimiser entries are named `<parameter>/<key>`."""
+
+    weights: Tensors = field(default_factory=dict)
+    moments: Tensors = field(default_factory=dict)
+    scalars: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Strategy:
+    """DDP, or one process: every rank holds everything."""
+
+    settings: ModelSettings
+    world: World
+    precision: Precision
+
+    owns_gradients: ClassVar[bool] = False
+    """The model reduces its own gradients, and must not be wrapped in DDP."""
+
+    @property
+    def name(self) -> str:
+        return "ddp"
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.owns_gradients
+
+    @property
+    def data_parallel(self) -> int:
+        return self.world.size // self.settings.tensor_model_parallel_degree
+
+    @property
+    def data_rank(self) -> int:
+        """Ranks that share this number see the same batch."""
+        return self.world.rank // self.settings.tensor_model_parallel_degree
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        return {}
+
+    def load_options(self) -> dict[str, Any]:
+        """For `from_pretrained`. A frozen base model needs no fp32 copy."""
+        return {"dtype": self.compute_dtype if self.settings.peft.peft_type else torch.float32}
+
+    def distribute(self, model: Any) -> None:
+        """Called once any adapter is attached. Wrapping in DDP is left to the training loop."""
+
+    def is_running(self, model: Any, wrapped: Any) -> bool:
+        inner = getattr(wrapped, "_orig_mod", wrapped)
+        return self.world.size == 1 or isinstance(inner, nn.parallel.DistributedDataParallel)
+
+    def verify(self, model: Any, wrapped: Any) -> None:
+        """The libraries fall back to something else without a word."""
+        if not self.is_running(model, wrapped):
+            raise WorkloadError(
+                f"{self.name} was asked for, but the model runs as a {type(wrapped).__name__}"
+            )
+
+    def parameter_counts(self, model: Any) -> tuple[int, int]:
+        """The number that this rank holds, and the whole model's."""
+        _reshard(model)
+        local = (value.to_local() if isinstance(value, DTensor) else value for value in model.parameters())
+        return sum(value.numel() for value in local), sum(value.numel() for value in model.parameters())
+
+    def whole_weights(self, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """Collective. The trained tensors as this rank computes with them, whole, one at a time."""
+        _reshard(model)
+        for name, value in trained_tensors(model).items():
+            yield name, (value.full_tensor() if isinstance(value, DTensor) else value).detach()
+
+    def snapshot(self, model: Any, optimizer: Any) -> Snapshot:
+        _reshard(model)
+        snapshot = Snapshot(trained_tensors(model))
+        for name, parameter in snapshot.weights.items():
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if not torch.is_tensor(value):
+                    snapshot.scalars[f"{name}/{key}"] = value
+                elif value.dim() == 0:
+                    snapshot.scalars[f"{name}/{key}"] = {"tensor": value.item()}
+                else:
+                    snapshot.moments[f"{name}/{key}"] = value
+        return snapshot
+
+    def restore(self, model: Any, optimizer: Any, folder: Path, scalars: dict[str, Any]) -> None:
+        _reshard(model)
+        weights = trained_tensors(model)
+        reader = Reader(folder / WEIGHTS)
+        require_same_model(folder, reader, {name: value.shape for name, value in weights.items()})
+        reader.fill(weights)
+
+        reader = Reader(folder / OPTIMIZER)
+        moments = {}
+        for entry, shape in reader.shapes.items():
+            parameter, dtype = weights[entry.partition("/")[0]], reader.dtype(entry)
+            is_alike = shape == parameter.shape
+            moments[entry] = (
+                torch.empty_like(parameter, dtype=dtype) if is_alike else torch.empty(shape, dtype=dtype)
+            )
+        reader.fill(moments)
+        numbers = {
+            id(parameter): number
+            for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"])
+        }
+        state: dict[int, dict[str, Any]] = {}
+        for entry, value in (moments | scalars).items():
+            name, _, key = entry.partition("/")
+            restored = torch.tensor(value["tensor"]) if isinstance(value, dict) else value
+            state.setdefault(numbers[id(weights[name])], {})[key] = restored
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+
+
+class FullySharded(Strategy):
+    """FSDP. With a shard degree below the number of ranks, groups of that size each hold one copy."""
+
+    owns_gradients = True
+
+    @property
+    def shard_degree(self) -> int:
+        return self.settings.shard_degree or 1
+
+    @property
+    def name(self) -> str:
+        return f"fsdp (shard degree {self.shard_degree})"
+
+    def load_options(self) -> dict[str, Any]:
+        # In its stored type a weight is only mapped, not read, so a node's ranks share one copy.
+        return {"dtype": "auto"}
+
+    def distribute(self, model: Any) -> None:
+        shape = (self.world.size // self.shard_degree, self.shard_degree)
+        mesh = init_device_mesh(self.world.device.type, shape, mesh_dim_names=("copy", "shard"))
+        policy = MixedPrecisionPolicy(param_dtype=self.compute_dtype, reduce_dtype=torch.float32)
+        for unit in (*_layers(model), model):
+            for value in unit.parameters():
+                if not isinstance(value, DTensor):
+                    value.data = value.data.to(torch.float32 if value.requires_grad else self.compute_dtype)
+            fully_shard(unit, mesh=mesh if shape[0] > 1 else mesh["shard"], mp_policy=policy)
+
+    def is_running(self, model: Any, wrapped: Any) -> bool:
+        local, whole = self.parameter_counts(model)
+        return local < whole
+
+
+class TensorParallel(FullySharded):
+    """transformers' own plan for the architecture splits each layer; FSDP spans the data-parallel ranks."""
+
+    @property
+    def name(self) -> str:
+        degree = self.settings.tensor_model_parallel_degree
+        return f"tensor parallel (degree {degree}, shard degree {self.shard_degree})"
+
+    def load_options(self) -> dict[str, Any]:
+        from transformers.distributed import DistributedConfig
+
+        layout = DistributedConfig(
+            tp_size=self.settings.tensor_model_parallel_degree,
+            fsdp_size=self.shard_degree,
+            dp_replicate_size=self.data_parallel // self.shard_degree,
+            fsdp_mixed_precision=self.precision == "bf16",
+        )
+        return {"dtype": torch.float32, "distributed_config": layout}
+
+    def distribute(self, model: Any) -> None:
+        """It was split as it was loaded."""
+
+    def is_running(self, model: Any, wrapped: Any) -> bool:
+        return model.tp_size == self.settings.tensor_model_parallel_degree and super().is_running(
+            model, wrapped
+        )
+
+
+def choose_strategy(settings: ModelSettings, world: World, precision: Precision) -> Strategy:
+    if settings.uses_deepspeed:
+        from launcher.workloads.training.zero import Zero
+
+        return Zero(settings, world, precision)
+    if settings.tensor_model_parallel_degree > 1:
+        return TensorParallel(settings, world, precision)
+    return (FullySharded if settings.strategy == "fsdp" else Strategy)(settings, world, precision)
+
+
+def require_same_model(folder: Path, saved: Reader, shapes: dict[str, torch.Size]) -> None:
+    if differing := [name for name in shapes | saved.shapes if shapes.get(name) != saved.shapes.get(name)]:
+        raise WorkloadError(
+            f"{folder} holds another model than the settings now describe ({differing[0]} differs). "
+            "Put the settings back, or launch a new run."
+        )
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules, which are a transformer's blocks."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield from child
+        else:
+            yield from _layers(child)
+
+
+def _reshard(model: nn.Module) -> None:
+    """A forward pass with no backward pass leaves some weights gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

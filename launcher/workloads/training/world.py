@@ -1,0 +1,137 @@
+"""This process among the job's ranks: its device, and the few ways in which ranks agree."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from launcher.stages.training_settings import Precision, TrainerSettings
+from launcher.workloads.stage_run import WorkloadError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    shared_storage: bool = True
+
+    @classmethod
+    def join(cls, trainer: TrainerSettings, shared_storage: bool, *, needs_group: bool = False) -> "World":
+        """Join the process group that any of the launchers describes, and hold it to the plan."""
+        size, local_rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("LOCAL_RANK", "0"))
+        planned = trainer.num_nodes * (trainer.devices or 1)
+        if size != planned:
+            raise WorkloadError(f"the job was planned for {planned} processes, but {size} were started")
+        device = _device(trainer.accelerator == "gpu", local_rank)
+        if size > 1 or needs_group:
+            os.environ.update(
+                WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank), RANK=os.environ.get("RANK", "0")
+            )
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                timeout=timedelta(seconds=trainer.process_group_timeout),
+                device_id=device if device.type == "cuda" else None,
+                **({"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}),
+            )
+        else:
+            # Given this variable, accelerate would wrap a lone process in DDP.
+            os.environ.pop("LOCAL_RANK", None)
+        return cls(int(os.environ.get("RANK", "0")), size, local_rank, device, shared_storage)
+
+    def leave(self) -> None:
+        if dist.is_initialized():
+            self.any(False)
+            dist.destroy_process_group()
+
+    @property
+    def is_writer(self) -> bool:
+        """One rank for each file system."""
+        return (self.rank if self.shared_storage else self.local_rank) == 0
+
+    def say(self, message: str) -> None:
+        if self.rank == 0:
+            print(message, flush=True)
+
+    def sum(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return list(totals.tolist())
+
+    def any(self, flag: bool) -> bool:
+        return self.sum(flag)[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Each rank does `work`, which has no collective call; then all go on, or all fail.
+
+        It runs in a thread while the ranks poll each other, so a slow one trips no time-out.
+        """
+        if self.size == 1:
+            return work()
+        future: Future[T] = Future()
+        threading.Thread(target=self._fulfil, args=(future, work), daemon=True).start()
+        pause = 0.005
+        while self.any(not wait([future], pause).done):
+            pause = min(2 * pause, 1.0)
+        error = future.exception()
+        if self.any(error is not None):
+            reasons = self.gather(str(error or ""))
+            raise error or WorkloadError(f"another rank failed: {max(reasons, key=len)}")
+        return future.result()
+
+    def on_writers(self, work: Callable[[], object]) -> None:
+        self.together(work if self.is_writer else lambda: None)
+
+    def _fulfil(self, future: Future[T], work: Callable[[], T]) -> None:
+        try:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def set_numerics(trainer: TrainerSettings, device: torch.device, *, can_scale_loss: bool) -> Precision:
+    """Apply `deterministic` and `tf32`, and settle the precision."""
+    if trainer.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(trainer.deterministic)
+    if device.type != "cuda":
+        return trainer.precision or "fp32"
+    torch.set_float32_matmul_precision("high" if trainer.tf32 else "highest")
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return trainer.precision or "bf16"
+    if trainer.precision == "bf16":
+        raise WorkloadError(f"{torch.cuda.get_device_name(device)} has no bf16. Remove trainer.precision.")
+    return trainer.precision or ("fp16" if can_scale_loss else "fp32")
+
+
+def _device(on_gpu: bool, local_rank: int) -> torch.device:
+    if not on_gpu:
+        return torch.device("cpu")
+    if local_rank >= torch.cuda.device_count():
+        raise WorkloadError(
+            f"the job was planned for GPUs, but process {local_rank} of this node finds "
+            f"{torch.cuda.device_count()}. Check the driver, the container and PyTorch's build, "
+            "or set trainer.accelerator=cpu."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,166 @@
+"""DeepSpeed's ZeRO as a strategy.
+
+Its state goes into our own checkpoints: DeepSpeed's are pickles, and bound to the number of ranks.
+"""
+
+import json
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.saved_model import trained_tensors
+from launcher.workloads.training.strategies import Snapshot, Strategy, require_same_model
+from launcher.workloads.training.tensor_files import OPTIMIZER, WEIGHTS, Reader
+
+# DeepSpeed's own calls raise these, many times a step.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_FROM_THE_RECIPE = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+)
+
+
+def deepspeed_config(stage: int, own_file: str | None) -> dict[str, Any]:
+    """Ours or the user's, with `auto` wherever Trainer is to fill in the recipe's value."""
+    config: dict[str, Any] = {"zero_optimization": {"reduce_bucket_size": "auto"}}
+    if own_file:
+        try:
+            config = dict(json.loads(Path(own_file).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise WorkloadError(f"model.deepspeed_config: {own_file} is not a JSON object: {error}") from None
+    zero = config.setdefault("zero_optimization", {})
+    if zero.setdefault("stage", stage) != stage:
+        raise WorkloadError(f"{own_file} has ZeRO stage {zero['stage']}, but model.strategy is zero{stage}")
+    if "adam" not in (kind := config.get("optimizer", {}).get("type", "adam")).lower():
+        raise WorkloadError(
+            f"{own_file} asks for the optimiser {kind}, but checkpoints hold only Adam's state"
+        )
+    for precision in ("bf16", "fp16"):
+        config[precision] = {**config.get(precision, {}), "enabled": "auto"}
+    return config | dict.fromkeys(_FROM_THE_RECIPE, "auto")
+
+
+class Zero(Strategy):
+    _engine: Any = None
+
+    @property
+    def name(self) -> str:
+        return str(self.settings.strategy)
+
+    @property
+    def stage(self) -> int:
+        return int(self.name.removeprefix("zero"))
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.stage == 3
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        # On a CPU it would first compile an extension, which only inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(torch.distributed.get_backend())
+        return {"deepspeed": deepspeed_config(self.stage, self.settings.deepspeed_config)}
+
+    def load_options(self) -> dict[str, Any]:
+        return {"dtype": self.compute_dtype}
+
+    def is_running(self, model: Any, wrapped: Any) -> bool:
+        self._engine = wrapped
+        return (
+            isinstance(wrapped, deepspeed.DeepSpeedEngine) and wrapped.zero_optimization_stage() == self.stage
+        )
+
+    def parameter_counts(self, model: Any) -> tuple[int, int]:
+        local = sum(getattr(value, "ds_tensor", value).numel() for value in model.parameters())
+        return local, sum(_shape(value).numel() for value in model.parameters())
+
+    def whole_weights(self, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, value in trained_tensors(model).items():
+            with deepspeed.zero.GatheredParameters([value], enabled=hasattr(value, "ds_id")):
+                whole = value.detach().clone()
+            yield name, whole
+        # What is built from here on, such as the model to save, must not be partitioned.
+        unset_hf_deepspeed_config()
+
+    def snapshot(self, model: Any, optimizer: Any) -> Snapshot:
+        """Each tensor is gathered, and kept by one rank in turn."""
+        snapshot = Snapshot()
+        if self.stage < 3:
+            # DeepSpeed links its first group's moments to their parameters, and leaves the other groups out.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
+        states = [state for state in self._engine.optimizer.optimizer.state.values() if state]
+        step = max(self.world.gather(max((float(state["step"]) for state in states), default=0.0)))
+        for number, (name, value) in enumerate(trained_tensors(model).items()):
+            is_mine = number % self.world.size == self.world.rank
+            whole = fragments.safe_get_full_fp32_param(value) if value.requires_grad else value
+            if is_mine:
+                snapshot.weights[name] = whole.cpu()
+            for key in _MOMENTS if value.requires_grad and step else ():
+                whole = fragments.safe_get_full_optimizer_state(value, key)
+                snapshot.scalars[f"{name}/step"] = {"tensor": step}
+                if is_mine:
+                    snapshot.moments[f"{name}/{key}"] = whole.cpu()
+        return snapshot
+
+    @torch.no_grad()
+    def restore(self, model: Any, optimizer: Any, folder: Path, scalars: dict[str, Any]) -> None:
+        tensors, zero = trained_tensors(model), self._engine.optimizer
+        weights, moments = Reader(folder / WEIGHTS), Reader(folder / OPTIMIZER)
+        require_same_model(folder, weights, {name: _shape(value) for name, value in tensors.items()})
+        if steps := [value["tensor"] for entry, value in scalars.items() if entry.endswith("/step")]:
+            self._start_moments(max(steps))
+        for name, value in tensors.items():
+            whole = weights.whole(name)[name]
+            if not value.requires_grad:
+                value.copy_(whole)
+                continue
+            self._set(value, whole)
+            for key in _MOMENTS:
+                if (entry := f"{name}/{key}") in moments.shapes:
+                    self._set(value, moments.whole(entry)[entry], key)
+        if self.stage < 3:
+            zero.update_lp_params()
+            return
+        for group in range(len(zero.fp32_partitioned_groups_flat)):
+            zero._reassign_or_swap_out_partitioned_parameters(group)
+        if zero.persistent_parameters:
+            zero.persistent_parameters[0].partition(zero.persistent_parameters)
+            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+
+    def _start_moments(self, step: float) -> None:
+        """Adam makes its state in its first step, and there is nothing to restore into before."""
+        zero = self._engine.optimizer
+        flats = zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
+        for flat in flats:
+            counts_in_tensor = isinstance(zero.optimizer, torch.optim.Adam | torch.optim.AdamW)
+            device = flat.device if zero.optimizer.defaults.get("fused") else "cpu"
+            zero.optimizer.state[flat] = {
+                "step": torch.tensor(step, device=device) if counts_in_tensor else int(step),
+                **{key: torch.zeros_like(flat) for key in _MOMENTS},
+            }
+        if self.stage < 3:
+            zero._relink_hp_params_optimizer_state()
+
+    def _set(self, parameter: Any, whole: torch.Tensor, moment: str | None = None) -> None:
+        if self.stage < 3:
+            parameter.set_full_hp_param(whole, moment)
+            return
+        # Stage 3's own setter for whole tensors fails when the ranks do not divide their size.
+        padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.world.size))
+        part = padded.chunk(self.world.size)[self.world.rank]
+        self._engine.optimizer.set_local_hp_param(part, parameter, moment)
+
+
+def _shape(value: Any) -> torch.Size:
+    return getattr(value, "ds_shape", value.shape)

@@ -1,0 +1,14 @@
+# Bottleneck adapters on Llama 2 7B. Each GPU holds the whole frozen model.
+defaults:
+  - /recipes/llama@_here_: 7b_finetune
+  - _self_
+
+run:
+  name: llama-7b-adapters
+
+model:
+  strategy: null
+  optim:
+    lr: 3e-4
+  peft:
+    peft_type: bottleneck

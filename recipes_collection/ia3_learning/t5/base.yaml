@@ -1,0 +1,10 @@
+# IA3 on Flan-T5 base, with the word problems of GSM8K.
+defaults:
+  - /fine_tuning/t5@_here_: base
+  - _self_
+
+model:
+  optim:
+    lr: 3e-3
+  peft:
+    peft_type: ia3

@@ -1,0 +1,10 @@
+# Prompt tuning on Flan-T5 base, with the word problems of GSM8K.
+defaults:
+  - /fine_tuning/t5@_here_: base
+  - _self_
+
+model:
+  optim:
+    lr: 1e-2
+  peft:
+    peft_type: prompt_tuning

@@ -1,0 +1,88 @@
+"""The arithmetic of degrees and batches. A fault prints the sum and the nearest values that work."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from validations.errors import Fault
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a job's processes share the model and the batch."""
+
+    nodes: int
+    processes_per_node: int
+    unit: str = "process"
+    """What to call a process in a message, such as `GPU`."""
+    tensor_degree: int = 1
+
+    @property
+    def processes(self) -> int:
+        return self.nodes * self.processes_per_node
+
+    @property
+    def data_parallel(self) -> int:
+        """The number of ranks that see different data."""
+        return self.processes // self.tensor_degree
+
+    @property
+    def total(self) -> str:
+        unit = self.unit + ("es" if self.unit.endswith("s") else "s") * (self.processes_per_node > 1)
+        return f"{self.nodes} node{'s' * (self.nodes > 1)} x {self.processes_per_node} {unit}"
+
+    @property
+    def data_parallel_sum(self) -> str:
+        split = f" / tensor-parallel degree {self.tensor_degree}" * (self.tensor_degree > 1)
+        return f"{self.total}{split}"
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def nearest(wanted: int, working: Iterable[int]) -> str:
+    """`4 or 8`: the working values on either side."""
+    values = sorted(working)
+    below = [value for value in values if value < wanted][-1:]
+    above = [value for value in values if value > wanted][:1]
+    return " or ".join(map(str, below + above))
+
+
+def check_tensor_degree(key: str, layout: Layout, heads: Mapping[str, int]) -> Iterator[Fault]:
+    """`heads` are the model's head counts by their names in its config, as far as they are known."""
+    degree = layout.tensor_degree
+    wholes = {f"{layout.total} = {layout.processes}": layout.processes}
+    wholes |= {f"{name} = {count}": count for name, count in heads.items()}
+    if uneven := [text for text, count in wholes.items() if count % degree]:
+        working = divisors(math.gcd(*wholes.values()))
+        problem = f"{degree} does not divide {', nor '.join(uneven)}"
+        yield Fault(key, problem, f"Use {nearest(degree, working)}", degree)
+
+
+def check_shard_degree(key: str, layout: Layout, degree: int) -> Iterator[Fault]:
+    if layout.data_parallel % degree:
+        problem = f"{degree} does not divide {layout.data_parallel_sum} = {layout.data_parallel}"
+        yield Fault(key, problem, f"Use {nearest(degree, divisors(layout.data_parallel))}", degree)
+
+
+def check_global_batch(
+    key: str, layout: Layout, global_batch: int, micro_batch: int, accumulation: int | None
+) -> Iterator[Fault]:
+    """`accumulation` is None when it is to follow from the global batch."""
+    each_pass = layout.data_parallel * micro_batch
+    product = f"{layout.data_parallel_sum} x train_batch_size {micro_batch}"
+    if accumulation is not None and global_batch != each_pass * accumulation:
+        problem = f"is not {product} x accumulate_grad_batches {accumulation} = {each_pass * accumulation}"
+        yield Fault(key, problem, f"Use {each_pass * accumulation}, or set only one of the two", global_batch)
+    elif global_batch % each_pass:
+        passes = global_batch // each_pass
+        cure = f"Use {nearest(global_batch, (n * each_pass for n in (passes, passes + 1) if n))}"
+        if global_batch % layout.data_parallel == 0:
+            each_rank = global_batch // layout.data_parallel
+            fitting = [
+                size for size in range(1, min(each_rank, 2 * micro_batch, 4096) + 1) if each_rank % size == 0
+            ]
+            cure += f", or train_batch_size {nearest(micro_batch, fitting)}"
+        yield Fault(key, f"is not a multiple of {product} = {each_pass}", cure, global_batch)
