@@ -90,6 +90,8 @@ class Job:
     files: Mapping[str, str] = field(default_factory=dict)
     """Further files for the stage's folder, by name."""
     env: Mapping[str, str] = field(default_factory=dict)
+    default_env: Mapping[str, Word] = field(default_factory=dict)
+    """Set only where the node's environment has no value already."""
     secrets: tuple[str, ...] = ()
     """Variables that must reach the job, and must stand in no file."""
     optional_secrets: tuple[str, ...] = ()
@@ -108,6 +110,8 @@ class Job:
     """Every earlier stage."""
     notes: tuple[str, ...] = ()
     """Shown with the plan."""
+    show_log: bool = False
+    """Whether what it prints is its result, so that a launch in the foreground shows it."""
 
     @property
     def device(self) -> Device:
@@ -149,3 +153,12 @@ class Plan:
     post_script: tuple[str, ...] = ()
     max_restarts: int = 0
     templates_dir: str | None = None
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for job in self.jobs for name in job.secrets))
+
+    @property
+    def optional_secrets(self) -> tuple[str, ...]:
+        names = (name for job in self.jobs for name in job.optional_secrets)
+        return tuple(dict.fromkeys(name for name in names if name not in self.secrets))

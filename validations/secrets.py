@@ -24,6 +24,11 @@ class Secret:
     value: str = field(repr=False)
 
     @property
+    def is_distinctive(self) -> bool:
+        """Whether finding the value in some text means that the secret stands there."""
+        return len(self.value) >= 8
+
+    @property
     def reference(self) -> str:
         """What a saved config holds in its place."""
         return f"${{oc.env:{self.variable}}}"

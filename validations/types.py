@@ -32,6 +32,10 @@ class Settings(BaseModel):
             field.default_factory is not None or isinstance(field.default, tuple | dict | Settings)
         )
 
+    def saved(self) -> dict[str, Any]:
+        """Plain data that validates to these settings again, with references in place of secrets."""
+        return self.model_dump(mode="json", by_alias=True)
+
     def leaves(self, prefix: str = "") -> Iterator[tuple[str, object]]:
         """Every plain value in these settings, with its dotted key."""
         return _leaves(self, prefix)
@@ -106,14 +110,14 @@ class InputPath(str):
     """An absolute path that a job reads. The planner collects these, so that a back end can check or ship them."""
 
 
-def _absolute(value: str) -> str:
+def absolute_path(value: str) -> str:
     if not value:
         raise ValueError("a path cannot be empty")
     return value if "://" in value else os.path.abspath(os.path.expanduser(value))
 
 
 def _input_path(value: str) -> str:
-    return value if "://" in value else InputPath(_absolute(value))
+    return value if "://" in value else InputPath(absolute_path(value))
 
 
 def _location(value: str) -> str:
@@ -131,7 +135,9 @@ def parse_duration(value: object) -> int:
     """Seconds in `4h`, `90m`, `1d12h`, `4:00:00` or `2-00:00:00`."""
     text = spell(value).strip().lower()
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)", text):
-        seconds = sum(int(part or 0) * unit for part, unit in zip(match.groups(), _UNITS.values(), strict=True))
+        seconds = sum(
+            int(part or 0) * unit for part, unit in zip(match.groups(), _UNITS.values(), strict=True)
+        )
     elif re.fullmatch(r"(\d+(\.\d+)?\s*[dhms]\s*)+", text):
         seconds = round(sum(float(n) * _UNITS[unit] for n, unit in re.findall(r"([\d.]+)\s*([dhms])", text)))
     else:
@@ -175,5 +181,5 @@ ReadPath = Annotated[Line, AfterValidator(_input_path), _AsText]
 Location = Annotated[Line, AfterValidator(_location), _AsText]
 """A `ReadPath`, a hub name such as `owner/name`, or `builtin:<name>`."""
 
-AbsolutePath = Annotated[Line, AfterValidator(_absolute)]
+AbsolutePath = Annotated[Line, AfterValidator(absolute_path)]
 """A path made absolute, which need not exist."""

@@ -24,3 +24,20 @@ HEARTBEAT_FILE = "LAUNCHER_HEARTBEAT_FILE"
 
 SHARED_STORAGE = "LAUNCHER_SHARED_STORAGE"
 """A back end sets this to 0 where the nodes do not see each other's files."""
+
+# A back end may also set these, for the agent itself.
+
+GROUP = "LAUNCHER_GROUP"
+"""Agents join up only if this is equal, which keeps the survivors of a requeued job out of the new one."""
+
+ECHO_LOG = "LAUNCHER_ECHO_LOG"
+"""0 keeps the log off the agent's own standard output."""
+
+GRACE_SECONDS = "LAUNCHER_GRACE_SECONDS"
+"""How long a node lives after SIGTERM. If set, the agent uses that time to let the program checkpoint."""
+
+REJOIN_SECONDS = "LAUNCHER_REJOIN_SECONDS"
+"""How long to wait for a lost node's replacement, where the cluster supplies one within the living job."""
+
+ENFORCE_TIME_LIMIT = "LAUNCHER_ENFORCE_TIME_LIMIT"
+"""1 where no scheduler does."""

@@ -56,6 +56,8 @@ class Context:
     """Where its settings lie in the config: `recipes` for `training`, else mostly its name."""
     instance: Instance
     single_machine: bool = False
+    sees_these_files: bool = True
+    """Whether the job has just this machine's files: no container, no remote cluster."""
     git: GitCode | None = None
 
 

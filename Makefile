@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# CI=true adds the slow and cluster tests, and what they need.
+TEST_EXTRAS := $(if $(filter true,$(CI)),ci,test)
+
+.PHONY: demo test lint
+
+demo: .venv/has-train
+	$(BIN)/python main.py pipeline=tiny
+
+test: .venv/has-train .venv/has-$(TEST_EXTRAS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+lint: .venv/has-train .venv/has-ci
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+# .venv/has-NAME stands for the extra NAME being installed.
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@

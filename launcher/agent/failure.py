@@ -1,0 +1,43 @@
+"""Finds the real error in a failed program's output, among what torchrun and the other ranks print after it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_MOST_LINES = 12
+_RANK = re.compile(r"\[rank(\d+)\]: ?")
+_ERROR = re.compile(r"(\w+\.)*\w*(Error|Exception|Interrupt|Exit)\w*(: .*)?|error: .*")
+_TORCHRUN_LOG = re.compile(r"[WE]\d{4} [\d:.]+ +\d+ .*torch/distributed/")
+_TORCHRUN_VERDICT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
+_PEER_WAS_LOST = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|SignalException|DistNetworkError",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    lines: list[str]
+    is_echo: bool
+    """It may only be the result of another node's failure."""
+
+
+def explain(output: Sequence[str], exit_status: int) -> Failure:
+    verdict = next(filter(None, map(_TORCHRUN_VERDICT.search, output)), None)
+    end = next((i for i, line in enumerate(output) if _TORCHRUN_VERDICT.search(line)), len(output))
+    lines = [line for line in output[:end] if not _TORCHRUN_LOG.match(line)]
+    status = int(verdict[1]) if verdict else exit_status
+    ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    plain = f"{f'local rank {verdict[2]}' if verdict else 'the command'} {ending}"
+
+    errors = [i for i, line in enumerate(lines) if _ERROR.fullmatch(_RANK.sub("", line, count=1))]
+    own = [i for i in errors if not _PEER_WAS_LOST.search(lines[i])]
+    if not own or status < 0:
+        return Failure(plain, lines[-_MOST_LINES:], is_echo=bool(errors) and status > 0)
+    rank = _RANK.match(lines[own[-1]])
+    before = [line for line in lines[: own[-1] + 1] if not rank or line.startswith(rank[0].rstrip())]
+    message = _RANK.sub("", lines[own[-1]], count=1).removeprefix("error: ")
+    return Failure(f"rank {rank[1]}: {message}" if rank else message, before[-_MOST_LINES:], is_echo=False)

@@ -1,0 +1,94 @@
+"""What must hold before a stage's first attempt: its inputs, folders, packages and code."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from launcher.agent import records
+from launcher.agent.git import checkout_commands, git_environment
+from launcher.agent.node_log import NodeLog
+from launcher.agent.spec import JobSpec
+
+
+class PreparationError(Exception):
+    pass
+
+
+def missing_input(spec: JobSpec, stage_dir: Path) -> tuple[str, str] | None:
+    """Why the stage must be skipped, and the stage at fault."""
+    for needed in spec.inputs:
+        maker = needed["stage"]
+        record = records.read_record(stage_dir.parent / maker) or {}
+        wanted = f"needs the {needed['kind']} from {maker}"
+        if record.get("state") == "skipped":
+            return f"{wanted}, which was skipped because of {record['at_fault']}", record["at_fault"]
+        if record.get("state") != "succeeded":
+            endings = {"failed": "failed", "cancelled": "was cancelled"}
+            return f"{wanted}, which {endings.get(record.get('state', ''), 'did not finish')}", maker
+        if not any((stage_dir.parent / maker / needed["folder"]).glob("*")):
+            return f"{wanted}, whose {needed['folder']} folder is empty or missing", maker
+    return None
+
+
+def prepare_node(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:
+    """On every node at once."""
+    if missing := [name for name in spec.secrets if not os.environ.get(name)]:
+        raise PreparationError(f"the secret {', '.join(missing)} did not reach the job")
+    if spec.install is not None:
+        _install(spec.install, stage_dir.parent / "runtime.zip", log)
+
+
+def prepare_folder(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:
+    """On the first node, then on the others, which have nothing left to do if they share its disk."""
+    for name in ("output", "checkpoints"):
+        if spec.storage and not (stage_dir / name).is_symlink():
+            Path(spec.storage, name).mkdir(parents=True, exist_ok=True)
+            (stage_dir / name).symlink_to(Path(spec.storage, name))
+    if spec.git and not (stage_dir / "code").exists():
+        _check_out(spec.git, stage_dir / "code", log)
+
+
+def _run(
+    command: Sequence[str], log: NodeLog, problem: str, environment: Mapping[str, str] | None = None
+) -> None:
+    with subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        assert process.stdout is not None
+        log.copy_from(process.stdout.fileno())
+    if process.returncode:
+        raise PreparationError(problem)
+
+
+def _install(packages: Sequence[str], runtime: Path, log: NodeLog) -> None:
+    log.say(f"installing {', '.join(packages)}; an image that has them starts sooner")
+    target = Path(tempfile.mkdtemp(prefix="launcher-packages-"))
+    with zipfile.ZipFile(runtime) as archive:
+        constraints = archive.extract("constraints.txt", target)
+    # A virtual environment over the image's packages needs no root, and leaves its torch in place.
+    problem = "the job's packages could not be installed. If nodes cannot reach PyPI, set `container` to a baked image"
+    _run([sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", str(target)], log, problem)
+    python = str(target / "bin" / "python")
+    pip = [python, "-m", "pip", "install", "--quiet", "--no-cache-dir", "--constraint", constraints]
+    _run([*pip, "pydantic", "pyyaml", *packages], log, problem)
+    os.environ["PATH"] = f"{target / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
+
+
+def _check_out(git: Mapping[str, str | None], target: Path, log: NodeLog) -> None:
+    if not shutil.which("git"):
+        raise PreparationError("git.* needs git in the job, and it is not on the PATH there")
+    wanted = git["commit"] or git["branch"] or "the default branch"
+    log.say(f"checking out {wanted} of {git['url']}")
+    draft = target.with_name(".code.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    problem = f"cannot check out {wanted} of {git['url']}. Check git.branch, git.commit and git.token"
+    for command in checkout_commands(str(git["url"]), git["branch"], git["commit"], draft):
+        _run(command, log, problem, git_environment(str(git["url"]), os.environ))
+    draft.rename(target)

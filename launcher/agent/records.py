@@ -1,0 +1,99 @@
+"""What the agent leaves in a stage's folder. Schedulers forget jobs, so this is the truth about a finished stage.
+
+status.json: {"format": 1, "state", "reason", "interrupted", "started", "ended", "last_lines", "metrics",
+              "attempts": [{"number", "started", "ended", "outcome", "reason", ...}]}
+
+`interrupted` means that the job was ended from outside, so the scheduler may know more, or start it again.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+RECORD_FILE = "status.json"
+
+
+class State(str, Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+    CANCELLED = "cancelled"
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @property
+    def is_over(self) -> bool:
+        return self not in (State.PENDING, State.RUNNING)
+
+
+EXIT_FAILED = 1
+EXIT_SKIPPED = 70
+EXIT_INTERRUPTED = 75
+
+
+def exit_status(record: Mapping[str, Any]) -> int:
+    """The agent's own, for a stage that ended so."""
+    if record.get("interrupted"):
+        return EXIT_INTERRUPTED
+    return {"succeeded": 0, "skipped": EXIT_SKIPPED}.get(record["state"], EXIT_FAILED)
+
+
+def is_final(record: Mapping[str, Any] | None) -> bool:
+    return bool(record and State(record["state"]).is_over and not record.get("interrupted"))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_record(stage_dir: Path, record: Mapping[str, Any]) -> None:
+    write_atomically(stage_dir / RECORD_FILE, json.dumps({"format": 1, **record}, indent=1) + "\n")
+
+
+def read_record(stage_dir: Path) -> dict[str, Any] | None:
+    try:
+        record: dict[str, Any] = json.loads((stage_dir / RECORD_FILE).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+    return record
+
+
+def log_file(stage_dir: Path, node: int) -> Path:
+    return stage_dir / "logs" / f"node-{node}.log"
+
+
+def last_lines(path: Path, most_bytes: int = 32768) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
+            lines = file.read().decode(errors="replace").splitlines()
+    except OSError:
+        return []
+    return lines[1:] if start else lines
+
+
+def latest_metrics(stage_dir: Path) -> dict[str, Any]:
+    """The newest value of each figure near the end of metrics.jsonl."""
+    latest: dict[str, Any] = {}
+    for line in last_lines(stage_dir / "metrics.jsonl"):
+        try:
+            latest.update(json.loads(line))
+        except (ValueError, TypeError):
+            continue  # half written, or from a script with other ideas
+    return latest

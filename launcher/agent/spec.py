@@ -1,0 +1,31 @@
+"""`job.json`: what the agent needs to know about its stage."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SPEC_FILE = "job.json"
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    run_id: str
+    stage: str
+    inputs: list[dict[str, str]] = field(default_factory=list)
+    """Each has `stage`, `kind` and `folder`."""
+    secrets: list[str] = field(default_factory=list)
+    optional_secrets: list[str] = field(default_factory=list)
+    storage: str | None = None
+    git: dict[str, str | None] | None = None
+    """`url`, `branch` and `commit`."""
+    install: list[str] | None = None
+    """Packages to install before the first attempt."""
+    time_limit: int | None = None
+    max_restarts: int = 0
+    format: int = 1
+
+    @classmethod
+    def read(cls, stage_dir: Path) -> JobSpec:
+        return cls(**json.loads((stage_dir / SPEC_FILE).read_text(encoding="utf-8")))

@@ -1,0 +1,10 @@
+"""Where the files that are not code lie: beside the package in a checkout, inside it in a wheel."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+_ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+
+COLLECTION = _ROOT / "recipes_collection"
+TEMPLATES = _ROOT / "templates"
+CONSTRAINTS = _ROOT / "constraints.txt"

@@ -1,0 +1,75 @@
+"""The verb `doctor`: checks what a launch will need, and says how to mend each miss."""
+
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from launcher import launching
+from launcher.cli.arguments import Parser
+from launcher.cli.launch import collection_of
+from launcher.cli.output import complain, print_json, say
+from launcher.clusters.base import Finding
+from launcher.plan import Plan
+from validations.errors import ClusterError
+
+_LIST_MISSING = """
+import importlib.metadata as metadata, re, sys
+for name in sys.argv[1:]:
+    try: metadata.version(re.match(r"[\\w.-]+", name)[0])
+    except metadata.PackageNotFoundError: print(name)
+"""
+
+
+def doctor(arguments: Sequence[str]) -> int:
+    parser = (
+        Parser("doctor", "Check what a launch will need. Starts no job.").with_config_folders().with_json()
+    )
+    parser.add_argument(
+        "overrides", metavar="KEY=VALUE", nargs="*", help="those of the launch, such as cluster=slurm"
+    )
+    options = parser.read(arguments)
+    config, plan = launching.plan_draft(launching.draft(options.overrides, collection_of(options)), "check")
+    findings = [_results_folder(plan), *config.cluster.doctor(plan)]
+    if config.cluster.shares_files and not config.launch.container:
+        findings += _interpreter(plan)
+    misses = [finding for finding in findings if not finding.ok]
+    if options.json or config.launch.json_output:
+        print_json({"ok": not misses, "findings": [asdict(finding) for finding in findings]})
+    else:
+        for finding in findings:
+            say(
+                f"{'ok  ' if finding.ok else 'MISS'}  {': '.join(filter(None, [finding.subject, finding.detail]))}"
+            )
+            if not finding.ok:
+                say(f"      {finding.cure}")
+    if misses:
+        complain(
+            f"error: a launch on {config.cluster_name} would miss: {', '.join(m.subject for m in misses)}."
+        )
+    return ClusterError.exit_status if misses else 0
+
+
+def _results_folder(plan: Plan) -> Finding:
+    nearest = next(folder for folder in plan.run_dir.parents if folder.exists())
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return Finding("a writable results folder", writable, str(plan.run_dir.parent), "Set base_results_dir")
+
+
+def _interpreter(plan: Plan) -> Iterator[Finding]:
+    packages = sorted({package for job in plan.jobs for package in job.packages})
+    try:
+        done = subprocess.run(
+            [plan.python, "-c", _LIST_MISSING, *packages], capture_output=True, text=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError) as error:
+        yield Finding(
+            f"the interpreter {plan.python}", False, str(error), "Set `python` to Python 3.11 or newer"
+        )
+        return
+    missing = done.stdout.split()
+    detail = (
+        f"lacks {', '.join(missing)}" if missing else f"has {', '.join(packages) or 'all that is needed'}"
+    )
+    cure = f"{plan.python} -m pip install {' '.join(missing)}, or set `python` or `container`"
+    yield Finding(f"the interpreter {plan.python}", not missing, detail, cure)

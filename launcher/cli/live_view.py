@@ -1,0 +1,100 @@
+"""Shows a run as it goes: a live table on a terminal, plain lines elsewhere."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from launcher import control
+from launcher.agent.records import State
+from launcher.cli.logs import LogReader
+from launcher.cli.output import printable, say
+from launcher.cli.status_view import elapsed, figures
+from launcher.runs.run import Run
+from launcher.runs.status import RunStatus, StageStatus
+from validations.types import format_duration
+
+_SECONDS_BETWEEN_LINES = 5
+_COLOURS = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.PENDING: "dim"}
+
+Show = Callable[[RunStatus, list[str]], None]
+
+
+def follow(run: Run, file: TextIO, *, with_logs: bool) -> RunStatus:
+    """Until the run is over. `with_logs` also shows the output of stages that exist to print something."""
+    shown = [stage.name for stage in run.record.stages if stage.show_log and with_logs]
+    reader = LogReader(run, shown)
+    with (_on_terminal if file.isatty() else _as_lines)(file, Progress()) as show:
+        for status in control.watch(run):
+            show(status, [line for line in reader.new_lines() if "[launcher] " not in line])
+    return status
+
+
+class Progress:
+    """Estimates the time left from the pace since an attempt's first figures."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, int], tuple[float, float]] = {}
+
+    def describe(self, stage: StageStatus) -> str:
+        if stage.state is not State.RUNNING:
+            return stage.reason or figures(stage.metrics)
+        return ", ".join(filter(None, [stage.reason, figures(stage.metrics), self._time_left(stage)]))
+
+    def _time_left(self, stage: StageStatus) -> str:
+        step, total, now = (stage.metrics.get(name) for name in ("step", "total_steps", "time"))
+        if not (isinstance(step, int) and isinstance(total, int | float) and isinstance(now, float)):
+            return ""
+        first_step, first_time = self._first.setdefault(
+            (stage.name, stage.metrics.get("attempt", 1)), (step, now)
+        )
+        if not first_step < step < total:
+            return ""
+        return f"{format_duration(round((total - step) * (now - first_time) / (step - first_step)))} left"
+
+
+@contextmanager
+def _as_lines(file: TextIO, progress: Progress) -> Iterator[Show]:
+    last: dict[str, tuple[State, str, float]] = {}
+
+    def show(status: RunStatus, log_lines: list[str]) -> None:
+        for line in log_lines:
+            say(line, file)
+        for stage in status.stages:
+            text = progress.describe(stage)
+            state, said, when = last.get(stage.name, (State.PENDING, "", 0.0))
+            if stage.state is not state or (
+                text != said and time.monotonic() - when > _SECONDS_BETWEEN_LINES
+            ):
+                say(f"{stage.name}: {stage.state}{', ' if text else ''}{text}", file)
+                last[stage.name] = stage.state, text, time.monotonic()
+
+    yield show
+
+
+@contextmanager
+def _on_terminal(file: TextIO, progress: Progress) -> Iterator[Show]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def show(status: RunStatus, log_lines: list[str]) -> None:
+        for line in log_lines:
+            live.console.print(Text(printable(line)), soft_wrap=True)
+        grid = Table.grid(padding=(0, 2))
+        for stage in status.stages:
+            step, total = stage.metrics.get("step"), stage.metrics.get("total_steps")
+            has_bar = stage.state is State.RUNNING and isinstance(step, int) and isinstance(total, int)
+            grid.add_row(
+                Text(stage.name),
+                Text(stage.state.value, _COLOURS.get(stage.state, "yellow")),
+                elapsed(stage),
+                ProgressBar(total, step or 0, width=16) if has_bar else "",
+                Text(printable(progress.describe(stage))),
+            )
+        live.update(grid, refresh=True)
+
+    with Live(console=Console(file=file), auto_refresh=False, transient=True) as live:
+        yield show

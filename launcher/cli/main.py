@@ -1,0 +1,84 @@
+"""The command line: picks the verb, and turns errors into messages and exit statuses."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from launcher.cli.output import PROGRAM, complain
+from launcher.registry import Registry
+from validations.errors import LauncherError, UsageError, suggest
+
+VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
+    "recipe_launcher.verbs",
+    {
+        "cancel": "launcher.cli.run_verbs:cancel",
+        "doctor": "launcher.cli.doctor:doctor",
+        "fetch": "launcher.cli.run_verbs:fetch",
+        "logs": "launcher.cli.logs:logs",
+        "recipes": "launcher.cli.recipes:recipes",
+        "runs": "launcher.cli.run_verbs:runs",
+        "status": "launcher.cli.run_verbs:status",
+        "submit": "launcher.cli.run_verbs:submit",
+        "wait": "launcher.cli.run_verbs:wait",
+    },
+)
+
+HELP = f"""\
+Turns a recipe into a checked chain of training jobs.
+
+Launch:  {PROGRAM} [KEY=VALUE ...]
+  pipeline=tiny                                   prepare data, train and evaluate, here
+  recipes=llama/7b_finetune cluster=slurm         a recipe on a cluster: local, slurm, k8s, sm_jobs
+  training_cfg.entry_script=train.py cluster=k8s  a script of your own
+  dry_run=true    write the run and show the plan, but submit nothing
+  json=true       print the run's record as JSON
+  --cfg job       print the composed config (--resolve fills in ${{...}})
+  --config-dir DIR, --config-path DIR, --config-name NAME    configs of your own
+
+Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
+  submit RUN          submit what a dry run wrote
+  status RUN          each stage's state, and the error if one failed
+  wait RUN            block until the run is over
+  logs RUN [STAGE]    print the logs (-f follows, --node N)
+  fetch RUN [STAGE]   bring results from a remote cluster
+  cancel RUN          end all its jobs
+  runs                list runs
+  recipes [WORDS]     list recipes
+  doctor KEY=VALUE... check what that launch will need
+
+Exit status: 0 done, 1 a job failed, 2 wrong config or call, 3 the cluster is unreachable or refused.
+Every key is in docs/keys.md.
+"""
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except LauncherError as error:
+        complain(f"error: {error}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    first = arguments[0] if arguments else "-"
+    if "=" not in first and not first.startswith(("-", "~", "+")) and first != "help":
+        if first not in VERBS:
+            raise UsageError(f"{first} is neither a verb nor a key=value. {suggest(first, VERBS.names())}")
+        return VERBS[first](arguments[1:])
+    if first == "help" or {"-h", "--help"} & set(arguments):
+        print(HELP, end="")
+        return 0
+    from launcher.cli.launch import launch
+
+    return launch(arguments)
+
+
+def run() -> NoReturn:
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,43 @@
+"""Printing. Users' text is always printed as text, never as markup or terminal codes."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+PROGRAM = "python main.py" if os.path.basename(sys.argv[0]) == "main.py" else "recipe-launcher"
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def say(text: str = "", file: TextIO | None = None) -> None:
+    print(printable(text), file=file, flush=True)
+
+
+def complain(text: str) -> None:
+    say(text, sys.stderr)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data), flush=True)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Never wrapped or cut, so that a path in it can be copied."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def command_for(verb: str, folder: Path, *more: str) -> str:
+    return f"{PROGRAM} {shlex.join([verb, short_path(folder), *more])}"

@@ -1,0 +1,139 @@
+"""The verbs that act on written runs: submit, status, wait, cancel, fetch, runs."""
+
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from launcher import control
+from launcher.agent.records import State
+from launcher.cli.arguments import Parser
+from launcher.cli.live_view import follow
+from launcher.cli.lookup import one_run
+from launcher.cli.output import command_for, complain, print_json, say, short_path, table
+from launcher.cli.status_view import describe_status
+from launcher.clusters.registry import cluster_of
+from launcher.runs.run import Run, list_runs
+from launcher.runs.status import RunStatus
+from validations.errors import LauncherError
+
+
+def submit(arguments: Sequence[str]) -> int:
+    options = Parser("submit", "Submit what a dry run wrote.").with_run().with_json().read(arguments)
+    return submit_and_follow(one_run(options, changes_it=True), {}, options.json)
+
+
+def submit_and_follow(run: Run, secrets: Mapping[str, str], as_json: bool) -> int:
+    in_foreground = cluster_of(run).single_machine
+    file = sys.stderr if as_json else sys.stdout
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hang-up is to be ignored.
+        if in_foreground and (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
+            signal.signal(number, signal.default_int_handler)
+    try:
+        run = control.submit(run, secrets, complain)
+        if as_json:
+            print_json(run.summary())
+        if not in_foreground:
+            jobs = ", ".join(f"{stage} ({job_id})" for stage, job_id in run.job_ids().items())
+            say(f"Submitted {jobs}.\nTo see how it goes: {command_for('status', run.folder)}", file)
+            return 0
+        ended = follow(run, file, with_logs=True)
+    except (KeyboardInterrupt, BrokenPipeError):
+        if in_foreground:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            control.cancel(run)
+            complain(f"\nCancelled {run.folder.name}.")
+        raise
+    say("\n" + describe_status(run, ended), file if ended.state is State.SUCCEEDED else sys.stderr)
+    return _exit_status(ended)
+
+
+def _exit_status(ended: RunStatus) -> int:
+    return 0 if ended.state is State.SUCCEEDED else 1
+
+
+def _print_status(run: Run, seen: RunStatus, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(seen) | {"name": run.record.name, "run_dir": str(run.folder)})
+    else:
+        say(describe_status(run, seen))
+
+
+def status(arguments: Sequence[str]) -> int:
+    options = Parser("status", "Show each stage's state.").with_run().with_json().read(arguments)
+    run = one_run(options)
+    _print_status(run, control.status(run), options.json)
+    return 0
+
+
+def wait(arguments: Sequence[str]) -> int:
+    options = (
+        Parser("wait", "Block until the run is over; exit with 1 if it failed.")
+        .with_run()
+        .with_json()
+        .read(arguments)
+    )
+    run = one_run(options)
+    ended = control.wait(run) if options.json else follow(run, sys.stdout, with_logs=False)
+    _print_status(run, ended, options.json)
+    return _exit_status(ended)
+
+
+def cancel(arguments: Sequence[str]) -> int:
+    options = Parser("cancel", "End all of a run's jobs.").with_run().with_json().read(arguments)
+    run = one_run(options, changes_it=True)
+    _print_status(run, control.cancel(run), options.json)
+    return 0
+
+
+def fetch(arguments: Sequence[str]) -> int:
+    parser = (
+        Parser("fetch", "Bring records, metrics, logs and outputs to the run folder here.")
+        .with_run()
+        .with_json()
+    )
+    parser.add_argument("stage", metavar="STAGE", nargs="?", help="only this stage")
+    options = parser.read(arguments)
+    run = one_run(options)
+    stages = [run.stage(options.stage).name] if options.stage else run.stage_names
+    cluster_of(run).fetch(run, stages)
+    if options.json:
+        print_json({"run_dir": str(run.folder), "stages": stages})
+    else:
+        say("\n".join(f"{stage}: {short_path(run.folder / stage)}" for stage in stages))
+    return 0
+
+
+def runs(arguments: Sequence[str]) -> int:
+    options = Parser("runs", "List runs, oldest first.").with_results_dir().with_json().read(arguments)
+    rows = [
+        {
+            "name": run.record.name,
+            "cluster": run.record.cluster,
+            "state": _state_if_known(run),
+            "created": run.record.created,
+            "run_dir": str(run.folder),
+        }
+        for run in list_runs(options.results_dir)
+    ]
+    if options.json:
+        print_json(rows)
+    elif rows:
+        cells = [
+            (Path(r["run_dir"]).name, r["cluster"], r["state"], r["created"][:16].replace("T", " "))
+            for r in rows
+        ]
+        say(table(("run", "cluster", "state", "created (UTC)"), cells))
+    else:
+        say(f"There are no runs in {short_path(options.results_dir)}.")
+    return 0
+
+
+def _state_if_known(run: Run) -> str:
+    """One cluster that is away must not hide the runs on the others."""
+    try:
+        return control.status(run).state.value
+    except LauncherError:
+        return "unknown"

@@ -1,0 +1,102 @@
+"""The cluster interface: render a Plan to files, submit those files, observe, cancel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from launcher.agent import records
+from launcher.hardware.instance import Instance
+from launcher.plan import Plan
+from launcher.runs.run import Run
+from launcher.runs.status import Observation
+from validations.errors import Fault
+from validations.types import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class LogChunk:
+    text: str
+    cursor: Any
+    """Pass it back to get what follows."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a launch needs, as `doctor` found it."""
+
+    subject: str
+    ok: bool
+    detail: str = ""
+    cure: str = ""
+
+
+@dataclass(frozen=True)
+class Cluster(ABC, Generic[S]):
+    """Starts `<plan.python> runtime.zip <stage folder>` once on each node of each job, in order.
+
+    It sets NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT there. agent/contract.py lists what else it may set.
+    """
+
+    settings: S
+
+    name: ClassVar[str]
+    settings_model: ClassVar[type[Settings]]
+    shares_files: ClassVar[bool] = True
+    """Whether jobs see this machine's files, the run folder among them."""
+    single_machine: ClassVar[bool] = False
+    """Jobs run right here, so a launch stays in the foreground."""
+    default_image: ClassVar[str | None] = None
+    """Used when `container` is not set. The agent installs the job's packages on it."""
+    poll_seconds: ClassVar[float] = 10
+    """The longest pause between two looks while waiting."""
+
+    def detect_instance(self) -> Instance | None:
+        return None
+
+    def check(self, plan: Plan) -> Iterable[Fault]:
+        """What this cluster cannot do with the plan. Asks no server."""
+        return ()
+
+    @abstractmethod
+    def render(self, plan: Plan) -> Mapping[str, str]:
+        """`submit.sh` and this cluster's file for each stage, by path within the run folder. Pure."""
+
+    @abstractmethod
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        """Send what `render` wrote, all or nothing, and note each stage's id with `run.set_job_id`.
+
+        Raises UsageError if the run is in already, and ClusterError if the cluster is away or refuses.
+        """
+
+    @abstractmethod
+    def observe(self, run: Run) -> Mapping[str, Observation]:
+        """What the scheduler knows, by stage."""
+
+    @abstractmethod
+    def cancel(self, run: Run) -> None:
+        """End every job of the run. Safe to repeat."""
+
+    def doctor(self, plan: Plan) -> Iterable[Finding]:
+        """Asks the cluster for what the plan will need. Changes nothing, and raises nothing."""
+        return ()
+
+    def follows_itself(self) -> bool:
+        """Whether `plan.after` on this same back end is waited for inside the cluster. If not, the launcher waits."""
+        return False
+
+    def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
+        """Whole lines from `cursor` on; empty when there is nothing more for now."""
+        path, start = records.log_file(run.folder / stage, node), cursor or 0
+        if not path.exists():
+            return LogChunk("", start)
+        with path.open("rb") as file:
+            file.seek(start)
+            data = file.read(2**20) + file.readline()
+        return LogChunk(data.decode(errors="replace"), start + len(data))
+
+    def fetch(self, run: Run, stages: Sequence[str]) -> None:
+        """Bring these stages' records, metrics, logs and outputs to the run folder here. With shared files they are."""
+        return

@@ -1,0 +1,131 @@
+"""This machine: `submit.sh` runs the stages as real processes, one after another."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from launcher.agent import records
+from launcher.agent.process_tree import command_line
+from launcher.agent.records import State
+from launcher.clusters.base import Cluster, Finding
+from launcher.hardware.detection import detect_instance
+from launcher.hardware.instance import Device, Instance
+from launcher.plan import Plan
+from launcher.rendering import render_template
+from launcher.runs.run import Run
+from launcher.runs.status import Observation
+from validations.errors import ClusterError, Fault, UsageError
+from validations.types import Settings
+
+_MOST_PRETENDED_NODES = 16
+_OTHER_HARDWARE = "Leave instance_type out, or choose another cluster"
+
+
+class LocalSettings(Settings):
+    pass
+
+
+class LocalCluster(Cluster[LocalSettings]):
+    name = "local"
+    settings_model = LocalSettings
+    single_machine = True
+    poll_seconds = 0.25
+
+    def detect_instance(self) -> Instance:
+        return detect_instance()
+
+    def check(self, plan: Plan) -> Iterable[Fault]:
+        if container := plan.jobs[0].container:
+            cure = "Remove it, start the launcher inside that container, or choose another cluster"
+            yield Fault("container", "cluster=local runs no containers", cure, container)
+        if plan.after and not plan.after.run_dir and not plan.after.job_ids[0].isdigit():
+            yield Fault(
+                "after", "is neither a run nor a process id", "`runs` lists the runs", plan.after.job_ids[0]
+            )
+        for job in plan.jobs:
+            # On CPUs, several nodes are several agents, which is a way to try a multi-node job.
+            if job.nodes > (_MOST_PRETENDED_NODES if job.device is Device.CPU else 1):
+                problem = f"{job.name} asks for {job.nodes} nodes, and this machine is one"
+                yield Fault(
+                    "cluster", problem, "Ask for one node, or choose cluster=slurm, k8s or sm_jobs", "local"
+                )
+
+    def doctor(self, plan: Plan) -> Iterable[Finding]:
+        yield Finding("bash", bool(shutil.which("bash")), "", "Install bash")
+        for job in plan.jobs:
+            lack = _lack(job.device, job.processes_per_node)
+            yield Finding(f"{job.instance.name} for {job.name}", not lack, lack, _OTHER_HARDWARE)
+
+    def render(self, plan: Plan) -> Mapping[str, str]:
+        after = plan.after
+        pids = set(after.job_ids) if after and after.cluster in (None, self.name) else ()
+        script = render_template(
+            "local/submit.sh.j2", plan.templates_dir, plan=plan, secrets=plan.secrets, after_pids=pids
+        )
+        return {"submit.sh": script}
+
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        if (run.folder / "host").exists():
+            raise UsageError(f"{run.folder.name} has been started already.")
+        for stage in run.record.stages:
+            if lack := _lack(Device(stage.device), stage.processes_per_node):
+                raise ClusterError(f"{stage.name} {lack}. {_OTHER_HARDWARE}.")
+        # What goes wrong before an agent has opened its own log lands in the first stage's.
+        with records.log_file(run.folder / run.stage_names[0], 0).open("ab") as log:
+            process = subprocess.Popen(
+                ["bash", str(run.folder / "submit.sh")],
+                env={**os.environ, **secrets, "LAUNCHER_ECHO_LOG": "0"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        while not run.job_id(run.stage_names[-1]) and process.poll() is None:
+            time.sleep(0.005)
+        if not run.job_ids():
+            raise ClusterError(f"submit.sh ended with status {process.returncode}; see {log.name}.")
+
+    def observe(self, run: Run) -> Mapping[str, Observation]:
+        if not run.job_ids() or (self._is_here(run) and not self._pid(run)):
+            return {}
+        started = {stage for stage in run.stage_names if records.read_record(run.folder / stage)}
+        return {
+            stage: Observation(State.RUNNING if stage in started else State.PENDING)
+            for stage in run.stage_names
+        }
+
+    def cancel(self, run: Run) -> None:
+        if run.job_ids() and not self._is_here(run):
+            raise ClusterError(f"{run.folder.name} runs on {self._host(run)}. Cancel it there.")
+        if pid := self._pid(run):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+            while self._pid(run):
+                time.sleep(0.05)
+
+    def _host(self, run: Run) -> str:
+        file = run.folder / "host"
+        return file.read_text().strip() if file.exists() else os.uname().nodename
+
+    def _is_here(self, run: Run) -> bool:
+        return self._host(run) == os.uname().nodename
+
+    def _pid(self, run: Run) -> int | None:
+        """That of `submit.sh`, while it lives. Ids are reused, so the command is checked too."""
+        pid = int(run.job_id(run.stage_names[0]) or 0)
+        return pid if pid and "submit.sh" in command_line(pid) else None
+
+
+def _lack(device: Device, processes: int) -> str:
+    """What this machine lacks for a stage, if anything."""
+    if device is Device.CPU:
+        return ""
+    here = detect_instance()
+    present = here.processes if here.device is device else 0
+    return (
+        f"needs {processes} {device} devices, and this machine has {present}" if present < processes else ""
+    )

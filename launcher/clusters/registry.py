@@ -1,0 +1,29 @@
+"""Back ends, by the name that `cluster=` takes."""
+
+from typing import Any
+
+from launcher.clusters.base import Cluster
+from launcher.registry import Registry
+from launcher.runs.run import Run
+from validations.errors import UsageError
+
+CLUSTERS: Registry[type[Cluster[Any]]] = Registry(
+    "recipe_launcher.clusters",
+    {
+        "k8s": "launcher.clusters.k8s.cluster:KubernetesCluster",
+        "local": "launcher.clusters.local:LocalCluster",
+        "sagemaker": "launcher.clusters.sagemaker.cluster:SageMakerCluster",
+        "slurm": "launcher.clusters.slurm.cluster:SlurmCluster",
+        "sm_jobs": "launcher.clusters.sagemaker.cluster:SageMakerCluster",
+    },
+)
+
+
+def cluster_of(run: Run) -> Cluster[Any]:
+    """The back end that a run was written for, with the settings that it had."""
+    if run.record.cluster not in CLUSTERS:
+        raise UsageError(
+            f"{run.folder.name} is for the back end {run.record.cluster}, which is not installed."
+        )
+    cluster_class = CLUSTERS[run.record.cluster]
+    return cluster_class(cluster_class.settings_model.model_validate(run.record.cluster_settings))

@@ -1,0 +1,1 @@
+"""Slurm: an sbatch script a stage, chained by submit.sh."""

@@ -1,0 +1,69 @@
+"""What a launch on Slurm will need, checked from the login node."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from launcher.clusters.base import Finding
+from launcher.clusters.slurm import queue
+from launcher.clusters.slurm.containers import container_commands
+from launcher.clusters.slurm.scripts import sbatch_options
+from launcher.clusters.slurm.settings import SlurmSettings
+from launcher.plan import Job, Plan
+from validations.errors import ClusterError
+
+
+def examine(settings: SlurmSettings, plan: Plan) -> Iterator[Finding]:
+    missing = [
+        tool
+        for tool in ("sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo")
+        if not shutil.which(tool)
+    ]
+    cure = "Launch from a login node of the cluster, or load its Slurm module"
+    yield Finding(
+        "Slurm's commands", not missing, f"{', '.join(missing)} not on the PATH" if missing else "", cure
+    )
+    if missing:
+        return
+    try:
+        partitions = "; ".join(
+            queue.slurm("sinfo", "--noheader", "--format=%P: %D nodes, GRES %G, %l").splitlines()
+        )
+    except ClusterError as error:
+        yield Finding("the Slurm controller", False, str(error), "Ask the cluster's administrators")
+        return
+    yield Finding("the Slurm controller", True, partitions)
+    for job in plan.jobs:
+        yield _could_start(settings, plan, job)
+    yield from _container(settings, plan)
+
+
+def _could_start(settings: SlurmSettings, plan: Plan, job: Job) -> Finding:
+    """Slurm itself judges the partition, account, limits and hardware."""
+    options = sbatch_options(settings, plan, job)
+    flags = [
+        f"--{k}" if v is True else f"--{k}={v}" for k, v in options.items() if k not in ("chdir", "output")
+    ]
+    subject = f"{job.nodes} x {job.instance.name} for {job.name}"
+    try:
+        queue.slurm("sbatch", "--test-only", *flags, "--wrap=true")
+    except ClusterError as error:
+        cure = "Change cluster.partition, cluster.account, instance_type, the nodes or the time limit to fit the site"
+        return Finding(subject, False, str(error), cure)
+    return Finding(subject, True)
+
+
+def _container(settings: SlurmSettings, plan: Plan) -> Iterator[Finding]:
+    job = plan.jobs[0]
+    runtime = container_commands(settings, plan, job).runtime
+    cure = (
+        "Set cluster.container_runtime to what the site has (pyxis, apptainer, docker), or drop `container`"
+    )
+    if runtime == "pyxis":
+        usage = subprocess.run(["srun", "--help"], capture_output=True, text=True, check=False).stdout
+        yield Finding("Pyxis", "--container-image" in usage, "srun's option --container-image", cure)
+    elif runtime:
+        yield Finding(runtime, bool(shutil.which(runtime)), "on the PATH of this node", cure)
+    for mount in job.mounts:
+        yield Finding(f"the mount {mount.source}", os.path.exists(mount.source), "", "Mend container_mounts")

@@ -1,0 +1,121 @@
+"""Renders job.sbatch and submit.sh."""
+
+import math
+from collections.abc import Mapping
+
+from launcher.clusters.slurm.containers import container_commands
+from launcher.clusters.slurm.settings import SlurmSettings
+from launcher.hardware.instance import Device
+from launcher.plan import Job, Plan
+from launcher.rendering import render_template
+from launcher.runs.snapshot import RUNTIME_FILE
+
+Options = dict[str, str | int | bool]
+
+_VARIABLE_NAMES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "mail-type": None, "mail-user": None}
+_NO_VARIABLE = {"nodes", "ntasks-per-node", "cpus-per-task", "nodelist", "exclude", "chdir"}
+
+
+def job_name(settings: SlurmSettings, run_id: str, stage: str) -> str:
+    return f"{settings.job_name_prefix or ''}{run_id}-{stage}"
+
+
+def render_scripts(settings: SlurmSettings, plan: Plan) -> Mapping[str, str]:
+    options = {job.name: sbatch_options(settings, plan, job) for job in plan.jobs}
+    files = {
+        f"{job.name}/job.sbatch": _job_script(settings, plan, job, options[job.name]) for job in plan.jobs
+    }
+    in_slurm = plan.after and plan.after.cluster in (None, "slurm")
+    variables = (
+        _VARIABLE_NAMES.get(name, name.upper().replace("-", "_"))
+        for name in {name for given in options.values() for name in given} - _NO_VARIABLE
+    )
+    files["submit.sh"] = render_template(
+        "slurm/submit.sh.j2",
+        plan.templates_dir,
+        plan=plan,
+        secrets=plan.secrets,
+        job_names=[given["job-name"] for given in options.values()],
+        after="".join(f":{job_id}" for job_id in plan.after.job_ids) if plan.after and in_slurm else "",
+        overruled=sorted(f"SBATCH_{name}" for name in variables if name),
+    )
+    return files
+
+
+def slurm_time(seconds: int) -> str:
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    days, hours = divmod(hours, 24)
+    return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
+
+
+def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
+    on_cpus = job.device is Device.CPU
+    # Slurm does not schedule Neuron devices, so only whole nodes keep two jobs apart.
+    fills_node = job.device is Device.TRAINIUM or (
+        not on_cpus and job.devices_per_node == job.instance.device_count
+    )
+    exclusive = fills_node if settings.exclusive is None else settings.exclusive
+    cpus = None if exclusive else 2 * job.processes_per_node if on_cpus else 4 * job.devices_per_node
+    own_memory = any(name.startswith("mem-per-") for name in settings.sbatch_options)
+    folder = plan.run_dir / job.name
+    options = {
+        "job-name": job_name(settings, plan.run_id, job.name),
+        "nodes": job.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": settings.cpus_per_task
+        or (None if "cpus-per-gpu" in settings.sbatch_options else cpus),
+        **_gpu_options(settings, job),
+        "exclusive": exclusive,
+        "mem": settings.mem or ("0" if exclusive and not own_memory else None),
+        "time": job.time_limit and slurm_time(job.time_limit),
+        "partition": (on_cpus and settings.cpu_partition) or settings.partition,
+        "account": settings.account,
+        "qos": settings.qos,
+        "reservation": settings.reservation,
+        "constraint": settings.constraint,
+        "nodelist": ",".join(settings.nodelist),
+        "exclude": ",".join(settings.exclude),
+        "mail-user": settings.mail_user,
+        "mail-type": ",".join(settings.mail_type) or (settings.mail_user and "END,FAIL"),
+        "chdir": str(folder),
+        # The batch script runs on the first node, so what Slurm itself says joins that node's log.
+        "output": str(folder / "logs" / "node-0.log").replace("%", "%%"),
+        "open-mode": "append",
+        "export": "ALL",
+        **settings.sbatch_options,
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def _gpu_options(settings: SlurmSettings, job: Job) -> Options:
+    if job.device is not Device.GPU or settings.gpu_request == "none" or "gres" in settings.sbatch_options:
+        return {}
+    gpus = ":".join(filter(None, [settings.gpu_type, str(settings.gpus_per_node or job.devices_per_node)]))
+    return {"gres": f"gpu:{gpus}"} if settings.gpu_request == "gres" else {"gpus-per-node": gpus}
+
+
+def _job_script(settings: SlurmSettings, plan: Plan, job: Job, options: Options) -> str:
+    container = container_commands(settings, plan, job)
+    # srun does not inherit --cpus-per-task.
+    cpus = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
+    agent = (plan.python, str(plan.run_dir / RUNTIME_FILE), str(plan.run_dir / job.name))
+    return render_template(
+        "slurm/job.sbatch.j2",
+        plan.templates_dir,
+        plan=plan,
+        job=job,
+        options=options,
+        runtime=container.runtime,
+        pyxis_mounts=container.pyxis_mounts,
+        docker_gpus=container.runtime == "docker" and job.device is Device.GPU,
+        storage=[other.storage for other in plan.jobs if other.storage],
+        node_command=(*container.prefix, *agent),
+        srun=(
+            "srun",
+            "--kill-on-bad-exit=1",
+            "--export=ALL",
+            *cpus,
+            *container.srun_args,
+            *settings.srun_args,
+        ),
+    )

@@ -1,0 +1,176 @@
+"""Hydra composes the config groups; what comes out is plain data."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import hydra.conf  # noqa: F401 (stores Hydra's own schema)
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from launcher.bundle import COLLECTION
+from launcher.clusters.registry import CLUSTERS
+from launcher.config.overrides import Override, parse_value
+from launcher.config.resolvers import register_resolvers
+from launcher.config.scalars import from_omegaconf
+from launcher.config.source import CollectionSource
+from launcher.stages.base import ByFamily
+from launcher.stages.registry import STAGES, config_key, entry_for
+from validations.errors import ConfigError, Fault, UsageError, suggest
+
+_PRIMARY = "recipe_launcher_primary"
+_DEFAULT_CHOICES = {"cluster": "local", "recipes": "tiny/pretrain"}
+
+
+@dataclass(frozen=True)
+class Composed:
+    tree: dict[str, Any]
+    """Not yet resolved."""
+    choices: Mapping[str, str | None]
+    """By group."""
+
+
+@dataclass(frozen=True)
+class Collection:
+    """The folders that configs come from: `--config-path`, `--config-dir`, and ours beneath them."""
+
+    config_path: Path | None = None
+    config_dirs: tuple[Path, ...] = ()
+    config_name: str = "config"
+
+    @cached_property
+    def sources(self) -> list[CollectionSource]:
+        folders = [*filter(None, [self.config_path]), *self.config_dirs]
+        for folder in folders:
+            if not folder.is_dir():
+                raise UsageError(f"the config folder {folder} does not exist.")
+        return [CollectionSource("launcher", f"collection://{f.absolute()}") for f in (*folders, COLLECTION)]
+
+    def source_of(self, config_path: str) -> CollectionSource | None:
+        return next((source for source in self.sources if source.is_config(config_path)), None)
+
+    def choices(self, group: str) -> list[str]:
+        found = {choice for source in self.sources for choice in source.choices(group)}
+        return sorted(found.union(CLUSTERS.names()) if group == "cluster" else found)
+
+    def selects_group(self, override: Override) -> bool:
+        group = override.key.partition("@")[0]
+        if "." in group or override.text.startswith("{"):
+            return False
+        return any(source.is_group(group) for source in self.sources)
+
+    def compose(self, selections: Sequence[Override]) -> Composed:
+        """`selections` choose configs. Values are set afterwards, by `Override.apply`."""
+        if faults := [fault for selection in selections for fault in self._check(selection)]:
+            raise ConfigError(faults)
+        # Every stage's group is in the defaults list already, so Hydra would refuse a `+`.
+        ours = self._groups(selections)
+        arguments = [
+            f"{s.key}={s.text or 'null'}" if s.key in ours and not s.deletes else str(s) for s in selections
+        ]
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
+                config = self._loader(ours, selections).load_configuration(_PRIMARY, arguments, RunMode.RUN)
+        except (HydraException, ValueError) as error:
+            message = str(error).partition("Config search path:")[0].strip()
+            raise UsageError(message.replace(_PRIMARY, self.config_name)) from error
+        choices = {str(group): choice for group, choice in config.hydra.runtime.choices.items()}
+        names = [str(name) for name in config if name != "hydra"]
+        tree = from_omegaconf(OmegaConf.to_container(OmegaConf.masked_copy(config, names)))
+        return Composed(tree, {group: choice for group, choice in choices.items() if "hydra/" not in group})
+
+    def _groups(self, selections: Sequence[Override]) -> list[str]:
+        """In the order of the defaults list: a pipeline comes last, since it chooses for the others."""
+        stages = [
+            *STAGES.built_in,
+            *(s.key for s in selections if s.key not in ("cluster", "pipeline", "recipes")),
+        ]
+        return list(dict.fromkeys(["cluster", *(config_key(s) for s in stages if s in STAGES), "pipeline"]))
+
+    def _check(self, selection: Override) -> Iterator[Fault]:
+        group, choice = selection.key.partition("@")[0], selection.text
+        if choice[:1] in ("'", '"'):
+            choice = parse_value(choice) if choice[-1] == choice[0] else choice
+        if selection.deletes or choice in ("null", "") or choice[0] == "[":
+            return
+        if self.source_of(f"{group}/{choice}") or (group == "cluster" and choice in CLUSTERS):
+            return
+        entry, family = entry_for(group), choice.partition("/")[0]
+        if isinstance(entry, ByFamily) and family not in entry.classes:
+            yield unknown_family(group, family, entry, choice)
+        else:
+            cure = suggest(choice, self.choices(group))
+            yield Fault(group, "there is no such config", cure or "Add its folder with --config-dir", choice)
+
+    def _loader(self, groups: Sequence[str], selections: Sequence[Override]) -> ConfigLoaderImpl:
+        _set_up_hydra()
+        search_path = ConfigSearchPathImpl()
+        search_path.append("hydra", "pkg://hydra.conf")
+        for source in self.sources:
+            search_path.append("launcher", source.full_path())
+        search_path.append("schema", "structured://")
+        store = ConfigStore.instance()
+        store.store(name=_PRIMARY, node=self._primary(groups))
+        for selection in selections:
+            if selection.key == "cluster" and not self.source_of(f"cluster/{selection.text}"):
+                # A back end from another package needs no file.
+                store.store(group="cluster", name=selection.text, node={"cluster_type": selection.text})
+        return ConfigLoaderImpl(search_path)
+
+    def _primary(self, groups: Sequence[str]) -> Any:
+        """The primary config, with each of our groups that it does not mention put beneath it."""
+        source = self.source_of(self.config_name)
+        if source is None or (self.config_path and source is self.sources[-1]):
+            where = self.config_path or "the config folders"
+            raise UsageError(
+                f"{where} has no {self.config_name}.yaml. Name the primary config with --config-name."
+            )
+        config = source.load_config(self.config_name).config
+        tree: Any = OmegaConf.to_container(config)
+        mentioned = set(self._mentioned_groups(self.config_name))
+        added = [
+            {group: None if group in tree else _DEFAULT_CHOICES.get(group)}
+            for group in groups
+            if group not in mentioned
+        ]
+        own = tree.get("defaults") or []
+        # Hydra wants `override` entries last.
+        overriding = [entry for entry in own if isinstance(entry, dict) and "override " in "".join(entry)]
+        own = [entry for entry in own if entry not in overriding]
+        pipeline = [entry for entry in added if "pipeline" in entry]
+        defaults = [entry for entry in added if entry not in pipeline] + own
+        if "_self_" not in defaults:
+            defaults.append("_self_")
+        defaults += pipeline + [entry for entry in overriding if "hydra/" not in "".join(entry)]
+        return {key: value for key, value in tree.items() if key != "hydra"} | {"defaults": defaults}
+
+    def _mentioned_groups(self, config_name: str, depth: int = 0) -> Iterator[str]:
+        source = self.source_of(config_name)
+        for entry in (source and depth < 10 and source.read(config_name)[0].get("defaults")) or ():
+            if isinstance(entry, dict):
+                yield from (key.split()[-1].lstrip("/") for key in entry if "override " not in key)
+            elif entry != "_self_":
+                yield from self._mentioned_groups(str(entry).partition("@")[0].lstrip("/"), depth + 1)
+
+
+def unknown_family(key: str, family: str, entry: ByFamily, value: str) -> Fault:
+    return Fault(key, f"no class serves the family {family}", suggest(family, entry.classes, most=100), value)
+
+
+@cache
+def _set_up_hydra() -> None:
+    version.setbase("1.3")
+    setup_globals()
+    register_resolvers()
+    Plugins.instance().register(CollectionSource)

@@ -1,0 +1,152 @@
+"""Command-line overrides: Hydra's grammar, except that `+` is optional and text keeps what was typed."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import create_functions
+from hydra.core.override_parser.overrides_visitor import HydraErrorListener, HydraOverrideVisitor
+from hydra.core.override_parser.types import QuotedString, Sweep
+from hydra.errors import HydraException
+from hydra.grammar.gen.OverrideLexer import CommonTokenStream, InputStream, OverrideLexer
+from hydra.grammar.gen.OverrideParser import OverrideParser
+
+from launcher.config.scalars import read_scalar
+from validations.errors import UsageError
+
+_OVERRIDE = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[^=]+)(=(?P<text>.*))?", re.DOTALL)
+_KEY_PART = re.compile(r"\[([^\]]*)\]|([^.\[\]]+)")
+
+
+class ValueKind(Enum):
+    """What the schema expects under a key."""
+
+    TEXT = auto()
+    OPTIONAL_TEXT = auto()
+    TEXT_LIST = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Override:
+    prefix: str
+    key: str
+    text: str
+
+    @classmethod
+    def parse(cls, argument: str) -> "Override":
+        match = _OVERRIDE.fullmatch(argument)
+        if (
+            not match
+            or (match["text"] is None and match["prefix"] != "~")
+            or not _KEY_PART.search(match["key"])
+        ):
+            raise UsageError(f"{argument!r} is not an override. Write key=value; --help has examples.")
+        return cls(match["prefix"], match["key"].strip(), match["text"] or "")
+
+    def __str__(self) -> str:
+        return f"{self.prefix}{self.key}" + ("" if self.deletes and not self.text else f"={self.text}")
+
+    @property
+    def deletes(self) -> bool:
+        return self.prefix == "~"
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """`a.b[c.d]` is a, b and `c.d`: brackets protect the dots in a label's name."""
+        return tuple(bracketed or plain for bracketed, plain in _KEY_PART.findall(self.key))
+
+    def value(self, kind: ValueKind) -> Any:
+        text = self.text
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+            try:
+                return parse_value(text)
+            except ValueError:
+                return text
+        if kind is ValueKind.TEXT or (kind is ValueKind.OPTIONAL_TEXT and text not in ("null", "")):
+            return text
+        if kind is ValueKind.TEXT_LIST and text not in ("null", "") and not text.startswith(("[", "{")):
+            return text
+        if text.startswith(("[", "{")) or re.match(r"(int|float|str|bool)\(", text):
+            return parse_value(text)
+        return read_scalar(text.strip())
+
+    def apply(self, tree: dict[str, Any], kind: ValueKind) -> None:
+        """Change `tree` in place. Raises ValueError with the reason."""
+        *parents, last = self.path
+        node: Any = tree
+        for name in parents:
+            slot = _slot(node, name)
+            child = node.get(slot) if isinstance(node, dict) else node[slot]
+            if not isinstance(child, dict | list | None):
+                raise ValueError(f"{name} holds a value, so it has no keys below it")
+            if child is None:
+                child = node[slot] = {}
+            node = child
+        slot = _slot(node, last)
+        if not self.deletes:
+            node[slot] = merge(node.get(slot) if isinstance(node, dict) else node[slot], self.value(kind))
+        elif isinstance(node, list) or slot in node:
+            del node[slot]
+        else:
+            raise ValueError("cannot be deleted, since the config does not set it")
+
+
+def merge(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: merge(under.get(key), value) for key, value in over.items()}
+
+
+def _slot(node: Any, name: str) -> Any:
+    if isinstance(node, dict):
+        return name
+    if not name.isdigit() or int(name) >= len(node):
+        raise ValueError(f"{name} is not an index into a list of {len(node)}")
+    return int(name)
+
+
+class _SpellingVisitor(HydraOverrideVisitor):
+    def visitPrimitive(self, ctx: Any) -> Any:
+        value = super().visitPrimitive(ctx)
+        in_function = isinstance(ctx.parentCtx.parentCtx, OverrideParser.FunctionContext)
+        if in_function or isinstance(value, str | QuotedString | None):
+            return value
+        return read_scalar(ctx.getText().strip())
+
+    def visitDictKey(self, ctx: Any) -> Any:
+        key = super().visitDictKey(ctx)
+        return key if isinstance(key, str) else ctx.getText().strip()
+
+
+def parse_grammar(text: str) -> Any:
+    """A value or a sweep, by Hydra's own parser. Pass what comes out through `plain`."""
+    # The grammar knows only ASCII outside quotes, so other letters pass through it in disguise.
+    lexer = OverrideLexer(InputStream("key=" + re.sub(r"[^\0-\x7f]", lambda m: f"__u{ord(m[0]):x}u__", text)))
+    parser = OverrideParser(CommonTokenStream(lexer))
+    for recogniser in (lexer, parser):
+        recogniser.removeErrorListeners()
+        recogniser.addErrorListener(HydraErrorListener())
+    try:
+        return _SpellingVisitor(create_functions()).visitValue(parser.override().value())
+    except (HydraException, RecursionError) as error:
+        raise ValueError(
+            "cannot be read. Inside [...] or {...}, quote an item that holds a comma, bracket, quote, `=` or `#`"
+        ) from error
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {plain(key): plain(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [plain(child) for child in value]
+    text = value.text if isinstance(value, QuotedString) else value
+    return re.sub(r"__u([0-9a-f]{2,5})u__", lambda m: chr(int(m[1], 16)), text) if type(text) is str else text
+
+
+def parse_value(text: str) -> Any:
+    value = parse_grammar(text)
+    if isinstance(value, Sweep):
+        raise ValueError("holds several values. Put a list in [...]")
+    return plain(value)

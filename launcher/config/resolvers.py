@@ -1,0 +1,119 @@
+"""Arithmetic for `${...}`, and resolving a config so that every bad interpolation is reported."""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
+from functools import cache, reduce
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import (
+    GrammarParseError,
+    InterpolationKeyError,
+    OmegaConfBaseException,
+    UnsupportedInterpolationType,
+)
+
+from launcher.config.scalars import from_omegaconf, map_leaves, read_scalar, to_omegaconf
+from validations.errors import Fault
+from validations.secrets import is_secret_name
+from validations.types import unspell
+
+INTERPOLATION_HELP = (
+    r"${NAME} names a config key, not a shell variable. Write ${oc.env:NAME} for a variable's value at launch, "
+    r"or \${NAME} to pass the text on as it is"
+)
+
+KeyPath = tuple[str | int, ...]
+
+
+def _exact(value: object) -> Fraction:
+    number = unspell(read_scalar(value.strip()) if isinstance(value, str) else value)
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise ValueError(f"{value!r} is not a number")
+    return Fraction(repr(number)) if isinstance(number, float) else Fraction(number)
+
+
+def _folding(operation: Callable[[Fraction, Fraction], Fraction]) -> Callable[..., int | float]:
+    def resolver(*values: object) -> int | float:
+        if len(values) < 2:
+            raise ValueError("takes two or more numbers")
+        result = reduce(operation, map(_exact, values))
+        return int(result) if result.denominator == 1 else float(result)
+
+    return resolver
+
+
+def _dividing(rounding: Callable[[Fraction], int]) -> Callable[..., int]:
+    def resolver(dividend: object, divisor: object) -> int:
+        if _exact(divisor) == 0:
+            raise ValueError("cannot divide by zero; the divisor must be greater or less than 0")
+        return rounding(_exact(dividend) / _exact(divisor))
+
+    return resolver
+
+
+@cache
+def register_resolvers() -> None:
+    resolvers: dict[str, Callable[..., object]] = {
+        "add": _folding(operator.add),
+        "subtract": _folding(operator.sub),
+        "multiply": _folding(operator.mul),
+        "divide_ceil": _dividing(math.ceil),
+        "divide_floor": _dividing(math.floor),
+        "spelled": read_scalar,
+        "hydra": lambda key, *, _root_: reduce(operator.getitem, key.split("."), _root_.hydra),
+    }
+    for name, resolver in resolvers.items():
+        OmegaConf.register_new_resolver(name, resolver, replace=True)
+
+
+def interpolations(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    if isinstance(tree, dict | list):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from interpolations(child, (*path, key))
+    elif isinstance(tree, str) and ("${" in tree or tree == "???"):
+        yield path, tree
+
+
+def resolve(
+    tree: dict[str, Any], scope: dict[str, Any], choices: Mapping[str, str | None]
+) -> tuple[dict[str, Any], list[Fault]]:
+    """A copy of `tree` with `${...}` looked up in `scope`, which holds it. What cannot be resolved is left as text."""
+    resolved = map_leaves(tree, lambda leaf: leaf)
+    scope = scope | {"hydra": {"runtime": {"choices": dict(choices), "cwd": os.getcwd()}}}
+    config = OmegaConf.create(map_leaves(to_omegaconf(scope), lambda leaf: leaf if _parses(leaf) else None))
+    faults = []
+    for path, text in interpolations(tree):
+        key = ".".join(map(str, path))
+        shown = "***" if is_secret_name(str(path[-1])) else text
+        if text == "???":
+            faults.append(Fault(key, "needs a value", f"Add {key}=..."))
+        elif not _parses(text):
+            faults.append(Fault(key, "is not a valid interpolation", INTERPOLATION_HELP, shown))
+        else:
+            try:
+                reduce(operator.getitem, path[:-1], resolved)[path[-1]] = _look_up(config, path)
+            except (OmegaConfBaseException, RecursionError) as error:
+                reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
+                shell_like = isinstance(error, InterpolationKeyError | UnsupportedInterpolationType)
+                faults.append(Fault(key, reason, INTERPOLATION_HELP if shell_like else "", shown))
+    return resolved, faults
+
+
+def _look_up(config: DictConfig, path: KeyPath) -> Any:
+    value: Any = reduce(operator.getitem, path, config)
+    return (
+        from_omegaconf(OmegaConf.to_container(value, resolve=True)) if OmegaConf.is_config(value) else value
+    )
+
+
+def _parses(leaf: object) -> bool:
+    if isinstance(leaf, str) and "${" in leaf:
+        try:
+            OmegaConf.create([leaf])
+        except GrammarParseError:
+            return False
+    return True

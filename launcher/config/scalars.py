@@ -1,0 +1,52 @@
+"""Reads unquoted values without losing how they were spelled, and carries the spelling through OmegaConf."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from validations.types import Spelled, spell
+
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
+_FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_CARRIED = re.compile(r"\$\{spelled:'([^']*)'\}")
+_MOST_DIGITS = 4000  # Python refuses to convert more
+
+
+def read_scalar(text: str) -> Any:
+    """Unlike YAML 1.1 this knows no base 60 (`4:00:00`) and no octal (`010`), and `1e-5` is a number."""
+    value: bool | int | float
+    if text in ("", "~", "null", "Null", "NULL"):
+        return None
+    if text.lower() in _FLAGS:
+        value = _FLAGS[text.lower()]
+    elif len(text) > _MOST_DIGITS:
+        return text
+    elif _INTEGER.fullmatch(text):
+        value = int(text)
+    elif _FLOAT.fullmatch(text):
+        value = float(text)
+    else:
+        return text
+    return value if spell(value) == text else Spelled(text, value)
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(child, change) for key, child in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(child, change) for child in tree]
+    return change(tree)
+
+
+def to_omegaconf(tree: Any) -> Any:
+    """OmegaConf holds only exact built-in types, so a spelling rides as a call to the resolver `spelled`."""
+    return map_leaves(tree, lambda leaf: f"${{spelled:'{leaf}'}}" if isinstance(leaf, Spelled) else leaf)
+
+
+def from_omegaconf(tree: Any) -> Any:
+    def restore(leaf: Any) -> Any:
+        match = isinstance(leaf, str) and _CARRIED.fullmatch(leaf)
+        return read_scalar(match[1]) if match else leaf
+
+    return map_leaves(tree, restore)

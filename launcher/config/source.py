@@ -1,0 +1,67 @@
+"""A Hydra config source for folders of YAML: our safe reader, and our groups beneath any primary config."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.config.resolvers import INTERPOLATION_HELP
+from launcher.config.scalars import to_omegaconf
+from launcher.config.yaml_files import parse_yaml, read_text
+from validations.errors import ConfigError, Fault
+
+
+class CollectionSource(ConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "collection"
+
+    def _file(self, config_path: str) -> Path | None:
+        stem = config_path.removesuffix(".yaml").removesuffix(".yml")
+        candidates = (Path(self.path, stem + suffix) for suffix in (".yaml", ".yml"))
+        return next((path for path in candidates if path.is_file()), None)
+
+    def read(self, config_path: str) -> tuple[dict[str, Any], dict[str, str | None]]:
+        """A config's data, and its header (`# @package`)."""
+        text = self.text(config_path)
+        return parse_yaml(text, self._file(config_path) or Path(config_path)), self._get_header_dict(
+            text[:512]
+        )
+
+    def text(self, config_path: str) -> str:
+        return read_text(self._file(config_path) or Path(self.path, config_path))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        tree, header = self.read(config_path)
+        try:
+            config = OmegaConf.create(to_omegaconf(tree))
+        except OmegaConfBaseException as error:
+            where = f"{self._file(config_path) or config_path}, key {error.full_key}"
+            raise ConfigError([Fault(where, "is not a valid interpolation", INTERPOLATION_HELP)]) from error
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
+
+    def choices(self, group: str) -> list[str]:
+        """Every config below a group, such as `llama/7b_finetune`. Names that start with `_` are parts of others."""
+        folder = Path(self.path, group)
+        names = (str(file.relative_to(folder).with_suffix("")) for file in folder.rglob("*.y*ml"))
+        return sorted(name for name in names if "/_" not in f"/{name}")
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names = set()
+        if results_filter is not ObjectType.GROUP:
+            names.update(self.choices(config_path))
+        if results_filter is not ObjectType.CONFIG:
+            names.update(path.name for path in Path(self.path, config_path).glob("*/"))
+        return sorted(names)

@@ -1,0 +1,97 @@
+"""What can be done with a written run: submit it, look at it, wait for it, cancel it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from launcher.agent.records import State
+from launcher.clusters.registry import cluster_of
+from launcher.runs.run import Run
+from launcher.runs.status import RunStatus, is_settled, run_status
+from validations.errors import ClusterError, UsageError
+
+_OUTAGE_SECONDS = 300
+"""How long waiting goes on while the scheduler does not answer."""
+
+
+def submit(run: Run, given: Mapping[str, str] | None = None, say: Callable[[str], object] = print) -> Run:
+    """Secrets that are not `given` come from the environment."""
+    if run.cancelled:
+        raise UsageError(
+            f"{run.folder.name} was cancelled. Launch it again; its launcher_cmd.log has the command."
+        )
+    available = {**os.environ, **(given or {})}
+    if missing := [name for name in run.record.secrets if not available.get(name)]:
+        raise UsageError(
+            f"the secret {', '.join(missing)} is not set. A run stores no secret: export it, then submit."
+        )
+    names = (*run.record.secrets, *run.record.optional_secrets)
+    _follow_earlier_run(run, say)
+    cluster_of(run).submit(run, {name: available[name] for name in names if available.get(name)})
+    return run.with_job_ids()
+
+
+def _follow_earlier_run(run: Run, say: Callable[[str], object]) -> None:
+    """A scheduler can wait for its own jobs. For anything else, the launcher does."""
+    after = run.record.after
+    if not after or not after.run_dir:
+        return
+    earlier = Run.open(Path(after.run_dir))
+    seen = status(earlier)
+    if not seen.state.is_over and not (
+        after.cluster == run.record.cluster and cluster_of(run).follows_itself()
+    ):
+        say(f"Waiting for {earlier.folder.name} to end.")
+        seen = wait(earlier)
+    # A scheduler may have forgotten a failed job, and Slurm then takes `afterok` as met.
+    bad = [stage for stage in seen.stages if stage.state.is_over and stage.state is not State.SUCCEEDED]
+    if bad and run.record.dependency == "afterok":
+        raise UsageError(
+            f"after={earlier.folder.name}: its stage {bad[0].name} is {bad[0].state}, and dependency=afterok, "
+            "so nothing was submitted."
+        )
+
+
+def status(run: Run) -> RunStatus:
+    return run_status(run, {} if is_settled(run) else cluster_of(run).observe(run))
+
+
+def watch(run: Run) -> Iterator[RunStatus]:
+    """The status now and then, the last time when the run is over."""
+    pause, longest = 0.1, cluster_of(run).poll_seconds
+    answered: float | None = None
+    while True:
+        try:
+            seen = status(run)
+        except ClusterError:
+            if answered is None or time.monotonic() - answered > _OUTAGE_SECONDS:
+                raise
+        else:
+            answered = time.monotonic()
+            if not seen.submitted:
+                raise UsageError(f"{run.folder.name} has not been submitted. Use the verb `submit` first.")
+            yield seen
+            if seen.state.is_over:
+                return
+        time.sleep(pause)
+        pause = min(longest, pause * 1.15)
+
+
+def wait(run: Run) -> RunStatus:
+    *_, last = watch(run)
+    return last
+
+
+def cancel(run: Run) -> RunStatus:
+    """What has finished stays as it is."""
+    if not is_settled(run):
+        # The mark comes first, so that a stage which starts in this very moment sees it.
+        run.mark_cancelled()
+    try:
+        cluster_of(run).cancel(run)
+    except ClusterError:
+        if not is_settled(run):
+            run.unmark_cancelled()
+            raise
+    return status(run)

@@ -1,0 +1,65 @@
+"""Checks `git.*` before a job queues for it, and pins a branch to its commit."""
+
+import os
+import re
+import shutil
+import subprocess
+
+from launcher.agent.git import TOKEN, git_environment
+from launcher.config.schema import Config
+from launcher.plan import GitCode
+from validations.errors import Fault, suggest
+from validations.types import absolute_path
+
+_KEY = "git.repo_url_or_path"
+
+
+def git_code(config: Config, faults: list[Fault]) -> GitCode | None:
+    git = config.launch.git
+    url = git.repo_url_or_path
+    if not url:
+        if git.branch or git.commit:
+            faults.append(Fault(_KEY, "needs a value, since a branch or commit is given", f"Add {_KEY}=URL"))
+        return None
+    if re.match(r"https?://([^/@]*:[^/@]*|[^/@]{20,})@", url):
+        faults.append(Fault(_KEY, "holds a password or token, which would be saved", "Move it to git.token"))
+        return None
+    is_local = ":" not in url or os.path.exists(url)
+    code = GitCode(absolute_path(url) if is_local else url, git.branch, git.commit)
+    # A dry run needs no network. And a remote cluster may reach a server that this machine cannot.
+    if (config.launch.dry_run and not is_local) or not shutil.which("git"):
+        return code
+    refs, complaint = _references(code.url, git.token.value if git.token else None)
+    if complaint:
+        if config.cluster.shares_files:
+            faults.append(Fault(_KEY, f"cannot be read: {complaint}", "Check the address and git.token", url))
+        return code
+    wanted = (f"refs/heads/{git.branch}", f"refs/tags/{git.branch}^{{}}", f"refs/tags/{git.branch}")
+    commit = next((refs[name] for name in (wanted if git.branch else ("HEAD",)) if name in refs), None)
+    if git.branch and not commit:
+        names = {re.sub(r"^refs/\w+/|\^\{\}$", "", name) for name in refs if name != "HEAD"}
+        faults.append(
+            Fault("git.branch", f"{url} has no such branch or tag", suggest(git.branch, names), git.branch)
+        )
+    return GitCode(code.url, git.branch, git.commit or commit)
+
+
+def _references(url: str, token: str | None) -> tuple[dict[str, str], str]:
+    """Commits by reference, or git's complaint."""
+    command = ["git", "ls-remote", "--", url, "HEAD", "refs/heads/*", "refs/tags/*"]
+    environment = git_environment(url, {**os.environ, TOKEN: token or ""})
+    try:
+        done = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=30,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return {}, "no answer in 30 seconds"
+    if done.returncode:
+        return {}, done.stderr.strip().partition("\n")[0].removeprefix("fatal: ") or "git failed"
+    return {name: commit for commit, name in (line.split("\t") for line in done.stdout.splitlines())}, ""

@@ -1,0 +1,53 @@
+"""Renders the files that are the same on every cluster: each stage's run.sh, config.yaml and job.json."""
+
+import os
+from dataclasses import asdict
+
+from launcher.agent.spec import SPEC_FILE, JobSpec
+from launcher.plan import GitCode, Job, Plan
+from launcher.rendering import render_template, to_json, to_yaml
+
+
+def stage_files(plan: Plan) -> dict[str, str]:
+    """By path within the run folder."""
+    files: dict[str, str] = {}
+    for job in plan.jobs:
+        own = {
+            "run.sh": _run_script(plan, job),
+            "config.yaml": to_yaml(job.config),
+            SPEC_FILE: _spec(plan, job),
+        }
+        files |= {f"{job.name}/{name}": text for name, text in {**own, **job.files}.items()}
+    return files
+
+
+def _run_script(plan: Plan, job: Job) -> str:
+    # The default interpreter is found through PATH, so that `conda activate` in pre_script replaces it.
+    python_dir, name = os.path.split(plan.python)
+    python = name if plan.python_is_default else plan.python
+    command = (python, *job.command[1:]) if job.command[0] == "python" else job.command
+    return render_template(
+        "run.sh.j2",
+        plan.templates_dir,
+        plan=plan,
+        job=job,
+        python=python,
+        python_dir=python_dir,
+        command=command,
+    )
+
+
+def _spec(plan: Plan, job: Job) -> str:
+    spec = JobSpec(
+        run_id=plan.run_id,
+        stage=job.name,
+        inputs=[{"stage": i.stage, "kind": i.kind.value, "folder": i.folder} for i in job.inputs],
+        secrets=list(job.secrets),
+        optional_secrets=list(job.optional_secrets),
+        storage=job.storage,
+        git=asdict(job.code) if isinstance(job.code, GitCode) else None,
+        install=list(job.packages) if plan.install_packages else None,
+        time_limit=job.time_limit,
+        max_restarts=plan.max_restarts,
+    )
+    return to_json(asdict(spec))

@@ -1,0 +1,173 @@
+"""A run folder, and its record `run.json`."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from launcher.agent import records
+from launcher.plan import Dependency, Plan
+from validations.errors import UsageError, suggest
+from validations.types import Settings
+
+FORMAT = 1
+RECORD_FILE = "run.json"
+_CANCELLED_FILE = "cancelled"
+
+
+class StageRecord(Settings, populate_by_name=True):
+    name: str
+    stage_class: str = Field(alias="class")
+    device: str
+    instance_type: str
+    nodes: int
+    processes_per_node: int
+    time_limit: int | None
+    depends_on: tuple[str, ...]
+    job_id: str | None = None
+    show_log: bool = False
+
+
+class AfterRecord(Settings):
+    job_ids: tuple[str, ...]
+    run_dir: str | None
+    cluster: str | None
+
+
+class RunRecord(Settings):
+    format: int = FORMAT
+    name: str
+    run_id: str
+    created: str
+    cluster: str
+    cluster_settings: dict[str, Any]
+    dependency: Dependency
+    after: AfterRecord | None
+    secrets: tuple[str, ...]
+    optional_secrets: tuple[str, ...]
+    stages: tuple[StageRecord, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, cluster: str, settings: Settings, created: str) -> "RunRecord":
+        after = plan.after
+        return cls(
+            name=plan.name,
+            run_id=plan.run_id,
+            created=created,
+            cluster=cluster,
+            cluster_settings=settings.saved(),
+            dependency=plan.dependency,
+            after=after
+            and AfterRecord(
+                job_ids=after.job_ids, run_dir=after.run_dir and str(after.run_dir), cluster=after.cluster
+            ),
+            secrets=plan.secrets,
+            optional_secrets=plan.optional_secrets,
+            stages=tuple(
+                StageRecord(
+                    name=job.name,
+                    stage_class=job.stage_class,
+                    device=job.device.value,
+                    instance_type=job.instance.name,
+                    nodes=job.nodes,
+                    processes_per_node=job.processes_per_node,
+                    time_limit=job.time_limit,
+                    depends_on=job.depends_on,
+                    show_log=job.show_log,
+                )
+                for job in plan.jobs
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: RunRecord
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        file = folder / RECORD_FILE
+        try:
+            data = json.loads(file.read_text(encoding="utf-8"))
+            if data["format"] > FORMAT:
+                raise UsageError(
+                    f"{file} has format {data['format']}, from a newer release. Upgrade the launcher."
+                )
+            return cls(Path(os.path.abspath(folder)), RunRecord.model_validate(data))
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UsageError(f"{file} is not a run's record: {error}") from error
+
+    @property
+    def stage_names(self) -> list[str]:
+        return [stage.name for stage in self.record.stages]
+
+    def stage(self, name: str) -> StageRecord:
+        if name not in self.stage_names:
+            raise UsageError(f"{self.folder.name} has no stage {name}. {suggest(name, self.stage_names)}")
+        return self.record.stages[self.stage_names.index(name)]
+
+    def job_id(self, stage: str) -> str | None:
+        """`submit.sh` notes each id in `<stage>/job_id`, where it can with no launcher installed."""
+        file = self.folder / stage / "job_id"
+        return (file.read_text().strip() if file.exists() else self.stage(stage).job_id) or None
+
+    def job_ids(self) -> dict[str, str]:
+        return {stage: job_id for stage in self.stage_names if (job_id := self.job_id(stage))}
+
+    def set_job_id(self, stage: str, job_id: str) -> None:
+        records.write_atomically(self.folder / stage / "job_id", job_id + "\n")
+
+    def with_job_ids(self) -> "Run":
+        """Bring `run.json` up to date with the ids that submission noted."""
+        stages = tuple(
+            stage.model_copy(update={"job_id": self.job_id(stage.name)}) for stage in self.record.stages
+        )
+        run = Run(self.folder, self.record.model_copy(update={"stages": stages}))
+        if run != self:
+            records.write_atomically(
+                self.folder / RECORD_FILE, json.dumps(run.record.saved(), indent=2) + "\n"
+            )
+        return run
+
+    def summary(self) -> dict[str, Any]:
+        """What `json=true` prints."""
+        return self.record.saved() | {"run_dir": str(self.folder)}
+
+    @property
+    def cancelled(self) -> bool:
+        return (self.folder / _CANCELLED_FILE).exists()
+
+    def mark_cancelled(self) -> None:
+        (self.folder / _CANCELLED_FILE).touch()
+
+    def unmark_cancelled(self) -> None:
+        (self.folder / _CANCELLED_FILE).unlink(missing_ok=True)
+
+
+def list_runs(results_dir: Path) -> list[Run]:
+    """Oldest first. A folder whose record cannot be read is no run."""
+    runs = []
+    for file in results_dir.glob(f"*/{RECORD_FILE}"):
+        with suppress(UsageError):
+            runs.append(Run.open(file.parent))
+    return sorted(runs, key=lambda run: run.record.created)
+
+
+def find_runs(reference: str, results_dir: Path) -> list[Run]:
+    """The runs that a folder or a name stands for, oldest first; at least one."""
+    for folder in (Path(reference).expanduser(), results_dir / reference):
+        if os.path.isfile(folder / RECORD_FILE):
+            return [Run.open(folder)]
+    runs = list_runs(results_dir)
+    if named := [run for run in runs if run.record.name == reference]:
+        return named
+    near = suggest(reference, {name for run in runs for name in (run.folder.name, run.record.name)}, most=0)
+    raise UsageError(
+        f"{reference} is neither a run folder nor the name of a run in {results_dir}. "
+        f"{near or 'Give its folder, or add base_results_dir=DIR.'}"
+    )

@@ -1,0 +1,2 @@
+# This machine. The launcher detects its devices and stays in the foreground.
+cluster_type: local

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+from tests.support.driver import Driver
+from tests.support.testbeds import IN_CI, slurm_cluster
+
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    TOKENIZERS_PARALLELISM="false",
+)
+for name in ("HF_TOKEN", "GIT_TOKEN", "WANDB_API_KEY", "PYTHONDONTWRITEBYTECODE"):
+    os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without CI=true or a marker expression, only the quick tests run."""
+    if IN_CI or config.option.markexpr:
+        return
+    long = [item for item in items if item.get_closest_marker("slow") or item.get_closest_marker("cluster")]
+    config.hook.pytest_deselected(items=long)
+    items[:] = [item for item in items if item not in long]
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    with Driver(tmp_path) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def shared_launcher(tmp_path_factory):
+    with Driver(tmp_path_factory.mktemp("shared")) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    """A real four-node cluster, which sbatch and its kin use for the rest of the module."""
+    with slurm_cluster() as cluster:
+        yield cluster
