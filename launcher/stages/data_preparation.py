@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from launcher.plan import Artifact, Job
 from launcher.stages.base import ByFamily, Need, Stage
-from launcher.stages.data_source import DataSource
+from launcher.stages.data_source import DataLocation, DataSource
 from launcher.stages.sharded import ShardedSettings, corpus_need, reading_packages, reads_corpus, sharded_job
 from validations.errors import Fault, suggest
 from validations.types import Items, Line, Location, Settings, spell
@@ -74,7 +74,7 @@ class DataPreparationSettings(ShardedSettings):
 
 
 class Pile(Settings):
-    source: Location = "monology/pile-uncopyrighted"
+    source: DataLocation = "monology/pile-uncopyrighted"
     """A hub data set, URL or folder that holds `train/00.jsonl.zst` and so on, and `val.jsonl.zst`."""
     revision: Line = "main"
     """Its branch, tag or commit on the hub."""

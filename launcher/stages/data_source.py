@@ -11,7 +11,12 @@ from validations.errors import suggest
 from validations.types import Line, Location, Settings
 
 
-def _known_builtin(location: str) -> str:
+def _readable(location: str) -> str:
+    if "://" in location and not location.startswith(("http://", "https://")):
+        raise ValueError(
+            "only http and https addresses are read. Give the folder where the job sees the data "
+            "(a mount, or a SageMaker channel), or owner/name for the hub"
+        )
     if location.startswith(PREFIX) and location.removeprefix(PREFIX) not in BUILTINS:
         raise ValueError(f"no such built-in data. {suggest(location, (PREFIX + name for name in BUILTINS))}")
     return location
@@ -25,7 +30,7 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-DataLocation = Annotated[Location, AfterValidator(_known_builtin)]
+DataLocation = Annotated[Location, AfterValidator(_readable)]
 
 
 class Reading(Settings):

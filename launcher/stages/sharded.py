@@ -10,7 +10,6 @@ from launcher.stages import commands
 from launcher.stages.base import Need, RunSettings, StageSettings
 from launcher.stages.data_source import DataSource
 from validations.secrets import HubToken
-from validations.types import AbsolutePath
 
 
 class ShardedRun(RunSettings):
@@ -22,8 +21,6 @@ class ShardedRun(RunSettings):
 
 class ShardedSettings(StageSettings):
     run: ShardedRun = ShardedRun()
-    storage_dir: AbsolutePath | None = None
-    """A lasting folder for `output/`. A later run with the same settings keeps the shards finished there."""
     hf_access_token: HubToken = None
     """For gated or private names on the hub. By default `HF_TOKEN`."""
 
@@ -33,7 +30,6 @@ def sharded_job(base: Job, settings: ShardedSettings, workload: str, packages: I
         base,
         command=commands.python(commands.workload(workload)),
         nodes=settings.run.nodes,
-        storage=settings.storage_dir,
         packages=tuple(dict.fromkeys(packages)),
         optional_secrets=tuple(dict.fromkeys((*base.optional_secrets, "HF_TOKEN"))),
     )

@@ -112,14 +112,6 @@ def test_too_little_text_is_an_error_with_the_numbers(tmp_path):
         run(tmp_path / "stage", {**SMALL, "data": data})
 
 
-def test_a_lasting_folder_is_not_overwritten_by_other_settings(tmp_path, config):
-    config["storage_dir"] = str(tmp_path / "stage")
-    before = contents(run(tmp_path / "stage", config))
-    with pytest.raises(WorkloadError, match="other settings"):
-        run(tmp_path / "stage", {**config, "sequence_length": 8})
-    assert contents(run(tmp_path / "stage", config)) == before
-
-
 def test_chosen_pile_shards_stream_through_broken_transfers(tmp_path):
     pile = tmp_path / "hub/datasets/monology/pile-uncopyrighted"
     for number, name in enumerate(["train/00", "train/01", "train/02", "val"]):

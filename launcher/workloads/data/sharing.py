@@ -22,7 +22,6 @@ S = TypeVar("S", bound=ShardedSettings)
 
 _BEAT_SECONDS = 1.0
 _POLL_SECONDS = 0.2
-_NOT_IN_THE_RESULT = {"run", "hf_access_token", "storage_dir"}
 
 
 class StopRequestedError(Exception):
@@ -163,8 +162,6 @@ def _perform(tasks: Sequence[Task], workers: int | None) -> Iterator[tuple[Task,
 
 def on_this_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) -> None:
     """Run a data stage's work, which ends early and cleanly if the agent asks."""
-    if run.settings.storage_dir:
-        _claim_storage(run)
     try:
         work(run, Node(run, int(os.environ.get("NODE_RANK", "0")), int(os.environ.get("NNODES", "1"))))
     except StopRequestedError:
@@ -174,16 +171,3 @@ def on_this_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) ->
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise WorkloadError(f"the disk under {run.output_dir} is full. Make room, then resume.") from None
-
-
-def _claim_storage(run: StageRun[S]) -> None:
-    """Earlier runs may still read a lasting folder, so finished work of other settings is never replaced."""
-    claim = run.checkpoint_dir / "settings.json"
-    ours = digest(run.settings.model_dump(mode="json", exclude=_NOT_IN_THE_RESULT))
-    finished = claim.exists() and any(run.output_dir.glob("report*.json"))
-    if finished and json.loads(claim.read_bytes())["digest"] != ours:
-        raise WorkloadError(
-            f"storage_dir {run.settings.storage_dir} holds the output of other settings. "
-            "Choose another folder, or delete that one."
-        )
-    write_json(claim, {"digest": ours})

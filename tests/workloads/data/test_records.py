@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from launcher.stages.data_source import DataSource
 from launcher.workloads.data.builtin import BUILTINS
@@ -70,11 +68,10 @@ def test_parquet_reads_from_a_file_and_from_a_server(tmp_path):
         assert list(opened(f"{server.url}/a.parquet")) == list(opened(tmp_path / "a.parquet")) == PAIRS
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
-@given(st.lists(st.text(), min_size=1, max_size=5), st.integers(0, 70_000))
-def test_a_json_list_reads_whole_wherever_its_blocks_end(tmp_path_factory, words, padding):
-    records = [{"text": text} for text in ["x" * padding, *words] * 3]
-    assert list(opened(tmp_path_factory.mktemp("list") / "a.json", json.dumps(records))) == records
+def test_a_json_list_reads_whole_wherever_its_blocks_end(tmp_path):
+    for padding in [*range(2**16 - 50, 2**16), 300_000]:
+        records = [{"text": "x" * padding}, {"text": 'é"],\n', "n": 12}, {"text": ""}]
+        assert list(opened(tmp_path / "a.json", json.dumps(records))) == records
 
 
 @pytest.mark.parametrize(
