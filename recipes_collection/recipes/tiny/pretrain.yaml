@@ -15,12 +15,13 @@ model:
     num_attention_heads: 4
     num_key_value_heads: 4
     max_position_embeddings: 2048
-    tie_word_embeddings: true
+    tie_word_embeddings: false
     initializer_range: 0.1 # so narrow a model learns slowly from the usual 0.02
   train_batch_size: 8
   max_context_width: 64
   optim:
-    lr: 5e-3
+    lr: 1e-2
+    betas: [0.9, 0.95]
     sched:
       warmup_steps: 0.1
   data:
