@@ -10,6 +10,9 @@ INPUT_PREFIX = "LAUNCHER_INPUT_"
 ATTEMPT = "LAUNCHER_ATTEMPT"
 """Counts from 1, over restarts and requeues."""
 
+ATTEMPT_TOKEN = "LAUNCHER_ATTEMPT_TOKEN"
+"""A random secret that all nodes of one attempt share. It is in no file, and is kept out of the log."""
+
 ATTEMPT_FILE = "attempt"
 """In the stage's folder: the number of the newest attempt. A process of an older one must write nothing."""
 

@@ -124,6 +124,9 @@ class Agent:
         start = self.group.decide(
             {}, lambda _: {"number": self.ledger.begin_attempt(), "port": free_port()}, None
         )
+        token = self.group.decide({}, lambda _: {"token": os.urandom(32).hex()}, None)["token"]
+        os.environ[contract.ATTEMPT_TOKEN] = token
+        self.log.hide(token)
         self.log.say(f"attempt {start['number']} on {socket.gethostname()}, node {self.group.rank}")
         attempt = Attempt(self.stage_dir, start["number"], start["port"], self.log)
         try:

@@ -26,6 +26,9 @@ class NodeLog:
         self._lock = threading.Lock()
         self._recent: deque[str] = deque(maxlen=500)
 
+    def hide(self, secret: str) -> None:
+        self._secrets = [os.fsencode(secret), *self._secrets]
+
     def say(self, message: str) -> None:
         self._write(f"[launcher] {message}\n".encode(errors="replace"), remember=False)
 
