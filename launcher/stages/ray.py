@@ -1,0 +1,20 @@
+"""Gives a job a Ray cluster of its own, on whatever nodes it gets."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from launcher.hardware.instance import Device
+from launcher.plan import Job, Word
+from launcher.stages import commands
+
+
+def on_ray(job: Job, program: Sequence[Word]) -> Job:
+    """`job`, whose nodes and processes are set, with the command that runs `program` once, as Ray's driver.
+
+    A plain `ray.init()` joins the cluster, in the namespace `$RAY_NAMESPACE`. Each node offers its share of
+    the job's GPUs, and at least one logical CPU for each of `processes_per_node`.
+    """
+    gpus = job.devices_per_node if job.device is Device.GPU else 0
+    node = ("-m", "launcher.agent.ray_node", str(job.processes_per_node), str(gpus))
+    packages = tuple(dict.fromkeys((*job.packages, "ray")))
+    return replace(job, command=commands.python((*node, *program)), packages=packages)

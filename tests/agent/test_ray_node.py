@@ -1,0 +1,103 @@
+"""`launcher=ray`: a script gets a Ray cluster of its own wherever it runs."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from launcher.agent import process_tree
+from tests.support.ray import loopback  # noqa: F401
+from tests.support.testbeds import slurm_cluster
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("loopback")]
+
+SURVEY = """
+import json, os, pathlib, subprocess, sys, time
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+@ray.remote
+class Surveyor:
+    def look(self):
+        from launcher.agent import contract
+        return {"node": os.environ["NODE_RANK"], "output": os.environ[contract.OUTPUT_DIR], "raylet": os.getppid()}
+
+ray.init()
+actors = [
+    Surveyor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote()
+    for node in ray.nodes()
+]
+seen = {
+    "actors": sorted(ray.get([actor.look.remote() for actor in actors]), key=lambda actor: actor["node"]),
+    "namespace": ray.get_runtime_context().namespace,
+    "gpus": ray.cluster_resources().get("GPU", 0),
+    "arguments": sys.argv[1:],
+    "address": os.environ["RAY_ADDRESS"],
+    "folder": os.environ["RAY_TMPDIR"],
+    "token_backwards": os.environ["RAY_AUTH_TOKEN"][::-1],
+}
+print("the token is", os.environ["RAY_AUTH_TOKEN"])
+if "--without-token" in sys.argv:
+    check = [sys.executable, "-m", "ray.scripts.scripts", "health-check", "--address", os.environ["RAY_ADDRESS"]]
+    envs = [os.environ, {**os.environ, "RAY_AUTH_TOKEN": "another"}]
+    seen["checks"] = [subprocess.run(check, env=env, capture_output=True).returncode for env in envs]
+draft = pathlib.Path(os.environ["LAUNCHER_OUTPUT_DIR"], "draft")
+draft.write_text(json.dumps(seen))
+draft.rename(draft.with_name("seen.json"))
+while "--stay" in sys.argv:
+    time.sleep(1)
+"""
+
+
+def on_ray(launcher, text, nodes, *arguments):
+    return (
+        f"training_cfg.entry_script={launcher.write('code/driver.py', text)}",
+        "training_cfg.launcher=ray",
+        f"training_cfg.run.nodes={nodes}",
+        f"training_cfg.script_args={json.dumps(arguments)}",
+        "max_restarts=0",
+    )
+
+
+def survey_of(run):
+    return json.loads((run / "training/output/seen.json").read_text())
+
+
+def assert_torn_down(seen):
+    assert not [actor for actor in seen["actors"] if process_tree.command_line(actor["raylet"])]
+    assert not Path(seen["folder"]).exists()
+
+
+def test_a_slurm_job_gets_ray_on_all_its_nodes_behind_a_token_that_is_written_nowhere(launcher):
+    with slurm_cluster():
+        overrides = on_ray(launcher, SURVEY, 2, "a $b", "--without-token")
+        run = launcher.launch(*overrides, "cluster=slurm", "instance_type=h100x2")
+        launcher.cli("wait", run)
+    seen = survey_of(run)
+    assert [actor["node"] for actor in seen["actors"]] == ["0", "1"]
+    assert {actor["output"] for actor in seen["actors"]} == {str(run / "training/output")}
+    assert (seen["gpus"], seen["namespace"], seen["arguments"][0]) == (4, f"{run.name}.training", "a $b")
+    assert [bool(status) for status in seen["checks"]] == [False, True]
+    token = seen["token_backwards"][::-1].encode()
+    files = [path for top in (run, Path.home()) for path in top.rglob("*") if path.is_file()]
+    assert [path for path in files if token in path.read_bytes()] == []
+    assert "the token is ***" in (run / "training/logs/node-0.log").read_text()
+    assert_torn_down(seen)
+
+
+def test_two_runs_share_a_machine_and_a_failure_on_either_side_ends_only_its_own(launcher):
+    first = launcher.start(*on_ray(launcher, SURVEY, 2, "--stay"))
+    run = until(lambda: next(launcher.results.glob("*/training/output/seen.json"), None)).parents[2]
+
+    failed = launcher.launch(*on_ray(launcher, SURVEY + "raise KeyError('mine')", 1), expect=1)
+    assert launcher.stages(failed)["training"]["reason"] == "KeyError: 'mine'"
+    assert_torn_down(survey_of(failed))
+    assert launcher.status(run)["state"] == "running"
+
+    os.kill(survey_of(run)["actors"][1]["raylet"], signal.SIGKILL)
+    assert first.wait() == 1
+    assert launcher.stages(run)["training"]["reason"].startswith("node 1: Ray has died")
+    assert_torn_down(survey_of(run))
