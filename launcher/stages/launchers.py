@@ -1,4 +1,4 @@
-"""The user's choice of process launcher: torchrun, accelerate, deepspeed or plain python."""
+"""The user's choice of process launcher: torchrun, accelerate, deepspeed, Ray or plain python."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from launcher.plan import Job, Word
 from launcher.stages import accelerate_flags, accelerate_launch, commands
+from launcher.stages.ray import on_ray
 from launcher.stages.registry import SCRIPT_KEY
 from validations.errors import Fault
 from validations.types import Passthrough, Settings
@@ -16,8 +17,9 @@ from validations.types import Passthrough, Settings
 class LauncherSettings(Settings):
     """Mix this into a stage's settings."""
 
-    launcher: Literal["torchrun", "accelerate", "deepspeed", "python"] = "torchrun"
-    """What starts the processes on each node. `python` starts one."""
+    launcher: Literal["torchrun", "accelerate", "deepspeed", "python", "ray"] = "torchrun"
+    """What starts the processes on each node. `python` starts one. `ray` is for scripts: it brings Ray up
+    on all nodes, and runs the script once, on the first."""
     accelerate_launch_args: Passthrough = Field(default_factory=dict)
     """Flags of `accelerate launch`, without dashes. `true` is a switch. A list repeats a flag that can be
     repeated, and is joined with commas for any other."""
@@ -29,8 +31,11 @@ def check_launcher(settings: LauncherSettings, key: str, processes: int | None) 
         accelerate_flags.named(settings.accelerate_launch_args),
         f"{key}.accelerate_launch_args",
     )
+    is_script = key.partition(".")[0] in (SCRIPT_KEY, "custom")
+    if settings.launcher == "ray" and not is_script:
+        cure = "Remove it. To run this on a Ray cluster, use cluster=ray"
+        yield Fault(f"{key}.launcher", "is for scripts that use Ray themselves", cure, "ray")
     if settings.launcher == "accelerate":
-        is_script = key.partition(".")[0] in (SCRIPT_KEY, "custom")
         yield from accelerate_launch.check(flags, flags_key, for_recipe=not is_script)
     elif flags:
         yield Fault(flags_key, f"{settings.launcher} would ignore these", f"Set {key}.launcher=accelerate")
@@ -43,6 +48,8 @@ def with_launcher(job: Job, settings: LauncherSettings, program: Sequence[Word])
     """`job`, whose nodes and processes are set, with the command that starts `program`."""
     if settings.launcher == "torchrun":
         return replace(job, command=commands.torchrun(program, job.processes_per_node))
+    if settings.launcher == "ray":
+        return on_ray(job, program)
     if settings.launcher == "python":
         # `processes_per_node` stays: it is also how many devices the one process is given.
         return replace(job, command=_start_ranks("python", 1, program))

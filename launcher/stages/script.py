@@ -82,6 +82,9 @@ class ScriptStage(Stage[ScriptSettings]):
             yield self.fault(
                 "entry_module", "conflicts with entry_script", "Set one of them", settings.entry_module
             )
+        if settings.launcher == "ray" and (self._is_cluster_check or self._script.suffix == ".sh"):
+            cure = "Name a Python script or module that uses Ray"
+            yield self.fault("launcher", "needs a Python program to drive Ray", cure, "ray")
         if self._is_cluster_check and settings.script_args:
             cure = "Set entry_script or entry_module"
             yield Fault(f"{self.context.key}.script_args", "there is no script to take them", cure)
