@@ -9,7 +9,13 @@ from pydantic import PositiveInt
 from launcher.plan import Artifact, Job
 from launcher.stages import commands
 from launcher.stages.base import Need, Stage, StageSettings
-from launcher.stages.model_source import MODEL_OR_ADAPTER, MODEL_PACKAGES, ModelSource, require_mergeable
+from launcher.stages.model_source import (
+    MODEL_OR_ADAPTER,
+    MODEL_PACKAGES,
+    ModelSource,
+    require_mergeable,
+    with_hub_token,
+)
 from validations.errors import Fault
 
 
@@ -48,5 +54,7 @@ class Conversion(Stage[ConversionSettings]):
                 base, f"Set {self.context.key}.merge_adapter=false, or convert before that stage"
             )
         return replace(
-            base, command=commands.python(commands.workload("conversion")), packages=MODEL_PACKAGES
+            with_hub_token(base, self.settings.model),
+            command=commands.python(commands.workload("conversion")),
+            packages=MODEL_PACKAGES,
         )

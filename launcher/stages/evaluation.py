@@ -1,5 +1,6 @@
 """The stage `evaluation`. The family in the config choice picks one of three ways to measure a model."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,8 +12,8 @@ from launcher.hardware.instance import Device
 from launcher.plan import Artifact, Job
 from launcher.stages import commands
 from launcher.stages.base import ByFamily, Need, Stage, StageSettings
-from launcher.stages.data_source import DataLocation, DataSource, Reading
-from launcher.stages.model_source import MODEL_PACKAGES, ModelSource
+from launcher.stages.data_source import DataLocation, DataSource, Reading, is_hub_name
+from launcher.stages.model_source import MODEL_PACKAGES, ModelSource, with_hub_token
 from validations.errors import Fault
 from validations.types import Items, Line, ReadPath, Text
 
@@ -95,11 +96,16 @@ class _Evaluation(Stage[E]):
     def check(self) -> Iterable[Fault]:
         return self.check_processes("devices", self.settings.devices)
 
+    @abstractmethod
+    def reads_from_hub(self) -> bool:
+        """Whether its data may come from there."""
+
     def job(self, base: Job) -> Job:
         has_gpus = base.device is Device.GPU
         notes = ("Evaluation runs on the node's CPUs.",) if base.device is Device.TRAINIUM else ()
+        uses_hub = self.settings.compare_with_base is True or self.reads_from_hub()
         return replace(
-            base,
+            with_hub_token(base, self.settings.model, needed=uses_hub),
             command=commands.python(commands.workload(f"evaluation.{self.workload}")),
             processes_per_node=(self.settings.devices or base.instance.processes) if has_gpus else 1,
             packages=(*MODEL_PACKAGES, *self.packages),
@@ -114,6 +120,10 @@ class _OnHeldOutData(_Evaluation[L]):
         data = self.settings.data
         need = Need("data", self.data_kinds, "data.val_dir", optional=data.fallback is not None)
         return (*super().takes(), *(() if data.val_dir or data.train_dir else (need,)))
+
+    def reads_from_hub(self) -> bool:
+        data = self.settings.data
+        return is_hub_name(data.val_dir or data.train_dir or (data.fallback.path if data.fallback else ""))
 
     def job(self, base: Job) -> Job:
         job, data = super().job(base), self.settings.data
@@ -148,6 +158,10 @@ class HarnessEvaluation(_Evaluation[HarnessSettings]):
     settings_model = HarnessSettings
     workload = "harness"
     packages = ("lm-eval", "datasets", "zstandard")
+
+    def reads_from_hub(self) -> bool:
+        own = self.settings.custom_tasks.values()
+        return bool(self.settings.tasks) or any(is_hub_name(task.path) for task in own)
 
     def check(self) -> Iterable[Fault]:
         yield from super().check()

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from launcher.plan import Artifact, Job
 from launcher.stages import commands
 from launcher.stages.base import Need, Stage, StageSettings
-from launcher.stages.model_source import MODEL_PACKAGES, ModelSource, require_mergeable
+from launcher.stages.model_source import MODEL_PACKAGES, ModelSource, require_mergeable, with_hub_token
 from validations.errors import Fault
 from validations.types import Items, Line, Settings, Text
 
@@ -59,4 +59,6 @@ class Export(Stage[ExportSettings]):
         require_mergeable(base, "Export before that stage; its own output/ is the adapter to serve")
         for_onnx = ("onnx", "onnxscript", "onnxruntime") if "onnx" in self.settings.formats else ()
         command = commands.python(commands.workload("export"))
-        return replace(base, command=command, packages=(*MODEL_PACKAGES, *for_onnx))
+        return replace(
+            with_hub_token(base, self.settings.model), command=command, packages=(*MODEL_PACKAGES, *for_onnx)
+        )

@@ -1,5 +1,6 @@
 """Which model a stage works on: the user's, or the nearest earlier model or adapter."""
 
+from dataclasses import replace
 from typing import Literal
 
 from launcher.plan import Artifact, Job
@@ -33,6 +34,15 @@ class ModelSource(Settings):
         self, kinds: tuple[Artifact, ...] = MODEL_OR_ADAPTER, folder: str = "output"
     ) -> tuple[Need, ...]:
         return () if self.hf_model_name_or_path else (Need("model", kinds, MODEL_KEY, folder=folder),)
+
+
+def with_hub_token(job: Job, model: ModelSource, *, needed: bool = False) -> Job:
+    """Pass `HF_TOKEN` on, if there is one, where the model or its base may come from the hub."""
+    kinds = {taken.name: taken.kind for taken in job.inputs}
+    lacks_base = kinds.get("model") is Artifact.ADAPTER and "base_model" not in kinds
+    if needed or lacks_base or model.hf_model_name_or_path or model.base_model_name_or_path:
+        return replace(job, optional_secrets=tuple(dict.fromkeys((*job.optional_secrets, "HF_TOKEN"))))
+    return job
 
 
 def require_mergeable(job: Job, cure: str) -> None:

@@ -29,7 +29,9 @@ def given_base(run: StageRun[Any]) -> str | None:
 
 def locate_checkpoint(folder: Path) -> Path | None:
     """`folder` if it is a checkpoint, or the newest complete one in it; None if it is neither."""
-    if (folder / checkpoints.MANIFEST).exists() or (folder / "weights").is_dir():
+    # A model's own folder may hold either of the two; a checkpoint that was renamed has both.
+    marks = [(folder / name).exists() for name in (checkpoints.MANIFEST, "weights")]
+    if all(marks) or (any(marks) and checkpoints.step_of(folder) is not None):
         if problem := checkpoints.damage(folder):
             raise WorkloadError(f"{folder} is not a complete checkpoint: {problem}. Name its parent folder.")
         return folder
@@ -39,7 +41,7 @@ def locate_checkpoint(folder: Path) -> Path | None:
         return None
     if newest := checkpoints.newest(folder, lambda warning: print(warning, file=sys.stderr)):
         return newest
-    raise WorkloadError(f"{folder} holds no complete checkpoint. Take the stage's output/ instead.")
+    raise WorkloadError(f"{folder} holds no complete checkpoint. Name a model's folder instead.")
 
 
 def load(source: str, settings: ModelSource, base: str | None = None) -> Loaded:
@@ -76,9 +78,10 @@ def set_dtype(model: Any, dtype: str) -> None:
 
 
 def load_for_writing(run: StageRun[Any], *, merge: bool = True) -> Loaded:
-    """The stage's model on the CPU. Its weights are rounded to `dtype` once, after any merge."""
+    """The stage's model on the CPU. Its weights are narrowed to `dtype` only after any merge."""
     settings, source = run.settings.model, location(run)
-    loaded = load(source, settings.model_copy(update={"dtype": "auto"}), given_base(run))
+    merged_in = "float32" if settings.dtype == "float32" else "auto"
+    loaded = load(source, settings.model_copy(update={"dtype": merged_in}), given_base(run))
     loaded = _merged(loaded, source) if merge else loaded
     set_dtype(loaded.model, settings.dtype)
     return loaded

@@ -113,6 +113,8 @@ def join(folder: Path, *, trust_remote_code: bool = False) -> models.Loaded:
     )
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise WorkloadError(f"the shards in {folder} do not fit its config.json: {', '.join(wrong[:3])}")
+    # Shards hold the names in memory. Forgetting that makes `save_pretrained` use the hub's names.
+    model._weight_conversions = None
     if (folder / "generation_config.json").exists():
         model.generation_config = type(model.generation_config).from_pretrained(folder)
     tokenizer = models.load_tokenizer(folder, trust_remote_code=trust_remote_code)

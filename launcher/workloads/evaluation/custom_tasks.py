@@ -14,18 +14,23 @@ from launcher.workloads.stage_run import WorkloadError
 
 def _question(record: Record) -> Record:
     choices, answer = record.get("choices"), record.get("answer")
-    if isinstance(choices, str):  # a cell of a CSV file
+    is_table = isinstance(choices, str)
+    if is_table:
         with contextlib.suppress(ValueError):
-            choices = json.loads(choices)
+            choices = json.loads(record["choices"])
     if not isinstance(choices, list) or len(choices) < 2:
         raise ValueError("""'choices' must be a list of two or more, such as ["yes", "no"]""")
     choices = [text_in({"choices": choice}, "choices") for choice in choices]
     if not all(choices):
         raise ValueError("one of the 'choices' is empty")
     spelled = text_in(record, "answer")
+    is_position = spelled.isdecimal() and int(spelled) < len(choices)
     if spelled in choices and not isinstance(answer, int):
         number = choices.index(spelled)
-    elif spelled.isdecimal() and int(spelled) < len(choices):
+        # In a CSV file a number cannot be told from text.
+        if is_table and is_position and number != int(spelled):
+            raise ValueError(f"'answer' is {spelled}, which could be a choice or a position. Use JSONL")
+    elif is_position:
         number = int(spelled)
     else:
         raise ValueError(

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 
-import regex
+import regex  # type: ignore[import-untyped, unused-ignore]
 import torch
 from rouge_score.rouge_scorer import RougeScorer
 
@@ -14,6 +14,7 @@ from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.evaluation.held_out import HeldOut
 from launcher.workloads.evaluation.loss import batches, held_out_loss
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
+from launcher.workloads.evaluation.subjects import generates_in_batches
 from launcher.workloads.models import Kind, Loaded, encode
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
@@ -50,7 +51,7 @@ def _answers(loaded: Loaded, data: HeldOut, max_new_tokens: int) -> Iterator[dic
     ends = loaded.model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     pairs = (encoder.prompt_and_answer(record) for record in data.records() if "text" not in record)
-    for batch in batches(pairs, data.settings.batch_size):
+    for batch in batches(pairs, data.settings.batch_size if generates_in_batches(loaded.model) else 1):
         prompts = [prompt for prompt, _ in batch]
         if is_causal:
             ids = [row[-room:] or [tokenizer.pad_token_id] for row in encode(tokenizer, prompts)]
@@ -58,25 +59,23 @@ def _answers(loaded: Loaded, data: HeldOut, max_new_tokens: int) -> Iterator[dic
             ids = tokenizer(prompts, verbose=False)["input_ids"]
             end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
             ids = [(row if row[-1:] == end else row + end)[:room] for row in ids]
-        side = "left" if is_causal else "right"
-        # A recurrent model has no attention mask, so padding would change its answer.
-        for rows in batches(range(len(ids)), 1 if getattr(loaded.model, "_is_stateful", False) else len(ids)):
-            inputs = tokenizer.pad(
-                {"input_ids": [ids[row] for row in rows]},
-                padding_side=side,
-                return_attention_mask=True,
-                return_tensors="pt",
-            ).to(loaded.model.device)
-            written = loaded.model.generate(
-                **inputs,
-                max_new_tokens=max_new_tokens,
-                do_sample=False,
-                pad_token_id=tokenizer.pad_token_id,
-                eos_token_id=sorted(ends) or None,
-            )
-            new = written[:, inputs["input_ids"].shape[1] :] if is_causal else written
-            for row, text in zip(rows, tokenizer.batch_decode(new, skip_special_tokens=True), strict=True):
-                yield {"prompt": batch[row][0], "reference": batch[row][1], "prediction": text}
+        inputs = tokenizer.pad(
+            {"input_ids": ids},
+            padding_side="left" if is_causal else "right",
+            return_attention_mask=True,
+            return_tensors="pt",
+        ).to(loaded.model.device)
+        written = loaded.model.generate(
+            **inputs,
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            pad_token_id=tokenizer.pad_token_id,
+            eos_token_id=sorted(ends) or None,
+        )
+        new = written[:, inputs["input_ids"].shape[1] :] if is_causal else written
+        texts = tokenizer.batch_decode(new, skip_special_tokens=True)
+        for (prompt, reference), text in zip(batch, texts, strict=True):
+            yield {"prompt": prompt, "reference": reference, "prediction": text}
 
 
 def evaluate(run: StageRun[GenerationSettings]) -> None:

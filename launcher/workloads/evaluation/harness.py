@@ -13,13 +13,25 @@ from launcher.stages.evaluation import HarnessSettings
 from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.evaluation.custom_tasks import task_config
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
-from launcher.workloads.evaluation.subjects import context_width
+from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
 from launcher.workloads.heartbeats import while_computing
 from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from validations.errors import suggest
 
 _KEPT = ("results", "groups", "n-shot", "n-samples", "versions", "higher_is_better", "lm_eval_version")
+
+
+class _Model(HFLM):
+    batch_size_per_gpu: int
+
+    def generate_until(self, requests: Any, disable_tqdm: bool = False) -> Any:
+        usual = self.batch_size_per_gpu
+        self.batch_size_per_gpu = usual if generates_in_batches(self.model) else 1
+        try:
+            return super().generate_until(requests, disable_tqdm)
+        finally:
+            self.batch_size_per_gpu = usual
 
 
 def _task_manager(settings: HarnessSettings) -> Any:
@@ -46,7 +58,9 @@ def _fetch_tasks(settings: HarnessSettings, manager: Any) -> None:
                 f"tasks: cannot get the data of {name}: {error} "
                 "On a node with no network, fill the cache in HF_HOME first, or use custom_tasks."
             ) from error
-        if not settings.allow_code_execution and any(task.UNSAFE_CODE for task in found["tasks"].values()):
+        if not settings.allow_code_execution and any(
+            task.config.unsafe_code for task in found["tasks"].values()
+        ):
             raise WorkloadError(
                 f"tasks: {name} runs code that the model writes. Set allow_code_execution=true."
             )
@@ -74,7 +88,7 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             raise WorkloadError("the harness cannot score a masked model. Use evaluation=generic/loss.")
         if settings.apply_chat_template and loaded.tokenizer.chat_template is None:
             raise WorkloadError("the model has no chat template. Set apply_chat_template=false.")
-        model = HFLM(
+        model = _Model(
             pretrained=loaded.model,
             tokenizer=loaded.tokenizer,
             backend=loaded.kind.value,

@@ -59,18 +59,27 @@ def context_width(model: Any, asked: int | None, usual: int) -> int:
     return asked or min(usual, int(limit))
 
 
+def generates_in_batches(model: Any) -> bool:
+    """False where padding on the left would change an answer.
+
+    A recurrent model ignores the attention mask, and after a learned prompt the pads count as positions.
+    """
+    is_recurrent = model.config.model_type == "rwkv" or getattr(model, "_is_stateful", False)
+    has_prompt = hasattr(model, "prompt_encoder") and not model.config.is_encoder_decoder
+    return not (is_recurrent or has_prompt)
+
+
 def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
     """Where each layer goes: all on the first GPU if they fit, else spread over the GPUs, then the CPU."""
-    import psutil
     from accelerate import infer_auto_device_map
-    from accelerate.utils import get_balanced_memory
+    from accelerate.utils import get_balanced_memory, get_max_memory
 
     room: dict[int | str, int] = {gpu: int(free * _SHARE_FOR_WEIGHTS) for gpu, free in enumerate(free_bytes)}
     size = model.get_memory_footprint()
     if size <= room[0]:
         return {"": 0}
     whole = list(model._no_split_modules or ())
-    room = get_balanced_memory(model, {**room, "cpu": psutil.virtual_memory().total}, whole)
+    room = get_balanced_memory(model, {**room, "cpu": get_max_memory()["cpu"]}, whole)
     return dict(infer_auto_device_map(model, room, no_split_module_classes=whole))
 
 

@@ -89,6 +89,7 @@ def test_with_no_data_it_uses_the_python_reference_and_says_so(model, measure):
 
 
 @pytest.mark.parametrize("method", ["lora", "prompt", "bottleneck"])
+@pytest.mark.slow
 def test_an_adapter_is_measured_beside_its_base_model(model, measure, tmp_path, method):
     alone = measure(model)["metrics"]
     report = measure(write_adapter(tmp_path / "adapter", model, method), compare_with_base=True)
@@ -96,6 +97,7 @@ def test_an_adapter_is_measured_beside_its_base_model(model, measure, tmp_path, 
     assert abs(report["metrics"]["loss"] - alone["loss"]) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_base_of_a_whole_model_is_where_its_training_began(model, measure, tmp_path, capsys):
     trained = write_model(tmp_path / "training/output", seed=1)
     assert "base" not in measure(trained, compare_with_base=True)
@@ -112,6 +114,7 @@ def test_the_base_of_a_whole_model_is_where_its_training_began(model, measure, t
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bert"])
+@pytest.mark.slow
 def test_masked_and_sequence_to_sequence_models_get_the_same_masks_each_time(measure, tmp_path, model_type):
     folder = write_model(tmp_path / "model", model_type)
     first, second = (measure(folder, batch_size=size)["metrics"] for size in (1, 3))

@@ -1,0 +1,69 @@
+"""Planning of evaluation, conversion and export."""
+
+import pytest
+
+from launcher.bundle import COLLECTION
+from launcher.stages.evaluation import EVALUATION
+
+CLUSTER = ("cluster=slurm", "instance_type=h100x8")
+
+
+def inputs(job):
+    return {taken.name: f"{taken.stage}/{taken.folder}" for taken in job.inputs}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", EVALUATION.classes)
+def test_every_family_has_a_config_and_each_plans_alone(launcher, family):
+    names = [file.stem for file in (COLLECTION / "evaluation" / family).glob("*.yaml")]
+    assert names
+    for name in names:
+        own = ["evaluation.tasks=[piqa]"] * (name == "custom")
+        model = "evaluation.model.hf_model_name_or_path=owner/model"
+        (job,) = launcher.plan("stages=[evaluation]", f"evaluation={family}/{name}", model, *own).jobs
+        assert job.stage_class == EVALUATION.classes[family].__name__
+        assert EVALUATION.classes[family].settings_model.model_validate(job.config).saved() == job.config
+
+
+def test_each_stage_takes_what_the_one_before_made(launcher):
+    stages = "stages=[data_preparation,training,peft,conversion,evaluation,export]"
+    plan = launcher.plan(
+        stages,
+        "data_preparation=generic/tiny",
+        "peft=tiny/default",
+        "conversion=generic/checkpoint",
+        *CLUSTER,
+    )
+    *_, conversion, evaluation, export = plan.jobs
+    assert inputs(conversion) == {"model": "peft/checkpoints", "base_model": "training/output"}
+    assert inputs(evaluation) == {"model": "conversion/output", "data": "data_preparation/output"}
+    assert inputs(export) == {"model": "conversion/output"}
+    assert [job.devices_per_node for job in (conversion, evaluation, export)] == [0, 8, 0]
+
+
+def test_a_hub_token_goes_only_to_jobs_that_may_need_it(launcher):
+    stages = ("stages=[training,evaluation,export]", "evaluation=llama/mmlu")
+    assert [job.optional_secrets for job in launcher.plan(*stages).jobs[1:]] == [("HF_TOKEN",), ()]
+
+
+def test_the_plan_says_when_evaluation_falls_back_on_built_in_text(launcher):
+    assert "builtin:python_reference" in " ".join(launcher.plan("stages=[training,evaluation]").jobs[1].notes)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["stages=[evaluation]"], "evaluation.model.hf_model_name_or_path"),
+        (["stages=[training,evaluation]", "evaluation=llama/custom"], "there is no task to run"),
+        (["stages=[training,evaluation]", "evaluation.devices=9", *CLUSTER], "has 8 GPUs"),
+        (
+            ["stages=[training,prompt_learning,conversion]", "prompt_learning=tiny/default"],
+            "conversion.merge_adapter=false",
+        ),
+        (["stages=[training,adapter_learning,export]", "adapter_learning=tiny/default"], "cannot be merged"),
+        (["stages=[training,conversion]", "conversion.merge_adapter=false"], "adapter"),
+        (["stages=[training,export]", "export.formats=[]"], "nothing to write"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_launch(launcher, overrides, said):
+    assert said in launcher.refused(*overrides)

@@ -1,0 +1,98 @@
+import json
+
+import pytest
+import torch
+import transformers
+import yaml
+
+from launcher.stages.export import ExportSettings
+from launcher.workloads import models
+from launcher.workloads.export import export
+from launcher.workloads.stage_run import WorkloadError
+from tests.support.finished_models import logits, run_stage, write_adapter, write_lines, write_model
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run that has tuned and evaluated an adapter."""
+    write_adapter(tmp_path / "peft/output", write_model(tmp_path / "private/base"))
+    data = {"train_dir": "https://me:hunter2@data.example/pairs.jsonl?signature=hunter3"}
+    model = {"hf_model_name_or_path": "owner/base", "hf_access_token": "hunter4", "data": data}
+    model |= {"optim": {"lr": 0.003}, "peft": {"peft_type": "lora"}}
+    (tmp_path / "peft/config.yaml").write_text(
+        yaml.safe_dump({"trainer": {"args": {"x": "hunter5"}}, "model": model})
+    )
+    write_lines(tmp_path / "peft/metrics.jsonl", [{"step": 1, "loss": 5.0}, {"step": 20, "loss": 1.25}])
+    (tmp_path / "run.json").write_text(json.dumps({"name": "My model", "stages": []}))
+    evaluated(tmp_path, tmp_path / "peft/output")
+    return tmp_path
+
+
+def evaluated(run, model):
+    (run / "evaluation/output").mkdir(parents=True, exist_ok=True)
+    report = {"model": str(model), "data": [str(run / "private/held.jsonl")], "metrics": {"perplexity": 7.5}}
+    report["base"] = {"metrics": {"perplexity": 300.0}}
+    (run / "evaluation/output/results.json").write_text(json.dumps(report))
+
+
+def exported(folder, source, **settings):
+    return run_stage(export, ExportSettings, folder / "export", source, **settings)
+
+
+def test_an_adapter_becomes_a_plain_folder_whose_card_tells_its_story_and_no_secret(run):
+    output = exported(run, run / "peft/output", card={"license": "mit"})
+    model = transformers.AutoModelForCausalLM.from_pretrained(output)
+    torch.testing.assert_close(logits(model), logits(models.load(run / "peft/output").model))
+    assert model.config.architectures == ["LlamaForCausalLM"]
+    assert {"tokenizer.json", "generation_config.json", "model.safetensors"} <= {
+        f.name for f in output.iterdir()
+    }
+    assert (output / "model.safetensors").stat().st_mode == (output / "config.json").stat().st_mode
+    card = (output / "README.md").read_text()
+    header = yaml.safe_load(card.split("---")[1])
+    assert (header["license"], header["base_model"]) == ("mit", "owner/base")
+    for fact in (
+        "# My model",
+        "| Method | lora |",
+        "| 0.003 |",
+        "| Steps | 20 |",
+        "| 1.25 |",
+        "pairs.jsonl at data.example",
+    ):
+        assert fact in card
+    assert "| perplexity | 7.5 | 300 |" in card
+    assert "hunter" not in card
+    assert str(run) not in card
+
+
+def test_the_card_leaves_out_the_figures_of_another_model(run):
+    evaluated(run, run / "private/base")
+    assert "perplexity" not in (exported(run, run / "peft/output") / "README.md").read_text()
+
+
+def test_with_no_run_folder_the_card_says_what_it_lacks(tmp_path):
+    output = exported(tmp_path, write_model(tmp_path / "model"))
+    assert "No record of the training" in (output / "README.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama", "t5", "bert"])
+def test_onnx_logits_match_pytorchs_on_an_unseen_shape(tmp_path, model_type):
+    import onnxruntime
+
+    source = write_model(tmp_path / "model", model_type)
+    output = exported(tmp_path, source, formats=["huggingface", "onnx"])
+    ids = torch.arange(5, 5 + 4 * 23).view(4, 23)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    inputs |= {"decoder_input_ids": ids[:, :3].contiguous()} if model_type == "t5" else {}
+    session = onnxruntime.InferenceSession(output / "onnx/model.onnx")
+    (theirs,) = session.run(["logits"], {name: value.numpy() for name, value in inputs.items()})
+    assert (torch.from_numpy(theirs) - models.load(source).model(**inputs).logits).abs().max() < 1e-4
+    assert json.loads((output / "config.json").read_text())["use_cache"] is True
+
+
+@pytest.mark.slow
+def test_a_graph_outside_the_tolerance_is_not_kept(tmp_path):
+    with pytest.raises(WorkloadError, match="differ from PyTorch's"):
+        exported(tmp_path, write_model(tmp_path / "model"), formats="onnx", onnx={"tolerance": 1e-12})
+    assert not (tmp_path / "export/output/onnx").exists()
