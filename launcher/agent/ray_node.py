@@ -62,8 +62,9 @@ class RayNode:
         return status if status >= 0 else 128 - status
 
     def _start_head(self, ip: str) -> str:
-        extras_off = ["--include-dashboard=false", "--no-monitor", "--ray-client-server-port=0"]
-        return self._start("--head", f"--node-ip-address={ip}", f"--port={free_port()}", *extras_off)
+        extras_off = ["--include-dashboard=false", "--no-monitor"]
+        ports = [f"--port={free_port()}", f"--ray-client-server-port={free_port()}"]
+        return self._start("--head", f"--node-ip-address={ip}", *ports, *extras_off)
 
     def _start(self, *role: str) -> str:
         """Returns the head's address, once this node has joined."""

@@ -90,7 +90,8 @@ def test_a_slurm_job_gets_ray_on_all_its_nodes_behind_a_token_that_is_written_no
 
 def test_two_runs_share_a_machine_and_a_failure_on_either_side_ends_only_its_own(launcher):
     first = launcher.start(*on_ray(launcher, SURVEY, 2, "--stay"))
-    run = until(lambda: next(launcher.results.glob("*/training/output/seen.json"), None)).parents[2]
+    until(lambda: first.poll() is not None or any(launcher.results.glob("*/training/output/seen.json")))
+    [run] = launcher.results.iterdir()
 
     failed = launcher.launch(*on_ray(launcher, SURVEY + "raise KeyError('mine')", 1), expect=1)
     assert launcher.stages(failed)["training"]["reason"] == "KeyError: 'mine'"

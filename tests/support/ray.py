@@ -28,6 +28,8 @@ def loopback_only():
             )
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            # With 127.0.0.1 alone, getaddrinfo takes the machine for one without IPv4.
+            subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
             assert [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"]
             with tempfile.TemporaryDirectory(prefix="home-") as home, pytest.MonkeyPatch.context() as patch:
                 for name in [
