@@ -61,6 +61,8 @@ class CustomTask(Reading):
     """Its columns are `prompt`, `choices` and `answer`; `prompt` and `completion`; or `text`."""
     val_share: float | None = Field(None, gt=0, lt=1)
     """Use only the records that training holds out at this share. By default all are used."""
+    skip_broken_lines: bool = False
+    """Skip and count the records that cannot be read. Otherwise the first one is an error."""
     max_new_tokens: PositiveInt = 64
     """For `generation`: the longest answer."""
     until: Items[Text] = ("\n",)

@@ -50,7 +50,9 @@ def _document(record: Record) -> Record:
 def task_config(name: str, task: CustomTask) -> dict[str, Any]:
     """Reads the records now, so that a broken one is found before a model is loaded."""
     shape = {"multiple_choice": _question, "generation": _pair, "perplexity": _document}[task.type]
-    records = Records(find_shards(task.path, task, "train"), task.val_share or 0.0, shape=shape)
+    records = Records(
+        find_shards(task.path, task, "train"), task.val_share or 0.0, task.skip_broken_lines, shape
+    )
     rows = list(records.validation() if task.val_share else records)
     if not rows:
         raise WorkloadError(f"custom_tasks.{name}: there are no records in {task.path}.")

@@ -119,14 +119,15 @@ def test_an_answer_may_be_a_position_or_the_choice_itself(tmp_path):
     from launcher.stages.evaluation import CustomTask
     from launcher.workloads.evaluation.custom_tasks import task_config
 
-    def positions(*answers):
+    def positions(*answers, **keys):
         records = [
             {"Prompt": "1 + 1 =", "choices": ["2", "1", "three"], "answer": answer} for answer in answers
         ]
-        task = CustomTask(path=write_lines(tmp_path / "task.jsonl", records), type="multiple_choice")
+        task = CustomTask(path=write_lines(tmp_path / "task.jsonl", records), type="multiple_choice", **keys)
         return list(task_config("sums", task)["custom_dataset"]()["test"]["answer"])
 
     assert positions(0, 2, "three", "2") == [0, 2, 2, 0]
+    assert positions(1, 3, skip_broken_lines=True) == [1]
     with pytest.raises(WorkloadError, match="line 2: 'answer' is 3; give one of the choices"):
         positions(0, 3)
     (tmp_path / "task.csv").write_text('prompt,choices,answer\n1 + 1 =,"[2, 1, 0]",2\n')
