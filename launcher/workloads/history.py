@@ -77,7 +77,10 @@ class PastStage:
         marks = _MODEL_FILES if self.trains else _MODEL_FILES + _ADAPTER_FILES
         for stage in reversed(self.earlier()):
             is_split = (stage.setting("tensor_parallel_size") or 1) > 1
-            if not is_split and any((stage.folder / "output" / mark).exists() for mark in marks):
+            is_reward_model = stage.setting("rm") is not None
+            if not (is_split or is_reward_model) and any(
+                (stage.folder / "output" / mark).exists() for mark in marks
+            ):
                 return str(stage.folder / "output")
         return None
 

@@ -1,5 +1,7 @@
 """Offline data, made from the language reference that Python ships (by the Python Software Foundation)."""
 
+import itertools
+import random
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +13,10 @@ Record = dict[str, Any]
 _DOCUMENT_CHARACTERS = 1500
 _PROMPT_WORDS = 6
 _COMPLETION_WORDS = 18
+_ANSWER_WORDS = 8
+
+PREFERRED_WORDS = re.compile(r"\b(object|class|method|function)")
+"""The made-up taste behind the preference pairs. Training never sees it."""
 
 
 def _paragraphs() -> Iterator[tuple[str, str]]:
@@ -58,8 +64,26 @@ def _chats() -> Iterator[Record]:
         }
 
 
+def _prompts() -> Iterator[Record]:
+    return ({"prompt": pair["prompt"]} for pair in _completions())
+
+
+def _preferences() -> Iterator[Record]:
+    """Of two snippets, the one with a preferred word is chosen. No snippet is in two pairs."""
+    words = " ".join(paragraph for _, paragraph in _paragraphs()).split()
+    starts = range(0, len(words), _ANSWER_WORDS)
+    snippets = list(dict.fromkeys(" " + " ".join(words[at : at + _ANSWER_WORDS]) for at in starts))
+    random.Random(0).shuffle(snippets)
+    good = filter(PREFERRED_WORDS.search, snippets)
+    bad = itertools.filterfalse(PREFERRED_WORDS.search, snippets)
+    for prompt, chosen, rejected in zip(itertools.cycle(_prompts()), good, bad):
+        yield {**prompt, "chosen": chosen, "rejected": rejected}
+
+
 BUILTINS: dict[str, Callable[[], Iterator[Record]]] = {
     "python_reference": _documents,
     "python_reference_completions": _completions,
     "python_reference_chat": _chats,
+    "python_reference_prompts": _prompts,
+    "python_reference_preferences": _preferences,
 }

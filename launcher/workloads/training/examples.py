@@ -41,14 +41,16 @@ def as_example(record: Record) -> Record:
     )
 
 
-def _conversation(messages: object) -> list[Message]:
+def turns_in(messages: object, column: str = "messages") -> list[Message]:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ValueError('\'messages\' must be a list of {"role": ..., "content": ...}')
+        raise ValueError(f'{column!r} must be a list of {{"role": ..., "content": ...}}')
     if not all("role" in message and "content" in message for message in messages):
         raise ValueError("each message needs 'role' and 'content'")
-    turns = [
-        {**turn, "role": text_in(turn, "role"), "content": text_in(turn, "content")} for turn in messages
-    ]
+    return [{**turn, "role": text_in(turn, "role"), "content": text_in(turn, "content")} for turn in messages]
+
+
+def _conversation(messages: object) -> list[Message]:
+    turns = turns_in(messages)
     if not any(turn["role"] == "assistant" for turn in turns[1:]):
         raise ValueError("the conversation has no answer with the role 'assistant' to learn from")
     return turns
@@ -95,7 +97,9 @@ class Encoder:
             return record["prompt"], record["completion"]
         messages = record["messages"]
         last = max(number for number, turn in enumerate(messages) if turn["role"] == "assistant")
-        return self._render(messages[:last], add_generation_prompt=True), messages[last]["content"]
+        return render_chat(self.tokenizer, messages[:last], add_generation_prompt=True), messages[last][
+            "content"
+        ]
 
     def _documents(self, texts: list[str]) -> list[list[int]]:
         if self.kind is not Kind.CAUSAL:
@@ -131,14 +135,14 @@ class Encoder:
     def _pair(self, record: Record) -> tuple[list[int], list[int]]:
         prompt, whole = encode(self.tokenizer, [record["prompt"], record["prompt"] + record["completion"]])
         ids = self._ended(whole)
-        start = _shared_length(prompt, ids)
+        start = shared_length(prompt, ids)
         return ids, [IGNORED] * start + ids[start:]
 
     def _chat(self, messages: list[Message]) -> tuple[list[int], list[int]]:
-        text = self._render(messages)
+        text = render_chat(self.tokenizer, messages)
         cuts = [text[:cut] for span in self._answer_spans(messages, text) for cut in span]
         ids, *prefixes = encode(self.tokenizer, [text, *cuts])
-        edges = [_shared_length(prefix, ids) for prefix in prefixes]
+        edges = [shared_length(prefix, ids) for prefix in prefixes]
         labels = [IGNORED] * len(ids)
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             labels[start:end] = ids[start:end]
@@ -150,14 +154,14 @@ class Encoder:
         for number, turn in enumerate(messages):
             if turn["role"] != "assistant" or number == 0:
                 continue
-            before = self._render(messages[:number], add_generation_prompt=True)
-            through = self._render(messages[: number + 1])
+            before = render_chat(self.tokenizer, messages[:number], add_generation_prompt=True)
+            through = render_chat(self.tokenizer, messages[: number + 1])
             if text.startswith(before) and text.startswith(through):
                 start, end = len(before), len(through)
             else:
                 # Some templates rewrite earlier turns, or open an answer otherwise than they store it.
                 content = turn["content"].strip()
-                start = text.find(content, max(end, _shared_length(before, text)))
+                start = text.find(content, max(end, shared_length(before, text)))
                 if start < 0:
                     continue
                 end = start + len(content)
@@ -165,22 +169,23 @@ class Encoder:
                 end += len(max(closers, key=len, default=""))
             yield start, end
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        if self.tokenizer.chat_template is None:
-            self.tokenizer.chat_template = CHAT_TEMPLATE
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except TemplateError as error:
-            roles = ", ".join(turn["role"] for turn in messages)
-            raise WorkloadError(
-                f"the model's chat template refuses a conversation with the roles {roles}: {error}"
-            ) from error
-        return text
+
+def render_chat(tokenizer: Any, messages: list[Message], add_generation_prompt: bool = False) -> str:
+    if tokenizer.chat_template is None:
+        tokenizer.chat_template = CHAT_TEMPLATE
+    try:
+        text: str = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+    except TemplateError as error:
+        roles = ", ".join(turn["role"] for turn in messages)
+        raise WorkloadError(
+            f"the model's chat template refuses a conversation with the roles {roles}: {error}"
+        ) from error
+    return text
 
 
-def _shared_length(first: Iterable[object], second: Iterable[object]) -> int:
+def shared_length(first: Iterable[object], second: Iterable[object]) -> int:
     return sum(
         1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
     )

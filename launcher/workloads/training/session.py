@@ -22,7 +22,7 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -112,9 +112,14 @@ class Session:
         scheduler: Any,
         loop: dict[str, Any] | None = None,
         write_more: Callable[[Path], object] = lambda folder: None,
+        companions: Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
-        """`loop` is the loop's own state as JSON, such as its position in the data."""
+        """`loop` is the loop's own state as JSON, such as its position in the data.
+
+        `companions` are further models with their optimisers, each saved in a folder of its name.
+        """
         snapshot = self.strategy.snapshot(model, optimizer)
+        others = {name: self.strategy.snapshot(*pair) for name, pair in (companions or {}).items()}
         state = {
             "format": 1,
             "step": step,
@@ -123,6 +128,7 @@ class Session:
             "schedule": scheduler.state_dict(),
             "optimizer": snapshot.scalars,
             "loop": loop or {},
+            "companions": {name: other.scalars for name, other in others.items()},
         }
 
         def write_common(folder: Path) -> None:
@@ -131,17 +137,22 @@ class Session:
             write_more(folder)
 
         def write_pieces(folder: Path) -> list[Path]:
-            files = tensor_files.write(folder / tensor_files.WEIGHTS, snapshot.weights)
-            self.run.heartbeat()
-            return files + tensor_files.write(folder / tensor_files.OPTIMIZER, snapshot.moments)
+            files = []
+            for name, part in {"": snapshot, **others}.items():
+                files += tensor_files.write(folder / name / tensor_files.WEIGHTS, part.weights)
+                self.run.heartbeat()
+                files += tensor_files.write(folder / name / tensor_files.OPTIMIZER, part.moments)
+            return files
 
         self.world.say(f"saved {self.store.save(step, write_pieces, write_common)}")
         self._saved_at = time.monotonic()
 
-    def restore(self, model: Any, optimizer: Any, scheduler: Any) -> None:
+    def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
+        """A companion follows the same schedule as the model."""
         if self.resume_from is None:
             return
-        self.strategy.restore(model, optimizer, self.resume_from, self.saved["optimizer"])
+        scalars = self.saved["companions"][companion] if companion else self.saved["optimizer"]
+        self.strategy.restore(model, optimizer, self.resume_from / companion, scalars)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             # A function of the step, so it follows the present settings and any grouping of the parameters.
             scheduler.last_epoch = self.saved["schedule"]["last_epoch"]

@@ -9,67 +9,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from launcher.stages.training_settings import PROMPT_METHODS
 from launcher.workloads.models import Kind
 from launcher.workloads.training import packing
 from launcher.workloads.training.batches import Batch, Batcher, summed_loss
-from launcher.workloads.training.data_order import Share, Stream
+from launcher.workloads.training.data_order import Share
 from launcher.workloads.training.examples import Example
-from launcher.workloads.training.managed_trainer import Managed
-from launcher.workloads.training.session import Session
+from launcher.workloads.training.ordered_trainer import Ordered
 
 
-def position_of(session: Session) -> int:
-    """The examples that earlier attempts have trained on."""
-    return int(session.saved.get("loop", {}).get("position", 0))
-
-
-def total_steps(session: Session, examples: int) -> int:
-    trainer, model = session.run.settings.trainer, session.run.settings.model
-    each_step = (
-        session.strategy.data_parallel * model.train_batch_size * (trainer.accumulate_grad_batches or 1)
-    )
-    left = max(0, math.ceil((trainer.max_epochs * examples - position_of(session)) / each_step))
-    return int(trainer.max_steps or session.first_step + left)
-
-
-class SupervisedTrainer(Managed):
+class SupervisedTrainer(Ordered):
     def __init__(self, *args: Any, batcher: Batcher, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.batcher = batcher
         self.loss_is_scaled_for_ga = True
         self._sparse_logits = False
-        self._position = position_of(self.session)
         self._tokens = 0
         self._since: float | None = None
-
-    def loop_state(self) -> dict[str, Any]:
-        return {**super().loop_state(), "position": self._position}
-
-    def get_train_dataloader(self) -> Any:
-        args, strategy = self.args, self.session.strategy
-        # To Trainer the whole run is one epoch.
-        batches = args.max_steps * args.gradient_accumulation_steps
-        return DataLoader(
-            Stream(self.train_dataset, args.seed if args.data_seed is None else args.data_seed),
-            batch_sampler=Share(
-                self._position,
-                args.per_device_train_batch_size,
-                strategy.data_rank,
-                strategy.data_parallel,
-                batches,
-            ),
-            collate_fn=self._collate,
-            num_workers=args.dataloader_num_workers,
-            prefetch_factor=args.dataloader_prefetch_factor,
-            pin_memory=args.dataloader_pin_memory,
-        )
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """It starts at the saved position already."""
-        return dataloader
 
     def _collate(self, drawn: Sequence[tuple[Example, int]]) -> Batch:
         return self.batcher([example for example, _ in drawn], [seed for _, seed in drawn])
@@ -94,7 +51,6 @@ class SupervisedTrainer(Managed):
         own = (sum(int(batch[name]) for batch in batch_samples) for name in ("targets", "tokens"))
         targets, tokens = world.sum(*own)
         self._tokens += round(tokens * strategy.data_parallel / world.size)
-        self._position += len(batch_samples) * self.args.per_device_train_batch_size * strategy.data_parallel
         return max(targets, 1) / world.size
 
     def compute_loss(
@@ -111,7 +67,6 @@ class SupervisedTrainer(Managed):
         return 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        self.state.epoch = self._position / len(self.train_dataset)
         if "loss" in logs and self._since is not None:
             logs["tokens_per_second"] = self._tokens / (time.perf_counter() - self._since)
             self._tokens, self._since = 0, None

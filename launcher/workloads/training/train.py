@@ -4,9 +4,10 @@ from launcher.stages.training_settings import TrainingSettings
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.batches import Batcher
 from launcher.workloads.training.managed_trainer import trainer_arguments
+from launcher.workloads.training.ordered_trainer import total_steps
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
-from launcher.workloads.training.supervised import SupervisedTrainer, total_steps
+from launcher.workloads.training.supervised import SupervisedTrainer
 from launcher.workloads.training.training_data import load_data
 
 

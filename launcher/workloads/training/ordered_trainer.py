@@ -1,0 +1,77 @@
+"""A managed trainer that draws its examples in the order of data_order.py, so any number of ranks can resume."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from launcher.workloads.training.data_order import Share, Stream
+from launcher.workloads.training.managed_trainer import Managed
+from launcher.workloads.training.session import Session
+
+
+def position_of(session: Session) -> int:
+    """The examples that earlier attempts have trained on."""
+    return int(session.saved.get("loop", {}).get("position", 0))
+
+
+def total_steps(session: Session, examples: int) -> int:
+    trainer, model = session.run.settings.trainer, session.run.settings.model
+    each_step = (
+        session.strategy.data_parallel * model.train_batch_size * (trainer.accumulate_grad_batches or 1)
+    )
+    left = max(0, math.ceil((trainer.max_epochs * examples - position_of(session)) / each_step))
+    return int(trainer.max_steps or session.first_step + left)
+
+
+class Ordered(Managed):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._position = position_of(self.session)
+
+    def loop_state(self) -> dict[str, Any]:
+        return {**super().loop_state(), "position": self._position}
+
+    def get_train_dataloader(self) -> Any:
+        args = self.args
+        return DataLoader(
+            Stream(self.train_dataset, args.seed if args.data_seed is None else args.data_seed),
+            batch_sampler=self._batches(),
+            collate_fn=self._collate,
+            num_workers=args.dataloader_num_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            pin_memory=args.dataloader_pin_memory,
+        )
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """It starts at the saved position already."""
+        return dataloader
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        ranks = self.session.strategy.data_parallel
+        self._position += len(batches) * self.args.per_device_train_batch_size * ranks
+        return batches, items
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self.state.epoch = self._position / self._epoch_length()
+        super().log(logs, start_time)
+
+    def _epoch_length(self) -> int:
+        return len(self.train_dataset)
+
+    def _batches(self) -> Iterable[list[int]]:
+        """To Trainer the whole run is one epoch."""
+        args, strategy = self.args, self.session.strategy
+        return Share(
+            self._position,
+            args.per_device_train_batch_size,
+            strategy.data_rank,
+            strategy.data_parallel,
+            args.max_steps * args.gradient_accumulation_steps,
+        )
+
+    def _collate(self, drawn: Sequence[tuple[Any, int]]) -> Any:
+        """Each example comes with a seed."""
+        return self.data_collator([example for example, _ in drawn])
