@@ -1,0 +1,162 @@
+"""The stages `rlhf_rm`, `dpo` and `grpo`, and what they share with `rlhf_ppo`."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from launcher.plan import Artifact, Job, LocalCode
+from launcher.stages.base import Need
+from launcher.stages.data_source import is_hub_name
+from launcher.stages.rlhf_settings import DpoSettings, GrpoSettings, RewardModelSettings, Sampling
+from launcher.stages.training_settings import Strategy
+from launcher.stages.tuning import Tuning
+from validations.errors import Fault
+from validations.parallelism import divisors, nearest
+
+
+class Aligning(Tuning):
+    methods = (None, "lora")
+    section: ClassVar[str]
+    """The key of the stage's own settings."""
+    strategies: ClassVar[tuple[Strategy, ...]] = ("ddp", "fsdp", "zero1", "zero2", "zero3")
+    libraries: ClassVar[tuple[str, ...]] = ("datasets", "trl")
+    owned_arguments: ClassVar[Mapping[str, str]] = {}
+    """Fields of TRL's config that `trainer.args` may not set, and what to do instead."""
+
+    def takes(self) -> Sequence[Need]:
+        # A tokenized data set holds neither pairs nor prompts.
+        return [replace(n, kinds=(Artifact.CORPUS,)) if n.name == "data" else n for n in super().takes()]
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        model, cannot = self.settings.model, f"{self.section.upper()} cannot use it"
+        if model.strategy and model.strategy not in self.strategies:
+            yield self.fault("model.strategy", cannot, f"Use {', '.join(self.strategies)}", model.strategy)
+        if (degree := model.tensor_model_parallel_degree) > 1:
+            yield self.fault("model.tensor_model_parallel_degree", cannot, "Use model.strategy=fsdp", degree)
+        for name in ("concatenate", "loss_on_prompt"):
+            if getattr(model.data, name):
+                yield self.fault(f"model.data.{name}", "is for supervised training", "Remove it", True)
+        for name, value in self.settings.trainer.args.items():
+            if cure := self.owned_arguments.get(name):
+                yield self.fault(f"trainer.args.{name}", "the launcher depends on this", cure, value)
+
+    def _packages(self) -> Iterable[str]:
+        return (*super()._packages(), *self.libraries)
+
+
+class Reinforcing(Aligning):
+    """Learns from completions that it samples."""
+
+    @property
+    def sampling(self) -> Sampling:
+        options: Sampling = getattr(self.settings, self.section)
+        return options
+
+    @property
+    def uses_reward_model(self) -> bool:
+        return True
+
+    def takes(self) -> Sequence[Need]:
+        key = f"{self.section}.reward_model.hf_model_name_or_path"
+        is_needed = self.uses_reward_model and not self.sampling.reward_model.hf_model_name_or_path
+        return [*super().takes(), *[Need("reward_model", (Artifact.REWARD_MODEL,), key)] * is_needed]
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        width, new = self.settings.model.max_context_width, self.sampling.max_new_tokens
+        if width and new >= width:
+            problem = f"leaves no room for a prompt in model.max_context_width = {width}"
+            yield self.fault(f"{self.section}.max_new_tokens", problem, "Lower it, or raise that", new)
+
+    def _uses_hub(self, base: Job) -> bool:
+        return super()._uses_hub(base) or is_hub_name(self.sampling.reward_model.hf_model_name_or_path or "")
+
+    def _packages(self) -> Iterable[str]:
+        # The reward model may be an adapter.
+        return (*super()._packages(), *["peft"] * self.uses_reward_model)
+
+
+class RewardModel(Aligning):
+    settings_model: ClassVar[type[RewardModelSettings]] = RewardModelSettings
+    workload = "rlhf.reward_training"
+    section = "rm"
+    libraries = ("datasets",)
+
+    def makes(self) -> Sequence[Artifact]:
+        return (Artifact.REWARD_MODEL,)
+
+
+_FIXED_REFERENCE = "Remove it: a resumed run takes the starting model as its reference"
+
+
+class Dpo(Aligning):
+    settings_model: ClassVar[type[DpoSettings]] = DpoSettings
+    workload = "rlhf.dpo"
+    section = "dpo"
+    owned_arguments: ClassVar[Mapping[str, str]] = {
+        "max_length": "Use model.max_context_width",
+        "sync_ref_model": _FIXED_REFERENCE,
+    }
+
+
+class Grpo(Reinforcing):
+    settings: GrpoSettings
+    settings_model: ClassVar[type[GrpoSettings]] = GrpoSettings
+    workload = "rlhf.grpo"
+    section = "grpo"
+    strategies = ("ddp", "fsdp", "zero1", "zero2")
+    owned_arguments: ClassVar[Mapping[str, str]] = {
+        "beta": "Use grpo.kl_coef",
+        "num_generations": "Use grpo.num_generations",
+        "max_completion_length": "Use grpo.max_new_tokens",
+        "sync_ref_model": _FIXED_REFERENCE,
+        **dict.fromkeys(
+            ("generation_batch_size", "steps_per_generation", "num_iterations"),
+            "Use model.global_batch_size: each step samples its own completions",
+        ),
+        **dict.fromkeys(("use_vllm", "use_adaptive_entropy"), "Remove it: checkpoints do not cover it"),
+    }
+
+    @property
+    def uses_reward_model(self) -> bool:
+        return "model" in self.settings.grpo.rewards
+
+    @property
+    def _function_file(self) -> Path | None:
+        function = self.settings.grpo.function
+        return Path(function.rpartition(":")[0]) if function else None
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        grpo, batch = self.settings.grpo, self._global_batch
+        if batch % grpo.num_generations:
+            working = nearest(grpo.num_generations, divisors(batch)[1:])
+            cure = f"Use {working}, or change" if working else "Raise"
+            problem = f"does not divide the global batch of {batch} completions"
+            yield self.fault(
+                "grpo.num_generations", problem, f"{cure} model.global_batch_size", grpo.num_generations
+            )
+        if len(set(grpo.rewards)) < len(grpo.rewards):
+            yield self.fault("grpo.rewards", "names one twice", "Use reward_weights", list(grpo.rewards))
+        if len(grpo.reward_weights) not in (0, len(grpo.rewards)):
+            cure = f"Give one for each of {', '.join(grpo.rewards)}"
+            yield self.fault("grpo.reward_weights", "does not match rewards", cure, list(grpo.reward_weights))
+        for name, value in (("pattern", grpo.pattern), ("function", grpo.function)):
+            if name in grpo.rewards and not value:
+                yield self.fault(f"grpo.{name}", f"the reward {name} needs one", "Set it", value)
+        given = {
+            "function": ("function", grpo.function),
+            "model": ("reward_model.hf_model_name_or_path", grpo.reward_model.hf_model_name_or_path),
+        }
+        for name, (key, value) in given.items():
+            if value and name not in grpo.rewards:
+                yield self.fault(f"grpo.{key}", "would be ignored", f"Add {name} to grpo.rewards", value)
+        if (file := self._function_file) and not os.path.isfile(file):
+            yield self.fault("grpo.function", f"there is no file {file}", "Check the path", grpo.function)
+
+    def job(self, base: Job) -> Job:
+        file = self._function_file
+        return replace(super().job(base), code=LocalCode(file.parent, file) if file else None)
