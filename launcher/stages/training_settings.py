@@ -74,7 +74,7 @@ class TrainerSettings(Settings):
     """The most batches of one validation on each rank; 0 turns validation off."""
     deterministic: bool = False
     """Use only deterministic kernels, so that a repeated or resumed run gives the same bits."""
-    process_group_timeout: Duration = Field("30m", validate_default=True)  # type: ignore[assignment]
+    process_group_timeout: Duration = Field("30m", validate_default=True)
     """How long a rank waits for the others in one collective call."""
     args: Passthrough = Field(default_factory=dict)
     """Any further field of transformers' `TrainingArguments`, such as `torch_compile`."""
@@ -201,7 +201,7 @@ class ModelSettings(Settings):
 class CheckpointSettings(Settings):
     every_n_train_steps: int = Field(0, ge=0)
     """Steps between checkpoints; 0 leaves it to the clock."""
-    train_time_interval: Duration | None = Field("30m", validate_default=True)  # type: ignore[assignment]
+    train_time_interval: Duration | None = Field("30m", validate_default=True)
     """The longest time without a checkpoint."""
     save_top_k: int = Field(2, ge=-1)
     """How many of the newest to keep. -1 keeps all; 0 takes one only when the job is about to be ended."""

@@ -143,7 +143,7 @@ def summed_loss(
 
     With `sparse_logits`, a causal model that can computes logits only where there is a target.
     """
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids") if name in batch}
+    inputs = {name: value for name, value in batch.items() if name not in ("labels", "tokens", "targets")}
     labels = batch["labels"]
     if kind is Kind.SEQ2SEQ:
         inputs["labels"] = labels

@@ -150,7 +150,6 @@ class Encoder:
 
     def _answer_spans(self, messages: list[Message], text: str) -> Iterator[tuple[int, int]]:
         """Where each answer lies in the rendered chat, with the token that ends its turn."""
-        end = 0
         for number, turn in enumerate(messages):
             if turn["role"] != "assistant" or number == 0:
                 continue
@@ -160,11 +159,11 @@ class Encoder:
                 start, end = len(before), len(through)
             else:
                 # Some templates rewrite earlier turns, or open an answer otherwise than they store it.
-                content = turn["content"].strip()
-                start = text.find(content, max(end, shared_length(before, text)))
-                if start < 0:
-                    continue
-                end = start + len(content)
+                marked = self._render(
+                    [*messages[:number], {**turn, "content": "\0"}, *messages[number + 1 :]]
+                )
+                start = _shared_length(marked, text)
+                end = max(start, len(text) - _shared_length(reversed(marked), reversed(text)))
                 closers = (token for token in self.tokenizer.get_added_vocab() if text.startswith(token, end))
                 end += len(max(closers, key=len, default=""))
             yield start, end

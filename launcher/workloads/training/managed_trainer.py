@@ -98,6 +98,8 @@ def _loggers(session: Session) -> list[str]:
 class Managed(Trainer):
     """Trainer keeps its loop. The session takes over sharding, checkpoints, stopping, metrics and output."""
 
+    control: Any
+
     def __init__(self, *args: Any, session: Session, **kwargs: Any) -> None:
         self.session = session
         super().__init__(*args, **kwargs)

@@ -33,13 +33,14 @@ _FROM_THE_RECIPE = (
 
 def deepspeed_config(stage: int, own_file: str | None) -> dict[str, Any]:
     """Ours or the user's, with `auto` wherever Trainer is to fill in the recipe's value."""
-    config: dict[str, Any] = {"zero_optimization": {"reduce_bucket_size": "auto"}}
+    config: dict[str, Any] = {}
     if own_file:
         try:
             config = dict(json.loads(Path(own_file).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise WorkloadError(f"model.deepspeed_config: {own_file} is not a JSON object: {error}") from None
     zero = config.setdefault("zero_optimization", {})
+    zero.setdefault("reduce_bucket_size", "auto")
     if zero.setdefault("stage", stage) != stage:
         raise WorkloadError(f"{own_file} has ZeRO stage {zero['stage']}, but model.strategy is zero{stage}")
     if "adam" not in (kind := config.get("optimizer", {}).get("type", "adam")).lower():

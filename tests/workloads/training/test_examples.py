@@ -1,0 +1,157 @@
+"""From records to examples, batches and their order."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from launcher.workloads import models
+from launcher.workloads.data.tokenizer import train_tokenizer
+from launcher.workloads.models import Kind
+from launcher.workloads.training import packing
+from launcher.workloads.training.batches import Batcher, arrange, summed_loss
+from launcher.workloads.training.data_order import Share, shuffled
+from launcher.workloads.training.examples import IGNORED, Encoder, as_example
+
+CHAT = [
+    {"role": role, "content": content}
+    for role, content in [("user", "a"), ("assistant", "one"), ("user", "two"), ("assistant", "a")]
+]
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return models.load_tokenizer(train_tokenizer(["one two three"] * 9, 280, tmp_path, sentinels=10))
+
+
+def encoded(tokenizer, record, kind=Kind.CAUSAL, width=64):
+    return list(Encoder(tokenizer, kind, width).examples([as_example(record)]))
+
+
+def learnt(tokenizer, example):
+    return tokenizer.decode([label for label in example["labels"] if label != IGNORED])
+
+
+def test_only_the_completion_and_the_assistants_turns_are_learnt(tokenizer):
+    (pair,) = encoded(tokenizer, {"prompt": "one two", "completion": " three"})
+    (chat,) = encoded(tokenizer, {"messages": CHAT})
+
+    assert learnt(tokenizer, pair) == " three</s>"
+    assert learnt(tokenizer, chat) == "one</s>a</s>"
+
+
+def test_answers_are_found_when_a_template_rewrites_earlier_turns(tokenizer):
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ '[now]' if loop.last else '' }}{{ m.content }}</s>{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt else '' }}"
+    )
+
+    assert learnt(tokenizer, encoded(tokenizer, {"messages": [*CHAT, CHAT[0]]})[0]) == "one</s>a</s>"
+
+
+@pytest.mark.parametrize("record", [{"text": "one"}, {"text": "<s>one"}, {"messages": CHAT}])
+def test_the_beginning_token_stands_once_where_the_model_expects_it(tokenizer, record):
+    tokenizer.add_bos_token = True
+    tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+
+    ids = encoded(tokenizer, record)[0]["input_ids"]
+
+    assert [place for place, token in enumerate(ids) if token == tokenizer.bos_token_id] == [0]
+
+
+def test_a_tokenizer_without_a_pad_token_gets_one(tokenizer, tmp_path):
+    tokenizer.pad_token = None
+    tokenizer.save_pretrained(tmp_path / "bare")
+
+    assert models.load_tokenizer(tmp_path / "bare").pad_token == "</s>"
+
+
+def test_long_text_is_kept_in_windows_and_long_pairs_are_counted(tokenizer):
+    text = "one two three " * 9
+    windows = encoded(tokenizer, {"text": text}, width=8)
+    encoder = Encoder(tokenizer, Kind.CAUSAL, 8)
+    pairs = list(
+        encoder.examples([{"prompt": "one", "completion": text}, {"prompt": text, "completion": "x"}])
+    )
+
+    assert tokenizer.decode([token for window in windows for token in window["input_ids"]]) == text + "</s>"
+    assert (len(pairs), encoder.counts) == (1, {"truncated": 1, "dropped": 1})
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"question": "?"}, "only 'question'"),
+        ({"messages": CHAT[:1]}, "no answer"),
+        ({"messages": "hi"}, "a list"),
+    ],
+)
+def test_a_record_with_nothing_to_learn_is_named(record, message):
+    with pytest.raises(ValueError, match=message):
+        as_example(record)
+
+
+def test_corrupted_spans_put_back_give_the_text(tokenizer):
+    ids = list(range(10, 70))
+    batch = Batcher(tokenizer, Kind.SEQ2SEQ)([{"input_ids": ids}])
+    inputs, labels = batch["input_ids"][0, :-1].tolist(), batch["labels"][0, :-1].tolist()
+
+    spans = {}
+    for token in labels:
+        if token not in ids:
+            span = spans[token] = []
+        else:
+            span.append(token)
+    assert len(spans) == 3
+    assert [part for token in inputs for part in spans.get(token, [token])] == ids
+
+
+def test_packed_rows_give_the_padded_loss_in_fewer_positions(tokenizer):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=280, initializer_range=0.5, **sizes)
+    )
+    examples = [
+        {"input_ids": list(range(start, start + size))}
+        for start, size in [(5, 30), (50, 4), (90, 9), (7, 12)]
+    ]
+    padded, packed = (Batcher(tokenizer, Kind.CAUSAL, pack)(examples) for pack in (False, True))
+
+    assert packing.isolates(model, 280, torch.device("cpu"))
+    assert packed["input_ids"].numel() <= padded["input_ids"].numel() / 2
+    torch.testing.assert_close(
+        summed_loss(model, packed, Kind.CAUSAL, sparse_logits=True), summed_loss(model, padded, Kind.CAUSAL)
+    )
+
+
+def test_a_model_that_takes_positions_but_carries_state_is_not_packed():
+    class Recurrent(torch.nn.Module):
+        def forward(self, input_ids, position_ids, use_cache):
+            return transformers.modeling_outputs.CausalLMOutput(logits=input_ids.cumsum(1)[..., None])
+
+    assert not packing.isolates(Recurrent(), 280, torch.device("cpu"))
+
+
+def test_arranging_keeps_every_example_and_never_costs_more_than_padding():
+    draw = random.Random(0)
+    for _ in range(200):
+        lengths = [draw.randint(2, 3000) for _ in range(draw.randint(1, 20))]
+        rows = arrange(lengths)
+
+        assert sorted(number for row in rows for number in row) == list(range(len(lengths)))
+        assert len(rows) * max(sum(lengths[n] for n in row) for row in rows) <= len(lengths) * max(lengths)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 64, 1000])
+def test_an_epoch_holds_each_example_once(count):
+    assert sorted(shuffled(index, count, "seed") for index in range(count)) == list(range(count))
+
+
+def test_a_step_holds_the_same_positions_on_any_number_of_ranks():
+    def step(ranks, size):
+        shares = (Share(24, size, rank, ranks, 12 // ranks // size) for rank in range(ranks))
+        return sorted(position for share in shares for batch in share for position in batch)
+
+    assert step(1, 4) == step(3, 2) == step(4, 3) == list(range(24, 36))
