@@ -162,8 +162,8 @@ class Encoder:
                 marked = self._render(
                     [*messages[:number], {**turn, "content": "\0"}, *messages[number + 1 :]]
                 )
-                start = _shared_length(marked, text)
-                end = max(start, len(text) - _shared_length(reversed(marked), reversed(text)))
+                start = shared_length(marked, text)
+                end = max(start, len(text) - shared_length(reversed(marked), reversed(text)))
                 closers = (token for token in self.tokenizer.get_added_vocab() if text.startswith(token, end))
                 end += len(max(closers, key=len, default=""))
             yield start, end
