@@ -67,6 +67,7 @@ def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] 
             continue
         warnings = [
             *config.warnings,
+            *config.cluster.warnings(plan),
             *(snapshot.warning for snapshot in snapshots.values() if snapshot.warning),
         ]
         return Written(config, plan, run, warnings)

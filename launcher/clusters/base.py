@@ -60,6 +60,10 @@ class Cluster(ABC, Generic[S]):
         """What this cluster cannot do with the plan. Asks no server."""
         return ()
 
+    def warnings(self, plan: Plan) -> Iterable[str]:
+        """What this cluster will do with the plan, but the user may not expect. Asks no server."""
+        return ()
+
     @abstractmethod
     def render(self, plan: Plan) -> Mapping[str, str]:
         """`submit.sh` and this cluster's file for each stage, by path within the run folder. Pure."""
@@ -85,6 +89,10 @@ class Cluster(ABC, Generic[S]):
 
     def follows_itself(self) -> bool:
         """Whether `plan.after` on this same back end is waited for inside the cluster. If not, the launcher waits."""
+        return False
+
+    def stays_to_watch(self) -> bool:
+        """Whether a launch follows the run to its end. Interrupting that leaves the run going."""
         return False
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
