@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from omegaconf import OmegaConf
 
 from launcher.bundle import COLLECTION
 from launcher.clusters.registry import CLUSTERS
+from launcher.config.hyperpod import CLUSTER_TYPE, cluster_to_select
 from launcher.config.overrides import Override, parse_value
 from launcher.config.resolvers import register_resolvers
 from launcher.config.scalars import from_omegaconf
@@ -38,6 +39,8 @@ class Composed:
     """Not yet resolved."""
     choices: Mapping[str, str | None]
     """By group."""
+    selected: Mapping[str, str] = field(default_factory=dict)
+    """The choices that were typed."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,18 @@ class Collection:
         group = override.key.partition("@")[0]
         if "." in group or override.text.startswith("{"):
             return False
-        return any(source.is_group(group) for source in self.sources)
+        return group == CLUSTER_TYPE or any(source.is_group(group) for source in self.sources)
 
     def compose(self, selections: Sequence[Override]) -> Composed:
         """`selections` choose configs. Values are set afterwards, by `Override.apply`."""
+        selected = {s.key: s.text.strip("'\"") for s in selections if s.text not in ("", "null")}
+        selections = [selection for selection in selections if selection.key != CLUSTER_TYPE]
+        composed = self._compose(selections)
+        if cluster := cluster_to_select(selected, composed.choices):
+            composed = self._compose([*selections, Override("", "cluster", cluster)])
+        return replace(composed, selected=selected)
+
+    def _compose(self, selections: Sequence[Override]) -> Composed:
         if faults := [fault for selection in selections for fault in self._check(selection)]:
             raise ConfigError(faults)
         # Every stage's group is in the defaults list already, so Hydra would refuse a `+`.

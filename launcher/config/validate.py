@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.compose import Composed, unknown_family
+from launcher.config.hyperpod import Rewriter, our_path
 from launcher.config.keys import defaults_of, value_kind
 from launcher.config.overrides import Override, ValueKind, merge
 from launcher.config.resolvers import interpolations, resolve
@@ -14,7 +15,7 @@ from launcher.config.scalars import map_leaves
 from launcher.config.schema import Config, LaunchSettings, StageConfig
 from launcher.config.sections import validate_section
 from launcher.stages.base import ByDevice, ByFamily, StageClass
-from launcher.stages.registry import SCRIPT_KEY, STAGES, config_key, entry_for
+from launcher.stages.registry import SCRIPT_KEY, STAGES, config_key, entry_for, external_stage
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import Settings
 
@@ -41,11 +42,14 @@ class Draft:
         self._resolved = False
         if isinstance(self.tree.get("cluster"), str):
             self.tree["cluster"] = {"cluster_type": self.tree["cluster"]}
+        self._rewriter = Rewriter(self.tree, self.choices, composed.selected, overrides)
         for override in overrides:
             try:
-                override.apply(self.tree, self._kind(override.path))
+                if not self._rewriter.applies_empty(self.tree, override):
+                    override.apply(self.tree, self._kind(our_path(override.path)))
             except ValueError as error:
                 self.faults.append(Fault(override.key, str(error)))
+        self._rewriter.gather(self.tree)
 
     def _kind(self, path: tuple[str, ...]) -> ValueKind:
         model = self._model(path[0])
@@ -63,6 +67,8 @@ class Draft:
         return str(self._section(key).get("family") or (family if slash else entry.default))
 
     def _serves(self, key: str) -> StageClass | ByDevice | None:
+        if key == "recipes" and self._rewriter.trainer:
+            return external_stage()
         entry = None if key in _LAUNCH_KEYS or key == "cluster" else entry_for(key)
         return entry.classes.get(self._family(key, entry)) if isinstance(entry, ByFamily) else entry
 
@@ -78,7 +84,7 @@ class Draft:
         if not self._resolved and any(interpolations(self.tree)):
             self._resolved = True
             defaults = {key: defaults_of(model) for key in self.tree if (model := self._model(key))}
-            scope = merge(defaults_of(LaunchSettings) | defaults, self.tree)
+            scope = merge(self._rewriter.aliases, merge(defaults_of(LaunchSettings) | defaults, self.tree))
             self.tree, faults = resolve(self.tree, scope, self.choices)
             self.faults += faults
 
@@ -97,6 +103,8 @@ class Draft:
 
     def validate(self) -> Checked:
         self.resolve()
+        self._resolved = True
+        self._rewriter.finish(self.tree)
         stage_keys = [key for key in self.tree if key not in {*_LAUNCH_KEYS, "cluster"} and entry_for(key)]
         top = {key: value for key, value in self.tree.items() if key not in (*stage_keys, "cluster")}
         groups = ["cluster", "pipeline", SCRIPT_KEY, *map(config_key, STAGES.built_in)]
@@ -115,13 +123,14 @@ class Draft:
 
         wanted = dict(self._stage_keys(launch.stages if launch else None))
         stages = [self._stage(name, key) for name, key in wanted.items()]
-        warnings = []
+        warnings = list(self._rewriter.warnings)
         for key in stage_keys:
             if key not in wanted.values() and (key in self.typed_keys or not self._is_preset(key)):
                 self._stage(key, key)
                 warnings.append(f"{key} is configured, but no stage of this run uses it; see `stages`.")
+        faults = self._rewriter.as_typed([*self._rewriter.faults, *self.faults])
         if launch is None or cluster_name not in CLUSTERS:
-            raise ConfigError(self.faults)
+            raise ConfigError(faults)
         cluster_class = CLUSTERS[cluster_name]
         config = Config(
             launch=launch,
@@ -132,7 +141,7 @@ class Draft:
             warnings=tuple(warnings),
         )
         complete = all(stages) and cluster_settings is not None and "stages" not in self._faulty_sections()
-        return Checked(config, tuple(self.faults), complete)
+        return Checked(config, tuple(faults), complete)
 
     def _faulty_sections(self) -> set[str]:
         return {fault.key.partition(".")[0] for fault in self.faults}

@@ -31,10 +31,19 @@ STAGES: Registry[StageEntry] = Registry(
 SCRIPT_KEY = "training_cfg"
 """Setting any key under this one turns the stage `training` into the user's script."""
 
+EXTERNAL_KEY = "external_trainer"
+"""A recipe with this section is written for another trainer, and `external_stage` serves it."""
+
 
 def config_key(stage: str) -> str:
     """The top-level key, and Hydra group, that holds a stage's settings."""
     return "recipes" if stage == "training" else stage
+
+
+def external_stage() -> StageClass:
+    from launcher.stages.external import ExternalTraining
+
+    return ExternalTraining
 
 
 def entry_for(key: str) -> StageEntry | None:

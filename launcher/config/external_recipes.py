@@ -1,0 +1,89 @@
+"""Tells a recipe written for another trainer from one of ours, and works out how that trainer is called."""
+
+from collections.abc import Mapping
+
+from launcher.config.dotted import Tree, extend, get, has, items, put
+from launcher.config.overrides import Override, merge
+from launcher.stages.registry import EXTERNAL_KEY
+from validations.errors import ConfigError, Fault, suggest
+from validations.types import unspell
+
+ENTRY_KEYS = ("entry_script", "entry_module")
+
+_MODEL_TYPES = {"hf": "hyperpod_adapter", "neuron-hf": "neuronx_distributed"}
+_ONLY_OURS = ("hf_model_name_or_path", "max_context_width", "train_batch_size")
+_ONLY_NEMO = (
+    *("run.dependency", "trainer.enable_checkpointing", "trainer.logger", "trainer.max_time"),
+    *("exp_manager.explicit_log_dir", "exp_manager.name", "exp_manager.resume_if_exists"),
+    *("model.encoder_seq_length", "model.mcore_gpt", "model.micro_batch_size", "model.num_layers"),
+    *("model.pipeline_model_parallel_size", "model.tensor_model_parallel_size", "model.data.data_prefix"),
+)
+_ADAPTER_FAMILIES = ("deepseek", "llama", "mistral", "mixtral")
+_NEMO_SCRIPTS = {"bert": "bert", "mt5": "t5", "t5": "t5"}
+_NEWER_TRANSFORMERS = {"deepseek_r1": "4.48.2", "llama_v4": "4.51.3"}
+_MULTI_MODAL_TRANSFORMERS = "4.45.2"
+
+
+def trainer_of(recipe: object, typed: Mapping[str, Override]) -> str | None:
+    """NeMo's recipes do not name it, so they are known by the keys in their files: no override can make one."""
+    if not isinstance(recipe, dict) or has(recipe, "model.architecture"):
+        return None
+
+    def given(key: str) -> str:
+        override = typed.get(f"recipes.{key}")
+        return str((override and override.text.strip("'\"")) or get(recipe, key) or "null")
+
+    if (named := given(f"{EXTERNAL_KEY}.name")) != "null":
+        return named
+    if (model_type := given("run.model_type")) != "null":
+        if model_type not in _MODEL_TYPES:
+            problem = (
+                "names no trainer that can be launched here. Our own recipes and NeMo's have no such key"
+            )
+            cure = suggest(model_type, _MODEL_TYPES)
+            raise ConfigError([Fault("recipes.run.model_type", problem, cure, model_type)])
+        return _MODEL_TYPES[model_type]
+    signs = sum(has(recipe, key) for key in _ONLY_NEMO) + 2 * has(recipe, "run.results_dir")
+    return "nemo" if signs >= 2 and not any(has(recipe, f"model.{key}") for key in _ONLY_OURS) else None
+
+
+def describe_call(tree: Tree, name: str, recipe_name: str, entry: Tree, default_repository: bool) -> None:
+    """Fills in `recipes.external_trainer` and `git`. `entry` is the user's choice of script or module, if any."""
+    from launcher.stages.external import TRAINERS
+
+    recipe, trainer = tree["recipes"], TRAINERS.get(name)
+    how = recipe[EXTERNAL_KEY] = merge({"name": name}, recipe.get(EXTERNAL_KEY) or {})
+    if trainer is None or not isinstance(how, dict):
+        return
+    if name == "neuronx_distributed" and get(recipe, "run.compile") not in (None, ""):
+        how["compile_only"] = get(recipe, "run.compile")
+    was_described = any(map(how.get, ENTRY_KEYS))
+    if entry or not was_described:
+        how.update(dict.fromkeys(ENTRY_KEYS) | (entry or {"entry_script": _script(tree, name, recipe_name)}))
+    if was_described:
+        return  # a run's saved config, which has all the rest already
+    if default_repository and not get(tree, "git.repo_url_or_path"):
+        put(tree, "git.repo_url_or_path", trainer.repository)
+        if not get(tree, "git.commit"):
+            put(tree, "git.branch", get(tree, "git.branch") or trainer.branch)
+    for key in ("pre_script", "post_script"):
+        extend(tree, key, items(recipe.get(key)))
+    version = _NEWER_TRANSFORMERS.get(str(get(recipe, "model.model_type")))
+    version = version or (unspell(get(recipe, "model.multi_modal")) and _MULTI_MODAL_TRANSFORMERS)
+    if version and tree.get("container") and name == "hyperpod_adapter":
+        how.setdefault("install", [f"transformers=={version}"])
+
+
+def _script(tree: Tree, trainer: str, recipe_name: str) -> str:
+    """The family is the recipe's folder: `llama` in `fine-tuning/llama/8b`."""
+    folders = recipe_name.split("/")[:-1]
+    family = folders[:2][-1] if folders else ""
+    if trainer == "nemo":
+        return f"examples/nlp/language_modeling/megatron_{_NEMO_SCRIPTS.get(family, 'gpt')}_pretraining.py"
+    if trainer == "hyperpod_adapter" and family in _ADAPTER_FAMILIES:
+        return f"examples/{family}/{family}_pretrain.py"
+    if trainer == "hyperpod_adapter":
+        return "examples/custom_model/custom_pretrain.py"
+    # train.sh asks Slurm for the nodes. Where it cannot, each node would train alone.
+    sees_slurm = get(tree, "cluster.cluster_type") == "slurm" and not tree.get("container")
+    return "examples/train.sh" if sees_slurm else "examples/training_orchestrator.py"

@@ -1,0 +1,342 @@
+"""The spellings of SageMaker HyperPod recipes (version 1), rewritten into ours. No other module knows them."""
+
+import ast
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.clusters.registry import CLUSTERS
+from launcher.config.dotted import Tree, extend, get, has, items, pop, put
+from launcher.config.external_recipes import ENTRY_KEYS, describe_call, trainer_of
+from launcher.config.overrides import Override, merge
+from launcher.stages.registry import EXTERNAL_KEY, SCRIPT_KEY, STAGES
+from validations.errors import ConfigError, Fault, suggest
+from validations.types import absolute_path, unspell
+
+CLUSTER_TYPE = "cluster_type"
+
+_JOBS = "cluster.sm_jobs_config"
+_ESTIMATOR = f"{_JOBS}.additional_estimator_kwargs"
+_BACK_ENDS = {"bcm": "slurm", "sagemaker": "sm_jobs"}
+_MOVED = {
+    "cluster.instance_type": "instance_type",
+    f"{_JOBS}.environment": "env_vars",
+    f"{_ESTIMATOR}.environment": "env_vars",
+    f"{_ESTIMATOR}.image_uri": "container",
+    "cluster.kube_context": "cluster.context",
+    "slurm_docker_cfg": "cluster.slurm_docker_cfg",
+    "slurm_create_submission_file_only": "cluster.slurm_create_submission_file_only",
+}
+_DOCKER_KEYS = ("docker_args", "post_launch_commands")
+_WITHOUT_EFFECT = {
+    "debug": "For a config's values, use --cfg job",
+    "launch_json": "A dry run writes every manifest and request",
+    "instance_types": "Each stage has its own run.instance_type",
+    "wandb_api_bcp_secret_key": "Use wandb_api_key_file or env_vars.WANDB_API_KEY",
+    "launcher_scripts_path": "The launcher's runtime travels with each run",
+    "cluster.cpu_instance_type": "Each stage has its own run.instance_type",
+    "cluster.use_hyperpod_pytorch_job": "See cluster.kind",
+    "cluster.ray_submission_mode": "See cluster=ray",
+    f"{_JOBS}.pysdk_launch_executor": "Jobs are submitted with boto3",
+    **dict.fromkeys(
+        (f"{_ESTIMATOR}.{name}" for name in ("base_job_name", "container_log_level", "use_training_recipe")),
+        "Jobs are submitted without an estimator",
+    ),
+}
+
+_ESTIMATOR_KEYS = {
+    **{name: name for name in ("max_wait", "role", "security_group_ids", "subnets", "tags")},
+    **{name: name for name in ("volume_kms_key", "volume_size")},
+    "enable_infra_check": "patch.InfraCheckConfig.EnableInfraCheck",
+    "enable_network_isolation": "patch.EnableNetworkIsolation",
+    "enable_remote_debug": "patch.RemoteDebugConfig.EnableRemoteDebug",
+    "encrypt_inter_container_traffic": "patch.EnableInterContainerTrafficEncryption",
+    "input_mode": "inputs.s3_mode",
+    "keep_alive_period_in_seconds": "keep_alive",
+    "max_retry_attempts": "patch.RetryStrategy.MaximumRetryAttempts",
+    "output_kms_key": "kms_key",
+    "training_plan": "training_plan_arn",
+    "use_spot_instances": "spot",
+}
+_IN_SECONDS = ("keep_alive_period_in_seconds", "max_run", "max_wait")
+
+
+def back_end(name: object) -> str:
+    return _BACK_ENDS.get(str(name), str(name))
+
+
+def cluster_to_select(typed: Mapping[str, str], choices: Mapping[str, str | None]) -> str | None:
+    """`cluster_type=k8s` alone replaces the default config of another back end, but not a site's own."""
+    wanted, chosen = back_end(typed.get(CLUSTER_TYPE)), back_end(choices.get("cluster"))
+    differs = "cluster" not in typed and CLUSTER_TYPE in typed and wanted != chosen
+    return wanted if differs and wanted in CLUSTERS and chosen in CLUSTERS else None
+
+
+def our_path(path: tuple[str, ...]) -> tuple[str, ...]:
+    """Where an override will end up, which decides whether its value is text."""
+    if path[:2] == ("cluster", "cluster_config"):
+        path = ("cluster", *path[2:])
+    if path[:3] == ("cluster", "sm_jobs_config", "recipe_overrides"):
+        return ("recipes", *path[3:])
+    for theirs, ours in _MOVED.items():
+        if path[: theirs.count(".") + 1] == tuple(theirs.split(".")):
+            return (*ours.split("."), *path[theirs.count(".") + 1 :])
+    return path
+
+
+class Rewriter:
+    """Changes a draft's tree in place: when made, after the overrides (`gather`), and once resolved (`finish`)."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        choices: Mapping[str, str | None],
+        selected: Mapping[str, str],
+        overrides: Sequence[Override],
+    ) -> None:
+        self.faults: list[Fault] = []
+        self.warnings: list[str] = []
+        self.aliases: Tree = {"training": "${recipes}", "launcher_scripts_path": str(Path.cwd())}
+        """What `${...}` can name besides our keys."""
+        self._choices = choices
+        self._typed = {".".join(override.path): override for override in overrides}
+        self._origins: dict[str, str] = {}
+        self._finished = False
+        self._choose_back_end(tree, selected)
+        self.trainer = trainer_of(tree.get("recipes"), self._typed)
+        """The other trainer that the recipe is written for, if any."""
+
+    def as_typed(self, faults: Iterable[Fault]) -> list[Fault]:
+        """Each fault under the key that the user wrote."""
+        return [replace(fault, key=self._their_key(fault.key)) for fault in faults]
+
+    def _their_key(self, key: str) -> str:
+        ours = max((k for k in self._origins if f"{key}.".startswith(f"{k}.")), key=len, default=None)
+        return self._origins[ours] + key.removeprefix(ours) if ours else key
+
+    def _choose_back_end(self, tree: Tree, selected: Mapping[str, str]) -> None:
+        """What is typed wins over a file's `cluster_type`, which people often leave at its default."""
+        in_file, chosen = tree.pop(CLUSTER_TYPE, None), back_end(selected.get("cluster"))
+        chosen_type = chosen if chosen in CLUSTERS else None
+        typed, inline = selected.get(CLUSTER_TYPE), get(tree, "cluster.cluster_type")
+        if typed and chosen_type and back_end(typed) != chosen_type:
+            cure = "Keep one of the two; cluster= is enough"
+            raise ConfigError([Fault(CLUSTER_TYPE, f"conflicts with cluster={chosen}", cure, typed)])
+        is_script_layout = isinstance(tree.get("cluster"), dict) and "cluster_config" in tree["cluster"]
+        if chosen_type and inline and not is_script_layout:
+            return
+        wanted = typed or chosen_type or (inline if "cluster" in selected else None) or in_file
+        if not wanted:
+            return
+        default = back_end(self._choices.get("cluster"))
+        if (
+            default in CLUSTERS
+            and back_end(wanted) in CLUSTERS
+            and default != back_end(wanted)
+            and not inline
+        ):
+            cure = f"Add cluster={back_end(wanted)}, or make the two agree in the primary config"
+            raise ConfigError([Fault(CLUSTER_TYPE, f"the defaults choose cluster: {default}", cure, wanted)])
+        if is_script_layout and inline and back_end(inline) != back_end(wanted):
+            del tree["cluster"]["cluster_config"]
+            self.warnings.append(f"cluster.cluster_config is for {inline}, so {wanted} does not use it.")
+        put(tree, "cluster.cluster_type", back_end(wanted))
+        self._origins["cluster.cluster_type"] = CLUSTER_TYPE
+
+    def applies_empty(self, tree: Tree, override: Override) -> bool:
+        """Applies `key=` to another trainer's recipe as Hydra does, as empty text. A number keeps its value."""
+        key = ".".join(override.path)
+        if override.text or override.deletes or not self.trainer or our_path(override.path)[0] != "recipes":
+            return False
+        if len(override.path) < 2 or any(name.isdigit() or "." in name for name in override.path):
+            return False
+        if isinstance(unspell(get(tree, key)), str | None) and not key.endswith("model_type"):
+            put(tree, key, "")
+        return True
+
+    def gather(self, tree: Tree) -> None:
+        """Moves keys to our places for them."""
+        self.aliases |= deepcopy({key: tree[key] for key in ("cluster", "slurm_docker_cfg") if key in tree})
+        if isinstance(nested := get(tree, "cluster.cluster_config"), dict | None):
+            for name in list(nested or ()):
+                self._move(tree, f"cluster.cluster_config.{name}", f"cluster.{name}")
+            pop(tree, "cluster.cluster_config")
+        for theirs, ours in _MOVED.items():
+            self._move(tree, theirs, ours)
+        if get(tree, "cluster.cluster_type") == "bcm":
+            tree["cluster"]["cluster_type"] = "slurm"
+        changes = get(tree, f"{_JOBS}.recipe_overrides")
+        if not changes or isinstance(changes, dict):
+            pop(tree, f"{_JOBS}.recipe_overrides")
+        if changes and isinstance(changes, dict):
+            tree["recipes"] = merge(tree.get("recipes"), changes)
+        if tree.get("base_results_dir") in (None, ""):
+            tree.pop("base_results_dir", None)
+        results = tree.get("base_results_dir", "results")
+        if self.trainer and isinstance(results, str) and "${" not in results and results != "???":
+            # Recipes build paths on it, and the trainer runs in another folder.
+            tree["base_results_dir"] = absolute_path(results)
+
+    def _move(self, tree: Tree, theirs: str, ours: str) -> None:
+        """Where both are set, what was typed wins, and else our key."""
+        value, present = pop(tree, theirs), get(tree, ours)
+        typed = any(f"{key}.".startswith(f"{theirs}.") for key in self._typed)
+        if value is None and not typed:
+            return
+        if typed or present in (None, "???"):
+            put(tree, ours, merge(present, value))
+            names = [f".{name}" for name in value] if isinstance(value, dict) else [""]
+            self._origins |= {ours + name: theirs + name for name in names}
+        else:
+            put(tree, ours, merge(value, present))
+
+    def finish(self, tree: Tree) -> None:
+        if self._finished:
+            return
+        self._finished = True
+        for key, instead in _WITHOUT_EFFECT.items():
+            if unspell(pop(tree, key)) not in (None, False, "", "???"):
+                self.warnings.append(f"{key} has no effect here. {instead}.")
+        recipe_name = str(tree.get("training_config") or self._choices.get("recipes") or "")
+        for key in [key for key in tree if key.endswith("_config") and key.removesuffix("_config") in STAGES]:
+            stage, value = key.removesuffix("_config"), tree.pop(key)
+            if stage != "training" and value and value != self._choices.get(stage):
+                self.warnings.append(f"{key} has no effect here. Choose the config with {stage}={value}.")
+        self._read_wandb_key(tree)
+        self._finish_slurm(tree)
+        self._finish_kubernetes(tree)
+        self._finish_sagemaker(tree)
+        self._finish_code(tree, recipe_name)
+
+    def _read_wandb_key(self, tree: Tree) -> None:
+        if not (file := tree.pop("wandb_api_key_file", None)):
+            return
+        try:
+            with Path(str(file)).expanduser().open(encoding="utf-8-sig") as opened:
+                key, problem = opened.readline(4096).strip(), "has no key on its first line"
+        except (OSError, ValueError, RuntimeError) as error:
+            key, problem = "", f"cannot be read: {getattr(error, 'strerror', None) or 'it is not text'}"
+        if not key:
+            # The value is not shown, since it may be the key itself.
+            self.faults.append(Fault("wandb_api_key_file", problem, "Name a file that holds the key"))
+        elif not get(tree, "env_vars.WANDB_API_KEY"):
+            put(tree, "env_vars.WANDB_API_KEY", key)
+
+    def _flag(self, tree: Tree, key: str) -> bool | None:
+        value = unspell(pop(tree, key))
+        if value in (None, ""):
+            return None
+        if value not in (True, False):
+            self.faults.append(Fault(key, "must be true or false", "", value))
+        return bool(value)
+
+    def _finish_slurm(self, tree: Tree) -> None:
+        if self._flag(tree, "cluster.slurm_create_submission_file_only"):
+            tree["dry_run"] = True
+        if self._flag(tree, "cluster.stderr_to_stdout") is False:
+            self.warnings.append("cluster.stderr_to_stdout has no effect here. Each node has one log.")
+        image = str(tree.get("container") or "")
+        mounts = items(pop(tree, "cluster.container_mounts"))
+        if image:
+            extend(tree, "container_mounts", mounts)
+        elif mounts:
+            self.warnings.append("cluster.container_mounts has no effect, since there is no container.")
+
+        key = "cluster.slurm_docker_cfg"
+        is_theirs = has(tree, key) and get(tree, "cluster.cluster_type") == "slurm"
+        arguments, lines = (items(pop(tree, f"{key}.{name}")) for name in _DOCKER_KEYS)
+        if rest := pop(tree, key):
+            name = str(next(iter(rest))) if isinstance(rest, dict) else ""
+            where = f"{key}.{name}".rstrip(".")
+            self.faults.append(
+                Fault(where, "unknown key" if name else "is a section", suggest(name, _DOCKER_KEYS))
+            )
+        if is_theirs and image and not image.endswith((".sqsh", ".sif")):
+            tree["cluster"]["container_runtime"] = tree["cluster"].get("container_runtime") or "docker"
+        if image and get(tree, "cluster.container_runtime") == "docker":
+            extend(tree, "pre_script", lines)
+            try:
+                words = [word for argument in arguments for word in shlex.split(str(argument))]
+            except ValueError as error:
+                self.faults.append(Fault(f"{key}.docker_args", str(error).lower(), "Quote it as in a shell"))
+            else:
+                put(tree, "cluster.container_args", items(get(tree, "cluster.container_args")) + words)
+        elif arguments or lines:
+            self.warnings.append(
+                f"{self._their_key(key)} has no effect, since the job does not run in Docker."
+            )
+
+    def _finish_kubernetes(self, tree: Tree) -> None:
+        for volume in items(get(tree, "cluster.persistent_volume_claims")) + items(
+            get(tree, "cluster.volumes")
+        ):
+            if isinstance(path := get(volume, "mountPath"), str) and path[:1].isalnum():
+                volume["mountPath"] = f"/{path}"
+        if isinstance(text := get(tree, "cluster.annotations"), str):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                put(tree, "cluster.annotations", ast.literal_eval(text or "None"))
+
+    def _finish_sagemaker(self, tree: Tree) -> None:
+        for section in (_JOBS, f"{_JOBS}.inputs", f"{_JOBS}.inputs.s3"):
+            if isinstance(keys := get(tree, section), dict):
+                put(tree, section, {name: value for name, value in keys.items() if value != ""})
+        if not isinstance(get(tree, _ESTIMATOR) or {}, dict):
+            return
+        job, nodes = (SCRIPT_KEY, "run.nodes") if tree.get(SCRIPT_KEY) else ("recipes", "trainer.num_nodes")
+        places = {name: f"{_JOBS}.{key}" for name, key in _ESTIMATOR_KEYS.items()}
+        places |= {"max_run": f"{job}.run.time_limit", "instance_count": f"{job}.{nodes}"}
+        for name, value in (pop(tree, _ESTIMATOR) or {}).items():
+            if name not in places:
+                cure = (
+                    f"{suggest(name, places, most=0)} {_JOBS}.patch can set any field of the request".strip()
+                )
+                self.faults.append(Fault(f"{_ESTIMATOR}.{name}", "has no counterpart here", cure))
+            elif unspell(value) not in (None, "", False) and places[name] not in self._typed:
+                if name == "tags" and isinstance(value, list):
+                    value = {str(get(tag, "Key")): get(tag, "Value") for tag in value}
+                in_seconds = name in _IN_SECONDS and str(unspell(value)).isdigit()
+                put(tree, places[name], f"{unspell(value)}s" if in_seconds else value)
+                self._origins[places[name]] = f"{_ESTIMATOR}.{name}"
+
+    def _finish_code(self, tree: Tree, recipe_name: str) -> None:
+        """`git.*` says what to run, as well as where it comes from."""
+        entry = {name: value for name in ENTRY_KEYS if (value := pop(tree, f"git.{name}"))}
+        use_default, update = self._flag(tree, "git.use_default"), self._flag(tree, "git.update_adapter")
+        script = tree.get(SCRIPT_KEY)
+        is_used = not script and "training" in (items(tree.get("stages")) or ["training"])
+        if self.trainer and is_used and isinstance(tree.get("recipes"), dict):
+            has_own_repository = bool(get(tree, "git.repo_url_or_path")) or use_default is False
+            describe_call(tree, self.trainer, recipe_name, entry, use_default is not False)
+            self._check_image(tree, has_own_repository)
+            how = f"recipes.{EXTERNAL_KEY}"
+            if update:
+                put(tree, f"{how}.import_checkout", True)
+            self._origins |= {f"{how}.{name}": f"git.{name}" for name in ENTRY_KEYS}
+            self._origins[f"{how}.compile_only"] = "recipes.run.compile"
+            return
+        if self.trainer:
+            tree.pop("recipes", None)
+            if any(key.startswith("recipes.") for key in self._typed):
+                self.warnings.append("recipes is configured, but no stage of this run uses it; see `stages`.")
+        if update:
+            self.warnings.append("git.update_adapter has no effect, since the HyperPod adapter does not run.")
+        if entry and isinstance(script, dict) and not any(map(script.get, ENTRY_KEYS)):
+            script.update(entry)
+            return
+        for name, value in entry.items():
+            cure = f"Remove it, or run a script of your own with {SCRIPT_KEY}.{name}"
+            self.faults.append(
+                Fault(f"git.{name}", "is for a recipe written for another trainer", cure, value)
+            )
+
+    def _check_image(self, tree: Tree, has_own_repository: bool) -> None:
+        cluster = str(get(tree, "cluster.cluster_type"))
+        if not tree.get("container") and cluster in CLUSTERS and CLUSTERS[cluster].default_image:
+            problem = "is not set, and the default image does not have the trainer that the recipe is for"
+            if has_own_repository:
+                self.warnings.append(f"container {problem}.")
+            else:
+                self.faults.append(Fault("container", problem, "Name the image that you train in"))
