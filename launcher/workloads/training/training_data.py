@@ -67,7 +67,7 @@ def load_data(start: StartingModel) -> TokenizedData:
         theirs = models.load_tokenizer(prepared.tokenizer_dir)
         tokenizer = tokenizer or theirs
         _require_same_vocabulary(prepared, theirs, tokenizer)
-    width = _width(start, prepared)
+    width = context_width(start, prepared)
     cache = start.session.run.folder / "tokens" / _fingerprint(start, width)
     if tokenizer is None:
         start.session.world.on_writers(lambda: _train_tokenizer(start, cache / "tokenizer"))
@@ -134,7 +134,7 @@ def _tokenized(
     return ExampleFile(path)
 
 
-def _width(start: StartingModel, prepared: PreparedDataset | None) -> int:
+def context_width(start: StartingModel, prepared: PreparedDataset | None) -> int:
     settings, config = start.settings, start.config.get_text_config().to_dict()
     if start.kind is models.Kind.SEQ2SEQ:
         # T5's positions are relative; its n_positions only records how it was trained.
