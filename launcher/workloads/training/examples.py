@@ -159,9 +159,8 @@ class Encoder:
                 start, end = len(before), len(through)
             else:
                 # Some templates rewrite earlier turns, or open an answer otherwise than they store it.
-                marked = self._render(
-                    [*messages[:number], {**turn, "content": "\0"}, *messages[number + 1 :]]
-                )
+                stand_in = {**turn, "content": "\0"}
+                marked = render_chat(self.tokenizer, [*messages[:number], stand_in, *messages[number + 1 :]])
                 start = shared_length(marked, text)
                 end = max(start, len(text) - shared_length(reversed(marked), reversed(text)))
                 closers = (token for token in self.tokenizer.get_added_vocab() if text.startswith(token, end))

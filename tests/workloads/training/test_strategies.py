@@ -109,12 +109,13 @@ def test_a_warning_to_one_rank_pauses_all_and_the_next_attempt_ends_on_the_same_
     assert_same_bits(second, runs(strategy))
 
 
-def test_a_run_moves_between_strategies_and_numbers_of_ranks(alone, tmp_path):
-    train(tmp_path, on_two("fsdp"), warn_at=2)
-    lone_zero = {"trainer.devices": 1, "model.strategy": "zero3"}
-    train(tmp_path, SHORT | lone_zero, warn_at=4)
+def test_a_run_moves_between_strategies_and_numbers_of_ranks(tmp_path):
+    batch = {"model.global_batch_size": 6, "model.train_batch_size": 1}
+    train(tmp_path / "moved", on_two("fsdp") | batch, warn_at=2)
+    # Three ranks divide none of the model's sizes.
+    train(tmp_path / "moved", on_two("zero3") | batch | {"trainer.devices": 3}, warn_at=4)
 
-    assert_same_training(train(tmp_path, SHORT), alone)
+    assert_same_training(train(tmp_path / "moved", SHORT | batch), train(tmp_path / "alone", SHORT | batch))
 
 
 @pytest.mark.parametrize(
