@@ -1,0 +1,1 @@
+"""Kubernetes: manifests, their submission, and what runs inside the pods."""

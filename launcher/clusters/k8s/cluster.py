@@ -1,0 +1,112 @@
+"""The Kubernetes back end."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from launcher.agent import records
+from launcher.clusters.base import Cluster, Finding, LogChunk
+from launcher.clusters.image import DEFAULT_IMAGE
+from launcher.clusters.k8s import payload, submission
+from launcher.clusters.k8s.doctor import examine
+from launcher.clusters.k8s.kinds import KINDS, parse_job_id
+from launcher.clusters.k8s.manifests import Manifests
+from launcher.clusters.k8s.observing import Look
+from launcher.clusters.k8s.pods import accelerator
+from launcher.clusters.k8s.results import Results
+from launcher.clusters.k8s.settings import KubernetesSettings
+from launcher.clusters.k8s.site import Site
+from launcher.clusters.k8s.storage import ADD_A_CLAIM, Storage
+from launcher.plan import Plan
+from launcher.runs.run import Run
+from launcher.runs.status import Observation
+from validations.errors import ClusterError, Fault
+
+
+class KubernetesCluster(Cluster[KubernetesSettings]):
+    name = "k8s"
+    settings_model = KubernetesSettings
+    shares_files = False
+    default_image = DEFAULT_IMAGE
+    poll_seconds = 5
+
+    def check(self, plan: Plan) -> Iterator[Fault]:
+        storage = Storage(self.settings, plan)
+        yield from list(storage.faults()) or payload.too_large(storage)
+        yield from KINDS[self.settings.kind].check(self.settings)
+        if plan.after and not plan.after.run_dir and not parse_job_id(plan.after.job_ids[0]):
+            problem = "is neither a run nor the name of a Job"
+            yield Fault("after", problem, "`runs` lists the runs", plan.after.job_ids[0])
+
+    def warnings(self, plan: Plan) -> Iterator[str]:
+        if not Storage(self.settings, plan).lasts:
+            yield f"no volume holds the results, so outputs and checkpoints go with the pods. Add {ADD_A_CLAIM}."
+        for job in plan.jobs if plan.jobs[0].container == DEFAULT_IMAGE else ():
+            if accelerator(job) not in (None, "nvidia.com/gpu"):
+                yield f"the default image is for NVIDIA GPUs. For {job.instance.name}, set `container` to its maker's."
+            elif job.nodes > 1 and accelerator(job) and job.instance.efa_interfaces:
+                yield (
+                    f"the default image lacks the EFA libraries, so the nodes of {job.name} will talk over TCP. "
+                    "docs/kubernetes.md shows how to bake one that has them."
+                )
+
+    def doctor(self, plan: Plan) -> Iterable[Finding]:
+        return examine(Manifests(self.settings, plan))
+
+    def follows_itself(self) -> bool:
+        return True
+
+    def render(self, plan: Plan) -> Mapping[str, str]:
+        return Manifests(self.settings, plan).files()
+
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        submission.submit(Site(self.settings, run), secrets)
+
+    def observe(self, run: Run) -> Mapping[str, Observation]:
+        site, results = _connected(run.folder)
+        return Look(site, results).stages() if site.was_sent else {}
+
+    def cancel(self, run: Run) -> None:
+        site, results = _connected(run.folder)
+        if not site.was_sent:
+            return
+        # What only the pods know is brought here first.
+        for stage, seen in Look(site, results).stages().items():
+            if seen.record and not records.read_record(run.folder / stage):
+                records.write_record(run.folder / stage, seen.record)
+            if not results.are_on_a_volume:
+                with suppress(ClusterError):
+                    results.keep_pod_logs(stage)
+        submission.remove(site)
+
+    def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
+        site, results = _connected(run.folder)
+        if not site.was_sent or isinstance(cursor, int):
+            return super().logs(run, stage, node, cursor)
+        has_copy = not cursor and records.log_file(run.folder / stage, node).exists()
+        try:
+            chunk = results.log(stage, node, cursor)
+        except ClusterError:
+            # A copy that `fetch` made serves when the cluster is no more.
+            if not (has_copy and records.is_final(records.read_record(run.folder / stage))):
+                raise
+            chunk = None
+        return chunk or (super().logs(run, stage, node) if has_copy else LogChunk("", cursor))
+
+    def fetch(self, run: Run, stages: Sequence[str]) -> None:
+        site, results = _connected(run.folder)
+        if site.was_sent:
+            if not results.are_on_a_volume:
+                self.observe(run)
+            for stage in stages:
+                results.fetch(stage)
+
+
+@cache
+def _connected(folder: Path) -> tuple[Site, Results]:
+    """One connection, and at most one reader pod, for each run in a process."""
+    run = Run.open(folder)
+    site = Site(KubernetesSettings.model_validate(run.record.cluster_settings), run)
+    return site, Results(site)

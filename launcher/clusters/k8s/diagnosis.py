@@ -1,0 +1,74 @@
+"""Says why a pod is stuck or died. Its Job shows none of this."""
+
+from contextlib import suppress
+
+from launcher.clusters.k8s.api import Api, RefusalError
+from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.clusters.k8s.names import EVENT
+
+_ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+_CURES = {
+    "Image": "Check `container` and cluster.image_pull_secrets",
+    "persistentvolumeclaim": "Check cluster.persistent_volume_claims",
+    "Insufficient": "It waits for room; if no node is that large, ask for less or change instance_type",
+    "affinity": "Check cluster.label_selector",
+    "taint": "See cluster.tolerations",
+    "executable file not found": "Set `python` to the image's interpreter",
+}
+
+
+def _states(pod: Object) -> list[Object]:
+    status = pod["status"]
+    return [
+        c["state"] for c in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    ]
+
+
+def is_running(pod: Object) -> bool:
+    return pod["status"]["phase"] == "Running" and any("running" in state for state in _states(pod))
+
+
+def terminations(pod: Object) -> list[Object]:
+    statuses = pod["status"].get("containerStatuses", ())
+    return list(
+        filter(None, (c["state"].get("terminated") or c["lastState"].get("terminated") for c in statuses))
+    )
+
+
+def _with_cure(problem: str) -> str:
+    cure = next((cure for sign, cure in _CURES.items() if sign in problem), None)
+    return f"{problem.rstrip('. ')}. {cure}" if cure else problem
+
+
+def obstacle(api: Api, pod: Object) -> str:
+    """What keeps a pod from starting, if anything does."""
+    for condition in pod["status"].get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            why = condition.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
+            return _with_cure(f"no node takes it: {why}")
+    for waiting in filter(None, (state.get("waiting") for state in _states(pod))):
+        if waiting.get("reason") not in _ON_ITS_WAY:
+            return _with_cure(f"{waiting.get('reason')}: {waiting.get('message', '')}")
+    return last_warning(api, pod) if pod["status"]["phase"] == "Pending" else ""
+
+
+def last_warning(api: Api, item: Object) -> str:
+    """A failed mount, or a pod that could not be made, shows only as an event."""
+    with suppress(RefusalError):
+        events = api.find(EVENT, fieldSelector=f"involvedObject.uid={item['metadata']['uid']},type=Warning")
+        if events := [event for event in events if event["reason"] != "FailedScheduling"]:
+            return _with_cure(f"{events[-1]['reason']}: {events[-1]['message']}")
+    return ""
+
+
+def death(pod: Object) -> str:
+    """Why a pod failed, where that was not the agent's verdict."""
+    if pod["status"].get("reason") == "Evicted":
+        return f"evicted: {pod['status'].get('message', '')}"
+    for end in terminations(pod):
+        if end.get("reason") == "OOMKilled":
+            return "out of memory. Raise cluster.memory, or use less"
+        message = end.get("message", "").strip()
+        if end["exitCode"] and not message.startswith("{"):
+            return _with_cure(message.rpartition("\n")[2] or f"its pod exited with status {end['exitCode']}")
+    return ""

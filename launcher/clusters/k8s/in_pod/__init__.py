@@ -1,0 +1,1 @@
+"""What runs inside the pods. Standard library only, Python 3.9 or newer."""

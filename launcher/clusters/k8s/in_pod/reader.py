@@ -1,0 +1,58 @@
+"""Reads a run folder for the launcher, which sends this very text as `python -c`: VERB FOLDER ARGUMENT..."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_IN_USE = Path("/tmp/.launcher-reader")
+_IDLE_SECONDS = 120
+
+
+def idle(folder: Path) -> None:
+    """A reader pod's first process, which ends by itself if the launcher dies."""
+    while time.time() - _IN_USE.stat().st_mtime < _IDLE_SECONDS:
+        time.sleep(1)
+
+
+def record(folder: Path) -> None:
+    sys.path.insert(0, str(folder.parent / "runtime.zip"))
+    if (folder / "status.json").exists():
+        from launcher.agent import records
+
+        found = records.read_record(folder)
+        print(json.dumps(found and {**found, "metrics": records.latest_metrics(folder)}))
+
+
+def results(folder: Path) -> None:
+    paths = [folder / "metrics.jsonl"]
+    for top in ("logs", "output"):
+        for parent, _, names in os.walk(folder / top):
+            paths += [Path(parent, name) for name in sorted(names)]
+    for path in filter(Path.is_file, [*paths, folder / "status.json"]):
+        facts = path.stat()
+        print(json.dumps([str(path.relative_to(folder)), facts.st_size, facts.st_mtime]))
+
+
+def read(folder: Path, name: str, start: str, most: str) -> None:
+    left = int(most)
+    with suppress(FileNotFoundError), (folder / name).open("rb") as file:
+        file.seek(int(start))
+        while data := file.read(min(left, 2**20)):
+            sys.stdout.buffer.write(data)
+            left -= len(data)
+            _stay_awake()
+
+
+def _stay_awake() -> None:
+    with suppress(OSError):
+        _IN_USE.touch()
+
+
+if __name__ == "__main__":
+    _stay_awake()
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

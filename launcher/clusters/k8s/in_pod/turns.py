@@ -1,0 +1,45 @@
+"""How the sequencer and the launcher read a stage's object: whether it has had its turn, and how it ended."""
+
+from __future__ import annotations
+
+from typing import Any
+
+Object = dict[str, Any]
+
+TURN = "recipe-launcher/turn"
+"""An annotation, absent from an object that waits for nothing."""
+WAITING, RELEASED, SKIPPED = "waiting", "released", "skipped"
+SKIPPED_BECAUSE = "recipe-launcher/skipped-because"
+
+EXIT_REPLACE_ME = 143
+"""A pod that was told to go. Operators take only statuses above 127 as worth another try."""
+
+_ENDINGS = ("Complete", "Completed", "Succeeded", "Failed")
+
+
+def turn(stage: Object) -> str:
+    return str(stage["metadata"].get("annotations", {}).get(TURN, RELEASED))
+
+
+def ending(stage: Object) -> Object | None:
+    """The condition that says it is over."""
+    conditions = (stage.get("status") or {}).get("conditions") or ()
+    return next((c for c in conditions if c["type"] in _ENDINGS and c["status"] == "True"), None)
+
+
+def is_over(stage: Object) -> bool:
+    return turn(stage) == SKIPPED or ending(stage) is not None
+
+
+def succeeded(stage: Object) -> bool:
+    condition = ending(stage)
+    return condition is not None and condition["type"] != "Failed"
+
+
+def leave_message(text: str) -> None:
+    """Kubernetes keeps it in the pod's status."""
+    try:
+        with open("/dev/termination-log", "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        print(f"[launcher] cannot leave a termination message: {error}", flush=True)

@@ -1,0 +1,20 @@
+"""The kinds that `cluster.kind` offers."""
+
+from launcher.clusters.k8s.kinds.base import Kind
+from launcher.clusters.k8s.kinds.job import IndexedJob
+from launcher.clusters.k8s.kinds.jobset import JobSet
+from launcher.clusters.k8s.kinds.pytorchjob import PyTorchJob
+from launcher.clusters.k8s.kinds.trainjob import TrainJob
+from launcher.clusters.k8s.names import Resource
+from launcher.clusters.k8s.settings import is_object_name
+
+KINDS: dict[str, Kind] = {
+    kind.resource.kind: kind for kind in (IndexedJob(), PyTorchJob(), TrainJob(), JobSet())
+}
+
+
+def parse_job_id(job_id: str) -> tuple[Resource, str] | None:
+    """A Job's name, or `kind/name`."""
+    prefix, _, name = job_id.rpartition("/")
+    kind = next((kind for title, kind in KINDS.items() if title.lower() == (prefix.lower() or "job")), None)
+    return (kind.resource, name) if kind and is_object_name(name) else None

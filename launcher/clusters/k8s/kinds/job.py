@@ -1,0 +1,55 @@
+"""An Indexed Job and a headless Service: nothing to install."""
+
+from launcher.agent import records
+from launcher.clusters.k8s.in_pod.turns import EXIT_REPLACE_ME, Object
+from launcher.clusters.k8s.kinds.base import Kind, Workload, seconds_to_live
+from launcher.clusters.k8s.names import JOB, RUN_LABEL, SERVICE, STAGE_LABEL, without_empty
+
+
+def failure_policy() -> Object:
+    """A verdict is final. A pod that was told to go is replaced for free; any other loss counts."""
+
+    def on_exit(action: str, *statuses: int) -> Object:
+        codes = {"containerName": "main", "operator": "In", "values": list(statuses)}
+        return {"action": action, "onExitCodes": codes}
+
+    return {
+        "rules": [
+            on_exit("FailJob", records.EXIT_FAILED, records.EXIT_SKIPPED),
+            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            on_exit("Ignore", EXIT_REPLACE_ME),
+        ]
+    }
+
+
+def indexed_spec(workload: Workload, first_host: str) -> Object:
+    job, template = workload.job, workload.template(first_host)
+    restart = template["spec"]["restartPolicy"] = workload.settings.restartPolicy or "Never"
+    spec = {
+        "completionMode": "Indexed",
+        "completions": job.nodes,
+        "parallelism": job.nodes,
+        "backoffLimit": workload.max_restarts * job.nodes,
+        "podFailurePolicy": failure_policy() if restart == "Never" else None,
+        "activeDeadlineSeconds": job.time_limit,
+        "template": template,
+    }
+    return without_empty(spec)
+
+
+class IndexedJob(Kind):
+    resource = JOB
+
+    def objects(self, workload: Workload) -> list[Object]:
+        spec = indexed_spec(workload, f"{workload.name}-0.{workload.name}")
+        spec["template"]["spec"]["subdomain"] = workload.name
+        spec |= without_empty({"ttlSecondsAfterFinished": seconds_to_live(workload.settings)})
+        selector = {key: workload.metadata["labels"][key] for key in (RUN_LABEL, STAGE_LABEL)}
+        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+        return [SERVICE.new(workload.metadata, spec=service), JOB.new(workload.metadata, spec=spec)]
+
+    def pod_template(self, stage: Object) -> Object:
+        return dict(stage["spec"]["template"])
+
+    def job_id(self, name: str) -> str:
+        return name

@@ -1,0 +1,156 @@
+"""Renders a run's manifests and submit.sh."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from launcher.clusters.k8s import names, payload
+from launcher.clusters.k8s.in_pod import turns
+from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.clusters.k8s.kinds import KINDS, parse_job_id
+from launcher.clusters.k8s.kinds.base import Workload, seconds_to_live
+from launcher.clusters.k8s.kinds.job import failure_policy
+from launcher.clusters.k8s.merging import merged
+from launcher.clusters.k8s.names import Names, Resource, without_empty
+from launcher.clusters.k8s.pods import Pods
+from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
+from launcher.clusters.k8s.storage import Storage
+from launcher.plan import Job, Plan
+from launcher.rendering import render_template
+
+STAGE_FILE = "manifest.yaml"
+_SEQUENCER_RESTARTS = 1000
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def text(self, value: str) -> yaml.ScalarNode:
+        # kubectl reads more as numbers and flags than PyYAML does: 1e5, 0o7, y.
+        style = "|" if "\n" in value else '"' if re.fullmatch(r"[-+.\d].*|[yYnN]", value) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", value, style)
+
+
+_Dumper.add_representer(str, _Dumper.text)
+
+
+def _documents(objects: Sequence[Object]) -> str:
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=1000)
+
+
+class Manifests:
+    def __init__(self, settings: KubernetesSettings, plan: Plan) -> None:
+        self.settings, self.plan, self.kind = settings, plan, KINDS[settings.kind]
+        self.names, self.storage = Names(plan.run_id), Storage(settings, plan)
+        self.pods = Pods(self.storage)
+        self.after = plan.after.job_ids if plan.after and plan.after.cluster in (None, "k8s") else ()
+        self.is_sequenced = len(plan.jobs) > 1 or bool(self.after)
+
+    def files(self) -> Mapping[str, str]:
+        shared = self.shared()
+        files = {f"{job.name}/{STAGE_FILE}": _documents(self.stage(job)) for job in self.plan.jobs}
+        files |= {f"k8s/{name}.yaml": _documents(objects) for name, objects in shared.items()}
+        resources = {Resource.of(item) for name in shared if name != "reader" for item in shared[name]}
+        files["submit.sh"] = render_template(
+            "k8s/submit.sh.j2",
+            self.plan.templates_dir,
+            plan=self.plan,
+            settings=self.settings,
+            secrets=self.plan.secrets,
+            parts=shared,
+            job_ids=[self.kind.job_id(self.names.of(job.name)) for job in self.plan.jobs],
+            selector=self.names.selector,
+            resources=",".join(sorted({r.plural for r in (*resources, self.kind.resource, names.SERVICE)})),
+            awaited=[job_id if "/" in job_id else f"job/{job_id}" for job_id in self.after]
+            if self.plan.after and not self.plan.after.run_dir
+            else [],
+            queue_label=QUEUE_LABEL,
+        )
+        return files | payload.rendered(self.storage)
+
+    def stage(self, job: Job) -> list[Object]:
+        settings = self.settings
+        workload = Workload(
+            settings,
+            job,
+            self.plan.max_restarts,
+            self.names.metadata(settings, job.name),
+            self.names.marks(settings, job.name),
+            self.pods.stage(job),
+        )
+        *others, own = self.kind.objects(workload)
+        if self.is_sequenced or settings.queue:
+            own = merged(own, self.kind.suspension(True))
+        if self.is_sequenced:
+            own = merged(own, {"metadata": {"annotations": {turns.TURN: turns.WAITING}}})
+        elif settings.queue:
+            own = merged(own, {"metadata": {"labels": {QUEUE_LABEL: settings.queue}}})
+        return [*others, own]
+
+    def shared(self) -> dict[str, list[Object]]:
+        """By file name. The ConfigMaps and the Secret are filled when they are sent."""
+        parts = {part: [names.CONFIG_MAP.new(self._metadata(part))] for part in ("runtime", "files")}
+        if self.plan.secrets or self.plan.optional_secrets:
+            parts["secrets"] = [names.SECRET.new(self._metadata("secrets"))]
+        if self.is_sequenced and not self.settings.sequencer_service_account:
+            parts |= self._access()
+        if self.is_sequenced:
+            parts["sequencer"] = [self._sequencer()]
+        if self.storage.lasts:
+            metadata = self._metadata("reader")
+            metadata["generateName"] = metadata.pop("name") + "-"
+            parts["reader"] = [names.POD.new(metadata, spec=self.pods.reader())]
+        return parts
+
+    def _metadata(self, part: str) -> Object:
+        return self.names.metadata(self.settings, part)
+
+    def _awaited(self) -> list[tuple[Resource, str]]:
+        return list(filter(None, map(parse_job_id, self.after)))
+
+    def _access(self) -> dict[str, list[Object]]:
+        def rule(resource: Resource, named: list[str], *verbs: str) -> Object:
+            where = {"apiGroups": [resource.group], "resources": [resource.plural]}
+            return where | {"resourceNames": named, "verbs": list(verbs)}
+
+        metadata, name = self._metadata("sequencer"), self.names.of("sequencer")
+        rules = [
+            rule(self.kind.resource, [self.names.of(job.name) for job in self.plan.jobs], "get", "patch")
+        ]
+        rules += [rule(resource, [earlier], "get") for resource, earlier in self._awaited()]
+        binding = names.ROLE_BINDING.new(
+            metadata,
+            roleRef={"apiGroup": names.ROLE.group, "kind": "Role", "name": name},
+            subjects=[{"kind": "ServiceAccount", "name": name}],
+        )
+        return {
+            "role": [names.ACCOUNT.new(metadata), names.ROLE.new(metadata, rules=rules)],
+            "binding": [binding],
+        }
+
+    def _sequencer(self) -> Object:
+        queue = self.settings.queue
+        # With Kueue, `suspend` is Kueue's to lift: the stage only joins the queue.
+        go = {"metadata": {"labels": {QUEUE_LABEL: queue}}} if queue else self.kind.suspension(False)
+        chain = {
+            "dependency": self.plan.dependency,
+            "after": [{"name": name, "path": resource.path(name)} for resource, name in self._awaited()],
+            "stages": [
+                {"name": job.name, "path": self.kind.resource.path(self.names.of(job.name))}
+                for job in self.plan.jobs
+            ],
+            "release": merged({"metadata": {"annotations": {turns.TURN: turns.RELEASED}}}, go),
+        }
+        spec = {
+            "backoffLimit": _SEQUENCER_RESTARTS,
+            "podFailurePolicy": failure_policy(),
+            "ttlSecondsAfterFinished": seconds_to_live(self.settings),
+            "template": {
+                "metadata": self.names.marks(self.settings, "sequencer"),
+                "spec": self.pods.sequencer(chain),
+            },
+        }
+        return names.JOB.new(self._metadata("sequencer"), spec=without_empty(spec))

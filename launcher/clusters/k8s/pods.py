@@ -1,0 +1,241 @@
+"""The pods' specs: a stage's, and the small ones of the sequencer and the reader."""
+
+import json
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.agent import contract
+from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.clusters.k8s.merging import merged
+from launcher.clusters.k8s.names import Names, without_empty
+from launcher.clusters.k8s.settings import KubernetesSettings
+from launcher.clusters.k8s.storage import Storage, Volume
+from launcher.hardware.instance import Device
+from launcher.plan import Job, Plan
+from launcher.runs.snapshot import RUNTIME_FILE
+
+PORT = 29500
+PAYLOAD_DIR = "/.launcher"
+EFA = "vpc.amazonaws.com/efa"
+
+_USER = 1000
+_SHM_MIB_A_PROCESS = 8192
+_SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
+
+
+def reader_source() -> str:
+    return (Path(__file__).parent / "in_pod" / "reader.py").read_text(encoding="utf-8")
+
+
+def literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in commands and variables, and halves `$$`."""
+    return text.replace("$", "$$")
+
+
+def accelerator(job: Job) -> str | None:
+    if job.device is Device.TRAINIUM:
+        return "aws.amazon.com/neuron"
+    if job.device is Device.GPU:
+        return "amd.com/gpu" if job.instance.device_maker.upper() == "AMD" else "nvidia.com/gpu"
+    return None
+
+
+@dataclass(frozen=True)
+class Pods:
+    storage: Storage
+
+    @property
+    def settings(self) -> KubernetesSettings:
+        return self.storage.settings
+
+    @property
+    def plan(self) -> Plan:
+        return self.storage.plan
+
+    @property
+    def names(self) -> Names:
+        return Names(self.plan.run_id)
+
+    def stage(self, job: Job) -> Object:
+        """Its kind adds where node 0 is, and each pod's index."""
+        settings, storage = self.settings, self.storage
+        command = self._entry("start", PAYLOAD_DIR, posixpath.join(storage.run_dir, job.name))
+        spec = self._base(command, storage.volumes)
+        spec = merged(spec, self._payload(["runtime", "files"], storage.shipped(job)))
+        shm = {"medium": "Memory", "sizeLimit": self._shm_size(job)}
+        spec = merged(spec, self._scratch("shm", "/dev/shm", shm))
+        if not storage.lasts:
+            spec = merged(spec, self._scratch("results", storage.results_dir, {}))
+        container = without_empty({"name": "main", "env": self._env(job), "resources": self.resources(job)})
+        own = {
+            "containers": [container],
+            "terminationGracePeriodSeconds": settings.grace_period,
+            "affinity": self._instance_affinity(job),
+            "tolerations": [{"key": key, "operator": "Exists"} for key in filter(None, [accelerator(job)])],
+        }
+        return dict(merged(merged(spec, without_empty(own)), settings.pod_patch))
+
+    def sequencer(self, chain: Object) -> Object:
+        # It keeps off the claims, which may attach to one node only, unless its interpreter may lie there.
+        volumes = [
+            volume
+            for volume in self.storage.volumes
+            if not (volume.has("persistentVolumeClaim") and self.plan.python_is_default)
+        ]
+        spec = self._base(self._entry("sequencer", json.dumps(chain)), volumes)
+        account = self.settings.sequencer_service_account or self.names.of("sequencer")
+        own = {"serviceAccountName": account, "automountServiceAccountToken": True}
+        return self._small(merged(spec, self._payload(["runtime"], ()))) | own
+
+    def reader(self) -> Object:
+        command = [self.plan.python, "-c", reader_source(), "idle", self.storage.run_dir]
+        return self._small(self._base(command, self.storage.volumes)) | {"terminationGracePeriodSeconds": 0}
+
+    def _small(self, spec: Object) -> Object:
+        """Takes from pod_patch what gives access to nodes and volumes, and nothing that would slow or grow it."""
+        patch = {k: v for k, v in self.settings.pod_patch.items() if k not in _FOR_STAGES_ONLY}
+        for container in self.settings.pod_patch.get("containers") or ():
+            if container["name"] == "main":
+                kept = ("name", "volumeMounts", "securityContext")
+                patch["containers"] = [{key: container[key] for key in kept if key in container}]
+        return dict(merged(merged(spec, patch), {"containers": [{"name": "main", "resources": _SMALL}]}))
+
+    def _entry(self, module: str, *arguments: str) -> list[str]:
+        code = (
+            f"import sys; sys.path.insert(0, '{PAYLOAD_DIR}/{RUNTIME_FILE}'); "
+            f"from launcher.clusters.k8s.in_pod.{module} import main; main()"
+        )
+        return [self.plan.python, "-c", code, *arguments]
+
+    def _base(self, command: Sequence[str], volumes: Sequence[Volume]) -> Object:
+        settings, own = self.settings, [volume for volume in volumes if volume.source]
+        for_pod, for_container = self._security()
+        container = {
+            "name": "main",
+            "image": self.plan.jobs[0].container,
+            "imagePullPolicy": settings.pullPolicy,
+            "command": [literal(word) for word in command],
+            "securityContext": for_container,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [
+                without_empty({"name": v.name, "mountPath": v.path, "readOnly": v.read_only or None})
+                for v in own
+            ],
+        }
+        spec = {
+            "restartPolicy": "Never",
+            "serviceAccountName": settings.service_account_name,
+            "priorityClassName": settings.priority_class_name,
+            "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
+            "securityContext": for_pod,
+            "affinity": self._affinity(),
+            "tolerations": [
+                without_empty(t.saved() | {"operator": t.operator or ("Equal" if t.value else "Exists")})
+                for t in settings.tolerations
+            ],
+            "containers": [without_empty(container)],
+            "volumes": list({v.name: {"name": v.name, **(v.source or {})} for v in own}.values()),
+        }
+        return dict(merged(without_empty(spec), self._scratch("tmp", "/tmp", {})))
+
+    def _security(self) -> tuple[Object, Object]:
+        """A node's folders rule `restricted` out anyway, and are mostly root's."""
+        user = self.settings.run_as_user
+        if user is None and any(volume.has("hostPath") for volume in self.storage.volumes):
+            return {}, {}
+        if user == 0:
+            return {"runAsUser": 0}, {}
+        user = user or _USER
+        for_pod = {
+            "runAsNonRoot": True,
+            "runAsUser": user,
+            "runAsGroup": user,
+            "fsGroup": user,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        return for_pod, {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+    def _scratch(self, name: str, path: str, options: Object) -> Object:
+        if any(volume.path == path for volume in self.storage.volumes):
+            return {}
+        return _mounting({"name": f"launcher-{name}", "emptyDir": options}, [{"mountPath": path}])
+
+    def _payload(self, parts: Sequence[str], shipped: Sequence[Path]) -> Object:
+        sources = [{"configMap": {"name": self.names.of(part)}} for part in parts]
+        files = [{"mountPath": str(file), "subPath": self.storage.shipped_keys[file]} for file in shipped]
+        mounts = [mount | {"readOnly": True} for mount in ({"mountPath": PAYLOAD_DIR}, *files)]
+        return _mounting({"name": "launcher-payload", "projected": {"sources": sources}}, mounts)
+
+    def _env(self, job: Job) -> list[Object]:
+        values = {
+            "NNODES": job.nodes,
+            "MASTER_PORT": PORT,
+            contract.GRACE_SECONDS: self.settings.grace_period,
+            contract.REJOIN_SECONDS: self.settings.rejoin_timeout,
+            contract.SHARED_STORAGE: int(self.storage.lasts),
+        }
+        env: list[Object] = [{"name": name, "value": str(value)} for name, value in values.items()]
+        for name in (*job.secrets, *job.optional_secrets):
+            source = {"name": self.names.of("secrets"), "key": name, "optional": name not in job.secrets}
+            env.append({"name": name, "valueFrom": {"secretKeyRef": source}})
+        return env
+
+    def resources(self, job: Job) -> Object:
+        limits: Object = {"memory": self.settings.memory}
+        if name := accelerator(job):
+            instance, devices = job.instance, job.devices_per_node
+            limits[name] = str(devices)
+            if instance.efa_interfaces and (job.nodes > 1 or devices == instance.device_count):
+                limits[EFA] = str(max(1, instance.efa_interfaces * devices // instance.device_count))
+        limits = {k: v for k, v in (limits | self.settings.resources).items() if v not in (None, "0")}
+        requests = without_empty(limits | without_empty({"cpu": self.settings.cpu}))
+        return without_empty({"requests": requests, "limits": limits})
+
+    def _shm_size(self, job: Job) -> str:
+        wanted = _SHM_MIB_A_PROCESS * job.processes_per_node
+        return self.settings.shm_size or f"{min(wanted, (job.instance.memory_mib or 2 * wanted) // 2)}Mi"
+
+    def _affinity(self) -> Object:
+        selector = self.settings.label_selector
+        weights = selector.weights or [100] * len(selector.preferred)
+        required = [_among(key, values) for key, values in selector.required.items()]
+        preferred = [
+            {"weight": weight, "preference": {"matchExpressions": [_among(key, values)]}}
+            for weight, (key, values) in zip(weights, selector.preferred.items(), strict=True)
+        ]
+        rules = {
+            "requiredDuringSchedulingIgnoredDuringExecution": required
+            and {"nodeSelectorTerms": [{"matchExpressions": required}]},
+            "preferredDuringSchedulingIgnoredDuringExecution": preferred,
+        }
+        return without_empty({"nodeAffinity": without_empty(rules)})
+
+    def _instance_affinity(self, job: Job) -> Object:
+        """Only preferred: an AWS type also stands for the same hardware elsewhere."""
+        if not job.instance.on_aws:
+            return {}
+        among = _among("node.kubernetes.io/instance-type", [job.instance.name, f"ml.{job.instance.name}"])
+        rule = {"weight": 100, "preference": {"matchExpressions": [among]}}
+        return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [rule]}}
+
+
+_FOR_STAGES_ONLY = (
+    "containers",
+    "initContainers",
+    "resourceClaims",
+    "resources",
+    "schedulerName",
+    "schedulingGates",
+)
+
+
+def _mounting(volume: Object, mounts: Sequence[Object]) -> Object:
+    named = [{"name": volume["name"], **mount} for mount in mounts]
+    return {"containers": [{"name": "main", "volumeMounts": named}], "volumes": [volume]}
+
+
+def _among(key: str, values: Sequence[str]) -> Object:
+    return {"key": key, "operator": "In", "values": list(values)}

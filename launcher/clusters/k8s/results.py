@@ -1,0 +1,190 @@
+"""Reads records, logs and outputs from where the pods wrote them."""
+
+import atexit
+import json
+import os
+import posixpath
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.agent import records
+from launcher.clusters.base import LogChunk
+from launcher.clusters.k8s import diagnosis
+from launcher.clusters.k8s.api import RefusalError
+from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.clusters.k8s.names import POD
+from launcher.clusters.k8s.pods import reader_source
+from launcher.clusters.k8s.site import Site
+from launcher.clusters.k8s.storage import ADD_A_CLAIM
+from validations.errors import ClusterError
+
+_LOG_BYTES = 4 * 2**20
+_PATIENCE_SECONDS = 600
+"""For a reader pod, whose image may have to be pulled."""
+_BRIEFLY_SECONDS = 30
+
+
+class Results:
+    """Through a pod of the run while one lives, else through a reader pod that lasts as long as this process."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._reader: str | None = None
+
+    @cached_property
+    def are_on_a_volume(self) -> bool:
+        return bool(self._site.shared("reader"))
+
+    @cached_property
+    def _python_and_folder(self) -> tuple[str, str]:
+        stage = self._site.stage(self._site.run.stage_names[0])[-1]
+        command = self._site.kind.pod_template(stage)["spec"]["containers"][0]["command"]
+        return command[0].replace("$$", "$"), posixpath.dirname(command[-1].replace("$$", "$"))
+
+    def _living_pod(self, stage: str) -> Object | None:
+        pods = self._site.pods()
+        if self.are_on_a_volume:
+            able = [pod for name in (stage, *self._site.run.stage_names) for pod in pods[name]]
+        else:
+            able = [pod for pod in pods[stage] if self._site.kind.node_of(pod) == 0]
+        return next(filter(diagnosis.is_running, able), None)
+
+    def _reader_pod(self, patience: float) -> Object:
+        api = self._site.api
+        pod = api.get(POD, self._reader) if self._reader else None
+        if not pod or pod["status"]["phase"] not in ("Pending", "Running"):
+            pod = api.create(self._site.shared("reader")[0])
+            self._reader = pod["metadata"]["name"]
+            atexit.register(self._dismiss, pod["metadata"]["name"])
+        started, name = time.monotonic(), pod["metadata"]["name"]
+        while pod and not diagnosis.is_running(pod):
+            waited, why = time.monotonic() - started, diagnosis.obstacle(api, pod) or diagnosis.death(pod)
+            if waited > patience or (why and waited > _BRIEFLY_SECONDS / 2):
+                raise ClusterError(
+                    f"the pod that reads the results volume does not start: {why or 'timed out'}"
+                )
+            time.sleep(0.2)
+            pod = api.get(POD, name)
+        if not pod:
+            raise ClusterError("the pod that reads the results volume was deleted. Try again.")
+        return pod
+
+    def _dismiss(self, name: str) -> None:
+        self._site.api.pauses = ()  # the pod also ends by itself
+        with suppress(ClusterError):
+            self._site.api.delete(POD, name)
+
+    def _stream(self, pod: Object, verb: str, stage: str, *arguments: object) -> Iterator[bytes]:
+        python, folder = self._python_and_folder
+        command = [python, "-IS", "-c", reader_source(), verb, f"{folder}/{stage}", *map(str, arguments)]
+        return self._site.api.execute(pod, command)
+
+    def _pods_to_try(self, stage: str, patience: float = _PATIENCE_SECONDS) -> Iterator[Object]:
+        """A stage's pod may end in the middle of a reading."""
+        if not self._reader and (pod := self._living_pod(stage)):
+            yield pod
+        if self.are_on_a_volume:
+            yield self._reader_pod(patience)
+
+    def _ask(self, verb: str, stage: str, *arguments: object, patience: float = _PATIENCE_SECONDS) -> bytes:
+        failure = None
+        for pod in self._pods_to_try(stage, patience):
+            try:
+                return b"".join(self._stream(pod, verb, stage, *arguments))
+            except ClusterError as error:
+                if isinstance(error, RefusalError) and error.status == 403:
+                    raise
+                failure = error
+        if failure:
+            raise failure
+        return b""
+
+    def record(self, stage: str, through: Object | None = None) -> dict[str, Any] | None:
+        """None if there is none, or it cannot be had soon."""
+        try:
+            if through:
+                answer = b"".join(self._stream(through, "record", stage))
+            else:
+                answer = self._ask("record", stage, patience=_BRIEFLY_SECONDS)
+        except ClusterError:
+            return None
+        record: dict[str, Any] | None = json.loads(answer or "null")
+        return record
+
+    def log(self, stage: str, node: int, cursor: Any) -> LogChunk | None:
+        """None if the cluster has no trace of it. The cursor is a source and an offset in it."""
+        source, start = cursor or (None, 0)
+        if self.are_on_a_volume and source in (None, "volume"):
+            try:
+                data = self._ask("read", stage, records.log_file(Path(), node), start, _LOG_BYTES)
+            except ClusterError:
+                # Without the right to exec, or a place for a reader, the pod's own output serves.
+                if source or not (chunk := self._pod_log(stage, node, None, 0)):
+                    raise
+                return chunk
+            if data or source:
+                return _whole_lines(data, "volume", start)
+        return self._pod_log(stage, node, source, start)
+
+    def _pod_log(self, stage: str, node: int, source: str | None, start: int) -> LogChunk | None:
+        pods = [pod for pod in self._site.pods()[stage] if self._site.kind.node_of(pod) == node]
+        if not pods:
+            return None
+        name = pods[-1]["metadata"]["name"]
+        start = start if name == source else 0
+        data = self._site.api.pod_log(pods[-1])[start:]
+        return _whole_lines(data, name, start) if data or source else LogChunk("", None)
+
+    def keep_pod_logs(self, stage: str) -> None:
+        for node in range(self._site.run.stage(stage).nodes):
+            if (chunk := self._pod_log(stage, node, None, 0)) and chunk.text:
+                records.write_atomically(records.log_file(self._site.run.folder / stage, node), chunk.text)
+
+    def fetch(self, stage: str) -> None:
+        if not self.are_on_a_volume and not self._living_pod(stage):
+            self.keep_pod_logs(stage)
+            raise ClusterError(
+                f"the run has no volume, so the outputs of {stage} last only while its pod runs. Its record and "
+                f"logs are here now. Next time, add {ADD_A_CLAIM}."
+            )
+        for line in self._ask("results", stage).splitlines():
+            name, size, changed = json.loads(line)
+            if os.path.isabs(name) or ".." in Path(name).parts:
+                raise ClusterError(f"the pod lists {name}, which lies outside the folder of {stage}.")
+            target = self._site.run.folder / stage / name
+            if (
+                not target.exists()
+                or target.stat().st_size != size
+                or abs(target.stat().st_mtime - changed) > 1e-3
+            ):
+                self._copy(stage, name, size, target)
+                os.utime(target, (changed, changed))
+
+    def _copy(self, stage: str, name: str, size: int, target: Path) -> None:
+        draft, problem = target.with_name(f".{target.name}.part"), "it changed on the way"
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            for pod in self._pods_to_try(stage):
+                try:
+                    with draft.open("wb") as file:
+                        file.writelines(self._stream(pod, "read", stage, name, 0, size))
+                except ClusterError as error:
+                    problem = str(error)
+                    continue
+                if draft.stat().st_size == size:
+                    draft.replace(target)
+                    return
+        except OSError as error:
+            problem = str(error)
+        finally:
+            draft.unlink(missing_ok=True)
+        raise ClusterError(f"cannot fetch {stage}/{name}: {problem}. Fetch again; finished files are kept.")
+
+
+def _whole_lines(data: bytes, source: str, start: int) -> LogChunk:
+    end = data.rfind(b"\n") + 1 or (len(data) if len(data) >= _LOG_BYTES else 0)
+    return LogChunk(data[:end].decode(errors="replace"), (source, start + end))

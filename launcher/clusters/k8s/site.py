@@ -1,0 +1,77 @@
+"""A written run together with the cluster that it goes to."""
+
+from functools import cached_property
+from pathlib import Path
+
+import yaml
+
+from launcher.agent import records
+from launcher.clusters.k8s.api import Api
+from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.clusters.k8s.kinds import KINDS
+from launcher.clusters.k8s.manifests import STAGE_FILE
+from launcher.clusters.k8s.names import POD, STAGE_LABEL, Names, Resource
+from launcher.clusters.k8s.settings import KubernetesSettings
+from launcher.runs.run import Run
+from validations.errors import UsageError
+
+_PLACE = ("context", "namespace")
+
+
+def noted_place(folder: Path) -> dict[str, str | None]:
+    """Where a run went. Later verbs look there, whatever the current context is by then."""
+    files = {name: folder / "k8s" / name for name in _PLACE}
+    return {name: file.read_text().strip() or None if file.exists() else None for name, file in files.items()}
+
+
+class Site:
+    def __init__(self, settings: KubernetesSettings, run: Run) -> None:
+        self.settings, self.run = settings, run
+        self.kind, self.names = KINDS[settings.kind], Names(run.record.run_id)
+        self.submitted_file = run.folder / "submitted"
+
+    @cached_property
+    def api(self) -> Api:
+        noted = noted_place(self.run.folder)
+        return Api(noted["context"] or self.settings.context, noted["namespace"] or self.settings.namespace)
+
+    @property
+    def was_sent(self) -> bool:
+        """Whether anything of the run may be in the cluster."""
+        return (self.run.folder / "k8s" / "namespace").exists() or bool(self.run.job_ids())
+
+    def note_place(self) -> None:
+        for name in _PLACE:
+            records.write_atomically(self.run.folder / "k8s" / name, f"{getattr(self.api, name) or ''}\n")
+
+    def forget_place(self) -> None:
+        for name in _PLACE:
+            (self.run.folder / "k8s" / name).unlink(missing_ok=True)
+
+    def shared(self, part: str) -> list[Object]:
+        """Empty if the run has no such part."""
+        file = self.run.folder / "k8s" / f"{part}.yaml"
+        return _read(file) if file.exists() else []
+
+    def stage(self, name: str) -> list[Object]:
+        return _read(self.run.folder / name / STAGE_FILE)
+
+    def find(self, resource: Resource) -> list[Object]:
+        return self.api.find(resource, labelSelector=self.names.selector)
+
+    def pods(self) -> dict[str, list[Object]]:
+        """By stage, with the sequencer's too; oldest first."""
+        found = self.find(POD)
+        return {
+            part: [pod for pod in found if pod["metadata"]["labels"].get(STAGE_LABEL) == label]
+            for part in (*self.run.stage_names, "sequencer")
+            for label in [self.names.stage_label(part)]
+        }
+
+
+def _read(file: Path) -> list[Object]:
+    try:
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        return list(filter(None, yaml.load_all(file.read_text(encoding="utf-8"), loader)))
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read {file}: {error}") from error
