@@ -42,5 +42,9 @@ GRACE_SECONDS = "LAUNCHER_GRACE_SECONDS"
 REJOIN_SECONDS = "LAUNCHER_REJOIN_SECONDS"
 """How long to wait for a lost node's replacement, where the cluster supplies one within the living job."""
 
+RESTART_SOCKET = "LAUNCHER_RESTART_SOCKET"
+"""An inherited socket's number. Before a restart the agent sends a byte and waits for one, so that a back end
+whose nodes share no disk can bring their checkpoints together."""
+
 ENFORCE_TIME_LIMIT = "LAUNCHER_ENFORCE_TIME_LIMIT"
 """1 where no scheduler does."""

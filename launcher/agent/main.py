@@ -15,6 +15,7 @@ from launcher.agent.attempt import Attempt
 from launcher.agent.group import Group, GroupError, Message, free_port
 from launcher.agent.ledger import Ledger, SupersededError
 from launcher.agent.node_log import NodeLog
+from launcher.agent.node_setup import set_up_node
 from launcher.agent.notices import Notices, TerminatedError
 from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
@@ -70,7 +71,7 @@ class Agent:
         """Each step's decision holds `exit` once the stage is over."""
         decision = self.group.decide({}, self._open, None)
         steps = ((preparation.prepare_node, True), (preparation.prepare_folder, self.group.leads))
-        for step, is_my_turn in (*steps, (preparation.prepare_folder, True)):
+        for step, is_my_turn in (*steps, (preparation.prepare_folder, True), (set_up_node, True)):
             if "exit" not in decision:
                 decision = self.group.decide(
                     self._prepare(step) if is_my_turn else {}, self._judge_preparation, None
@@ -78,6 +79,9 @@ class Agent:
         while "exit" not in decision:
             with self.notices.deferred():
                 decision = self._attempt()
+            if "exit" not in decision and (line := os.environ.get(contract.RESTART_SOCKET)):
+                os.write(int(line), b".")
+                os.read(int(line), 1)
         if decision["summary"]:
             self.log.say(decision["summary"])
         return int(decision["exit"])

@@ -38,7 +38,8 @@ def submit_and_follow(run: Run, secrets: Mapping[str, str], as_json: bool) -> in
         if not in_foreground:
             jobs = ", ".join(f"{stage} ({job_id})" for stage, job_id in run.job_ids().items())
             say(f"Submitted {jobs}.\nTo see how it goes: {command_for('status', run.folder)}", file)
-            return 0
+            if not cluster_of(run).stays_to_watch():
+                return 0
         ended = follow(run, file, with_logs=True)
     except (KeyboardInterrupt, BrokenPipeError):
         if in_foreground:

@@ -10,7 +10,7 @@ from launcher.hardware.instance import Instance
 from launcher.plan import Plan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
-from validations.errors import Fault
+from validations.errors import Fault, UsageError
 from validations.types import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -94,6 +94,10 @@ class Cluster(ABC, Generic[S]):
     def stays_to_watch(self) -> bool:
         """Whether a launch follows the run to its end. Interrupting that leaves the run going."""
         return False
+
+    def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, Any]]:
+        """For `on-nodes`: how many nodes are up, and the settings that put one node of a job on each."""
+        raise UsageError(f"on-nodes: {self.name} has no standing nodes. List the step under `node_setup`.")
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         """Whole lines from `cursor` on; empty when there is nothing more for now."""
