@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
@@ -75,6 +76,9 @@ def _install(packages: Sequence[str], runtime: Path, log: NodeLog) -> None:
     # A virtual environment over the image's packages needs no root, and leaves its torch in place.
     problem = "the job's packages could not be installed. If nodes cannot reach PyPI, set `container` to a baked image"
     _run([sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", str(target)], log, problem)
+    # The image's Python may be a virtual environment itself, whose packages that flag does not reach.
+    own = next(target.glob("lib/python*/site-packages"))
+    (own / "image.pth").write_text("\n".join(site.getsitepackages()) + "\n")
     python = str(target / "bin" / "python")
     pip = [python, "-m", "pip", "install", "--quiet", "--no-cache-dir", "--constraint", constraints]
     _run([*pip, "pydantic", "pyyaml", *packages], log, problem)

@@ -4,6 +4,7 @@ import os
 from dataclasses import asdict
 
 from launcher.agent.spec import SPEC_FILE, JobSpec
+from launcher.hardware.instance import Device
 from launcher.plan import GitCode, Job, Plan
 from launcher.rendering import render_template, to_json, to_yaml
 
@@ -38,6 +39,8 @@ def _run_script(plan: Plan, job: Job) -> str:
 
 
 def _spec(plan: Plan, job: Job) -> str:
+    # A Neuron image's torch goes with its torch-neuronx, and must not give way to the pinned one.
+    packages = [name for name in job.packages if name != "torch" or job.device is not Device.TRAINIUM]
     spec = JobSpec(
         run_id=plan.run_id,
         stage=job.name,
@@ -46,7 +49,7 @@ def _spec(plan: Plan, job: Job) -> str:
         optional_secrets=list(job.optional_secrets),
         storage=job.storage,
         git=asdict(job.code) if isinstance(job.code, GitCode) else None,
-        install=list(job.packages) if plan.install_packages else None,
+        install=packages if plan.install_packages else None,
         time_limit=job.time_limit,
         max_restarts=plan.max_restarts,
     )
