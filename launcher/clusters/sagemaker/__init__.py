@@ -1,0 +1,1 @@
+"""SageMaker training jobs. One stage is a job; several are a SageMaker Pipeline."""

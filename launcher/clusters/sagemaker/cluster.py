@@ -1,0 +1,89 @@
+"""The SageMaker back end."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from launcher.clusters.base import Cluster, Finding, LogChunk
+from launcher.clusters.sagemaker import images, layout, pipeline, requests
+from launcher.clusters.sagemaker.channels import check_data
+from launcher.clusters.sagemaker.settings import SageMakerSettings
+from launcher.clusters.sagemaker.submitted import Submitted
+from launcher.plan import Plan
+from launcher.rendering import render_template, to_json
+from launcher.runs.run import Run
+from launcher.runs.status import Observation
+from validations.errors import Fault, UsageError
+
+
+class SageMakerCluster(Cluster[SageMakerSettings]):
+    name = "sm_jobs"
+    settings_model = SageMakerSettings
+    shares_files = False
+    default_image = images.DEFAULT
+    poll_seconds = 15
+
+    def check(self, plan: Plan) -> Iterable[Fault]:
+        after = plan.after
+        if (
+            after
+            and not after.run_dir
+            and not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}", after.job_ids[0])
+        ):
+            problem = "is neither a run nor the name of a training job"
+            yield Fault("after", problem, "`runs` lists the runs", after.job_ids[0])
+        for job in plan.jobs:
+            yield from check_data(self.settings.sm_jobs_config, job)
+            yield from requests.check_request(self.settings.sm_jobs_config, plan, job)
+
+    def render(self, plan: Plan) -> Mapping[str, str]:
+        config = self.settings.sm_jobs_config
+        built = {job.name: requests.request(config, plan, job) for job in plan.jobs}
+        files = {f"{stage}/{layout.REQUEST}": to_json(request) for stage, request in built.items()}
+        if len(built) > 1:
+            files["pipeline.json"] = to_json(pipeline.definition(built, plan.dependency))
+        earlier = plan.after if plan.after and plan.after.run_dir else None
+        script = render_template(
+            "sagemaker/submit.sh.j2",
+            plan.templates_dir,
+            plan=plan,
+            secrets=plan.secrets,
+            after=list(dict.fromkeys(earlier.job_ids)) if earlier else (),
+            foreign_run=earlier and earlier.job_ids and earlier.cluster != self.name,
+        )
+        return files | {
+            layout.MANIFEST: to_json(asdict(requests.manifest(config, plan))),
+            "submit.sh": script,
+        }
+
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        from launcher.clusters.sagemaker import submission
+
+        submission.submit(run.folder, secrets)
+
+    def stays_to_watch(self) -> bool:
+        return self.settings.sm_jobs_config.wait
+
+    def doctor(self, plan: Plan) -> Iterable[Finding]:
+        from launcher.clusters.sagemaker.doctor import examine
+
+        return examine(self.settings.sm_jobs_config, plan)
+
+    def observe(self, run: Run) -> Mapping[str, Observation]:
+        submitted = Submitted.find(run)
+        return submitted.observe() if submitted else {}
+
+    def cancel(self, run: Run) -> None:
+        if submitted := Submitted.find(run):
+            submitted.cancel()
+
+    def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
+        submitted = Submitted.find(run)
+        return submitted.logs(stage, node, cursor) if submitted else LogChunk("", cursor)
+
+    def fetch(self, run: Run, stages: Sequence[str]) -> None:
+        submitted = Submitted.find(run)
+        if not submitted or not submitted.job_ids:
+            raise UsageError(f"{run.folder.name} has not been submitted, so there is nothing to fetch.")
+        submitted.fetch(stages)

@@ -1,0 +1,65 @@
+"""`submission.json`: where a run went, and what is being sent. Each step is noted here before it is taken."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from launcher.agent import records
+from launcher.clusters.sagemaker.account import Place
+from launcher.clusters.sagemaker.aws import client, trying_to
+from launcher.clusters.sagemaker.layout import Manifest
+from launcher.clusters.sagemaker.s3 import S3Folder
+
+JOURNAL = "submission.json"
+
+
+@dataclass
+class Journal:
+    place: Place
+    finished: int = 0
+    """Submissions so far. Stages that are submitted again get new names."""
+    sending: list[str] = field(default_factory=list)
+    """The stages of a submission that has begun and not finished."""
+    name: str = ""
+    """Of its training job, or of its pipeline if it has several stages."""
+    secret: str | None = None
+    format: int = 1
+
+    @classmethod
+    def read(cls, run_dir: Path) -> Journal | None:
+        if not (run_dir / JOURNAL).exists():
+            return None
+        data = json.loads((run_dir / JOURNAL).read_text(encoding="utf-8"))
+        return cls(**{**data, "place": Place(**data["place"])})
+
+    def write(self, run_dir: Path) -> None:
+        records.write_atomically(run_dir / JOURNAL, json.dumps(asdict(self), indent=2) + "\n")
+
+    def folder(self, manifest: Manifest) -> S3Folder:
+        return S3Folder(self.place.output_path, self.place.region, manifest.kms_key) / manifest.name
+
+    def started(self) -> str | None:
+        """The job or execution that an unfinished submission got as far as starting."""
+        if not self.sending:
+            return None
+        with trying_to(f"look for {self.name}", absent_ok=True):
+            sagemaker = client("sagemaker", self.place.region)
+            if len(self.sending) == 1:
+                sagemaker.describe_training_job(TrainingJobName=self.name)
+                return self.name
+            found = sagemaker.list_pipeline_executions(PipelineName=self.name)["PipelineExecutionSummaries"]
+            return str(found[0]["PipelineExecutionArn"]) if found else None
+        return None
+
+    def discard_secret(self, run_dir: Path) -> None:
+        if self.secret:
+            delete_secret(self.secret, self.place.region)
+            self.secret = None
+            self.write(run_dir)
+
+
+def delete_secret(name: str, region: str) -> None:
+    with trying_to(f"delete the secret {name}", absent_ok=True):
+        client("secretsmanager", region).delete_secret(SecretId=name, ForceDeleteWithoutRecovery=True)

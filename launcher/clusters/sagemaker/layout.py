@@ -1,0 +1,64 @@
+"""Where things lie: in the run folder, in S3 and in the container.
+
+<output_path>/<run>/  launcher/      runtime.zip, the stages' files, and the name of the run's secret
+                      data/<stage>/  what the stage reads from the submitting machine, by absolute path
+                      <stage>/       status.json, metrics.jsonl, logs/, output/, checkpoints/
+                      artifacts/     SageMaker's own copy of /opt/ml/model
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+CHANNELS = "/opt/ml/input/data"
+CHECKPOINTS = "/opt/ml/checkpoints"
+CODE_CHANNEL = "launcher"
+DATA_CHANNEL = "launcher-data"
+
+RUNTIME = "runtime.zip"
+STAGE_FILES = "stages.tar.gz"
+SECRET_NAME = "secret-name"
+CANCELLED = "cancelled"
+REQUEST = "request.json"
+MANIFEST = "sagemaker.json"
+
+FOLDER_VARIABLE = "LAUNCHER_S3_FOLDER"
+REGION_VARIABLE = "LAUNCHER_AWS_REGION"
+
+# These stand in a request for what only credentials can tell. Submission fills them in.
+OPEN_ROLE = "arn:aws:iam::000000000000:role/CHOSEN-AT-SUBMIT"
+OPEN_OUTPUT_PATH = "s3://bucket-chosen-at-submit"
+OPEN_REGION = "REGION-CHOSEN-AT-SUBMIT"
+OPEN_REGISTRY = f"000000000000.dkr.ecr.{OPEN_REGION}.amazonaws.com"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`sagemaker.json`: what submission and the entry point need beside the requests."""
+
+    run_id: str
+    name: str
+    """Of the run's folder in S3, and of its pipeline."""
+    stages: list[str]
+    dependency: str
+    after: str | None
+    """A training job to wait for."""
+    role: str | None
+    output_path: str | None
+    region: str | None
+    kms_key: str | None
+    tags: list[dict[str, str]]
+    secrets: list[str]
+    optional_secrets: list[str]
+    uploads: dict[str, dict[str, str]]
+    """By stage: each path or pattern in the container, and the one on the submitting machine."""
+    data_stages: list[str]
+    """Their output is data for a later stage, and no model artifact."""
+    tensorboard_dir: str | None
+    format: int = 1
+
+    @classmethod
+    def read(cls, run_dir: Path) -> Manifest:
+        return cls(**json.loads((run_dir / MANIFEST).read_text(encoding="utf-8")))
