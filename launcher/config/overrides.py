@@ -123,7 +123,9 @@ class _SpellingVisitor(HydraOverrideVisitor):
 def parse_grammar(text: str) -> Any:
     """A value or a sweep, by Hydra's own parser. Pass what comes out through `plain`."""
     # The grammar knows only ASCII outside quotes, so other letters pass through it in disguise.
-    lexer = OverrideLexer(InputStream("key=" + re.sub(r"[^\0-\x7f]", lambda m: f"__u{ord(m[0]):x}u__", text)))
+    lexer = OverrideLexer(
+        InputStream("key=" + re.sub(r"[^\0-\x7f]|_(?=_u)", lambda m: f"__u{ord(m[0]):x}u__", text))
+    )
     parser = OverrideParser(CommonTokenStream(lexer))
     for recogniser in (lexer, parser):
         recogniser.removeErrorListeners()
@@ -142,7 +144,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list):
         return [plain(child) for child in value]
     text = value.text if isinstance(value, QuotedString) else value
-    return re.sub(r"__u([0-9a-f]{2,5})u__", lambda m: chr(int(m[1], 16)), text) if type(text) is str else text
+    return re.sub(r"__u([0-9a-f]{2,6})u__", lambda m: chr(int(m[1], 16)), text) if type(text) is str else text
 
 
 def parse_value(text: str) -> Any:

@@ -3,7 +3,7 @@
 defaults:
   - override /data_preparation: generic/tiny
   - override /recipes: tiny/pretrain
-  - override /evaluation: generic/loss
+  - override /evaluation: generic/tiny
 
 stages: [data_preparation, training, evaluation]
 

@@ -41,9 +41,7 @@ def slurm(*command: str) -> str:
         raise ClusterError(f"{command[0]} is not on the PATH. Run this on a login node of the Slurm cluster.")
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        raise ClusterError(
-            f"{command[0]} failed: {done.stderr.strip()}. Check that Slurm is up (scontrol ping)."
-        )
+        raise ClusterError(f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout
 
 

@@ -1,0 +1,208 @@
+"""On a real Slurm cluster, which has no accounting."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import awkward
+from tests.support.testbeds import slurm_cluster, unavailable
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.cluster
+
+WAITS = "import os, time\nwhile not os.path.exists(os.environ['GATE']): time.sleep(0.05)"
+CHAIN = (
+    "cluster=slurm",
+    "stages=[custom,fine_tuning,evaluation]",
+    "fine_tuning=tiny/default",
+    "custom.makes=model",
+)
+
+
+def job_ids(launcher, run):
+    return [stage["job_id"] for stage in launcher.status(run)["stages"]]
+
+
+def states(launcher, run):
+    return [stage["state"] for stage in launcher.status(run)["stages"]]
+
+
+def waiting(launcher, key="training_cfg"):
+    return *launcher.script(WAITS, key), f"env_vars.GATE={launcher.folder}/gate"
+
+
+def ahead_on_path(launcher, name, text):
+    launcher.write(f"bin/{name}", text).chmod(0o755)
+    return {"PATH": f"{launcher.folder}/bin:{os.environ['PATH']}"}
+
+
+def test_awkward_text_arrives_on_every_node(launcher, slurm):
+    comment = 'it\'s "50%" #1 $HOME'
+    run = launcher.launch(
+        *(
+            launcher.script(awkward.REPORTS)[0],
+            *awkward.overrides(),
+            "training_cfg.run.nodes=2",
+            "cluster=slurm",
+        ),
+        *(
+            "training_cfg.run.name=7 実験|a,b",
+            "base_results_dir=5%steps 'a' \"b\" #c $d",
+            "cluster.job_name_prefix=a|b ",
+        ),
+        *(f"cluster.sbatch_options.comment={comment}", "training_cfg.run.time_limit=4:00:00"),
+        env={"SBATCH_TIMELIMIT": "5"},
+    )
+    launcher.cli("wait", run)
+    for node in (0, 1):
+        awkward.assert_arrived(run, node=node)
+    job = slurm.job(job_ids(launcher, run)[0])
+    assert (f"Comment={comment}" in job, "TimeLimit=04:00:00" in job) == (True, True)
+
+
+def test_two_runs_share_their_nodes_without_a_clash(launcher, slurm):
+    meets = "import torch.distributed as dist\ndist.init_process_group('gloo')\nprint('joined')\n"
+    script = launcher.script(meets + WAITS + "\ndist.barrier()\ndist.destroy_process_group()")
+    same_nodes = "cluster=slurm", "cluster.nodelist=[n1,n2]", "training_cfg.run.nodes=2", "max_restarts=0"
+    runs = [launcher.launch(*script, *same_nodes, f"env_vars.GATE={launcher.folder}/gate") for _ in range(2)]
+    until(lambda: all("joined" in launcher.cli("logs", run, "--node", "1").stdout for run in runs))
+    launcher.write("gate", "")
+    for run in runs:
+        launcher.cli("wait", run)
+
+
+def test_submit_sh_needs_no_launcher_and_the_job_gets_its_gpus_and_secret(launcher, slurm):
+    check = (
+        "import os; assert (os.environ['CUDA_VISIBLE_DEVICES'], os.environ['A_TOKEN']) == ('0,1,2,3', 'xyz')"
+    )
+    run = launcher.dry_run(
+        *launcher.script(check), "cluster=slurm", "instance_type=h100x4", "env_vars.A_TOKEN=old"
+    )
+    bare = {"PATH": "/usr/bin:/bin", "SLURM_CONF": os.environ["SLURM_CONF"], "A_TOKEN": "xyz"}
+    subprocess.run([run / "submit.sh"], env=bare, cwd="/", check=True)
+    launcher.cli("wait", run)
+    assert "already" in launcher.cli("submit", run, env={"A_TOKEN": "xyz"}, expect=2).stderr
+
+
+def test_each_job_waits_for_all_earlier_ones_and_cancel_ends_all(launcher, slurm):
+    run = launcher.launch(*CHAIN, *waiting(launcher, "custom"))
+    first, second, third = job_ids(launcher, run)
+    assert [stage["job_id"] for stage in json.loads((run / "run.json").read_text())["stages"]] == [
+        first,
+        second,
+        third,
+    ]
+    assert f"afterany:{first}(unfulfilled),afterany:{second}(unfulfilled)" in slurm.job(third)
+    until(lambda: launcher.stages(run)["custom"]["attempts"])
+    assert states(launcher, run) == ["running", "pending", "pending"]
+    launcher.cli("cancel", run)
+    launcher.cli("wait", run, expect=1)
+    assert states(launcher, run) == ["cancelled"] * 3
+
+
+def test_scancel_of_one_job_skips_the_stages_that_need_it(launcher, slurm):
+    run = launcher.launch(*CHAIN, *waiting(launcher, "custom"))
+    until(lambda: launcher.stages(run)["custom"]["attempts"])
+    slurm.run("scancel", job_ids(launcher, run)[0])
+    launcher.cli("wait", run, expect=1)
+    assert states(launcher, run) == ["cancelled", "skipped", "skipped"]
+
+
+def test_afterok_stops_the_chain(launcher, slurm):
+    run = launcher.launch(*CHAIN, *launcher.script("raise SystemExit(1)", "custom"), "dependency=afterok")
+    launcher.cli("wait", run, expect=1)
+    assert [(s["state"], s["attempts"]) for s in launcher.status(run)["stages"][1:]] == [("skipped", 0)] * 2
+
+
+def test_after_waits_in_the_queue_for_a_run_or_a_job(launcher, slurm):
+    first = launcher.launch(*waiting(launcher), "cluster=slurm", "training_cfg.run.name=first")
+    (job,) = job_ids(launcher, first)
+    later = [
+        launcher.launch(*launcher.script(""), "cluster=slurm", f"after={what}") for what in ("first", job)
+    ]
+    assert all(f"Dependency=afterany:{job}" in slurm.job(job_ids(launcher, run)[0]) for run in later)
+    launcher.write("gate", "")
+    for run in later:
+        launcher.cli("wait", run)
+
+
+@pytest.mark.parametrize("mistake", ["cluster.partition=absent", "training_cfg.run.nodes=9"])
+def test_what_could_never_start_is_refused_and_doctor_foresees_it(launcher, slurm, mistake):
+    launch = "training_cfg.run.name=never", "cluster=slurm"
+    assert "Slurm refused" in launcher.cli(*launch, mistake, expect=3).stderr
+    assert "never" not in slurm.run("squeue", "--states=all", "--format=%j")
+    assert "MISS" in launcher.cli("doctor", *launch, mistake, expect=3).stdout
+    assert "MISS" not in launcher.cli("doctor", *launch).stdout
+
+
+def test_a_refused_later_job_takes_the_earlier_ones_with_it(launcher, slurm):
+    refuses = '[[ $* == *--parsable*evaluation* ]] && { echo "QOSMaxSubmitJobPerUserLimit" >&2; exit 1; }'
+    path = ahead_on_path(launcher, "sbatch", f'#!/bin/bash\n{refuses}\nexec {shutil.which("sbatch")} "$@"')
+    run = launcher.dry_run(*CHAIN, *launcher.script("", "custom"))
+    assert "QOSMaxSubmitJobPerUserLimit" in launcher.cli("submit", run, env=path, expect=3).stderr
+    jobs = slurm.run("squeue", "--states=all", "--format=%j %T").splitlines()
+    assert [job.split()[1] for job in jobs if run.name in job] == ["CANCELLED"] * 2
+    launcher.cli("submit", run)
+    launcher.cli("wait", run, expect=1)
+    assert states(launcher, run) == ["succeeded", "skipped", "skipped"]
+
+
+def test_status_works_after_slurm_has_forgotten_the_jobs(launcher):
+    with slurm_cluster("MinJobAge=2") as forgetful:
+        run = launcher.launch(
+            *CHAIN, *launcher.script("raise OSError('disk')", "custom"), "dependency=afterok"
+        )
+        until(lambda: not forgetful.run("squeue", "--noheader", "--states=all"))
+        assert states(launcher, run) == ["failed", "skipped", "skipped"]
+        assert "OSError: disk" in launcher.cli("status", run).stdout
+
+
+def test_sacct_tells_how_a_forgotten_job_ended(launcher, slurm):
+    run = launcher.dry_run("cluster=slurm")
+    (run / "training/job_id").write_text("99999\n")
+    path = ahead_on_path(launcher, "sacct", "#!/bin/sh\necho 'JobID|State'; echo '99999|TIMEOUT'")
+    assert "time limit" in launcher.cli("status", run, env=path).stdout
+
+
+def test_a_real_apptainer_container_gets_mounts_variables_and_ranks(launcher, slurm):
+    folders = f"{os.environ['PATH']}:{Path.home()}/.cache/apptainer-testbed/bin"
+    if not shutil.which("apptainer", path=folders):
+        unavailable("apptainer is missing; .ci/run installs it")
+    image = launcher.write("image/only-in-the-image", "").parent
+    for name in ("usr", "etc", "tmp", "proc", "sys", "dev", "var/tmp"):
+        (image / name).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        (image / name).symlink_to(f"usr/{name}")
+    data = launcher.write("data/file", "").parent
+    checks = "\nassert os.path.exists('/only-in-the-image') and os.path.exists('/data/file')"
+    run = launcher.launch(
+        *(*launcher.script(awkward.REPORTS + checks), *awkward.overrides(), "training_cfg.run.nodes=2"),
+        *("cluster=slurm", f"container={image}", "cluster.container_runtime=apptainer"),
+        *("cluster.container_args=[--no-privs,--no-home]", f"python={os.path.realpath(sys.executable)}"),
+        f"container_mounts=[/usr,{sys.base_prefix},{data}:/data:ro]",
+        env={"PATH": folders, "HF_HOME": str(launcher.folder / "hub")},
+    )
+    launcher.cli("wait", run)
+    awkward.assert_arrived(run, node=1)
+
+
+def test_docker_is_called_with_gpus_mounts_and_secrets_by_name(launcher, slurm):
+    """There is no Docker engine here. The stand-in notes its arguments and runs what follows the image."""
+    notes = launcher.folder / "arguments"
+    stand_in = (
+        f'#!/bin/bash\nprintf "%s\\n" "$@" >{notes}\nuntil [[ $1 == img ]]; do shift; done; shift; exec "$@"'
+    )
+    run = launcher.launch(
+        *(*launcher.script(""), "cluster=slurm", "instance_type=h100x2", f"python={sys.executable}"),
+        *("container=img", "cluster.container_runtime=docker", "env_vars.A_TOKEN=hunter2"),
+        env=ahead_on_path(launcher, "docker", stand_in) | {"HF_HOME": str(launcher.folder / "hub")},
+    )
+    launcher.cli("wait", run)
+    mounts = {f"{folder}:{folder}" for folder in (launcher.results, launcher.folder / "hub")}
+    assert {'"device=0,1"', "--env=A_TOKEN", "--env=NODE_RANK", *mounts} < set(notes.read_text().splitlines())
+    assert "hunter2" not in notes.read_text()
