@@ -13,6 +13,7 @@ from launcher.hardware.instance import CPU, Device, Instance
 from launcher.plan import After, Artifact, GitCode, Input, Job, Mount, Plan
 from launcher.runs.names import folder_name
 from launcher.stages.base import ByDevice, Context, Need, Stage
+from launcher.stages.node_setup import check_steps, with_node_setup
 from validations.errors import Fault, refuse
 from validations.types import InputPath, absolute_path
 
@@ -36,6 +37,7 @@ class Planner:
         launch, cluster = self.config.launch, self.config.cluster
         stages = self.stages()
         inputs = self._connect(stages) if len(stages) == len(self.config.stages) else {}
+        self.faults += check_steps(launch.node_setup, stages) if inputs else ()
         refuse(self.faults)
 
         by_precedence = sorted(stages, key=lambda stage: stage.context.name != "training")
@@ -169,6 +171,7 @@ class Planner:
                 depends_on=tuple(earlier),
             )
         )
+        job = with_node_setup(job, launch.node_setup)
         git_secrets = (
             [launch.git.token.variable] if launch.git.token and isinstance(job.code, GitCode) else []
         )

@@ -11,6 +11,7 @@ from launcher.clusters.base import Cluster
 from launcher.hardware.catalogue import InstanceDescription
 from launcher.plan import Dependency
 from launcher.stages.base import ByDevice, StageClass, StageSettings
+from launcher.stages.node_setup import AnyStep
 from validations.secrets import GitToken, Secret, is_secret_name
 from validations.types import AbsolutePath, EnvName, Items, Line, Settings, Text
 
@@ -75,6 +76,8 @@ class LaunchSettings(Settings):
     """Shell lines before the command in `run.sh`, such as `module load cuda`."""
     post_script: Items[Text] = ()
     """Shell lines after the command, however it ended. `$status` holds its exit status."""
+    node_setup: Items[AnyStep] = ()
+    """Steps that run once on each node before a stage. See docs/node-setup.md."""
     after: Line | None = None
     """A run (folder or name) or a job id that the first stage waits for."""
     dependency: Dependency = "afterany"
