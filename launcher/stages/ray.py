@@ -11,8 +11,8 @@ from launcher.stages import commands
 def on_ray(job: Job, program: Sequence[Word]) -> Job:
     """`job`, whose nodes and processes are set, with the command that runs `program` once, as Ray's driver.
 
-    A plain `ray.init()` joins the cluster, in the namespace `$RAY_NAMESPACE`. Each node offers its share of
-    the job's GPUs, and at least one logical CPU for each of `processes_per_node`.
+    `ray.init()` joins the cluster; `$RAY_NAMESPACE` holds the namespace to give it. Each node offers its share
+    of the job's GPUs, and at least one logical CPU for each of `processes_per_node`.
     """
     gpus = job.devices_per_node if job.device is Device.GPU else 0
     node = ("-m", "launcher.agent.ray_node", str(job.processes_per_node), str(gpus))

@@ -25,7 +25,7 @@ class Surveyor:
         from launcher.agent import contract
         return {"node": os.environ["NODE_RANK"], "output": os.environ[contract.OUTPUT_DIR], "raylet": os.getppid()}
 
-ray.init()
+ray.init(namespace=os.environ["RAY_NAMESPACE"])
 actors = [
     Surveyor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote()
     for node in ray.nodes()

@@ -1,0 +1,156 @@
+"""The Ray back end, as the submitting machine sees it."""
+
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from launcher.agent.records import RECORD_FILE, State
+from launcher.clusters.base import Cluster, Finding, LogChunk
+from launcher.clusters.ray import submission
+from launcher.clusters.ray.dashboard import Dashboard
+from launcher.clusters.ray.remote_folder import RemoteFolder
+from launcher.clusters.ray.request import bundle, render_request
+from launcher.clusters.ray.settings import RaySettings
+from launcher.plan import Plan
+from launcher.runs.run import Run
+from launcher.runs.status import Observation
+from launcher.workloads.ray_job.layout import CHAIN_FILE, PROGRESS_FILE
+from validations.errors import ClusterError, Fault
+
+_ALIVE = ("PENDING", "RUNNING")
+_CANCEL_SECONDS = 120
+
+
+class RayCluster(Cluster[RaySettings]):
+    name = "ray"
+    settings_model = RaySettings
+    shares_files = False
+    poll_seconds = 3
+
+    @property
+    def _dashboard(self) -> Dashboard:
+        return Dashboard(self.settings.address)
+
+    def check(self, plan: Plan) -> Iterable[Fault]:
+        job, visited = plan.jobs[0], self.settings.visit_nodes
+        if job.container or job.mounts:
+            cure = "Remove it. Start the Ray cluster on that image, or name an interpreter with `python`"
+            key = "container" if job.container else "container_mounts"
+            yield Fault(key, "jobs on Ray run in the environment of its nodes", cure)
+        if visited and [job.nodes for job in plan.jobs] != [len(visited)]:
+            problem = "is for one stage, with as many nodes as it lists"
+            yield Fault("cluster.visit_nodes", problem, "Remove it; the verb `on-nodes` sets it")
+        if plan.after and plan.after.run_dir and plan.after.cluster == self.name and plan.after.job_ids:
+            address = Run.open(plan.after.run_dir).record.cluster_settings["address"]
+            if address != self.settings.address:
+                problem = f"that run is on another Ray cluster, at {address}"
+                yield Fault(
+                    "after", problem, "Use the verb `wait` on it, then launch", plan.after.run_dir.name
+                )
+
+    def follows_itself(self) -> bool:
+        return True
+
+    def render(self, plan: Plan) -> Mapping[str, str]:
+        return render_request(self.settings, plan)
+
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        submission.submit(run.folder, secrets)
+
+    def observe(self, run: Run) -> Mapping[str, Observation]:
+        # The job first: if it has ended, what it wrote is then final.
+        job = self._job(run)
+        if self._is_shared(run):
+            progress = (run.folder / PROGRESS_FILE).read_bytes()
+        else:
+            remote = self._remote(job)
+            progress = remote.read(PROGRESS_FILE) if remote else b""
+        stages = json.loads(progress)["stages"] if progress else {}
+        observed = {}
+        for name in run.stage_names:
+            told = stages.get(name, {})
+            state = State(told.get("state", State.PENDING))
+            record = None if self._is_shared(run) else told.get("record")
+            if state.is_over or (job and job["status"] in _ALIVE):
+                observed[name] = Observation(state, told.get("reason", ""), record)
+            elif job:
+                observed[name] = Observation(*_ending(job), record)
+        return observed
+
+    def cancel(self, run: Run) -> None:
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        while (job := self._job(run)) and job["status"] in _ALIVE:
+            if time.monotonic() > deadline:
+                raise ClusterError(f"Ray has not stopped the job {job['submission_id']} yet. Cancel again.")
+            self._dashboard.stop(job["submission_id"])
+            time.sleep(0.5)
+
+    def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
+        remote = None if self._is_shared(run) else self._remote(self._job(run))
+        if not remote:
+            return super().logs(run, stage, node, cursor)
+        data = remote.read(f"{stage}/logs/node-{node}.log")[cursor or 0 :]
+        data = data[: data.rfind(b"\n") + 1]
+        return LogChunk(data.decode(errors="replace"), (cursor or 0) + len(data))
+
+    def fetch(self, run: Run, stages: Sequence[str]) -> None:
+        if self._is_shared(run) or not run.job_ids():
+            return
+        remote = self._remote(self._job(run))
+        if not remote:
+            folder = json.loads((run.folder / CHAIN_FILE).read_bytes())["folder"]
+            raise ClusterError(
+                f"Ray has not started this run's job, or has forgotten it. Whatever it wrote is in {folder}, "
+                "on the cluster's disk."
+            )
+        for stage in stages:
+            # The record is listed first and copied last: one that says `succeeded` has the whole output beside it.
+            patterns = (RECORD_FILE, "metrics.jsonl", "logs/*", "output/**/*")
+            for name in reversed(
+                [name for pattern in patterns for name in remote.names(f"{stage}/{pattern}")]
+            ):
+                remote.copy(name, run.folder)
+
+    def doctor(self, plan: Plan) -> Iterable[Finding]:
+        subject = f"the Ray dashboard at {self.settings.address}"
+        try:
+            version, nodes = self._dashboard.version(), self._dashboard.live_nodes()
+        except ClusterError as error:
+            yield Finding(subject, False, "cannot be used", str(error))
+            return
+        yield Finding(subject, True, f"Ray {version}, live nodes: {len(nodes)}")
+        for job in plan.jobs:
+            wanted = bundle(self.settings, job)
+            fit = sum(all(n["resources_total"].get(k, 0) >= v for k, v in wanted.items()) for n in nodes)
+            each = ", ".join(f"{amount:g} {name}" for name, amount in wanted.items())
+            cure = "Ask for less, or add nodes. The stage waits for them, which an autoscaler may answer"
+            detail = f"needs {job.nodes} with {each}; there are {fit}"
+            yield Finding(f"nodes for {job.name}", fit >= job.nodes, detail, cure)
+
+    def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, Any]]:
+        nodes = self._dashboard.live_nodes()
+        ids = [node["node_id"] for node in nodes if node["resources_total"].get("GPU") or not gpus_only]
+        ids = list(self.settings.visit_nodes) or ids
+        return len(ids), {"visit_nodes": ids}
+
+    def _job(self, run: Run) -> dict[str, Any] | None:
+        job_id = run.job_id(run.stage_names[0])
+        return self._dashboard.job(job_id) if job_id else None
+
+    def _is_shared(self, run: Run) -> bool:
+        """Whether the cluster works in this very folder. `fetch` never brings this file."""
+        return (run.folder / PROGRESS_FILE).exists()
+
+    def _remote(self, job: Mapping[str, Any] | None) -> RemoteFolder | None:
+        if not job or not job.get("driver_node_id"):
+            return None
+        return RemoteFolder(self._dashboard, job["submission_id"], job["driver_node_id"])
+
+
+def _ending(job: Mapping[str, Any]) -> tuple[State, str]:
+    """Of a stage that the chain never saw to its end."""
+    if job["status"] == "STOPPED":
+        return State.CANCELLED, "its Ray job was stopped"
+    last_words = (job.get("message") or "").strip().rpartition("\n")[2].removeprefix("error: ")
+    return State.FAILED, f"its Ray job ended: {last_words}"

@@ -1,0 +1,40 @@
+"""The cluster's copy of a run folder. The chain links it into its node's log folder, which the dashboard serves."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from launcher.clusters.ray.dashboard import Dashboard
+from launcher.workloads.ray_job.layout import link_name
+from validations.errors import ClusterError
+
+
+@dataclass(frozen=True)
+class RemoteFolder:
+    dashboard: Dashboard
+    job_id: str
+    node_id: str
+
+    def names(self, pattern: str) -> list[str]:
+        prefix = link_name(self.job_id) + "/"
+        return [name.removeprefix(prefix) for name in self.dashboard.files(self.node_id, prefix + pattern)]
+
+    def read(self, name: str) -> bytes:
+        """Empty if there is no such file yet."""
+        if not self.names(name):
+            return b""
+        return b"".join(self.dashboard.read(self.node_id, f"{link_name(self.job_id)}/{name}"))
+
+    def copy(self, name: str, folder: Path) -> None:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ClusterError(
+                f"the cluster lists {name}, which lies outside the run. Check cluster.address."
+            )
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.partial")
+        try:
+            with draft.open("wb") as file:
+                file.writelines(self.dashboard.read(self.node_id, f"{link_name(self.job_id)}/{name}"))
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,75 @@
+"""Sends a run folder to the cluster. `submit.sh` runs this from runtime.zip, so it needs nothing installed."""
+
+import io
+import json
+import os
+import sys
+import tarfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from launcher.agent import records
+from launcher.clusters.ray.dashboard import Dashboard
+from launcher.workloads.ray_job.layout import CHAIN_FILE, RUN_ARCHIVE
+from validations.errors import LauncherError, UsageError
+
+REQUEST_FILE = "request.json"
+_LARGEST_UPLOAD = 100 * 2**20
+
+
+def submit(folder: Path, environment: Mapping[str, str]) -> str:
+    """Returns the job's id. Secrets are taken from `environment`."""
+    request, chain = (json.loads((folder / name).read_bytes()) for name in (REQUEST_FILE, CHAIN_FILE))
+    dashboard, job_id = Dashboard(chain["address"]), str(request["submission_id"])
+    notes = [folder / stage["name"] / "job_id" for stage in chain["stages"]]
+    if dashboard.job(job_id) or (folder / "submitted").exists():
+        _note(notes, job_id)
+        raise UsageError(f"{folder.name} has been submitted already.")
+    if chain["after_must_exist"] and not dashboard.job(chain["after"][0]):
+        raise UsageError(f"after={chain['after'][0]} is neither a run nor a job of this Ray cluster.")
+    dashboard.upload(request["runtime_env"]["working_dir"], _package(folder))
+    if secrets := {name: environment[name] for name in chain["secrets"] if environment.get(name)}:
+        # A runtime environment is shown to whoever lists jobs. A package cannot be read over HTTP.
+        dashboard.upload(chain["secrets_uri"], json.dumps(secrets).encode())
+    # The id comes first, so that `status` and `cancel` find the job even if this process is killed now.
+    _note(notes, job_id)
+    try:
+        dashboard.submit(request)
+    except LauncherError:
+        if not dashboard.job(job_id):
+            for note in notes:
+                note.unlink()
+            raise
+    (folder / "submitted").touch()
+    return job_id
+
+
+def _note(files: list[Path], job_id: str) -> None:
+    for file in files:
+        records.write_atomically(file, job_id + "\n")
+
+
+def _package(folder: Path) -> bytes:
+    # Inside a tar, files keep their modes and empty folders, however Ray unpacks the zip.
+    run, package = io.BytesIO(), io.BytesIO()
+    with tarfile.open(fileobj=run, mode="w") as archive:
+        archive.add(folder, ".")
+    with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as outer:
+        outer.writestr(RUN_ARCHIVE, run.getvalue())
+        for name in ("runtime.zip", CHAIN_FILE):
+            outer.writestr(name, (folder / name).read_bytes())
+    if package.tell() > _LARGEST_UPLOAD:
+        raise UsageError(
+            f"{folder.name} packs to {package.tell() >> 20} MiB, and Ray takes {_LARGEST_UPLOAD >> 20}. "
+            "Move data out of the script's folder, or use git.*."
+        )
+    return package.getvalue()
+
+
+if __name__ == "__main__":
+    try:
+        print(f"Submitted {submit(Path.cwd(), os.environ)}.")
+    except LauncherError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,1 @@
+"""What runs inside a Ray cluster that is given a run: `cluster=ray`, and a RayJob on Kubernetes."""

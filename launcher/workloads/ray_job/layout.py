@@ -1,0 +1,23 @@
+"""The names that the submitting side and the job's driver agree on."""
+
+from launcher.hardware.instance import Device
+from launcher.plan import Job
+
+CHAIN_FILE = "chain.json"
+RUN_ARCHIVE = "run.tar"
+PROGRESS_FILE = "progress.json"
+
+GANG_VARIABLE = "LAUNCHER_GANG"
+"""In a RayJob's pods: JSON with `nodes`, `bundle` and `max_restarts`."""
+
+
+def devices_of(job: Job) -> dict[str, int]:
+    """A node's accelerators, as Ray resources."""
+    if job.device is Device.TRAINIUM:
+        return {"neuron_cores": job.processes_per_node}
+    return {"GPU": job.devices_per_node} if job.device is Device.GPU else {}
+
+
+def link_name(job_id: str) -> str:
+    """Of the link to the run folder, within the log folder of the driver's node."""
+    return f"launcher/{job_id}"
