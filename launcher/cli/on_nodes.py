@@ -1,0 +1,117 @@
+"""The verb `on-nodes`: does one node set-up step now, on every node, as a run of its own."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from launcher import control, launching
+from launcher.agent.node_setup import VERDICT
+from launcher.agent.records import State
+from launcher.cli.arguments import Parser
+from launcher.cli.launch import collection_of
+from launcher.cli.logs import LogReader
+from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
+from launcher.config.keys import value_kind
+from launcher.config.overrides import Override
+from launcher.config.schema import StageConfig
+from launcher.config.validate import Checked, Draft
+from launcher.runs.run import Run
+from launcher.stages.node_setup import STEPS, OnNodes, OnNodesSettings
+from validations.errors import ClusterError, Fault, LauncherError, UsageError, refuse, suggest
+
+_STAGE = "on_nodes"
+
+
+class _SetupDraft(Draft):
+    """A launch's config, with the set-up as its only stage."""
+
+    nodes = 1
+
+    def validate(self) -> Checked:
+        checked = super().validate()
+        settings = OnNodesSettings.model_validate({"nodes": self.nodes, "run": {"name": "on-nodes"}})
+        stage = StageConfig(_STAGE, _STAGE, OnNodes, settings)
+        return replace(checked, config=replace(checked.config, stages=(stage,), warnings=()))
+
+
+def on_nodes(arguments: Sequence[str]) -> int:
+    parser = Parser("on-nodes", "Do a node set-up step now, on every node.").with_config_folders().with_json()
+    parser.add_argument("step", metavar="STEP", help=", ".join(STEPS))
+    text = "the step's keys (path=/scratch), and a launch's (cluster=ray)"
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help=text)
+    parser.add_argument("--gpus-only", action="store_true", help="leave out the nodes that have no GPU")
+    options = parser.read(arguments)
+    drafted = _draft(options)
+    # Validation changes a draft, and this one has yet to learn of the nodes.
+    checked = _draft(options).validate()
+    refuse(checked.faults)
+    drafted.nodes, settings = checked.config.cluster.every_node(options.gpus_only)
+    if not drafted.nodes:
+        raise ClusterError(f"the cluster has no live node{' with a GPU' * options.gpus_only}.")
+    drafted.tree["cluster"].update(settings)
+    written = launching.write(drafted, [*PROGRAM.split(), "on-nodes", *arguments])
+    if written.config.launch.dry_run:
+        say(f"Dry run: nothing was submitted. To submit, run: {command_for('submit', written.run.folder)}")
+        return 0
+    try:
+        run = control.submit(written.run, written.secrets, complain)
+        complain(f"{run.folder.name}: waiting for {drafted.nodes} node{'s' * (drafted.nodes > 1)}.")
+        [ended] = control.wait(run).stages
+    except KeyboardInterrupt:
+        control.cancel(written.run)
+        raise
+    results = _results(run, ended.reason)
+    if options.json or written.config.launch.json_output:
+        print_json({"state": ended.state, "run_dir": str(run.folder), "nodes": results})
+    else:
+        for result in results:
+            say(f"{_name(result)}: {result['state']}")
+            say("".join(f"    {line}\n" for line in result["output"]))
+    if ended.state is not State.SUCCEEDED:
+        failures = [f"{_name(r)}: {r['reason']}" for r in results if r["state"] == "failed"]
+        raise LauncherError(
+            "\n  ".join([f"{options.step} failed on", *failures]) if failures else ended.reason
+        )
+    return 0
+
+
+def _draft(options: argparse.Namespace) -> _SetupDraft:
+    if options.step not in STEPS:
+        raise UsageError(f"{options.step} is not a step. {suggest(options.step, STEPS)}")
+    model = STEPS[options.step]
+    step: dict[str, Any] = {"step": options.step}
+    collection, selections, others = collection_of(options), [], []
+    for override in map(Override.parse, options.overrides):
+        if override.path[0] in model.model_fields:
+            try:
+                override.apply(step, value_kind(model, override.path))
+            except ValueError as error:
+                refuse([Fault(override.key, str(error))])
+        elif collection.selects_group(override):
+            selections.append(override)
+        else:
+            others.append(override)
+    drafted = _SetupDraft(collection.compose(selections), others)
+    drafted.tree["node_setup"] = [step]
+    drafted.tree.setdefault("instance_type", "cpu")
+    return drafted
+
+
+def _results(run: Run, stage_reason: str) -> list[dict[str, Any]]:
+    results: list[dict[str, Any]] = [
+        {"node": node, "host": None, "state": "unknown", "reason": stage_reason, "output": []}
+        for node in range(run.stage(_STAGE).nodes)
+    ]
+    for _, node, line in LogReader(run, [_STAGE]).new_entries():
+        result = results[node]
+        if verdict := re.fullmatch(VERDICT, line):
+            result.update(host=verdict["host"], state=verdict["outcome"], reason=verdict["reason"] or "")
+        elif not result["host"]:
+            result["output"].append(line.removeprefix("[launcher] "))
+    return results
+
+
+def _name(result: dict[str, Any]) -> str:
+    return f"node {result['node']}" + (f" ({result['host']})" if result["host"] else "")
