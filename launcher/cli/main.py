@@ -16,6 +16,7 @@ VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
         "doctor": "launcher.cli.doctor:doctor",
         "fetch": "launcher.cli.run_verbs:fetch",
         "logs": "launcher.cli.logs:logs",
+        "on-nodes": "launcher.cli.on_nodes:on_nodes",
         "recipes": "launcher.cli.recipes:recipes",
         "runs": "launcher.cli.run_verbs:runs",
         "status": "launcher.cli.run_verbs:status",
@@ -29,7 +30,7 @@ Turns a recipe into a checked chain of training jobs.
 
 Launch:  {PROGRAM} [KEY=VALUE ...]
   pipeline=tiny                                   prepare data, train and evaluate, here
-  recipes=llama/7b_finetune cluster=slurm         a recipe on a cluster: local, slurm, k8s, sm_jobs
+  recipes=llama/7b_finetune cluster=slurm         a recipe on a cluster: local, slurm, k8s, sm_jobs, ray
   training_cfg.entry_script=train.py cluster=k8s  a script of your own
   dry_run=true    write the run and show the plan, but submit nothing
   json=true       print the run's record as JSON
@@ -46,6 +47,7 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   runs                list runs
   recipes [WORDS]     list recipes
   doctor KEY=VALUE... check what that launch will need
+  on-nodes STEP ...   do a node set-up step now, on every node
 
 Exit status: 0 done, 1 a job failed, 2 wrong config or call, 3 the cluster is unreachable or refused.
 Every key is in docs/keys.md.

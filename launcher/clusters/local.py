@@ -60,6 +60,9 @@ class LocalCluster(Cluster[LocalSettings]):
             lack = _lack(job.device, job.processes_per_node)
             yield Finding(f"{job.instance.name} for {job.name}", not lack, lack, _OTHER_HARDWARE)
 
+    def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
+        return int(not gpus_only or detect_instance().device is Device.GPU), {}
+
     def render(self, plan: Plan) -> Mapping[str, str]:
         after = plan.after
         pids = set(after.job_ids) if after and after.cluster in (None, self.name) else ()

@@ -12,6 +12,7 @@ CLUSTERS: Registry[type[Cluster[Any]]] = Registry(
     {
         "k8s": "launcher.clusters.k8s.cluster:KubernetesCluster",
         "local": "launcher.clusters.local:LocalCluster",
+        "ray": "launcher.clusters.ray.cluster:RayCluster",
         "sagemaker": "launcher.clusters.sagemaker.cluster:SageMakerCluster",
         "slurm": "launcher.clusters.slurm.cluster:SlurmCluster",
         "sm_jobs": "launcher.clusters.sagemaker.cluster:SageMakerCluster",

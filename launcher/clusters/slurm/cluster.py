@@ -11,6 +11,7 @@ from launcher.clusters.base import Cluster, Finding
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.containers import mounts_of
 from launcher.clusters.slurm.doctor import examine
+from launcher.clusters.slurm.nodes import every_node
 from launcher.clusters.slurm.scripts import job_name, render_scripts
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.hardware.instance import Device
@@ -56,6 +57,9 @@ class SlurmCluster(Cluster[SlurmSettings]):
 
     def follows_itself(self) -> bool:
         return True
+
+    def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
+        return every_node(self.settings, gpus_only)
 
     def render(self, plan: Plan) -> Mapping[str, str]:
         return render_scripts(self.settings, plan)
