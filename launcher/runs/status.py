@@ -70,7 +70,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 started=record.get("started"),
                 ended=record.get("ended") if state.is_over else None,
                 last_lines=lines if state is State.FAILED else (),
-                metrics=records.latest_metrics(run.folder / name) or record.get("metrics", {}),
+                metrics=record.get("metrics") or records.latest_metrics(run.folder / name),
             )
         )
     return RunStatus(_overall([stage.state for stage in stages]), stages)
