@@ -17,8 +17,8 @@ from validations.parallelism import Layout, nearest
 class Ppo(Reinforcing):
     settings: PpoSettings
     settings_model: ClassVar[type[PpoSettings]] = PpoSettings
-    workload = "rlhf.ppo.colocated"
     section = "ppo"
+    program = (*commands.workload("rlhf"), section)
     strategies = ("ddp", "fsdp")
     libraries = ()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from launcher.plan import Artifact, Job, LocalCode
+from launcher.stages import commands
 from launcher.stages.base import Need
 from launcher.stages.data_source import is_hub_name
 from launcher.stages.rlhf_settings import DpoSettings, GrpoSettings, RewardModelSettings, Sampling
@@ -81,8 +82,8 @@ class Reinforcing(Aligning):
 
 class RewardModel(Aligning):
     settings_model: ClassVar[type[RewardModelSettings]] = RewardModelSettings
-    workload = "rlhf.reward_training"
     section = "rm"
+    program = (*commands.workload("rlhf"), section)
     libraries = ("datasets",)
 
     def makes(self) -> Sequence[Artifact]:
@@ -94,8 +95,8 @@ _FIXED_REFERENCE = "Remove it: a resumed run takes the starting model as its ref
 
 class Dpo(Aligning):
     settings_model: ClassVar[type[DpoSettings]] = DpoSettings
-    workload = "rlhf.dpo"
     section = "dpo"
+    program = (*commands.workload("rlhf"), section)
     owned_arguments: ClassVar[Mapping[str, str]] = {
         "max_length": "Use model.max_context_width",
         "sync_ref_model": _FIXED_REFERENCE,
@@ -105,8 +106,8 @@ class Dpo(Aligning):
 class Grpo(Reinforcing):
     settings: GrpoSettings
     settings_model: ClassVar[type[GrpoSettings]] = GrpoSettings
-    workload = "rlhf.grpo"
     section = "grpo"
+    program = (*commands.workload("rlhf"), section)
     strategies = ("ddp", "fsdp", "zero1", "zero2")
     owned_arguments: ClassVar[Mapping[str, str]] = {
         "beta": "Use grpo.kl_coef",

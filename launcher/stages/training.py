@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 from launcher.hardware.instance import Device
-from launcher.plan import Artifact, Job
+from launcher.plan import Artifact, Job, Word
 from launcher.stages import commands
 from launcher.stages.base import ByDevice, Need, Stage
 from launcher.stages.data_source import is_hub_name
@@ -22,7 +22,7 @@ DERIVED_NAME = "auto"
 
 class Training(Stage[TrainingSettings]):
     settings_model: ClassVar[type[TrainingSettings]] = TrainingSettings
-    workload: ClassVar[str] = "training"
+    program: ClassVar[tuple[Word, ...]] = commands.workload("training")
 
     @property
     def on_gpu(self) -> bool:
@@ -106,7 +106,7 @@ class Training(Stage[TrainingSettings]):
             ),
             notes=tuple(notes),
         )
-        return with_launcher(job, self.settings, commands.workload(self.workload))
+        return with_launcher(job, self.settings, self.program)
 
     @property
     def _global_batch(self) -> int:

@@ -90,10 +90,14 @@ def _touch(variable: str) -> None:
         Path(path).touch()
 
 
+def show_stacks_when_hung() -> None:
+    """The agent sends USR2 to a hung rank, to get its stack into the log."""
+    faulthandler.register(signal.SIGUSR2, all_threads=True)
+
+
 def run_workload(model: type[S], work: Callable[[StageRun[S]], None]) -> None:
     """The whole of a workload's `__main__`."""
-    # The agent sends USR2 to a hung rank, to get its stack into the log.
-    faulthandler.register(signal.SIGUSR2, all_threads=True)
+    show_stacks_when_hung()
     try:
         work(StageRun.load(model))
     except LauncherError as error:

@@ -1,15 +1,12 @@
 """`python -m launcher.workloads.training`, on every rank."""
 
-import sys
-
 from launcher.stages.training_settings import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
+from launcher.workloads.training.imports import hide_unused_deepspeed
 
 
 def main(run: StageRun[TrainingSettings]) -> None:
-    if not run.settings.model.uses_deepspeed:
-        # accelerate imports it wherever it is installed, which costs every start seconds.
-        sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+    hide_unused_deepspeed(run.settings)
     from launcher.workloads.training.train import train
 
     train(run)

@@ -1,0 +1,1 @@
+"""Learning from preferences and rewards: reward models, DPO, GRPO and PPO."""

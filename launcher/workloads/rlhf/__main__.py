@@ -1,0 +1,31 @@
+"""`python -m launcher.workloads.rlhf (rm | dpo | grpo | ppo)`, on every rank."""
+
+import importlib
+import sys
+from typing import Any
+
+from launcher.stages.rlhf_settings import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings
+from launcher.stages.training_settings import TrainingSettings
+from launcher.workloads.stage_run import StageRun, run_workload
+from launcher.workloads.training.imports import hide_unused_deepspeed
+
+_METHODS: dict[str, tuple[type[TrainingSettings], str]] = {
+    "rm": (RewardModelSettings, "reward_training"),
+    "dpo": (DpoSettings, "dpo"),
+    "grpo": (GrpoSettings, "grpo"),
+    "ppo": (PpoSettings, "ppo.colocated"),
+}
+
+
+def main(method: str) -> None:
+    settings, module = _METHODS[method]
+
+    def work(run: StageRun[Any]) -> None:
+        hide_unused_deepspeed(run.settings)
+        importlib.import_module(f"launcher.workloads.rlhf.{module}").train(run)
+
+    run_workload(settings, work)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

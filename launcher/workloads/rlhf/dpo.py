@@ -1,0 +1,58 @@
+"""The workload of `dpo`: TRL's trainer, on our data and under our checkpoints."""
+
+from typing import Any
+
+from trl import DPOConfig, DPOTrainer
+
+from launcher.stages.rlhf_settings import DpoSettings
+from launcher.workloads.rlhf.feedback_data import load_pairs
+from launcher.workloads.rlhf.policy import find_start, load_reference
+from launcher.workloads.stage_run import StageRun
+from launcher.workloads.training.managed_trainer import trainer_arguments
+from launcher.workloads.training.ordered_trainer import Ordered, total_steps
+from launcher.workloads.training.session import Session
+
+_NAMES = {"rewards/chosen": "reward", "rewards/margins": "margin", "rewards/accuracies": "accuracy"}
+
+
+class Dpo(Ordered, DPOTrainer):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        if "ref" in getattr(self.model, "peft_config", ()):
+            # TRL's copy of the adapter would be saved. Ours is new, so turning it off gives the same model.
+            self.model.delete_adapter("ref")
+
+    def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
+        """It is tokenized already."""
+        return dataset
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        for figures in self._metrics.values():
+            figures.update(
+                {ours: figures.pop(theirs) for theirs, ours in _NAMES.items() if theirs in figures}
+            )
+        super().log(logs, start_time)
+
+
+def train(run: StageRun[DpoSettings]) -> None:
+    session, options = Session.start(run), run.settings.dpo
+    start, tokenizer = find_start(session)
+    examples, held_out = load_pairs(start, tokenizer, options)
+    arguments = trainer_arguments(
+        session,
+        DPOConfig,
+        validates=held_out is not None,
+        max_steps=total_steps(session, len(examples)),
+        max_length=None,
+        beta=options.beta,
+        loss_type=options.loss_type,
+    )
+    Dpo(
+        session=session,
+        args=arguments,
+        model=start.build(tokenizer),
+        ref_model=load_reference(start),
+        processing_class=tokenizer,
+        train_dataset=examples,
+        eval_dataset=held_out,
+    ).train_to_end()

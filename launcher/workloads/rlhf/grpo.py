@@ -1,0 +1,149 @@
+"""The workload of `grpo`: TRL's trainer, with our prompts, rewards and checkpoints."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.grpo_trainer import add_fused_lm_head
+
+from launcher.stages.rlhf_settings import GrpoOptions, GrpoSettings, Reward
+from launcher.workloads import heartbeats
+from launcher.workloads.data.records import Record, text_in
+from launcher.workloads.rlhf import rewards
+from launcher.workloads.rlhf.dialogues import Dialogue
+from launcher.workloads.rlhf.feedback_data import Prompt, load_prompts
+from launcher.workloads.rlhf.policy import find_start, load_reference
+from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
+from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training.data_order import Share
+from launcher.workloads.training.managed_trainer import trainer_arguments
+from launcher.workloads.training.ordered_trainer import Ordered, total_steps
+from launcher.workloads.training.session import Session
+
+
+@dataclass(frozen=True)
+class Groups:
+    """TRL wants all of a rank's prompts of a step in each batch of that step, each once for each completion."""
+
+    steps: Share
+    """Counts completions."""
+    group_size: int
+    batches_per_step: int
+
+    def __len__(self) -> int:
+        return len(self.steps) * self.batches_per_step
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for completions in self.steps:
+            yield from [[number // self.group_size for number in completions]] * self.batches_per_step
+
+
+class Grpo(Ordered, GRPOTrainer):
+    def __init__(self, *, reference: Any, kl_coef: float, **arguments: Any) -> None:
+        # Told of a KL term, TRL would load a reference that is not sharded, and not of our config or revision.
+        super().__init__(**arguments)
+        self.beta = self.args.beta = kl_coef
+        if reference is not None:
+            add_fused_lm_head(reference, self.temperature, self.args.cast_lm_head_to_fp32)
+            self.ref_model = reference.to(self.session.world.device)
+        self.data_collator = _unpacked
+
+    def _epoch_length(self) -> int:
+        return len(self.train_dataset) * int(self.num_generations)
+
+    def _batches(self) -> Iterable[list[int]]:
+        args, world, size = self.args, self.session.world, self.num_generations
+        # After a resume with another group size, a group must still start where a batch does.
+        self._position += -self._position % size
+        steps = Share(
+            self._position, args.generation_batch_size // world.size, world.rank, world.size, args.max_steps
+        )
+        return Groups(steps, size, args.gradient_accumulation_steps)
+
+
+def _packed(prompts: Sequence[Prompt], columns: Sequence[str]) -> Any:
+    """The other columns go as JSON, since a table could not hold one of mixed types."""
+    rows = [(p.record["prompt"], {name: p.record.get(name) for name in columns}) for p in prompts]
+    return Dataset.from_list(
+        [{"prompt": text, "columns": json.dumps(rest, default=str)} for text, rest in rows]
+    )
+
+
+def _unpacked(rows: Sequence[Record]) -> list[Record]:
+    return [{**json.loads(row["columns"]), "prompt": row["prompt"]} for row in rows]
+
+
+def _checked(options: GrpoOptions, record: Record) -> Record:
+    if not {"exact_match", "number"} & set(options.rewards):
+        return record
+    answer = text_in(record, "answer")
+    if "number" in options.rewards and rewards.last_number(answer) is None:
+        raise ValueError("the reward number needs a number in 'answer'")
+    return record
+
+
+def _reward(name: Reward, session: Session) -> Callable[..., Any]:
+    run, options = session.run, session.run.settings.grpo
+    if name == "function":
+        return rewards.users_function(options.function, run.folder / "code")
+    if name == "model":
+        loaded = load_reward_model(run, options.reward_model, session.strategy.compute_dtype)
+        device, size = session.world.device, run.settings.model.train_batch_size
+        scorer = Scorer(loaded.model.to(device), loaded.tokenizer, device, size)
+
+    def reward(prompts: list[Dialogue], completions: list[Dialogue], **columns: Any) -> list[float]:
+        if name == "model":
+            return scorer(prompts, completions)
+        texts = [text if isinstance(text, str) else text[-1]["content"] for text in completions]
+        if name == "pattern":
+            return [rewards.has_pattern(text, options.pattern) for text in texts]
+        rule = rewards.same_number if name == "number" else rewards.exact_match
+        return list(map(rule, texts, map(str, columns["answer"])))
+
+    reward.__name__ = name
+    return reward
+
+
+def train(run: StageRun[GrpoSettings]) -> None:
+    session, options = Session.start(run), run.settings.grpo
+    start, tokenizer = find_start(session)
+    examples, held_out = load_prompts(
+        start, tokenizer, options, holds_out=True, check=partial(_checked, options)
+    )
+    if len({type(prompt.record["prompt"]) for prompt in (*examples, *held_out)}) > 1:
+        raise WorkloadError("some prompts are text and some are chats. Set grpo.apply_chat_template=true.")
+    columns = sorted({name for prompt in (*examples, *held_out) for name in prompt.record} - {"prompt"})
+    arguments = trainer_arguments(
+        session,
+        GRPOConfig,
+        validates=bool(held_out),
+        max_steps=total_steps(session, len(examples) * options.num_generations),
+        num_generations=options.num_generations,
+        num_generations_eval=1,
+        max_completion_length=options.max_new_tokens,
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        epsilon=options.clip_range,
+        beta=0.0,
+        reward_weights=list(options.reward_weights) or None,
+        disable_dropout=True,
+    )
+    functions = [_reward(name, session) for name in options.rewards]
+    model = start.build(tokenizer)
+    heartbeats.on_each_pass(run, model)
+    Grpo(
+        session=session,
+        args=arguments,
+        model=model,
+        reference=load_reference(start) if options.kl_coef else None,
+        kl_coef=options.kl_coef,
+        reward_funcs=functions,
+        processing_class=tokenizer,
+        train_dataset=_packed(examples, columns),
+        eval_dataset=_packed(held_out, columns) if held_out else None,
+    ).train_to_end()

@@ -1,0 +1,46 @@
+"""The causal model that a stage starts from, and its frozen copy that divergence is measured against."""
+
+from typing import Any
+
+from launcher.workloads import models
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.session import Session
+from launcher.workloads.training.starting_model import StartingModel
+
+
+def find_start(session: Session) -> tuple[StartingModel, Any]:
+    """With its tokenizer."""
+    start = StartingModel.find(session)
+    if start.kind is not models.Kind.CAUSAL:
+        raise WorkloadError(
+            f"{start.source} is a {start.kind} model, but this stage needs a causal one. "
+            "Name one in model.hf_model_name_or_path."
+        )
+    return start, start.own_tokenizer()
+
+
+def load_like(start: StartingModel, auto_class: Any = None, config: Any = None, **options: Any) -> Any:
+    """The starting weights once more, whole and in host memory."""
+    settings = start.settings
+    return models.load_weights(
+        str(start.source),
+        config or start.config,
+        auto_class,
+        revision=settings.revision,
+        trust_remote_code=settings.trust_remote_code,
+        attn_implementation=settings.attn_implementation,
+        **options,
+    )
+
+
+def load_reference(start: StartingModel) -> Any | None:
+    """Collective. None where the policy serves, with its adapter turned off.
+
+    Turning it off changes which weights need gradients, which a sharded model does not follow.
+    """
+    strategy = start.session.strategy
+    if start.settings.peft.peft_type and not strategy.owns_gradients:
+        return None
+    reference = load_like(start, dtype=strategy.compute_dtype).requires_grad_(False).eval()
+    strategy.distribute(reference)
+    return reference

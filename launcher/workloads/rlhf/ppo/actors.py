@@ -1,0 +1,107 @@
+"""The two kinds of Ray actor in detached PPO. The driver imports this too, so torch is imported late."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from launcher.agent.group import free_port
+from launcher.stages.rlhf_settings import PpoSettings
+from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
+from launcher.workloads.stage_run import StageRun, show_stacks_when_hung
+from launcher.workloads.training.imports import hide_unused_deepspeed
+
+
+@dataclass(frozen=True)
+class Made:
+    episodes: list[Episode]
+    process: str
+    """Changes when the maker has been replaced."""
+
+
+@dataclass(frozen=True)
+class Place:
+    address: str
+    free_port: int
+    gpu: str
+
+
+def _load_run() -> StageRun[PpoSettings]:
+    show_stacks_when_hung()
+    run = StageRun.load(PpoSettings)
+    hide_unused_deepspeed(run.settings)
+    return run
+
+
+class Maker:
+    """Each call brings all that it depends on, so a replacement can simply be given the same call."""
+
+    def __init__(self) -> None:
+        self._version: int | None = None
+        self._process = f"process {os.getpid()} on {socket.gethostname()}"
+
+    @cached_property
+    def _parts(self) -> tuple[Any, Any, int]:
+        run = _load_run()
+        from launcher.workloads.rlhf.ppo.lone_maker import build
+
+        parts = build(run)
+        print(f"a maker is ready: {self._process}", flush=True)
+        return parts
+
+    def count_prompts(self) -> int:
+        return self._parts[2]
+
+    def make(self, positions: range, version: int, weights: list[Any]) -> Made:
+        """`weights` holds their reference, so that Ray fetches them only when they are new."""
+        import ray
+
+        maker, policy, _ = self._parts
+        if version != self._version:
+            from launcher.workloads.rlhf.ppo.lone_maker import take_weights
+
+            take_weights(policy, ray.get(weights[0]))
+            self._version = version
+        return Made(maker.make(positions), self._process)
+
+
+class Trainer:
+    """After `locate`, every method is collective."""
+
+    def locate(self) -> Place:
+        import ray
+
+        return Place(ray.util.get_node_ip_address(), free_port(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+
+    def join(self, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+        run = _load_run()
+        from launcher.workloads.training.session import Session
+
+        settings = run.settings
+        # To a session, the trainers are the whole job.
+        trainer = settings.trainer.model_copy(update={"num_nodes": 1, "devices": settings.ppo.num_trainers})
+        self._session = Session.start(replace(run, settings=settings.model_copy(update={"trainer": trainer})))
+
+    def prepare(self, prompts: int) -> Schedule:
+        from launcher.workloads.rlhf.policy import find_start
+        from launcher.workloads.rlhf.ppo.learner import Learner
+
+        self._learner = Learner(*find_start(self._session), prompts)
+        return self._learner.schedule
+
+    def weights(self) -> tuple[bytes, None]:
+        """Two answers: the driver passes the first on unread, and learns of a failure from the second."""
+        from launcher.workloads.rlhf.ppo.lone_maker import pack_weights
+
+        return pack_weights(self._session, self._learner.actor.model), None
+
+    def learn(self, step: int, episodes: Sequence[Episode], figures: dict[str, float]) -> bool:
+        """Whether the trainers have agreed to pause."""
+        self._learner.step(step, episodes, **figures)
+        return self._session.is_pausing
+
+    def finish(self) -> None:
+        self._learner.finish()

@@ -1,0 +1,23 @@
+"""Colocated PPO: each rank samples with the weights that it trains."""
+
+from launcher.stages.rlhf_settings import PpoSettings
+from launcher.workloads.rlhf.feedback_data import load_prompts
+from launcher.workloads.rlhf.policy import find_start
+from launcher.workloads.rlhf.ppo.experience import ExperienceMaker
+from launcher.workloads.rlhf.ppo.learner import Learner
+from launcher.workloads.stage_run import StageRun
+from launcher.workloads.training.session import Session
+
+
+def train(run: StageRun[PpoSettings]) -> None:
+    session = Session.start(run)
+    start, tokenizer = find_start(session)
+    prompts, _ = load_prompts(start, tokenizer, run.settings.ppo, holds_out=False)
+    learner = Learner(start, tokenizer, len(prompts))
+    maker = ExperienceMaker(start, learner.actor.model, tokenizer, prompts)
+    for step in learner.schedule.steps:
+        pieces = learner.schedule.pieces(step, session.world.rank, session.world.size)
+        learner.step(step, [episode for piece in pieces for episode in maker.make(piece)])
+        if session.is_pausing:
+            break
+    learner.finish()

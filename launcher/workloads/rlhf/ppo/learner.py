@@ -1,0 +1,240 @@
+"""The side of PPO that learns: it updates policy and critic from a rollout, logs, and takes checkpoints."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from launcher.stages.rlhf_settings import PpoSettings
+from launcher.workloads.rlhf.ppo import objectives
+from launcher.workloads.rlhf.ppo.critic import build_critic
+from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
+from launcher.workloads.rlhf.ppo.sequences import Batch, autocast, log_probs, mask_of, table
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.ordered_trainer import position_of
+from launcher.workloads.training.session import Session
+from launcher.workloads.training.starting_model import StartingModel
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Episodes, with what stays fixed while they are learned."""
+
+    episodes: Sequence[Episode]
+    mask: Tensor
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+    def part(self, rows: Tensor) -> "Lesson":
+        episodes = [self.episodes[row] for row in rows.tolist()]
+        length = max(len(episode.completion) for episode in episodes)
+        tables = (self.mask, self.log_probs, self.values, self.advantages, self.returns)
+        return Lesson(episodes, *(whole[rows.to(whole.device), :length] for whole in tables))
+
+
+class Trainee:
+    """A model on its devices, with its optimiser."""
+
+    def __init__(self, session: Session, model: Any, learning_rate: float, total_steps: int) -> None:
+        settings, strategy = session.run.settings, session.strategy
+        self._clip = settings.trainer.gradient_clip_val or math.inf
+        self.model = self.wrapped = model.to(session.world.device)
+        _remove_dropout(model)
+        if settings.model.activation_checkpointing:
+            getattr(model, "body", model).gradient_checkpointing_enable({"use_reentrant": False})
+        if session.world.size > 1 and not strategy.owns_gradients:
+            # Without the search DDP regroups the gradients after each start, and sums them in another order.
+            self.wrapped = DistributedDataParallel(
+                model, broadcast_buffers=False, find_unused_parameters=settings.trainer.deterministic
+            )
+        strategy.verify(model, self.wrapped)
+        optim, trained = settings.model.optim, [value for value in model.parameters() if value.requires_grad]
+        groups = [
+            {"params": [value for value in trained if value.dim() > 1], "weight_decay": optim.weight_decay},
+            {"params": [value for value in trained if value.dim() <= 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, learning_rate, optim.betas)
+        self.scheduler = _scheduler(self.optimizer, optim, total_steps)
+
+    def update(self, parts: Sequence[Lesson], loss_of: Callable[[Lesson], Tensor]) -> tuple[float, float]:
+        """One step of the optimiser. Returns this rank's loss, and the norm of the gradient."""
+        self.model.train()
+        total = 0.0
+        for part in parts:
+            can_wait = part is not parts[-1] and self.wrapped is not self.model
+            with self.wrapped.no_sync() if can_wait else nullcontext():
+                loss = loss_of(part)
+                loss.backward()
+            total += loss.item()
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
+        norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        if not math.isfinite(norm):
+            raise WorkloadError(
+                "training has diverged: a gradient is not finite. Lower model.optim.lr, or raise ppo.kl_coef."
+            )
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return total, norm
+
+
+class Learner:
+    """Every method is collective."""
+
+    def __init__(self, start: StartingModel, tokenizer: Any, prompts: int) -> None:
+        session = self.session = start.session
+        self._settings: PpoSettings = session.run.settings
+        self._tokenizer = tokenizer
+        self.schedule = Schedule.of(self._settings, prompts, session.first_step, position_of(session))
+        rate, total = start.settings.optim.lr, self.schedule.total_steps
+        self.actor = Trainee(session, start.build(tokenizer), rate, total)
+        self.critic = Trainee(
+            session, build_critic(start, tokenizer), self._settings.ppo.critic_lr or rate, total
+        )
+        for name, trainee in (("", self.actor), ("critic", self.critic)):
+            session.restore(trainee.model, trainee.optimizer, trainee.scheduler, name)
+        world, strategy = session.world, session.strategy
+        world.say(f"running {strategy.name} on {world.size} x {world.device.type}, {strategy.precision}")
+
+    def step(self, step: int, episodes: Sequence[Episode], **more_figures: float) -> None:
+        """`episodes` are this rank's share of the rollout. Afterwards, `session.is_pausing` may be set."""
+        session, actor, total = self.session, self.actor, self.schedule.total_steps
+        session.begin_step(step)
+        rate = actor.optimizer.param_groups[0]["lr"]
+        figures = self._describe(episodes) | self._learn(self._lesson(episodes))
+        actor.scheduler.step()
+        self.critic.scheduler.step()
+        saves, position = session.end_step(step, total), self.schedule.position_after(step)
+        if saves or step in (1, total) or step % self._settings.trainer.log_every_n_steps == 0:
+            session.log(
+                step, **figures, **more_figures, learning_rate=rate, episodes=position, total_steps=total
+            )
+        if saves:
+            critic = {"critic": (self.critic.model, self.critic.optimizer)}
+            state = (actor.model, self._tokenizer, actor.optimizer, actor.scheduler)
+            session.save(step, *state, {"position": position}, companions=critic)
+
+    def finish(self) -> None:
+        self.session.finish(self.actor.model, self._tokenizer)
+
+    def _describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        sums = {
+            "reward": sum(episode.score for episode in episodes),
+            "kl": sum(sum(episode.log_probs) - sum(episode.reference_log_probs) for episode in episodes),
+            "completion_length": sum(len(episode.completion) for episode in episodes),
+            "cut_short": sum(episode.is_cut_short for episode in episodes),
+        }
+        return self._means(sums, len(episodes))
+
+    def _means(self, sums: dict[str, float], count: int) -> dict[str, float]:
+        world = self.session.world
+        totals = world.sum(*sums.values())
+        return {name: total / (count * world.size) for name, total in zip(sums, totals, strict=True)}
+
+    def _batch(self, episodes: Sequence[Episode]) -> Batch:
+        prompts, completions = [e.prompt for e in episodes], [e.completion for e in episodes]
+        return Batch.of(prompts, completions, self.session.world.device)
+
+    def _autocast(self) -> Any:
+        return autocast(self.session.world.device, self.session.strategy.compute_dtype)
+
+    @torch.no_grad()
+    def _lesson(self, episodes: Sequence[Episode]) -> Lesson:
+        ppo, world, size = self._settings.ppo, self.session.world, self._settings.model.train_batch_size
+        rows: list[list[float]] = []
+        self.critic.model.eval()
+        for first in range(0, len(episodes), size):
+            with self._autocast():
+                rows += self.critic.model(self._batch(episodes[first : first + size])).tolist()
+        values, mask = table(rows, world.device), mask_of([e.completion for e in episodes], world.device)
+        old = table([e.log_probs for e in episodes], world.device)
+        log_ratios = old - table([e.reference_log_probs for e in episodes], world.device)
+        scores = values.new_tensor([e.score - ppo.missing_eos_penalty * e.is_cut_short for e in episodes])
+        rewards = objectives.token_rewards(scores, log_ratios, mask, ppo.kl_coef)
+        advantages, returns = objectives.advantages_and_returns(
+            rewards, values, mask, ppo.gamma, ppo.gae_lambda
+        )
+        own = advantages[mask].double()
+        count, total, squares = world.sum(own.numel(), own.sum().item(), own.square().sum().item())
+        spread = math.sqrt(max(0, squares / count - (total / count) ** 2))
+        return Lesson(episodes, mask, old, values, (advantages - total / count) / (spread + 1e-8), returns)
+
+    def _learn(self, lesson: Lesson) -> dict[str, float]:
+        size, batches = (
+            self._settings.model.train_batch_size,
+            self._settings.trainer.accumulate_grad_batches or 1,
+        )
+        updates = []
+        for _ in range(self._settings.ppo.epochs):
+            for rows in torch.randperm(len(lesson.episodes)).split(size * batches):
+                updates.append(self._update([lesson.part(part) for part in rows.split(size)]))
+                self.session.run.heartbeat()
+        return self._means(
+            {name: sum(update[name] for update in updates) for name in updates[0]}, len(updates)
+        )
+
+    def _update(self, parts: Sequence[Lesson]) -> dict[str, float]:
+        ppo, world = self._settings.ppo, self.session.world
+        # The ranks' gradients are averaged, so this makes each loss the mean over all tokens of the update.
+        tokens = world.sum(sum(int(part.mask.sum()) for part in parts))[0] / world.size
+        clipped = []
+
+        def policy_loss(part: Lesson) -> Tensor:
+            with self._autocast():
+                new = log_probs(self.actor.wrapped, self._batch(part.episodes), ppo.temperature)
+            loss, count = objectives.policy_loss(
+                new, part.log_probs, part.advantages, part.mask, ppo.clip_range
+            )
+            clipped.append(int(count))
+            return loss / tokens
+
+        def value_loss(part: Lesson) -> Tensor:
+            with self._autocast():
+                new = self.critic.wrapped(self._batch(part.episodes))
+            return (
+                objectives.value_loss(new, part.values, part.returns, part.mask, ppo.value_clip_range)
+                / tokens
+            )
+
+        loss, norm = self.actor.update(parts, policy_loss)
+        return {
+            "policy_loss": loss,
+            "value_loss": self.critic.update(parts, value_loss)[0],
+            "clipped": sum(clipped) / tokens,
+            "grad_norm": norm,
+        }
+
+
+def _remove_dropout(model: Any) -> None:
+    """With dropout, a token's probability would seem to have changed before any update."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
+                setattr(module, name, 0.0)
+
+
+def _scheduler(optimizer: Any, optim: Any, total_steps: int) -> Any:
+    name, warmup, least = optim.sched.name, optim.sched.warmup_steps, optim.sched.min_lr
+    try:
+        scheduler = transformers.get_scheduler(
+            "cosine_with_min_lr" if least else name,
+            optimizer,
+            math.ceil(warmup * total_steps if warmup < 1 else warmup),
+            total_steps,
+            {"min_lr_rate": least / optim.lr} if least else None,
+        )
+    except (ValueError, TypeError) as error:
+        raise WorkloadError(f"model.optim.sched.name: {error}") from error
+    if not isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+        raise WorkloadError(f"model.optim.sched.name: {name} needs a validation loss. Use cosine or linear.")
+    return scheduler

@@ -1,0 +1,51 @@
+"""An experience maker with a copy of the policy of its own, and the weights that trainers send it."""
+
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+
+from launcher.stages.rlhf_settings import PpoSettings
+from launcher.workloads.rlhf.feedback_data import load_prompts
+from launcher.workloads.rlhf.policy import find_start
+from launcher.workloads.rlhf.ppo.experience import ExperienceMaker
+from launcher.workloads.stage_run import StageRun
+from launcher.workloads.training.checkpoint_store import CheckpointStore
+from launcher.workloads.training.saved_model import trained_tensors
+from launcher.workloads.training.session import Session
+from launcher.workloads.training.strategies import Strategy
+from launcher.workloads.training.world import World, set_numerics
+
+
+class Inference(Strategy):
+    def load_options(self) -> dict[str, Any]:
+        return {"dtype": self.compute_dtype}
+
+
+def build(run: StageRun[PpoSettings]) -> tuple[ExperienceMaker, Any, int]:
+    """The maker, its policy, and the number of prompts."""
+    transformers.logging.disable_progress_bar()
+    own = {"num_nodes": 1, "devices": 1, "precision": run.settings.ppo.maker_precision}
+    trainer = run.settings.trainer.model_copy(update=own)
+    world = World.join(trainer, run.shared_storage)
+    strategy = Inference(run.settings.model, world, set_numerics(trainer, world.device, can_scale_loss=False))
+    start, tokenizer = find_start(Session(run, world, strategy, CheckpointStore(run, world, 0), None, {}))
+    prompts, _ = load_prompts(start, tokenizer, run.settings.ppo, holds_out=False)
+    policy = start.build(tokenizer).to(world.device)
+    return ExperienceMaker(start, policy, tokenizer, prompts), policy, len(prompts)
+
+
+def pack_weights(session: Session, policy: Any) -> bytes:
+    """Collective. What training changes, as safetensors on rank 0; under LoRA that is only the adapter."""
+    is_sender = session.world.rank == 0
+    whole = session.strategy.whole_weights(policy)
+    weights = {name: value.cpu().contiguous() for name, value in whole if is_sender}
+    return bytes(safetensors.torch.save(weights)) if is_sender else b""
+
+
+@torch.no_grad()
+def take_weights(policy: Any, packed: bytes) -> None:
+    weights = safetensors.torch.load(packed)
+    for name, value in trained_tensors(policy).items():
+        value.copy_(weights[name])

@@ -1,0 +1,55 @@
+"""What passes between the two sides of PPO, and which prompts make up a step. Plain data, with no torch."""
+
+import math
+from dataclasses import dataclass
+
+from launcher.stages.rlhf_settings import PpoSettings
+
+
+@dataclass(frozen=True)
+class Episode:
+    prompt: list[int]
+    completion: list[int]
+    """Up to and with the end token, if there was one."""
+    log_probs: list[float]
+    """Of each token of the completion, under the weights that sampled it."""
+    reference_log_probs: list[float]
+    score: float
+    is_cut_short: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Positions count the prompts of an endless shuffled stream, whatever the number of ranks."""
+
+    first_step: int
+    """The steps that earlier attempts have done."""
+    first_position: int
+    total_steps: int
+    rollout_size: int
+    piece_size: int
+
+    @classmethod
+    def of(cls, settings: PpoSettings, prompts: int, first_step: int, position: int) -> "Schedule":
+        ppo, trainer = settings.ppo, settings.trainer
+        assert ppo.rollout_size and ppo.generation_batch_size, "the stage works them out"
+        left = max(
+            0, math.ceil(((ppo.episodes or trainer.max_epochs * prompts) - position) / ppo.rollout_size)
+        )
+        total = trainer.max_steps if trainer.max_steps and not ppo.episodes else first_step + left
+        return cls(first_step, position, total, ppo.rollout_size, ppo.generation_batch_size)
+
+    @property
+    def steps(self) -> range:
+        """Those that are left."""
+        return range(self.first_step + 1, self.total_steps + 1)
+
+    def position_after(self, step: int) -> int:
+        return self.first_position + (step - self.first_step) * self.rollout_size
+
+    def pieces(self, step: int, rank: int, ranks: int) -> list[range]:
+        """One learner's prompts of a step, in the batches that are sampled at once."""
+        size = self.rollout_size // ranks
+        first = self.position_after(step - 1) + rank * size
+        share = range(first, first + size)
+        return [share[at : at + self.piece_size] for at in range(0, size, self.piece_size)]

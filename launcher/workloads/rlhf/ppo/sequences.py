@@ -1,0 +1,104 @@
+"""Runs a causal model on prompts padded on the left and completions padded on the right."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from launcher.stages.rlhf_settings import Sampling
+
+
+def table(rows: Sequence[Sequence[float]], device: torch.device, side: str = "right") -> Tensor:
+    """Padded with 0. Only masks tell padding from content, so a model may well sample its own pad token."""
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side).to(device)
+
+
+def mask_of(rows: Sequence[Sequence[float]], device: torch.device, side: str = "right") -> Tensor:
+    return table([[True] * len(row) for row in rows], device, side)
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor
+    attended: Tensor
+    completions: Tensor
+
+    @classmethod
+    def of(
+        cls, prompts: Sequence[list[int]], completions: Sequence[list[int]], device: torch.device
+    ) -> "Batch":
+        answers = table(completions, device)
+        ids = torch.cat([table(prompts, device, "left"), answers], 1)
+        attended = torch.cat([mask_of(prompts, device, "left"), mask_of(completions, device)], 1)
+        # Nothing is predicted from the last token.
+        return cls(ids[:, :-1], attended[:, :-1], answers)
+
+    @property
+    def length(self) -> int:
+        return int(self.completions.shape[1])
+
+
+def model_inputs(model: Any, ids: Tensor, attended: Tensor, last: int) -> dict[str, Any]:
+    """`ids` are the tokens that no cache holds. Only the `last` positions' outputs are needed."""
+    model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    positions = (attended.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    # Bloom takes its positions from the mask.
+    optional, known = {"position_ids": positions, "logits_to_keep": last}, inspect.signature(inner.forward)
+    extras = {name: value for name, value in optional.items() if name in known.parameters}
+    return {"input_ids": ids, "attention_mask": attended.long(), **extras}
+
+
+def log_probs(model: Any, batch: Batch, temperature: float) -> Tensor:
+    """Of each token of the completions."""
+    inputs = model_inputs(model, batch.ids, batch.attended, batch.length)
+    logits = model(**inputs, use_cache=False).logits[:, -batch.length :].float() / temperature
+    return logits.gather(2, batch.completions[..., None])[..., 0] - logits.logsumexp(2)
+
+
+@torch.no_grad()
+def sample(
+    model: Any,
+    prompts: Sequence[list[int]],
+    options: Sampling,
+    end_ids: Collection[int],
+    generator: torch.Generator,
+    goes_on: Callable[[bool], bool] = bool,
+) -> list[tuple[list[int], list[float]]]:
+    """A completion for each prompt, with its tokens' log-probabilities before top-k and top-p.
+
+    `generate` would mix in the model's own settings, such as a repetition penalty, and so sample from another
+    distribution than the one that is trained. Sharded ranks use `goes_on` to stop together.
+    """
+    device = generator.device
+    ids, attended = table(prompts, device, "left"), mask_of(prompts, device, "left")
+    ends = torch.tensor(list(end_ids), dtype=torch.long, device=device)
+    filters = [TopKLogitsWarper(options.top_k)] if options.top_k else []
+    filters += [TopPLogitsWarper(options.top_p)] if options.top_p < 1 else []
+    is_open, cache, tokens, chances = torch.ones_like(attended[:, :1]), None, [], []
+    lengths = torch.zeros_like(ids[:, :1])
+    for _ in range(options.max_new_tokens):
+        output = model(**model_inputs(model, ids, attended, 1), past_key_values=cache, use_cache=True)
+        scores = whole = (output.logits[:, -1].float() / options.temperature).log_softmax(1)
+        for narrow in filters:
+            scores = narrow(ids, scores)
+        ids, cache = torch.multinomial(scores.softmax(1), 1, generator=generator), output.past_key_values
+        tokens.append(ids)
+        chances.append(whole.gather(1, ids))
+        lengths += is_open
+        attended, is_open = torch.cat([attended, is_open], 1), is_open & ~torch.isin(ids, ends)
+        if not goes_on(bool(is_open.any())):
+            break
+    rows = zip(
+        torch.cat(tokens, 1).tolist(), torch.cat(chances, 1).tolist(), lengths[:, 0].tolist(), strict=True
+    )
+    return [(row[:length], chance[:length]) for row, chance, length in rows]
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> Any:
+    return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32)

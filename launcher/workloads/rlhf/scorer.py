@@ -1,0 +1,79 @@
+"""A trained reward model at work. It reads text, so its tokenizer need not be the policy's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from launcher.stages.rlhf_settings import RewardModelSource
+from launcher.stages.training_rules import position_limit
+from launcher.workloads import models
+from launcher.workloads.history import read_json
+from launcher.workloads.rlhf.dialogues import Dialogue, answered, finished_ids
+from launcher.workloads.stage_run import StageRun, WorkloadError
+
+
+def with_one_output(config: Any, tokenizer: Any) -> Any:
+    """A classifier reads its score at the last token that is not this config's pad token."""
+    config.num_labels = 1
+    config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return config
+
+
+def padded(rows: Sequence[Sequence[int]], pad: int) -> dict[str, torch.Tensor]:
+    ids = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+    }
+
+
+def load_reward_model(run: StageRun[Any], settings: RewardModelSource, dtype: torch.dtype) -> models.Loaded:
+    """In host memory, with any adapter merged in."""
+    source = settings.hf_model_name_or_path or str(run.input("reward_model"))
+    adapter = models.find_adapter(source, settings.revision)
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    base, revision = (adapter.base_model, None) if adapter else (source, settings.revision)
+    config = models.load_config(base, revision=revision, **trust)
+    if adapter:
+        can_score = read_json(adapter.folder / models.PEFT_CONFIG_FILE).get("task_type") == "SEQ_CLS"
+    else:
+        is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+        can_score = is_classifier and config.num_labels == 1
+    if not can_score or models.Kind.of(config) is not models.Kind.CAUSAL:
+        raise WorkloadError(
+            f"{source} is not a reward model: that is a causal model with one output, such as the stage "
+            "rlhf_rm makes. Check reward_model.hf_model_name_or_path."
+        )
+    tokenizer = models.load_tokenizer(source, revision=settings.revision, **trust)
+    classifier = transformers.AutoModelForSequenceClassification
+    config = with_one_output(config, tokenizer)
+    model = models.load_weights(base, config, classifier, dtype=dtype, revision=revision, **trust)
+    if adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, source, revision=settings.revision).merge_and_unload()
+    return models.Loaded(model.eval(), tokenizer, models.Kind.CAUSAL)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: Any
+    tokenizer: Any
+    device: torch.device
+    batch_size: int
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Dialogue], completions: Sequence[Dialogue]) -> list[float]:
+        """Of a dialogue that is too long for the reward model, the end is scored."""
+        limit = position_limit(self.model.config.get_text_config().to_dict()) or 0
+        rows = [finished_ids(self.tokenizer, d)[-limit:] for d in map(answered, prompts, completions)]
+        scores: list[float] = []
+        for first in range(0, len(rows), self.batch_size):
+            batch = padded(rows[first : first + self.batch_size], self.tokenizer.pad_token_id)
+            inputs = {name: value.to(self.device) for name, value in batch.items()}
+            scores += self.model(**inputs, use_cache=False).logits[:, 0].float().tolist()
+        return scores
