@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from launcher.clusters.registry import CLUSTERS
 from launcher.config.dotted import Tree, extend, get, has, items, put
 from launcher.config.overrides import Override, merge
 from launcher.stages.registry import EXTERNAL_KEY
@@ -19,6 +20,7 @@ _ONLY_NEMO = (
     *("model.pipeline_model_parallel_size", "model.tensor_model_parallel_size", "model.data.data_prefix"),
 )
 _ADAPTER_FAMILIES = ("deepseek", "llama", "mistral", "mixtral")
+_ADAPTER_IMAGE = "658645717510.dkr.ecr.{}.amazonaws.com/smdistributed-modelparallel:2.4.1-gpu-py311-cu121"
 _NEMO_SCRIPTS = {"bert": "bert", "mt5": "t5", "t5": "t5"}
 _NEWER_TRANSFORMERS = {"deepseek_r1": "4.48.2", "llama_v4": "4.51.3"}
 _MULTI_MODAL_TRANSFORMERS = "4.45.2"
@@ -72,6 +74,23 @@ def describe_call(tree: Tree, name: str, recipe_name: str, entry: Tree, default_
     version = version or (unspell(get(recipe, "model.multi_modal")) and _MULTI_MODAL_TRANSFORMERS)
     if version and tree.get("container") and name == "hyperpod_adapter":
         how.setdefault("install", [f"transformers=={version}"])
+
+
+def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[Fault]) -> list[str]:
+    """Where a job with no `container` gets a back end's default image, which has no such trainer. Returns warnings."""
+    cluster = str(get(tree, "cluster.cluster_type"))
+    if tree.get("container") or cluster not in CLUSTERS or not CLUSTERS[cluster].default_image:
+        return []
+    if name == "hyperpod_adapter" and CLUSTERS[cluster].name == "sm_jobs":
+        from launcher.clusters.sagemaker.layout import OPEN_REGION
+
+        tree["container"] = _ADAPTER_IMAGE.format(get(tree, "cluster.sm_jobs_config.region") or OPEN_REGION)
+        return [f"container is not set, so the job runs in AWS's {_ADAPTER_IMAGE.rpartition('/')[2]}."]
+    problem = "is not set, and the default image does not have the trainer that the recipe is for"
+    if has_own_repository:
+        return [f"container {problem}."]
+    faults.append(Fault("container", problem, "Name the image that you train in"))
+    return []
 
 
 def _script(tree: Tree, trainer: str, recipe_name: str) -> str:

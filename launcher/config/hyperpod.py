@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.dotted import Tree, extend, get, has, items, pop, put
-from launcher.config.external_recipes import ENTRY_KEYS, describe_call, trainer_of
+from launcher.config.external_recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
 from launcher.config.overrides import Override, merge
 from launcher.stages.registry import EXTERNAL_KEY, SCRIPT_KEY, STAGES
 from validations.errors import ConfigError, Fault, suggest
@@ -294,7 +294,7 @@ class Rewriter:
                     f"{suggest(name, places, most=0)} {_JOBS}.patch can set any field of the request".strip()
                 )
                 self.faults.append(Fault(f"{_ESTIMATOR}.{name}", "has no counterpart here", cure))
-            elif unspell(value) not in (None, "", False) and places[name] not in self._typed:
+            elif value not in (None, "") and unspell(value) is not False and places[name] not in self._typed:
                 if name == "tags" and isinstance(value, list):
                     value = {str(get(tag, "Key")): get(tag, "Value") for tag in value}
                 in_seconds = name in _IN_SECONDS and str(unspell(value)).isdigit()
@@ -309,8 +309,8 @@ class Rewriter:
         is_used = not script and "training" in (items(tree.get("stages")) or ["training"])
         if self.trainer and is_used and isinstance(tree.get("recipes"), dict):
             has_own_repository = bool(get(tree, "git.repo_url_or_path")) or use_default is False
+            self.warnings += choose_image(tree, self.trainer, has_own_repository, self.faults)
             describe_call(tree, self.trainer, recipe_name, entry, use_default is not False)
-            self._check_image(tree, has_own_repository)
             how = f"recipes.{EXTERNAL_KEY}"
             if update:
                 put(tree, f"{how}.import_checkout", True)
@@ -331,12 +331,3 @@ class Rewriter:
             self.faults.append(
                 Fault(f"git.{name}", "is for a recipe written for another trainer", cure, value)
             )
-
-    def _check_image(self, tree: Tree, has_own_repository: bool) -> None:
-        cluster = str(get(tree, "cluster.cluster_type"))
-        if not tree.get("container") and cluster in CLUSTERS and CLUSTERS[cluster].default_image:
-            problem = "is not set, and the default image does not have the trainer that the recipe is for"
-            if has_own_repository:
-                self.warnings.append(f"container {problem}.")
-            else:
-                self.faults.append(Fault("container", problem, "Name the image that you train in"))
