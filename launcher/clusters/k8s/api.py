@@ -81,7 +81,7 @@ class Api:
     def find(self, resource: Resource, **query: object) -> list[Object]:
         """Oldest first. A kind that the server does not know has none."""
         try:
-            items = self.call("GET", resource.path("", self.namespace), **query)["items"]
+            items = self.call("GET", resource.path("", self.namespace), None, **query)["items"]
         except RefusalError as refusal:
             if refusal.status == 404:
                 return []

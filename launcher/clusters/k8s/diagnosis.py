@@ -6,6 +6,8 @@ from launcher.clusters.k8s.api import Api, RefusalError
 from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import EVENT
 
+OUT_OF_MEMORY = "out of memory. Raise cluster.memory, or use less"
+
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _CURES = {
     "Image": "Check `container` and cluster.image_pull_secrets",
@@ -67,7 +69,7 @@ def death(pod: Object) -> str:
         return f"evicted: {pod['status'].get('message', '')}"
     for end in terminations(pod):
         if end.get("reason") == "OOMKilled":
-            return "out of memory. Raise cluster.memory, or use less"
+            return OUT_OF_MEMORY
         message = end.get("message", "").strip()
         if end["exitCode"] and not message.startswith("{"):
             return _with_cure(message.rpartition("\n")[2] or f"its pod exited with status {end['exitCode']}")

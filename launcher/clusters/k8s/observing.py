@@ -28,6 +28,9 @@ class Look:
         self._is_whole = site.submitted_file.exists()
         self._objects = {item["metadata"]["name"]: item for item in site.find(site.kind.resource)}
         self._pods = site.pods()
+        # A volume that attaches to one node only must be free for a pod that is to start.
+        if any(pod["status"]["phase"] == "Pending" for pods in self._pods.values() for pod in pods):
+            results.dismiss_reader()
 
     def stages(self) -> dict[str, Observation]:
         observed = {stage: self._stage(stage) for stage in self._run.stage_names}
@@ -81,6 +84,9 @@ class Look:
         site = self._site
         running = sorted(filter(diagnosis.is_running, pods), key=site.kind.node_of)
         record = self._results.record(stage, running[0]) if running else _carried(pods)
+        if running and record and records.is_final(record) and record["state"] == State.FAILED:
+            # Only a pod that has ended tells whether it ran out of memory.
+            record = {**record, "state": State.RUNNING.value, "reason": "stopping"}
         if records.is_final(record):
             self._keep(stage, record)
         stuck = (pod for pod in pods if pod["status"]["phase"] == "Pending")
@@ -137,4 +143,7 @@ def _carried(pods: list[Object]) -> Record | None:
             record = json.loads(end.get("message", ""))
             if isinstance(record, dict) and {"state", "attempts"} <= record.keys():
                 found.append(record)
-    return next(filter(records.is_final, found), found[-1] if found else None)
+    best: Record | None = next(filter(records.is_final, found), found[-1] if found else None)
+    if best and best["state"] == State.FAILED and diagnosis.OUT_OF_MEMORY in map(diagnosis.death, pods):
+        return {**best, "reason": f"{best['reason']}: {diagnosis.OUT_OF_MEMORY}"}
+    return best

@@ -15,6 +15,7 @@ from launcher.agent import records
 from launcher.clusters.base import LogChunk
 from launcher.clusters.k8s import diagnosis
 from launcher.clusters.k8s.api import RefusalError
+from launcher.clusters.k8s.in_pod import turns
 from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import POD
 from launcher.clusters.k8s.pods import reader_source
@@ -34,6 +35,7 @@ class Results:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._reader: str | None = None
+        self._reader_since = 0.0
 
     @cached_property
     def are_on_a_volume(self) -> bool:
@@ -58,9 +60,9 @@ class Results:
         pod = api.get(POD, self._reader) if self._reader else None
         if not pod or pod["status"]["phase"] not in ("Pending", "Running"):
             pod = api.create(self._site.shared("reader")[0])
-            self._reader = pod["metadata"]["name"]
-            atexit.register(self._dismiss, pod["metadata"]["name"])
-        started, name = time.monotonic(), pod["metadata"]["name"]
+            self._reader, self._reader_since = pod["metadata"]["name"], time.monotonic()
+            atexit.register(self._leave)
+        started, name = self._reader_since, pod["metadata"]["name"]
         while pod and not diagnosis.is_running(pod):
             waited, why = time.monotonic() - started, diagnosis.obstacle(api, pod) or diagnosis.death(pod)
             if waited > patience or (why and waited > _BRIEFLY_SECONDS / 2):
@@ -73,10 +75,15 @@ class Results:
             raise ClusterError("the pod that reads the results volume was deleted. Try again.")
         return pod
 
-    def _dismiss(self, name: str) -> None:
-        self._site.api.pauses = ()  # the pod also ends by itself
-        with suppress(ClusterError):
-            self._site.api.delete(POD, name)
+    def dismiss_reader(self) -> None:
+        if self._reader:
+            with suppress(ClusterError):  # it also ends by itself
+                self._site.api.delete(POD, self._reader)
+            self._reader = None
+
+    def _leave(self) -> None:
+        self._site.api.pauses = ()
+        self.dismiss_reader()
 
     def _stream(self, pod: Object, verb: str, stage: str, *arguments: object) -> Iterator[bytes]:
         python, folder = self._python_and_folder
@@ -85,7 +92,7 @@ class Results:
 
     def _pods_to_try(self, stage: str, patience: float = _PATIENCE_SECONDS) -> Iterator[Object]:
         """A stage's pod may end in the middle of a reading."""
-        if not self._reader and (pod := self._living_pod(stage)):
+        if pod := self._living_pod(stage):
             yield pod
         if self.are_on_a_volume:
             yield self._reader_pod(patience)
@@ -118,6 +125,8 @@ class Results:
     def log(self, stage: str, node: int, cursor: Any) -> LogChunk | None:
         """None if the cluster has no trace of it. The cursor is a source and an offset in it."""
         source, start = cursor or (None, 0)
+        if not source and self._is_yet_to_start(stage):
+            return LogChunk("", None)
         if self.are_on_a_volume and source in (None, "volume"):
             try:
                 data = self._ask("read", stage, records.log_file(Path(), node), start, _LOG_BYTES)
@@ -129,6 +138,13 @@ class Results:
             if data or source:
                 return _whole_lines(data, "volume", start)
         return self._pod_log(stage, node, source, start)
+
+    def _is_yet_to_start(self, stage: str) -> bool:
+        site = self._site
+        item = site.api.get(site.kind.resource, site.names.of(stage))
+        if not item or turns.ending(item) or (item.get("status") or {}).get("failed"):
+            return False
+        return all(pod["status"]["phase"] == "Pending" for pod in site.pods()[stage])
 
     def _pod_log(self, stage: str, node: int, source: str | None, start: int) -> LogChunk | None:
         pods = [pod for pod in self._site.pods()[stage] if self._site.kind.node_of(pod) == node]
@@ -156,6 +172,8 @@ class Results:
             if os.path.isabs(name) or ".." in Path(name).parts:
                 raise ClusterError(f"the pod lists {name}, which lies outside the folder of {stage}.")
             target = self._site.run.folder / stage / name
+            if name == records.RECORD_FILE and not target.exists():
+                continue  # the stage is not over, and a record here is taken for its last
             if (
                 not target.exists()
                 or target.stat().st_size != size

@@ -78,21 +78,21 @@ def _succeeds(api: Api, target: Object) -> bool:
 
 
 def sequence(api: Api, chain: Object) -> None:
-    stages, awaited = chain["stages"], chain["after"]
-    # Whatever came before the last stage that has had its turn is over, and may be gone.
-    for position, stage in reversed(list(enumerate(stages))):
-        if (found := api.call(stage)) and turns.turn(found) != turns.WAITING:
-            stages, awaited = stages[position + 1 :], [stage]
-            break
-    at_fault = None
-    for stage in stages:
-        for earlier in awaited:
-            if not _succeeds(api, earlier) and chain["dependency"] == "afterok":
-                at_fault = at_fault or earlier["name"]
-        skip = {"metadata": {"annotations": {turns.TURN: turns.SKIPPED, turns.SKIPPED_BECAUSE: at_fault}}}
-        api.call(stage, skip if at_fault else chain["release"])
-        print(f"{stage['name']}: {turns.SKIPPED if at_fault else turns.RELEASED}", flush=True)
-        awaited = [stage]
+    awaited, at_fault = chain["after"], None
+    for stage in chain["stages"]:
+        found = api.call(stage)
+        if found and turns.turn(found) == turns.WAITING:
+            for earlier in awaited:
+                if not _succeeds(api, earlier) and chain["dependency"] == "afterok":
+                    at_fault = at_fault or earlier["name"]
+            skip = {"metadata": {"annotations": {turns.TURN: turns.SKIPPED, turns.SKIPPED_BECAUSE: at_fault}}}
+            api.call(stage, skip if at_fault else chain["release"])
+            print(f"{stage['name']}: {turns.SKIPPED if at_fault else turns.RELEASED}", flush=True)
+            awaited = []
+        elif found:
+            # This one has had its turn, so what is gone from before it was cleaned up, and is no failure.
+            awaited = [earlier for earlier in awaited if api.call(earlier)]
+        awaited = [*awaited, stage]
 
 
 def main() -> None:

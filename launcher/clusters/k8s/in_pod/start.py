@@ -81,7 +81,7 @@ def as_message(record: dict[str, Any]) -> str:
         {"attempts": [{"outcome": attempt.get("outcome")} for attempt in record["attempts"]]},
         {"metrics": dict(list(record.get("metrics", {}).items())[:12]), "reason": record["reason"][:300]},
     ]
-    last_cut = {"attempts": [{}] * len(record["attempts"]), "metrics": {}}
+    last_cut: dict[str, Any] = {"attempts": [{}] * len(record["attempts"]), "metrics": {}}
     while len(text := json.dumps(short, separators=(",", ":"))) > _LONGEST_MESSAGE:
         if cuts:
             short.update(cuts.pop(0))

@@ -1,0 +1,472 @@
+"""Runs on real pods. The cheap ones are all submitted at the start, and go on side by side."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from launcher import control
+from launcher.clusters.k8s.api import Api
+from launcher.clusters.k8s.kinds import KINDS
+from launcher.runs.run import Run
+from tests.support.kubernetes import kubernetes_cluster, selector
+from tests.support.waiting import until
+from validations.errors import ClusterError, UsageError
+
+pytestmark = pytest.mark.cluster
+
+AWKWARD = [
+    "a b",
+    "it's",
+    '"q"',
+    "$HOME",
+    "$(NNODES)",
+    "$$",
+    "`id`",
+    "100%",
+    "#x",
+    "",
+    "1.10",
+    "007",
+    "日本",
+    "a\nb",
+]
+SECRET = "s3cret $(NNODES) 'value'"
+
+REPORT = """
+import getpass, json, os, sys
+seen = {"args": sys.argv[1:], "env": {k: v for k, v in os.environ.items() if k[0] == "V" and k[1:].isdigit()}}
+seen |= {"token": os.environ["MY_TOKEN"][::-1], "uid": os.getuid(), "user": getpass.getuser()}
+seen |= {"home": os.access(os.environ["HOME"], os.W_OK), "cache": os.environ["HF_HOME"]}
+json.dump(seen, open(os.environ["LAUNCHER_OUTPUT_DIR"] + "/seen.json", "w"))
+print("the token is", os.environ["MY_TOKEN"])
+"""
+PATIENT = """
+import os, pathlib, time
+env = os.environ
+pathlib.Path(env["LAUNCHER_HEARTBEAT_FILE"]).touch()
+print("node", env["NODE_RANK"], "works in attempt", env["LAUNCHER_ATTEMPT"], flush=True)
+pathlib.Path(env["LAUNCHER_OUTPUT_DIR"], f"began-{env['LAUNCHER_ATTEMPT']}-{env['NODE_RANK']}").touch()
+while not os.path.exists(env["LAUNCHER_RUN_DIR"] + "/go"):
+    if os.path.exists(env["LAUNCHER_STOP_FILE"]):
+        pathlib.Path(env["LAUNCHER_PAUSED_FILE"]).touch()
+        break
+    time.sleep(0.3)
+"""
+FAILS = "import os\nif int(os.environ['NODE_RANK']) == int(os.environ['NNODES']) - 1: raise ValueError('bad batch')"
+CHAIN = ["stages=[custom,conversion]", "conversion=generic/tiny", "custom.makes=[model]"]
+
+
+@pytest.fixture(scope="module")
+def k8s():
+    with kubernetes_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def write(k8s, shared_launcher):
+    def write(script, *overrides, key="training_cfg", site=None):
+        code = shared_launcher.script(script, key)
+        return shared_launcher.dry_run(*(site or k8s.overrides()), *code, *overrides)
+
+    return write
+
+
+def submit(run, **secrets):
+    control.submit(Run.open(run), secrets)
+    return run
+
+
+def stages(run):
+    return {stage.name: stage for stage in control.status(Run.open(run)).stages}
+
+
+def ended(run):
+    until(lambda: control.status(Run.open(run)).state.is_over, what=f"the end of {run}")
+    return stages(run)
+
+
+def outputs(k8s, run, stage="training"):
+    return k8s.volume / "results" / run.name / stage / "output"
+
+
+def forget_job_ids(run):
+    record = json.loads((run / "run.json").read_text())
+    for stage in record["stages"]:
+        stage["job_id"] = None
+        (run / stage["name"] / "job_id").unlink()
+    (run / "run.json").write_text(json.dumps(record))
+
+
+def release(k8s, run):
+    (k8s.volume / "results" / run.name / "go").touch()
+
+
+@pytest.fixture(scope="module")
+def runs(k8s, write, shared_launcher):
+    config = {
+        "training_cfg": {"script_args": AWKWARD},
+        "env_vars": {f"V{n}": v for n, v in enumerate(AWKWARD)},
+    }
+    shared_launcher.write("configs/awkward/values.yaml", "# @package _global_\n" + yaml.safe_dump(config))
+    awkward = shared_launcher.dry_run(
+        *k8s.restricted_overrides("strict"),
+        *shared_launcher.script(REPORT),
+        "+awkward=values",
+        f"training_cfg.run.name=9_Läuft.{'x' * 200}",
+        "env_vars.MY_TOKEN=placeholder",
+        "cluster.results_dir='/data/my $(NNODES) results'",
+        config_dirs=(shared_launcher.folder / "configs",),
+    )
+    script = subprocess.run(
+        ["bash", awkward / "submit.sh"], env=os.environ | {"MY_TOKEN": SECRET}, capture_output=True, text=True
+    )
+    assert script.returncode == 0, script.stderr
+    bare = k8s.overrides(volume=False)
+    missing_secret = "cluster.pod_patch={containers: [{name: main, envFrom: [{secretRef: {name: absent}}]}]}"
+    data = shared_launcher.write("my data/train.jsonl", '{"text": "from the laptop"}\n')
+    reads = [f"recipes.model.data.train_dir={data.parent}", f"pre_script=\"cat '{data}'; exit\""]
+    written = {
+        "shipped": shared_launcher.dry_run(*k8s.overrides(), *reads),
+        "deleted": write(PATIENT, "training_cfg.run.nodes=2", "max_restarts=0"),
+        "skips": write(FAILS, *CHAIN, key="custom"),
+        "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom"),
+        "no volume": write(FAILS, "training_cfg.run.nodes=2", site=bare),
+        "memory": write("x = b'x' * 2**30", "cluster.memory=150Mi", "max_restarts=0"),
+        "image": write("", "container=localhost/absent:1", "cluster.pullPolicy=Never"),
+        "claim": write(
+            "", "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]", site=bare
+        ),
+        "gpus": write("", "cluster.resources={nvidia.com/gpu: 64}"),
+        "secret": write("", missing_secret),
+    }
+    return {"awkward": awkward} | {name: submit(run) for name, run in written.items()}
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("image", "localhost/absent:1"),
+        ("claim", 'persistentvolumeclaim "absent" not found'),
+        ("gpus", "Insufficient nvidia.com/gpu"),
+        ("secret", 'secret "absent" not found'),
+    ],
+)
+def test_status_says_why_a_stage_is_stuck_and_cancel_leaves_nothing(k8s, runs, case, words):
+    until(lambda: words in stages(runs[case])["training"].reason)
+    assert stages(runs[case])["training"].state == "pending"
+    assert control.cancel(Run.open(runs[case])).state == "cancelled"
+    assert k8s.objects(runs[case]) == []
+
+
+def test_deleted_and_evicted_pods_are_replaced_and_a_second_submission_harms_none(
+    k8s, runs, write, shared_launcher
+):
+    run = runs["deleted"]
+    follower = submit(write("print('my turn')", f"after={run}"))
+
+    def pod_at_work(attempt, node):
+        until(lambda: len(list(outputs(k8s, run).glob(f"began-{attempt}-*"))) == 2)
+        labels = f"{selector(run)},batch.kubernetes.io/job-completion-index={node}"
+        return k8s.kubectl("get", "pod", "-l", labels, "-o", "jsonpath={.items[0].metadata.name}")
+
+    k8s.kubectl("delete", "pod", pod_at_work(1, node=1))
+    first = pod_at_work(2, node=0)
+    eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": first}})
+    k8s.kubectl(
+        "create", "--raw", f"/api/v1/namespaces/default/pods/{first}/eviction", "-f", "-", stdin=eviction
+    )
+    until(lambda: len(list(outputs(k8s, run).glob("began-3-*"))) == 2)
+
+    assert (stages(run)["training"].state, stages(run)["training"].attempts) == ("running", 3)
+    assert "node 1 works in attempt 3" in shared_launcher.cli("logs", run, "--node", 1).stdout
+    assert "submitted already" in shared_launcher.cli("submit", run, expect=2).stderr
+    assert subprocess.run(["bash", run / "submit.sh"], capture_output=True).returncode == 2
+    copy = shutil.copytree(run, run.with_name("copy"))
+    forget_job_ids(copy)
+    with pytest.raises(UsageError, match="running already"):
+        submit(copy)
+    assert stages(follower)["training"].reason == "waits for its turn"
+
+    release(k8s, run)
+    assert (ended(run)["training"].state, stages(run)["training"].attempts) == ("succeeded", 3)
+    assert ended(follower)["training"].state == "succeeded"
+    assert stages(follower)["training"].started > stages(run)["training"].ended
+
+
+def test_awkward_values_and_secrets_hold_on_a_restricted_pod_sent_by_the_script(k8s, runs, shared_launcher):
+    run = runs["awkward"]
+    assert ended(run)["training"].state == "succeeded"
+    shared_launcher.cli("fetch", run)
+    assert json.loads((run / "training/output/seen.json").read_text()) == {
+        "args": AWKWARD,
+        "env": {f"V{n}": value for n, value in enumerate(AWKWARD)},
+        "token": SECRET[::-1],
+        "uid": 1000,
+        "user": "launcher",
+        "home": True,
+        "cache": "/data/my $(NNODES) results/.cache/huggingface",
+    }
+    assert "the token is ***" in (run / "training/logs/node-0.log").read_text()
+    objects = k8s.objects(run)
+    assert "s3cret" not in json.dumps(objects)
+    assert [list(item["data"]) for item in objects if item["kind"] == "Secret"] == [["MY_TOKEN"]]
+    files = [file for top in (run, k8s.volume / "my $(NNODES) results") for file in top.rglob("*")]
+    assert not [file for file in files if file.is_file() and b"s3cret" in file.read_bytes()]
+    assert control.cancel(Run.open(run)).state == "succeeded"
+    assert k8s.objects(run) == []
+
+
+def test_a_failure_is_not_retried_and_the_stage_that_needs_it_is_skipped(k8s, runs):
+    run = runs["skips"]
+    k8s.kubectl("wait", "jobs", "-l", selector(run, "conversion"), "--for=condition=Failed", "--timeout=240s")
+    assert len(k8s.objects(run, "pods", stage="custom")) == 1
+    k8s.kubectl("delete", "pods", "-l", selector(run))
+    seen = stages(run)
+    assert (seen["custom"].state, seen["custom"].reason, seen["custom"].attempts) == (
+        "failed",
+        "ValueError: bad batch",
+        2,
+    )
+    assert seen["custom"].last_lines[-1] == "ValueError: bad batch"
+    assert seen["conversion"].state == "skipped"
+    assert seen["conversion"].reason.endswith("from custom, which failed")
+
+
+def test_afterok_starts_no_pod_after_a_failure(k8s, runs):
+    seen = ended(runs["afterok"])["conversion"]
+    assert (seen.state, seen.reason) == ("skipped", "custom did not succeed, and dependency=afterok")
+    assert k8s.objects(runs["afterok"], "pods", stage="conversion") == []
+
+
+def test_stages_whose_ids_and_records_are_cleared_can_be_submitted_again(k8s, runs):
+    run = runs["afterok"]
+    ended(run)
+    (run / "custom/code/script.py").write_text("print('mended')")
+    forget_job_ids(run)
+    for folder in (run, k8s.volume / "results" / run.name):
+        (folder / "custom/status.json").unlink()
+    seen = ended(submit(run))
+    assert (seen["custom"].state, seen["custom"].attempts) == ("succeeded", 1)
+    assert "empty or missing" in seen["conversion"].reason
+
+
+def test_a_local_input_is_there_at_its_own_path(runs, shared_launcher):
+    ended(runs["shipped"])
+    assert "from the laptop" in shared_launcher.cli("logs", runs["shipped"]).stdout
+
+
+def test_without_a_volume_the_record_comes_from_the_pod(k8s, runs, shared_launcher):
+    run = runs["no volume"]
+    assert ended(run)["training"].reason == "node 1: ValueError: bad batch"
+    assert "has no volume" in shared_launcher.cli("fetch", run, expect=3).stderr
+    control.cancel(Run.open(run))
+    assert "training failed: node 1" in shared_launcher.cli("logs", run).stdout
+
+
+def test_running_out_of_memory_is_named(runs):
+    seen = ended(runs["memory"])["training"]
+    assert seen.state == "failed"
+    assert "out of memory" in seen.reason
+
+
+def test_the_time_limit_lets_the_program_save_and_cancel_stops_a_chain(k8s, write):
+    limited = submit(write(PATIENT, "training_cfg.run.time_limit=1h"))
+    chain = submit(write(PATIENT, *CHAIN, "env_vars.MY_TOKEN=x", key="custom"), MY_TOKEN="x")
+    until((outputs(k8s, limited) / "began-1-0").exists)
+    (job,) = k8s.objects(limited, "jobs")
+    assert job["spec"]["activeDeadlineSeconds"] == 3600
+    k8s.kubectl("patch", "job", job["metadata"]["name"], "-p", '{"spec": {"activeDeadlineSeconds": 1}}')
+
+    until((outputs(k8s, chain, "custom") / "began-1-0").exists)
+    assert [stage.state for stage in control.cancel(Run.open(chain)).stages] == ["cancelled", "cancelled"]
+    assert k8s.objects(chain) == []
+    assert not (outputs(k8s, chain, "conversion").parent / "status.json").exists()
+
+    seen = ended(limited)["training"]
+    assert (seen.state, seen.reason) == ("failed", "reached its time limit, and saved its work")
+
+
+class Killed(BaseException):
+    pass
+
+
+def stop_at(patch, count, error):
+    """The submission gets `count` objects in."""
+    create, made = Api.create, []
+
+    def create_some(self, item, *, dry_run=False):
+        if not dry_run and len(made) == count:
+            raise error
+        made.extend([item] * (not dry_run))
+        return create(self, item, dry_run=dry_run)
+
+    patch.setattr(Api, "create", create_some)
+
+
+def test_a_submission_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothing(
+    k8s, write, monkeypatch
+):
+    held = ("container=localhost/absent:1", "cluster.pullPolicy=Never", *CHAIN)
+    for count, finish in ((7, None), (9, submit), (7, "script"), (3, submit)):
+        run = write("", *held, key="custom")
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            stop_at(patch, count, Killed())
+            submit(run)
+        assert len(k8s.objects(run)) == count
+        assert {stage.state for stage in stages(run).values()} == {"pending"}
+        if finish == "script":
+            subprocess.run(["bash", run / "submit.sh"], check=True)
+        elif finish:
+            finish(run)
+        if finish:
+            assert len(k8s.objects(run, "jobs")) == 3
+            assert len(Run.open(run).job_ids()) == 2
+        control.cancel(Run.open(run))
+        assert k8s.objects(run) == []
+
+    # A dry run judges each object by itself, so this shows only on the third Job.
+    k8s.namespace("small")
+    k8s.kubectl("create", "quota", "jobs", "-n", "small", "--hard=count/jobs.batch=2")
+    until(lambda: "used" in k8s.kubectl("get", "quota", "-n", "small", "-o", "json"))
+    run = write("", *held, "cluster.namespace=small", key="custom")
+    with pytest.raises(ClusterError, match="exceeded quota"):
+        submit(run)
+    assert (k8s.objects(run), Run.open(run).job_ids()) == ([], {})
+    script = subprocess.run(["bash", run / "submit.sh"], capture_output=True, text=True)
+    assert (script.returncode, "exceeded quota" in script.stderr) == (3, True)
+    assert (k8s.objects(run), Run.open(run).job_ids()) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("cluster.namespace=nowhere", "Set cluster.namespace"),
+        ("cluster.namespace=strict", "violates PodSecurity"),
+        ("cluster.service_account_name=nobody", 'serviceaccount "nobody" not found'),
+        ("cluster.pod_patch={hostNetwrk: true}", "unknown field"),
+        ("cluster.context=elsewhere", "has no context elsewhere"),
+        ("after=no-such-job", "neither a run nor a Job"),
+    ],
+)
+def test_what_the_server_would_refuse_is_found_before_anything_is_made(k8s, runs, write, override, words):
+    run = write("", override)
+    with pytest.raises((ClusterError, UsageError), match=words):
+        submit(run)
+    assert k8s.objects(run) == []
+
+
+def test_with_a_queue_each_stage_joins_it_in_its_turn_and_stays_suspended(k8s, write):
+    run = submit(write("", *CHAIN, "cluster.queue_name=team-a", key="custom"))
+
+    def queued(stage):
+        (job,) = k8s.objects(run, "jobs", stage=stage)
+        assert job["spec"]["suspend"]
+        return job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+
+    assert until(lambda: queued("custom")) == "team-a"
+    assert stages(run)["custom"].reason == "waits in the queue team-a"
+    assert queued("conversion") is None
+    k8s.kubectl(
+        "patch", "job", Run.open(run).job_id("custom"), "-p", '{"spec": {"suspend": false}}'
+    )  # as Kueue does
+    assert until(lambda: queued("conversion")) == "team-a"
+    control.cancel(Run.open(run))
+
+
+def test_a_user_who_may_not_create_roles_names_an_account(k8s, write, shared_launcher, monkeypatch, tmp_path):
+    k8s.kubectl("create", "serviceaccount", "editor")
+    k8s.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", "--serviceaccount=default:editor")
+    config = yaml.safe_load(k8s.kubectl("config", "view", "--raw"))
+    config["users"][0]["user"] = {"token": k8s.kubectl("create", "token", "editor").strip()}
+    (tmp_path / "config").write_text(yaml.safe_dump(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+
+    with pytest.raises(ClusterError, match=r"cluster\.sequencer_service_account"):
+        submit(write("", *CHAIN, key="custom"))
+    doctor = shared_launcher.cli("doctor", *k8s.overrides(), "pipeline=tiny", expect=3).stdout
+    assert "MISS  permissions: you may not create roles" in doctor
+    run = submit(write("", *CHAIN, "cluster.sequencer_service_account=editor", key="custom"))
+    assert [stage.state for stage in ended(run).values()] == ["succeeded", "skipped"]
+    control.cancel(Run.open(run))
+
+
+def test_doctor_finds_what_is_missing(k8s, shared_launcher):
+    shared_launcher.cli("doctor", *k8s.overrides(), "instance_type=h100x8")
+    wrong = [
+        "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]",
+        "instance_type=p5.48xlarge",
+    ]
+    answer = shared_launcher.cli("doctor", *k8s.overrides(False), *wrong, "--json", expect=3).stdout
+    misses = [finding["subject"] for finding in json.loads(answer)["findings"] if not finding["ok"]]
+    assert misses == ["1 x p5.48xlarge for training", "the claim absent"]
+
+
+@pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob", "JobSet"])
+def test_an_operators_kind_passes_its_crd_is_released_and_its_pod_runs(k8s, write, kind):
+    with pytest.raises(ClusterError, match="Install its operator"):
+        submit(write("", f"cluster.kind={kind}"))
+    k8s.install_crd(f"{kind.lower()}s")
+    large = ["instance_type=p5.48xlarge", "training_cfg.run.nodes=4", "training_cfg.run.time_limit=4h"]
+    large += [
+        "cluster.queue_name=q",
+        "cluster.label_selector.required={zone: [a]}",
+        f"training_cfg.run.name={'x' * 99}",
+    ]
+    run = submit(write("", f"cluster.kind={kind}", *large))
+    assert len(k8s.objects(run, kind)) == 1
+    control.cancel(Run.open(run))
+
+    # No operator runs here, so the test does its part: it starts the pod, and marks the object as finished.
+    run = submit(write("print('in the pod')", f"cluster.kind={kind}", *CHAIN, key="custom"))
+
+    def once_released(stage):
+        (item,) = k8s.objects(run, kind, stage=stage)
+        return not item["spec"].get("runPolicy", item["spec"])["suspend"] and item
+
+    item = until(lambda: once_released("custom"))
+    template = KINDS[kind].pod_template(item)
+    template["metadata"]["labels"]["training.kubeflow.org/replica-index"] = "0"
+    template["metadata"] |= {
+        "generateName": "pod-",
+        "annotations": {"batch.kubernetes.io/job-completion-index": "0"},
+    }
+    k8s.create({"apiVersion": "v1", "kind": "Pod", **template})
+    until(lambda: stages(run)["custom"].state == "succeeded")
+    assert not once_released("conversion")
+    done = {"PyTorchJob": "Succeeded", "TrainJob": "Complete", "JobSet": "Completed"}[kind]
+    condition = {"type": done, "status": "True", "reason": "Done", "message": ""}
+    status = {"conditions": [condition | {"lastTransitionTime": "2026-01-01T00:00:00Z"}]}
+    patch = ("--subresource=status", "--type=merge", "-p", json.dumps({"status": status}))
+    k8s.kubectl("patch", Run.open(run).job_id("custom"), *patch)
+    until(lambda: once_released("conversion"))
+    control.cancel(Run.open(run))
+    assert k8s.objects(run) == k8s.objects(run, kind) == []
+
+
+def test_the_cluster_check_passes_on_two_pods(k8s, shared_launcher):
+    run = shared_launcher.launch("training_cfg.run.name=x", *k8s.overrides(volume=False))
+    shared_launcher.cli("wait", run)
+    log = shared_launcher.cli("logs", run).stdout
+    assert "all-reduce verified on 2 ranks" in log
+    assert f"rank 1: node 1, host {run.name}-training-1" in log
+
+
+def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s, shared_launcher):
+    two_pods = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1", "recipes.trainer.max_steps=10")
+    run = shared_launcher.launch("pipeline=tiny", *two_pods, *k8s.overrides())
+    until(lambda: k8s.objects(run, "pods", stage="data_preparation"))
+    k8s.kubectl("delete", "pod", "-l", selector(run, "sequencer"))
+    shared_launcher.cli("wait", run)
+    assert len(k8s.objects(run, "pods", stage="training")) == 2
+
+    k8s.kubectl("delete", "jobs", "-l", selector(run), "--cascade=foreground")
+    assert "training succeeded" in shared_launcher.cli("logs", run, "training", "--node", 1).stdout
+    shared_launcher.cli("fetch", run)
+    weights = (run / "training/output/model.safetensors").read_bytes()
+    assert weights == (outputs(k8s, run) / "model.safetensors").read_bytes()
+    assert shared_launcher.stages(run)["training"]["metrics"]["step"] == 10
+    assert until(lambda: k8s.objects(run, "pods") == [])
