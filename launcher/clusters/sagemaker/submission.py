@@ -103,8 +103,8 @@ class _Submission:
             raise UsageError(f"cannot upload the run: {error}. Mend that, then submit again.") from error
         except AwsError as error:
             # A retry of a call whose answer was lost is refused, though the first one worked.
-            if job_id := journal.started() if error.code == "ResourceInUse" else None:
-                return job_id
+            if error.code == "ResourceInUse" and (started := journal.started()):
+                return started
             if error.is_refusal:
                 self._withdraw(bool(later))
             raise

@@ -81,7 +81,9 @@ class Workspace:
 
     def secrets(self) -> dict[str, str]:
         wanted = (*self.spec.secrets, *self.spec.optional_secrets)
-        if not wanted or not self.secret_name or (self.run_dir / layout.CANCELLED).exists():
+        # A stage that has nothing left to do must not fail for a secret that has been cleared away.
+        is_over = records.is_final(records.read_record(self.stage_dir))
+        if not wanted or not self.secret_name or is_over or (self.run_dir / layout.CANCELLED).exists():
             return {}
         with trying_to(f"read the secret {self.secret_name} with the execution role"):
             answer = client("secretsmanager", self.region).get_secret_value(SecretId=self.secret_name)
