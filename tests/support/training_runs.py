@@ -6,7 +6,7 @@ import os
 import resource
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,14 @@ CHECKPOINTS = "exp_manager.checkpoint_callback_params"
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    [__name__, "launcher.workloads.training.train", "transformers.models.llama.modeling_llama", "peft"]
+    [
+        __name__,
+        "launcher.workloads.training.train",
+        "transformers.models.llama.modeling_llama",
+        "peft",
+        "trl.trainer.dpo_trainer",
+        "trl.trainer.grpo_trainer",
+    ]
 )
 
 
@@ -88,9 +95,14 @@ def stage_config(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
     return stage.job(Job("training", "CpuTraining", CPU, config=settings.saved())).config
 
 
-def train(
+def train(folder: Path, overrides: Mapping[str, Any], **options: Any) -> Trained:
+    return attempt(folder, stage_config(overrides), _training, **options)
+
+
+def attempt(
     folder: Path,
-    overrides: Mapping[str, Any],
+    config: Mapping[str, Any],
+    workload: Callable[[], None],
     *,
     warn_at: int | None = None,
     largest_file: int | None = None,
@@ -102,7 +114,6 @@ def train(
 
     With `node_folders`, each rank is a node that sees only its own folder.
     """
-    config = stage_config(overrides)
     size = config["trainer"]["devices"] * config["trainer"]["num_nodes"]
     for stage_dir in (folder, *node_folders):
         stage_dir.mkdir(parents=True, exist_ok=True)
@@ -129,7 +140,7 @@ def train(
             **(env or {}),
         }
         arguments = (variables, folder / "log", warn_at if rank == size - 1 else None, largest_file)
-        ranks.append(_FORKS.Process(target=_rank, args=arguments))
+        ranks.append(_FORKS.Process(target=_rank, args=(workload, *arguments)))
         ranks[-1].start()
     try:
         for process in ranks:
@@ -142,10 +153,21 @@ def train(
     return result
 
 
-def _rank(variables: Mapping[str, object], log: Path, warn_at: int | None, largest_file: int | None) -> None:
+def _training() -> None:
+    from launcher.workloads.training.__main__ import main
+
+    run_workload(TrainingSettings, main)
+
+
+def _rank(
+    workload: Callable[[], None],
+    variables: Mapping[str, object],
+    log: Path,
+    warn_at: int | None,
+    largest_file: int | None,
+) -> None:
     import torch
 
-    from launcher.workloads.training.__main__ import main
     from launcher.workloads.training.session import Session
 
     os.environ.update({name: str(value) for name, value in variables.items()})
@@ -163,4 +185,4 @@ def _rank(variables: Mapping[str, object], log: Path, warn_at: int | None, large
         begin_step(session, step)
 
     Session.begin_step = warn_on_time
-    run_workload(TrainingSettings, main)
+    workload()
