@@ -13,6 +13,7 @@ from launcher.clusters.k8s import payload, submission
 from launcher.clusters.k8s.doctor import examine
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
+from launcher.clusters.k8s.nodes import every_node
 from launcher.clusters.k8s.observing import Look
 from launcher.clusters.k8s.pods import accelerator
 from launcher.clusters.k8s.results import Results
@@ -36,6 +37,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         storage = Storage(self.settings, plan)
         yield from list(storage.faults()) or payload.too_large(storage)
         yield from KINDS[self.settings.kind].check(self.settings)
+        yield from KINDS[self.settings.kind].check_storage(storage)
         if plan.after and not plan.after.run_dir and not parse_job_id(plan.after.job_ids[0]):
             problem = "is neither a run nor the name of a Job"
             yield Fault("after", problem, "`runs` lists the runs", plan.after.job_ids[0])
@@ -57,6 +59,9 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
 
     def follows_itself(self) -> bool:
         return True
+
+    def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
+        return every_node(self.settings, gpus_only)
 
     def render(self, plan: Plan) -> Mapping[str, str]:
         return Manifests(self.settings, plan).files()
@@ -98,8 +103,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
         site, results = _connected(run.folder)
         if site.was_sent:
-            if not results.are_on_a_volume:
-                self.observe(run)
+            self.observe(run)
             for stage in stages:
                 results.fetch(stage)
 

@@ -99,7 +99,7 @@ def _nodes(api: Api, manifests: Manifests, job: Job) -> tuple[bool, str, str]:
     }
     room = 0
     for node in api.call("GET", "/api/v1/nodes")["items"]:
-        if _admits(node, spec) and all(node["metadata"]["labels"].get(k) in v for k, v in labels.items()):
+        if admits(node, spec) and all(node["metadata"]["labels"].get(k) in v for k, v in labels.items()):
             has = node["status"]["allocatable"]
             room += min(
                 [int(has["pods"]), *(int(parse_quantity(has.get(k, 0)) // n) for k, n in wanted.items())]
@@ -112,7 +112,7 @@ def _nodes(api: Api, manifests: Manifests, job: Job) -> tuple[bool, str, str]:
     return room >= job.nodes, f"the nodes could hold {room} pods{f' with {each}' if each else ''}", cure
 
 
-def _admits(node: Object, spec: Object) -> bool:
+def admits(node: Object, spec: Object) -> bool:
     def tolerates(toleration: Object, taint: Object) -> bool:
         compared = ("key", "effect") if toleration.get("operator") == "Exists" else ("key", "effect", "value")
         return all(toleration.get(field) in (None, taint.get(field)) for field in compared)

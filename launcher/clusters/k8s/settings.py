@@ -130,7 +130,7 @@ class Toleration(Settings):
 
 
 class KubernetesSettings(Settings):
-    kind: Literal["Job", "PyTorchJob", "TrainJob", "JobSet"] = "Job"
+    kind: Literal["Job", "PyTorchJob", "TrainJob", "JobSet", "RayJob"] = "Job"
     """What each stage becomes. All but `Job` need their operator in the cluster."""
     context: Line | None = None
     """A context of your kubeconfig. By default the current one, or the pod's own account inside a cluster."""

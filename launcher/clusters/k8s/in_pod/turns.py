@@ -23,7 +23,12 @@ def turn(stage: Object) -> str:
 
 def ending(stage: Object) -> Object | None:
     """The condition that says it is over."""
-    conditions = (stage.get("status") or {}).get("conditions") or ()
+    status = stage.get("status") or {}
+    # A RayJob has no conditions, and counts as `Complete` also when its Ray job was stopped.
+    if status.get("jobDeploymentStatus") in ("Complete", "Failed", "ValidationFailed"):
+        verdict = "Complete" if status.get("jobStatus") == "SUCCEEDED" else "Failed"
+        return {"type": verdict, "message": status.get("message", "").strip().rpartition("\n")[2]}
+    conditions = status.get("conditions") or ()
     return next((c for c in conditions if c["type"] in _ENDINGS and c["status"] == "True"), None)
 
 

@@ -4,12 +4,13 @@ from launcher.clusters.k8s.kinds.base import Kind
 from launcher.clusters.k8s.kinds.job import IndexedJob
 from launcher.clusters.k8s.kinds.jobset import JobSet
 from launcher.clusters.k8s.kinds.pytorchjob import PyTorchJob
+from launcher.clusters.k8s.kinds.rayjob import RayJob
 from launcher.clusters.k8s.kinds.trainjob import TrainJob
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.settings import is_object_name
 
 KINDS: dict[str, Kind] = {
-    kind.resource.kind: kind for kind in (IndexedJob(), PyTorchJob(), TrainJob(), JobSet())
+    kind.resource.kind: kind for kind in (IndexedJob(), PyTorchJob(), TrainJob(), JobSet(), RayJob())
 }
 
 

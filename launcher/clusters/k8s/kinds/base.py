@@ -10,6 +10,7 @@ from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.settings import KubernetesSettings
+from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job
 from validations.errors import Fault
 
@@ -65,6 +66,9 @@ class Kind(ABC):
         return int(pod["metadata"].get("annotations", {}).get(COMPLETION_INDEX, 0))
 
     def check(self, settings: KubernetesSettings) -> Iterable[Fault]:
+        return ()
+
+    def check_storage(self, storage: Storage) -> Iterable[Fault]:
         return ()
 
     def job_id(self, name: str) -> str:
