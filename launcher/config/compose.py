@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 
 from launcher.bundle import COLLECTION
 from launcher.clusters.registry import CLUSTERS
-from launcher.config.hyperpod import CLUSTER_TYPE, cluster_to_select
+from launcher.config.hyperpod import TYPE_KEYS, cluster_to_select
 from launcher.config.overrides import Override, parse_value
 from launcher.config.resolvers import register_resolvers
 from launcher.config.scalars import from_omegaconf
@@ -68,14 +68,16 @@ class Collection:
 
     def selects_group(self, override: Override) -> bool:
         group = override.key.partition("@")[0]
+        if group in TYPE_KEYS and not override.deletes and "${" not in override.text:
+            return True
         if "." in group or override.text.startswith("{"):
             return False
-        return group == CLUSTER_TYPE or any(source.is_group(group) for source in self.sources)
+        return any(source.is_group(group) for source in self.sources)
 
     def compose(self, selections: Sequence[Override]) -> Composed:
         """`selections` choose configs. Values are set afterwards, by `Override.apply`."""
         selected = {s.key: s.text.strip("'\"") for s in selections if s.text not in ("", "null")}
-        selections = [selection for selection in selections if selection.key != CLUSTER_TYPE]
+        selections = [selection for selection in selections if selection.key not in TYPE_KEYS]
         composed = self._compose(selections)
         if cluster := cluster_to_select(selected, composed.choices):
             composed = self._compose([*selections, Override("", "cluster", cluster)])

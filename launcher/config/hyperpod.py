@@ -17,11 +17,14 @@ from validations.errors import ConfigError, Fault, suggest
 from validations.types import absolute_path, unspell
 
 CLUSTER_TYPE = "cluster_type"
+TYPE_KEYS = (CLUSTER_TYPE, "cluster.cluster_type")
+"""Typed, these choose a back end as `cluster=` does."""
 
 _JOBS = "cluster.sm_jobs_config"
 _ESTIMATOR = f"{_JOBS}.additional_estimator_kwargs"
 _BACK_ENDS = {"bcm": "slurm", "sagemaker": "sm_jobs"}
 _MOVED = {
+    CLUSTER_TYPE: "cluster.cluster_type",
     "cluster.instance_type": "instance_type",
     f"{_JOBS}.environment": "env_vars",
     f"{_ESTIMATOR}.environment": "env_vars",
@@ -33,6 +36,7 @@ _MOVED = {
 _DOCKER_KEYS = ("docker_args", "post_launch_commands")
 _WITHOUT_EFFECT = {
     "debug": "For a config's values, use --cfg job",
+    "hydra": "Hydra writes no files and no log",
     "launch_json": "A dry run writes every manifest and request",
     "instance_types": "Each stage has its own run.instance_type",
     "wandb_api_bcp_secret_key": "Use wandb_api_key_file or env_vars.WANDB_API_KEY",
@@ -70,8 +74,11 @@ def back_end(name: object) -> str:
 
 def cluster_to_select(typed: Mapping[str, str], choices: Mapping[str, str | None]) -> str | None:
     """`cluster_type=k8s` alone replaces the default config of another back end, but not a site's own."""
-    wanted, chosen = back_end(typed.get(CLUSTER_TYPE)), back_end(choices.get("cluster"))
-    differs = "cluster" not in typed and CLUSTER_TYPE in typed and wanted != chosen
+    wanted, chosen = (
+        back_end(next(filter(None, map(typed.get, TYPE_KEYS)), "")),
+        back_end(choices.get("cluster")),
+    )
+    differs = "cluster" not in typed and wanted != chosen
     return wanted if differs and wanted in CLUSTERS and chosen in CLUSTERS else None
 
 
@@ -121,10 +128,11 @@ class Rewriter:
         """What is typed wins over a file's `cluster_type`, which people often leave at its default."""
         in_file, chosen = tree.pop(CLUSTER_TYPE, None), back_end(selected.get("cluster"))
         chosen_type = chosen if chosen in CLUSTERS else None
-        typed, inline = selected.get(CLUSTER_TYPE), get(tree, "cluster.cluster_type")
+        key = next((key for key in TYPE_KEYS if key in selected), CLUSTER_TYPE)
+        typed, inline = selected.get(key), get(tree, "cluster.cluster_type")
         if typed and chosen_type and back_end(typed) != chosen_type:
             cure = "Keep one of the two; cluster= is enough"
-            raise ConfigError([Fault(CLUSTER_TYPE, f"conflicts with cluster={chosen}", cure, typed)])
+            raise ConfigError([Fault(key, f"conflicts with cluster={chosen}", cure, typed)])
         is_script_layout = isinstance(tree.get("cluster"), dict) and "cluster_config" in tree["cluster"]
         if chosen_type and inline and not is_script_layout:
             return
@@ -144,7 +152,7 @@ class Rewriter:
             del tree["cluster"]["cluster_config"]
             self.warnings.append(f"cluster.cluster_config is for {inline}, so {wanted} does not use it.")
         put(tree, "cluster.cluster_type", back_end(wanted))
-        self._origins["cluster.cluster_type"] = CLUSTER_TYPE
+        self._origins["cluster.cluster_type"] = key
 
     def applies_empty(self, tree: Tree, override: Override) -> bool:
         """Applies `key=` to another trainer's recipe as Hydra does, as empty text. A number keeps its value."""

@@ -47,6 +47,7 @@ def test_a_slurm_cluster_file_reaches_the_job(launcher, theirs):
         (["cluster=k8s"], "k8s", "otters"),
         (["cluster_type=k8s"], "k8s", "otters"),
         (["cluster=k8s", "cluster_type=k8s", "cluster.cluster_config.namespace=007"], "k8s", "007"),
+        (["cluster.cluster_type=k8s", "hydra.run.dir=."], "k8s", "otters"),
         (["cluster_type=bcm"], "slurm", None),
         (["cluster=local"], "local", None),
     ],

@@ -52,6 +52,7 @@ def test_the_recipe_is_passed_whole_and_unset_variables_are_empty_text(launcher,
     assert launcher.plan(*unset, **theirs).jobs[0].config == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "repository", "branch", "words"),
     [
