@@ -174,8 +174,6 @@ class Rewriter:
             pop(tree, "cluster.cluster_config")
         for theirs, ours in _MOVED.items():
             self._move(tree, theirs, ours)
-        if get(tree, "cluster.cluster_type") == "bcm":
-            tree["cluster"]["cluster_type"] = "slurm"
         changes = get(tree, f"{_JOBS}.recipe_overrides")
         if not changes or isinstance(changes, dict):
             pop(tree, f"{_JOBS}.recipe_overrides")
@@ -205,6 +203,8 @@ class Rewriter:
         if self._finished:
             return
         self._finished = True
+        if get(tree, "cluster.cluster_type") == "bcm":
+            tree["cluster"]["cluster_type"] = "slurm"
         for key, instead in _WITHOUT_EFFECT.items():
             if unspell(pop(tree, key)) not in (None, False, "", "???"):
                 self.warnings.append(f"{key} has no effect here. {instead}.")
