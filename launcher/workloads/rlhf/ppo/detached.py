@@ -49,7 +49,8 @@ def start_actors(settings: PpoSettings) -> tuple[list[Any], list[Any]]:
 
     def start(kind: type, name: str, slot: int, restarts: int) -> Any:
         node = NodeAffinitySchedulingStrategy(usable[slot // per_node]["NodeID"], soft=False)
-        replaced = {"max_restarts": restarts, "max_task_retries": restarts}
+        # A call is repeated for as long as there is an actor, or a replacement, to take it.
+        replaced = {"max_restarts": restarts, "max_task_retries": -1 if restarts else 0}
         options = {"name": name, "num_cpus": 1, "num_gpus": gpus, "scheduling_strategy": node, **replaced}
         return ray.remote(kind).options(**options).remote()
 

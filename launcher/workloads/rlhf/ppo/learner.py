@@ -54,7 +54,7 @@ class Trainee:
         if session.world.size > 1 and not strategy.owns_gradients:
             # Without the search DDP regroups the gradients after each start, and sums them in another order.
             self.wrapped = DistributedDataParallel(
-                model, broadcast_buffers=False, find_unused_parameters=settings.trainer.deterministic
+                model, find_unused_parameters=settings.trainer.deterministic
             )
         strategy.verify(model, self.wrapped)
         optim, trained = settings.model.optim, [value for value in model.parameters() if value.requires_grad]

@@ -83,11 +83,11 @@ def sample(
     is_open, cache, tokens, chances = torch.ones_like(attended[:, :1]), None, [], []
     lengths = torch.zeros_like(ids[:, :1])
     for _ in range(options.max_new_tokens):
-        output = model(**model_inputs(model, ids, attended, 1), past_key_values=cache, use_cache=True)
+        output = model(**model_inputs(model, ids, attended, 1), cache=cache, use_cache=True)
         scores = whole = (output.logits[:, -1].float() / options.temperature).log_softmax(1)
         for narrow in filters:
             scores = narrow(ids, scores)
-        ids, cache = torch.multinomial(scores.softmax(1), 1, generator=generator), output.past_key_values
+        ids, cache = torch.multinomial(scores.softmax(1), 1, generator=generator), output.cache
         tokens.append(ids)
         chances.append(whole.gather(1, ids))
         lengths += is_open
