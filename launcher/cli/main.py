@@ -18,6 +18,7 @@ VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
         "logs": "launcher.cli.logs:logs",
         "on-nodes": "launcher.cli.on_nodes:on_nodes",
         "recipes": "launcher.cli.recipes:recipes",
+        "report": "launcher.cli.report:report",
         "runs": "launcher.cli.run_verbs:runs",
         "status": "launcher.cli.run_verbs:status",
         "submit": "launcher.cli.run_verbs:submit",
@@ -44,6 +45,7 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   logs RUN [STAGE]    print the logs (-f follows, --node N)
   fetch RUN [STAGE]   bring results from a remote cluster
   cancel RUN          end all its jobs
+  report RUN          write one HTML page: the chain, curves, results, config
   runs                list runs
   recipes [WORDS]     list recipes
   doctor KEY=VALUE... check what that launch will need

@@ -1,0 +1,102 @@
+"""What the page shows of one stage, read from its folder."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.agent import records
+from launcher.agent.records import State
+from launcher.report.curves import MOST_FIGURES, Curves, figures_in, read_curves
+from launcher.runs.run import Run, StageRecord
+from launcher.runs.status import RunStatus, StageStatus
+
+Figures = Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Results:
+    figures: Figures
+    base: Figures
+    """The same figures for the model before training, if it was measured."""
+    about: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class StageView:
+    folder: Path
+    shape: StageRecord
+    status: StageStatus
+    curves: Curves
+
+    @property
+    def name(self) -> str:
+        return self.status.name
+
+    @property
+    def span(self) -> tuple[float, float] | None:
+        """When it ran; up to now if it still does."""
+        end = self.status.ended or (time.time() if self.status.state is State.RUNNING else None)
+        return (self.status.started, max(end, self.status.started)) if self.status.started and end else None
+
+    @property
+    def attempts(self) -> Sequence[Mapping[str, Any]]:
+        return list((records.read_record(self.folder) or {}).get("attempts", []))
+
+    @property
+    def latest(self) -> Figures:
+        """The record's figures win: they can be newer than a fetched metrics file."""
+        logged = {name: curve.points[-1][1] for name, curve in self.curves.by_name.items()}
+        return dict(list((logged | dict(figures_in(self.status.metrics))).items())[:MOST_FIGURES])
+
+    @property
+    def drawn(self) -> list[str]:
+        """The figures that have enough points for a line."""
+        return [name for name, curve in self.curves.by_name.items() if len(curve.points) > 1]
+
+    @property
+    def results(self) -> Results:
+        """An evaluation's results, or else the figures that have no curve."""
+        try:
+            saved = json.loads((self.folder / "output" / "results.json").read_bytes())
+            base = saved.get("base", {})
+            about = {
+                "model": saved["model"],
+                "data": ", ".join(saved["data"]),
+                "limit": saved["limit"],
+                "base": base.get("model"),
+            }
+            return Results(
+                dict(figures_in(saved["metrics"])),
+                dict(figures_in(base.get("metrics", {}))),
+                {
+                    name: str(text).replace(f"{self.folder.parent}/", "")
+                    for name, text in about.items()
+                    if text
+                },
+            )
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            # There is none yet, or a script has written a file of its own by that name.
+            drawn = set(self.drawn)
+            return Results({name: value for name, value in self.latest.items() if name not in drawn}, {}, {})
+
+    @property
+    def notes(self) -> list[str]:
+        curves, notes = self.curves, []
+        if count := curves.unreadable_lines:
+            notes.append(f"Lines of metrics.jsonl that are not JSON objects were left out: {count:,}.")
+        if curves.has_more_figures:
+            notes.append(f"Only the first {MOST_FIGURES} figures are shown.")
+        if any(curve.thinned for curve in curves.by_name.values()):
+            notes.append("Long curves are thinned to the lowest and highest value of each span of steps.")
+        return notes
+
+
+def stage_views(run: Run, status: RunStatus, most_points: int) -> list[StageView]:
+    return [
+        StageView(folder, shape, seen, read_curves(folder / "metrics.jsonl", most_points))
+        for shape, seen in zip(run.record.stages, status.stages, strict=True)
+        for folder in [run.folder / shape.name]
+    ]
