@@ -2,14 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from launcher.agent.records import State
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, is_settled, run_status
 from validations.errors import ClusterError, UsageError
+
+T = TypeVar("T")
 
 _OUTAGE_SECONDS = 300
 """How long waiting goes on while the scheduler does not answer."""
@@ -21,18 +25,23 @@ def submit(run: Run, given: Mapping[str, str] | None = None, say: Callable[[str]
         raise UsageError(
             f"{run.folder.name} was cancelled. Launch it again; its launcher_cmd.log has the command."
         )
-    available = {**os.environ, **(given or {})}
+    secrets = secrets_for(run, given or {})
+    follow_earlier_run(run, say)
+    cluster_of(run).submit(run, secrets)
+    return run.with_job_ids()
+
+
+def secrets_for(run: Run, given: Mapping[str, str]) -> dict[str, str]:
+    available = ChainMap(dict(given), os.environ)
     if missing := [name for name in run.record.secrets if not available.get(name)]:
         raise UsageError(
             f"the secret {', '.join(missing)} is not set. A run stores no secret: export it, then submit."
         )
     names = (*run.record.secrets, *run.record.optional_secrets)
-    _follow_earlier_run(run, say)
-    cluster_of(run).submit(run, {name: available[name] for name in names if available.get(name)})
-    return run.with_job_ids()
+    return {name: available[name] for name in names if available.get(name)}
 
 
-def _follow_earlier_run(run: Run, say: Callable[[str], object]) -> None:
+def follow_earlier_run(run: Run, say: Callable[[str], object]) -> None:
     """A scheduler can wait for its own jobs. For anything else, the launcher does."""
     after = run.record.after
     if not after or not after.run_dir:
@@ -40,7 +49,7 @@ def _follow_earlier_run(run: Run, say: Callable[[str], object]) -> None:
     earlier = Run.open(Path(after.run_dir))
     seen = status(earlier)
     if not seen.state.is_over and not (
-        after.cluster == run.record.cluster and cluster_of(run).follows_itself()
+        after.job_ids and after.cluster == run.record.cluster and cluster_of(run).follows_itself()
     ):
         say(f"Waiting for {earlier.folder.name} to end.")
         seen = wait(earlier)
@@ -57,25 +66,45 @@ def status(run: Run) -> RunStatus:
     return run_status(run, {} if is_settled(run) else cluster_of(run).observe(run))
 
 
+def statuses(runs: Sequence[Run]) -> list[RunStatus]:
+    """With one look for all the runs of a cluster, where its back end can."""
+    by_cluster: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        if not is_settled(run):
+            by_cluster[f"{run.record.cluster} {run.record.cluster_settings}"].append(run)
+    observed = {
+        run.folder: seen
+        for group in by_cluster.values()
+        for run, seen in zip(group, cluster_of(group[0]).observe_many(group), strict=True)
+    }
+    return [run_status(run, observed.get(run.folder, {})) for run in runs]
+
+
+def patiently(look: Callable[[], T]) -> T:
+    """Rides out a scheduler that is briefly away."""
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            return look()
+        except ClusterError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)
+
+
 def watch(run: Run) -> Iterator[RunStatus]:
     """The status now and then, the last time when the run is over."""
     pause, longest = 0.1, cluster_of(run).poll_seconds
-    answered: float | None = None
+    seen = status(run)
     while True:
-        try:
-            seen = status(run)
-        except ClusterError:
-            if answered is None or time.monotonic() - answered > _OUTAGE_SECONDS:
-                raise
-        else:
-            answered = time.monotonic()
-            if not seen.submitted:
-                raise UsageError(f"{run.folder.name} has not been submitted. Use the verb `submit` first.")
-            yield seen
-            if seen.state.is_over:
-                return
+        if not seen.submitted:
+            raise UsageError(f"{run.folder.name} has not been submitted. Use the verb `submit` first.")
+        yield seen
+        if seen.state.is_over:
+            return
         time.sleep(pause)
         pause = min(longest, pause * 1.15)
+        seen = patiently(lambda: status(run))
 
 
 def wait(run: Run) -> RunStatus:

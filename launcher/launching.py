@@ -14,7 +14,7 @@ from launcher.config.validate import Draft
 from launcher.plan import After, LocalCode, Plan
 from launcher.planner import Planner
 from launcher.rendering import to_json, to_yaml
-from launcher.repository import git_code
+from launcher.repository import References, git_code
 from launcher.runs.files import stage_files
 from launcher.runs.names import random_suffix
 from launcher.runs.run import RECORD_FILE, Run, RunRecord, find_runs
@@ -44,13 +44,13 @@ def draft(arguments: Sequence[str], collection: Collection) -> Draft:
     )
 
 
-def plan_draft(drafted: Draft, suffix: str) -> tuple[Config, Plan]:
+def plan_draft(drafted: Draft, suffix: str, references: References | None = None) -> tuple[Config, Plan]:
     """Raises one ConfigError with every fault that can be seen."""
     checked = drafted.validate()
     config, faults = checked.config, list(checked.faults)
     faults += _conflicting_secrets(config)
     after = _after(config, faults)
-    planner = Planner(config, faults, git_code(config, faults))
+    planner = Planner(config, faults, git_code(config, faults, references or References()))
     if not checked.complete:
         planner.stages()
         raise ConfigError(planner.faults)
@@ -65,12 +65,15 @@ def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] 
             run = write_run(plan.run_dir, render(config, plan, command, datetime.now(UTC)), snapshots)
         except FileExistsError:
             continue
-        warnings = [
-            *config.warnings,
-            *config.cluster.warnings(plan),
-            *(snapshot.warning for snapshot in snapshots.values() if snapshot.warning),
-        ]
-        return Written(config, plan, run, warnings)
+        return Written(config, plan, run, warnings_of(config, plan, snapshots))
+
+
+def warnings_of(config: Config, plan: Plan, snapshots: Mapping[str, Snapshot]) -> list[str]:
+    return [
+        *config.warnings,
+        *config.cluster.warnings(plan),
+        *(snapshot.warning for snapshot in snapshots.values() if snapshot.warning),
+    ]
 
 
 def render(config: Config, plan: Plan, command: Sequence[str], now: datetime) -> Mapping[str, str]:

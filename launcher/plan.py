@@ -153,6 +153,10 @@ class Plan:
     post_script: tuple[str, ...] = ()
     max_restarts: int = 0
     templates_dir: str | None = None
+    sweep: str | None = None
+    """The folder's name of the sweep that this run is part of."""
+    borrowed: Mapping[str, str] = field(default_factory=dict)
+    """Stages that ran once for a whole sweep, each with the id of the run beside this one that has its output."""
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -162,3 +166,12 @@ class Plan:
     def optional_secrets(self) -> tuple[str, ...]:
         names = (name for job in self.jobs for name in job.optional_secrets)
         return tuple(dict.fromkeys(name for name in names if name not in self.secrets))
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    folder: Path
+    max_parallel: int | None
+    shared: Plan | None
+    """The stages that all points have in common."""
+    points: tuple[Plan, ...]

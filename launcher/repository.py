@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from functools import cache
 
 from launcher.agent.git import TOKEN, git_environment
 from launcher.config.schema import Config
@@ -14,7 +15,14 @@ from validations.types import absolute_path
 _KEY = "git.repo_url_or_path"
 
 
-def git_code(config: Config, faults: list[Fault]) -> GitCode | None:
+class References:
+    """Asks a repository once, so that all points of a sweep get the same commit."""
+
+    def __init__(self) -> None:
+        self.of = cache(_references)
+
+
+def git_code(config: Config, faults: list[Fault], references: References) -> GitCode | None:
     git = config.launch.git
     url = git.repo_url_or_path
     if not url:
@@ -29,7 +37,7 @@ def git_code(config: Config, faults: list[Fault]) -> GitCode | None:
     # A dry run needs no network. And a remote cluster may reach a server that this machine cannot.
     if (config.launch.dry_run and not is_local) or not shutil.which("git"):
         return code
-    refs, complaint = _references(code.url, git.token.value if git.token else None)
+    refs, complaint = references.of(code.url, git.token.value if git.token else None)
     if complaint:
         if config.cluster.shares_files:
             faults.append(Fault(_KEY, f"cannot be read: {complaint}", "Check the address and git.token", url))

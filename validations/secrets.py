@@ -10,6 +10,17 @@ from pydantic_core import CoreSchema, core_schema
 from validations.types import spell
 
 _SECRET_WORDS = {"TOKEN", "KEY", "APIKEY", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE"}
+# Narrower than for variables: `eos_token` and `label_key` are ordinary keys of recipes.
+_SECRET_KEY = re.compile(
+    r"token|(.*_)?((access|api|auth|bearer|git|hf|hub|session|tracking)_token|api_?key|access_key|secret(_key)?"
+    r"|password)",
+    re.IGNORECASE,
+)
+
+
+def is_secret_key(name: str) -> bool:
+    """For the last part of a config key."""
+    return bool(_SECRET_KEY.fullmatch(name))
 
 
 def is_secret_name(name: str) -> bool:

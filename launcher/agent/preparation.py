@@ -10,6 +10,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.agent import records
@@ -24,6 +25,9 @@ class PreparationError(Exception):
 
 def missing_input(spec: JobSpec, stage_dir: Path) -> tuple[str, str] | None:
     """Why the stage must be skipped, and the stage at fault."""
+    for stage, run_id in spec.borrowed.items():
+        with suppress(FileExistsError):
+            (stage_dir.parent / stage).symlink_to(Path("..", run_id, stage))
     for needed in spec.inputs:
         maker = needed["stage"]
         record = records.read_record(stage_dir.parent / maker) or {}

@@ -24,6 +24,8 @@ class JobSpec:
     """Packages to install before the first attempt."""
     time_limit: int | None = None
     max_restarts: int = 0
+    borrowed: dict[str, str] = field(default_factory=dict)
+    """Stages of other runs that count as this run's: the folder's name of each one's run."""
     format: int = 1
 
     @classmethod

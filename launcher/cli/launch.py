@@ -26,8 +26,15 @@ def launch(arguments: Sequence[str]) -> int:
     parser.add_argument("--cfg", "-c", choices=["job", "all"])
     parser.add_argument("--package", "-p")
     parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--multirun", "-m", action="store_true")
     options = parser.read(arguments)
     overrides = [*options.overrides, *["dry_run=true"] * options.dry_run, *["json=true"] * options.json]
+    if options.multirun:
+        if options.cfg:
+            raise UsageError("--cfg prints one config. Give one point's values, without -m.")
+        from launcher.cli.launch_sweep import launch_sweep
+
+        return launch_sweep(overrides, collection_of(options), arguments)
     drafted = launching.draft(overrides, collection_of(options))
     if options.cfg:
         _print_config(drafted, options)

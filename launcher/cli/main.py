@@ -35,6 +35,7 @@ Launch:  {PROGRAM} [KEY=VALUE ...]
   training_cfg.entry_script=train.py cluster=k8s  a script of your own
   dry_run=true    write the run and show the plan, but submit nothing
   json=true       print the run's record as JSON
+  -m KEY=A,B      a sweep: a run for each point
   --cfg job       print the composed config (--resolve fills in ${{...}})
   --config-dir DIR, --config-path DIR, --config-name NAME    configs of your own
 

@@ -1,6 +1,5 @@
 """The verbs that act on written runs: submit, status, wait, cancel, fetch, runs."""
 
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -8,30 +7,32 @@ from pathlib import Path
 
 from launcher import control
 from launcher.agent.records import State
+from launcher.cli import sweeps
 from launcher.cli.arguments import Parser
+from launcher.cli.interrupts import cancelling_on_interrupt
 from launcher.cli.live_view import follow
-from launcher.cli.lookup import one_run
+from launcher.cli.lookup import run_or_sweep
 from launcher.cli.output import command_for, complain, print_json, say, short_path, table
 from launcher.cli.status_view import describe_status
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run, list_runs
 from launcher.runs.status import RunStatus
+from launcher.sweeps.sweep import Sweep
 from validations.errors import LauncherError
 
 
 def submit(arguments: Sequence[str]) -> int:
     options = Parser("submit", "Submit what a dry run wrote.").with_run().with_json().read(arguments)
-    return submit_and_follow(one_run(options, changes_it=True), {}, options.json)
+    run = run_or_sweep(options, changes_it=True)
+    if isinstance(run, Sweep):
+        return sweeps.submit(run, {}, options.json)
+    return submit_and_follow(run, {}, options.json)
 
 
 def submit_and_follow(run: Run, secrets: Mapping[str, str], as_json: bool) -> int:
     in_foreground = cluster_of(run).single_machine
     file = sys.stderr if as_json else sys.stdout
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup, a hang-up is to be ignored.
-        if in_foreground and (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
-            signal.signal(number, signal.default_int_handler)
-    try:
+    with cancelling_on_interrupt(run.folder, lambda: control.cancel(run), in_foreground):
         run = control.submit(run, secrets, complain)
         if as_json:
             print_json(run.summary())
@@ -41,12 +42,6 @@ def submit_and_follow(run: Run, secrets: Mapping[str, str], as_json: bool) -> in
             if not cluster_of(run).stays_to_watch():
                 return 0
         ended = follow(run, file, with_logs=True)
-    except (KeyboardInterrupt, BrokenPipeError):
-        if in_foreground:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            control.cancel(run)
-            complain(f"\nCancelled {run.folder.name}.")
-        raise
     say("\n" + describe_status(run, ended), file if ended.state is State.SUCCEEDED else sys.stderr)
     return _exit_status(ended)
 
@@ -64,7 +59,9 @@ def _print_status(run: Run, seen: RunStatus, as_json: bool) -> None:
 
 def status(arguments: Sequence[str]) -> int:
     options = Parser("status", "Show each stage's state.").with_run().with_json().read(arguments)
-    run = one_run(options)
+    run = run_or_sweep(options)
+    if isinstance(run, Sweep):
+        return sweeps.status(run, options.json)
     _print_status(run, control.status(run), options.json)
     return 0
 
@@ -76,7 +73,9 @@ def wait(arguments: Sequence[str]) -> int:
         .with_json()
         .read(arguments)
     )
-    run = one_run(options)
+    run = run_or_sweep(options)
+    if isinstance(run, Sweep):
+        return sweeps.wait(run, options.json)
     ended = control.wait(run) if options.json else follow(run, sys.stdout, with_logs=False)
     _print_status(run, ended, options.json)
     return _exit_status(ended)
@@ -84,7 +83,9 @@ def wait(arguments: Sequence[str]) -> int:
 
 def cancel(arguments: Sequence[str]) -> int:
     options = Parser("cancel", "End all of a run's jobs.").with_run().with_json().read(arguments)
-    run = one_run(options, changes_it=True)
+    run = run_or_sweep(options, changes_it=True)
+    if isinstance(run, Sweep):
+        return sweeps.cancel(run, options.json)
     _print_status(run, control.cancel(run), options.json)
     return 0
 
@@ -97,7 +98,9 @@ def fetch(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("stage", metavar="STAGE", nargs="?", help="only this stage")
     options = parser.read(arguments)
-    run = one_run(options)
+    run = run_or_sweep(options)
+    if isinstance(run, Sweep):
+        return sweeps.fetch(run, options.stage, options.json)
     stages = [run.stage(options.stage).name] if options.stage else run.stage_names
     cluster_of(run).fetch(run, stages)
     if options.json:

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from launcher.agent import records
 from launcher.hardware.instance import Instance
-from launcher.plan import Plan
+from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import Fault, UsageError
@@ -98,6 +99,21 @@ class Cluster(ABC, Generic[S]):
     def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, Any]]:
         """For `on-nodes`: how many nodes are up, and the settings that put one node of a job on each."""
         raise UsageError(f"on-nodes: {self.name} has no standing nodes. List the step under `node_setup`.")
+
+    def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
+        """Files for the sweep's folder. With a `submit.sh` among them, `submit_sweep` takes the sweep whole."""
+        return {}
+
+    def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
+        raise UsageError(f"{self.name} takes a sweep's runs one by one. Remove {folder / 'submit.sh'}.")
+
+    def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
+        """Override this and `cancel_many` where one call can serve all runs."""
+        return [self.observe(run) for run in runs]
+
+    def cancel_many(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            self.cancel(run)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         """Whole lines from `cursor` on; empty when there is nothing more for now."""

@@ -59,6 +59,12 @@ class Collection:
                 raise UsageError(f"the config folder {folder} does not exist.")
         return [CollectionSource("launcher", f"collection://{f.absolute()}") for f in (*folders, COLLECTION)]
 
+    def flags(self) -> list[str]:
+        """How a command line asks for this collection."""
+        flags = [f"--config-path={self.config_path}"] * bool(self.config_path)
+        flags += [f"--config-dir={folder}" for folder in self.config_dirs]
+        return flags + [f"--config-name={self.config_name}"] * (self.config_name != "config")
+
     def source_of(self, config_path: str) -> CollectionSource | None:
         return next((source for source in self.sources if source.is_config(config_path)), None)
 

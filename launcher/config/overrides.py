@@ -110,8 +110,11 @@ def _slot(node: Any, name: str) -> Any:
 class _SpellingVisitor(HydraOverrideVisitor):
     def visitPrimitive(self, ctx: Any) -> Any:
         value = super().visitPrimitive(ctx)
-        in_function = isinstance(ctx.parentCtx.parentCtx, OverrideParser.FunctionContext)
-        if in_function or isinstance(value, str | QuotedString | None):
+        around = ctx.parentCtx.parentCtx
+        is_argument = isinstance(around, OverrideParser.FunctionContext) and not around.getText().startswith(
+            "choice("
+        )
+        if is_argument or isinstance(value, str | QuotedString | None):
             return value
         return read_scalar(ctx.getText().strip())
 

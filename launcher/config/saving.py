@@ -8,7 +8,7 @@ from typing import Any
 from launcher.config.scalars import map_leaves
 from launcher.config.schema import Config
 from launcher.stages.registry import SCRIPT_KEY
-from validations.secrets import Secret, is_secret_name
+from validations.secrets import Secret, is_secret_key, is_secret_name
 from validations.types import Spelled
 
 
@@ -29,7 +29,7 @@ def shown_config(tree: Any, key: str = "") -> Any:
     """A config that has not been validated, fit to print."""
     if isinstance(tree, dict):
         return {name: shown_config(child, f"{key}.{name}".lstrip(".")) for name, child in tree.items()}
-    if tree and _holds_a_secret(key) and "${oc.env:" not in str(tree):
+    if tree and holds_a_secret(key) and "${oc.env:" not in str(tree):
         return "***"
     return map_leaves(tree, lambda leaf: _shown(leaf, key))
 
@@ -54,12 +54,12 @@ def saved_command(command: Sequence[str], secrets: Sequence[Secret]) -> str:
                 text = text.replace(secret.value, secret.reference)
         # This also covers a value that a later override replaced, or that quoting disguised.
         name = key.rpartition(".")[2].lstrip("+")
-        if text and "${oc.env:" not in text and _holds_a_secret(key):
+        if text and "${oc.env:" not in text and holds_a_secret(key):
             text = f"${{oc.env:{name.upper()}}}"
         words.append(key + equals + text)
     return shlex.join(words)
 
 
-def _holds_a_secret(key: str) -> bool:
+def holds_a_secret(key: str) -> bool:
     section, _, name = key.lstrip("+").partition(".")
-    return is_secret_name(name) if section == "env_vars" else key.endswith(("hf_access_token", "git.token"))
+    return is_secret_name(name) if section == "env_vars" else is_secret_key(key.rpartition(".")[2])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from launcher.clusters.base import Cluster
 from launcher.hardware.catalogue import InstanceDescription
@@ -55,6 +55,11 @@ class GitSettings(Settings):
     """For a private repository over HTTPS. A secret."""
 
 
+class SweepSettings(Settings):
+    max_parallel: PositiveInt | None = None
+    """With `-m`, the most points that run at a time. By default no cap; on `local`, 1."""
+
+
 class LaunchSettings(Settings):
     stages: Items[Line] | None = None
     """The stages to run, in order. By default `[training]`."""
@@ -86,6 +91,7 @@ class LaunchSettings(Settings):
     """Restarts of a stage after a crash. A fault that repeats with no progress stops sooner."""
     templates_dir: AbsolutePath | None = None
     """A folder of Jinja2 templates that replace ours of the same name."""
+    sweep: SweepSettings = SweepSettings()
     dry_run: bool = False
     """Write the run and print the plan; submit nothing."""
     json_output: bool = Field(False, alias="json")

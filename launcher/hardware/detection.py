@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from launcher.hardware.instance import Device, Instance
 
@@ -19,9 +20,13 @@ def detect_instance(environment: Mapping[str, str] = os.environ) -> Instance:
     return _with_gpus(machine, environment) or _with_trainium(machine) or machine
 
 
-def _ask(*command: str) -> str:
-    if not shutil.which(command[0]):
-        return ""
+def _ask(program: str, *arguments: str) -> str:
+    path = shutil.which(program)
+    return _output(path, *arguments) if path else ""
+
+
+@cache
+def _output(*command: str) -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
     except (subprocess.SubprocessError, OSError):

@@ -50,6 +50,7 @@ class RunRecord(Settings):
     secrets: tuple[str, ...]
     optional_secrets: tuple[str, ...]
     stages: tuple[StageRecord, ...]
+    sweep: str | None = None
 
     @classmethod
     def of(cls, plan: Plan, cluster: str, settings: Settings, created: str) -> "RunRecord":
@@ -65,6 +66,7 @@ class RunRecord(Settings):
             and AfterRecord(
                 job_ids=after.job_ids, run_dir=after.run_dir and str(after.run_dir), cluster=after.cluster
             ),
+            sweep=plan.sweep,
             secrets=plan.secrets,
             optional_secrets=plan.optional_secrets,
             stages=tuple(

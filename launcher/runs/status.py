@@ -73,7 +73,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 metrics=record.get("metrics") or records.latest_metrics(run.folder / name),
             )
         )
-    return RunStatus(_overall([stage.state for stage in stages]), stages)
+    return RunStatus(overall_state([stage.state for stage in stages]), stages)
 
 
 def _state(
@@ -101,7 +101,7 @@ def _state(
     return State.PENDING, "not submitted"
 
 
-def _overall(states: Sequence[State]) -> State:
+def overall_state(states: Sequence[State]) -> State:
     if not all(state.is_over for state in states):
         return State.PENDING if set(states) == {State.PENDING} else State.RUNNING
     if set(states) == {State.SUCCEEDED}:

@@ -1,16 +1,20 @@
 """Writes a rendered run to a new folder."""
 
+import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from launcher.runs.run import RECORD_FILE, Run
+from launcher.runs.run import Run
 from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
 from validations.errors import ConfigError, Fault
 
 
-def write_run(folder: Path, files: Mapping[str, str], snapshots: Mapping[str, Snapshot]) -> Run:
-    """Raises FileExistsError if the folder is taken. `snapshots` are by stage."""
+def write_run(
+    folder: Path, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], twin: Path | None = None
+) -> Run:
+    """Raises FileExistsError if the folder is taken. `snapshots` are by stage; `twin` has the same runtime."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -22,18 +26,11 @@ def write_run(folder: Path, files: Mapping[str, str], snapshots: Mapping[str, Sn
     except OSError as error:
         raise _unwritable(folder, error) from error
     try:
-        (folder / RUNTIME_FILE).write_bytes(runtime_archive())
+        _write_runtime(folder, twin)
         for stage, snapshot in snapshots.items():
             (folder / stage).mkdir()
             snapshot.copy_to(folder / stage / "code")
-        # The record comes last: a folder that has one is whole.
-        for name in sorted(files, key=lambda name: name == RECORD_FILE):
-            path = folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(files[name], encoding="utf-8", errors="surrogateescape")
-            if files[name].startswith("#!"):
-                mode = path.stat().st_mode
-                path.chmod(mode | (mode & 0o444) >> 2)
+        write_files(folder, files)
         run = Run.open(folder)
         for stage in run.stage_names:
             (folder / stage / "logs").mkdir()
@@ -41,6 +38,24 @@ def write_run(folder: Path, files: Mapping[str, str], snapshots: Mapping[str, Sn
         shutil.rmtree(folder, ignore_errors=True)
         raise _unwritable(folder, error) from error
     return run
+
+
+def write_files(folder: Path, files: Mapping[str, str]) -> None:
+    """In order. The record is rendered last, so a folder that has one is whole."""
+    for parent in sorted({os.path.dirname(name) for name in files} - {""}):
+        os.makedirs(f"{folder}/{parent}", exist_ok=True)
+    for name, text in files.items():
+        mode = 0o777 if text.startswith("#!") else 0o666
+        with open(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+
+
+def _write_runtime(folder: Path, twin: Path | None) -> None:
+    if twin:
+        with suppress(OSError):  # not every file system has hard links
+            return os.link(twin / RUNTIME_FILE, folder / RUNTIME_FILE)
+    (folder / RUNTIME_FILE).write_bytes(runtime_archive())
+    return None
 
 
 def _unwritable(folder: Path, error: OSError) -> ConfigError:

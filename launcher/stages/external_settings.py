@@ -7,17 +7,10 @@ from pydantic import Field, PositiveInt, model_serializer, model_validator
 
 from launcher.stages.base import RunSettings, StageSettings
 from launcher.stages.registry import EXTERNAL_KEY
-from validations.secrets import Secret
+from validations.secrets import Secret, is_secret_key
 from validations.types import Items, Line, Settings, spell, unspell
 
 TrainerName = Literal["hyperpod_adapter", "neuronx_distributed", "nemo"]
-
-# Narrower than for variables: `eos_token` and `label_key` are ordinary keys of these recipes.
-_SECRET_KEY = re.compile(
-    r"token|(.*_)?((access|api|auth|bearer|git|hf|hub|session|tracking)_token|api_?key|access_key|secret(_key)?"
-    r"|password)",
-    re.IGNORECASE,
-)
 
 
 class ExternalTrainer(Settings):
@@ -92,7 +85,7 @@ def _with_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
     if isinstance(value, list):
         return [_with_secrets(child, (*path, str(index))) for index, child in enumerate(value)]
     # Some published recipes write Python's None for no token.
-    if not _SECRET_KEY.fullmatch(path[-1]) or isinstance(unspell(value), bool) or value in (None, "", "None"):
+    if not is_secret_key(path[-1]) or isinstance(unspell(value), bool) or value in (None, "", "None"):
         return unspell(value)
     own_name = "RECIPE_" + re.sub(r"[^A-Z0-9]", "_", "_".join(path).upper())
     return Secret("HF_TOKEN" if path == ("model", "hf_access_token") else own_name, spell(value))

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 CHANNELS = "/opt/ml/input/data"
@@ -57,6 +57,8 @@ class Manifest:
     data_stages: list[str]
     """Their output is data for a later stage, and no model artifact."""
     tensorboard_dir: str | None
+    borrowed: dict[str, str] = field(default_factory=dict)
+    """Stages that another run holds, each with the name of that run's folder in S3."""
     format: int = 1
 
     @classmethod

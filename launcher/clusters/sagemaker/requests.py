@@ -57,6 +57,7 @@ def manifest(config: JobsConfig, plan: Plan) -> layout.Manifest:
         uploads={job.name: uploads(job) for job in plan.jobs},
         data_stages=sorted({taken.stage for job in plan.jobs for taken in job.inputs if taken.kind in data}),
         tensorboard_dir=_tensorboard_dir(config),
+        borrowed={stage: dns_label(run_id, _LONGEST_NAME) for stage, run_id in plan.borrowed.items()},
     )
 
 

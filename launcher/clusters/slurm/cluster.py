@@ -5,17 +5,19 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from launcher.clusters.base import Cluster, Finding
 from launcher.clusters.slurm import queue
+from launcher.clusters.slurm.arrays import render_arrays
 from launcher.clusters.slurm.containers import mounts_of
 from launcher.clusters.slurm.doctor import examine
 from launcher.clusters.slurm.nodes import every_node
 from launcher.clusters.slurm.scripts import job_name, render_scripts
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.hardware.instance import Device
-from launcher.plan import Plan
+from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import ClusterError, Fault, UsageError
@@ -65,10 +67,17 @@ class SlurmCluster(Cluster[SlurmSettings]):
         return render_scripts(self.settings, plan)
 
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
-        script = str(run.folder / "submit.sh")
+        self.submit_sweep(run.folder, secrets)
+
+    def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
+        return render_arrays(self.settings, sweep)
+
+    def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
+        """Or a run: either is a folder with a submit.sh."""
+        script = str(folder / "submit.sh")
         if not shutil.which("sbatch"):
             raise ClusterError(
-                f"sbatch is not on the PATH, so nothing was submitted. The run is written in {run.folder}. "
+                f"sbatch is not on the PATH, so nothing was submitted. The run is written in {folder}. "
                 f"On a login node that sees this folder, submit it with:\n  bash {shlex.quote(script)}"
             )
         environment = {**os.environ, **secrets}
@@ -81,29 +90,54 @@ class SlurmCluster(Cluster[SlurmSettings]):
                 f"{message}\nCheck the cluster.* keys, instance_type and the nodes against `sinfo`."
             )
 
-    def _queued(self, run: Run) -> Mapping[str, queue.QueuedJob]:
-        """By stage. A job whose id a broken submission never noted counts too, while it waits."""
-        stages = {job_name(self.settings, run.record.run_id, stage): stage for stage in run.stage_names}
-        if (
-            not any((run.folder / stage / "job_id").exists() for stage in run.stage_names)
-            and not run.job_ids()
-        ):
-            return {}
-        ids = run.job_ids().values()
-        jobs = queue.jobs_named(stages)
-        return {
-            stages[job.name]: job for job in jobs if job.job_id in ids or not job.observation.state.is_over
-        }
+    def _job_name(self, run: Run, stage: str) -> str:
+        in_array = run.record.sweep and "_" in (run.job_id(stage) or "")
+        return job_name(self.settings, str(run.record.sweep) if in_array else run.record.run_id, stage)
+
+    def _queued(self, runs: Sequence[Run]) -> list[dict[str, queue.QueuedJob]]:
+        """For each run, by stage. A job whose id a broken submission never noted counts too, while it waits."""
+        names = [{stage: self._job_name(run, stage) for stage in _begun(run)} for run in runs]
+        wanted = {name for stages in names for name in stages.values()}
+        jobs = queue.jobs_named(wanted) if wanted else []
+        noted = {(job.name, job.job_id): job for job in jobs}
+        alive = {job.name: job for job in jobs if not job.observation.state.is_over and "_" not in job.job_id}
+        return [
+            {
+                stage: job
+                for stage, name in stages.items()
+                if (job := alive.get(name) or noted.get((name, run.job_id(stage) or "")))
+            }
+            for run, stages in zip(runs, names, strict=True)
+        ]
 
     def observe(self, run: Run) -> Mapping[str, Observation]:
-        observed = {stage: job.observation for stage, job in self._queued(run).items()}
-        forgotten = {job_id: stage for stage, job_id in run.job_ids().items() if stage not in observed}
-        endings = queue.accounted(forgotten)
-        return observed | {stage: endings[job_id] for job_id, stage in forgotten.items() if job_id in endings}
+        return self.observe_many([run])[0]
+
+    def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
+        queued = self._queued(runs)
+        forgotten = [
+            {stage: job_id for stage, job_id in run.job_ids().items() if stage not in jobs}
+            for run, jobs in zip(runs, queued, strict=True)
+        ]
+        endings = queue.accounted([job_id for stages in forgotten for job_id in stages.values()])
+        return [
+            {stage: job.observation for stage, job in jobs.items()}
+            | {stage: endings[job_id] for stage, job_id in stages.items() if job_id in endings}
+            for jobs, stages in zip(queued, forgotten, strict=True)
+        ]
 
     def cancel(self, run: Run) -> None:
-        queued = self._queued(run)
+        self.cancel_many([run])
+
+    def cancel_many(self, runs: Sequence[Run]) -> None:
         # Last first: cancelling a job releases the ones behind it.
-        jobs = [queued[stage] for stage in reversed(run.stage_names) if stage in queued]
+        jobs = [job for stages in self._queued(runs) for job in reversed(stages.values())]
         if alive := [job.job_id for job in jobs if not job.observation.state.is_over]:
             queue.slurm("scancel", *alive)
+
+
+def _begun(run: Run) -> list[str]:
+    """The stages for which a submission has at least been tried."""
+    return [
+        stage for stage in run.stage_names if (run.folder / stage / "job_id").exists() or run.job_id(stage)
+    ]

@@ -49,11 +49,17 @@ def jobs_named(names: Collection[str]) -> list[QueuedJob]:
     """By name, since ids are reused, and squeue fails on an id that it has forgotten. Oldest first."""
     # The name comes last, as it may hold the separator.
     listing = slurm(
-        "squeue", "--noheader", "--all", "--states=all", "--format=%A|%T|%r|%j", f"--name={','.join(names)}"
+        "squeue",
+        "--noheader",
+        "--all",
+        "--array",
+        "--states=all",
+        "--format=%i|%T|%r|%j",
+        f"--name={','.join(names)}",
     )
     rows = (line.split("|", 3) for line in listing.splitlines())
     jobs = [QueuedJob(job_id, name, _observation(state, reason)) for job_id, state, reason, name in rows]
-    return sorted(jobs, key=lambda job: int(job.job_id))
+    return sorted(jobs, key=lambda job: int(job.job_id.partition("_")[0]))
 
 
 def accounted(job_ids: Collection[str]) -> Mapping[str, Observation]:
@@ -62,9 +68,10 @@ def accounted(job_ids: Collection[str]) -> Mapping[str, Observation]:
         return {}
     from submitit.slurm.slurm import SlurmInfoWatcher
 
+    whole_jobs = {job_id.partition("_")[0] for job_id in job_ids}
     # submitit's own call would pass sacct's complaint about missing accounting on to the user's terminal.
     try:
-        table = slurm("sacct", "--parsable2", "--format=JobID,State", f"--jobs={','.join(job_ids)}")
+        table = slurm("sacct", "--parsable2", "--format=JobID,State", f"--jobs={','.join(whole_jobs)}")
     except ClusterError:
         return {}
     states = {

@@ -1,7 +1,7 @@
 """Renders job.sbatch and submit.sh."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from launcher.clusters.slurm.containers import container_commands
 from launcher.clusters.slurm.settings import SlurmSettings
@@ -26,10 +26,6 @@ def render_scripts(settings: SlurmSettings, plan: Plan) -> Mapping[str, str]:
         f"{job.name}/job.sbatch": _job_script(settings, plan, job, options[job.name]) for job in plan.jobs
     }
     in_slurm = plan.after and plan.after.cluster in (None, "slurm")
-    variables = (
-        _VARIABLE_NAMES.get(name, name.upper().replace("-", "_"))
-        for name in {name for given in options.values() for name in given} - _NO_VARIABLE
-    )
     files["submit.sh"] = render_template(
         "slurm/submit.sh.j2",
         plan.templates_dir,
@@ -37,9 +33,16 @@ def render_scripts(settings: SlurmSettings, plan: Plan) -> Mapping[str, str]:
         secrets=plan.secrets,
         job_names=[given["job-name"] for given in options.values()],
         after="".join(f":{job_id}" for job_id in plan.after.job_ids) if plan.after and in_slurm else "",
-        overruled=sorted(f"SBATCH_{name}" for name in variables if name),
+        overruled=overruled_variables(options.values()),
     )
     return files
+
+
+def overruled_variables(all_options: Iterable[Options]) -> list[str]:
+    """The SBATCH_* variables that would beat these options."""
+    names = {name for options in all_options for name in options} - _NO_VARIABLE
+    variables = (_VARIABLE_NAMES.get(name, name.upper().replace("-", "_")) for name in names)
+    return sorted(f"SBATCH_{name}" for name in variables if name)
 
 
 def slurm_time(seconds: int) -> str:

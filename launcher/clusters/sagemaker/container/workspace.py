@@ -69,13 +69,21 @@ class Workspace:
         states = {(records.read_record(self.run_dir / maker) or {}).get("state") for maker in makers}
         if states <= {"succeeded"}:
             for name in {f"{needed['stage']}/{needed['folder']}" for needed in self.spec.inputs}:
-                remote = self._folder / name
+                remote = self._remote(name) / name
                 remote.download(remote.listing(), self.run_dir / name)
         if (uploaded := Path(layout.CHANNELS, layout.DATA_CHANNEL)).is_dir():
             _graft(uploaded, Path("/"))
 
+    def _remote(self, name: str) -> S3Folder:
+        """The folder of the run that has this file: a sweep's shared stages lie in one beside ours."""
+        other = self.manifest.borrowed.get(name.partition("/")[0])
+        if not other:
+            return self._folder
+        output_path = os.environ[layout.FOLDER_VARIABLE].rpartition("/")[0]
+        return S3Folder(f"{output_path}/{other}", self.region, self.manifest.kms_key)
+
     def _bring(self, name: str) -> None:
-        if (data := self._folder.read(name)) is not None:
+        if (data := self._remote(name).read(name)) is not None:
             (self.run_dir / name).parent.mkdir(exist_ok=True)
             (self.run_dir / name).write_bytes(data)
 

@@ -1,0 +1,124 @@
+"""What the verbs do with a sweep."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TextIO
+
+from launcher.agent.records import State
+from launcher.cli.interrupts import cancelling_on_interrupt
+from launcher.cli.output import command_for, print_json, say, table
+from launcher.cli.status_view import figures
+from launcher.clusters.registry import cluster_of
+from launcher.runs.status import RunStatus
+from launcher.sweeps import control
+from launcher.sweeps.control import SweepStatus
+from launcher.sweeps.sweep import Point, Sweep
+from validations.errors import UsageError
+
+
+def header_of(sweep: Sweep) -> tuple[str, ...]:
+    return ("run", *sweep.points[0].overrides)
+
+
+def cells_of(point: Point) -> tuple[str, ...]:
+    return (point.run.folder.name, *point.overrides.values())
+
+
+def print_records(sweep: Sweep) -> None:
+    """A line for each point."""
+    more = {"sweep_dir": str(sweep.folder), "shared_run_dir": sweep.shared and str(sweep.shared.folder)}
+    for point in sweep.points:
+        print_json(point.run.with_job_ids().summary() | more | {"overrides": point.overrides})
+
+
+def submit(sweep: Sweep, secrets: Mapping[str, str], as_json: bool) -> int:
+    file = sys.stderr if as_json else sys.stdout
+    in_foreground = cluster_of(sweep.runs[0]).single_machine
+    with cancelling_on_interrupt(sweep.folder, lambda: control.cancel(sweep), in_foreground):
+        control.submit(sweep, secrets, lambda text: say(text, file))
+        if as_json:
+            print_records(sweep)
+        if not in_foreground:
+            say(
+                f"Submitted {len(sweep.points)} points.\nTo see how it goes: {command_for('status', sweep.folder)}",
+                file,
+            )
+            return 0
+        ended = _follow(sweep, file)
+    say(_describe_status(sweep, ended), file)
+    return int(ended.state is not State.SUCCEEDED)
+
+
+def _follow(sweep: Sweep, file: TextIO) -> SweepStatus:
+    said = ""
+    for seen in control.watch(sweep):
+        if _counts(seen) != said:
+            say(said := _counts(seen), file)
+    return seen
+
+
+def _counts(seen: SweepStatus) -> str:
+    counts = Counter(point.state for point in seen.points)
+    return ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
+
+
+def _news(seen: RunStatus) -> str:
+    """Of the first stage that has not succeeded, or else the last."""
+    stage = next((stage for stage in seen.stages if stage.state is not State.SUCCEEDED), seen.stages[-1])
+    return ": ".join(filter(None, [stage.name, stage.reason or figures(stage.metrics)]))
+
+
+def _describe_status(sweep: Sweep, seen: SweepStatus) -> str:
+    rows = [
+        (*cells_of(p), status.state, _news(status))
+        for p, status in zip(sweep.points, seen.points, strict=True)
+    ]
+    if sweep.shared and seen.shared:
+        blanks = ["-"] * len(sweep.points[0].overrides)
+        rows.insert(0, (sweep.shared.folder.name, *blanks, seen.shared.state, _news(seen.shared)))
+    return f"{table((*header_of(sweep), 'state', ''), rows)}\n\n{sweep.folder.name}: {seen.state} ({_counts(seen)})"
+
+
+def _print_status(sweep: Sweep, seen: SweepStatus, as_json: bool) -> None:
+    if not as_json:
+        say(_describe_status(sweep, seen))
+        return
+    points = [
+        asdict(status) | {"run_dir": str(point.run.folder), "overrides": point.overrides}
+        for point, status in zip(sweep.points, seen.points, strict=True)
+    ]
+    shared = sweep.shared and seen.shared and asdict(seen.shared) | {"run_dir": str(sweep.shared.folder)}
+    where = {"name": sweep.name, "sweep_dir": str(sweep.folder)}
+    print_json({"state": seen.state, **where, "shared": shared, "points": points})
+
+
+def wait(sweep: Sweep, as_json: bool) -> int:
+    ended = _follow(sweep, sys.stderr if as_json else sys.stdout)
+    _print_status(sweep, ended, as_json)
+    return int(ended.state is not State.SUCCEEDED)
+
+
+def status(sweep: Sweep, as_json: bool) -> int:
+    _print_status(sweep, control.status(sweep), as_json)
+    return 0
+
+
+def cancel(sweep: Sweep, as_json: bool) -> int:
+    _print_status(sweep, control.cancel(sweep), as_json)
+    return 0
+
+
+def fetch(sweep: Sweep, stage: str | None, as_json: bool) -> int:
+    wanted = [(run, [name for name in run.stage_names if stage in (None, name)]) for run in sweep.runs]
+    folders = [str(run.folder) for run, stages in wanted if stages]
+    if not folders:
+        raise UsageError(f"no run of {sweep.folder.name} has a stage {stage}.")
+    for run, stages in wanted:
+        cluster_of(run).fetch(run, stages)
+    if as_json:
+        print_json({"sweep_dir": str(sweep.folder), "run_dirs": folders})
+    else:
+        say("\n".join(folders))
+    return 0

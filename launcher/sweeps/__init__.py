@@ -1,0 +1,1 @@
+"""Sweeps: `-m` makes a run for each point."""

@@ -1,0 +1,117 @@
+"""Writes a sweep: each point's run folder, the shared run's, and the sweep's own."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+
+from launcher import launching
+from launcher.config.compose import Collection
+from launcher.config.saving import holds_a_secret, saved_command
+from launcher.config.schema import LaunchSettings
+from launcher.plan import LocalCode, SweepPlan
+from launcher.rendering import to_json
+from launcher.runs.names import folder_name, random_suffix
+from launcher.runs.run import Run
+from launcher.runs.snapshot import Snapshot
+from launcher.runs.writing import write_files, write_run
+from launcher.sweeps.grid import Grid
+from launcher.sweeps.planning import PlannedRun, plan_points, split_shared
+from launcher.sweeps.sweep import RECORD_FILE, Point, PointRecord, Sweep, SweepRecord
+from validations.errors import Fault, refuse
+
+_ONE_FOR_ALL = ("dry_run", "json", "sweep")
+
+
+@dataclass(frozen=True)
+class WrittenSweep:
+    sweep: Sweep
+    planned: SweepPlan
+    settings: LaunchSettings
+    secrets: Mapping[str, str]
+    warnings: Sequence[str]
+
+
+def write_sweep(
+    arguments: Sequence[str],
+    collection: Collection,
+    program: Sequence[str],
+    command: Sequence[str],
+    new_suffix: Callable[[], str] = random_suffix,
+) -> WrittenSweep:
+    """`program` is how a point's own launch would begin; `command` is what was typed."""
+    grid = Grid.of(arguments, collection)
+    refuse(
+        Fault(axis[0].key, "has one value for the whole sweep", "Give one; quote it if it holds a comma")
+        for axis in grid.axes
+        if len(axis) > 1 and (axis[0].path[0] in _ONE_FOR_ALL or holds_a_secret(axis[0].key))
+    )
+    shared, points = split_shared(plan_points(grid, collection, new_suffix), new_suffix())
+    first, now = points[0], datetime.now(UTC)
+    name = os.path.commonprefix([point.plan.name for point in points]).rstrip("-_. ") or "runs"  # noqa: RUF071
+    folder = first.plan.run_dir.with_name(folder_name(f"{name}-sweep", new_suffix()))
+    cap = first.config.launch.sweep.max_parallel or (1 if first.config.cluster.single_machine else None)
+    planned = SweepPlan(folder, cap, shared and shared.plan, tuple(point.plan for point in points))
+    record = SweepRecord(
+        name=name,
+        created=now.isoformat(),
+        max_parallel=cap,
+        shared=shared and os.path.relpath(shared.plan.run_dir, folder),
+        points=tuple(
+            PointRecord(
+                run=os.path.relpath(p.plan.run_dir, folder), overrides={o.key: o.text for o in p.varying}
+            )
+            for p in points
+        ),
+    )
+    secrets = {secret.variable: secret for point in points for secret in point.config.secrets()}
+    one_cluster = all(point.config.cluster == first.config.cluster for point in points)
+    files = {
+        **(first.config.cluster.render_sweep(planned) if one_cluster else {}),
+        "launcher_cmd.log": saved_command(command, list(secrets.values())) + "\n",
+        RECORD_FILE: to_json(record.saved()),
+    }
+
+    writer = _RunWriter(program, folder.name, now)
+    try:
+        shared_run = shared and writer.write(shared, command)
+        runs = [writer.write(point) for point in points]
+        folder.mkdir()
+        write_files(folder, files)
+    except BaseException:
+        for run in writer.written:
+            shutil.rmtree(run.folder, ignore_errors=True)
+        raise
+    sweep = Sweep(
+        folder,
+        name,
+        cap,
+        shared_run,
+        [Point(r, p.overrides) for r, p in zip(runs, record.points, strict=True)],
+    )
+    values = {variable: secret.value for variable, secret in secrets.items()}
+    return WrittenSweep(sweep, planned, first.config.launch, values, list(writer.warnings))
+
+
+class _RunWriter:
+    def __init__(self, program: Sequence[str], sweep_id: str, now: datetime) -> None:
+        self._program, self._sweep_id, self._now = program, sweep_id, now
+        self._snapshot = cache(Snapshot.of)
+        self.written: list[Run] = []
+        self.warnings: dict[str, None] = {}
+
+    def write(self, planned: PlannedRun, command: Sequence[str] = ()) -> Run:
+        config, plan = planned.config, replace(planned.plan, sweep=self._sweep_id)
+        snapshots = {
+            job.name: self._snapshot(job.code) for job in plan.jobs if isinstance(job.code, LocalCode)
+        }
+        files = launching.render(
+            config, plan, command or [*self._program, *map(str, planned.overrides)], self._now
+        )
+        twin: Path | None = self.written[0].folder if self.written else None
+        self.written.append(write_run(plan.run_dir, files, snapshots, twin))
+        self.warnings |= dict.fromkeys(launching.warnings_of(config, plan, snapshots))
+        return self.written[-1]
