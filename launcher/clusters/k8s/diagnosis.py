@@ -3,10 +3,9 @@
 from contextlib import suppress
 
 from launcher.clusters.k8s.api import Api, RefusalError
+from launcher.clusters.k8s.in_pod.start import OUT_OF_MEMORY
 from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import EVENT
-
-OUT_OF_MEMORY = "out of memory. Raise cluster.memory, or use less"
 
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _CURES = {

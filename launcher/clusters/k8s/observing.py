@@ -143,7 +143,6 @@ def _carried(pods: list[Object]) -> Record | None:
             record = json.loads(end.get("message", ""))
             if isinstance(record, dict) and {"state", "attempts"} <= record.keys():
                 found.append(record)
-    best: Record | None = next(filter(records.is_final, found), found[-1] if found else None)
-    if best and best["state"] == State.FAILED and diagnosis.OUT_OF_MEMORY in map(diagnosis.death, pods):
-        return {**best, "reason": f"{best['reason']}: {diagnosis.OUT_OF_MEMORY}"}
-    return best
+    # A pod that ran out of memory has added that to the reason.
+    final = max(filter(records.is_final, found), key=lambda record: len(record["reason"]), default=None)
+    return final or (found[-1] if found else None)

@@ -16,6 +16,7 @@ from launcher.clusters.base import LogChunk
 from launcher.clusters.k8s import diagnosis
 from launcher.clusters.k8s.api import RefusalError
 from launcher.clusters.k8s.in_pod import turns
+from launcher.clusters.k8s.in_pod.start import LAID_OUT
 from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import POD
 from launcher.clusters.k8s.pods import reader_source
@@ -40,6 +41,11 @@ class Results:
     @cached_property
     def are_on_a_volume(self) -> bool:
         return bool(self._site.shared("reader"))
+
+    @property
+    def _are_here(self) -> bool:
+        """Whether the pods write to this very run folder. A copy would then replace files that they hold open."""
+        return any(self._site.run.folder.glob(f"{LAID_OUT}*"))
 
     @cached_property
     def _python_and_folder(self) -> tuple[str, str]:
@@ -112,6 +118,8 @@ class Results:
 
     def record(self, stage: str, through: Object | None = None) -> dict[str, Any] | None:
         """None if there is none, or it cannot be had soon."""
+        if self._are_here:
+            return records.read_record(self._site.run.folder / stage)
         try:
             if through:
                 answer = b"".join(self._stream(through, "record", stage))
@@ -123,8 +131,10 @@ class Results:
         return record
 
     def log(self, stage: str, node: int, cursor: Any) -> LogChunk | None:
-        """None if the cluster has no trace of it. The cursor is a source and an offset in it."""
+        """None if only the run folder here can have it. The cursor is a source and an offset in it."""
         source, start = cursor or (None, 0)
+        if not source and self._are_here:
+            return None
         if not source and self._is_yet_to_start(stage):
             return LogChunk("", None)
         if self.are_on_a_volume and source in (None, "volume"):
@@ -161,6 +171,8 @@ class Results:
                 records.write_atomically(records.log_file(self._site.run.folder / stage, node), chunk.text)
 
     def fetch(self, stage: str) -> None:
+        if self._are_here:
+            return
         if not self.are_on_a_volume and not self._living_pod(stage):
             self.keep_pod_logs(stage)
             raise ClusterError(

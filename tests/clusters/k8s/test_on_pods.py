@@ -135,7 +135,6 @@ def runs(k8s, write, shared_launcher):
         "skips": write(FAILS, *CHAIN, key="custom"),
         "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom"),
         "no volume": write(FAILS, "training_cfg.run.nodes=2", site=bare),
-        "memory": write("x = b'x' * 2**30", "cluster.memory=150Mi", "max_restarts=0"),
         "image": write("", "container=localhost/absent:1", "cluster.pullPolicy=Never"),
         "claim": write(
             "", "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]", site=bare
@@ -267,8 +266,19 @@ def test_without_a_volume_the_record_comes_from_the_pod(k8s, runs, shared_launch
     assert "training failed: node 1" in shared_launcher.cli("logs", run).stdout
 
 
-def test_running_out_of_memory_is_named(runs):
-    seen = ended(runs["memory"])["training"]
+def test_a_run_folder_that_the_pods_share_with_this_machine_is_used_in_place(k8s, write, shared_launcher):
+    shared_launcher.results.mkdir(exist_ok=True)
+    run = submit(write(PATIENT, f"container_mounts=[{shared_launcher.results}]", site=k8s.overrides(False)))
+    until((run / "training/output/began-1-0").exists)
+    shared_launcher.cli("fetch", run)
+    (run / "go").touch()
+    assert ended(run)["training"].state == "succeeded"
+    assert "training succeeded" in shared_launcher.cli("logs", run).stdout
+
+
+def test_running_out_of_memory_is_named(write):
+    run = submit(write("x = b'x' * 2**30", "cluster.memory=150Mi", "max_restarts=0"))
+    seen = ended(run)["training"]
     assert seen.state == "failed"
     assert "out of memory" in seen.reason
 

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import pwd
+import re
 import signal
 import subprocess
 import sys
@@ -22,10 +23,14 @@ from launcher.agent import contract, records
 from launcher.clusters.k8s.in_pod import turns
 
 ARCHIVE = "files.tar.gz"
+LAID_OUT = ".laid-out-"
 POD_INDEX = "LAUNCHER_POD_INDEX"
 FIRST_RANK = "LAUNCHER_FIRST_RANK"
 """NODE_RANK is the sum of these two."""
 
+OUT_OF_MEMORY = "out of memory. Raise cluster.memory, or use less"
+
+_KILL_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 _LONGEST_MESSAGE = 4096
 _LINGER_SECONDS = 5
 
@@ -33,7 +38,7 @@ _LINGER_SECONDS = 5
 def lay_out(payload: Path, run_dir: Path) -> None:
     """Many pods may do this at once: they write the same bytes, and each file appears whole."""
     digest = hashlib.sha256((payload / ARCHIVE).read_bytes()).hexdigest()
-    done = run_dir / f".laid-out-{digest[:16]}"
+    done = run_dir / f"{LAID_OUT}{digest[:16]}"
     if done.exists():
         return
     _place(run_dir / "runtime.zip", (payload / "runtime.zip").read_bytes(), 0o644)
@@ -102,6 +107,12 @@ def _run_agent(stage_dir: Path, env: dict[str, str]) -> int:
     return 128 - status if status < 0 else status
 
 
+def _ran_out_of_memory() -> bool:
+    """Kubernetes need not notice when the kernel kills only one of a container's processes."""
+    counts = "".join(Path(file).read_text() for file in _KILL_COUNTS if os.access(file, os.R_OK))
+    return bool(re.search(r"^oom_kill [1-9]", counts, re.MULTILINE))
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(turns.EXIT_REPLACE_ME))
     payload, stage_dir = map(Path, sys.argv[1:])
@@ -121,6 +132,9 @@ def main() -> None:
         records.exit_status(record) if record and records.is_final(record) else _run_agent(stage_dir, env)
     )
     if record := records.read_record(stage_dir):
+        if status == records.EXIT_FAILED and OUT_OF_MEMORY not in record["reason"] and _ran_out_of_memory():
+            record["reason"] += f": {OUT_OF_MEMORY}"
+            records.write_record(stage_dir, record)
         turns.leave_message(as_message(record))
     elif status == records.EXIT_FAILED and env.get(contract.SHARED_STORAGE) == "0":
         # The first pod to fail has the others deleted, and only node 0 holds the record.
