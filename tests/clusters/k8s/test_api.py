@@ -9,6 +9,8 @@ import pytest
 from launcher.clusters.k8s.api import Api
 from validations.errors import ClusterError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def answers(tmp_path, monkeypatch):

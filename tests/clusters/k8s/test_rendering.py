@@ -26,6 +26,7 @@ def pod(run, name="training/manifest.yaml"):
     return objects(run, name)["Job"]["spec"]["template"]["spec"]
 
 
+@pytest.mark.slow
 def test_a_bare_launch_renders_without_the_client_and_warns_that_nothing_lasts(launcher):
     done = launcher.cli(*CHECK, "dry_run=true", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert not re.search(r"\| +(kubernetes|urllib3|torch)$", done.stderr, re.MULTILINE)
@@ -140,6 +141,7 @@ def test_a_small_local_input_travels_and_appears_at_its_own_path(launcher):
     assert payload.packed(run)[mount["subPath"]] == b'{"text": "\xff"}\r\n'
 
 
+@pytest.mark.slow
 def test_what_is_too_large_to_travel_is_refused_with_the_ways_out(launcher):
     noise = random.Random(0).randbytes(1_100_000)
     data = launcher.write("data/train.jsonl", noise)
