@@ -46,5 +46,8 @@ def set_up_node(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:
         return
     failure = explain(log.take_recent(), status)
     problem = f"{subject} failed: {step}: {failure.reason}"
+    last = "".join(failure.lines[-1:])
+    if last and failure.reason not in last and not last.startswith("[launcher]"):
+        problem += f", after printing: {last}"
     log.say(problem)
     raise PreparationError(problem)

@@ -1,5 +1,6 @@
 """Inside the cluster: reserves all of a stage's nodes at once, and runs an agent on each."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -67,14 +68,7 @@ class Gang:
             places = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(self.nodes))
             actors += [self._actor(place, self.bundle) for place in places]
             self._start(actors, group, placement)
-            while True:
-                statuses = self._get([actor.exit_status.remote() for actor in actors], State.RUNNING)
-                if None not in statuses:
-                    return self._was_lost(statuses)
-                if any(status and status > records.EXIT_INTERRUPTED for status in statuses):
-                    # It could not start, or was killed: the others would wait long for it.
-                    return self._was_lost(statuses)
-                time.sleep(_TICK_SECONDS)
+            return self._was_lost(self._exit_statuses(actors))
         except ray.exceptions.RayTaskError as error:
             raise StageError(f"an agent could not be started: {error.cause}") from error
         except RayError as error:
@@ -104,6 +98,17 @@ class Gang:
             actor.start.remote(str(self.stage_dir), variables, rank) for rank, actor in enumerate(actors)
         ]
         self._get(starts, State.RUNNING)
+
+    def _exit_statuses(self, actors: Sequence[Any]) -> list[int | None]:
+        """Agents end together. If one is gone alone, it could not start, and the others would wait long for it."""
+        deadline = math.inf
+        while True:
+            statuses = self._get([actor.exit_status.remote() for actor in actors], State.RUNNING)
+            if None not in statuses or time.monotonic() > deadline:
+                return statuses
+            if any(statuses):
+                deadline = min(deadline, time.monotonic() + _ENDING_SECONDS)
+            time.sleep(_TICK_SECONDS)
 
     def _was_lost(self, statuses: Sequence[int | None]) -> bool:
         record = records.read_record(self.stage_dir) or {}
