@@ -1,0 +1,174 @@
+"""`cluster=ray` on two real Ray nodes, which share one folder and do not see the submitting machine's results."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from launcher.agent import process_tree
+from launcher.clusters.k8s.in_pod.start import ARCHIVE
+from launcher.clusters.k8s.payload import packed
+from launcher.clusters.k8s.pods import PAYLOAD_DIR
+from launcher.clusters.ray.dashboard import Dashboard
+from tests.support.driver import metrics
+from tests.support.ray import ray_testbed
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.cluster
+
+WAITS = """
+import json, os, pathlib, time
+output, env = pathlib.Path(os.environ["LAUNCHER_OUTPUT_DIR"]), os.environ
+seen = {"pid": os.getpid(), "node": env["TESTBED_NODE"], "gpus": env.get("CUDA_VISIBLE_DEVICES")}
+(output / f".{os.getpid()}").write_text(json.dumps(seen))
+(output / f".{os.getpid()}").rename(output / f"{env['LAUNCHER_ATTEMPT']}-{env['NODE_RANK']}.json")
+while env["LAUNCHER_ATTEMPT"] == "1":
+    time.sleep(0.2)
+"""
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    with ray_testbed() as testbed, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", testbed.token)
+        testbed.shared = tmp_path_factory.mktemp("ray") / "shared disk"
+        testbed.head_only = tmp_path_factory.mktemp("head-only")
+        testbed.on = ("cluster=ray", f"cluster.results_dir={testbed.shared}")
+        testbed.add_node()
+        testbed.add_node("--num-gpus=2", hidden=testbed.head_only)
+        yield testbed
+
+
+def seen_by(folder, name):
+    return json.loads(until(lambda: next(folder.glob(f"*/output/{name}.json"), None)).read_text())
+
+
+def test_the_tiny_pipeline_runs_on_after_submit_sh_has_exited_and_its_results_can_be_fetched(launcher, ray):
+    run = launcher.dry_run("pipeline=tiny", *ray.on)
+    env = {**os.environ, "PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}"}
+    subprocess.run(["bash", run / "submit.sh"], env=env, check=True)
+    assert launcher.status(run)["state"] in ("pending", "running")
+    assert "submitted already" in launcher.cli("submit", run, expect=2).stderr
+
+    stages = json.loads(launcher.cli("wait", run, "--json").stdout)["stages"]
+    assert [stage["state"] for stage in stages] == ["succeeded"] * 3
+    assert stages[1]["metrics"]["step"] > 1
+    assert "train tokens" in launcher.cli("logs", run, "data_preparation").stdout
+    assert not (run / "training/output").exists()
+
+    launcher.cli("fetch", run)
+    weights = "training/output/model.safetensors"
+    assert (run / weights).read_bytes() == (ray.shared / run.name / weights).read_bytes()
+    losses = [line["loss"] for line in metrics(run / "training") if "loss" in line]
+    assert losses[-1] < losses[0]
+
+
+def test_a_secret_reaches_the_job_and_stands_in_no_file_or_listing(launcher, ray):
+    secret = os.urandom(12).hex()
+    script = (
+        "import os; print(os.environ['MY_TOKEN'], os.environ['MY_TOKEN'][::-1], os.getenv('RAY_AUTH_TOKEN'))"
+    )
+    gpu = ("instance_type=h100x1", "cluster=ray")
+    run = launcher.launch(*launcher.script(script), *gpu, f"env_vars.MY_TOKEN={secret}")
+    launcher.cli("wait", run)
+    # With no cluster.results_dir, the cluster works in this very folder.
+    assert f"*** {secret[::-1]} None" in (run / "training/logs/node-0.log").read_text()
+    job = Dashboard(ray.address).job(launcher.stages(run)["training"]["job_id"])
+    assert job["runtime_env"] and secret not in json.dumps(job)
+    files = [path for top in (run, ray.folder) for path in top.rglob("*") if path.is_file()]
+    assert [path for path in files if secret.encode() in path.read_bytes()] == []
+
+
+def test_a_failure_or_a_time_limit_skips_what_depends_on_it(launcher, ray):
+    limited = (*launcher.script(WAITS, "custom"), "custom.run.time_limit=2s", "custom.makes=[model]")
+    chain = (*limited, "stages=[custom,export]", "export=generic/tiny", *ray.on)
+    released = launcher.launch(*chain)
+    stopped = launcher.launch(*chain, "dependency=afterok")
+    reasons = {}
+    for run in (released, stopped):
+        first, second = json.loads(launcher.cli("wait", run, "--json", expect=1).stdout)["stages"]
+        assert (first["state"], second["state"]) == ("failed", "skipped")
+        assert "time limit" in first["reason"]
+        reasons[run] = second["reason"]
+    assert "needs the model from custom" in reasons[released]
+    assert "dependency=afterok" in reasons[stopped]
+
+
+def test_cancel_ends_the_processes_and_releases_the_run_that_waits(launcher, ray):
+    first = launcher.launch(*launcher.script(WAITS), "instance_type=h100x2", *ray.on)
+    seen = seen_by(ray.shared / first.name, "1-0")
+    assert (seen["node"], sorted(seen["gpus"].split(","))) == ("1", ["0", "1"])
+    second = launcher.launch(*launcher.script("print('my turn')"), f"after={first}", *ray.on)
+    until(lambda: launcher.stages(second)["training"]["reason"].startswith("waiting for script-"))
+
+    assert json.loads(launcher.cli("cancel", first, "--json").stdout)["state"] == "cancelled"
+    assert not process_tree.command_line(seen["pid"])
+    assert "my turn" in launcher.cli("logs", second, "--follow").stdout
+
+
+def test_what_the_cluster_cannot_do_is_named(launcher, ray):
+    script = launcher.script("print('never')")
+    run = launcher.launch(
+        *script, "training_cfg.run.nodes=2", *ray.on[:1], f"cluster.results_dir={ray.head_only}"
+    )
+    assert "Set cluster.results_dir to a folder that all" in launcher.cli("wait", run, expect=1).stdout
+
+    assert "live nodes: 2" in launcher.cli("doctor", *script, "instance_type=h100x2", *ray.on).stdout
+    too_many = launcher.cli("doctor", *script, "instance_type=h100x4", *ray.on, expect=3)
+    assert "needs 1 with 1 CPU, 4 GPU; there are 0" in too_many.stdout
+    assert "RAY_AUTH_TOKEN" in launcher.cli(*script, *ray.on, env={"RAY_AUTH_TOKEN": ""}, expect=3).stderr
+    assert "neither a run nor a job" in launcher.cli(*script, *ray.on, "after=nothing", expect=2).stderr
+
+
+def test_on_nodes_visits_each_node_with_no_shared_disk_and_names_the_one_that_fails(launcher, ray):
+    visit = ("on-nodes", "command", "cluster=ray", f"cluster.results_dir={ray.head_only}", "--json")
+    step = 'run=echo "on $TESTBED_NODE"; test $TESTBED_NODE = 1'
+    done = launcher.cli(*visit, step, expect=1)
+    nodes = {node["output"][0]: node for node in json.loads(done.stdout)["nodes"]}
+    assert {said: node["state"] for said, node in nodes.items()} == {"on 0": "failed", "on 1": "succeeded"}
+    assert f"node {nodes['on 0']['node']} ({os.uname().nodename})" in done.stderr
+
+    [only] = json.loads(launcher.cli(*visit, step, "--gpus-only").stdout)["nodes"]
+    assert only["output"][0] == "on 1"
+
+
+def test_a_rayjobs_entry_point_runs_the_stage_on_the_ray_that_it_finds(launcher, ray):
+    """The test stands in for KubeRay: it hands the entry point to Ray, with the pods' variables and files."""
+    volume = (f"cluster.volumes=[{{hostPath: '{ray.shared}'}}]", f"cluster.results_dir={ray.shared}")
+    script = launcher.script("import os; print('on', os.environ['TESTBED_NODE'])")
+    kind = ("cluster=k8s", "cluster.kind=RayJob", "container=some/image")
+    run = launcher.dry_run(*script, "training_cfg.run.nodes=2", *kind, *volume)
+    (run / ARCHIVE).write_bytes(packed(run)[ARCHIVE])
+    spec = yaml.safe_load((run / "training/manifest.yaml").read_text())["spec"]
+    [container] = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    env = {variable["name"]: variable["value"] for variable in container["env"] if "value" in variable}
+    entrypoint = (
+        spec["entrypoint"].replace(PAYLOAD_DIR + "/", f"{run}/").replace(f" {PAYLOAD_DIR} ", f" {run} ")
+    )
+
+    dashboard = Dashboard(ray.address)
+    dashboard.submit(
+        {"submission_id": "as-kuberay", "entrypoint": entrypoint, "runtime_env": {"env_vars": env}}
+    )
+    until(lambda: dashboard.job("as-kuberay")["end_time"])
+    assert dashboard.job("as-kuberay")["status"] == "SUCCEEDED", dashboard.job("as-kuberay")["message"]
+    logs = "".join(log.read_text() for log in (ray.shared / run.name).glob("training/logs/*"))
+    assert "\non 0\n" in logs and "\non 1\n" in logs
+
+
+def test_a_gang_spans_the_nodes_and_is_placed_anew_when_one_is_lost(launcher, ray):
+    run = launcher.launch(*launcher.script(WAITS), "training_cfg.run.nodes=2", *ray.on)
+    folder = ray.shared / run.name
+    before = [seen_by(folder, f"1-{rank}") for rank in (0, 1)]
+    assert {seen["node"] for seen in before} == {"0", "1"}
+
+    ray.kill_node(1)
+    until(lambda: launcher.stages(run)["training"]["reason"] == "waiting for 2 nodes with 1 CPU free")
+    assert not any(process_tree.command_line(seen["pid"]) for seen in before)
+    ray.add_node()
+    [stage] = json.loads(launcher.cli("wait", run, "--json").stdout)["stages"]
+    assert stage["attempts"] == 2
+    assert {seen_by(folder, f"2-{rank}")["node"] for rank in (0, 1)} == {"0", "2"}
