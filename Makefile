@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CI=true adds the slow and cluster tests, and what they need.
 TEST_EXTRAS := $(if $(filter true,$(CI)),ci,test)
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/has-train
 	$(BIN)/python main.py pipeline=tiny
@@ -15,6 +15,10 @@ lint: .venv/has-train .venv/has-ci
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/has-test
+	$(BIN)/python -m launcher.reference.key_page >docs/keys.md.new
+	mv docs/keys.md.new docs/keys.md
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'

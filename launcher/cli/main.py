@@ -13,6 +13,7 @@ VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
     "recipe_launcher.verbs",
     {
         "cancel": "launcher.cli.run_verbs:cancel",
+        "completion": "launcher.cli.completion:completion",
         "doctor": "launcher.cli.doctor:doctor",
         "fetch": "launcher.cli.run_verbs:fetch",
         "logs": "launcher.cli.logs:logs",
@@ -20,6 +21,7 @@ VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
         "recipes": "launcher.cli.recipes:recipes",
         "report": "launcher.cli.report:report",
         "runs": "launcher.cli.run_verbs:runs",
+        "schema": "launcher.cli.schema:schema",
         "status": "launcher.cli.run_verbs:status",
         "submit": "launcher.cli.run_verbs:submit",
         "wait": "launcher.cli.run_verbs:wait",
@@ -51,6 +53,8 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   recipes [WORDS]     list recipes
   doctor KEY=VALUE... check what that launch will need
   on-nodes STEP ...   do a node set-up step now, on every node
+  schema [GROUP]      print the JSON Schema of recipes, for an editor
+  completion SHELL    print the script for tab completion in bash, zsh or fish
 
 Exit status: 0 done, 1 a job failed, 2 wrong config or call, 3 the cluster is unreachable or refused.
 Every key is in docs/keys.md.
@@ -80,6 +84,10 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if first == "help" or {"-h", "--help"} & set(arguments):
         print(HELP, end="")
         return 0
+    if first in ("-sc", "--shell-completion"):
+        from launcher.cli.completion import hydra_completion
+
+        return hydra_completion(arguments[1:])
     from launcher.cli.launch import launch
 
     return launch(arguments)

@@ -6,12 +6,14 @@ from pathlib import Path
 from launcher import control
 from launcher.agent.records import write_atomically
 from launcher.cli.arguments import Parser
-from launcher.cli.lookup import one_run
+from launcher.cli.lookup import run_or_sweep
 from launcher.cli.output import command_for, complain, print_json, say, short_path
 from launcher.clusters.registry import cluster_of
-from launcher.report.page import run_page
+from launcher.report.page import run_page, sweep_page
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, is_settled
+from launcher.sweeps import control as sweep_control
+from launcher.sweeps.sweep import Sweep
 from validations.errors import UsageError
 
 
@@ -19,11 +21,16 @@ def report(arguments: Sequence[str]) -> int:
     parser = Parser("report", "Write one HTML page that works offline.").with_run().with_json()
     parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="by default report.html in RUN")
     options = parser.read(arguments)
-    run = one_run(options)
-    status = control.status(run)
-    notes = _fetch_first(run.folder, [run], [status])
-    page = run_page(run, status, notes)
-    file = (options.output or run.folder / "report.html").expanduser().absolute()
+    found = run_or_sweep(options)
+    if isinstance(found, Sweep):
+        statuses = sweep_control.status(found)
+        notes = _fetch_first(found.folder, found.runs, statuses.runs)
+        page = sweep_page(found, statuses, notes)
+    else:
+        status = control.status(found)
+        notes = _fetch_first(found.folder, [found], [status])
+        page = run_page(found, status, notes)
+    file = (options.output or found.folder / "report.html").expanduser().absolute()
     if file.exists() and not file.is_file():
         raise UsageError(f"--output {file} is not a file. Name one, such as report.html.")
     try:

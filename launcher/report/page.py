@@ -1,5 +1,6 @@
 """Renders the page. Every value is escaped by Jinja2, and Plotly's script is written into it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,33 +9,59 @@ import jinja2
 from markupsafe import Markup
 
 from launcher.bundle import TEMPLATES
-from launcher.report.charts import stage_charts
-from launcher.report.stage_view import stage_views
+from launcher.report.charts import stage_charts, sweep_charts
+from launcher.report.points_table import PointsTable
+from launcher.report.stage_view import stage_views, whole_span
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus
+from launcher.sweeps.control import SweepStatus
+from launcher.sweeps.sweep import Sweep
 from validations.types import format_duration
 
 _POINTS_OF_A_CURVE = 3000
+_POINTS_OF_A_CHART = 40_000
+"""A sweep's curves share these."""
 
 
 def run_page(run: Run, status: RunStatus, notes: Sequence[str]) -> str:
     stages = stage_views(run, status, _POINTS_OF_A_CURVE)
-    spans = [span for stage in stages if (span := stage.span)]
     return _render(
         "report/run.html.j2",
+        run.folder,
         run,
-        notes,
+        notes=notes,
         name=run.record.name,
-        folder=run.folder,
         state=status.state,
         stages=stages,
-        span=spans and (min(start for start, _ in spans), max(end for _, end in spans)),
+        span=whole_span(stages),
         charts={stage.name: stage_charts(stage) for stage in stages},
     )
 
 
-def _render(template: str, run: Run, notes: Sequence[str], **values: object) -> str:
-    """`run` gives the command line and the config, which were saved without secrets."""
+def sweep_page(sweep: Sweep, status: SweepStatus, notes: Sequence[str]) -> str:
+    most_points = min(_POINTS_OF_A_CURVE, max(32, _POINTS_OF_A_CHART // len(sweep.points)))
+    points = [
+        stage_views(point.run, seen, most_points)
+        for point, seen in zip(sweep.points, status.points, strict=True)
+    ]
+    shared = stage_views(sweep.shared, status.shared, most_points) if sweep.shared and status.shared else []
+    return _render(
+        "report/sweep.html.j2",
+        sweep.folder,
+        sweep.points[0].run,
+        notes=notes,
+        name=sweep.name,
+        state=status.state,
+        counts=Counter(seen.state for seen in status.points),
+        stages=shared,
+        span=whole_span(shared),
+        table=PointsTable.of(sweep.points, status.points, points),
+        charts=sweep_charts(points),
+    )
+
+
+def _render(template: str, folder: Path, run: Run, **values: object) -> str:
+    """The command line and the config are shown as they were saved, which is without secrets."""
     from plotly.offline import get_plotlyjs
 
     environment = jinja2.Environment(
@@ -49,8 +76,8 @@ def _render(template: str, run: Run, notes: Sequence[str], **values: object) -> 
     return environment.get_template(template).render(
         values,
         run=run,
-        notes=notes,
-        command=_text(run.folder / "launcher_cmd.log"),
+        folder=folder,
+        command=_text(folder / "launcher_cmd.log"),
         config=_text(run.folder / "config.yaml"),
         now=datetime.now(UTC).timestamp(),
         plotly=Markup(get_plotlyjs()),

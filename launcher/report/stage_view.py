@@ -100,3 +100,8 @@ def stage_views(run: Run, status: RunStatus, most_points: int) -> list[StageView
         for shape, seen in zip(run.record.stages, status.stages, strict=True)
         for folder in [run.folder / shape.name]
     ]
+
+
+def whole_span(stages: Sequence[StageView]) -> tuple[float, float] | None:
+    spans = [span for stage in stages if (span := stage.span)]
+    return (min(start for start, _ in spans), max(end for _, end in spans)) if spans else None

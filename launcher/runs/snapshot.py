@@ -20,7 +20,15 @@ LARGEST_FILE = 10 * 2**20
 MOST_FILES = 5000
 MOST_BYTES = 200 * 2**20
 
-_SUBMITTING_SIDE = ("launcher/bundled", "launcher/cli", "launcher/config", "launcher/runs", "launcher/sweeps")
+_SUBMITTING_SIDE = (
+    "launcher/bundled",
+    "launcher/cli",
+    "launcher/config",
+    "launcher/reference",
+    "launcher/report",
+    "launcher/runs",
+    "launcher/sweeps",
+)
 _NOT_CODE = {
     ".git",
     ".hg",

@@ -1,0 +1,66 @@
+"""A sweep's table: a row for each point, with the keys that vary and its newest figures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from launcher.agent.records import State
+from launcher.report.charts import HEADLINE, headline_first
+from launcher.report.stage_view import StageView, whole_span
+from launcher.runs.status import RunStatus
+from launcher.sweeps.sweep import Point
+
+_MOST_COLUMNS = 16
+
+Column = tuple[str, str]
+"""A stage, and the name of one of its figures."""
+
+
+@dataclass(frozen=True)
+class Row:
+    point: Point
+    state: State
+    trouble: str
+    span: tuple[float, float] | None
+    figures: Mapping[Column, float | None]
+
+    @property
+    def label(self) -> str:
+        return (
+            " ".join(f"{key}={value}" for key, value in self.point.overrides.items())
+            or self.point.run.folder.name
+        )
+
+
+@dataclass(frozen=True)
+class PointsTable:
+    keys: Sequence[str]
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+
+    @classmethod
+    def of(
+        cls, points: Sequence[Point], statuses: Sequence[RunStatus], stages: Sequence[Sequence[StageView]]
+    ) -> "PointsTable":
+        rows = [_row(*parts) for parts in zip(points, statuses, stages, strict=True)]
+        columns = dict.fromkeys(column for row in rows for column in row.figures)
+        # After the headline figures, later stages come first: they hold the results.
+        order = list(dict.fromkeys(stage for stage, _ in columns))
+        ranked = sorted(columns, key=lambda column: (headline_first(column[1]), -order.index(column[0])))
+        return cls(list(points[0].overrides), ranked[:_MOST_COLUMNS], rows)
+
+    @property
+    def first_order(self) -> str | None:
+        """The direction that puts the best points first by the first column, where that is known."""
+        name = self.columns[0][1] if self.columns else None
+        return None if name not in HEADLINE else "descending" if name == "reward" else "ascending"
+
+
+def _row(point: Point, status: RunStatus, stages: Sequence[StageView]) -> Row:
+    troubled = (s for s in status.stages if s.state in (State.FAILED, State.SKIPPED))
+    return Row(
+        point,
+        status.state,
+        next((" ".join([f"{s.name}: {s.reason}", *s.last_lines[-1:]]) for s in troubled), ""),
+        whole_span(stages),
+        {(stage.name, name): value for stage in stages for name, value in stage.latest.items()},
+    )
