@@ -6,5 +6,6 @@ PACKAGE = Path(__file__).parent
 _ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 
 COLLECTION = _ROOT / "recipes_collection"
+CATALOGUE = COLLECTION / "_catalogue"
 TEMPLATES = _ROOT / "templates"
 CONSTRAINTS = _ROOT / "constraints.txt"

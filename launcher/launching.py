@@ -71,6 +71,7 @@ def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] 
 def warnings_of(config: Config, plan: Plan, snapshots: Mapping[str, Snapshot]) -> list[str]:
     return [
         *config.warnings,
+        *(warning for job in plan.jobs for warning in job.warnings),
         *config.cluster.warnings(plan),
         *(snapshot.warning for snapshot in snapshots.values() if snapshot.warning),
     ]

@@ -110,6 +110,11 @@ class Job:
     """Every earlier stage."""
     notes: tuple[str, ...] = ()
     """Shown with the plan."""
+    warnings: tuple[str, ...] = ()
+    records: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Data to look into before submission, by its key: the name of its `shape`, and its `source` settings."""
+    gated: Mapping[str, str] = field(default_factory=dict)
+    """Hub models that need a token, by the key that names them."""
     show_log: bool = False
     """Whether what it prints is its result, so that a launch in the foreground shows it."""
 
@@ -152,11 +157,20 @@ class Plan:
     pre_script: tuple[str, ...] = ()
     post_script: tuple[str, ...] = ()
     max_restarts: int = 0
+    hang_timeout: int | None = None
+    round: int = 0
+    """How often the run has been resumed."""
+    kept: frozenset[str] = frozenset()
+    """The stages that succeeded before the last `resume`, and do not run again."""
     templates_dir: str | None = None
     sweep: str | None = None
     """The folder's name of the sweep that this run is part of."""
     borrowed: Mapping[str, str] = field(default_factory=dict)
     """Stages that ran once for a whole sweep, each with the id of the run beside this one that has its output."""
+
+    @property
+    def to_run(self) -> tuple[Job, ...]:
+        return tuple(job for job in self.jobs if job.name not in self.kept)
 
     @property
     def secrets(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from launcher.config.catalogue import model_named
 from launcher.config.schema import Config, StageConfig, secrets_in
 from launcher.hardware.catalogue import UnknownInstanceError, find_instance
 from launcher.hardware.fabric import fabric_variables
@@ -31,7 +32,10 @@ class Planner:
     def stages(self) -> list[Stage[Any]]:
         """Each stage on its hardware, checked by itself. One whose hardware is unknown is left out."""
         instance = self._run_instance()
-        return [stage for config in self.config.stages if (stage := self._stage(config, instance))]
+        stages: list[Stage[Any]] = []
+        for config in self.config.stages:
+            stages += filter(None, [self._stage(config, instance, tuple(stages))])
+        return stages
 
     def plan(self, suffix: str, after: After | None) -> Plan:
         launch, cluster = self.config.launch, self.config.cluster
@@ -58,6 +62,7 @@ class Planner:
             pre_script=launch.pre_script,
             post_script=launch.post_script,
             max_restarts=launch.max_restarts,
+            hang_timeout=launch.hang_timeout,
             templates_dir=launch.templates_dir,
         )
         if self.git and not any(job.code == self.git for job in jobs):
@@ -93,7 +98,9 @@ class Planner:
                 return self._find(f"{stage.key}.run.default_instance_type", default)
         return CPU
 
-    def _stage(self, config: StageConfig, instance: Instance | None) -> Stage[Any] | None:
+    def _stage(
+        self, config: StageConfig, instance: Instance | None, earlier: tuple[Stage[Any], ...]
+    ) -> Stage[Any] | None:
         run, serves = config.settings.run, config.serves
         cpu_only = not isinstance(serves, ByDevice) and serves.cpu_only
         if run.instance_type:
@@ -116,8 +123,11 @@ class Planner:
             single_machine=self.config.cluster.single_machine,
             sees_these_files=self._sees_these_files,
             git=self.git,
+            earlier=earlier,
+            checks_memory="memory" not in self.config.launch.skip_checks,
+            catalogued=model_named,
         )
-        stage = stage_class(config.settings, context)
+        stage = stage_class(config.settings, context).settled()
         self.faults += stage.check()
         return stage
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
@@ -13,7 +13,7 @@ from launcher.plan import Dependency
 from launcher.stages.base import ByDevice, StageClass, StageSettings
 from launcher.stages.node_setup import AnyStep
 from validations.secrets import GitToken, Secret, is_secret_name
-from validations.types import AbsolutePath, EnvName, Items, Line, Settings, Text
+from validations.types import AbsolutePath, Duration, EnvName, Items, Line, Settings, Text
 
 _SET_BY_THE_LAUNCHER = {"NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}
 _SET_BY_BASH = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
@@ -89,9 +89,14 @@ class LaunchSettings(Settings):
     """`afterany` releases every stage, to be skipped if it lacks an input; `afterok` stops at a failure."""
     max_restarts: NonNegativeInt = 3
     """Restarts of a stage after a crash. A fault that repeats with no progress stops sooner."""
+    hang_timeout: Duration | None = None
+    """How long a stage may make no progress before its stacks are logged and it restarts; by default 20m.
+    Once set, it also holds for a script that sends no heartbeats. See docs/resuming.md."""
     templates_dir: AbsolutePath | None = None
     """A folder of Jinja2 templates that replace ours of the same name."""
     sweep: SweepSettings = SweepSettings()
+    skip_checks: Items[Literal["memory", "paths", "data", "token"]] = ()
+    """Checks that are not to refuse this launch. See docs/fit.md."""
     dry_run: bool = False
     """Write the run and print the plan; submit nothing."""
     json_output: bool = Field(False, alias="json")

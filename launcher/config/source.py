@@ -1,4 +1,4 @@
-"""A Hydra config source for folders of YAML: our safe reader, and our groups beneath any primary config."""
+"""A Hydra config source for folders of YAML: our safe reader, and the catalogue for names with no file."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.bundle import COLLECTION
+from launcher.config import catalogue
 from launcher.config.resolvers import INTERPOLATION_HELP
 from launcher.config.scalars import to_omegaconf
 from launcher.config.yaml_files import parse_yaml, read_text
@@ -24,8 +26,20 @@ class CollectionSource(ConfigSource):
         candidates = (Path(self.path, stem + suffix) for suffix in (".yaml", ".yml"))
         return next((path for path in candidates if path.is_file()), None)
 
+    @property
+    def _is_ours(self) -> bool:
+        return Path(self.path) == COLLECTION.absolute()
+
+    def catalogued(self, config_path: str) -> tuple[str, dict[str, Any]] | None:
+        """The description and data of a recipe that has no file."""
+        group, _, name = config_path.removesuffix(".yaml").partition("/")
+        is_served = group == "recipes" and self._is_ours and not self._file(config_path)
+        return catalogue.recipe(name) if is_served else None
+
     def read(self, config_path: str) -> tuple[dict[str, Any], dict[str, str | None]]:
         """A config's data, and its header (`# @package`)."""
+        if served := self.catalogued(config_path):
+            return served[1], self._get_header_dict("")
         text = self.text(config_path)
         return parse_yaml(text, self._file(config_path) or Path(config_path)), self._get_header_dict(
             text[:512]
@@ -47,16 +61,21 @@ class CollectionSource(ConfigSource):
         return self.is_group("")
 
     def is_group(self, config_path: str) -> bool:
-        return Path(self.path, config_path).is_dir()
+        group, _, family = config_path.partition("/")
+        is_family = (
+            group == "recipes" and self._is_ours and family in (*catalogue.families(), catalogue.GENERIC)
+        )
+        return is_family or Path(self.path, config_path).is_dir()
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path) is not None
+        return bool(self._file(config_path) or self.catalogued(config_path))
 
     def choices(self, group: str) -> list[str]:
         """Every config below a group, such as `llama/7b_finetune`. Names that start with `_` are parts of others."""
         folder = Path(self.path, group)
         names = (str(file.relative_to(folder).with_suffix("")) for file in folder.rglob("*.y*ml"))
-        return sorted(name for name in names if "/_" not in f"/{name}")
+        served = catalogue.names() if group == "recipes" and self._is_ours else ()
+        return sorted({*served, *(name for name in names if "/_" not in f"/{name}")})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         names = set()

@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.compose import Composed, unknown_family
+from launcher.config.dotted import get
 from launcher.config.hyperpod import Rewriter, our_path
 from launcher.config.keys import defaults_of, value_kind
 from launcher.config.overrides import Override, ValueKind, merge
@@ -15,7 +16,7 @@ from launcher.config.scalars import map_leaves
 from launcher.config.schema import Config, LaunchSettings, StageConfig
 from launcher.config.sections import validate_section
 from launcher.stages.base import ByDevice, ByFamily, StageClass
-from launcher.stages.registry import SCRIPT_KEY, STAGES, config_key, entry_for, external_stage
+from launcher.stages.registry import SCRIPT_KEY, STAGES, config_key, entry_for, external_stage, feedback_stage
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import Settings
 
@@ -43,6 +44,8 @@ class Draft:
         if isinstance(self.tree.get("cluster"), str):
             self.tree["cluster"] = {"cluster_type": self.tree["cluster"]}
         self._rewriter = Rewriter(self.tree, self.choices, composed.selected, overrides)
+        # Read before the overrides, so that a stray `recipes.dpo.beta` cannot change the method.
+        self._feedback = feedback_stage(self._section("recipes"))
         for override in overrides:
             try:
                 if not self._rewriter.applies_empty(self.tree, override):
@@ -50,6 +53,10 @@ class Draft:
             except ValueError as error:
                 self.faults.append(Fault(override.key, str(error)))
         self._rewriter.gather(self.tree)
+        for key in self.tree:
+            nodes = get(composed.tree, f"{key}.trainer.num_nodes")
+            if type(nodes) is int and get(self.tree, f"{key}.trainer.num_nodes") == "auto":
+                self.tree[key]["trainer"].setdefault("nominal_nodes", nodes)
 
     def _kind(self, path: tuple[str, ...]) -> ValueKind:
         model = self._model(path[0])
@@ -69,6 +76,8 @@ class Draft:
     def _serves(self, key: str) -> StageClass | ByDevice | None:
         if key == "recipes" and self._rewriter.trainer:
             return external_stage()
+        if key == "recipes" and self._feedback:
+            return self._feedback
         entry = None if key in _LAUNCH_KEYS or key == "cluster" else entry_for(key)
         return entry.classes.get(self._family(key, entry)) if isinstance(entry, ByFamily) else entry
 

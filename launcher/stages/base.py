@@ -1,9 +1,9 @@
 """The stage interface: say what you take and make, check your settings, fill in a Job."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from launcher.hardware.instance import Device, Instance
 from launcher.plan import Artifact, GitCode, Job
@@ -59,6 +59,13 @@ class Context:
     sees_these_files: bool = True
     """Whether the job has just this machine's files: no container, no remote cluster."""
     git: GitCode | None = None
+    earlier: tuple["Stage[Any]", ...] = ()
+    checks_memory: bool = True
+    catalogued: Callable[[str], Mapping[str, Any] | None] = lambda name: None
+    """What the catalogue has on the model of this hub name."""
+
+    def maker_of(self, kind: Artifact) -> "Stage[Any] | None":
+        return next((stage for stage in reversed(self.earlier) if kind in stage.makes()), None)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,10 @@ class Stage(ABC, Generic[S]):
 
     def makes(self) -> Sequence[Artifact]:
         return ()
+
+    def settled(self) -> Self:
+        """This stage with a value in place of each `auto`. It is what gets checked."""
+        return self
 
     def check(self) -> Iterable[Fault]:
         """Faults that one field alone cannot show. `job` is called only if there are none."""

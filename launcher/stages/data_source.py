@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -74,6 +74,13 @@ class DataSource(Reading):
     """The share of records held out when there is no validation data. A record's content decides its side."""
     skip_broken_lines: bool = False
     """Skip and count the records that cannot be read. Otherwise the first one is an error."""
+
+    def to_check(self, key: str, shape: str) -> dict[str, dict[str, Any]]:
+        """For `Job.records`: the user's own files, if there are any. `key` is where these settings lie."""
+        if not any(str(place).startswith("/") for place in (self.train_dir, self.val_dir)):
+            return {}
+        source = self.model_dump(mode="json", include=set(DataSource.model_fields) - {"fallback"})
+        return {key: {"shape": shape, "source": source}}
 
     def packages(self) -> tuple[str, ...]:
         """What reading these settings' own data may import, for `Job.packages`."""

@@ -11,6 +11,8 @@ from launcher.stages.ray import on_ray
 from launcher.stages.rlhf import Reinforcing
 from launcher.stages.rlhf_settings import Detaching, PpoSettings
 from validations.errors import Fault
+from validations.memory.architecture import Architecture
+from validations.memory.load import Load
 from validations.parallelism import Layout, nearest
 
 
@@ -39,11 +41,26 @@ class Ppo(Reinforcing):
     def _actors_per_node(self) -> int:
         return math.ceil(self._actors / self.settings.trainer.num_nodes)
 
+    @property
+    def _generation_batch(self) -> int:
+        ppo, learners = self.settings.ppo, self.layout.processes
+        # With more makers than trainers, each trainer's share is split, so that none of them is idle.
+        pieces = learners * math.ceil(ppo.num_makers / learners)
+        return ppo.generation_batch_size or math.ceil((ppo.rollout_size or self.global_batch) / pieces)
+
+    def load(self, architecture: Architecture) -> Load:
+        sampler = replace(
+            self._sampler(architecture, self._generation_batch),
+            is_detached=self.is_detached,
+            offloads=self.settings.ppo.maker_strategy == "offload",
+        )
+        return replace(super().load(architecture), objective="ppo", has_reference=True, sampler=sampler)
+
     def check(self) -> Iterable[Fault]:
         yield from super().check()
         yield from self._check_unread()
         yield from self._check_detached() if self.is_detached else self._check_colocated()
-        size, batch = self.settings.ppo.rollout_size, self._global_batch
+        size, batch = self.settings.ppo.rollout_size, self.global_batch
         if size and batch and size % batch:
             cure = f"Use {nearest(size, (n * batch for n in (size // batch, size // batch + 1) if n))}"
             problem = f"is not a multiple of the global batch of one update, {batch}"
@@ -106,14 +123,8 @@ class Ppo(Reinforcing):
         return on_ray(job, commands.workload("rlhf.ppo.detached"))
 
     def _resolved(self, base: Job) -> dict[str, Any]:
-        config, ppo, learners = super()._resolved(base), self.settings.ppo, self.layout.processes
-        rollout = ppo.rollout_size or self._global_batch
-        # With more makers than trainers, each trainer's share is split, so that none of them is idle.
-        pieces = learners * math.ceil(ppo.num_makers / learners)
-        sizes = {
-            "rollout_size": rollout,
-            "generation_batch_size": ppo.generation_batch_size or math.ceil(rollout / pieces),
-        }
+        config, rollout = super()._resolved(base), self.settings.ppo.rollout_size or self.global_batch
+        sizes = {"rollout_size": rollout, "generation_batch_size": self._generation_batch}
         if self.is_detached:
             config["trainer"]["devices"] = self._actors_per_node
         return {**config, "ppo": {**config["ppo"], **sizes}}

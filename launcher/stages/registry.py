@@ -1,5 +1,8 @@
 """Stage names, and the classes that serve them."""
 
+from collections.abc import Container
+from typing import cast
+
 from launcher.registry import Registry
 from launcher.stages.base import ByDevice, ByFamily, StageClass
 
@@ -44,6 +47,12 @@ def external_stage() -> StageClass:
     from launcher.stages.external import ExternalTraining
 
     return ExternalTraining
+
+
+def feedback_stage(recipe: Container[str]) -> StageClass | None:
+    """A recipe with the section of one of these stages runs on that stage's class, as the stage `training`."""
+    stages = {"dpo": "dpo", "grpo": "grpo", "ppo": "rlhf_ppo", "rm": "rlhf_rm"}
+    return next((cast(StageClass, STAGES[name]) for key, name in stages.items() if key in recipe), None)
 
 
 def entry_for(key: str) -> StageEntry | None:

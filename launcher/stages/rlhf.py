@@ -10,15 +10,20 @@ from launcher.plan import Artifact, Job, LocalCode
 from launcher.stages import commands
 from launcher.stages.base import Need
 from launcher.stages.data_source import is_hub_name
+from launcher.stages.model_configs import config_of
 from launcher.stages.rlhf_settings import DpoSettings, GrpoSettings, RewardModelSettings, Sampling
+from launcher.stages.training import Training
 from launcher.stages.training_settings import Strategy
 from launcher.stages.tuning import Tuning
 from validations.errors import Fault
+from validations.memory.architecture import Architecture
+from validations.memory.load import Load, Sampler
 from validations.parallelism import divisors, nearest
 
 
 class Aligning(Tuning):
     methods = (None, "lora")
+    record_shape = "pair"
     section: ClassVar[str]
     """The key of the stage's own settings."""
     strategies: ClassVar[tuple[Strategy, ...]] = ("ddp", "fsdp", "zero1", "zero2", "zero3")
@@ -51,6 +56,8 @@ class Aligning(Tuning):
 class Reinforcing(Aligning):
     """Learns from completions that it samples."""
 
+    record_shape = "prompt"
+
     @property
     def sampling(self) -> Sampling:
         options: Sampling = getattr(self.settings, self.section)
@@ -72,6 +79,15 @@ class Reinforcing(Aligning):
             problem = f"leaves no room for a prompt in model.max_context_width = {width}"
             yield self.fault(f"{self.section}.max_new_tokens", problem, "Lower it, or raise that", new)
 
+    def _sampler(self, policy: Architecture, sequences: int) -> Sampler:
+        """A reward model whose config is not at hand counts as one of the policy's size."""
+        source, maker = self.sampling.reward_model, self.context.maker_of(Artifact.REWARD_MODEL)
+        found = maker.model_config if isinstance(maker, Training) else None
+        if source.hf_model_name_or_path:
+            found = config_of(source.hf_model_name_or_path, source.revision, self.context)
+        reward = ((found and found.read_if_known()) or policy) if self.uses_reward_model else None
+        return Sampler(sequences, self.sampling.max_new_tokens, reward)
+
     def _uses_hub(self, base: Job) -> bool:
         return super()._uses_hub(base) or is_hub_name(self.sampling.reward_model.hf_model_name_or_path or "")
 
@@ -89,6 +105,10 @@ class RewardModel(Aligning):
     def makes(self) -> Sequence[Artifact]:
         return (Artifact.REWARD_MODEL,)
 
+    def load(self, architecture: Architecture) -> Load:
+        load = super().load(architecture)
+        return replace(load, objective="rm", rows=2 * load.rows)
+
 
 _FIXED_REFERENCE = "Remove it: a resumed run takes the starting model as its reference"
 
@@ -101,6 +121,10 @@ class Dpo(Aligning):
         "max_length": "Use model.max_context_width",
         "sync_ref_model": _FIXED_REFERENCE,
     }
+
+    def load(self, architecture: Architecture) -> Load:
+        load = super().load(architecture)
+        return replace(load, objective="dpo", rows=2 * load.rows, has_reference=True)
 
 
 class Grpo(Reinforcing):
@@ -125,6 +149,11 @@ class Grpo(Reinforcing):
     def uses_reward_model(self) -> bool:
         return "model" in self.settings.grpo.rewards
 
+    def load(self, architecture: Architecture) -> Load:
+        load = super().load(architecture)
+        sampler = self._sampler(architecture, self.global_batch // load.ranks)
+        return replace(load, objective="grpo", has_reference=self.sampling.kl_coef > 0, sampler=sampler)
+
     @property
     def _function_file(self) -> Path | None:
         function = self.settings.grpo.function
@@ -132,7 +161,7 @@ class Grpo(Reinforcing):
 
     def check(self) -> Iterable[Fault]:
         yield from super().check()
-        grpo, batch = self.settings.grpo, self._global_batch
+        grpo, batch = self.settings.grpo, self.global_batch
         if batch % grpo.num_generations:
             working = nearest(grpo.num_generations, divisors(batch)[1:])
             cure = f"Use {working}, or change" if working else "Raise"

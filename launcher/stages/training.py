@@ -1,28 +1,38 @@
 """The stage `training`: a recipe, run by our own workload. The tuning stages build on it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from launcher.hardware.instance import Device
 from launcher.plan import Artifact, Job, Word
-from launcher.stages import commands
+from launcher.stages import commands, training_memory
 from launcher.stages.base import ByDevice, Need, Stage
 from launcher.stages.data_source import is_hub_name
 from launcher.stages.launchers import check_launcher, with_launcher
+from launcher.stages.model_configs import ModelConfig, config_of
 from launcher.stages.training_rules import check_training, strategy_of
-from launcher.stages.training_settings import TrainingSettings
+from launcher.stages.training_settings import AutoNodes, TrainingSettings
 from validations.errors import Fault
+from validations.memory.architecture import Architecture
+from validations.memory.load import Load
+from validations.memory.verdict import Fit
 from validations.parallelism import Layout
 
 DERIVED_NAME = "auto"
 """A `run.name` that stands for one made of the model, the data and the main hyperparameters."""
 
 
+@dataclass(frozen=True)
 class Training(Stage[TrainingSettings]):
+    picked: tuple[str, ...] = ()
+    """What `num_nodes=auto` came to, as overrides."""
+
     settings_model: ClassVar[type[TrainingSettings]] = TrainingSettings
     program: ClassVar[tuple[Word, ...]] = commands.workload("training")
+    record_shape: ClassVar[str] = "example"
 
     @property
     def on_gpu(self) -> bool:
@@ -54,7 +64,48 @@ class Training(Stage[TrainingSettings]):
     def makes(self) -> Sequence[Artifact]:
         return (Artifact.ADAPTER if self.settings.model.peft.peft_type else Artifact.MODEL,)
 
+    @cached_property
+    def model_config(self) -> ModelConfig:
+        model, maker = self.settings.model, self.context.maker_of(Artifact.MODEL)
+        name = model.hf_model_name_or_path
+        if "model_type" in model.known_config:
+            found = ModelConfig(model.known_config)
+        elif name:
+            found = config_of(name, model.revision, self.context)
+        elif isinstance(maker, Training):
+            found = maker.model_config
+        else:
+            found = ModelConfig(None, "the model's config is known only once an earlier stage has run")
+        return found.overridden(model.config_overrides)
+
+    def load(self, architecture: Architecture) -> Load:
+        return training_memory.load_of(self, architecture)
+
+    def doubt(self, load: Load) -> str:
+        """Why the estimate is too rough to refuse a launch on, if it is."""
+        return training_memory.doubt_about(self, load)
+
+    def fit_of(self, architecture: Architecture) -> Fit:
+        return training_memory.fit_of(self, architecture)
+
+    @cached_property
+    def fit(self) -> Fit:
+        return training_memory.own_fit(self)
+
+    def settled(self) -> Self:
+        is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
+        search = training_memory.search_for(self) if is_auto else None
+        found = search and search.for_auto()
+        return replace(self, settings=found.stage.settings, picked=found.overrides) if found else self
+
     def check(self) -> Iterable[Fault]:
+        faults = list(self._check_workload())
+        yield from faults
+        is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
+        if not faults and (self.context.checks_memory or is_auto):
+            yield from training_memory.refusals(self)
+
+    def _check_workload(self) -> Iterable[Fault]:
         trainer, instance = self.settings.trainer, self.context.instance
         if instance.device is Device.TRAINIUM:
             problem = "this workload trains on GPUs and CPUs, not on Trainium"
@@ -78,7 +129,7 @@ class Training(Stage[TrainingSettings]):
             PurePosixPath(source.rpartition(":")[2]).name.partition(".")[0],
             model.peft.peft_type or ("pretrain" if model.is_new else "finetune"),
             f"lr{model.optim.lr:g}",
-            f"bs{self._global_batch}",
+            f"bs{self.global_batch}",
             f"seed{model.seed}",
         )
         return "-".join(filter(None, parts))
@@ -87,8 +138,12 @@ class Training(Stage[TrainingSettings]):
         model, layout, experiment = self.settings.model, self.layout, self.settings.exp_manager
         secrets = ["HF_TOKEN"] * self._uses_hub(base) + ["WANDB_API_KEY"] * experiment.create_wandb_logger
         secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"] * experiment.create_mlflow_logger
-        notes = list(base.notes)
-        if (name := model.hf_model_name_or_path) in model.gated_models:
+        notes = [*base.notes, str(self.fit)]
+        if self.picked:
+            notes.append(
+                f"num_nodes=auto chose {' '.join(self.picked)}, for a global batch of {self.global_batch}."
+            )
+        if name := self._gated_model():
             notes.append(
                 f"{name} is gated: accept its terms at https://huggingface.co/{name}, then export HF_TOKEN "
                 f"or set {self.context.key}.model.hf_access_token."
@@ -105,11 +160,14 @@ class Training(Stage[TrainingSettings]):
                 *(name for name in secrets if name not in base.secrets),
             ),
             notes=tuple(notes),
+            warnings=(*base.warnings, *training_memory.warnings(self)),
+            records=model.data.to_check(f"{self.context.key}.model.data", self.record_shape),
+            gated={f"{self.context.key}.model.hf_model_name_or_path": name} if name else {},
         )
         return with_launcher(job, self.settings, self.program)
 
     @property
-    def _global_batch(self) -> int:
+    def global_batch(self) -> int:
         model, accumulation = self.settings.model, self.settings.trainer.accumulate_grad_batches or 1
         return model.global_batch_size or self.layout.data_parallel * model.train_batch_size * accumulation
 
@@ -120,14 +178,22 @@ class Training(Stage[TrainingSettings]):
         trainer = {
             "devices": layout.processes_per_node,
             "accelerator": "gpu" if self.on_gpu else "cpu",
-            "accumulate_grad_batches": self._global_batch // (layout.data_parallel * model.train_batch_size),
+            "accumulate_grad_batches": self.global_batch // (layout.data_parallel * model.train_batch_size),
         }
-        chosen = {"strategy": strategy, "shard_degree": shard_degree, "global_batch_size": self._global_batch}
+        chosen = {"strategy": strategy, "shard_degree": shard_degree, "global_batch_size": self.global_batch}
         return {
             **base.config,
             "trainer": {**base.config["trainer"], **trainer},
             "model": {**base.config["model"], **chosen},
         }
+
+    def _gated_model(self) -> str | None:
+        model = self.settings.model
+        name = model.hf_model_name_or_path
+        if name is None or name in model.gated_models:
+            return name
+        is_other = is_hub_name(name) and name != model.architecture.get("name_or_path")
+        return name if is_other and (self.context.catalogued(name) or {}).get("gated") else None
 
     def _uses_hub(self, base: Job) -> bool:
         model, data = self.settings.model, self.settings.model.data

@@ -8,6 +8,8 @@ from validations import parallelism
 from validations.errors import Fault
 from validations.parallelism import Layout
 
+DEFAULT_WIDTH = 2048
+
 _HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "n_head", "num_heads")
 _CHECKPOINTS = "exp_manager.checkpoint_callback_params"
 

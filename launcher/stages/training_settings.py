@@ -1,8 +1,9 @@
 """The settings of a recipe, which the tuning stages share."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
 
 from launcher.stages.base import StageSettings
 from launcher.stages.data_source import DataSource
@@ -28,6 +29,19 @@ def _precision(value: object) -> object:
     return _PRECISIONS.get(spell(value), value)
 
 
+class AutoNodes(int):
+    """`auto`, which counts as one node until the stage has chosen a number."""
+
+
+def _read_nodes(value: object, as_number: Callable[[object], int]) -> int:
+    return AutoNodes(1) if value == "auto" else as_number(value)
+
+
+def _write_nodes(nodes: int) -> int | str:
+    return "auto" if isinstance(nodes, AutoNodes) else nodes
+
+
+Nodes = Annotated[int, Field(ge=1), WrapValidator(_read_nodes), PlainSerializer(_write_nodes)]
 Precision = Literal["bf16", "fp16", "fp32"]
 Strategy = Literal["ddp", "fsdp", "zero1", "zero2", "zero3"]
 Method = Literal[
@@ -48,8 +62,10 @@ PROMPT_METHODS: tuple[Method, ...] = ("prompt_tuning", "p_tuning", "prefix_tunin
 
 
 class TrainerSettings(Settings):
-    num_nodes: int = Field(1, ge=1)
-    """The number of nodes."""
+    num_nodes: Nodes = 1
+    """The number of nodes. `auto` picks the fewest that fit, with sharding, micro-batch and accumulation."""
+    nominal_nodes: int = Field(1, ge=1)
+    """`auto` keeps the global batch of this many nodes. An override to `auto` puts the recipe's number here."""
     devices: int | None = Field(None, ge=1)
     """Processes on each node. By default one for each GPU, or one on a CPU."""
     accelerator: Literal["gpu", "cpu"] | None = None

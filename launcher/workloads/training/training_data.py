@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from launcher.stages.training_rules import check_context_width, position_limit
+from launcher.stages.training_rules import DEFAULT_WIDTH, check_context_width, position_limit
 from launcher.stages.training_settings import PROMPT_METHODS
 from launcher.workloads import models
 from launcher.workloads.data.atomic import atomic_file
@@ -22,7 +22,6 @@ from launcher.workloads.training.examples import Encoder, Example, as_example
 from launcher.workloads.training.starting_model import StartingModel
 from validations.errors import refuse
 
-_DEFAULT_WIDTH = 2048
 _TOKENIZER_TEXTS = 200_000
 _SENTINELS = 100
 _ROWS_AT_ONCE = 4096
@@ -140,7 +139,7 @@ def context_width(start: StartingModel, prepared: PreparedDataset | None) -> int
         # T5's positions are relative; its n_positions only records how it was trained.
         config.pop("n_positions", None)
     refuse(check_context_width(settings.max_context_width, config))
-    width = settings.max_context_width or (prepared.sequence_length if prepared else _DEFAULT_WIDTH)
+    width = settings.max_context_width or (prepared.sequence_length if prepared else DEFAULT_WIDTH)
     # RoBERTa's positions start at 2, and a learned prompt takes positions too.
     taken = 2 * ("roberta" in config["model_type"])
     taken += settings.peft.virtual_tokens * (settings.peft.peft_type in PROMPT_METHODS)

@@ -1,0 +1,110 @@
+"""The recipes that have no file: `<family>/<size>_<method>`, put together from a model's data and a method's."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache, reduce
+from typing import Any
+
+from launcher.bundle import CATALOGUE
+from launcher.config.dotted import Tree, get, put
+from launcher.config.overrides import merge
+from launcher.config.yaml_files import parse_yaml, read_text
+from validations.memory.model_types import read_architecture
+
+METHODS = ("pretrain", "finetune", "lora", "qlora", "dpo", "grpo")
+GENERIC = "generic"
+"""The family without a model: `generic/lora` takes any hub name or folder."""
+
+_MOST_ON_A_CPU = 2e9
+_ROW_KEYS = {
+    "instance": "run.default_instance_type",
+    "nodes": "trainer.num_nodes",
+    "batch": "model.train_batch_size",
+    "strategy": "model.strategy",
+    "tensor_degree": "model.tensor_model_parallel_degree",
+}
+
+
+@cache
+def _data(name: str) -> Tree:
+    file = CATALOGUE / f"{name}.yaml"
+    return parse_yaml(read_text(file), file)
+
+
+@cache
+def families() -> tuple[str, ...]:
+    return tuple(sorted(file.stem for file in (CATALOGUE / "models").glob("*.yaml")))
+
+
+def models_of(family: str) -> dict[str, Tree]:
+    """By size, each with what its family shares."""
+    shared = dict(_data(f"models/{family}"))
+    return {size: merge(shared, model) for size, model in shared.pop("models").items()}
+
+
+def _traits(model: Tree) -> list[Tree]:
+    return [_data("traits")[name] for name in model.get("traits", ())]
+
+
+def _methods_of(model: Tree) -> list[str]:
+    without = {name for trait in _traits(model) for name in trait.get("without", ())}
+    return [*(name for name in METHODS if name not in without), *model.get("also", ())]
+
+
+def _method(name: str) -> Tree:
+    method = _data(f"methods/{name}")
+    return merge(_method(method["like"]), method) if "like" in method else method  # type: ignore[no-any-return]
+
+
+def names() -> Iterator[str]:
+    for family in families():
+        for size, model in models_of(family).items():
+            yield from (f"{family}/{size}_{method}" for method in _methods_of(model))
+    yield from (f"{GENERIC}/{method}" for method in METHODS)
+
+
+@cache
+def recipe(name: str) -> tuple[str, Tree] | None:
+    """Its description and its config, which is not to be changed. Reads only that family's and method's files."""
+    family, _, rest = name.partition("/")
+    if family == GENERIC and rest in METHODS:
+        method = _method(rest)
+        return f"{method['title']}, for any model", merge({"run": {"name": rest}}, method["recipe"])
+    size, _, method_name = rest.partition("_")
+    model = models_of(family).get(size) if family in families() else None
+    if model is None or method_name not in _methods_of(model):
+        return None
+    method = _method(method_name)
+    hub = model.get("instruct", model["hub"]) if method.get("instruct") else model["hub"]
+    identity = {
+        "run": {"name": name.replace("/", "-").replace("_", "-")},
+        "model": {
+            "hf_model_name_or_path": hub,
+            "gated_models": [hub] if model.get("gated") else [],
+            "architecture": {"name_or_path": hub, **model["architecture"]},
+        },
+    }
+    is_adapted = get(method, "recipe.model.peft.peft_type")
+    layers = [identity, method["recipe"], _hardware(model, method)]
+    for part in (*_traits(model), model):
+        layers += [part.get("recipe", {}), part.get("adapted", {}) if is_adapted else {}]
+    return f"{method['title']}: {hub} ({model['title']})", reduce(merge, layers)
+
+
+def _hardware(model: Tree, method: Tree) -> Tree:
+    parameters = read_architecture(model["architecture"]).parameters
+    row = next(row for row in method["hardware"] if parameters <= row["billions"] * 1e9)
+    devices = ["gpu", "cpu"] if parameters <= _MOST_ON_A_CPU else ["gpu"]
+    lines: Tree = {"run": {"runs_on": [method["device"]] if "device" in method else devices}}
+    for column in filter(row.__contains__, _ROW_KEYS):
+        put(lines, _ROW_KEYS[column], row[column])
+    return lines
+
+
+def model_named(hub_name: str) -> Mapping[str, Any] | None:
+    return _by_hub_name().get(hub_name.lower())
+
+
+@cache
+def _by_hub_name() -> Mapping[str, Tree]:
+    every = (model for family in families() for model in models_of(family).values())
+    return {model[key].lower(): model for model in every for key in ("hub", "instruct") if key in model}

@@ -1,0 +1,19 @@
+# What several families share: methods that do not apply, and lines for their recipes.
+experts:
+  without: [qlora] # bitsandbytes quantises linear layers, and the experts are none
+  adapted:
+    model:
+      peft:
+        target_modules: [q_proj, k_proj, v_proj, o_proj]
+
+large_vocabulary:
+  recipe:
+    model:
+      train_batch_size: 1 # the logits of one sequence take several GiB
+
+not_causal:
+  without: [dpo, grpo]
+  recipe:
+    model:
+      max_context_width: 512
+      train_batch_size: 8

@@ -1,0 +1,94 @@
+"""Bytes a token: what autograd keeps of a block, and what the backward pass needs on top of that."""
+
+from validations.memory.architecture import Block, Experts, Sublayer
+from validations.memory.load import Load
+
+# TRL computes log-probabilities a tile of the logits at a time.
+_TILE_TOKENS, _TILE_VOCABULARY = 4096, 32768
+
+
+def kept(load: Load, block: Block) -> float:
+    model = load.model
+    whole = block.norms * _norm(load, model.hidden) + _norm(load, block.head_norms)
+    split = sum(_sublayer(load, sublayer) for sublayer in block.sublayers)
+    if block.experts:
+        split += _experts(load, block.experts)
+    if model.residual_dropout:
+        whole += len(block.sublayers) * model.hidden * (1 if load.on_gpu else load.precision)
+    return whole + split / load.tensor_degree
+
+
+def working(load: Load, block: Block) -> float:
+    """Gradients in flight, at the widest point of the block."""
+    widest = max(linear.outputs for linear in block.linears)
+    if block.experts:
+        widest = max(widest, 2 * block.experts.active * block.experts.width)
+    heads = max(sublayer.heads for sublayer in block.sublayers)
+    scores = 8 * heads * load.width * _keeps_scores(load)
+    return max(2 * load.precision * widest, scores) / load.tensor_degree + 8 * load.model.hidden
+
+
+def logits(load: Load) -> float:
+    """Of the whole pass, not of a token. Cross-entropy holds three fp32 copies as its backward pass starts."""
+    model = load.model
+    if load.objective == "rm":
+        return 0
+    if load.objective in ("dpo", "grpo"):
+        tile = min(load.tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_VOCABULARY)
+        return tile * (load.precision + (0 if load.on_gpu else 12)) + 4 * load.tokens * model.hidden
+    if load.objective == "ppo" and load.sampler:
+        return 16 * load.rows * load.sampler.new_tokens * model.vocabulary
+    return (12 + load.precision * model.caps_logits) * load.tokens * model.vocabulary
+
+
+def _norm(load: Load, width: int) -> float:
+    """Its input, and for the gradient of its weight the normalised values."""
+    if load.model.norm == "layer":
+        return load.stream_precision * width
+    normalised = 4 if load.model.norm == "gemma" else load.stream_precision
+    return (4 + normalised * (load.adapter is None)) * width
+
+
+def _keeps_scores(load: Load) -> bool:
+    is_fused = load.attention != "eager" if load.attention else not load.model.eager_scores
+    # The fused kernel for CPUs has no dropout.
+    return not is_fused or (load.model.attention_dropout and not load.on_gpu)
+
+
+def _sublayer(load: Load, sublayer: Sublayer) -> float:
+    size, adapter = load.precision, load.adapter
+    *first, last = sublayer.linears
+    total = size * sublayer.kept
+    if adapter is None:
+        # Autocast copies the input for each layer that reads it.
+        total += size * first[0].inputs * (len(first) if load.casts_weights else 1)
+        total += size * last.inputs * (not sublayer.heads)
+    elif adapted := [linear for linear in sublayer.linears if adapter.adapts(linear)]:
+        total += size * adapter.rank * len(adapted)
+        if load.strategy == "ddp" or adapter.drops:
+            # PEFT casts the input to the adapter's fp32, and autocast back.
+            total += (size + adapter.drops) * sum(linear.inputs for linear in adapted)
+        else:
+            total += size * first[0].inputs * (adapted[0] is not last)
+            total += size * last.inputs * (adapted[-1] is last and not sublayer.heads)
+        total += 3 * size * sum(linear.outputs for linear in adapted) * (adapter.method == "dora")
+    return total + (_attention(load, sublayer.heads, last.inputs) if sublayer.heads else 0)
+
+
+def _attention(load: Load, heads: int, width: int) -> float:
+    """Under a mask, as packed or padded rows have one, keys and values are repeated for every head."""
+    size, model = load.precision, load.model
+    if not _keeps_scores(load):
+        masks = heads if model.has_encoder else "flash" not in (load.attention or "")
+        return size * (4 * width + masks * load.width)
+    if model.eager_scores or load.attention == "eager":
+        each = 4 + size * (max(model.eager_scores, 1) - (size == 4) + 2 * model.attention_dropout)
+        return 4 * size * width + each * heads * load.width
+    return (12 + size) * width + 12 * heads * load.width
+
+
+def _experts(load: Load, experts: Experts) -> float:
+    hidden, trains = load.model.hidden, load.adapter is None
+    inner = 7 if load.model.model_type == "gpt_oss" else 3
+    routed = (1 + trains) * hidden + (inner + trains) * experts.width
+    return load.stream_precision * (experts.active * routed + hidden * trains)

@@ -1,0 +1,109 @@
+"""The tensors of a model, as far as their sizes decide its parameter count and its memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    """As `target_modules` would spell it."""
+    inputs: int
+    outputs: int
+    bias: bool = False
+
+    @property
+    def size(self) -> int:
+        return (self.inputs + self.bias) * self.outputs
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """Attention, or a feed-forward network. The last of its linear layers writes to the residual stream."""
+
+    linears: tuple[Linear, ...]
+    kept: float = 0
+    """Values a token, in the precision of the arithmetic, that its inner functions keep for the backward pass."""
+    heads: int = 0
+    """Of softmax attention."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    active: int
+    width: int
+    size: int
+    """Parameters of all of them, with the router. They are no linear layers, so nothing quantises them."""
+
+
+@dataclass(frozen=True)
+class Block:
+    repeats: int
+    sublayers: tuple[Sublayer, ...]
+    norms: int
+    """Those over the residual stream."""
+    other: int
+    """Parameters of norms and the like."""
+    experts: Experts | None = None
+    head_norms: int = 0
+    """Values a token that further norms see: queries and keys."""
+
+    @cached_property
+    def linears(self) -> tuple[Linear, ...]:
+        return tuple(linear for sublayer in self.sublayers for linear in sublayer.linears)
+
+    @cached_property
+    def linear_size(self) -> int:
+        return sum(linear.size for linear in self.linears)
+
+    @cached_property
+    def size(self) -> int:
+        return self.linear_size + self.other + (self.experts.size if self.experts else 0)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    vocabulary: int
+    hidden: int
+    blocks: tuple[Block, ...]
+    tied: bool
+    other: int
+    """Parameters outside the blocks, the embedding and the head."""
+    positions: int | None = None
+    cached: int = 0
+    """Values that one block keeps of each token while it generates."""
+    norm: Literal["layer", "rms", "gemma"] = "rms"
+    """RMS norms compute in fp32; Gemma's applies its weight in fp32 too."""
+    eager_scores: int = 0
+    """If the model has no fused attention: copies of the scores that it keeps besides their softmax."""
+    attention_dropout: bool = False
+    residual_dropout: bool = False
+    caps_logits: bool = False
+    has_encoder: bool = False
+    stored_head: bool = False
+    """The config ties the head, but the published weights hold one of their own, which loading keeps."""
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def layers(self) -> int:
+        return sum(block.repeats for block in self.blocks)
+
+    @property
+    def outside_blocks(self) -> int:
+        return self.embedding * (1 if self.tied else 2) + self.other
+
+    @cached_property
+    def parameters(self) -> int:
+        """As transformers counts them for this config."""
+        return self.outside_blocks + sum(block.repeats * block.size for block in self.blocks)
+
+    def linears(self) -> Iterator[tuple[int, Linear]]:
+        """The linear layers of the blocks, each with the number of its copies."""
+        return ((block.repeats, linear) for block in self.blocks for linear in block.linears)

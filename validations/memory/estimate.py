@@ -1,0 +1,196 @@
+"""The peak of a training step on one device: the largest of the moments at which it can lie."""
+
+from dataclasses import dataclass, replace
+
+from validations.memory import activations
+from validations.memory.architecture import Architecture
+from validations.memory.load import Load, Sampler
+
+PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers", "further_models")
+
+_Moment = dict[str, float]
+
+# With a scale for every 64 values, itself quantised.
+_QUANTISED_BYTES = {"qlora_4bit": 0.5 + 1 / 64 + 4 / 64 / 256, "qlora_8bit": 1.0}
+_MOMENT_BYTES = {"8bit": 2, "4bit": 1, "adafactor": 0, "sgd": 0, "lion": 4, "rmsprop": 4, "adagrad": 4}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    parameters: int
+    trained_parameters: int
+    parts: dict[str, int]
+    """Bytes at the peak, by the names in PARTS."""
+    model_states: int
+    """Weights, gradients and optimiser: what no batch size changes."""
+    checkpoint_bytes: int
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+def model_states(load: Load, trained: float) -> tuple[float, float, float]:
+    """Weights, gradients and optimiser of that many trained parameters."""
+    moments, stage = _moment_bytes(load.optimizer), load.zero_stage
+    if stage:
+        shares = [trained / (load.ranks if stage >= first else 1) for first in (3, 2, 1)]
+        master = 4 * (load.precision < 4)
+        return load.precision * shares[0], load.precision * shares[1], (master + moments) * shares[2]
+    share = trained / load.shard_degree
+    return 4 * share, 4 * share, moments * share
+
+
+def estimate(load: Load) -> Estimate:
+    model = load.model
+    whole = model.parameters + model.embedding * model.stored_head
+    trained = load.adapter.parameters(model) if load.adapter else whole
+    weights, gradients, optimizer = model_states(load, trained / load.tensor_degree)
+    weights += _frozen(load, whole) if load.adapter else 0
+    # DDP copies the gradients into buckets of its own.
+    buckets = gradients * (load.strategy == "ddp" and load.ranks > 1)
+    resident = {"weights": weights, "optimizer": optimizer, "buffers": buckets}
+    if load.objective == "ppo":
+        resident["further_models"] = weights + optimizer + buckets  # the critic
+    sampling = _sampling(load, load.sampler, resident) if load.sampler else {}
+    if not (load.sampler and load.sampler.is_detached):
+        resident = _added(resident, {"further_models": _frozen_companions(load)})
+    moments = [_added(resident, moment) for moment in _moments(load, gradients)]
+    peak = max(*moments, sampling, key=lambda moment: sum(moment.values()))
+    saved = trained * (4 + _moment_bytes(load.optimizer)) * (2 if load.objective == "ppo" else 1)
+    return Estimate(
+        model.parameters,
+        trained if load.adapter else model.parameters,
+        {part: round(peak.get(part, 0)) for part in PARTS},
+        round(weights + gradients + optimizer),
+        saved,
+    )
+
+
+def _moment_bytes(optimizer: str) -> int:
+    return next((size for word, size in _MOMENT_BYTES.items() if word in optimizer), 8)
+
+
+def _added(first: _Moment, second: _Moment) -> _Moment:
+    return first | {part: first.get(part, 0) + size for part, size in second.items()}
+
+
+def _frozen(load: Load, parameters: int) -> float:
+    """The model beneath an adapter."""
+    if quantised := load.adapter and _QUANTISED_BYTES.get(load.adapter.method):
+        linear = sum(block.repeats * block.linear_size for block in load.model.blocks)
+        return quantised * linear + load.precision * (parameters - linear)
+    return load.precision * parameters / _weight_shards(load)
+
+
+def _weight_shards(load: Load) -> int:
+    return load.ranks if load.zero_stage == 3 else load.shard_degree
+
+
+def _frozen_companions(load: Load) -> float:
+    """Where it can, a model with its adapter turned off is its own reference."""
+    total = 0.0
+    if load.has_reference and (load.adapter is None or load.strategy == "fsdp"):
+        total += load.precision * load.model.parameters / _weight_shards(load)
+        # Without a backward pass, FSDP leaves the embedding and the head gathered.
+        total += load.precision * load.model.outside_blocks * (load.strategy == "fsdp")
+    if load.sampler and (reward := load.sampler.reward_model):
+        total += load.precision * (reward.parameters - reward.embedding * (not reward.tied))
+    return total
+
+
+def _moments(load: Load, gradients: float) -> list[_Moment]:
+    model, size, tokens = load.model, load.precision, load.tokens
+    trains = load.adapter is None
+    layer = max(block.size for block in model.blocks) / load.tensor_degree
+    outside, head = model.outside_blocks, model.embedding * (load.objective != "rm")
+    kept = [activations.kept(load, block) for block in model.blocks]
+    stream = tokens * model.hidden * load.stream_precision
+    if load.checkpointing:
+        held = model.layers * stream
+    else:
+        held = tokens * sum(block.repeats * each for block, each in zip(model.blocks, kept, strict=True))
+    one_block = tokens * max(kept)
+    working = tokens * max(activations.working(load, block) for block in model.blocks)
+    earlier = gradients * (load.accumulates or load.objective == "ppo")
+
+    casts = size * sum(block.repeats * block.linear_size for block in model.blocks) * load.casts_weights
+    casts_held = 0 if load.checkpointing else casts
+    gathered, in_layer, at_end = _sharding_buffers(load, layer, outside)
+    if load.adapter and load.adapter.method in _QUANTISED_BYTES:
+        in_layer += size * max(linear.size for _, linear in model.linears())
+    in_layer += size * layer * load.casts_weights
+    # Where it does not yet lie in the rank's own gradients, the head's takes room of its own.
+    head_gradient = head * trains * (size if gathered else 4 * (not earlier or model.tied))
+    loss = {"gradients": earlier, "activations": held + 4 * stream, "logits": activations.logits(load)}
+    head_cast = size * head * load.casts_weights
+    if load.objective in ("dpo", "grpo"):
+        head_cast = head * trains * (4 + size * (not load.casts_weights))
+    return [
+        # The forward pass ends; autocast still holds its copies.
+        loss | {"logits": loss["logits"] / 2, "buffers": gathered + casts + head_cast},
+        # The backward pass starts.
+        loss | {"buffers": gathered + casts_held + head_cast},
+        # It reaches the last blocks.
+        {
+            "gradients": earlier,
+            "activations": held + one_block * load.checkpointing + working,
+            "buffers": gathered + casts_held + in_layer + head_gradient,
+        },
+        # It reaches the first block.
+        {
+            "gradients": gradients * (1 - (not earlier) * trains * outside / model.parameters),
+            "activations": one_block + working,
+            "buffers": gathered + in_layer + head_gradient,
+        },
+        # It ends at the embedding.
+        {"gradients": gradients, "buffers": at_end},
+        # The optimiser steps. Only Trainer's AdamW is fused, and needs no copy.
+        {"gradients": gradients, "buffers": _optimizer_buffers(load, gradients)},
+    ]
+
+
+def _sharding_buffers(load: Load, layer: float, outside: int) -> tuple[float, float, float]:
+    """Whole weights and gradients on their way between ranks: throughout, within a block, and at the end."""
+    size, trains, model = load.precision, load.adapter is None, load.model
+    if load.strategy == "fsdp":
+        # A block is in use while the next arrives. Gradients are reduced in fp32, one block behind.
+        return size * outside, layer * (2 * size + (size + 4) * trains), outside * (size + 4) * trains
+    if load.zero_stage >= 2:
+        gathers = load.zero_stage == 3
+        return (
+            size * model.embedding * gathers,
+            size * layer * (2 * gathers + trains),
+            size * outside * trains,
+        )
+    return 0, 0, 4 * model.embedding * trains * (2 * model.tied or load.accumulates)
+
+
+def _optimizer_buffers(load: Load, gradients: float) -> float:
+    if load.zero_stage:
+        share = gradients / load.precision / (1 if load.zero_stage > 1 else load.ranks)
+        return 4 * share  # DeepSpeed widens its share of the gradients to fp32
+    return gradients * (load.objective == "ppo" or load.optimizer == "adamw_torch")
+
+
+def _sampling(load: Load, sampler: Sampler, trainer: _Moment) -> _Moment:
+    """All prompts pass the model at once, and the cache of keys and values grows to the full width."""
+    model: Architecture = load.model
+    tokens = sampler.sequences * load.width
+    widest = max(linear.outputs for _, linear in model.linears())
+    prompts = sampler.sequences * max(load.width - sampler.new_tokens, 1)
+    cache = tokens * model.layers * model.cached * load.stream_precision
+    moment = {
+        "activations": cache + prompts * (3 * load.precision * widest + 12 * model.hidden),
+        "logits": 12 * sampler.sequences * model.vocabulary,
+    }
+    if not sampler.is_detached:
+        casts = load.precision * model.parameters * load.casts_weights
+        layer = max(block.size for block in model.blocks)
+        gathered = load.precision * (model.outside_blocks + 2 * layer) * (load.strategy == "fsdp")
+        return _added(
+            trainer, moment | {"buffers": casts + gathered, "further_models": _frozen_companions(load)}
+        )
+    alone = replace(load, strategy="ddp", shard_degree=1)
+    companions = 0 if sampler.offloads else _frozen_companions(alone)
+    return moment | {"weights": load.precision * model.parameters, "further_models": companions}

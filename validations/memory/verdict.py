@@ -1,0 +1,63 @@
+"""Holds an estimate against a device, and words the result."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from validations.memory.estimate import Estimate
+
+COMFORTABLE = 0.9
+"""The estimate counts tensors. The rest is for the driver, NCCL and the allocator's gaps."""
+HOPELESS = 1.1
+"""Beyond the error of the estimate."""
+
+Verdict = Literal["fits", "near miss", "overflow", "not checked"]
+
+
+@dataclass(frozen=True)
+class Fit:
+    estimate: Estimate | None
+    capacity: int | None
+    """Bytes that one process has."""
+    unit: str
+    """What a process runs on, such as `GPU`."""
+    tokens_per_step: int
+    doubt: str = ""
+    """Why there is no estimate, or why it is a rough one."""
+
+    @property
+    def fits(self) -> bool | None:
+        return self.estimate.total <= self.capacity if self.estimate and self.capacity else None
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.estimate or not self.capacity:
+            return "not checked"
+        share = self.estimate.total / self.capacity
+        return "fits" if share <= COMFORTABLE else "near miss" if share <= HOPELESS else "overflow"
+
+    @property
+    def need(self) -> str:
+        """`30.5 GiB of 40.0 GiB a GPU`."""
+        present = f" of {in_units(self.capacity)}" if self.capacity else ""
+        return f"{in_units(self.estimate.total)}{present} a {self.unit}" if self.estimate else "unknown"
+
+    def __str__(self) -> str:
+        step = f"{self.tokens_per_step:,} tokens a step"
+        if self.estimate is None:
+            return f"Memory was not checked: {self.doubt}. Up to {step}."
+        rough = f" That is rough: {self.doubt}." * bool(self.doubt)
+        return (
+            f"{in_words(self.estimate.parameters)} parameters, up to {step}, "
+            f"{in_units(self.estimate.checkpoint_bytes)} a checkpoint. Memory: about {self.need}.{rough}"
+        )
+
+
+def in_units(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def in_words(count: int) -> str:
+    """`8.03B`, `135M`."""
+    scale, letter = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= pair[0])
+    value = count / (scale or 1)
+    return f"{value:.3g}{letter}" if value < 999 else f"{value:,.0f}{letter}"
