@@ -5,8 +5,11 @@ import re
 import shlex
 from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
+from typing import TYPE_CHECKING
 
 import jinja2
+import pydantic_core
 import yaml
 
 from launcher.bundle import TEMPLATES
@@ -54,6 +57,7 @@ def _environment(templates_dir: str | None) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,
     )
     environment.filters.update(sh=shell_word, command=shell_command, sbatch=sbatch_value)
     return environment
@@ -68,9 +72,56 @@ def render_template(name: str, templates_dir: str | None, **values: object) -> s
 
 
 def to_json(data: object) -> str:
-    return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+    try:
+        return pydantic_core.to_json(data, indent=2).decode() + "\n"
+    except pydantic_core.PydanticSerializationError:  # a path whose bytes are not UTF-8
+        return json.dumps(data, indent=2) + "\n"
+
+
+if TYPE_CHECKING or not yaml.__with_libyaml__:  # noqa: SIM108 (mypy needs the statement)
+    FastDumper = yaml.SafeDumper
+else:
+    FastDumper = yaml.CSafeDumper
+
+
+class _Dumper(FastDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+_dumped: dict[str, str] = {}
+_MOST_DUMPED = 2000
 
 
 def to_yaml(data: object) -> str:
-    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True, width=1000)
+    """Remembers sections: dumping is slow, and the points of a sweep differ in few of them."""
+    known_as = repr(data)
+    if known_as not in _dumped:
+        text = (
+            _sections(data)
+            if isinstance(data, dict) and any(map(_is_section, data.values()))
+            else _dump(data)
+        )
+        if len(_dumped) > _MOST_DUMPED:
+            _dumped.clear()
+        _dumped[known_as] = text
+    return _dumped[known_as]
+
+
+def _is_section(value: object) -> bool:
+    return isinstance(value, dict) and bool(value)
+
+
+def _sections(data: dict[object, object]) -> str:
+    parts = []
+    for are_sections, items in groupby(data.items(), key=lambda item: _is_section(item[1])):
+        if not are_sections:
+            parts.append(to_yaml(dict(items)))
+        for key, section in items if are_sections else ():
+            body = to_yaml(section).removesuffix("\n").replace("\n", "\n  ")
+            parts.append(to_yaml({key: 0}).removesuffix(" 0\n") + f"\n  {body}\n")
+    return "".join(parts)
+
+
+def _dump(data: object) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

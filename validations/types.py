@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, model_validator
@@ -36,20 +35,28 @@ class Settings(BaseModel):
         """Plain data that validates to these settings again, with references in place of secrets."""
         return self.model_dump(mode="json", by_alias=True)
 
-    def leaves(self, prefix: str = "") -> Iterator[tuple[str, object]]:
-        """Every plain value in these settings, with its dotted key."""
-        return _leaves(self, prefix)
+    def leaves(self, prefix: str = "") -> list[tuple[str, object]]:
+        """The values of special types, such as secrets and input paths, each with its dotted key."""
+        found: list[tuple[str, object]] = []
+        _collect(self, prefix, found)
+        return found
 
 
-def _leaves(value: object, key: str) -> Iterator[tuple[str, object]]:
-    if isinstance(value, BaseModel | dict):
-        for name, child in dict(value).items():
-            yield from _leaves(child, f"{key}.{name}" if key else name)
-    elif isinstance(value, tuple | list):
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+
+
+def _collect(value: object, key: str, found: list[tuple[str, object]]) -> None:
+    if isinstance(value, tuple | list):
         for child in value:
-            yield from _leaves(child, key)
+            if type(child) not in _PLAIN:
+                _collect(child, key, found)
+    elif isinstance(value, dict) or hasattr(value, "__pydantic_extra__"):
+        children = value if isinstance(value, dict) else vars(value) | (value.__pydantic_extra__ or {})
+        for name, child in children.items():
+            if type(child) not in _PLAIN:
+                _collect(child, f"{key}.{name}" if key else name, found)
     else:
-        yield key, value
+        found.append((key, value))
 
 
 class Spelled(str):

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from launcher import launching
+from launcher.cli import startup
 from launcher.cli.arguments import Parser
 from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
 from launcher.cli.plan_view import describe_plan
@@ -41,6 +42,7 @@ def launch(arguments: Sequence[str]) -> int:
         return 0
 
     written = launching.write(drafted, [*PROGRAM.split(), *arguments])
+    startup.restore_environment()
     settings = written.config.launch
     for warning in written.warnings:
         complain(f"warning: {warning}")

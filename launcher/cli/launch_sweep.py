@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from launcher.cli import startup
 from launcher.cli.output import PROGRAM, command_for, complain, say, short_path, table
 from launcher.cli.plan_view import describe_plan
 from launcher.cli.sweeps import cells_of, header_of, print_records, submit
@@ -15,6 +16,7 @@ _MOST_ROWS = 20
 def launch_sweep(overrides: Sequence[str], collection: Collection, arguments: Sequence[str]) -> int:
     program = [*PROGRAM.split(), *collection.flags()]
     written = write_sweep(overrides, collection, program, [*PROGRAM.split(), *arguments])
+    startup.restore_environment()
     sweep, as_json = written.sweep, written.settings.json_output
     for warning in written.warnings:
         complain(f"warning: {warning}")

@@ -1,10 +1,12 @@
 """The command line: picks the verb, and turns errors into messages and exit statuses."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from launcher.cli import startup
 from launcher.cli.output import PROGRAM, complain
 from launcher.registry import Registry
 from validations.errors import LauncherError, UsageError, suggest
@@ -88,10 +90,15 @@ def _dispatch(arguments: Sequence[str]) -> int:
         from launcher.cli.completion import hydra_completion
 
         return hydra_completion(arguments[1:])
+    startup.skip_plugins()
     from launcher.cli.launch import launch
 
     return launch(arguments)
 
 
 def run() -> NoReturn:
-    sys.exit(main(sys.argv[1:]))
+    # Start-up makes many objects and frees few, so the collector's usual rounds cost much and find nothing.
+    gc.set_threshold(200_000)
+    status = main(sys.argv[1:])
+    gc.freeze()  # nor does its last one, on the way out
+    sys.exit(status)

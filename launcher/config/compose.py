@@ -7,12 +7,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import hydra.conf  # noqa: F401 (stores Hydra's own schema)
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.structured_config_source import StructuredConfigSource
+from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
-from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -100,14 +101,11 @@ class Collection:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
-                config = self._loader(ours, selections).load_configuration(_PRIMARY, arguments, RunMode.RUN)
+                tree, choices = self._loader(ours, selections).compose_groups(arguments)
         except (HydraException, ValueError) as error:
             message = str(error).partition("Config search path:")[0].strip()
             raise UsageError(message.replace(_PRIMARY, self.config_name)) from error
-        choices = {str(group): choice for group, choice in config.hydra.runtime.choices.items()}
-        names = [str(name) for name in config if name != "hydra"]
-        tree = from_omegaconf(OmegaConf.to_container(OmegaConf.masked_copy(config, names)))
-        return Composed(tree, {group: choice for group, choice in choices.items() if "hydra/" not in group})
+        return Composed(tree, choices)
 
     def _groups(self, selections: Sequence[Override]) -> list[str]:
         """In the order of the defaults list: a pipeline comes last, since it chooses for the others."""
@@ -132,10 +130,9 @@ class Collection:
             cure = suggest(choice, self.choices(group))
             yield Fault(group, "there is no such config", cure or "Add its folder with --config-dir", choice)
 
-    def _loader(self, groups: Sequence[str], selections: Sequence[Override]) -> ConfigLoaderImpl:
+    def _loader(self, groups: Sequence[str], selections: Sequence[Override]) -> "_Loader":
         _set_up_hydra()
         search_path = ConfigSearchPathImpl()
-        search_path.append("hydra", "pkg://hydra.conf")
         for source in self.sources:
             search_path.append("launcher", source.full_path())
         search_path.append("schema", "structured://")
@@ -145,7 +142,7 @@ class Collection:
             if selection.key == "cluster" and not self.source_of(f"cluster/{selection.text}"):
                 # A back end from another package needs no file.
                 store.store(group="cluster", name=selection.text, node={"cluster_type": selection.text})
-        return ConfigLoaderImpl(search_path)
+        return _Loader(search_path)
 
     def _primary(self, groups: Sequence[str]) -> Any:
         """The primary config, with each of our groups that it does not mention put beneath it."""
@@ -166,7 +163,7 @@ class Collection:
         own = tree.get("defaults") or []
         # Hydra wants `override` entries last.
         overriding = [entry for entry in own if isinstance(entry, dict) and "override " in "".join(entry)]
-        own = [entry for entry in own if entry not in overriding]
+        own = [entry for entry in own if entry not in overriding and "hydra/" not in "".join(entry)]
         pipeline = [entry for entry in added if "pipeline" in entry]
         defaults = [entry for entry in added if entry not in pipeline] + own
         if "_self_" not in defaults:
@@ -183,6 +180,19 @@ class Collection:
                 yield from self._mentioned_groups(str(entry).partition("@")[0].lstrip("/"), depth + 1)
 
 
+class _Loader(ConfigLoaderImpl):
+    def compose_groups(self, selections: list[str]) -> tuple[dict[str, Any], dict[str, str | None]]:
+        """Hydra's own steps, less its `hydra` node: nothing here reads that, and it takes most of the time."""
+        parsed, repository = self._parse_overrides_and_create_caching_repo(None, selections)
+        self.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=True)
+        found = create_defaults_list(repository, _PRIMARY, parsed, prepend_hydra=False, skip_missing=False)
+        config = self._compose_config_from_defaults_list(found.defaults, repository)
+        self._apply_overrides_to_config(found.config_overrides, config)
+        tree = from_omegaconf(OmegaConf.to_container(config))
+        tree.pop("hydra", None)
+        return tree, dict(found.overrides.known_choices)
+
+
 def unknown_family(key: str, family: str, entry: ByFamily, value: str) -> Fault:
     return Fault(key, f"no class serves the family {family}", suggest(family, entry.classes, most=100), value)
 
@@ -192,4 +202,6 @@ def _set_up_hydra() -> None:
     version.setbase("1.3")
     setup_globals()
     register_resolvers()
-    Plugins.instance().register(CollectionSource)
+    # Plugins.register would first import every plugin that is installed.
+    for source in (CollectionSource, StructuredConfigSource):
+        SourcesRegistry.instance().register(source)

@@ -20,6 +20,8 @@ def saved_config(config: Config) -> dict[str, Any]:
     tree["cluster"] = {"cluster_type": config.cluster_name} | config.cluster.settings.saved()
     for stage in config.stages:
         tree[stage.key] = ({"family": stage.family} if stage.family else {}) | stage.settings.saved()
+    if "${" not in repr(tree):
+        return tree
     references = {secret.reference for secret in config.secrets()}
     escaped: dict[str, Any] = map_leaves(tree, lambda leaf: leaf if leaf in references else _escape(leaf))
     return escaped

@@ -18,13 +18,13 @@ from launcher.clusters.k8s.pods import Pods
 from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job, Plan
-from launcher.rendering import render_template
+from launcher.rendering import FastDumper, render_template
 
 STAGE_FILE = "manifest.yaml"
 _SEQUENCER_RESTARTS = 1000
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(FastDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
