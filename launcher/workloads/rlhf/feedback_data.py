@@ -11,7 +11,8 @@ import numpy as np
 
 from launcher.stages.rlhf_settings import Prompting, Sampling
 from launcher.workloads.data.records import Record, Records, Shape
-from launcher.workloads.rlhf.dialogues import as_pair, as_prompt, finished_ids, prompt_ids
+from launcher.workloads.data.shapes import as_pair, as_prompt
+from launcher.workloads.rlhf.dialogues import finished_ids, prompt_ids
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.examples import shared_length
 from launcher.workloads.training.starting_model import StartingModel

@@ -13,8 +13,8 @@ from trl.trainer.grpo_trainer import add_fused_lm_head
 from launcher.stages.rlhf_settings import GrpoOptions, GrpoSettings, Reward
 from launcher.workloads import heartbeats
 from launcher.workloads.data.records import Record, text_in
+from launcher.workloads.data.shapes import Dialogue
 from launcher.workloads.rlhf import rewards
-from launcher.workloads.rlhf.dialogues import Dialogue
 from launcher.workloads.rlhf.feedback_data import Prompt, load_prompts
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model

@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from launcher.stages.rlhf_settings import RewardModelSource
 from launcher.stages.training_rules import position_limit
 from launcher.workloads import models
+from launcher.workloads.data.shapes import Dialogue, answered
 from launcher.workloads.history import read_json
-from launcher.workloads.rlhf.dialogues import Dialogue, answered, finished_ids
+from launcher.workloads.rlhf.dialogues import finished_ids
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
 

@@ -28,7 +28,7 @@ class Critic(torch.nn.Module):
         """The value of the state in which each token of the completions was chosen."""
         inputs = model_inputs(self.body, batch.ids, batch.attended, batch.length)
         states = self.body(**inputs, use_cache=False).last_hidden_state[:, -batch.length :]
-        return self.head(states)[..., 0].float()
+        return self.head(states)[..., 0].to(torch.float32, copy=True)
 
 
 def build_critic(start: StartingModel, tokenizer: Any) -> Critic:

@@ -1,5 +1,6 @@
 """The side of PPO that learns: it updates policy and critic from a rollout, logs, and takes checkpoints."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -123,6 +124,10 @@ class Learner:
             session.save(step, *state, {"position": position}, companions=critic)
 
     def finish(self) -> None:
+        # If DDP is the last to let go of a Gloo group, it waits for a thread that waits for the GIL.
+        for trainee in (self.actor, self.critic):
+            trainee.wrapped = trainee.model
+        gc.collect()
         self.session.finish(self.actor.model, self._tokenizer)
 
     def _describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
