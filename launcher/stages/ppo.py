@@ -84,7 +84,7 @@ class Ppo(Reinforcing):
                 for name in self.settings.exp_manager.loggers
             ),
         ]
-        return (self.fault(key, problem, "Remove it", value) for key, value, problem in unread if value)
+        yield from (self.fault(key, problem, "Remove it", value) for key, value, problem in unread if value)
 
     def _check_colocated(self) -> Iterable[Fault]:
         for name, field in Detaching.model_fields.items():
