@@ -30,7 +30,7 @@ def report(arguments: Sequence[str]) -> int:
         status = control.status(found)
         notes = _fetch_first(found.folder, [found], [status])
         page = run_page(found, status, notes)
-    file = (options.output or found.folder / "report.html").expanduser().absolute()
+    file = (options.output or found.folder / "report.html").expanduser().resolve()
     if file.exists() and not file.is_file():
         raise UsageError(f"--output {file} is not a file. Name one, such as report.html.")
     try:

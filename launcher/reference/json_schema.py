@@ -86,8 +86,8 @@ def json_schema(group: str) -> JsonSchemaValue:
     if group not in (known := [WHOLE_CONFIG, *section_keys()]):
         raise UsageError(f"there is no schema for {group}. {suggest(group, known, most=100)}")
     keys = section_keys() if group == WHOLE_CONFIG else [group]
-    models = [
-        *[LaunchSettings] * (group == WHOLE_CONFIG),
+    models: list[type[Settings]] = [
+        *([LaunchSettings] if group == WHOLE_CONFIG else []),
         *(model for key in keys for model in variants_of(key)),
     ]
     references, definitions = _AsWritten().generate_definitions(

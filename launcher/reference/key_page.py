@@ -16,6 +16,7 @@ from launcher.reference.descriptions import declaring_class, description_of
 from launcher.reference.sections import section_keys, selector_of, values_of, variants_of
 from launcher.stages.external_settings import ExternalTrainer
 from launcher.stages.registry import EXTERNAL_KEY, STAGES
+from validations.types import Settings
 
 _INTRODUCTION = """\
 # Keys
@@ -96,7 +97,7 @@ def _default(info: FieldInfo) -> str:
 def sections() -> Iterator[tuple[str, list[Key]]]:
     """Each heading, with its keys. Other packages' stages and back ends are left to their own docs."""
     walk = _Walk()
-    owners: dict[type[BaseModel], list[str]] = {}
+    owners: dict[type[Settings], list[str]] = {}
     for key in section_keys(STAGES.built_in):
         for model in variants_of(key):
             if model.__module__.startswith("launcher."):

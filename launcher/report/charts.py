@@ -20,7 +20,7 @@ def headline_first(name: str) -> int:
 
 def _line(curve: Curve) -> dict[str, Any]:
     return {
-        "x": [step for step, _ in curve.points],
+        "x": [int(step) if step % 1 == 0 else step for step, _ in curve.points],
         "y": [value and float(f"{value:.6g}") for _, value in curve.points],
     }
 
@@ -53,11 +53,12 @@ def sweep_charts(points: Sequence[Sequence[StageView]]) -> list[Chart]:
         for stage in stages:
             for name in stage.drawn:
                 lines.setdefault((stage.name, name), []).append((index, stage.curves.by_name[name]))
+    ranked = sorted(lines, key=lambda key: headline_first(key[1]))
     return [
         {
             "title": f"{stage}: {name}",
-            "large": name in HEADLINE,
+            "large": place < 2 or name in HEADLINE,
             "lines": [{"point": index, **_line(curve)} for index, curve in lines[stage, name]],
         }
-        for stage, name in sorted(lines, key=lambda key: headline_first(key[1]))[:_MOST_SWEEP_CHARTS]
+        for place, (stage, name) in enumerate(ranked[:_MOST_SWEEP_CHARTS])
     ]

@@ -52,18 +52,27 @@ class Curves:
     has_more_figures: bool
 
 
-def finite(value: object) -> float | None:
-    """A number that can be drawn."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
+def _number(value: object) -> float | None:
+    """A script that formats its figures writes them as text, such as `"0.250"`."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
         return None
-    return value if abs(value) < 1e300 and math.isfinite(value) else None
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+    except ValueError:
+        return None
+
+
+def _drawable(number: float | None) -> float | None:
+    return number if number is not None and abs(number) < 1e300 else None
 
 
 def figures_in(line: Mapping[str, Any]) -> Iterator[tuple[str, float | None]]:
-    """Text, flags and nested values are not figures."""
+    """Words, flags and nested values are not figures."""
     for name, value in line.items():
-        if name not in BOOKKEEPING and (value is None or type(value) in (int, float)):
-            yield name, finite(value)
+        if name not in BOOKKEEPING and ((number := _number(value)) is not None or value is None):
+            yield name, _drawable(number)
 
 
 def read_curves(file: Path, most_points: int) -> Curves:
@@ -78,7 +87,7 @@ def read_curves(file: Path, most_points: int) -> Curves:
             # A last line without its end is still being written.
             unreadable += text.endswith("\n") and not text.isspace()
             continue
-        step = finite(line.get("step"))
+        step = _drawable(_number(line.get("step")))
         for name, value in figures_in(line):
             if name not in curves:
                 if len(curves) == MOST_FIGURES:
