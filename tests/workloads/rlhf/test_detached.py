@@ -1,0 +1,121 @@
+"""Detached PPO on real Ray. The three runs that learn each have their own seed."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from launcher.agent import checkpoints, process_tree
+from tests.support.driver import metrics
+from tests.support.ray import loopback_only
+from tests.support.rlhf_runs import assert_ppo_learned, run_stage, tiny_stage
+from tests.support.testbeds import slurm_cluster
+from tests.support.training_runs import CHECKPOINTS, train
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def detached(shared_launcher):
+    policy = train(shared_launcher.folder / "policy", {}).output
+    reward = run_stage(shared_launcher, "rlhf_rm", policy, {}).output
+    usual = {
+        "mode": "detached",
+        "ppo.num_makers": 2,
+        "ppo.num_trainers": 2,
+        "ppo.reward_model.hf_model_name_or_path": reward,
+        "model.train_batch_size": 8,
+        "trainer.deterministic": True,
+    }
+    with loopback_only():
+        yield lambda settings: (*tiny_stage("rlhf_ppo", policy, usual | settings), "instance_type=cpu")
+
+
+def after_step(launcher, process, step):
+    """The stage's folder, once that step is logged."""
+
+    def logged():
+        assert process.poll() is None, process.communicate()
+        files = launcher.results.glob("*/rlhf_ppo/metrics.jsonl")
+        return next((file.parent for file in files if file.read_text().count("\n") >= step), None)
+
+    return until(logged, timeout=800)
+
+
+def assert_learned_together(stage, staleness):
+    assert_ppo_learned(stage)
+    assert max(line["staleness"] for line in metrics(stage)) == staleness
+    ranks = json.loads((stage / "ranks.json").read_text())["ranks"]
+    assert len(ranks) == 2
+    assert ranks[0]["weights_checksum"] == ranks[1]["weights_checksum"]
+    assert (stage / "output/model.safetensors").exists()
+
+
+def test_a_killed_maker_is_replaced_and_training_goes_on(launcher, detached):
+    process = launcher.start(*detached({"model.seed": 1, "trainer.deterministic": False}), "max_restarts=0")
+    stage = after_step(launcher, process, 3)
+    log = stage / "logs/node-0.log"
+    maker = int(until(lambda: re.search(r"a maker is ready: process (\d+)", log.read_text()))[1])
+    assert maker in process_tree.descendants(process.pid)
+    os.kill(maker, signal.SIGKILL)
+    process.communicate()
+    assert process.returncode == 0, log.read_text()
+    assert_learned_together(stage, staleness=1)
+    assert [line["step"] for line in metrics(stage)] == list(range(1, 31))
+    assert metrics(stage)[-1]["makers_replaced"] == 1
+
+
+def test_it_learns_inside_a_slurm_job_of_two_nodes_with_a_strategy_for_each_side(launcher, detached):
+    sides = {"model.strategy": "fsdp", "ppo.maker_strategy": "offload", "ppo.maker_precision": "bf16"}
+    overrides = detached({"model.seed": 2, "trainer.num_nodes": 2, "ppo.max_staleness": 2, **sides})
+    with slurm_cluster():
+        run = launcher.launch(*overrides, "cluster=slurm", "max_restarts=0")
+        launcher.cli("wait", run)
+    assert_learned_together(run / "rlhf_ppo", staleness=2)
+    assert "Ray is up on 2 nodes" in (run / "rlhf_ppo/logs/node-0.log").read_text()
+    assert json.loads((run / "rlhf_ppo/ranks.json").read_text())["strategy"].startswith("fsdp")
+
+
+def started_by(process, words):
+    return [pid for pid in process_tree.descendants(process.pid) if words in process_tree.command_line(pid)]
+
+
+def test_a_killed_trainer_ends_the_attempt_and_the_next_goes_on_from_the_checkpoint(launcher, detached):
+    process = launcher.start(*detached({"model.seed": 3, f"{CHECKPOINTS}.every_n_train_steps": 5}))
+    stage = after_step(launcher, process, 6)
+    makers = started_by(process, "ray::Maker")
+    os.kill(started_by(process, "ray::Trainer")[0], signal.SIGKILL)
+    process.communicate()
+    assert process.returncode == 0, (stage / "logs/node-0.log").read_text()
+    assert [process_tree.command_line(maker) for maker in makers] == ["", ""]
+    assert_learned_together(stage, staleness=1)
+    resumed = [(line["step"], line["episodes"]) for line in metrics(stage) if line["attempt"] == 2]
+    assert resumed[0][0] in (6, 11, 16, 21, 26)
+    assert resumed == [(step, 32 * step) for step in range(resumed[0][0], 31)]
+
+
+def test_a_warned_run_takes_a_checkpoint_and_stops(launcher, detached):
+    small = {"ppo.num_makers": 1, "ppo.num_trainers": 1, "trainer.max_steps": 10_000}
+    process = launcher.start(*detached(small))
+    stage = after_step(launcher, process, 1)
+    (agent,) = started_by(process, " runtime.zip ")
+    os.kill(agent, signal.SIGUSR1)
+    process.communicate()
+    assert "saved its work" in launcher.stages(stage.parent)["rlhf_ppo"]["reason"]
+    assert checkpoints.newest(stage / "checkpoints").name == f"checkpoint-{metrics(stage)[-1]['step']}"
+    assert not list((stage / "output").iterdir())
+
+
+def test_the_trainers_of_a_node_are_shown_each_others_gpus_in_the_order_of_their_ranks():
+    from launcher.workloads.rlhf.ppo.actors import Place
+    from launcher.workloads.rlhf.ppo.detached import group_variables
+
+    places = [Place("a", 1, "3"), Place("a", 2, "0"), Place("b", 3, "1"), Place("b", 4, "2")]
+    variables = group_variables(places, per_node=2)
+    assert [own["CUDA_VISIBLE_DEVICES"].split(",")[int(own["LOCAL_RANK"])] for own in variables] == list(
+        "3012"
+    )
+    assert {(own["MASTER_ADDR"], own["MASTER_PORT"]) for own in variables} == {("a", "1")}

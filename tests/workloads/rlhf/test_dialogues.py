@@ -1,0 +1,76 @@
+"""The forms that pairs and prompts come in."""
+
+import json
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from launcher.workloads.data.records import Records
+from launcher.workloads.data.tokenizer import train_tokenizer
+from launcher.workloads.stage_run import WorkloadError
+
+pytestmark = pytest.mark.slow
+
+ASK, YES, NO = (
+    {"role": r, "content": c} for r, c in (("user", "Well?"), ("assistant", "yes"), ("assistant", "no"))
+)
+CHAT = ("user:\nWell?\nassistant:\n", "yes</s>", "no</s>")
+TEXT = ("Well?", " yes</s>", " no</s>")
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    from launcher.workloads.models import load_tokenizer
+    from launcher.workloads.rlhf.dialogues import as_pair
+    from launcher.workloads.rlhf.feedback_data import tokenized_pairs
+
+    tokenizer = load_tokenizer(
+        train_tokenizer(["Well? yes no"] * 9, 300, tmp_path_factory.mktemp("tokenizer"))
+    )
+
+    def split(record, as_chat=False, width=99):
+        counts = Counter()
+        pairs = tokenized_pairs([as_pair(record, as_chat=as_chat)], tokenizer, width, counts)
+        return [tuple(tokenizer.decode(ids.tolist()) for ids in pair.values()) for pair in pairs], counts
+
+    return split
+
+
+@pytest.mark.parametrize(
+    ("record", "as_chat", "parts"),
+    [
+        ({"prompt": "Well?", "chosen": " yes", "rejected": " no"}, False, TEXT),
+        ({"chosen": "Well? yes", "rejected": "Well? no"}, False, TEXT),
+        ({"prompt": "Well?", "chosen": "yes", "rejected": "no"}, True, CHAT),
+        ({"prompt": [ASK], "chosen": [YES], "rejected": [NO]}, False, CHAT),
+        ({"chosen": [ASK, YES], "rejected": [ASK, NO]}, False, CHAT),
+        ({"prompt": "Well?", "chosen": [ASK, YES], "rejected": [ASK, NO]}, False, CHAT),
+    ],
+)
+def test_each_form_of_a_pair_parts_into_prompt_and_answers(split, record, as_chat, parts):
+    assert split(record, as_chat) == ([parts], {})
+
+
+def test_pairs_that_are_cut_or_say_nothing_are_counted(split):
+    pair = {"prompt": "Well?", "chosen": " yes", "rejected": " no"}
+    assert split(pair, width=3) == ([("Well?", " yes", " no")], {"cut": 1})
+    assert split(pair, width=2) == ([], {"dropped": 1})
+
+
+def test_prompts_read_the_same_from_csv_jsonl_and_parquet(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as parquet
+
+    from launcher.workloads.rlhf.dialogues import as_prompt
+
+    rows = [{"prompt": 'Say "a, b"'}, {"prompt": "007"}]
+    (tmp_path / "p.csv").write_bytes('\ufeffPrompt\r\n"Say ""a, b"""\r\n\r\n007\r\n'.encode())
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "p.parquet")
+    shape = partial(as_prompt, as_chat=False)
+    assert [list(Records.at(str(file), shape=shape)) for file in tmp_path.iterdir()] == [rows] * 3
+    assert shape({"messages": [ASK, YES]}) == {"prompt": [ASK]}
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n{"prompt": " "}\n')
+    with pytest.raises(WorkloadError, match="line 2: the prompt is empty"):
+        list(Records.at(str(tmp_path / "p.jsonl"), shape=shape))
