@@ -97,7 +97,7 @@ def _reward(name: Reward, session: Session) -> Callable[..., Any]:
 
     def reward(prompts: list[Dialogue], completions: list[Dialogue], **columns: Any) -> list[float]:
         if name == "model":
-            return scorer(prompts, completions)
+            return list(scorer(prompts, completions))
         texts = [text if isinstance(text, str) else text[-1]["content"] for text in completions]
         if name == "pattern":
             return [rewards.has_pattern(text, options.pattern) for text in texts]

@@ -36,7 +36,7 @@ def load_reward_model(run: StageRun[Any], settings: RewardModelSource, dtype: to
     """In host memory, with any adapter merged in."""
     source = settings.hf_model_name_or_path or str(run.input("reward_model"))
     adapter = models.find_adapter(source, settings.revision)
-    trust = {"trust_remote_code": settings.trust_remote_code}
+    trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     base, revision = (adapter.base_model, None) if adapter else (source, settings.revision)
     config = models.load_config(base, revision=revision, **trust)
     if adapter:
