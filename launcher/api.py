@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher import control, launching
+from launcher import control, launching, preflight, resuming
 from launcher.agent.records import State
 from launcher.config.compose import Collection
 from launcher.runs.run import Run, find_runs
@@ -29,6 +29,7 @@ __all__ = [
     "dry_run",
     "find",
     "launch",
+    "resume",
     "status",
     "submit",
     "wait",
@@ -56,7 +57,10 @@ def launch(
     ]
     command += [f"--config-path={collection.config_path}"] if config_path else []
     command += [f"--config-name={config_name}"] if config_name != "config" else []
-    written = launching.write(launching.draft(overrides, collection), command)
+    return _sent(launching.write(launching.draft(overrides, collection), command))
+
+
+def _sent(written: launching.Written) -> Run:
     for warning in written.warnings:
         _log.warning("%s", warning)
     if written.config.launch.dry_run:
@@ -83,6 +87,8 @@ def find(folder_or_name: Folder, results_dir: Folder = "results") -> Run:
 
 def submit(run: Run) -> Run:
     """Submit what `dry_run` wrote. Secrets come from the environment."""
+    for warning in preflight.before_submit([run]):
+        _log.warning("%s", warning)
     return control.submit(run, None, _log.info)
 
 
@@ -102,6 +108,13 @@ def wait(run: Run, timeout: float | None = None) -> RunStatus:
 def cancel(run: Run) -> RunStatus:
     """End all of its jobs. What has finished stays."""
     return control.cancel(run)
+
+
+def resume(run: Run, *overrides: str) -> Run:
+    """Submit again the stages that did not succeed. They go on from their checkpoints."""
+    with resuming.alone(run):
+        written = resuming.reopen(run, overrides, ["recipe-launcher", "resume", str(run.folder), *overrides])
+        return _sent(written) if written else run
 
 
 def _absolute(folder: Folder) -> Path:

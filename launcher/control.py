@@ -3,7 +3,7 @@
 import os
 import time
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,9 +22,7 @@ _OUTAGE_SECONDS = 300
 def submit(run: Run, given: Mapping[str, str] | None = None, say: Callable[[str], object] = print) -> Run:
     """Secrets that are not `given` come from the environment."""
     if run.cancelled:
-        raise UsageError(
-            f"{run.folder.name} was cancelled. Launch it again; its launcher_cmd.log has the command."
-        )
+        raise UsageError(f"{run.folder.name} was cancelled. Use the verb `resume` to go on with it.")
     secrets = secrets_for(run, given or {})
     follow_earlier_run(run, say)
     cluster_of(run).submit(run, secrets)
@@ -68,16 +66,25 @@ def status(run: Run) -> RunStatus:
 
 def statuses(runs: Sequence[Run]) -> list[RunStatus]:
     """With one look for all the runs of a cluster, where its back end can."""
-    by_cluster: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        if not is_settled(run):
-            by_cluster[f"{run.record.cluster} {run.record.cluster_settings}"].append(run)
+    ids = [run.job_ids() for run in runs]
     observed = {
         run.folder: seen
-        for group in by_cluster.values()
+        for group in by_cluster(run for run in runs if not is_settled(run))
         for run, seen in zip(group, cluster_of(group[0]).observe_many(group), strict=True)
     }
-    return [run_status(run, observed.get(run.folder, {})) for run in runs]
+    seen = [run_status(run, observed.get(run.folder, {})) for run in runs]
+    # A run that was submitted during the look has an id that the look lacks, and would count as gone.
+    return [
+        its if run.job_ids() == before else statuses([run])[0]
+        for run, its, before in zip(runs, seen, ids, strict=True)
+    ]
+
+
+def by_cluster(runs: Iterable[Run]) -> list[list[Run]]:
+    groups: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[f"{run.record.cluster} {run.record.cluster_settings}"].append(run)
+    return list(groups.values())
 
 
 def patiently(look: Callable[[], T]) -> T:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from launcher import preflight
 from launcher.agent import records
 from launcher.config.compose import Collection
 from launcher.config.overrides import Override
@@ -44,7 +45,9 @@ def draft(arguments: Sequence[str], collection: Collection) -> Draft:
     )
 
 
-def plan_draft(drafted: Draft, suffix: str, references: References | None = None) -> tuple[Config, Plan]:
+def plan_draft(
+    drafted: Draft, suffix: str, references: References | None = None, run_id: str | None = None
+) -> tuple[Config, Plan]:
     """Raises one ConfigError with every fault that can be seen."""
     checked = drafted.validate()
     config, faults = checked.config, list(checked.faults)
@@ -54,18 +57,19 @@ def plan_draft(drafted: Draft, suffix: str, references: References | None = None
     if not checked.complete:
         planner.stages()
         raise ConfigError(planner.faults)
-    return config, planner.plan(suffix, after)
+    return config, planner.plan(suffix, after, run_id)
 
 
 def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] = random_suffix) -> Written:
     while True:
         config, plan = plan_draft(drafted, new_suffix())
+        doubts = preflight.before_launch([(config, plan)])
         snapshots = {job.name: Snapshot.of(job.code) for job in plan.jobs if isinstance(job.code, LocalCode)}
         try:
             run = write_run(plan.run_dir, render(config, plan, command, datetime.now(UTC)), snapshots)
         except FileExistsError:
             continue
-        return Written(config, plan, run, warnings_of(config, plan, snapshots))
+        return Written(config, plan, run, [*warnings_of(config, plan, snapshots), *doubts])
 
 
 def warnings_of(config: Config, plan: Plan, snapshots: Mapping[str, Snapshot]) -> list[str]:
@@ -83,6 +87,7 @@ def render(config: Config, plan: Plan, command: Sequence[str], now: datetime) ->
     files = {
         **stage_files(plan),
         **config.cluster.render(plan),
+        **preflight.saved(preflight.checks_of(config, plan)),
         "config.yaml": to_yaml(saved_config(config)),
         "launcher_cmd.log": saved_command(command, config.secrets()) + "\n",
         RECORD_FILE: to_json(record.saved()),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from launcher.clusters.image import for_device
 from launcher.config.catalogue import model_named
 from launcher.config.schema import Config, StageConfig, secrets_in
 from launcher.hardware.catalogue import UnknownInstanceError, find_instance
@@ -28,6 +29,8 @@ class Planner:
     faults: list[Fault] = field(default_factory=list)
     """Faults found so far. They are reported together with the planner's own."""
     git: GitCode | None = None
+    prefers_defaults: bool = False
+    """Plan for the recipe's own hardware rather than for this machine."""
 
     def stages(self) -> list[Stage[Any]]:
         """Each stage on its hardware, checked by itself. One whose hardware is unknown is left out."""
@@ -37,7 +40,7 @@ class Planner:
             stages += filter(None, [self._stage(config, instance, tuple(stages))])
         return stages
 
-    def plan(self, suffix: str, after: After | None) -> Plan:
+    def plan(self, suffix: str, after: After | None, run_id: str | None = None) -> Plan:
         launch, cluster = self.config.launch, self.config.cluster
         stages = self.stages()
         inputs = self._connect(stages) if len(stages) == len(self.config.stages) else {}
@@ -46,7 +49,7 @@ class Planner:
 
         by_precedence = sorted(stages, key=lambda stage: stage.context.name != "training")
         name = next(filter(None, (stage.run_name() for stage in by_precedence)), stages[0].context.name)
-        run_id = folder_name(name, suffix)
+        run_id = run_id or folder_name(name, suffix)
         names = [stage.context.name for stage in stages]
         jobs = [self._job(s, inputs[s.context.name], names[:i], run_id) for i, s in enumerate(stages)]
         plan = Plan(
@@ -77,6 +80,13 @@ class Planner:
     def _sees_these_files(self) -> bool:
         return self.config.cluster.shares_files and not self.config.launch.container
 
+    @property
+    def _leaves_this_machine(self) -> bool:
+        runs = (stage.settings.run for stage in self.config.stages)
+        return self.prefers_defaults and bool(
+            self.config.launch.instance_type or any(run.default_instance_type for run in runs)
+        )
+
     def _find(self, key: str, instance_type: str) -> Instance | None:
         try:
             instance = find_instance(instance_type, self.config.launch.instance)
@@ -91,7 +101,7 @@ class Planner:
     def _run_instance(self) -> Instance | None:
         if self.config.launch.instance_type:
             return self._find("instance_type", self.config.launch.instance_type)
-        if detected := self.config.cluster.detect_instance():
+        if not self._leaves_this_machine and (detected := self.config.cluster.detect_instance()):
             return detected
         for stage in self.config.stages:
             if default := stage.settings.run.default_instance_type:
@@ -120,7 +130,7 @@ class Planner:
             name=config.name,
             key=config.key,
             instance=instance,
-            single_machine=self.config.cluster.single_machine,
+            single_machine=self.config.cluster.single_machine and not self._leaves_this_machine,
             sees_these_files=self._sees_these_files,
             git=self.git,
             earlier=earlier,
@@ -176,7 +186,8 @@ class Planner:
                 secrets=tuple(secret.variable for secret in secrets),
                 inputs=inputs,
                 reads=reads,
-                container=launch.container or self.config.cluster.default_image,
+                container=launch.container
+                or for_device(self.config.cluster.default_image, context.instance.device),
                 mounts=tuple(map(_mount, launch.container_mounts)),
                 depends_on=tuple(earlier),
             )

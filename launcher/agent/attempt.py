@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
+import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -17,20 +21,40 @@ from launcher.agent.group import Message
 from launcher.agent.node_log import NodeLog
 
 _PATIENCE_SECONDS = 3
+_SIGNAL_PAUSE_SECONDS = 0.5
+_CLOSING = re.compile(r"Sending process (\d+) closing signal")
+_MARK = "LAUNCHER_ATTEMPT_MARK"
+"""In every process of an attempt, so that it can be found when its agent is no more."""
+
+
+def end_survivors(stage_dir: Path, last_attempt: int) -> None:
+    """Kill what is left on this machine of the attempts up to that one. It would hold GPUs, and write."""
+    for pid, mark in process_tree.with_variable(_MARK).items():
+        number, _, folder = mark.partition(":")
+        if folder == str(stage_dir) and int(number) <= last_attempt:
+            process_tree.send([pid], signal.SIGKILL)
 
 
 class Attempt:
-    def __init__(self, stage_dir: Path, number: int, port: int, log: NodeLog) -> None:
+    def __init__(self, stage_dir: Path, number: int, variables: Mapping[str, str], log: NodeLog) -> None:
         self._log = log
         self._signs = Path(tempfile.mkdtemp(prefix="launcher-attempt-"))
+        self._signalled: set[int] = set()
+        self._next_signal = 0.0
+        self._closing: dict[int, float] = {}
+        self.heartbeat_file = self._signs / contract.HEARTBEAT_FILE
         signs = (contract.STOP_FILE, contract.PAUSED_FILE, contract.HEARTBEAT_FILE)
+        grace = os.environ.get(contract.GRACE_SECONDS)
         environment = {
             "PYTHONUNBUFFERED": "1",
+            "PYTHONFAULTHANDLER": "1",
+            # If SIGTERM reaches torchrun too, it must not kill ranks that are saving.
+            **({"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(int(float(grace)))} if grace else {}),
             **os.environ,
             **{name: str(self._signs / name) for name in signs},
+            **variables,
             contract.ATTEMPT: str(number),
-            # A new port for each attempt keeps the processes of an old one out.
-            "MASTER_PORT": str(port),
+            _MARK: f"{number}:{stage_dir}",
         }
         log.take_recent()
         self._process = subprocess.Popen(
@@ -53,11 +77,40 @@ class Attempt:
 
     @property
     def cooperates(self) -> bool:
-        """Whether the program has shown that it knows the agent's files."""
-        return (self._signs / contract.HEARTBEAT_FILE).exists()
+        """Whether the program has shown that it heeds a warning."""
+        return self.heartbeat_file.exists() or bool(self._signalled or self._listeners())
+
+    def _listeners(self) -> list[int]:
+        """The processes that have set a handler for SIGUSR1, less their forks, such as data workers."""
+        parents = process_tree.parents_below(self._process.pid)
+        # A shell with a trap for EXIT catches every fatal signal, only to die of it.
+        able = {
+            pid: process_tree.command_line(pid)
+            for pid in parents
+            if process_tree.catches(pid, signal.SIGUSR1) and not process_tree.catches(pid, signal.SIGVTALRM)
+        }
+        return [pid for pid, command in able.items() if able.get(parents[pid]) != command]
+
+    def raise_stop_sign(self) -> None:
+        with suppress(OSError):
+            (self._signs / contract.STOP_FILE).touch()
 
     def ask_to_stop(self) -> None:
-        (self._signs / contract.STOP_FILE).touch()
+        """Call it again and again: a process that is still starting gets its signal once it listens."""
+        self.raise_stop_sign()
+        if time.monotonic() >= self._next_signal:
+            listeners = set(self._listeners()) - self._signalled
+            process_tree.send(listeners, signal.SIGUSR1)
+            self._signalled |= listeners
+            self._next_signal = time.monotonic() + _SIGNAL_PAUSE_SECONDS
+
+    def hurry_torchrun(self) -> None:
+        """After one rank's death it waits 30 seconds for each other that has a handler for SIGTERM, and is stuck."""
+        for found in filter(None, map(_CLOSING.search, self._log.last_lines(100))):
+            self._closing.setdefault(int(found[1]), time.monotonic() + _PATIENCE_SECONDS)
+        if late := {pid for pid, deadline in self._closing.items() if time.monotonic() > deadline}:
+            process_tree.send(late.intersection(process_tree.descendants(os.getpid())), signal.SIGKILL)
+            self._closing.update(dict.fromkeys(late, float("inf")))
 
     def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -75,4 +128,9 @@ class Attempt:
         paused = (self._signs / contract.PAUSED_FILE).exists()
         shutil.rmtree(self._signs, ignore_errors=True)
         failure = asdict(explain(self._log.take_recent(), own_status)) if own_status else None
-        return {"exit_status": own_status, "paused": paused, "failure": failure}
+        return {
+            "exit_status": own_status,
+            "paused": paused,
+            "signalled": bool(self._signalled),
+            "failure": failure,
+        }

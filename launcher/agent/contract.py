@@ -1,4 +1,4 @@
-"""What the agent and the program that it runs tell each other. docs/your-own-script.md lists it for users."""
+"""What the agent and the program that it runs tell each other. docs/resuming.md lists it for users."""
 
 RUN_DIR = "LAUNCHER_RUN_DIR"
 STAGE_DIR = "LAUNCHER_STAGE_DIR"
@@ -10,6 +10,9 @@ INPUT_PREFIX = "LAUNCHER_INPUT_"
 ATTEMPT = "LAUNCHER_ATTEMPT"
 """Counts from 1, over restarts and requeues."""
 
+RESUME_FROM = "LAUNCHER_RESUME_FROM"
+"""The newest complete checkpoint when the attempt began, or empty."""
+
 ATTEMPT_TOKEN = "LAUNCHER_ATTEMPT_TOKEN"
 """A random secret that all nodes of one attempt share. It is in no file, and is kept out of the log."""
 
@@ -17,7 +20,10 @@ ATTEMPT_FILE = "attempt"
 """In the stage's folder: the number of the newest attempt. A process of an older one must write nothing."""
 
 STOP_FILE = "LAUNCHER_STOP_FILE"
-"""Appears on each node when the job is about to be ended: checkpoint, then exit with 0."""
+"""Appears on each node when the job is about to be ended: checkpoint, then exit with 0.
+
+Processes that have a handler for SIGUSR1 get that signal too.
+"""
 
 PAUSED_FILE = "LAUNCHER_PAUSED_FILE"
 """A program that stops before its work is done creates this, so that exit status 0 is not taken for success."""
@@ -48,3 +54,11 @@ whose nodes share no disk can bring their checkpoints together."""
 
 ENFORCE_TIME_LIMIT = "LAUNCHER_ENFORCE_TIME_LIMIT"
 """1 where no scheduler does."""
+
+NOTICES_FILE = "LAUNCHER_NOTICES_FILE"
+"""Where a back end whose signals cannot be aimed at the agent adds lines: `<group> warned <end>` when the time
+limit is near (the end in seconds since 1970, if known), and `<group> ended <reason>` when the scheduler ends the job."""
+
+GO_ON_FILE = "LAUNCHER_GO_ON_FILE"
+"""The first node keeps this file for as long as the stage should go on in a new job, were this one to end.
+It holds `if-preempted` after SIGTERM, which may be a cancellation as well, and `always` otherwise."""

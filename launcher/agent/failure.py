@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 _MOST_LINES = 12
 _RANK = re.compile(r"\[rank(\d+)\]: ?")
-_ERROR = re.compile(r"(\w+\.)*\w*(Error|Exception|Interrupt|Exit)\w*(: .*)?|error: .*")
+_ERROR = re.compile(r"(\w+\.)*\w*(Error|Exception|Interrupt|Exit)\w*(: .*)?|(\S+: )?error: .*")
+_WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*")
 _TORCHRUN_LOG = re.compile(r"[WE]\d{4} [\d:.]+ +\d+ .*torch/distributed/")
 _TORCHRUN_VERDICT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
 _PEER_WAS_LOST = re.compile(
@@ -32,6 +33,10 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     status = int(verdict[1]) if verdict else exit_status
     ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     plain = f"{f'local rank {verdict[2]}' if verdict else 'the command'} {ending}"
+
+    # NCCL's watchdog aborts the process, so there is no traceback.
+    if timeout := next(filter(None, map(_WATCHDOG.search, lines)), None):
+        return Failure(f"NCCL: {timeout[0]}", lines[-_MOST_LINES:], is_echo=True)
 
     errors = [i for i, line in enumerate(lines) if _ERROR.fullmatch(_RANK.sub("", line, count=1))]
     own = [i for i in errors if not _PEER_WAS_LOST.search(lines[i])]

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import checkpoints, contract, records
+from launcher.agent import contract, records, saved_work
+from launcher.agent.causes import cause_of
+from launcher.agent.notices import notices_for
 from launcher.agent.records import State
+
+_FEWEST_IDLE_INTERRUPTIONS = 2
+"""Allowed in a row whatever max_restarts says: a job can be pre-empted before its first step."""
+
+Entry = dict[str, Any]
 
 
 class SupersededError(Exception):
@@ -17,64 +28,181 @@ class SupersededError(Exception):
 
 class Ledger:
     def __init__(self, stage_dir: Path, max_restarts: int) -> None:
-        self._stage_dir = stage_dir
+        self._stage_dir, self._checkpoints = stage_dir, stage_dir / "checkpoints"
         self._max_restarts = max_restarts
-        self.record: dict[str, Any] = records.read_record(stage_dir) or {
-            "state": State.PENDING,
-            "attempts": [],
-        }
+        self._round = records.round_of(stage_dir)
+        self._first_own = 0
+        self._written_when_warned: float | None = None
+        self.read()
+
+    def read(self) -> None:
+        self.record: Entry = records.read_record(self._stage_dir) or {"state": State.PENDING, "attempts": []}
+        self._keeper = self.record.get("keeper")
 
     @property
-    def _attempts(self) -> list[dict[str, Any]]:
-        attempts: list[dict[str, Any]] = self.record["attempts"]
+    def attempts(self) -> list[Entry]:
+        attempts: list[Entry] = self.record["attempts"]
         return attempts
 
-    def _save(self, state: State, reason: str, **more: object) -> None:
+    @property
+    def _this_round(self) -> list[Entry]:
+        """`resume` starts the count of restarts anew."""
+        return [attempt for attempt in self.attempts if attempt.get("round", 0) == self._round]
+
+    @property
+    def _open_attempt(self) -> Entry | None:
+        return self.attempts[-1] if self.attempts and "outcome" not in self.attempts[-1] else None
+
+    def require_current(self) -> None:
         written = records.read_record(self._stage_dir)
-        if written and len(written["attempts"]) > len(self._attempts):
+        if written and written.get("keeper") not in (self._keeper, self.record.get("keeper")):
             raise SupersededError
-        started = self.record.get("started", time.time())
+
+    def _save(self, state: State, reason: str, **more: object) -> None:
+        self.require_current()
         self.record = {
             "state": state.value,
             "reason": reason,
-            "started": started,
+            "started": self.record.get("started", time.time()),
+            "round": self._round,
+            "keeper": self._keeper,
             **more,
-            "attempts": self._attempts,
+            "attempts": self.attempts,
         }
         records.write_record(self._stage_dir, self.record)
 
     def open(self) -> None:
-        self.end_attempt("lost", "its first node was lost")
+        """Take the stage over from whichever agent had it before."""
+        if left := self._open_attempt:
+            was_told = left.get("warning") or (
+                notices_for(left.get("job", "")) and "was ended by the scheduler"
+            )
+            outcome = "interrupted" if was_told else "lost"
+            self.end_attempt(
+                outcome, was_told or "its job was ended without warning", ended=self._last_sign(left)
+            )
+        self._keeper, self._first_own = os.urandom(8).hex(), len(self.attempts)
         self._save(State.RUNNING, "preparing")
 
+    def _last_sign(self, attempt: Entry) -> float:
+        times = [
+            attempt.get("working", attempt.get("started", 0.0)),
+            saved_work.last_written(self._checkpoints),
+        ]
+        with suppress(OSError):
+            times.append((self._stage_dir / "metrics.jsonl").stat().st_mtime)
+        return float(max(times))
+
     def begin_attempt(self) -> int:
-        number = len(self._attempts) + 1
-        self._attempts.append({"number": number, "started": time.time()})
+        number, self._written_when_warned = len(self.attempts) + 1, None
+        self.attempts.append(
+            {
+                "number": number,
+                "round": self._round,
+                "job": os.environ.get(contract.GROUP, ""),
+                "started": time.time(),
+                "found": [
+                    saved_work.newest_step(self._checkpoints),
+                    saved_work.last_written(self._checkpoints),
+                ],
+            }
+        )
         self._save(State.RUNNING, f"attempt {number}" if number > 1 else "")
         records.write_atomically(self._stage_dir / contract.ATTEMPT_FILE, f"{number}\n")
         return number
 
-    def end_attempt(self, outcome: str, reason: str) -> None:
-        """Does nothing if none is open. Outcomes: succeeded, failed, lost, interrupted."""
-        if self._attempts and "outcome" not in self._attempts[-1]:
-            saved = checkpoints.complete(self._stage_dir / "checkpoints")
-            self._attempts[-1].update(
-                ended=time.time(),
-                outcome=outcome,
-                reason=reason,
-                step=records.latest_metrics(self._stage_dir).get("step"),
-                checkpoint=checkpoints.step_of(saved[-1]) if saved else None,
-            )
+    def note(self, name: str, value: object) -> None:
+        """A fact about the open attempt, written at once, since the agent may not live to end it."""
+        if (attempt := self._open_attempt) and name not in attempt:
+            attempt[name] = value
+            with suppress(OSError):
+                self._save(State.RUNNING, self.record["reason"])
 
-    def may_restart(self) -> bool:
-        faults = [attempt for attempt in self._attempts if attempt.get("outcome") in ("failed", "lost")]
-        # The same step twice means that the fault is in the work, and a third try would end there too.
-        ends = [(fault["outcome"], fault["step"], fault["checkpoint"]) for fault in faults[-2:]]
-        repeats = len(ends) == 2 and ends[0] == ends[1] and ends[0][0] == "failed"
-        return len(faults) <= self._max_restarts and not repeats
+    def note_warning(self, warning: str) -> None:
+        if self._written_when_warned is None:
+            self._written_when_warned = saved_work.last_written(self._checkpoints)
+        self.note("warning", warning)
+
+    def _standing(self, attempt: Entry, paused: bool) -> Entry:
+        """How far it has come, and whether a later attempt would start further on than this one did."""
+        step = records.latest_metrics(self._stage_dir).get("step")
+        checkpoint, written = (
+            saved_work.newest_step(self._checkpoints),
+            saved_work.last_written(self._checkpoints),
+        )
+        found_checkpoint, found_written = attempt.get("found", (None, 0.0))
+        saved, gains = written != found_written, [a for a in self._this_round if a.get("progressed")]
+        if checkpoint is not None:
+            progressed = _exceeds(checkpoint, [found_checkpoint, *(a["checkpoint"] for a in gains)])
+        elif isinstance(step, (int, float)):
+            progressed = (saved or paused) and _exceeds(step, [a["step"] for a in gains])
+        else:
+            # Files alone prove nothing: a script that always starts afresh writes them too.
+            progressed = saved and paused
+        return {
+            "step": step,
+            "checkpoint": checkpoint,
+            "saved": written if saved else None,
+            "progressed": progressed,
+        }
+
+    def end_attempt(
+        self, outcome: str, reason: str, paused: bool = False, ended: float | None = None
+    ) -> None:
+        """Does nothing if none is open. Outcomes: succeeded, failed, lost, interrupted."""
+        if not (attempt := self._open_attempt):
+            return
+        ended = ended or time.time()
+        attempt.update(self._standing(attempt, paused), ended=ended, outcome=outcome, reason=reason)
+        kept_until = ended if paused or outcome == "succeeded" else min(ended, attempt["saved"] or 0)
+        attempt["useful"] = round(
+            max(0.0, kept_until - attempt.get("working", attempt.get("started", ended))), 3
+        )
+        attempt.pop("found", None)
+
+    def saved_since_warning(self) -> bool:
+        return self._written_when_warned not in (None, saved_work.last_written(self._checkpoints))
+
+    def job_has_progressed(self) -> bool:
+        """Over all attempts of these agents."""
+        attempt = self._open_attempt
+        ended = any(own.get("progressed") for own in self.attempts[self._first_own :])
+        return ended or bool(attempt and self._standing(attempt, paused=False)["progressed"])
+
+    def obstacle(self) -> str | None:
+        """Why there is to be no further attempt, if so."""
+        attempts = self._this_round
+        faults = [attempt for attempt in attempts if attempt.get("outcome") in ("failed", "lost")]
+        idle = list(
+            takewhile(lambda a: a.get("outcome") == "interrupted" and not a.get("progressed"), attempts[::-1])
+        )
+        if len(idle) > max(self._max_restarts, _FEWEST_IDLE_INTERRUPTIONS):
+            return f"it was interrupted {len(idle)} times in a row and saved no progress"
+        if len(faults) > self._max_restarts:
+            return "no restart is left"
+        if attempts and attempts[-1].get("outcome") == "failed":
+            tries = cause_of(attempts[-1]["reason"]).tries
+            last = attempts[-tries:]
+            if tries == 1:
+                return "a restart cannot mend this"
+            # Kills and hangs often come from outside: one during the start is not at the step of the one before.
+            endings = {(_ending(attempt), tries > 2 and "working" in attempt) for attempt in last}
+            if len(last) == tries and len(endings) == 1 and not last[-1]["saved"]:
+                return "it failed in the same way again, with no progress"
+        return None
 
     def close(self, state: State, reason: str = "", lines: Sequence[str] = (), **more: object) -> int:
         """Returns the agents' exit status."""
         metrics = records.latest_metrics(self._stage_dir)
         self._save(state, reason, ended=time.time(), last_lines=list(lines), metrics=metrics, **more)
         return records.exit_status(self.record)
+
+
+def _exceeds(value: float, earlier: Sequence[object]) -> bool:
+    return all(value > other for other in earlier if isinstance(other, (int, float)))
+
+
+def _ending(attempt: Entry) -> str:
+    """Equal for two attempts that met the same fault at the same place, on whichever rank."""
+    kind = re.sub(r"^(node \d+: )?(rank \d+: )?|: .*|\d+", "", attempt["reason"])
+    return f"{attempt['outcome']} {kind} {attempt['step']} {attempt['checkpoint']}"

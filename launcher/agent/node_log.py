@@ -25,6 +25,8 @@ class NodeLog:
         )
         self._lock = threading.Lock()
         self._recent: deque[str] = deque(maxlen=500)
+        self.written = 0
+        """Bytes of the program's output so far."""
 
     def hide(self, secret: str) -> None:
         self._secrets = [os.fsencode(secret), *self._secrets]
@@ -43,6 +45,10 @@ class NodeLog:
             pending = pending[end:]
         self._write(pending + b"\n" if pending else b"")
 
+    def last_lines(self, count: int) -> list[str]:
+        with self._lock:
+            return list(self._recent)[-count:]
+
     def take_recent(self) -> list[str]:
         """The program's last lines since this was last called."""
         with self._lock:
@@ -55,6 +61,7 @@ class NodeLog:
             data = data.replace(secret, b"***")
         with self._lock:
             if remember:
+                self.written += len(data)
                 text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", data.decode(errors="replace"))
                 self._recent.extend(line[:500] for line in text.splitlines() if line.strip())
             for target in self._targets:

@@ -1,17 +1,28 @@
-"""What the outside world tells an agent: signals, and the time limit where no scheduler keeps it."""
+"""What the outside world tells an agent: signals, a back end's notices, and the time limit where no scheduler keeps it."""
 
 from __future__ import annotations
 
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from launcher.agent import contract
+from launcher.agent import contract, records
 
 _TIME_LIMIT_GRACE_SECONDS = 60
 _MARGIN_SECONDS = 5
+_HANDOVER_SECONDS = 20
+"""Before the scheduler's limit, to end the program and ask for a new job."""
+_NEARLY_UP = "was warned that its time is nearly up"
+
+
+def notices_for(group: str, file: Path | None = None) -> list[list[str]]:
+    """The words of each line that the back end has written for this job."""
+    path = file or os.environ.get(contract.NOTICES_FILE)
+    lines = [line.split() for line in records.last_lines(Path(path))] if path else []
+    return [words[1:] for words in lines if words[:1] == [group]]
 
 
 class TerminatedError(BaseException):
@@ -24,6 +35,8 @@ class Notices:
         """Why the job is about to end, once that is known."""
         self.out_of_time = False
         self._deadline: float | None = None
+        self._handover: float | None = None
+        self.on_termination: Callable[[], object] = lambda: None
         self._deferring = False
         self._grace = float(os.environ.get(contract.GRACE_SECONDS) or 0)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -34,7 +47,19 @@ class Notices:
             signal.alarm(time_limit)
 
     def _warn(self, number: int, frame: object) -> None:
-        self.warning = self.warning or "was warned that its time is nearly up"
+        self.warning = self.warning or _NEARLY_UP
+
+    def read_file(self) -> None:
+        for words in notices_for(os.environ.get(contract.GROUP, "")):
+            if words[:1] == ["warned"]:
+                self.warning = self.warning or _NEARLY_UP
+                if self._handover is None and words[-1].isdigit():
+                    end = int(words[-1])
+                    self._handover = end - min(_HANDOVER_SECONDS, (end - time.time()) / 3)
+
+    @property
+    def limit_is_at_hand(self) -> bool:
+        return self._handover is not None and time.time() >= self._handover
 
     def _terminate(self, number: int, frame: object) -> None:
         first = self._deadline is None
@@ -44,6 +69,7 @@ class Notices:
         self.warning = (
             "reached its time limit" if self.out_of_time else f"was ended by {signal.Signals(number).name}"
         )
+        self.on_termination()
         if first and not self._deferring:
             raise TerminatedError
 

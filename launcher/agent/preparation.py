@@ -84,7 +84,10 @@ def _install(packages: Sequence[str], runtime: Path, log: NodeLog) -> None:
     own = next(target.glob("lib/python*/site-packages"))
     (own / "image.pth").write_text("\n".join(site.getsitepackages()) + "\n")
     python = str(target / "bin" / "python")
-    pip = [python, "-m", "pip", "install", "--quiet", "--no-cache-dir", "--constraint", constraints]
+    pip = [python, "-m", "pip", "install", "--quiet", "--no-cache-dir"]
+    # A package with a pin of its own, as optimum-neuron has, brings the versions that go with it.
+    if not any("==" in name for name in packages):
+        pip += ["--constraint", constraints]
     _run([*pip, "pydantic", "pyyaml", *packages], log, problem)
     os.environ["PATH"] = f"{target / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
 

@@ -54,11 +54,45 @@ def _parents() -> dict[int, int]:
     return {int(row[0]): int(row[2]) for row in rows if len(row) > 2 and not row[1].startswith("Z")}
 
 
-def descendants(pid: int) -> list[int]:
+def parents_below(pid: int) -> dict[int, int]:
+    """Each descendant's parent, the nearest first."""
     parents, found = _parents(), [pid]
     for parent in found:
         found += [child for child, its_parent in parents.items() if its_parent == parent]
-    return found[1:]
+    return {child: parents[child] for child in found[1:]}
+
+
+def descendants(pid: int) -> list[int]:
+    return list(parents_below(pid))
+
+
+def _about(pid: int, name: str) -> str:
+    """Empty for a process that has ended, for another user's secrets, and on a system without /proc."""
+    try:
+        return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
+    except OSError:
+        return ""
+
+
+def catches(pid: int, number: int) -> bool:
+    mask = _about(pid, "status").partition("\nSigCgt:")[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
+def activity(pid: int) -> tuple[str, float]:
+    """The state's letter, as `ps` shows it, and the CPU seconds used. What cannot be seen counts as running."""
+    fields = _about(pid, "stat").rpartition(")")[2].split()
+    return (fields[0], sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")) if fields else ("R", 0.0)
+
+
+def variable(pid: int, name: str) -> str:
+    """As it was when the process started."""
+    return f"\0{_about(pid, 'environ')}".partition(f"\0{name}=")[2].partition("\0")[0]
+
+
+def with_variable(name: str) -> dict[int, str]:
+    """Its value in each process that has one."""
+    return {pid: value for pid in _parents() if (value := variable(pid, name))}
 
 
 def send(pids: Iterable[int], number: int) -> None:

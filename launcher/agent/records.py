@@ -1,9 +1,10 @@
 """What the agent leaves in a stage's folder. Schedulers forget jobs, so this is the truth about a finished stage.
 
-status.json: {"format": 1, "state", "reason", "interrupted", "started", "ended", "last_lines", "metrics",
-              "attempts": [{"number", "started", "ended", "outcome", "reason", ...}]}
+status.json: {"format": 1, "state", "reason", "interrupted", "started", "ended", "last_lines", "metrics", "round",
+              "attempts": [{"number", "started", "ended", "outcome", "reason", "step", "checkpoint", "useful", ...}]}
 
 `interrupted` means that the job was ended from outside, so the scheduler may know more, or start it again.
+A record from before the stage's last `resume` has a lower `round` than job.json, and only its attempts count.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any
+
+from launcher.agent.spec import SPEC_FILE
 
 RECORD_FILE = "status.json"
 
@@ -71,7 +74,22 @@ def read_record(stage_dir: Path) -> dict[str, Any] | None:
         record: dict[str, Any] = json.loads((stage_dir / RECORD_FILE).read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return None
-    return record
+    return current(record, stage_dir)
+
+
+def round_of(stage_dir: Path) -> int:
+    try:
+        return int(json.loads((stage_dir / SPEC_FILE).read_text(encoding="utf-8")).get("round", 0))
+    except (OSError, ValueError):
+        return 0
+
+
+def current(record: Mapping[str, Any], stage_dir: Path) -> dict[str, Any]:
+    """The record, or its history alone if `resume` has reopened the stage since."""
+    if record.get("round", 0) >= round_of(stage_dir):
+        return dict(record)
+    history = {name: record[name] for name in ("started", "round", "keeper", "attempts") if name in record}
+    return {"state": State.PENDING.value, "reason": "", **history}
 
 
 def log_file(stage_dir: Path, node: int) -> Path:

@@ -26,6 +26,9 @@ class JobSpec:
     max_restarts: int = 0
     borrowed: dict[str, str] = field(default_factory=dict)
     """Stages of other runs that count as this run's: the folder's name of each one's run."""
+    hang_timeout: int | None = None
+    round: int = 0
+    """How often `resume` has started the stage anew."""
     format: int = 1
 
     @classmethod

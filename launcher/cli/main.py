@@ -18,10 +18,12 @@ VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
         "completion": "launcher.cli.completion:completion",
         "doctor": "launcher.cli.doctor:doctor",
         "fetch": "launcher.cli.run_verbs:fetch",
+        "fit": "launcher.cli.fit:fit",
         "logs": "launcher.cli.logs:logs",
         "on-nodes": "launcher.cli.on_nodes:on_nodes",
         "recipes": "launcher.cli.recipes:recipes",
         "report": "launcher.cli.report:report",
+        "resume": "launcher.cli.resume:resume",
         "runs": "launcher.cli.run_verbs:runs",
         "schema": "launcher.cli.schema:schema",
         "status": "launcher.cli.run_verbs:status",
@@ -50,9 +52,11 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   logs RUN [STAGE]    print the logs (-f follows, --node N)
   fetch RUN [STAGE]   bring results from a remote cluster
   cancel RUN          end all its jobs
+  resume RUN [K=V...] run again what did not succeed, from its checkpoints
   report RUN          write one HTML page: the chain, curves, results, config
   runs                list runs
-  recipes [WORDS]     list recipes
+  recipes [WORDS]     search the recipes, with size, hardware and memory
+  fit KEY=VALUE...    the memory of that launch, and the smallest settings that fit
   doctor KEY=VALUE... check what that launch will need
   on-nodes STEP ...   do a node set-up step now, on every node
   schema [GROUP]      print the JSON Schema of recipes, for an editor

@@ -1,11 +1,11 @@
 """The verbs that act on written runs: submit, status, wait, cancel, fetch, runs."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from launcher import control
+from launcher import control, preflight
 from launcher.agent.records import State
 from launcher.cli import sweeps
 from launcher.cli.arguments import Parser
@@ -22,18 +22,33 @@ from validations.errors import LauncherError
 
 
 def submit(arguments: Sequence[str]) -> int:
-    options = Parser("submit", "Submit what a dry run wrote.").with_run().with_json().read(arguments)
+    parser = Parser("submit", "Submit what a dry run wrote.").with_run().with_json()
+    parser.add_argument(
+        "--skip-checks",
+        action="append",
+        default=[],
+        choices=preflight.KINDS,
+        help="may be given more than once",
+    )
+    options = parser.read(arguments)
     run = run_or_sweep(options, changes_it=True)
+    for warning in preflight.before_submit(
+        run.runs if isinstance(run, Sweep) else [run], options.skip_checks
+    ):
+        complain(f"warning: {warning}")
     if isinstance(run, Sweep):
         return sweeps.submit(run, {}, options.json)
     return submit_and_follow(run, {}, options.json)
 
 
-def submit_and_follow(run: Run, secrets: Mapping[str, str], as_json: bool) -> int:
+def submit_and_follow(
+    run: Run, secrets: Mapping[str, str], as_json: bool, once_in: Callable[[], object] = lambda: None
+) -> int:
     in_foreground = cluster_of(run).single_machine
     file = sys.stderr if as_json else sys.stdout
     with cancelling_on_interrupt(run.folder, lambda: control.cancel(run), in_foreground):
         run = control.submit(run, secrets, complain)
+        once_in()
         if as_json:
             print_json(run.summary())
         if not in_foreground:

@@ -11,6 +11,7 @@ from launcher.runs.status import RunStatus, StageStatus
 from validations.types import format_duration
 
 _BOOKKEEPING = {"step", "total_steps", "time", "attempt", "epoch", "learning_rate", "grad_norm"}
+_MOST_ATTEMPTS = 10
 _FIRST = ("loss", "eval_loss", "perplexity", "reward")
 
 
@@ -34,13 +35,45 @@ def elapsed(stage: StageStatus) -> str:
 
 def describe_status(run: Run, status: RunStatus) -> str:
     rows = [
-        (s.name, s.state, s.job_id or "-", s.attempts, elapsed(s), s.reason or figures(s.metrics))
+        (s.name, s.state, s.job_id or "-", s.attempts, elapsed(s), _useful(s), s.reason or figures(s.metrics))
         for s in status.stages
     ]
     lines = [f"{run.folder.name} on {run.record.cluster}: {status.state}", ""]
-    lines.append(table(("stage", "state", "job", "attempts", "time", ""), rows))
+    lines.append(table(("stage", "state", "job", "attempts", "time", "useful", ""), rows))
     for stage in status.stages:
+        lines += _history(stage)
         if stage.state is State.FAILED and stage.last_lines:
             lines += ["", f"The last lines of {stage.name}:", *(f"  {line}" for line in stage.last_lines)]
             lines.append(f"The whole log: {command_for('logs', run.folder, stage.name)}")
+        if stage.cause:
+            tried = f" It was not tried again: {stage.gave_up}." if stage.gave_up else ""
+            lines += [
+                "",
+                f"Cause of {stage.name}: {stage.cause.replace('_', ' ')}.{tried}",
+                f"Cure: {stage.cure}",
+            ]
+    if status.state in (State.FAILED, State.CANCELLED):
+        lines += ["", f"To go on with what is left: {command_for('resume', run.folder)}"]
     return "\n".join(lines)
+
+
+def _useful(stage: StageStatus) -> str:
+    return "-" if stage.useful_share is None else f"{stage.useful_share:.0%}"
+
+
+def _history(stage: StageStatus) -> list[str]:
+    shown = [attempt for attempt in stage.history if attempt["number"]][-_MOST_ATTEMPTS:]
+    if len(shown) < 2:
+        return []
+    rows = [
+        (
+            attempt["number"],
+            attempt["outcome"] or ("-" if stage.state.is_over else "running"),
+            *("-" if attempt[key] is None else attempt[key] for key in ("step", "checkpoint")),
+            attempt["reason"] or "",
+        )
+        for attempt in shown
+    ]
+    text = table(("attempt", "outcome", "step", "checkpoint", ""), rows)
+    which = "last attempts" if len(shown) < stage.attempts else "attempts"
+    return ["", f"The {which} of {stage.name}:", *(f"  {line}" for line in text.splitlines())]

@@ -53,6 +53,10 @@ class Cluster(ABC, Generic[S]):
     """Used when `container` is not set. The agent installs the job's packages on it."""
     poll_seconds: ClassVar[float] = 10
     """The longest pause between two looks while waiting."""
+    default_cap: ClassVar[int | None] = None
+    """The most points of a sweep that run at a time, unless `sweep.max_parallel` is set."""
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+    """The settings that say where a run's jobs and results are, which `resume` cannot change."""
 
     def detect_instance(self) -> Instance | None:
         return None
@@ -106,6 +110,10 @@ class Cluster(ABC, Generic[S]):
 
     def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
         raise UsageError(f"{self.name} takes a sweep's runs one by one. Remove {folder / 'submit.sh'}.")
+
+    def is_full(self, refusal: Exception) -> bool:
+        """Whether `submit` was refused for lack of room, which the end of another run may make."""
+        return False
 
     def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
         """Override this and `cancel_many` where one call can serve all runs."""

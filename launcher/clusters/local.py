@@ -6,10 +6,9 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 
-from launcher.agent import records
-from launcher.agent.process_tree import command_line
+from launcher.agent import contract, process_tree, records
+from launcher.agent.attempt import end_survivors
 from launcher.agent.records import State
 from launcher.clusters.base import Cluster, Finding
 from launcher.hardware.detection import detect_instance
@@ -17,7 +16,7 @@ from launcher.hardware.instance import Device, Instance
 from launcher.plan import Plan
 from launcher.rendering import render_template
 from launcher.runs.run import Run
-from launcher.runs.status import Observation
+from launcher.runs.status import Observation, is_settled
 from validations.errors import ClusterError, Fault, UsageError
 from validations.types import Settings
 
@@ -72,13 +71,20 @@ class LocalCluster(Cluster[LocalSettings]):
         return {"submit.sh": script}
 
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
-        if (run.folder / "host").exists():
+        waiting = [
+            stage
+            for stage in run.stage_names
+            if not run.job_id(stage) and not records.is_final(records.read_record(run.folder / stage))
+        ]
+        if (run.folder / "host").exists() or not waiting:
             raise UsageError(f"{run.folder.name} has been started already.")
         for stage in run.record.stages:
             if lack := _lack(Device(stage.device), stage.processes_per_node):
                 raise ClusterError(f"{stage.name} {lack}. {_OTHER_HARDWARE}.")
         # What goes wrong before an agent has opened its own log lands in the first stage's.
-        with records.log_file(run.folder / run.stage_names[0], 0).open("ab") as log:
+        log_file = records.log_file(run.folder / waiting[0], 0)
+        log_file.parent.mkdir(exist_ok=True)
+        with log_file.open("ab") as log:
             process = subprocess.Popen(
                 ["bash", str(run.folder / "submit.sh")],
                 env={**os.environ, **secrets, "LAUNCHER_ECHO_LOG": "0"},
@@ -87,28 +93,31 @@ class LocalCluster(Cluster[LocalSettings]):
                 stderr=log,
                 start_new_session=True,
             )
-        while not run.job_id(run.stage_names[-1]) and process.poll() is None:
+        while not run.job_id(waiting[-1]) and process.poll() is None:
             time.sleep(0.005)
-        if not run.job_ids():
+        if not run.job_id(waiting[0]):
             raise ClusterError(f"submit.sh ended with status {process.returncode}; see {log.name}.")
 
     def observe(self, run: Run) -> Mapping[str, Observation]:
-        if not run.job_ids() or (self._is_here(run) and not self._pid(run)):
+        if not run.job_ids() or (self._is_here(run) and not self._pids(run)):
             return {}
-        started = {stage for stage in run.stage_names if records.read_record(run.folder / stage)}
+        states = {
+            stage: (records.read_record(run.folder / stage) or {}).get("state") for stage in run.stage_names
+        }
         return {
-            stage: Observation(State.RUNNING if stage in started else State.PENDING)
-            for stage in run.stage_names
+            stage: Observation(State.PENDING if state in (None, State.PENDING) else State.RUNNING)
+            for stage, state in states.items()
         }
 
     def cancel(self, run: Run) -> None:
         if run.job_ids() and not self._is_here(run):
             raise ClusterError(f"{run.folder.name} runs on {self._host(run)}. Cancel it there.")
-        if pid := self._pid(run):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
-            while self._pid(run):
-                time.sleep(0.05)
+        process_tree.send(self._pids(run), signal.SIGTERM)
+        while self._pids(run):
+            time.sleep(0.05)
+        for stage in run.stage_names:
+            if not records.is_final(record := records.read_record(run.folder / stage)) and record:
+                end_survivors(run.folder / stage, len(record["attempts"]))
 
     def _host(self, run: Run) -> str:
         file = run.folder / "host"
@@ -117,10 +126,19 @@ class LocalCluster(Cluster[LocalSettings]):
     def _is_here(self, run: Run) -> bool:
         return self._host(run) == os.uname().nodename
 
-    def _pid(self, run: Run) -> int | None:
-        """That of `submit.sh`, while it lives. Ids are reused, so the command is checked too."""
-        pid = int(run.job_id(run.stage_names[0]) or 0)
-        return pid if pid and "submit.sh" in command_line(pid) else None
+    def _pids(self, run: Run) -> list[int]:
+        """That of `submit.sh`, or of the agents if it was killed. Ids are reused, so the command is checked too."""
+        noted = {int(job_id) for job_id in run.job_ids().values()}
+        if pids := [pid for pid in noted if "submit.sh" in process_tree.command_line(pid)]:
+            return pids
+        if is_settled(run) or not noted:
+            return []
+        return [
+            pid
+            for pid, file in process_tree.with_variable(contract.GO_ON_FILE).items()
+            if file.startswith(f"{run.folder}/")
+            and f"runtime.zip {run.folder}/" in process_tree.command_line(pid)
+        ]
 
 
 def _lack(device: Device, processes: int) -> str:

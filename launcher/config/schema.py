@@ -57,7 +57,7 @@ class GitSettings(Settings):
 
 class SweepSettings(Settings):
     max_parallel: PositiveInt | None = None
-    """With `-m`, the most points that run at a time. By default no cap; on `local`, 1."""
+    """With `-m`, the most points that run at a time. By default no cap; on `local`, 1; on `ray`, 32."""
 
 
 class LaunchSettings(Settings):

@@ -52,6 +52,8 @@ def _spec(plan: Plan, job: Job) -> str:
         install=packages if plan.install_packages else None,
         time_limit=job.time_limit,
         max_restarts=plan.max_restarts,
+        hang_timeout=plan.hang_timeout,
+        round=plan.round,
         borrowed=dict(plan.borrowed),
     )
     return to_json(asdict(spec))

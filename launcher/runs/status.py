@@ -1,14 +1,17 @@
 """A run's state, from the agents' records and what the scheduler still knows."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.agent import records
+from launcher.agent.causes import cause_of
 from launcher.agent.records import State
 from launcher.runs.run import Run
 
 _TAIL_LINES = 12
+_OF_AN_ATTEMPT = ("number", "started", "ended", "outcome", "reason", "step", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class StageStatus:
     """Of the error, if it failed."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     """The newest value of each figure."""
+    cause: str | None = None
+    """The kind of failure, by its name in agent/causes.py."""
+    cure: str | None = None
+    gave_up: str | None = None
+    """Why no further attempt was made."""
+    history: Sequence[Mapping[str, Any]] = ()
+    """The attempts, oldest first."""
+    useful_share: float | None = None
+    """Of the attempts' time, how much went into work that was kept."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +68,13 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
     stages: list[StageStatus] = []
     for name in run.stage_names:
         seen = observed.get(name)
-        record = (seen and seen.record) or records.read_record(run.folder / name) or {}
-        state, reason = _state(run, name, record, seen, stages)
+        told = seen and seen.record and records.current(seen.record, run.folder / name)
+        record = told or records.read_record(run.folder / name) or {}
         attempts = record.get("attempts", [])
+        # After `resume`, only the history is left of it.
+        record = {} if record.get("state") == State.PENDING else record
+        state, reason = _state(run, name, record, seen, stages)
+        cause = cause_of(reason) if state is State.FAILED else None
         lines = record.get("last_lines") or (_log_tail(run, name) if not records.is_final(record) else [])
         stages.append(
             StageStatus(
@@ -71,6 +87,11 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 ended=record.get("ended") if state.is_over else None,
                 last_lines=lines if state is State.FAILED else (),
                 metrics=record.get("metrics") or records.latest_metrics(run.folder / name),
+                cause=cause and cause.name,
+                cure=cause and cause.cure,
+                gave_up=record.get("gave_up"),
+                history=[{key: attempt.get(key) for key in _OF_AN_ATTEMPT} for attempt in attempts],
+                useful_share=_useful_share(attempts, state),
             )
         )
     return RunStatus(overall_state([stage.state for stage in stages]), stages)
@@ -94,11 +115,21 @@ def _state(
         return seen.state, seen.reason or record.get("reason", "")
     if record and State(record["state"]).is_over:
         return State(record["state"]), record.get("reason", "")
-    if record or _log_tail(run, name):
+    if record or (_log_tail(run, name) and not records.round_of(run.folder / name)):
         return State.FAILED, "the job is gone and recorded no outcome: it was killed, or could not start"
     if run.job_id(name):
         return State.CANCELLED, "the job is gone and never started"
     return State.PENDING, "not submitted"
+
+
+def _useful_share(attempts: Sequence[Mapping[str, Any]], state: State) -> float | None:
+    now, useful, held = time.time(), 0.0, 0.0
+    for attempt in attempts:
+        if "useful" in attempt:
+            useful, held = useful + attempt["useful"], held + attempt["ended"] - attempt["started"]
+        elif state is State.RUNNING and "working" in attempt:
+            useful, held = useful + now - attempt["working"], held + now - attempt["started"]
+    return round(min(1.0, max(0.0, useful / held)), 3) if held > 0 else None
 
 
 def overall_state(states: Sequence[State]) -> State:

@@ -27,6 +27,9 @@ class RunSettings(Settings):
 class StageSettings(Settings):
     run: RunSettings = RunSettings()
 
+    fixed_by_checkpoints: ClassVar[tuple[str, ...]] = ()
+    """Keys that `resume` cannot change once the stage has a checkpoint."""
+
 
 S = TypeVar("S", bound=StageSettings)
 

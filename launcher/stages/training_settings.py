@@ -92,6 +92,8 @@ class TrainerSettings(Settings):
     """Use only deterministic kernels, so that a repeated or resumed run gives the same bits."""
     process_group_timeout: Duration = Field("30m", validate_default=True)
     """How long a rank waits for the others in one collective call."""
+    precompile: bool = True
+    """On Trainium: compile all graphs in parallel before training, into the cache."""
     args: Passthrough = Field(default_factory=dict)
     """Any further field of transformers' `TrainingArguments`, such as `torch_compile`."""
 
@@ -255,3 +257,8 @@ class TrainingSettings(StageSettings, LauncherSettings):
     """The model, its optimiser and its data."""
     exp_manager: ExperimentSettings = ExperimentSettings()
     """Checkpoints and loggers."""
+
+    fixed_by_checkpoints = (
+        *("model.hf_model_name_or_path", "model.revision", "model.do_finetune", "model.architecture"),
+        *("model.tokenizer", "model.seed", "model.peft", "model.optim.name", "model.data.train_dir"),
+    )

@@ -15,6 +15,7 @@ from typing import Generic, TypeVar
 import yaml
 
 from launcher.agent import contract
+from launcher.workloads.warned_end import outlive_the_warning
 from validations.errors import LauncherError
 from validations.types import Settings
 
@@ -98,6 +99,7 @@ def show_stacks_when_hung() -> None:
 def run_workload(model: type[S], work: Callable[[StageRun[S]], None]) -> None:
     """The whole of a workload's `__main__`."""
     show_stacks_when_hung()
+    outlive_the_warning()
     try:
         work(StageRun.load(model))
     except LauncherError as error:

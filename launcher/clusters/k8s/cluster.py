@@ -9,7 +9,7 @@ from typing import Any
 from launcher.agent import records
 from launcher.clusters.base import Cluster, Finding, LogChunk
 from launcher.clusters.image import DEFAULT_IMAGE
-from launcher.clusters.k8s import payload, submission
+from launcher.clusters.k8s import listing, payload, submission
 from launcher.clusters.k8s.doctor import examine
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
@@ -32,6 +32,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
     shares_files = False
     default_image = DEFAULT_IMAGE
     poll_seconds = 5
+    fixed_keys = ("context", "namespace", "kind", "results_dir", "persistent_volume_claims")
 
     def check(self, plan: Plan) -> Iterator[Fault]:
         storage = Storage(self.settings, plan)
@@ -77,14 +78,20 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         site, results = _connected(run.folder)
         if not site.was_sent:
             return
-        # What only the pods know is brought here first.
-        for stage, seen in Look(site, results).stages().items():
-            if seen.record and not records.read_record(run.folder / stage):
-                records.write_record(run.folder / stage, seen.record)
-            if not results.are_on_a_volume:
-                with suppress(ClusterError):
-                    results.keep_pod_logs(stage)
+        _rescue(run, results, Look(site, results).stages())
         submission.remove(site)
+
+    def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
+        return listing.observe([Site(self.settings, run) for run in runs])
+
+    def cancel_many(self, runs: Sequence[Run]) -> None:
+        """All pods are told to go before any is waited for."""
+        sites = [site for run in runs if (site := Site(self.settings, run)).was_sent]
+        for site, observed in zip(sites, listing.observe(sites), strict=True):
+            _rescue(site.run, Results(site), observed)
+            submission.stop(site)
+        for site in sites:
+            submission.remove(site)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         site, results = _connected(run.folder)
@@ -108,9 +115,19 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
                 results.fetch(stage)
 
 
+def _rescue(run: Run, results: Results, observed: Mapping[str, Observation]) -> None:
+    """Brings here what only the pods know, before they go."""
+    for stage, seen in observed.items():
+        if seen.record and not records.read_record(run.folder / stage):
+            records.write_record(run.folder / stage, seen.record)
+        if not results.are_on_a_volume:
+            with suppress(ClusterError):
+                results.keep_pod_logs(stage)
+
+
 @cache
 def _connected(folder: Path) -> tuple[Site, Results]:
-    """One connection, and at most one reader pod, for each run in a process."""
+    """One connection, and at most one reader pod, for each run or sweep in a process."""
     run = Run.open(folder)
     site = Site(KubernetesSettings.model_validate(run.record.cluster_settings), run)
     return site, Results(site)

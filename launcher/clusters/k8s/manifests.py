@@ -61,7 +61,7 @@ class Manifests:
             settings=self.settings,
             secrets=self.plan.secrets,
             parts=shared,
-            job_ids=[self.kind.job_id(self.names.of(job.name)) for job in self.plan.jobs],
+            job_ids=[self.kind.job_id(self.names.of(job.name)) for job in self.plan.to_run],
             selector=self.names.selector,
             resources=",".join(sorted({r.plural for r in (*resources, self.kind.resource, names.SERVICE)})),
             awaited=[job_id if "/" in job_id else f"job/{job_id}" for job_id in self.after]
@@ -140,7 +140,7 @@ class Manifests:
             "after": [{"name": name, "path": resource.path(name)} for resource, name in self._awaited()],
             "stages": [
                 {"name": job.name, "path": self.kind.resource.path(self.names.of(job.name))}
-                for job in self.plan.jobs
+                for job in self.plan.to_run
             ],
             "release": merged({"metadata": {"annotations": {turns.TURN: turns.RELEASED}}}, go),
         }

@@ -3,11 +3,13 @@
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from launcher.agent.records import RECORD_FILE, State
+from launcher.clusters import closer_look
 from launcher.clusters.base import Cluster, Finding, LogChunk
-from launcher.clusters.ray import submission
+from launcher.clusters.ray import listing, submission
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.clusters.ray.remote_folder import RemoteFolder
 from launcher.clusters.ray.request import bundle, render_request
@@ -18,15 +20,14 @@ from launcher.runs.status import Observation
 from launcher.workloads.ray_job.layout import CHAIN_FILE, PROGRESS_FILE
 from validations.errors import ClusterError, Fault
 
-_ALIVE = ("PENDING", "RUNNING")
-_CANCEL_SECONDS = 120
-
 
 class RayCluster(Cluster[RaySettings]):
     name = "ray"
     settings_model = RaySettings
     shares_files = False
     poll_seconds = 3
+    default_cap = 32  # each point's driver takes memory on the head, also while it waits for nodes
+    fixed_keys = ("results_dir",)
 
     @property
     def _dashboard(self) -> Dashboard:
@@ -66,25 +67,33 @@ class RayCluster(Cluster[RaySettings]):
         else:
             remote = self._remote(job)
             progress = remote.read(PROGRESS_FILE) if remote else b""
-        stages = json.loads(progress)["stages"] if progress else {}
+        chain, published = self._chain(run), json.loads(progress or "{}")
+        # After `resume`, the file is the earlier job's until the new one has started.
+        stages = published["stages"] if published.get("job_id") == chain["job_id"] else {}
         observed = {}
-        for name in run.stage_names:
+        for name in (stage["name"] for stage in chain["stages"]):
             told = stages.get(name, {})
             state = State(told.get("state", State.PENDING))
             record = None if self._is_shared(run) else told.get("record")
-            if state.is_over or (job and job["status"] in _ALIVE):
+            if state.is_over or (job and job["status"] in listing.ALIVE):
                 observed[name] = Observation(state, told.get("reason", ""), record)
             elif job:
-                observed[name] = Observation(*_ending(job), record)
+                observed[name] = Observation(*listing.ending(job), record)
         return observed
 
     def cancel(self, run: Run) -> None:
-        deadline = time.monotonic() + _CANCEL_SECONDS
-        while (job := self._job(run)) and job["status"] in _ALIVE:
+        deadline = time.monotonic() + listing.CANCEL_SECONDS
+        while (job := self._job(run)) and job["status"] in listing.ALIVE:
             if time.monotonic() > deadline:
                 raise ClusterError(f"Ray has not stopped the job {job['submission_id']} yet. Cancel again.")
             self._dashboard.stop(job["submission_id"])
             time.sleep(0.5)
+
+    def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
+        return closer_look.observe_many(runs, partial(listing.observe, self._dashboard), self.observe)
+
+    def cancel_many(self, runs: Sequence[Run]) -> None:
+        listing.cancel(self._dashboard, runs)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         remote = None if self._is_shared(run) else self._remote(self._job(run))
@@ -99,7 +108,7 @@ class RayCluster(Cluster[RaySettings]):
             return
         remote = self._remote(self._job(run))
         if not remote:
-            folder = json.loads((run.folder / CHAIN_FILE).read_bytes())["folder"]
+            folder = self._chain(run)["folder"]
             raise ClusterError(
                 f"Ray has not started this run's job, or has forgotten it. Whatever it wrote is in {folder}, "
                 "on the cluster's disk."
@@ -134,8 +143,11 @@ class RayCluster(Cluster[RaySettings]):
         ids = list(self.settings.visit_nodes) or ids
         return len(ids), {"visit_nodes": ids}
 
+    def _chain(self, run: Run) -> dict[str, Any]:
+        return dict(json.loads((run.folder / CHAIN_FILE).read_bytes()))
+
     def _job(self, run: Run) -> dict[str, Any] | None:
-        job_id = run.job_id(run.stage_names[0])
+        job_id = run.job_id(self._chain(run)["stages"][0]["name"])
         return self._dashboard.job(job_id) if job_id else None
 
     def _is_shared(self, run: Run) -> bool:
@@ -146,11 +158,3 @@ class RayCluster(Cluster[RaySettings]):
         if not job or not job.get("driver_node_id"):
             return None
         return RemoteFolder(self._dashboard, job["submission_id"], job["driver_node_id"])
-
-
-def _ending(job: Mapping[str, Any]) -> tuple[State, str]:
-    """Of a stage that the chain never saw to its end."""
-    if job["status"] == "STOPPED":
-        return State.CANCELLED, "its Ray job was stopped"
-    last_words = (job.get("message") or "").strip().rpartition("\n")[2].removeprefix("error: ")
-    return State.FAILED, f"its Ray job ended: {last_words}"

@@ -62,6 +62,9 @@ class Dashboard:
                 raise
             return None
 
+    def jobs(self) -> list[dict[str, Any]]:
+        return list(self._json("GET", "/api/jobs/"))
+
     def stop(self, job_id: str) -> None:
         self._json("POST", f"/api/jobs/{job_id}/stop", {})
 

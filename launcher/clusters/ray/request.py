@@ -22,7 +22,7 @@ def cluster_folder(settings: RaySettings, plan: Plan) -> str:
 
 
 def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
-    job_id = dns_label(plan.run_id, 63)
+    job_id = dns_label(plan.run_id, 63) + f"-{plan.round + 1}" * (plan.round > 0)
     after = plan.after if plan.after and plan.after.cluster in (None, "ray") else None
     folder = cluster_folder(settings, plan)
     if settings.visit_nodes and not settings.results_dir:
@@ -47,7 +47,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
                 "bundle": bundle(settings, job),
                 "secrets": [*job.secrets, *job.optional_secrets],
             }
-            for job in plan.jobs
+            for job in plan.to_run
         ],
     }
     request = {

@@ -1,5 +1,7 @@
 """Sends a run folder to the cluster. `submit.sh` runs this from runtime.zip, so it needs nothing installed."""
 
+from __future__ import annotations
+
 import io
 import json
 import os
@@ -15,6 +17,7 @@ from launcher.workloads.ray_job.layout import CHAIN_FILE, RUN_ARCHIVE
 from validations.errors import LauncherError, UsageError
 
 REQUEST_FILE = "request.json"
+_RESULTS = ("output", "checkpoints", "metrics.jsonl", records.RECORD_FILE)
 _LARGEST_UPLOAD = 100 * 2**20
 
 
@@ -50,11 +53,18 @@ def _note(files: list[Path], job_id: str) -> None:
         records.write_atomically(file, job_id + "\n")
 
 
+def _unless_a_result(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """A resumed run has results here, and the cluster's own are no older."""
+    parts = Path(member.name).parts
+    is_result = (len(parts) > 1 and parts[1] in _RESULTS) or (len(parts) > 2 and parts[1] == "logs")
+    return None if is_result else member
+
+
 def _package(folder: Path) -> bytes:
     # Inside a tar, files keep their modes and empty folders, however Ray unpacks the zip.
     run, package = io.BytesIO(), io.BytesIO()
     with tarfile.open(fileobj=run, mode="w") as archive:
-        archive.add(folder, ".")
+        archive.add(folder, ".", filter=_unless_a_result)
     with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as outer:
         outer.writestr(RUN_ARCHIVE, run.getvalue())
         for name in ("runtime.zip", CHAIN_FILE):

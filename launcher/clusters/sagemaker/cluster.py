@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from launcher.clusters import closer_look
 from launcher.clusters.base import Cluster, Finding, LogChunk
-from launcher.clusters.sagemaker import images, layout, pipeline, requests
+from launcher.clusters.sagemaker import images, layout, listing, pipeline, requests
+from launcher.clusters.sagemaker.aws import AwsError
 from launcher.clusters.sagemaker.channels import check_data
 from launcher.clusters.sagemaker.settings import SageMakerSettings
 from launcher.clusters.sagemaker.submitted import Submitted
@@ -23,6 +25,7 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
     shares_files = False
     default_image = images.DEFAULT
     poll_seconds = 15
+    fixed_keys = ("sm_jobs_config.role", "sm_jobs_config.output_path", "sm_jobs_config.region")
 
     def check(self, plan: Plan) -> Iterable[Fault]:
         after = plan.after
@@ -73,6 +76,12 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
     def observe(self, run: Run) -> Mapping[str, Observation]:
         submitted = Submitted.find(run)
         return submitted.observe() if submitted else {}
+
+    def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
+        return closer_look.observe_many(runs, listing.observe, self.observe)
+
+    def is_full(self, refusal: Exception) -> bool:
+        return isinstance(refusal, AwsError) and refusal.code == "ResourceLimitExceeded"
 
     def cancel(self, run: Run) -> None:
         if submitted := Submitted.find(run):

@@ -14,6 +14,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,12 @@ from launcher.clusters.sagemaker.aws import AwsError, client, trying_to
 from launcher.clusters.sagemaker.journal import Journal
 from launcher.clusters.sagemaker.layout import Manifest
 from launcher.clusters.sagemaker.local_data import files_of
+from launcher.clusters.sagemaker.s3 import S3Folder
 from validations.errors import LauncherError, UsageError
 
 _POLL_SECONDS = 30
+_SENT_DATA: set[S3Folder] = set()
+"""What this process has uploaded, so that the next points of a sweep need not."""
 _RESULTS = {"output", "checkpoints", "logs", "tensorboard", "metrics.jsonl", "job_id"} | {
     records.RECORD_FILE,
     contract.ATTEMPT_FILE,
@@ -139,16 +143,28 @@ class _Submission:
             code = {layout.STAGE_FILES: packed, layout.RUNTIME: self.run_dir / layout.RUNTIME}
             (self.folder / layout.CODE_CHANNEL).upload(code)
         for stage in self.requests:
-            for target, source in self.manifest.uploads[stage].items():
-                if not (files := dict(files_of(target, source))):
-                    raise UsageError(
-                        f"{stage} reads {source}, which is gone. Put it back, then submit again."
-                    )
-                (self.folder / "data" / stage).upload(files)
+            self._upload_data(stage)
         if self.journal.finished:
             # What ended these stages before must not end them again. Their checkpoints stay.
             for name in (layout.CANCELLED, *(f"{stage}/{records.RECORD_FILE}" for stage in self.requests)):
                 self.folder.delete(name)
+            for stage in self.requests:
+                if (history := records.read_record(self.run_dir / stage)) and not State(
+                    history["state"]
+                ).is_over:
+                    (self.folder / stage).write(records.RECORD_FILE, json.dumps(history).encode())
+
+    def _upload_data(self, stage: str) -> None:
+        manifest, uploads = self.manifest, self.manifest.uploads[stage]
+        name = layout.data_folder(manifest.name, manifest.sweep, stage, uploads)
+        folder = replace(self.folder, uri=self.journal.place.output_path) / name
+        if manifest.sweep and not self.journal.finished and folder in _SENT_DATA:
+            return
+        for target, source in uploads.items():
+            if not (files := dict(files_of(target, source))):
+                raise UsageError(f"{stage} reads {source}, which is gone. Put it back, then submit again.")
+            folder.upload(files)
+        _SENT_DATA.add(folder)
 
     def _store(self, secrets: Mapping[str, str]) -> None:
         journal, manifest = self.journal, self.manifest

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -82,13 +83,14 @@ class SlurmCluster(Cluster[SlurmSettings]):
             )
         environment = {**os.environ, **secrets}
         done = subprocess.run(["bash", script], env=environment, capture_output=True, text=True, check=False)
-        message = done.stderr.strip().removeprefix("error: ")
+        notes = re.findall(r"^note: .*\n", done.stderr, re.MULTILINE)
+        message = re.sub(r"(?m)^note: .*\n", "", done.stderr).strip().removeprefix("error: ")
         if done.returncode == 2:
             raise UsageError(message)
         if done.returncode:
-            raise ClusterError(
-                f"{message}\nCheck the cluster.* keys, instance_type and the nodes against `sinfo`."
-            )
+            cure = "\nCheck the cluster.* keys, instance_type and the nodes against `sinfo`."
+            raise ClusterError(message + cure * ("refused" in message))
+        sys.stderr.writelines(notes)
 
     def _job_name(self, run: Run, stage: str) -> str:
         in_array = run.record.sweep and "_" in (run.job_id(stage) or "")
@@ -122,8 +124,12 @@ class SlurmCluster(Cluster[SlurmSettings]):
         endings = queue.accounted([job_id for stages in forgotten for job_id in stages.values()])
         return [
             {stage: job.observation for stage, job in jobs.items()}
-            | {stage: endings[job_id] for stage, job_id in stages.items() if job_id in endings}
-            for jobs, stages in zip(queued, forgotten, strict=True)
+            | {
+                stage: ending
+                for stage, job_id in stages.items()
+                if (ending := endings.get(job_id) or queue.noticed(run.folder / stage))
+            }
+            for run, jobs, stages in zip(runs, queued, forgotten, strict=True)
         ]
 
     def cancel(self, run: Run) -> None:

@@ -5,11 +5,15 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from launcher.agent import contract
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.hardware.instance import Device
 from launcher.plan import Job, Mount, Plan, Variable, Word
 
-_FOR_THE_AGENT = ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "LAUNCHER_GROUP", "LAUNCHER_ECHO_LOG")
+_FOR_THE_AGENT = (
+    *("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", contract.GROUP, contract.ECHO_LOG),
+    *(contract.GRACE_SECONDS, contract.NOTICES_FILE, contract.GO_ON_FILE),
+)
 
 
 @dataclass(frozen=True)

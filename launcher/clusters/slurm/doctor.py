@@ -42,14 +42,14 @@ def examine(settings: SlurmSettings, plan: Plan) -> Iterator[Finding]:
 def _could_start(settings: SlurmSettings, plan: Plan, job: Job) -> Finding:
     """Slurm itself judges the partition, account, limits and hardware."""
     options = sbatch_options(settings, plan, job)
-    flags = [
-        f"--{k}" if v is True else f"--{k}={v}" for k, v in options.items() if k not in ("chdir", "output")
-    ]
+    # submit.sh shortens the time limit to what the partition allows.
+    left_out = ("chdir", "output", "time")
+    flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in options.items() if k not in left_out]
     subject = f"{job.nodes} x {job.instance.name} for {job.name}"
     try:
         queue.slurm("sbatch", "--test-only", *flags, "--wrap=true")
     except ClusterError as error:
-        cure = "Change cluster.partition, cluster.account, instance_type, the nodes or the time limit to fit the site"
+        cure = "Change cluster.partition, cluster.account, instance_type or the nodes to fit the site"
         return Finding(subject, False, str(error), cure)
     return Finding(subject, True)
 

@@ -1,10 +1,15 @@
 """Asks Slurm about jobs: squeue while it remembers them, then sacct where there is accounting."""
 
+import re
 import shutil
 import subprocess
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
+from launcher.agent import records
+from launcher.agent.notices import notices_for
 from launcher.agent.records import State
 from launcher.runs.status import Observation
 from validations.errors import ClusterError
@@ -25,8 +30,11 @@ _WAITING = {
     "Resources": "waits for free nodes",
     "Priority": "waits behind jobs of higher priority",
     "JobHeldUser": "is held; if a submission was cut short, `submit` finishes it",
+    "BeginTime": "waits for its start time; after a requeue, that is some two minutes",
     "None": "",
 }
+_AWAY = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes were|Transport endpoint")
+_PAUSES = (1, 2, 4, 0)
 
 
 @dataclass(frozen=True)
@@ -39,10 +47,14 @@ class QueuedJob:
 def slurm(*command: str) -> str:
     if not shutil.which(command[0]):
         raise ClusterError(f"{command[0]} is not on the PATH. Run this on a login node of the Slurm cluster.")
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise ClusterError(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
+    for pause in _PAUSES:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if not done.returncode:
+            return done.stdout
+        if not _AWAY.search(done.stderr):
+            break
+        time.sleep(pause)
+    raise ClusterError(f"{command[0]} failed: {done.stderr.strip()}")
 
 
 def jobs_named(names: Collection[str]) -> list[QueuedJob]:
@@ -78,6 +90,17 @@ def accounted(job_ids: Collection[str]) -> Mapping[str, Observation]:
         job_id: row["State"].partition(" ")[0] for job_id, row in SlurmInfoWatcher().read_info(table).items()
     }
     return {job_id: _ENDINGS[state] for job_id, state in states.items() if state in _ENDINGS}
+
+
+def noticed(stage_dir: Path) -> Observation | None:
+    """How a forgotten job ended, if Slurm ended it: job.sbatch leaves a notice."""
+    record = records.read_record(stage_dir) or {}
+    if not record.get("attempts") or record["state"] == State.PENDING:
+        return None
+    for words in notices_for(record["attempts"][-1].get("job", ""), stage_dir / "notices"):
+        if words[:1] == ["ended"]:
+            return _ENDINGS["TIMEOUT" if "TimeLimit" in words else "CANCELLED"]
+    return None
 
 
 def _observation(state: str, reason: str) -> Observation:

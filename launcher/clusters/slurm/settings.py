@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, StrictBool
 
-from validations.types import Items, Line, Settings, Spelled, Text
+from validations.types import Duration, Items, Line, Settings, Spelled, Text
 
 _OWNED = {
     "nodes": "the stage's number of nodes",
@@ -78,6 +78,8 @@ class SlurmSettings(Settings):
     """GPUs to ask for, if not as many as the stage uses."""
     gpu_type: Directive | None = None
     """The site's name for the GPU, such as `a100`."""
+    grace_period: Annotated[Duration, Field(le=18 * 3600)] = Field("5m", validate_default=True)
+    """How long before its time limit a job is told to checkpoint; at most a quarter of that limit."""
     nodelist: Items[Directive] = ()
     """Nodes to use."""
     exclude: Items[Directive] = ()

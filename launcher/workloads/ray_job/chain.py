@@ -1,7 +1,7 @@
 """The Ray job's entry point: puts the run folder in place, then runs the stages in turn.
 
 It tells the launcher how things stand in progress.json:
-{"format": 1, "stages": {<name>: {"state", "reason", "record"}}}, where `record` is the agent's status.json.
+{"format": 1, "job_id", "stages": {<name>: {"state", "reason", "record"}}}, where `record` is the agent's status.json.
 """
 
 import json
@@ -20,7 +20,7 @@ import ray
 from launcher.agent import records
 from launcher.agent.records import State
 from launcher.workloads.ray_job.gang import Gang, StageError
-from launcher.workloads.ray_job.layout import CHAIN_FILE, PROGRESS_FILE, RUN_ARCHIVE, link_name
+from launcher.workloads.ray_job.layout import BOARD, CHAIN_FILE, PROGRESS_FILE, RUN_ARCHIVE, link_name
 from launcher.workloads.ray_job.node_actor import unpack
 
 
@@ -29,8 +29,8 @@ class StoppedError(Exception):
 
 
 class Chain:
-    def __init__(self, spec: Mapping[str, Any], secrets: Mapping[str, str]) -> None:
-        self._spec, self._secrets = spec, secrets
+    def __init__(self, spec: Mapping[str, Any], secrets: Mapping[str, str], board: Path) -> None:
+        self._spec, self._secrets, self._board = spec, secrets, board
         self._folder = Path(spec["folder"])
         self._stages: dict[str, dict[str, Any]] = {
             stage["name"]: {"state": State.PENDING, "reason": ""} for stage in spec["stages"]
@@ -97,17 +97,30 @@ class Chain:
         if record:
             record["metrics"] = records.latest_metrics(self._folder / stage)
         self._stages[stage] = {"state": state, "reason": reason, "record": record}
-        text = json.dumps({"format": 1, "stages": self._stages})
+        text = json.dumps({"format": 1, "job_id": self._spec["job_id"], "stages": self._stages})
         if text != self._published:
             # A disk that is full for a moment must not end the stage.
             with suppress(OSError):
                 records.write_atomically(self._folder / PROGRESS_FILE, text)
                 self._published = text
+        self._mark(stage, state)
+
+    def _mark(self, stage: str, state: State) -> None:
+        mark = self._board / f"{stage}.{state}"
+        with suppress(OSError):
+            if earlier := next(self._board.glob(f"{stage}.*"), None):
+                earlier.rename(mark)
+            else:
+                self._board.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
 
 def _install(folder: Path) -> None:
-    """Where the submitting machine shares the folder, it is there already."""
-    if (folder / CHAIN_FILE).exists():
+    """Where the submitting machine shares the folder, it is there already. A resumed run goes over the old one."""
+    chain = folder / CHAIN_FILE
+    if chain.exists():
+        if chain.read_bytes() != Path(CHAIN_FILE).read_bytes():
+            unpack(Path(RUN_ARCHIVE).read_bytes(), folder)
         return
     draft = folder.with_name(f".{folder.name}.draft")
     try:
@@ -137,8 +150,9 @@ def main() -> int:
     link.parent.mkdir(exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(spec["folder"])
+    board = Path(session, "logs", BOARD, spec["job_id"])
     try:
-        return 0 if Chain(spec, secrets).run() else records.EXIT_FAILED
+        return 0 if Chain(spec, secrets, board).run() else records.EXIT_FAILED
     except StoppedError:
         return records.EXIT_INTERRUPTED
 

@@ -67,7 +67,7 @@ class CheckpointStore:
             if world.is_writer:
                 shutil.rmtree(folder, ignore_errors=True)
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            cure = "The disk is full: free some space or set exp_manager.exp_dir, then resume. " * is_full
+            cure = "The disk is full: free some space, then resume. " * is_full
             raise WorkloadError(
                 f"cannot write {final}: {error}. {cure}Earlier checkpoints are intact."
             ) from error

@@ -24,6 +24,9 @@ export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-'^docker,lo,veth'}
 
 export PYTHONPATH=$LAUNCHER_RUN_DIR/runtime.zip${PYTHONPATH:+:$PYTHONPATH}
+# A warning may reach every process. Only those that listen for it are to notice.
+trap : TERM
+trap '' USR1
 torchrun() { /opt/venv/bin/python -m torch.distributed.run "$@"; }
 torchrun \
     --nnodes "$NNODES" \

@@ -12,7 +12,7 @@ dependency=afterany
 after=''
 
 # These would beat the #SBATCH lines, or leak in from an allocation that this shell is in.
-unset SBATCH_EXCLUSIVE SBATCH_EXPORT SBATCH_GPUS_PER_NODE SBATCH_JOB_NAME SBATCH_MEM_PER_NODE SBATCH_OPEN_MODE SBATCH_OUTPUT SBATCH_TIMELIMIT
+unset SBATCH_EXCLUSIVE SBATCH_EXPORT SBATCH_GPUS_PER_NODE SBATCH_JOB_NAME SBATCH_MEM_PER_NODE SBATCH_OPEN_MODE SBATCH_OUTPUT SBATCH_REQUEUE SBATCH_SIGNAL SBATCH_TIMELIMIT
 unset "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_PER_@}" SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
 
 if command -v flock >/dev/null; then
@@ -24,20 +24,73 @@ if [[ -e submitted ]]; then
     exit 2
 fi
 
+# ask COMMAND...: leaves what it prints in $answer, and rides out a controller that is briefly away.
+away='Unable to contact slurm controller|Socket timed out|Zero Bytes were|Transport endpoint'
+ask() {
+    local pause
+    for pause in 1 2 4 8 15 0; do
+        answer=$("$@" 2>&1) && return
+        [[ $answer =~ $away && $pause != 0 ]] || return 1
+        sleep "$pause"
+    done
+}
+
+# minutes TIME: prints nothing for no limit.
+minutes() {
+    [[ $1 =~ ^(([0-9]+)-)?(([0-9]+):)?([0-9]+):[0-9]+$ ]] || return 0
+    echo $((10#0${BASH_REMATCH[2]} * 1440 + 10#0${BASH_REMATCH[4]} * 60 + 10#${BASH_REMATCH[5]}))
+}
+
+# fit SCRIPT: sets $fitted to the flags that bring its time limit, and the warning, within the partition's.
+# It fails for a job that can never start, which plain sbatch would accept.
+fit() {
+    local partition limit lead longest usual
+    partition=$(sed -n 's/^#SBATCH --partition=//p' "$1") fitted=()
+    limit=$(minutes "$(sed -n 's/^#SBATCH --time=//p' "$1")")
+    lead=$(sed -n 's/^#SBATCH --signal=B:USR1@//p' "$1")
+    ! ask sbatch --test-only "$1" || partition=${answer##* in partition }
+    [[ ! $answer =~ $away ]] && ask sinfo --noheader --all --format='%P %l %L' || return 1
+    read -r _ longest usual < <(awk -v p="${partition%%[,$'\n']*}" \
+        '$1 == p || $1 == p "*" || (p == "" && $1 ~ /\*$/)' <<<"$answer") || true
+    longest=$(minutes "$longest") usual=$(minutes "$usual")
+    if [[ $limit && $longest ]] && ((limit > longest)); then
+        echo "note: the partition allows $longest minutes, so ${1%/job.sbatch} runs as jobs of that length," \
+            "each going on from the checkpoint of the one before." >&2
+        limit=$longest fitted+=("--time=$longest")
+    fi
+    limit=${limit:-${usual:-$longest}}
+    if [[ $limit && $lead ]] && ((lead > limit * 15)); then
+        fitted+=("--signal=B:USR1@$((limit * 15))")
+    fi
+    ask sbatch --test-only ${fitted[@]+"${fitted[@]}"} "$1"
+}
+
 earlier=
 refused() {
-    echo "error: Slurm refused the stage $1: $2" >&2
+    if [[ $answer =~ $away ]]; then
+        echo "error: Slurm does not answer: $answer"$'\n'"Submit again later; no job will be submitted twice." >&2
+        exit 3
+    fi
+    echo "error: Slurm refused the stage $1: $answer" >&2
     if [[ $earlier ]]; then
         IFS=: read -ra ids <<<"${earlier#:}"
-        scancel "${ids[@]}" && rm -f -- */job_id && echo "The jobs before it were cancelled." >&2
+        scancel "${ids[@]}" && rm -f -- "${stages[@]/%//job_id}" && echo "The jobs before it were cancelled." >&2
     fi
     exit 3
 }
 
-# Plain sbatch accepts a job that can never start; --test-only does not.
-for stage in "${stages[@]}"; do
-    mkdir -p "$stage/logs"
-    answer=$(sbatch --test-only "$stage/job.sbatch" 2>&1) || refused "$stage" "$answer"
+# send STAGE NAME FLAG...: prints the job's id. An empty job_id means that an earlier try may have got through.
+send() {
+    local id=
+    [[ ! -e $1/job_id ]] || id=$(squeue --noheader --all --format=%A "--name=$2") || return
+    : >"$1/job_id"
+    if [[ $id ]]; then echo "$id"; else sbatch --parsable "${@:3}" "$1/job.sbatch"; fi
+}
+
+for i in "${!stages[@]}"; do
+    mkdir -p "${stages[i]}/logs"
+    fit "${stages[i]}/job.sbatch" || refused "${stages[i]}"
+    times[i]=${fitted[*]-}
 done
 
 for i in "${!stages[@]}"; do
@@ -45,19 +98,17 @@ for i in "${!stages[@]}"; do
     if [[ ! -s $stage/job_id ]]; then
         # Each job waits for all before it, so that cancelling one cannot start the next too soon.
         # The first is held until the last is in.
-        flags=(--parsable)
+        read -ra flags <<<"${times[i]}"
         [[ $earlier ]] || flags+=(--hold)
         [[ -z $after$earlier ]] || flags+=("--dependency=$dependency$after$earlier" --kill-on-invalid-dep=yes)
-        id=
-        [[ ! -e $stage/job_id ]] || id=$(squeue --noheader --format=%A "--name=${job_names[i]}")
-        : >"$stage/job_id"
-        [[ $id ]] || id=$(sbatch "${flags[@]}" "$stage/job.sbatch" 2>sbatch.err) || refused "$stage" "$(<sbatch.err)"
-        echo "${id%%;*}" >"$stage/job_id"
+        ask send "$stage" "${job_names[i]}" "${flags[@]}" || refused "$stage"
+        sed -n 's/^\([0-9][0-9]*\)\(;.*\)\{0,1\}$/\1/p' <<<"$answer" >"$stage/job_id"
     fi
     earlier+=:$(<"$stage/job_id")
-    echo "$stage: job $(<"$stage/job_id")"
 done
 
-scontrol release "$(<"${stages[0]}/job_id")" 2>sbatch.err || refused "${stages[0]}" "$(<sbatch.err)"
-rm -f sbatch.err
+# A held job has priority 0. An earlier try may have released it, and then it may be over by now.
+ask squeue --noheader --all --format=%Q "--name=${job_names[0]}" || refused "${stages[0]}"
+[[ $answer != 0 ]] || ask scontrol release "$(<"${stages[0]}/job_id")" || refused "${stages[0]}"
 touch submitted
+for stage in "${stages[@]}"; do echo "$stage: job $(<"$stage/job_id")"; done

@@ -1,0 +1,106 @@
+"""The kinds of failure: how each is recognised, what cures it, and how often it is worth trying."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    sign: str
+    """A pattern in the reason that the agent or the scheduler gave."""
+    cure: str
+    tries: int = 2
+    """A stage stops once this many attempts in a row have ended so, at the same step."""
+
+
+_OWN_ERROR = Cause(
+    "error",
+    "",
+    "Mend what the message names. For your own script, edit its copy in the stage's code/ folder, "
+    "or give resume the entry_script again to take a new copy.",
+)
+_CAUSES = (
+    Cause(
+        "hang",
+        r"made no progress for",
+        "The log has each rank's stack. If the work is only slow, raise hang_timeout.",
+        tries=3,
+    ),
+    Cause(
+        "time_limit",
+        r"time limit|time is nearly up|missed its deadline",
+        "Resume goes on from the newest checkpoint, if there is one. A longer run.time_limit can be given to it.",
+    ),
+    Cause(
+        "out_of_memory",
+        r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+        "Lower model.train_batch_size or model.max_context_width, set model.activation_checkpointing=true, "
+        "or shard over more GPUs.",
+    ),
+    Cause(
+        "out_of_host_memory",
+        r"out of (host )?memory|\bMemoryError|can(no|')t allocate memory|bad_alloc",
+        "Ask the cluster for more memory a node, or use fewer processes or data workers on each.",
+    ),
+    Cause(
+        "disk_full",
+        r"No space left on device|quota exceeded|disk .*is full",
+        "Free some space. The last complete checkpoint is whole.",
+        tries=1,
+    ),
+    Cause(
+        "gated_model",
+        r"GatedRepo|gated repo|is gated|Access to model \S+ is restricted",
+        "Accept the model's terms on its hub page, and export an HF_TOKEN of that account.",
+        tries=1,
+    ),
+    Cause(
+        "missing_package",
+        r"ModuleNotFoundError|No module named|exited with status 12[67]$",
+        "Install it where the job runs, or set `python`, `container` or `pre_script` to a place that has it.",
+        tries=1,
+    ),
+    Cause(
+        "wrong_program",
+        r"\b(Syntax|Indentation|Tab)Error|unrecognized arguments:|arguments are required:",
+        _OWN_ERROR.cure,
+        tries=1,
+    ),
+    Cause(
+        "missing_file",
+        r"FileNotFoundError|No such file or directory|there is no (file|folder)",
+        "Check the path on the nodes. A script runs in a copy of its folder, so data needs an absolute path; "
+        "in a container, a mount too.",
+    ),
+    Cause(
+        "collective_timeout",
+        r"collective operation timeout|Dist(Backend|Network|Store)Error|NCCL (error|timeout)|nccl\w+Error"
+        r"|Timed out waiting \d+ms",
+        "One rank fell behind or lost its network. Compare the nodes' logs, set env_vars.NCCL_DEBUG=INFO, "
+        "and avoid a node that fails again.",
+        tries=3,
+    ),
+    Cause(
+        "node_lost",
+        r"\bwas lost|node failed|did not join|cannot reach node|without warning|job is gone",
+        "If the same node fails again, avoid it. On a cluster that often loses nodes, raise max_restarts.",
+    ),
+    Cause(
+        "interrupted",
+        r"was ended by SIG|pre-empted|evicted|spot capacity",
+        "Resume goes on from the newest checkpoint, if there is one.",
+    ),
+    Cause(
+        "killed",
+        r"killed by signal (9|15)$|exited with status (137|143)$",
+        "Unless somebody ended it, the node ran out of memory. Ask for more, or use fewer processes on each.",
+        tries=3,
+    ),
+)
+
+
+def cause_of(reason: str) -> Cause:
+    return next((cause for cause in _CAUSES if re.search(cause.sign, reason, re.I)), _OWN_ERROR)

@@ -1,0 +1,71 @@
+"""Many runs at once: the Jobs API's list, and the names of the files that the drivers keep on their board."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from launcher.agent.records import State
+from launcher.clusters.closer_look import Observed, verdict
+from launcher.clusters.ray.dashboard import Dashboard
+from launcher.runs.run import Run
+from launcher.runs.status import Observation
+from launcher.workloads.ray_job.layout import BOARD
+from validations.errors import ClusterError
+
+ALIVE = ("PENDING", "RUNNING")
+CANCEL_SECONDS = 120
+_CUT_SHORT = "is being submitted; if that was cut short, `submit` of this run finishes it"
+
+
+def observe(dashboard: Dashboard, runs: Sequence[Run]) -> list[Observed]:
+    # The ids first, then the jobs, then the board: each is written before the next, and final once a job has ended.
+    ids = [run.job_ids() for run in runs]
+    is_whole = [(run.folder / "submitted").exists() for run in runs]
+    jobs = _jobs(dashboard, ids)
+    nodes = {job.get("driver_node_id") for job in jobs.values()}
+    names = (name for node in nodes if node for name in dashboard.files(node, f"{BOARD}/*/*"))
+    board = {place: State(state) for place, _, state in (name.rpartition(".") for name in names)}
+
+    def stage(run: Run, name: str, job_id: str, is_in: bool) -> Observation | None:
+        job, state = jobs.get(job_id), board.get(f"{BOARD}/{job_id}/{name}", State.PENDING)
+        if not job:
+            return None if is_in or run.cancelled else Observation(State.PENDING, _CUT_SHORT)
+        if job["status"] == "SUCCEEDED":
+            state = State.SUCCEEDED
+        if state in (State.SUCCEEDED, State.SKIPPED) or (
+            state is State.FAILED and job["status"] != "STOPPED"
+        ):
+            return verdict(run, name, state)
+        return Observation(state) if state.is_over or job["status"] in ALIVE else Observation(*ending(job))
+
+    return [
+        {name: seen for name, job_id in its.items() if (seen := stage(run, name, job_id, is_in))}
+        for run, its, is_in in zip(runs, ids, is_whole, strict=True)
+    ]
+
+
+def cancel(dashboard: Dashboard, runs: Sequence[Run]) -> None:
+    """All are told to stop before any is waited for."""
+    ids, deadline = [run.job_ids() for run in runs], time.monotonic() + CANCEL_SECONDS
+    while alive := [job_id for job_id, job in _jobs(dashboard, ids).items() if job["status"] in ALIVE]:
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"Ray has not stopped {len(alive)} jobs yet, such as {alive[0]}. Cancel again."
+            )
+        for job_id in alive:
+            dashboard.stop(job_id)
+        time.sleep(1)
+
+
+def ending(job: Mapping[str, Any]) -> tuple[State, str]:
+    """Of a stage that the chain never saw to its end."""
+    if job["status"] == "STOPPED":
+        return State.CANCELLED, "its Ray job was stopped"
+    last_words = (job.get("message") or "").strip().rpartition("\n")[2].removeprefix("error: ")
+    return State.FAILED, f"its Ray job ended: {last_words}"
+
+
+def _jobs(dashboard: Dashboard, ids: Sequence[Mapping[str, str]]) -> dict[str, dict[str, Any]]:
+    wanted = {job_id for its in ids for job_id in its.values()}
+    listed = dashboard.jobs() if wanted else []
+    return {job["submission_id"]: job for job in listed if job.get("submission_id") in wanted}
