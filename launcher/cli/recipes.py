@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import Any
 
+from launcher import launching
 from launcher.cli.arguments import Parser
+from launcher.cli.fit import stages_to_fit
 from launcher.cli.launch import collection_of
 from launcher.cli.output import print_json, say, table
-from launcher.config.compose import Collection
+from launcher.config.compose import Collection, Composed
+from launcher.config.overrides import Override
+from launcher.config.validate import Draft
+from validations.errors import UsageError
+from validations.memory.verdict import in_units, in_words
+
+_FIGURES = ("parameters", "instance_type", "nodes", "bytes_per_device")
 
 
 def recipes(arguments: Sequence[str]) -> int:
@@ -14,18 +23,56 @@ def recipes(arguments: Sequence[str]) -> int:
     parser.add_argument("words", metavar="WORDS", nargs="*", help="only those that have all these words")
     options = parser.read(arguments)
     collection = collection_of(options)
-    rows = [(name, _description(collection, name)) for name in collection.choices("recipes")]
-    rows = [row for row in rows if all(word.lower() in " ".join(row).lower() for word in options.words)]
+    described = {name: _description(collection, name) for name in collection.choices("recipes")}
+    rows = [
+        {"name": name, "description": text, **_figures(collection, name)}
+        for name, text in described.items()
+        if all(word.lower() in f"{name} {text}".lower() for word in options.words)
+    ]
     if options.json:
-        print_json([{"name": name, "description": description} for name, description in rows])
+        print_json(rows)
+    elif rows:
+        say(table(("recipe", "size", "hardware", "memory", ""), list(map(_cells, rows))))
     else:
-        say(table(("recipe", ""), rows) if rows else "No recipe has all these words.")
+        say("No recipe has all these words.")
     return 0
 
 
-def _description(collection: Collection, name: str) -> str:
-    """The first sentence of the comment at the top of its file."""
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        row["name"],
+        in_words(row["parameters"]) if row["parameters"] else "-",
+        f"{row['nodes']} x {row['instance_type']}" if row["nodes"] else "-",
+        in_units(row["bytes_per_device"]) if row["bytes_per_device"] else "-",
+        row["description"],
+    )
+
+
+def _figures(collection: Collection, name: str) -> dict[str, Any]:
+    """On its default hardware. A recipe that is incomplete, or for another trainer, has none."""
     source = collection.source_of(f"recipes/{name}")
+    served = source and source.catalogued(f"recipes/{name}")
+    try:
+        if served:
+            # Composing each of several hundred would take Hydra half a minute.
+            composed = Composed({"recipes": served[1]}, {"recipes": name})
+            drafted = Draft(composed, [Override.parse("skip_checks=memory")])
+        else:
+            drafted = launching.draft([f"recipes={name}", "skip_checks=memory"], collection)
+        stages, _ = stages_to_fit(drafted)
+    except UsageError:
+        stages = []
+    if not stages or not (estimate := stages[0].fit.estimate):
+        return dict.fromkeys(_FIGURES)
+    figures = (estimate.parameters, stages[0].context.instance.name, stages[0].layout.nodes, estimate.total)
+    return dict(zip(_FIGURES, figures, strict=True))
+
+
+def _description(collection: Collection, name: str) -> str:
+    """The catalogue's, or the first sentence of the comment at the top of its file."""
+    source = collection.source_of(f"recipes/{name}")
+    if source and (served := source.catalogued(f"recipes/{name}")):
+        return served[0]
     lines = source.text(f"recipes/{name}").splitlines() if source else []
     comment = [
         line.lstrip("# ") for line in takewhile(lambda line: line.startswith("#"), lines) if "@" not in line

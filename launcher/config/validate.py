@@ -39,6 +39,7 @@ class Draft:
         self.choices = composed.choices
         self.tree: dict[str, Any] = map_leaves(composed.tree, lambda leaf: leaf)
         self.typed_keys = {override.path[0] for override in overrides}
+        self.cluster_was_chosen = "cluster" in composed.selected
         self.faults: list[Fault] = []
         self._resolved = False
         if isinstance(self.tree.get("cluster"), str):

@@ -152,7 +152,10 @@ class DataPreparation(Stage[P]):
                 packages += ["huggingface_hub", "zstandard"]
         if (settings.tokenizer.name_or_path or "").startswith("meta-llama/") and not settings.hf_access_token:
             notes.append("The tokenizer is gated: accept its licence on the hub, and export HF_TOKEN.")
-        return replace(sharded_job(base, settings, "data_preparation", packages), notes=tuple(notes))
+        job = sharded_job(base, settings, "data_preparation", packages)
+        return replace(
+            job, notes=tuple(notes), records=settings.data.to_check(f"{self.context.key}.data", "text")
+        )
 
 
 class PileDataPreparation(DataPreparation[PileSettings]):

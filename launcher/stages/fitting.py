@@ -83,12 +83,12 @@ class Search:
         nodes = (1,) if context.single_machine else _NODES
         return self.on(context.instance, nodes, may_grow=not self.stage.settings.model.global_batch_size)
 
-    def here(self) -> Proposal | None:
-        """On the stage's own instance type, with no fewer nodes than it has."""
+    def here(self, *, fewest: bool = False) -> Proposal | None:
+        """On the stage's own instance type. Unless `fewest`, with no fewer nodes than it has."""
         context, now = self.stage.context, self.stage.settings.trainer.num_nodes
         most = _NODES[-1] if context.instance.processes >= 8 else _MOST_NODES_WITHOUT_FABRIC
-        more = [count for count in _NODES if now < count <= most and not context.single_machine]
-        return self.on(context.instance, [int(now), *more])
+        counts = {int(now), *(count for count in _NODES if count <= most and (fewest or count > now))}
+        return self.on(context.instance, (1,) if context.single_machine else sorted(counts))
 
     def elsewhere(self) -> list[Proposal]:
         """On other instance types: the fewest nodes first, then the least memory."""

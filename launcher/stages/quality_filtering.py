@@ -1,6 +1,7 @@
 """The stage that drops poor and repeated documents. Thresholds carry datatrove's names and defaults."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
@@ -139,4 +140,5 @@ class QualityFiltering(Stage[QualityFilteringSettings]):
 
     def job(self, base: Job) -> Job:
         packages = ("datatrove[processing]", "spacy", "orjson", *reading_packages(base, self.settings.data))
-        return sharded_job(base, self.settings, "quality_filtering", packages)
+        records = self.settings.data.to_check(f"{self.context.key}.data", "text")
+        return replace(sharded_job(base, self.settings, "quality_filtering", packages), records=records)

@@ -27,7 +27,7 @@ STAGES: Registry[StageEntry] = Registry(
         "quality_filtering": "launcher.stages.quality_filtering:QualityFiltering",
         "rlhf_ppo": "launcher.stages.ppo:Ppo",
         "rlhf_rm": "launcher.stages.rlhf:RewardModel",
-        "training": "launcher.stages.training:TRAINING",
+        "training": "launcher.stages.trainium:TRAINING",
     },
 )
 

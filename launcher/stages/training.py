@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from launcher.hardware.instance import Device
 from launcher.plan import Artifact, Job, Word
 from launcher.stages import commands, training_memory
-from launcher.stages.base import ByDevice, Need, Stage
+from launcher.stages.base import Need, Stage
 from launcher.stages.data_source import is_hub_name
 from launcher.stages.launchers import check_launcher, with_launcher
 from launcher.stages.model_configs import ModelConfig, config_of
@@ -108,8 +108,8 @@ class Training(Stage[TrainingSettings]):
     def _check_workload(self) -> Iterable[Fault]:
         trainer, instance = self.settings.trainer, self.context.instance
         if instance.device is Device.TRAINIUM:
-            problem = "this workload trains on GPUs and CPUs, not on Trainium"
-            cure = "Choose another instance, or launch a Neuron script with training_cfg.entry_script"
+            problem = f"{self.context.key} trains on GPUs and CPUs, not on Trainium"
+            cure = "Choose another instance, or a recipe such as llama3/8b_lora_trn1"
             yield Fault("instance_type", problem, cure, instance.name)
             return
         if self.on_gpu and instance.device is not Device.GPU:
@@ -221,10 +221,3 @@ class GpuTraining(Training):
 
 class CpuTraining(Training):
     """One process a node unless more are asked for, over Gloo."""
-
-
-class TrainiumTraining(Training):
-    """Refused: the workload has no Neuron code."""
-
-
-TRAINING = ByDevice({Device.GPU: GpuTraining, Device.TRAINIUM: TrainiumTraining, Device.CPU: CpuTraining})

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-from launcher import launching
+from launcher import launching, preflight
 from launcher.config.compose import Collection
 from launcher.config.saving import holds_a_secret, saved_command
 from launcher.config.schema import LaunchSettings
@@ -50,10 +50,13 @@ def write_sweep(
         if len(axis) > 1 and (axis[0].path[0] in _ONE_FOR_ALL or holds_a_secret(axis[0].key))
     )
     shared, points = split_shared(plan_points(grid, collection, new_suffix), new_suffix())
+    doubts = preflight.before_launch((run.config, run.plan) for run in (shared, *points) if run)
     first, now = points[0], datetime.now(UTC)
     name = os.path.commonprefix([point.plan.name for point in points]).rstrip("-_. ") or "runs"  # noqa: RUF071
     folder = first.plan.run_dir.with_name(folder_name(f"{name}-sweep", new_suffix()))
-    cap = first.config.launch.sweep.max_parallel or (1 if first.config.cluster.single_machine else None)
+    cap = first.config.launch.sweep.max_parallel or (
+        1 if first.config.cluster.single_machine else first.config.cluster.default_cap
+    )
     planned = SweepPlan(folder, cap, shared and shared.plan, tuple(point.plan for point in points))
     record = SweepRecord(
         name=name,
@@ -93,7 +96,7 @@ def write_sweep(
         [Point(r, p.overrides) for r, p in zip(runs, record.points, strict=True)],
     )
     values = {variable: secret.value for variable, secret in secrets.items()}
-    return WrittenSweep(sweep, planned, first.config.launch, values, list(writer.warnings))
+    return WrittenSweep(sweep, planned, first.config.launch, values, [*writer.warnings, *doubts])
 
 
 class _RunWriter:

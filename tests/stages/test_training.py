@@ -97,8 +97,8 @@ def test_what_cannot_work_is_refused_with_its_arithmetic(launcher, overrides, me
     assert message in launcher.refused(*LLAMA, *overrides)
 
 
-def test_trainium_is_refused_plainly(launcher):
-    assert "not on Trainium" in launcher.refused("cluster=slurm", "instance_type=trn1.32xlarge")
+def test_a_new_model_is_refused_on_trainium(launcher):
+    assert "llama3/8b_lora_trn1" in launcher.refused("cluster=slurm", "instance_type=trn1.32xlarge")
 
 
 @pytest.mark.parametrize("stage", TUNING)

@@ -3,7 +3,7 @@
 from validations.memory.architecture import Block, Experts, Sublayer
 from validations.memory.load import Load
 
-# TRL computes log-probabilities a tile of the logits at a time.
+# TRL computes log-probabilities a tile of the logits at a time: in one kernel on a GPU, else in fp32 steps.
 _TILE_TOKENS, _TILE_VOCABULARY = 4096, 32768
 
 
@@ -24,7 +24,7 @@ def working(load: Load, block: Block) -> float:
     if block.experts:
         widest = max(widest, 2 * block.experts.active * block.experts.width)
     heads = max(sublayer.heads for sublayer in block.sublayers)
-    scores = 8 * heads * load.width * _keeps_scores(load)
+    scores = 2 * _softmax_bytes(load) * heads * load.width * _keeps_scores(load)
     return max(2 * load.precision * widest, scores) / load.tensor_degree + 8 * load.model.hidden
 
 
@@ -35,7 +35,7 @@ def logits(load: Load) -> float:
         return 0
     if load.objective in ("dpo", "grpo"):
         tile = min(load.tokens, _TILE_TOKENS) * min(model.vocabulary, _TILE_VOCABULARY)
-        return tile * (load.precision + (0 if load.on_gpu else 12)) + 4 * load.tokens * model.hidden
+        return tile * (load.precision + (0 if load.on_gpu else 29)) + 4 * load.tokens * model.hidden
     if load.objective == "ppo" and load.sampler:
         return 16 * load.rows * load.sampler.new_tokens * model.vocabulary
     return (12 + load.precision * model.caps_logits) * load.tokens * model.vocabulary
@@ -47,6 +47,10 @@ def _norm(load: Load, width: int) -> float:
         return load.stream_precision * width
     normalised = 4 if load.model.norm == "gemma" else load.stream_precision
     return (4 + normalised * (load.adapter is None)) * width
+
+
+def _softmax_bytes(load: Load) -> int:
+    return load.precision if load.model.model_type == "gpt_oss" else 4
 
 
 def _keeps_scores(load: Load) -> bool:
@@ -82,7 +86,9 @@ def _attention(load: Load, heads: int, width: int) -> float:
         masks = heads if model.has_encoder else "flash" not in (load.attention or "")
         return size * (4 * width + masks * load.width)
     if model.eager_scores or load.attention == "eager":
-        each = 4 + size * (max(model.eager_scores, 1) - (size == 4) + 2 * model.attention_dropout)
+        each = _softmax_bytes(load) + size * (
+            max(model.eager_scores, 1) - (size == 4) + 2 * model.attention_dropout
+        )
         return 4 * size * width + each * heads * load.width
     return (12 + size) * width + 12 * heads * load.width
 

@@ -46,7 +46,7 @@ def estimate(load: Load) -> Estimate:
     whole = model.parameters + model.embedding * model.stored_head
     trained = load.adapter.parameters(model) if load.adapter else whole
     weights, gradients, optimizer = model_states(load, trained / load.tensor_degree)
-    weights += _frozen(load, whole) if load.adapter else 0
+    weights += _frozen(load, whole) / load.tensor_degree if load.adapter else 0
     # DDP copies the gradients into buckets of its own.
     buckets = gradients * (load.strategy == "ddp" and load.ranks > 1)
     resident = {"weights": weights, "optimizer": optimizer, "buffers": buckets}
@@ -112,6 +112,8 @@ def _moments(load: Load, gradients: float) -> list[_Moment]:
         held = tokens * sum(block.repeats * each for block, each in zip(model.blocks, kept, strict=True))
     one_block = tokens * max(kept)
     working = tokens * max(activations.working(load, block) for block in model.blocks)
+    # A block's gradients arrive as its activations go.
+    working -= min(size * layer * trains, one_block + working) / 2 * (load.strategy == "fsdp")
     earlier = gradients * (load.accumulates or load.objective == "ppo")
 
     casts = size * sum(block.repeats * block.linear_size for block in model.blocks) * load.casts_weights

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from launcher.clusters.image import NEURON_TAG
+
 DEFAULT = "AWS's PyTorch image"
 
 BY_DEVICE = {
     # Their torch must be the one in constraints.txt, or pip replaces it at every start.
     "gpu": "pytorch:2.13.0-cu133-amzn2023-sagemaker",
     "cpu": "pytorch:2.13.0-cpu-amzn2023-sagemaker",
-    "trainium": "pytorch-training-neuronx:2.9.0-neuronx-py312-sdk2.28.0-ubuntu24.04",
+    "trainium": NEURON_TAG,
 }
 TOO_OLD = ("K80", "M60", "V100")
 """GPUs that CUDA 13 has dropped."""

@@ -9,9 +9,10 @@ from launcher.stages.evaluation import LossSettings
 from launcher.workloads import models
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared
 from launcher.workloads.data.records import Record, Records
+from launcher.workloads.data.shapes import as_example
 from launcher.workloads.evaluation.subjects import context_width
 from launcher.workloads.stage_run import StageRun, WorkloadError
-from launcher.workloads.training.examples import Encoder, Example, as_example
+from launcher.workloads.training.examples import Encoder, Example
 
 _USUAL_WIDTH = 2048
 

@@ -18,5 +18,3 @@ def finished_ids(tokenizer: Any, dialogue: Dialogue) -> list[int]:
         return encode(tokenizer, [render_chat(tokenizer, dialogue)])[0]
     ids, end = encode(tokenizer, [dialogue])[0], tokenizer.eos_token_id
     return ids if end is None or ids[-1:] == [end] else [*ids, end]
-
-

@@ -8,7 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from launcher.workloads.data.records import Record, text_in
+from launcher.workloads.data.records import Record
+from launcher.workloads.data.shapes import Message
 from launcher.workloads.data.tokenizer import CHAT_TEMPLATE
 from launcher.workloads.models import Kind, encode
 from launcher.workloads.stage_run import WorkloadError
@@ -19,41 +20,7 @@ IGNORED = -100
 Example = dict[str, list[int]]
 """`input_ids`, and `labels` unless it is plain text, whose targets are made when it is batched."""
 
-Message = dict[str, Any]
-
 _RECORDS_AT_ONCE = 256
-
-
-def as_example(record: Record) -> Record:
-    """The `Shape` of training data: `messages`, or `prompt` and `completion`, or `text`."""
-    if record.get("messages") is not None:
-        return {"messages": _conversation(record["messages"])}
-    prompt, completion = record.get("prompt"), record.get("completion")
-    if isinstance(prompt, list) and isinstance(completion, list):
-        return {"messages": _conversation(prompt + completion)}
-    if "prompt" in record and "completion" in record and (prompt is not None or "text" not in record):
-        return {"prompt": text_in(record, "prompt"), "completion": text_in(record, "completion")}
-    if "text" in record:
-        return {"text": text_in(record, "text")}
-    raise ValueError(
-        "training needs the column 'text', or 'prompt' and 'completion', or 'messages', but there are only "
-        f"{', '.join(map(repr, record)) or 'none'}. Name yours with `columns: {{text: <yours>}}`"
-    )
-
-
-def turns_in(messages: object, column: str = "messages") -> list[Message]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ValueError(f'{column!r} must be a list of {{"role": ..., "content": ...}}')
-    if not all("role" in message and "content" in message for message in messages):
-        raise ValueError("each message needs 'role' and 'content'")
-    return [{**turn, "role": text_in(turn, "role"), "content": text_in(turn, "content")} for turn in messages]
-
-
-def _conversation(messages: object) -> list[Message]:
-    turns = turns_in(messages)
-    if not any(turn["role"] == "assistant" for turn in turns[1:]):
-        raise ValueError("the conversation has no answer with the role 'assistant' to learn from")
-    return turns
 
 
 @dataclass

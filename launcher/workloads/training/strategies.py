@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from launcher.stages.training_settings import ModelSettings, Precision
 from launcher.workloads.stage_run import WorkloadError
@@ -163,7 +163,17 @@ class FullySharded(Strategy):
             for value in unit.parameters():
                 if not isinstance(value, DTensor):
                     value.data = value.data.to(torch.float32 if value.requires_grad else self.compute_dtype)
-            fully_shard(unit, mesh=mesh if shape[0] > 1 else mesh["shard"], mp_policy=policy)
+            fully_shard(
+                unit,
+                mesh=mesh if shape[0] > 1 else mesh["shard"],
+                mp_policy=policy,
+                shard_placement_fn=self._split_of,
+            )
+
+    def _split_of(self, value: torch.Tensor) -> Shard:
+        """FSDP pads the first dimension to the shard degree: 8 experts on 32 ranks would take fourfold room."""
+        is_uneven = value.dim() == 3 and value.shape[0] % self.shard_degree
+        return Shard(1 if is_uneven and value.shape[1] % self.shard_degree == 0 else 0)
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         local, whole = self.parameter_counts(model)

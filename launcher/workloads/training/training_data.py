@@ -16,9 +16,10 @@ from launcher.workloads import models
 from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared, train_tokenizer
 from launcher.workloads.data.records import Record, Records
+from launcher.workloads.data.shapes import as_example
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.data_order import Examples
-from launcher.workloads.training.examples import Encoder, Example, as_example
+from launcher.workloads.training.examples import Encoder, Example
 from launcher.workloads.training.starting_model import StartingModel
 from validations.errors import refuse
 

@@ -7,12 +7,13 @@ import torch
 import transformers
 
 from launcher.workloads import models
+from launcher.workloads.data.shapes import as_example
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.models import Kind
 from launcher.workloads.training import packing
 from launcher.workloads.training.batches import Batcher, arrange, summed_loss
 from launcher.workloads.training.data_order import Share, shuffled
-from launcher.workloads.training.examples import IGNORED, Encoder, as_example
+from launcher.workloads.training.examples import IGNORED, Encoder
 
 CHAT = [
     {"role": role, "content": content}
@@ -124,6 +125,25 @@ def test_packed_rows_give_the_padded_loss_in_fewer_positions(tokenizer):
     torch.testing.assert_close(
         summed_loss(model, packed, Kind.CAUSAL, sparse_logits=True), summed_loss(model, padded, Kind.CAUSAL)
     )
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_no_packed_example_attends_to_another(tokenizer, attention):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=280, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).train()
+    examples = [list(range(start, start + size)) for start, size in [(5, 30), (50, 4), (90, 9), (120, 12)]]
+    batch = Batcher(tokenizer, Kind.CAUSAL, pack=True)([{"input_ids": ids} for ids in examples])
+    assert len(batch["input_ids"]) < len(examples)
+
+    # No token is in two examples, so the embeddings that get a gradient tell which tokens a loss has seen.
+    for ids in examples:
+        labels = batch["labels"].masked_fill(~torch.isin(batch["labels"], torch.tensor(ids)), IGNORED)
+        loss = summed_loss(model, batch | {"labels": labels}, Kind.CAUSAL, sparse_logits=True)
+        (gradient,) = torch.autograd.grad(loss, model.get_input_embeddings().weight)
+
+        assert gradient.any(dim=1).nonzero().flatten().tolist() == ids[:-1]
 
 
 def test_a_model_that_takes_positions_but_carries_state_is_not_packed():

@@ -1,0 +1,280 @@
+"""Compares the memory estimate with PyTorch's memory tracker, and prints the table in docs/fit.md.
+
+    python benchmarks/memory.py [WORD ...]    # only the rows that have one of these
+
+The workload's own trainer takes a step of the full-size model on fake tensors, which have shapes but no data,
+as one rank of a fake process group. It needs no GPU and no download, and seconds to a minute for each row.
+"""
+
+import gc
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from launcher import launching
+from launcher.config.compose import Collection
+from launcher.planner import Planner
+from launcher.stages.training import Training
+
+_SHORT = {
+    "nodes": "trainer.num_nodes",
+    "devices": "trainer.devices",
+    "precision": "trainer.precision",
+    "accumulation": "trainer.accumulate_grad_batches",
+    "batch": "model.train_batch_size",
+    "width": "model.max_context_width",
+    "recompute": "model.activation_checkpointing",
+    "strategy": "model.strategy",
+    "shards": "model.shard_degree",
+}
+
+SETTINGS = (
+    "llama3/1b_finetune devices=1 batch=1 width=2048",
+    "llama3/1b_finetune devices=1 batch=4 width=2048 recompute=false",
+    "llama3/1b_finetune devices=8 batch=1 width=512 recompute=false strategy=ddp",
+    "llama3/1b_finetune devices=4 batch=2 width=1024 recompute=false precision=fp32",
+    "llama3/1b_dpo devices=4 batch=2 width=1024",
+    "llama3/3b_lora devices=1 batch=2 width=4096 recompute=false",
+    "gpt2/124m_pretrain devices=1 batch=8 width=1024 recompute=false",
+    "bert/base_pretrain devices=1 batch=32 width=512 recompute=false",
+    "t5/small_finetune devices=1 batch=8 width=512 recompute=false",
+    "llama/7b_finetune devices=8 batch=2 width=2048",
+    "mixtral/8x7b_finetune devices=8 nodes=4 batch=2 width=2048",
+    "gpt_oss/20b_finetune devices=8 batch=1 width=2048",
+    "falcon/7b_finetune devices=8 batch=2 width=2048 recompute=false",
+    "gemma/2b_finetune devices=8 batch=1 width=2048",
+    "qwen3/0.6b_finetune devices=8 batch=4 width=1024 recompute=false",
+    "llama3/1b_lora devices=1 batch=2 width=2048",
+    "qwen2.5/0.5b_finetune devices=1 batch=2 width=2048 accumulation=8",
+    "mistral/7b_pretrain devices=8 nodes=8 batch=1 width=4096 recompute=false",
+    "llama3/1b_lora devices=8 strategy=fsdp batch=1 width=4096 recompute=false",
+    "gemma2/2b_finetune devices=8 batch=1 width=2048 recompute=false",
+    "llama3/8b_finetune devices=8 nodes=4 shards=8 batch=1 width=8192 accumulation=4",
+    "qwen2.5/7b_finetune devices=8 batch=1 width=16384",
+    "llama3/70b_finetune devices=8 nodes=4 batch=2 width=2048",
+)
+
+
+def stage_of(setting: str) -> Training:
+    recipe, *changes = setting.split()
+    overrides = [f"recipes={recipe}", "cluster=slurm", "instance_type=p5.48xlarge", "skip_checks=memory"]
+    overrides += ["recipes.trainer.accelerator=cpu", "recipes.trainer.precision=bf16"]
+    overrides += [f"recipes.{_SHORT.get(key, key)}={value}" for key, value in (c.split("=") for c in changes)]
+    config, _ = launching.plan_draft(launching.draft(overrides, Collection()), "table")
+    stage = Planner(config).stages()[0]
+    assert isinstance(stage, Training)
+    return stage
+
+
+def estimated(setting: str) -> int:
+    estimate = stage_of(setting).fit.estimate
+    assert estimate is not None
+    return estimate.total
+
+
+def measured(setting: str) -> int:
+    import torch
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+    stage = stage_of(setting)
+    gc.collect()
+    gc.freeze()  # else the collector would walk all of transformers again and again
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _process_group(stage.layout.processes),
+        # `Module.to` swaps fake tensors, which their own bookkeeping forbids.
+        mock.patch("torch.utils.swap_tensors", lambda old, new: setattr(old, "data", new.data)),
+    ):
+        fake = _fake_mode()
+        trainer, models = _trainer(stage, Path(folder), fake)
+        with fake:
+            model, optimizer = trainer.model_wrapped, trainer.optimizer.optimizer
+            batch = _batch(stage, trainer.batcher.kind if hasattr(trainer, "batcher") else "causal")
+            # As after an earlier step, or between the passes of one.
+            for value in (value for value in model.parameters() if value.requires_grad):
+                value.grad = torch.zeros_like(value)
+            optimizer.step()
+            if trainer.args.gradient_accumulation_steps == 1:
+                optimizer.zero_grad()
+            with _tracker(*models, optimizer) as tracker:
+                if stage.layout.processes > 1 and not trainer.session.strategy.owns_gradients:
+                    # accelerate would do this, had it started the process group. The buckets are made here.
+                    model = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+                    model.register_comm_hook(None, noop_hook)
+                trainer.training_step(model, batch, num_items_in_batch=1)
+                tracker._in_update = True
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+    return int(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"])
+
+
+@contextmanager
+def _process_group(size: int) -> Iterator[None]:
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _tracker(*held: Any) -> Any:
+    from torch.distributed._tools.mem_tracker import MemTracker
+    from torch.distributed._tools.mod_tracker import ModTracker
+
+    class Tracker(MemTracker):
+        _in_update = False
+
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            # DTensor works out each result's shape on whole fake tensors, which no device would hold.
+            frames = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+            if self._in_update and any(name.startswith("_propagate_tensor_meta") for name in frames):
+                return function(*args, **(kwargs or {}))
+            return super().__torch_dispatch__(function, types, args, kwargs)
+
+    class NoModules(ModTracker):
+        """The statistics by module are slow to keep, and their hooks fail on frozen weights."""
+
+        def __enter__(self) -> Any:
+            return self
+
+        def __exit__(self, *_: Any) -> None:
+            pass
+
+    tracker = Tracker()
+    tracker._mod_tracker = NoModules()
+    tracker.track_external(*held)
+    return tracker
+
+
+def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
+    """As the workload builds it, but with fake weights in place of a download."""
+    import torch
+    import transformers
+    from datasets import Dataset
+    from transformers.initialization import no_init_weights
+    from trl import DPOConfig
+
+    from launcher.plan import Job
+    from launcher.workloads import models
+    from launcher.workloads.rlhf.dpo import Dpo
+    from launcher.workloads.rlhf.policy import load_reference
+    from launcher.workloads.stage_run import StageRun
+    from launcher.workloads.training.batches import Batcher
+    from launcher.workloads.training.managed_trainer import trainer_arguments
+    from launcher.workloads.training.session import Session
+    from launcher.workloads.training.starting_model import StartingModel
+    from launcher.workloads.training.strategies import choose_strategy
+    from launcher.workloads.training.supervised import SupervisedTrainer
+    from launcher.workloads.training.world import World
+
+    job = stage.job(Job("training", "", stage.context.instance, config=stage.settings.saved()))
+    job.config["model"]["do_finetune"] = True
+    settings = stage.settings_model.model_validate(job.config)
+    world = World(0, stage.layout.processes, 0, torch.device("cpu"))
+    strategy = choose_strategy(settings.model, world, settings.trainer.precision)
+    session = Session(StageRun(settings, folder), world, strategy, None, None, {})
+    fields = {key: value for key, value in stage.model_config.fields.items() if key != "name_or_path"}
+    start = StartingModel(
+        session, "fake", transformers.AutoConfig.for_model(**fields, decoder_start_token_id=0)
+    )
+    tokenizer = _tokenizer()
+
+    def fake_weights(source: str, config: Any, auto_class: Any = None, *, dtype: Any, **_: Any) -> Any:
+        with no_init_weights():
+            dtype = torch.bfloat16 if dtype == "auto" else dtype
+            model = (auto_class or start.kind.auto_class).from_config(config, dtype=dtype)
+        model.tie_weights()
+        return model
+
+    with (
+        mock.patch.object(models, "load_weights", fake_weights),
+        mock.patch.object(World, "any", return_value=False),
+        # The mesh computes with the ranks' numbers, so it needs real tensors.
+        mock.patch("launcher.workloads.training.strategies.init_device_mesh", _real_mesh),
+        fake,
+    ):
+        common = {"session": session, "processing_class": tokenizer, "model": start.build(tokenizer)}
+        reference = load_reference(start) if hasattr(settings, "dpo") else None
+    if hasattr(settings, "dpo"):
+        arguments = trainer_arguments(session, DPOConfig, validates=False, max_steps=2, max_length=None)
+        pairs = Dataset.from_list([{"prompt_ids": [0], "chosen_ids": [0], "rejected_ids": [0]}])
+        with fake:
+            trainer = Dpo(args=arguments, ref_model=reference, train_dataset=pairs, **common)
+    else:
+        arguments = trainer_arguments(session, validates=False, max_steps=2)
+        with fake:
+            trainer = SupervisedTrainer(args=arguments, batcher=Batcher(tokenizer, start.kind), **common)
+    with fake:
+        if arguments.activation_checkpointing:
+            trainer.model.activation_checkpointing_enable()
+        transformers.Trainer._prepare_for_training(trainer, 2, None, None)
+    trainer.current_gradient_accumulation_steps = arguments.gradient_accumulation_steps
+    return trainer, [trainer.model, reference]
+
+
+def _real_mesh(*arguments: Any, **options: Any) -> Any:
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+    from torch.distributed.device_mesh import init_device_mesh
+
+    with unset_fake_temporarily():
+        return init_device_mesh(*arguments, **options)
+
+
+def _tokenizer() -> Any:
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
+
+
+def _batch(stage: Training, kind: str) -> dict[str, Any]:
+    """Of the full width, with a target at every position."""
+    import torch
+
+    load = stage.load(stage.model_config.read())
+    names = ["input_ids", "labels", "position_ids" if kind == "causal" else "attention_mask"]
+    if load.objective == "dpo":
+        names = ["input_ids", "attention_mask", "completion_mask"]
+    return {name: torch.ones(load.rows, load.width, dtype=torch.long) for name in names}
+
+
+def _fake_mode() -> Any:
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    class Mode(FakeTensorMode):
+        def dispatch(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            """Where the data would decide: a single value is 1, and a mask selects everything."""
+            if function is torch.ops.aten._local_scalar_dense.default:
+                return 1
+            if function is torch.ops.aten.index.Tensor and getattr(args[1][0], "dtype", None) is torch.bool:
+                with self:
+                    return args[0].flatten(0, args[1][0].dim() - 1).clone()
+            return super().dispatch(function, types, args, kwargs)
+
+    return Mode(allow_non_fake_inputs=True)
+
+
+def main(words: Sequence[str]) -> None:
+    print("| Recipe | Settings | Estimate, GiB | Tracker, GiB | Error |\n| --- | --- | --: | --: | --: |")
+    for setting in (setting for setting in SETTINGS if not words or any(w in setting for w in words)):
+        ours, theirs = estimated(setting), measured(setting)
+        recipe, _, changes = setting.partition(" ")
+        figures = f"{ours / 2**30:.1f} | {theirs / 2**30:.1f} | {ours / theirs - 1:+.1%}"
+        print(f"| `{recipe}` | {changes} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+    main(sys.argv[1:])

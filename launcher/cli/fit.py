@@ -1,0 +1,137 @@
+"""The verb `fit`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from launcher import launching
+from launcher.cli.arguments import Parser
+from launcher.cli.launch import collection_of
+from launcher.cli.output import print_json, say, table
+from launcher.config.validate import Draft
+from launcher.planner import Planner
+from launcher.stages.data_source import is_hub_name
+from launcher.stages.fitting import Proposal
+from launcher.stages.training import Training
+from launcher.stages.training_memory import search_for
+from validations.errors import UsageError, refuse
+from validations.memory.verdict import in_units
+
+_HELP = "Show the memory that a launch would need, and the smallest settings that fit."
+_NAMES = {"optimizer": "optimiser", "further_models": "further models"}
+_FETCH_SECONDS = 10
+
+
+def fit(arguments: Sequence[str]) -> int:
+    parser = Parser("fit", _HELP).with_config_folders().with_json()
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for a launch")
+    options = parser.read(arguments)
+    drafted = launching.draft([*options.overrides, "skip_checks=memory"], collection_of(options))
+    stages, wants_json = stages_to_fit(drafted, fetches=True)
+    if not stages:
+        raise UsageError(
+            "no stage of this run trains with our own workloads, so there is nothing to estimate."
+        )
+    if options.json or wants_json:
+        reports = [_report(stage) for stage in stages]
+        tightest = max(reports, key=lambda r: (r["bytes_per_device"] or 0) / (r["bytes_available"] or 2**62))
+        print_json({**tightest, "stages": reports})
+    else:
+        say("\n\n".join(map(_described, stages)))
+    return 0
+
+
+def stages_to_fit(drafted: Draft, *, fetches: bool = False) -> tuple[list[Training], bool]:
+    """The stages that train, and whether `json=true` was set. Without a cluster, on the recipe's own hardware."""
+    checked = drafted.validate()
+    config, faults = checked.config, list(checked.faults)
+    planner = Planner(config, faults, prefers_defaults=not drafted.cluster_was_chosen)
+    if fetches:
+        for stage in replace(planner, faults=[]).stages():
+            if isinstance(stage, Training) and stage.model_config.fields is None:
+                _fetch_config(stage)
+    stages = [stage for stage in planner.stages() if isinstance(stage, Training)]
+    refuse(planner.faults)
+    return stages, config.launch.json_output
+
+
+def _fetch_config(stage: Training) -> None:
+    """Into the hub's cache, where later launches find it too. Without it, the report says that it is missing."""
+    model = stage.settings.model
+    if is_hub_name(model.hf_model_name_or_path or "") and not os.environ.get("HF_HUB_OFFLINE"):
+        # The hub's library may be absent, and raises many types.
+        with suppress(Exception):
+            from huggingface_hub import hf_hub_download
+
+            hf_hub_download(
+                model.hf_model_name_or_path,
+                "config.json",
+                revision=model.revision,
+                token=model.hf_access_token.value if model.hf_access_token else None,
+                etag_timeout=_FETCH_SECONDS,
+            )
+
+
+def _proposals(stage: Training) -> list[Proposal]:
+    search = search_for(stage) if stage.fit.capacity else None
+    if search is None:
+        return []
+    lighter = search.lighter() if stage.fit.verdict != "fits" else None
+    return list(filter(None, [search.here(fewest=True), *search.elsewhere(), lighter]))
+
+
+def _report(stage: Training) -> dict[str, Any]:
+    found, estimate = stage.fit, stage.fit.estimate
+    return {
+        "stage": stage.context.name,
+        "instance_type": stage.context.instance.name,
+        "nodes": stage.settings.trainer.num_nodes,
+        "processes_per_node": stage.layout.processes_per_node,
+        "parameters": estimate and estimate.parameters,
+        "trained_parameters": estimate and estimate.trained_parameters,
+        "bytes_per_device": estimate and estimate.total,
+        "bytes_available": found.capacity,
+        "fits": found.fits,
+        "verdict": found.verdict,
+        "remark": found.doubt or None,
+        "breakdown": estimate and estimate.parts,
+        "model_state_bytes": estimate and estimate.model_states,
+        "checkpoint_bytes": estimate and estimate.checkpoint_bytes,
+        "global_batch_size": stage.global_batch,
+        "tokens_per_step": found.tokens_per_step,
+        "picked": stage.picked,
+        "suggestions": [
+            {
+                "instance_type": proposal.stage.context.instance.name,
+                "nodes": proposal.stage.settings.trainer.num_nodes,
+                "bytes_per_device": proposal.fit.estimate and proposal.fit.estimate.total,
+                "global_batch_size": proposal.stage.global_batch,
+                "overrides": proposal.overrides,
+            }
+            for proposal in _proposals(stage)
+        ],
+    }
+
+
+def _described(stage: Training) -> str:
+    found = stage.fit
+    where = f"{stage.layout.total} of {stage.context.instance.name}"
+    lines = [f"{stage.context.name} on {where}: {found.verdict}", str(found)]
+    lines += [f"num_nodes=auto chose {' '.join(stage.picked)}"] * bool(stage.picked)
+    if found.estimate:
+        parts = {**found.estimate.parts, "total": found.estimate.total}
+        rows = [(_NAMES.get(name, name), f"{in_units(size):>12}") for name, size in parts.items() if size]
+        lines += ["", table(("at the peak", f"a {found.unit}".rjust(12)), rows)]
+    if proposals := _proposals(stage):
+        options = [
+            (p.hardware, p.fit.need, p.stage.global_batch, " ".join(p.overrides) or "(nothing)")
+            for p in proposals
+        ]
+        lines += [
+            "",
+            "The smallest settings that fit:",
+            table(("hardware", "memory", "batch", "add"), options),
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,159 @@
+"""What can be seen from here before a real submission: paths, the first records, and a gated model's token.
+
+A dry run only notes the checks in the run's folder, for the verb `submit`.
+"""
+
+import glob
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from launcher.config.schema import Config
+from launcher.plan import Job, Plan
+from launcher.rendering import to_json
+from launcher.runs.run import Run
+from launcher.stages.model_configs import cached_snapshot, hub_home
+from launcher.stages.node_setup import Command
+from validations.errors import Fault, UsageError, refuse
+from validations.types import InputPath
+
+CHECKS_FILE = "checks.json"
+KINDS = ("paths", "data", "token")
+
+_OTHER_WAYS_TO_THE_HUB = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH", "HF_ENDPOINT")
+
+
+@dataclass(frozen=True)
+class Check:
+    kind: str
+    key: str
+    subject: str
+    """The path, or the model's name."""
+    doubt: str = ""
+    """Why the job may find things otherwise. A failure is then only a warning."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+def checks_of(config: Config, plan: Plan) -> list[Check]:
+    checks = (check for job in plan.jobs for check in _checks_of_job(config, plan, job))
+    return [check for check in checks if check.kind not in config.launch.skip_checks]
+
+
+def saved(checks: Iterable[Check]) -> dict[str, str]:
+    listed = list(map(asdict, checks))
+    return {CHECKS_FILE: to_json({"format": 1, "checks": listed})} if listed else {}
+
+
+def before_launch(planned: Iterable[tuple[Config, Plan]]) -> list[str]:
+    """Raises the faults together, and returns the warnings. In a dry run it does nothing."""
+    real = [(config, plan) for config, plan in planned if not config.launch.dry_run]
+    secrets = {secret.variable for config, _ in real for secret in config.secrets()}
+    checks = (check for config, plan in real for check in checks_of(config, plan))
+    return _perform(checks, secrets, "skip_checks=")
+
+
+def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[str]:
+    """The same, for what a dry run wrote."""
+    checks: list[Check] = []
+    for file in (run.folder / CHECKS_FILE for run in runs):
+        try:
+            listed = json.loads(file.read_bytes())["checks"] if file.exists() else []
+            checks += (Check(**check) for check in listed)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UsageError(
+                f"{file} is damaged ({error}). Delete it to submit without its checks."
+            ) from None
+    return _perform((check for check in checks if check.kind not in skipped), (), "--skip-checks ")
+
+
+def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
+    launch, shares_files = config.launch, config.cluster.shares_files
+    # Back ends that do not share this machine's files check for themselves what they ship or mount.
+    for key, paths in job.reads.items() if shares_files else ():
+        for path in paths:
+            yield Check(
+                "paths", key, path, _who_may_make(config, plan, job, path), {"here": _on_host(job, path)}
+            )
+    for key, records in job.records.items():
+        for name in ("train_dir", "val_dir"):
+            path = records["source"][name]
+            if path in job.reads.get(f"{key}.{name}", ()):
+                details = {**records, "here": _on_host(job, path), "side": name}
+                yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job, path), details)
+    for key, name in job.gated.items():
+        has_own_way = any(variable in job.env for variable in _OTHER_WAYS_TO_THE_HUB)
+        if not has_own_way and "HF_TOKEN" not in json.dumps(config.cluster.settings.saved()):
+            doubt = "pre_script may give it one" * bool(launch.pre_script)
+            yield Check("token", key, name, doubt, {"shares_files": shares_files})
+
+
+def _on_host(job: Job, path: str) -> str:
+    for mount in sorted(job.mounts, key=lambda mount: -len(mount.target)) if job.container else ():
+        if PurePosixPath(path).is_relative_to(mount.target):
+            return str(PurePosixPath(mount.source, PurePosixPath(path).relative_to(mount.target)))
+    return path
+
+
+def _who_may_make(config: Config, plan: Plan, job: Job, path: str) -> str:
+    is_mounted = any(PurePosixPath(path).is_relative_to(mount.target) for mount in job.mounts)
+    in_image = "the image may hold it" * bool(job.container and not is_mounted)
+    return _who_may_write(config, plan, job, path) or in_image
+
+
+def _who_may_write(config: Config, plan: Plan, job: Job, path: str) -> str:
+    launch = config.launch
+    for stage in (stage for stage in config.stages if stage.name in job.depends_on):
+        # A script may write anywhere, and our own stages where their settings say.
+        named = (v for _, v in stage.settings.leaves() if isinstance(v, str) and not isinstance(v, InputPath))
+        if stage.name == "custom" or any(v.startswith("/") and path.startswith(v) for v in named):
+            return f"the stage {stage.name} may make it"
+    makers = {
+        "the job that this one waits for": plan.after,
+        "pre_script": launch.pre_script,
+        "node_setup": any(isinstance(step, Command) for step in launch.node_setup),
+        "post_script": launch.post_script and job.depends_on,
+    }
+    return next((f"{name} may make it" for name, is_there in makers.items() if is_there), "")
+
+
+def _perform(checks: Iterable[Check], secrets: Collection[str], switch: str) -> list[str]:
+    faults, warnings = [], []
+    for check in {repr(check): check for check in checks}.values():
+        if failure := _failure(check, secrets):
+            problem, cure = failure
+            if check.doubt:
+                warnings.append(str(Fault(check.key, f"{problem}, but {check.doubt}", "", check.subject)))
+            else:
+                faults.append(Fault(check.key, problem, f"{cure}, add {switch}{check.kind}", check.subject))
+    refuse(faults)
+    return warnings
+
+
+def _failure(check: Check, secrets: Collection[str]) -> tuple[str, str] | None:
+    """The problem, and the cure up to the words on skipping the check."""
+    if check.kind == "token":
+        if "HF_TOKEN" in secrets or _reaches_gated(check.subject, check.details["shares_files"]):
+            return None
+        terms = f"Accept its terms at https://huggingface.co/{check.subject} and export HF_TOKEN"
+        return "is gated, and the job has no token", f"{terms}. If the nodes have the model or a token"
+    path = check.details["here"]
+    exists = os.path.exists(path) or any(glob.iglob(path, recursive=True))
+    if check.kind == "paths":
+        where = "here" if path == check.subject else f"here, as {path}"
+        return None if exists else (f"does not exist {where}", "Check the path. If only the nodes have it")
+    from launcher.workloads.data.first_records import problem_in
+
+    problem = exists and problem_in(
+        path, check.details["side"], check.details["source"], check.details["shape"]
+    )
+    return (problem.rstrip("."), "To submit all the same") if problem else None
+
+
+def _reaches_gated(name: str, shares_files: bool) -> bool:
+    if os.environ.get("HF_TOKEN"):
+        return True
+    token_file = os.environ.get("HF_TOKEN_PATH") or hub_home() / "token"
+    return shares_files and bool(os.path.isfile(token_file) or cached_snapshot(name, None))

@@ -1,0 +1,70 @@
+"""The stage's examples in one fixed shape, since every new shape would be compiled anew."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from launcher.stages.training_settings import TrainingSettings
+from launcher.workloads.models import Kind
+from launcher.workloads.stage_run import StageRun
+from launcher.workloads.training.batches import Batcher
+from launcher.workloads.training.checkpoint_store import CheckpointStore
+from launcher.workloads.training.data_order import Stream
+from launcher.workloads.training.examples import IGNORED, Example
+from launcher.workloads.training.session import Session
+from launcher.workloads.training.starting_model import StartingModel
+from launcher.workloads.training.strategies import Strategy
+from launcher.workloads.training.training_data import TokenizedData, context_width, load_data
+from launcher.workloads.training.world import World
+
+
+def tokenized(run: StageRun[TrainingSettings]) -> tuple[StartingModel, TokenizedData]:
+    """As a lone process on the CPU would find them. The first call writes the files that later ones map."""
+    settings = run.settings
+    # The trainer cannot validate, so nothing is held out.
+    model = settings.model.model_copy(
+        update={
+            "tensor_model_parallel_degree": 1,
+            "data": settings.model.data.model_copy(update={"val_share": 0}),
+        }
+    )
+    trainer = settings.trainer.model_copy(update={"limit_val_batches": 0})
+    alone = StageRun(settings.model_copy(update={"model": model, "trainer": trainer}), run.folder)
+    world = World(int(os.environ.get("RANK", "0")), 1, 0, torch.device("cpu"), shared_storage=False)
+    start = StartingModel.find(
+        Session(alone, world, Strategy(model, world, "bf16"), CheckpointStore(alone, world, 0), None, {})
+    )
+    return start, load_data(start)
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """The examples that this attempt has yet to train on, in their order."""
+
+    stream: Stream
+    first: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Example:
+        return self.stream[self.first + index][0]
+
+
+class FixedBatcher:
+    """Pads on the right, which a causal model needs no mask for."""
+
+    def __init__(self, start: StartingModel, data: TokenizedData) -> None:
+        self._batcher, self._width = Batcher(data.tokenizer, Kind.CAUSAL), context_width(start, None)
+        self._fills = {"input_ids": data.tokenizer.pad_token_id, "labels": IGNORED}
+
+    def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+        batch = self._batcher(examples)
+        spare = (0, self._width - batch["labels"].shape[1])
+        return {
+            name: torch.nn.functional.pad(batch[name], spare, value=fill)
+            for name, fill in self._fills.items()
+        }

@@ -1,0 +1,138 @@
+"""Fine-tuning or LoRA with optimum-neuron's trainer, from the stage's settings to its output."""
+
+import math
+import shutil
+from typing import Any
+
+import torch
+import torch_xla.core.xla_model as xm
+import transformers
+from optimum.neuron import NeuronTrainer, NeuronTrainingArguments
+from optimum.neuron.models.training import (
+    NeuronModelForCausalLM,
+    consolidate_model_parallel_checkpoints_to_unified_checkpoint,
+)
+from optimum.neuron.peft import get_peft_model
+from peft import LoraConfig
+
+from launcher.stages.training_settings import PeftSettings, TrainingSettings
+from launcher.workloads import models
+from launcher.workloads.neuron.examples import FixedBatcher, Remaining, tokenized
+from launcher.workloads.neuron.steering import Steering, is_extracting, rank
+from launcher.workloads.stage_run import StageRun
+from launcher.workloads.training.data_order import Stream
+from launcher.workloads.training.managed_trainer import require_arguments
+
+# Split layers are no `nn.Linear`, so PEFT's "all-linear" would find none.
+_LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+class InOrder(NeuronTrainer):
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        """The examples are shuffled already, in an order that a resumed run can take up."""
+        return torch.utils.data.SequentialSampler(train_dataset)
+
+    def setup_training(self, *args: Any, **kwargs: Any) -> None:
+        super().setup_training(*args, **kwargs)
+        # The logged loss is a mean over the steps since this one.
+        self.global_step_last_logged = self.state.global_step
+
+
+def train(run: StageRun[TrainingSettings]) -> None:
+    settings = run.settings.model
+    start, data = tokenized(run)
+    batch = settings.global_batch_size or 1
+    steps = run.settings.trainer.max_steps or math.ceil(
+        run.settings.trainer.max_epochs * len(data.train) / batch
+    )
+    arguments = _arguments(run, steps)  # joins the ranks
+    steering = Steering(run)
+    transformers.set_seed(settings.seed)
+    model = NeuronModelForCausalLM.from_pretrained(
+        start.source,
+        arguments.trn_config,
+        revision=settings.revision or "main",
+        dtype=torch.bfloat16,
+        attn_implementation=settings.attn_implementation or "eager",
+    )
+    if settings.peft.peft_type:
+        if settings.activation_checkpointing:
+            model.enable_input_require_grads()
+        model = get_peft_model(model, _lora(settings.peft))
+    remaining = max(1, steps - steering.first_step) * batch
+    trainer = InOrder(
+        model=model,
+        args=arguments,
+        data_collator=FixedBatcher(start, data),
+        train_dataset=Remaining(Stream(data.train, settings.seed), steering.position, remaining),
+        processing_class=data.tokenizer,
+        callbacks=[steering],
+    )
+    trainer.train()
+    if steering.is_pausing:
+        run.mark_paused()
+    elif not is_extracting():
+        _publish(run, trainer.model, data.tokenizer)
+
+
+def _arguments(run: StageRun[TrainingSettings], steps: int) -> Any:
+    trainer, model, optim = run.settings.trainer, run.settings.model, run.settings.model.optim
+    warmup, floor = optim.sched.warmup_steps, optim.sched.min_lr
+    ours = {
+        "output_dir": str(run.folder / "trainer"),
+        "max_steps": steps,
+        "seed": model.seed,
+        "bf16": True,
+        "zero_1": True,
+        "optimizer_save_master_weights_in_ckpt": True,
+        "tensor_parallel_size": model.tensor_model_parallel_degree,
+        "per_device_train_batch_size": model.train_batch_size,
+        "gradient_accumulation_steps": trainer.accumulate_grad_batches or 1,
+        "gradient_checkpointing": model.activation_checkpointing,
+        "max_grad_norm": trainer.gradient_clip_val,
+        "learning_rate": optim.lr,
+        "weight_decay": optim.weight_decay,
+        "adam_beta1": optim.betas[0],
+        "adam_beta2": optim.betas[1],
+        "lr_scheduler_type": "cosine_with_min_lr" if floor else optim.sched.name,
+        "lr_scheduler_kwargs": {"min_lr": floor} if floor else {},
+        "warmup_steps": math.ceil(warmup * steps if warmup < 1 else warmup),
+        "logging_steps": trainer.log_every_n_steps,
+        "logging_first_step": True,
+        "save_strategy": "no",
+        "report_to": [] if is_extracting() else list(run.settings.exp_manager.loggers),
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+        "skip_cache_push": True,  # else the compiled graphs would be uploaded to the hub
+    }
+    require_arguments("trainer.args", trainer.args, NeuronTrainingArguments)
+    return NeuronTrainingArguments(**(ours | trainer.args))
+
+
+def _lora(settings: PeftSettings) -> Any:
+    ours = {
+        "task_type": "CAUSAL_LM",
+        "r": settings.rank,
+        "lora_alpha": settings.alpha or 2 * settings.rank,
+        "lora_dropout": settings.dropout,
+        "target_modules": list(settings.target_modules or _LINEAR_LAYERS),
+    }
+    require_arguments("model.peft.args", settings.args, LoraConfig)
+    return LoraConfig(**(ours | settings.args))
+
+
+def _publish(run: StageRun[TrainingSettings], model: Any, tokenizer: Any) -> None:
+    """Collective. The ranks' pieces become an ordinary model or adapter, in safetensors."""
+    pieces = run.folder / f".pieces-{run.attempt}"
+    model.save_pretrained(str(pieces), is_main_process=rank() == 0)
+    xm.rendezvous("pieces saved")
+    if rank() != 0:
+        return
+    run.require_newest_attempt()
+    consolidate_model_parallel_checkpoints_to_unified_checkpoint(pieces, run.output_dir)
+    tokenizer.save_pretrained(run.output_dir)
+    for name in ("generation_config.json", "config.json", "adapter_default/adapter_config.json"):
+        if (pieces / name).exists():
+            shutil.copy(pieces / name, run.output_dir)
+    models.share_per_umask(run.output_dir)
+    shutil.rmtree(pieces)

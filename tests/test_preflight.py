@@ -1,0 +1,117 @@
+import json
+from contextlib import chdir
+
+import pytest
+
+from launcher import launching, preflight
+from launcher.config.compose import Collection
+from launcher.runs.run import Run
+from validations.errors import ConfigError
+
+DATA = "recipes.model.data.train_dir"
+GATED = ("recipes=llama3/8b_lora", "cluster=slurm")
+
+
+@pytest.fixture
+def checked(launcher, monkeypatch):
+    """The warnings of a real launch, which stops short of submitting."""
+    for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HOME", str(launcher.folder / "hf"))
+
+    def check(*overrides):
+        with chdir(launcher.folder):
+            return launching.write(launching.draft(overrides, Collection()), overrides).warnings
+
+    return check
+
+
+def test_a_missing_path_is_refused_before_anything_is_written_but_not_in_a_dry_run(launcher, checked):
+    with pytest.raises(ConfigError, match=r"train_dir = .*gone.jsonl.*does not exist.*skip_checks=paths"):
+        checked(f"{DATA}=gone.jsonl")
+    assert not launcher.results.exists()
+    assert (
+        checked(f"{DATA}=gone.jsonl", "dry_run=true")
+        == checked(f"{DATA}=gone.jsonl", "skip_checks=paths")
+        == []
+    )
+
+
+def test_submit_makes_the_checks_that_the_dry_run_left_out(launcher):
+    run = launcher.dry_run(f"{DATA}=gone.jsonl")
+    assert "--skip-checks paths" in launcher.cli("submit", run, expect=2).stderr
+    assert preflight.before_submit([Run.open(run)], ["paths"]) == []
+    launcher.write("gone.jsonl", '{"text": "here now"}\n')
+    assert preflight.before_submit([Run.open(run)]) == []
+
+
+def test_a_sweep_is_checked_too(launcher):
+    assert (
+        "does not exist"
+        in launcher.cli("-m", f"{DATA}=gone.jsonl", "recipes.model.seed=1,2", expect=2).stderr
+    )
+    assert not launcher.results.exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "maker"),
+    [
+        (["pre_script=./fetch.sh"], "pre_script"),
+        (["node_setup=[{step: command, run: ./fetch.sh}]"], "node_setup"),
+        (["stages=[custom,training]"], "the stage custom"),
+        (["cluster=slurm", "container=/images/ours.sqsh"], "the image"),
+    ],
+)
+def test_a_path_that_something_else_may_provide_only_warns(checked, more, maker):
+    (warning,) = checked(f"{DATA}=/made/later.jsonl", *more)
+    assert f"but {maker} may" in warning
+
+
+def test_a_path_in_a_container_is_looked_for_where_it_is_mounted_from(launcher, checked):
+    folder = launcher.write("data/a.jsonl", '{"text": "x"}\n').parent
+    mounted = ("cluster=slurm", "container=/images/ours.sqsh", f"container_mounts={folder}:/inside")
+    assert checked(*mounted, f"{DATA}=/inside/*.jsonl") == []
+    with pytest.raises(ConfigError, match=r"data/b\.jsonl"):
+        checked(*mounted, f"{DATA}=/inside/b.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("launch", "key", "good", "needed"),
+    [
+        ((), DATA, {"Prompt": "a", "completion": "b"}, "'prompt' and 'completion'"),
+        (("recipes=smollm2/135m_dpo",), DATA, {"prompt": "a", "chosen": "b", "rejected": "c"}, "'chosen'"),
+        (("recipes=smollm2/135m_grpo",), DATA, {"prompt": "a", "answer": "1"}, "'prompt'"),
+        (("stages=[data_preparation]",), "data_preparation.data.train_dir", {"text": "a"}, "'text'"),
+    ],
+)
+def test_the_first_records_need_the_columns_of_their_stage(launcher, checked, launch, key, good, needed):
+    launcher.write("good.jsonl", json.dumps(good) + "\n")
+    launcher.write("bad.jsonl", '{"question": "a"}\n')
+    assert not any("good.jsonl" in warning for warning in checked(*launch, f"{key}=good.jsonl"))
+    with pytest.raises(ConfigError, match=f"bad.jsonl, line 1: .*{needed}.*'question'"):
+        checked(*launch, f"{key}=bad.jsonl")
+
+
+def test_the_data_is_read_with_the_users_reading_keys(launcher, checked):
+    launcher.write("sheet.csv", "\ufeffQuestion;Answer\r\na;b\r\n")
+    launcher.write("torn.jsonl", '{"text": "a"}\n{"te\n')
+    assert (
+        checked(f"{DATA}=sheet.csv", "recipes.model.data.columns={prompt: question, completion: answer}")
+        == []
+    )
+    assert checked(f"{DATA}=torn.jsonl", "recipes.model.data.skip_broken_lines=true") == []
+
+
+def test_a_gated_model_needs_a_token_from_somewhere(launcher, checked, monkeypatch):
+    with pytest.raises(ConfigError, match=r"gated.*HF_TOKEN"):
+        checked(*GATED)
+    with pytest.raises(ConfigError, match="gated"):
+        checked(*GATED, "recipes.model.hf_model_name_or_path=meta-llama/Llama-3.1-8B-Instruct")
+    assert checked(*GATED, "recipes.model.hf_access_token=hf_0123456789") == []
+    launcher.write("hf/token", "hf_0123456789")
+    assert checked(*GATED) == []
+    # Pods do not see this machine's token file.
+    with pytest.raises(ConfigError, match="gated"):
+        checked(GATED[0], "cluster=k8s")
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    assert not any("gated" in warning for warning in checked(GATED[0], "cluster=k8s"))

@@ -1,0 +1,113 @@
+"""The estimate against its references: transformers' counts, PyTorch's memory tracker, and the ZeRO paper."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from launcher.config import catalogue
+from tests.support.driver import ROOT
+from validations.memory.estimate import estimate, model_states
+from validations.memory.load import Adapter, Load
+from validations.memory.model_types import READERS, UnknownArchitectureError, read_architecture
+
+LLAMA = read_architecture(catalogue.models_of("llama")["7b"]["architecture"])
+SIZES = {"vocab_size": 101, "hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
+DECODER = {**SIZES, "intermediate_size": 80, "num_key_value_heads": 2, "pad_token_id": 0}
+OUTSIDE_THE_CATALOGUE = [
+    {"model_type": "llama", **DECODER, "attention_bias": True, "mlp_bias": True, "head_dim": 10},
+    *({"model_type": kind, **DECODER} for kind in ("gemma3_text", "granite", "phi3", "smollm3")),
+    {"model_type": "gpt_neox", **SIZES, "intermediate_size": 80},
+    {"model_type": "bloom", "vocab_size": 101, "hidden_size": 48, "n_layer": 3, "n_head": 4},
+    {"model_type": "falcon", **SIZES, "parallel_attn": False, "multi_query": False, "bias": True},
+    {"model_type": "bert", **SIZES, "intermediate_size": 80, "tie_word_embeddings": False},
+]
+
+
+def on_the_meta_device(fields):
+    import torch
+    import transformers
+
+    from launcher.workloads.models import Kind
+
+    config = transformers.AutoConfig.for_model(**fields)
+    with torch.device("meta"):
+        return Kind.of(config).auto_class.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "gigabytes"), [("ddp", 120), ("zero1", 31.4), ("zero2", 16.6), ("zero3", 1.9)]
+)
+def test_model_states_are_those_of_the_zero_paper(strategy, gigabytes):
+    load = Load(LLAMA, rows=1, width=1, strategy=strategy, ranks=64)
+    assert round(sum(model_states(load, 7.5e9)) / 1e9, 1) == gigabytes
+    assert estimate(load).model_states / LLAMA.parameters == pytest.approx(gigabytes / 7.5, rel=0.02)
+
+
+def test_quantising_shrinks_the_frozen_linear_layers_alone():
+    def weights(method):
+        return estimate(Load(LLAMA, 1, 512, adapter=Adapter(method, rank=1))).parts["weights"] / 1e9
+
+    assert [round(weights(method), 1) for method in ("lora", "qlora_8bit", "qlora_4bit")] == [13.5, 7.0, 3.9]
+
+
+def test_a_reference_model_costs_nothing_where_turning_the_adapter_off_gives_it():
+    load = Load(LLAMA, 2, 512, objective="dpo", has_reference=True)
+    assert estimate(load).parts["further_models"] == 2 * LLAMA.parameters
+    assert estimate(replace(load, adapter=Adapter("lora"))).parts["further_models"] == 0
+
+
+@pytest.mark.parametrize(
+    "change", [{"hidden_size": None}, {"hidden_size": "48"}, {"num_attention_heads": 0}, {"model_type": []}]
+)
+def test_a_config_that_cannot_be_sized_says_which_field(change):
+    with pytest.raises(UnknownArchitectureError, match=next(iter(change))):
+        read_architecture({"model_type": "llama", **DECODER, **change})
+
+
+def test_the_estimate_imports_neither_the_launcher_nor_torch():
+    code = "import sys, validations.memory.verdict, validations.memory.model_types; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    assert not {"launcher", "torch"} & set(loaded.stdout.split())
+
+
+@pytest.mark.slow
+def test_parameter_counts_equal_those_of_transformers():
+    listed = [
+        m["architecture"] for family in catalogue.families() for m in catalogue.models_of(family).values()
+    ]
+    configs = {repr(fields): fields for fields in (*listed, *OUTSIDE_THE_CATALOGUE)}
+    assert {fields["model_type"] for fields in configs.values()} == set(READERS)
+    ours = {name: read_architecture(fields).parameters for name, fields in configs.items()}
+    assert ours == {name: on_the_meta_device(fields).num_parameters() for name, fields in configs.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", [(), ("q_proj", "v_proj")])
+def test_lora_has_as_many_parameters_as_peft_gives_it(targets):
+    import peft
+
+    fields = {"model_type": "llama", **DECODER}
+    config = peft.LoraConfig(r=8, target_modules=list(targets) or "all-linear")
+    theirs = peft.get_peft_model(on_the_meta_device(fields), config).get_nb_trainable_parameters()[0]
+    assert Adapter("lora", 8, targets).parameters(read_architecture(fields)) == theirs
+
+
+@pytest.mark.slow
+def test_the_estimate_is_within_a_tenth_of_the_memory_tracker():
+    """In a process of its own, since it fakes the process group. docs/fit.md has all the rows."""
+    chosen = (
+        "gpt2/124m",
+        "llama3/1b_dpo",
+        "llama3/1b_lora devices=1",
+        "strategy=ddp",
+        "mixtral/",
+        "llama/7b",
+    )
+    command = [sys.executable, ROOT / "benchmarks/memory.py", *chosen]
+    rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
+    assert len(rows) == len(chosen)
+    assert all(abs(float(row.split("|")[-2].strip(" %"))) < 10 for row in rows), rows
