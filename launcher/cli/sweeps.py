@@ -15,7 +15,7 @@ from launcher.runs.status import RunStatus
 from launcher.sweeps import control
 from launcher.sweeps.control import SweepStatus
 from launcher.sweeps.sweep import Point, Sweep
-from validations.errors import UsageError
+from validations.errors import ClusterError, UsageError
 
 
 def header_of(sweep: Sweep) -> tuple[str, ...]:
@@ -115,8 +115,18 @@ def fetch(sweep: Sweep, stage: str | None, as_json: bool) -> int:
     folders = [str(run.folder) for run, stages in wanted if stages]
     if not folders:
         raise UsageError(f"no run of {sweep.folder.name} has a stage {stage}.")
-    for run, stages in wanted:
-        cluster_of(run).fetch(run, stages)
+    sent = [(run, stages) for run, stages in wanted if stages and run.job_ids()]
+    failures = []
+    for run, stages in sent:
+        try:
+            cluster_of(run).fetch(run, stages)
+        except ClusterError as error:
+            failures.append(f"{run.folder.name}: {error}")
+            # One point must not hold up the others, but a cluster that is away would fail each, and slowly.
+            if len(failures) == 1:
+                control.status(sweep)
+    if failures:
+        raise ClusterError(f"{len(failures)} of {len(sent)} runs were not fetched, first {failures[0]}")
     if as_json:
         print_json({"sweep_dir": str(sweep.folder), "run_dirs": folders})
     else:

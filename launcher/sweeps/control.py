@@ -13,7 +13,7 @@ from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, is_settled, overall_state
 from launcher.sweeps.sweep import Sweep
-from validations.errors import UsageError
+from validations.errors import ClusterError, UsageError
 
 
 @dataclass(frozen=True)
@@ -50,23 +50,48 @@ def submit(sweep: Sweep, given: Mapping[str, str], say: Callable[[str], object])
 
 
 def _feed(sweep: Sweep, given: Mapping[str, str], say: Callable[[str], object]) -> None:
-    """Each point waits for the shared run as it is submitted. Interrupted, this can be called again."""
+    """The shared run first, then the points as there is room. Interrupted, this can be called again."""
     waiting = [run for run in sweep.runs if not run.job_ids() and not run.cancelled]
     if not waiting:
         raise UsageError(f"{sweep.folder.name} has been submitted already.")
     for run in waiting:
         control.secrets_for(run, given)
     active: list[Run] = [point.run for point in sweep.points if point.run.job_ids()]
+    awaited = sweep.shared
     for run in waiting:
-        while sweep.max_parallel and len(active) >= sweep.max_parallel:
-            seen = control.patiently(partial(control.statuses, active))
-            active = [run for run, status in zip(active, seen, strict=True) if not status.state.is_over]
-            if len(active) >= sweep.max_parallel:
-                time.sleep(cluster_of(run).poll_seconds)
-        if not run.cancelled:
-            control.submit(run, given, say)
+        if awaited and run is not awaited:
+            # Here, and not within `submit`: the sweep may be cancelled meanwhile.
+            say(f"Waiting for {awaited.folder.name} to end.")
+            _until_fewer([awaited], 1)
+            awaited = None
+        if sweep.max_parallel:
+            active = _until_fewer(active, sweep.max_parallel)
+        while not run.cancelled:
+            try:
+                control.submit(run, given, say)
+            except ClusterError as refusal:
+                if not (active and cluster_of(run).is_full(refusal)):
+                    raise
+                say(f"The cluster has no room for {run.folder.name}. Waiting for a point to end.")
+                active = _until_fewer(active, len(active))
+                continue
             say(f"Submitted {run.folder.name}.")
             active += [run] * (run is not sweep.shared)
+            if run.cancelled:  # while it was on its way
+                cluster_of(run).cancel(run)
+            break
+
+
+def _until_fewer(runs: list[Run], limit: int) -> list[Run]:
+    """Returns those that are not known to be over."""
+    pause = 0.2
+    while len(runs) >= limit:
+        seen = control.patiently(partial(control.statuses, runs))
+        runs = [run for run, status in zip(runs, seen, strict=True) if not status.state.is_over]
+        if len(runs) >= limit:
+            pause = min(cluster_of(runs[0]).poll_seconds, pause * 1.3)
+            time.sleep(pause)
+    return runs
 
 
 @contextmanager
@@ -109,12 +134,13 @@ def watch(sweep: Sweep) -> Iterator[SweepStatus]:
 
 def cancel(sweep: Sweep) -> SweepStatus:
     unfinished = [run for run in reversed(sweep.runs) if not is_settled(run)]
+    if not cluster_of(sweep.runs[0]).shares_files:
+        # Only the cluster knows which have ended.
+        seen = control.statuses(unfinished)
+        unfinished = [run for run, its in zip(unfinished, seen, strict=True) if not its.state.is_over]
     # All marks come first, so that no point starts in the place of a cancelled one.
     for run in unfinished:
         run.mark_cancelled()
-    if (sweep.folder / "submit.sh").exists():
-        cluster_of(sweep.runs[0]).cancel_many(unfinished)
-    else:
-        for run in unfinished:
-            control.cancel(run)
+    for group in control.by_cluster(unfinished):
+        cluster_of(group[0]).cancel_many(group)
     return status(sweep)

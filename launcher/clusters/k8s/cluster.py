@@ -13,6 +13,7 @@ from launcher.clusters.k8s import listing, payload, submission
 from launcher.clusters.k8s.doctor import examine
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
+from launcher.clusters.k8s.names import CONFIG_MAP
 from launcher.clusters.k8s.nodes import every_node
 from launcher.clusters.k8s.observing import Look
 from launcher.clusters.k8s.pods import accelerator
@@ -92,6 +93,10 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
             submission.stop(site)
         for site in sites:
             submission.remove(site)
+        # Only a whole sweep is cancelled this way, so nothing needs its runtime any more.
+        for site in sites[:1]:
+            for item in site.shared("runtime"):
+                site.api.delete(CONFIG_MAP, item["metadata"]["name"])
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         site, results = _connected(run.folder)

@@ -106,7 +106,7 @@ class Manifests:
         return parts
 
     def _metadata(self, part: str) -> Object:
-        return self.names.metadata(self.settings, part)
+        return self.pods.names_for(part).metadata(self.settings, part)
 
     def _awaited(self) -> list[tuple[Resource, str]]:
         return list(filter(None, map(parse_job_id, self.after)))

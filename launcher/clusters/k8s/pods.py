@@ -58,6 +58,11 @@ class Pods:
     def names(self) -> Names:
         return Names(self.plan.run_id)
 
+    def names_for(self, part: str) -> Names:
+        """A sweep's runs share one runtime, which is large for the cluster's store. `resume` brings its own."""
+        sweep = self.plan.sweep
+        return Names(sweep) if sweep and part == "runtime" and not self.plan.round else self.names
+
     def stage(self, job: Job) -> Object:
         """Its kind adds where node 0 is, and each pod's index."""
         settings, storage = self.settings, self.storage
@@ -164,7 +169,7 @@ class Pods:
         return _mounting({"name": f"launcher-{name}", "emptyDir": options}, [{"mountPath": path}])
 
     def _payload(self, parts: Sequence[str], shipped: Sequence[Path]) -> Object:
-        sources = [{"configMap": {"name": self.names.of(part)}} for part in parts]
+        sources = [{"configMap": {"name": self.names_for(part).of(part)}} for part in parts]
         files = [{"mountPath": str(file), "subPath": self.storage.shipped_keys[file]} for file in shipped]
         mounts = [mount | {"readOnly": True} for mount in ({"mountPath": PAYLOAD_DIR}, *files)]
         return _mounting({"name": "launcher-payload", "projected": {"sources": sources}}, mounts)

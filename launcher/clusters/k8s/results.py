@@ -5,7 +5,7 @@ import json
 import os
 import posixpath
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -30,13 +30,22 @@ _PATIENCE_SECONDS = 600
 _BRIEFLY_SECONDS = 30
 
 
+_READERS: dict[tuple[object, ...], tuple[str, float]] = {}
+"""The reader pods of this process, each with its name and when it was made."""
+
+
 class Results:
     """Through a pod of the run while one lives, else through a reader pod that lasts as long as this process."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._reader: str | None = None
-        self._reader_since = 0.0
+
+    @cached_property
+    def _reader_key(self) -> tuple[object, ...]:
+        """The runs of a sweep share a reader where they have the same volumes."""
+        spec = next((pod["spec"] for pod in self._site.shared("reader")), None)
+        mounts = spec and json.dumps([spec["volumes"], spec["containers"][0]["volumeMounts"]])
+        return self._site.family, self._site.api.context, self._site.api.namespace, mounts
 
     @cached_property
     def are_on_a_volume(self) -> bool:
@@ -63,12 +72,12 @@ class Results:
 
     def _reader_pod(self, patience: float) -> Object:
         api = self._site.api
-        pod = api.get(POD, self._reader) if self._reader else None
+        name, started = _READERS.get(self._reader_key, ("", 0.0))
+        pod = api.get(POD, name) if name else None
         if not pod or pod["status"]["phase"] not in ("Pending", "Running"):
             pod = api.create(self._site.shared("reader")[0])
-            self._reader, self._reader_since = pod["metadata"]["name"], time.monotonic()
+            name, started = _READERS[self._reader_key] = pod["metadata"]["name"], time.monotonic()
             atexit.register(self._leave)
-        started, name = self._reader_since, pod["metadata"]["name"]
         while pod and not diagnosis.is_running(pod):
             waited, why = time.monotonic() - started, diagnosis.obstacle(api, pod) or diagnosis.death(pod)
             if waited > patience or (why and waited > _BRIEFLY_SECONDS / 2):
@@ -82,10 +91,9 @@ class Results:
         return pod
 
     def dismiss_reader(self) -> None:
-        if self._reader:
+        if _READERS and (reader := _READERS.pop(self._reader_key, None)):
             with suppress(ClusterError):  # it also ends by itself
-                self._site.api.delete(POD, self._reader)
-            self._reader = None
+                self._site.api.delete(POD, reader[0])
 
     def _leave(self) -> None:
         self._site.api.pauses = ()
@@ -129,6 +137,15 @@ class Results:
             return None
         record: dict[str, Any] | None = json.loads(answer or "null")
         return record
+
+    def folder_of(self, stage: str) -> str:
+        """As the pods see it."""
+        return f"{self._python_and_folder[1]}/{stage}"
+
+    def records_in(self, folders: Sequence[str], stage: str, through: Object | None) -> dict[str, Any]:
+        """By stage folder, of any runs on this volume."""
+        pod = through or self._reader_pod(_BRIEFLY_SECONDS)
+        return dict(json.loads(b"".join(self._stream(pod, "records_in", stage, *folders))))
 
     def log(self, stage: str, node: int, cursor: Any) -> LogChunk | None:
         """None if only the run folder here can have it. The cursor is a source and an offset in it."""

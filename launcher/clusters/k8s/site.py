@@ -1,6 +1,7 @@
 """A written run together with the cluster that it goes to."""
 
-from functools import cached_property
+import os
+from functools import cache, cached_property
 from pathlib import Path
 
 import yaml
@@ -10,7 +11,7 @@ from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.kinds import KINDS
 from launcher.clusters.k8s.manifests import STAGE_FILE
-from launcher.clusters.k8s.names import POD, STAGE_LABEL, Names, Resource
+from launcher.clusters.k8s.names import POD, RUN_LABEL, STAGE_LABEL, Names, Resource
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.runs.run import Run
 from validations.errors import UsageError
@@ -24,6 +25,12 @@ def noted_place(folder: Path) -> dict[str, str | None]:
     return {name: file.read_text().strip() or None if file.exists() else None for name, file in files.items()}
 
 
+@cache
+def _connection(context: str | None, namespace: str | None, _kubeconfig: str | None) -> Api:
+    """One for all points: each connection may run a credential plugin, and holds a socket."""
+    return Api(context, namespace)
+
+
 class Site:
     def __init__(self, settings: KubernetesSettings, run: Run) -> None:
         self.settings, self.run = settings, run
@@ -33,7 +40,13 @@ class Site:
     @cached_property
     def api(self) -> Api:
         noted = noted_place(self.run.folder)
-        return Api(noted["context"] or self.settings.context, noted["namespace"] or self.settings.namespace)
+        place = noted["context"] or self.settings.context, noted["namespace"] or self.settings.namespace
+        return _connection(*place, os.environ.get("KUBECONFIG")) if self.run.record.sweep else Api(*place)
+
+    @property
+    def family(self) -> str:
+        """The same for all runs of a sweep, which share a reader pod."""
+        return self.run.record.sweep or self.run.record.run_id
 
     @property
     def was_sent(self) -> bool:
@@ -55,6 +68,10 @@ class Site:
 
     def stage(self, name: str) -> list[Object]:
         return _read(self.run.folder / name / STAGE_FILE)
+
+    def owns(self, item: Object) -> bool:
+        """If not, the object is its sweep's."""
+        return bool(item["metadata"].get("labels", {}).get(RUN_LABEL, self.names.run) == self.names.run)
 
     def find(self, resource: Resource) -> list[Object]:
         return self.api.find(resource, labelSelector=self.names.selector)

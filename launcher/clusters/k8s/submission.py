@@ -64,6 +64,8 @@ def _filled(site: Site, secrets: Mapping[str, str]) -> list[Object]:
     objects = []
     for part in _SHARED:
         for item in site.shared(part):
+            if not site.owns(item) and site.api.get(Resource.of(item), item["metadata"]["name"]):
+                continue
             if part in content:
                 field, data = content[part]
                 item[field] = {key: base64.b64encode(value).decode() for key, value in data.items()}
@@ -142,7 +144,9 @@ def _hold_against_kueue(site: Site, item: Object, stored: Object) -> None:
 
 def _make_room(site: Site, objects: Sequence[Object]) -> None:
     api = site.api
-    there = [item for item in objects if api.get(Resource.of(item), item["metadata"]["name"])]
+    there = [
+        item for item in filter(site.owns, objects) if api.get(Resource.of(item), item["metadata"]["name"])
+    ]
     if not there:
         return
     for job in (job for resource in {site.kind.resource, names.JOB} for job in site.find(resource)):
@@ -183,7 +187,7 @@ def _create(site: Site, objects: Sequence[Object], fresh: Sequence[str]) -> None
 
 
 def _undo(site: Site, created: Sequence[Object], fresh: Sequence[str]) -> None:
-    for item in reversed(created):
+    for item in filter(site.owns, reversed(created)):
         site.api.delete(Resource.of(item), item["metadata"]["name"])
     for stage in fresh:
         (site.run.folder / stage / "job_id").unlink(missing_ok=True)
@@ -191,24 +195,29 @@ def _undo(site: Site, created: Sequence[Object], fresh: Sequence[str]) -> None:
         site.forget_place()
 
 
-def remove(site: Site) -> None:
-    """Every object with the run's label. Pods keep their Service and Secret while they checkpoint."""
-
-    def remove_all(*resources: Resource) -> None:
-        for resource in dict.fromkeys(resources):
-            for item in site.find(resource):
-                site.api.delete(resource, item["metadata"]["name"])
-
+def stop(site: Site) -> None:
+    """Ends the stages, and does not wait for their pods."""
     # The sequencer goes first, or it would release the stage after the one that ends.
     site.api.delete(names.JOB, site.names.of("sequencer"))
-    remove_all(site.kind.resource, names.JOB)
+    _remove_all(site, site.kind.resource, names.JOB)
     with suppress(RefusalError):  # their owners' end takes them along, if more slowly
-        remove_all(names.POD)
+        _remove_all(site, names.POD)
+
+
+def _remove_all(site: Site, *resources: Resource) -> None:
+    for resource in dict.fromkeys(resources):
+        for item in site.find(resource):
+            site.api.delete(resource, item["metadata"]["name"])
+
+
+def remove(site: Site) -> None:
+    """Every object with the run's label. Pods keep their Service and Secret while they checkpoint."""
+    stop(site)
     try:
         _until(lambda: not site.find(names.POD), site)
     finally:
-        remove_all(names.SERVICE)
-        for item in (item for part in _SHARED for item in site.shared(part)):
+        _remove_all(site, names.SERVICE)
+        for item in (item for part in _SHARED for item in site.shared(part) if site.owns(item)):
             # By name: a user who may create Secrets need not be allowed to list them.
             site.api.delete(Resource.of(item), item["metadata"]["name"])
 

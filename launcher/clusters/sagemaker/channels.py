@@ -8,6 +8,7 @@ from launcher.clusters.sagemaker import images, layout
 from launcher.clusters.sagemaker.local_data import files_of
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.plan import Job, Plan
+from launcher.runs.names import dns_label
 from validations.errors import Fault
 
 _USE_A_CHANNEL = f"Put it in S3, set {KEY}.inputs.s3.NAME=s3://..., and read {layout.CHANNELS}/NAME"
@@ -17,11 +18,17 @@ _SAGEMAKERS_OWN = ("/opt/ml/model", "/opt/ml/output", layout.CHECKPOINTS)
 def channels(config: JobsConfig, plan: Plan, job: Job, folder: str) -> list[dict[str, Any]]:
     """Earlier stages' outputs are no channels: SageMaker would fail the job where one is missing."""
     found = [_s3_channel(layout.CODE_CHANNEL, f"{folder}/{layout.CODE_CHANNEL}/", "File")]
-    if uploads(job):
-        found.append(_s3_channel(layout.DATA_CHANNEL, f"{folder}/data/{job.name}/", "File"))
+    if sent := uploads(job):
+        output_path, _, run = folder.rpartition("/")
+        data = layout.data_folder(run, sweep_folder(plan), job.name, sent)
+        found.append(_s3_channel(layout.DATA_CHANNEL, f"{output_path}/{data}/", "File"))
     # A script may read any channel. Our own stages are spared those that only others name.
     unused = set() if job.code else {name for other in plan.jobs for name in _named(other)} - _named(job)
     return found + [channel for channel in _given(config) if channel["ChannelName"] not in unused]
+
+
+def sweep_folder(plan: Plan) -> str | None:
+    return plan.sweep and dns_label(plan.sweep, 63)
 
 
 def _given(config: JobsConfig) -> Iterator[dict[str, Any]]:

@@ -41,15 +41,19 @@ def look_at(job_id: str, region: str) -> Seen | None:
     with trying_to(f"describe {job_id}", absent_ok=True):
         sagemaker = client("sagemaker", region)
         if not is_execution(job_id):
-            return _job(sagemaker.describe_training_job(TrainingJobName=job_id))
-        found = sagemaker.describe_pipeline_execution(PipelineExecutionArn=job_id)
-        status = found["PipelineExecutionStatus"]
-        reason = _STOPPING if status == "Stopping" else found.get("FailureReason", "")
-        return Seen(_STATES.get(status, State.RUNNING), reason)
+            return of_job(sagemaker.describe_training_job(TrainingJobName=job_id))
+        return of_execution(sagemaker.describe_pipeline_execution(PipelineExecutionArn=job_id))
     return None
 
 
-def _job(job: Any) -> Seen:
+def of_execution(execution: Any) -> Seen:
+    status = execution["PipelineExecutionStatus"]
+    reason = _STOPPING if status == "Stopping" else execution.get("FailureReason", "")
+    return Seen(_STATES.get(status, State.RUNNING), reason)
+
+
+def of_job(job: Any) -> Seen:
+    """From its description, or its line in a listing."""
     name, detail = job["TrainingJobName"], job.get("SecondaryStatus", "")
     state = _STATES.get(job["TrainingJobStatus"], State.RUNNING)
     if detail in _OUT_OF_TIME and state.is_over:

@@ -4,11 +4,15 @@
                       data/<stage>/  what the stage reads from the submitting machine, by absolute path
                       <stage>/       status.json, metrics.jsonl, logs/, output/, checkpoints/
                       artifacts/     SageMaker's own copy of /opt/ml/model
+<output_path>/<sweep>/  data/<digest>/   in place of data/<stage>/, once for the points that read the same files
+                        states/          an empty file for each state that a stage has reached
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +27,7 @@ SECRET_NAME = "secret-name"
 CANCELLED = "cancelled"
 REQUEST = "request.json"
 MANIFEST = "sagemaker.json"
+BOARD = "states"
 
 FOLDER_VARIABLE = "LAUNCHER_S3_FOLDER"
 REGION_VARIABLE = "LAUNCHER_AWS_REGION"
@@ -32,6 +37,18 @@ OPEN_ROLE = "arn:aws:iam::000000000000:role/CHOSEN-AT-SUBMIT"
 OPEN_OUTPUT_PATH = "s3://bucket-chosen-at-submit"
 OPEN_REGION = "REGION-CHOSEN-AT-SUBMIT"
 OPEN_REGISTRY = f"000000000000.dkr.ecr.{OPEN_REGION}.amazonaws.com"
+
+
+def mark(run: str, stage: str, its_round: int, state: str) -> str:
+    """On a sweep's board, where one listing tells how all its stages stand."""
+    return f"{run}/{stage}.{its_round}.{state}"
+
+
+def data_folder(run: str, sweep: str | None, stage: str, uploads: Mapping[str, str]) -> str:
+    """Within the output path."""
+    if not sweep:
+        return f"{run}/data/{stage}"
+    return f"{sweep}/data/{hashlib.sha256(json.dumps(sorted(uploads.items())).encode()).hexdigest()[:16]}"
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,8 @@ class Manifest:
     tensorboard_dir: str | None
     borrowed: dict[str, str] = field(default_factory=dict)
     """Stages that another run holds, each with the name of that run's folder in S3."""
+    sweep: str | None = None
+    """The name of its sweep's folder in S3."""
     format: int = 1
 
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.clusters.sagemaker import images, layout, limits
-from launcher.clusters.sagemaker.channels import channels, uploads
+from launcher.clusters.sagemaker.channels import channels, sweep_folder, uploads
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.hardware.catalogue import aws_instances
 from launcher.plan import Artifact, Job, Plan
@@ -58,6 +58,7 @@ def manifest(config: JobsConfig, plan: Plan) -> layout.Manifest:
         data_stages=sorted({taken.stage for job in plan.jobs for taken in job.inputs if taken.kind in data}),
         tensorboard_dir=_tensorboard_dir(config),
         borrowed={stage: dns_label(run_id, _LONGEST_NAME) for stage, run_id in plan.borrowed.items()},
+        sweep=sweep_folder(plan),
     )
 
 

@@ -6,6 +6,8 @@ from launcher.plan import Job
 CHAIN_FILE = "chain.json"
 RUN_ARCHIVE = "run.tar"
 PROGRESS_FILE = "progress.json"
+BOARD = "launcher-states"
+"""In the log folder of the drivers' node: an empty `<job id>/<stage>.<state>`, so that one listing tells all."""
 
 GANG_VARIABLE = "LAUNCHER_GANG"
 """In a RayJob's pods: JSON with `nodes`, `bundle` and `max_restarts`."""

@@ -20,12 +20,22 @@ def idle(folder: Path) -> None:
 
 
 def record(folder: Path) -> None:
-    sys.path.insert(0, str(folder.parent / "runtime.zip"))
-    if (folder / "status.json").exists():
-        from launcher.agent import records
+    print(json.dumps(_record(folder)))
 
-        found = records.read_record(folder)
-        print(json.dumps(found and {**found, "metrics": records.latest_metrics(folder)}))
+
+def records_in(_: Path, *folders: str) -> None:
+    print(json.dumps({folder: _record(Path(folder)) for folder in folders}))
+
+
+def _record(folder: Path) -> object:
+    if not (folder / "status.json").exists():
+        return None
+    if "launcher" not in sys.modules:
+        sys.path.insert(0, str(folder.parent / "runtime.zip"))
+    from launcher.agent import records
+
+    found = records.read_record(folder)
+    return found and {**found, "metrics": records.latest_metrics(folder)}
 
 
 def results(folder: Path) -> None:

@@ -7,12 +7,13 @@ import os
 import shutil
 import tarfile
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.agent import contract, records
 from launcher.agent.spec import JobSpec
 from launcher.clusters.sagemaker import layout
-from launcher.clusters.sagemaker.aws import client, trying_to
+from launcher.clusters.sagemaker.aws import AwsError, client, trying_to
 from launcher.clusters.sagemaker.container.host import MODEL, SCRATCH
 from launcher.clusters.sagemaker.layout import Manifest
 from launcher.clusters.sagemaker.s3 import Mirror, S3Folder
@@ -77,8 +78,9 @@ class Workspace:
     def _remote(self, name: str) -> S3Folder:
         """The folder of the run that has this file: a sweep's shared stages lie in one beside ours."""
         other = self.manifest.borrowed.get(name.partition("/")[0])
-        if not other:
-            return self._folder
+        return self._beside(other) if other else self._folder
+
+    def _beside(self, other: str) -> S3Folder:
         output_path = os.environ[layout.FOLDER_VARIABLE].rpartition("/")[0]
         return S3Folder(f"{output_path}/{other}", self.region, self.manifest.kms_key)
 
@@ -111,6 +113,16 @@ class Workspace:
         if record != self._published.get(records.RECORD_FILE):
             remote.write(records.RECORD_FILE, json.dumps(record, indent=1).encode())
             self._published[records.RECORD_FILE] = record
+        self._mark(record["state"] if records.is_final(record) else records.State.RUNNING.value)
+
+    def _mark(self, state: str) -> None:
+        manifest = self.manifest
+        if manifest.sweep and self._published.get(layout.BOARD) != state:
+            board = self._beside(manifest.sweep) / layout.BOARD
+            # The record is in place, and `status` turns to it for a job that ended without a mark.
+            with suppress(AwsError):
+                board.write(layout.mark(manifest.name, self.stage, self.spec.round, state), b"")
+                self._published[layout.BOARD] = state
 
 
 def _graft(source: Path, target: Path) -> None:
