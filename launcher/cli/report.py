@@ -51,7 +51,7 @@ def _fetch_first(folder: Path, runs: Sequence[Run], statuses: Sequence[RunStatus
     for run, status in zip(runs, statuses, strict=True):
         if status.submitted and not cluster_of(run).shares_files and not _is_here(run):
             return [
-                f"Curves, attempts and results on {run.record.cluster} are shown as far as they have been "
+                f"Curves and results on {run.record.cluster} are shown as far as they have been "
                 f"fetched. To bring them here: {command_for('fetch', folder)}"
             ]
     return []

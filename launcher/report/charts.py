@@ -32,7 +32,7 @@ def stage_charts(stage: StageView) -> list[Chart]:
     for name in drawn:
         twin = name.removeprefix("eval_")
         groups.setdefault(twin if twin in drawn else name, []).append(name)
-    restarts = [attempt.get("checkpoint") or 0 for attempt in stage.attempts[:-1]]
+    restarts = [attempt.get("checkpoint") or 0 for attempt in stage.status.history[:-1]]
     return [
         {
             "title": title,

@@ -5,9 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from launcher.agent import records
 from launcher.agent.records import State
 from launcher.report.curves import MOST_FIGURES, Curves, figures_in, read_curves
 from launcher.runs.run import Run, StageRecord
@@ -40,10 +38,6 @@ class StageView:
         """When it ran; up to now if it still does."""
         end = self.status.ended or (time.time() if self.status.state is State.RUNNING else None)
         return (self.status.started, max(end, self.status.started)) if self.status.started and end else None
-
-    @property
-    def attempts(self) -> Sequence[Mapping[str, Any]]:
-        return list((records.read_record(self.folder) or {}).get("attempts", []))
 
     @property
     def latest(self) -> Figures:

@@ -26,6 +26,7 @@ def test_the_verb_prints_keys_with_their_descriptions(capsys):
     assert "Did you mean evaluation?" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_it_is_a_valid_schema_that_accepts_all_our_files_and_saved_configs(launcher):
     validator("recipes").check_schema(validator("config").schema)
     files = [

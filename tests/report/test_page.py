@@ -63,6 +63,7 @@ def test_the_page_has_the_error_and_neither_the_secret_nor_markup(failed, capsys
     page = file.read_text()
     assert file == failed / "report.html"
     assert "gave up on &lt;/script&gt;" in page
+    assert "It was not tried again" in page
     assert SECRET not in page
     assert "<img src=x" not in page
 
@@ -81,6 +82,18 @@ def test_a_remote_run_says_to_fetch_until_its_files_are_here(launcher, capsys):
     assert '<td class="number">1.25</td>' in page
     (run / "training/metrics.jsonl").write_text('{"step": 1, "loss": 1.25}\n')
     assert "recipe-launcher fetch" not in report(capsys, run).read_text()
+
+
+def test_a_sweep_shows_why_its_shared_stage_failed(launcher, capsys):
+    overrides = "pipeline=tiny", "recipes.model.optim.lr=1e-3,1e-2", f"base_results_dir={launcher.results}"
+    assert main(["-m", *overrides, "dry_run=true"]) == 0
+    capsys.readouterr()
+    sweep = Sweep.open(next(launcher.results.glob("*/sweep.json")).parent)
+    failure = {"state": "failed", "last_lines": ["no such corpus"], "attempts": []}
+    records.write_record(sweep.shared.folder / "data_preparation", failure)
+    page = report(capsys, sweep.folder).read_text()
+    assert "no such corpus" in page
+    assert 'data-label="recipes.model.optim.lr=1e-2"' in page
 
 
 @pytest.mark.slow
