@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from launcher import launching
+from launcher import launching, preflight
 from launcher.agent import checkpoints, records
 from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
@@ -93,8 +93,9 @@ def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Writte
         for job in plan.to_run
         if job.name in renewed and isinstance(job.code, LocalCode)
     }
+    doubts = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
     files = launching.render(config, plan, command, datetime.now(UTC))
-    warnings = [*launching.warnings_of(config, plan, snapshots), *_batch_warnings(run, plan, status)]
+    warnings = [*launching.warnings_of(config, plan, snapshots), *doubts, *_batch_warnings(run, plan, status)]
     try:
         _rewrite(run, plan, files, snapshots, told)
     except OSError as error:

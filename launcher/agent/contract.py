@@ -57,7 +57,7 @@ ENFORCE_TIME_LIMIT = "LAUNCHER_ENFORCE_TIME_LIMIT"
 
 NOTICES_FILE = "LAUNCHER_NOTICES_FILE"
 """Where a back end whose signals cannot be aimed at the agent adds lines: `<group> warned <end>` when the time
-limit is near (the end in seconds since 1970, if known), and `<group> ended <reason>` when the scheduler ends the job."""
+limit is near (in seconds since 1970, if known), and `<group> ended <reason>` when the scheduler ends the job."""
 
 GO_ON_FILE = "LAUNCHER_GO_ON_FILE"
 """The first node keeps this file for as long as the stage should go on in a new job, were this one to end.

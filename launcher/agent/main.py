@@ -230,9 +230,8 @@ class Agent:
     def _judge_attempt(self, reports: list[Message]) -> Message:
         signalled = any(report["signalled"] for report in reports)
         # A script that answers the signal with a checkpoint and leaves has not finished, whatever its status.
-        paused = any(report["paused"] for report in reports) or (
-            signalled and self.ledger.saved_since_warning()
-        )
+        may_have_heard = signalled or (self._was_terminated and contract.NOTICES_FILE in os.environ)
+        paused = any(r["paused"] for r in reports) or (may_have_heard and self.ledger.saved_since_warning())
         if not paused and all(report["exit_status"] == 0 for report in reports):
             self.ledger.end_attempt("succeeded", "")
             return self._close(State.SUCCEEDED)

@@ -1,4 +1,4 @@
-"""What the outside world tells an agent: signals, a back end's notices, and the time limit where no scheduler keeps it."""
+"""What the outside world tells an agent: signals, a back end's notices, and a time limit of its own."""
 
 from __future__ import annotations
 

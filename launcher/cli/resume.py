@@ -28,7 +28,8 @@ def resume(arguments: Sequence[str]) -> int:
     file = sys.stderr if options.json else sys.stdout
     with ExitStack() as lock:
         lock.enter_context(resuming.alone(run))
-        written = resuming.reopen(run, options.overrides, [*PROGRAM.split(), "resume", *arguments])
+        overrides = [*options.overrides, *["dry_run=true"] * options.dry_run]
+        written = resuming.reopen(run, overrides, [*PROGRAM.split(), "resume", *arguments])
         if written is None:
             say(f"Every stage of {run.folder.name} has succeeded, so there is nothing to resume.", file)
         else:
@@ -40,7 +41,7 @@ def resume(arguments: Sequence[str]) -> int:
                 f"Resuming {', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' * bool(kept)}.",
                 file,
             )
-            if not (options.dry_run or written.config.launch.dry_run):
+            if not written.config.launch.dry_run:
                 return submit_and_follow(run, written.secrets, options.json, once_in=lock.close)
             say(f"Dry run: nothing was submitted. To submit, run: {command_for('submit', run.folder)}", file)
     if options.json:

@@ -111,7 +111,8 @@ def _state(
     )
     if at_fault and not record and run.record.dependency == "afterok":
         return State.SKIPPED, f"{at_fault.name} did not succeed, and dependency=afterok"
-    if seen:
+    # A program that has paused has not succeeded, whatever its job's exit looked like.
+    if seen and not (seen.state is State.SUCCEEDED and record.get("interrupted")):
         return seen.state, seen.reason or record.get("reason", "")
     if record and State(record["state"]).is_over:
         return State(record["state"]), record.get("reason", "")

@@ -137,7 +137,8 @@ class Victim:
     def until(self, condition, timeout=600):
         """Gives up at once if the stage ends first."""
         until(lambda: condition() or self.is_over, timeout, what=self.folder)
-        assert (result := condition()), self.log()[-3000:]
+        result = condition()
+        assert result, self.log()[-3000:]
         return result
 
     def at_work(self, attempt):

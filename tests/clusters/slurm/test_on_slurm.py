@@ -5,11 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.support import awkward
+from tests.support.faults import STEPPER, Victim
 from tests.support.testbeds import slurm_cluster, unavailable
 from tests.support.waiting import until
 
@@ -169,7 +171,9 @@ def test_sacct_tells_how_a_forgotten_job_ended(launcher, slurm):
     assert "time limit" in launcher.cli("status", run, env=path).stdout
 
 
-def test_a_real_apptainer_container_gets_mounts_variables_and_ranks(launcher, slurm):
+@pytest.fixture
+def in_apptainer(launcher, slurm):
+    """Launches in a real container, whose image has the file /only-in-the-image."""
     folders = f"{os.environ['PATH']}:{Path.home()}/.cache/apptainer-testbed/bin"
     if not shutil.which("apptainer", path=folders):
         unavailable("apptainer is missing; .ci/run installs it")
@@ -179,16 +183,33 @@ def test_a_real_apptainer_container_gets_mounts_variables_and_ranks(launcher, sl
     for name in ("bin", "lib", "lib64"):
         (image / name).symlink_to(f"usr/{name}")
     data = launcher.write("data/file", "").parent
-    checks = "\nassert os.path.exists('/only-in-the-image') and os.path.exists('/data/file')"
-    run = launcher.launch(
-        *(*launcher.script(awkward.REPORTS + checks), *awkward.overrides(), "training_cfg.run.nodes=2"),
+    return partial(
+        launcher.launch,
         *("cluster=slurm", f"container={image}", "cluster.container_runtime=apptainer"),
         *("cluster.container_args=[--no-privs,--no-home]", f"python={os.path.realpath(sys.executable)}"),
         f"container_mounts=[/usr,{sys.base_prefix},{data}:/data:ro]",
         env={"PATH": folders, "HF_HOME": str(launcher.folder / "hub")},
     )
+
+
+def test_a_real_apptainer_container_gets_mounts_variables_and_ranks(launcher, in_apptainer):
+    checks = "\nassert os.path.exists('/only-in-the-image') and os.path.exists('/data/file')"
+    run = in_apptainer(
+        *launcher.script(awkward.REPORTS + checks), *awkward.overrides(), "training_cfg.run.nodes=2"
+    )
     launcher.cli("wait", run)
     awkward.assert_arrived(run, node=1)
+
+
+def test_the_warning_reaches_a_script_in_a_container(launcher, slurm, in_apptainer):
+    run = in_apptainer(*launcher.script(STEPPER), "max_restarts=0")
+    victim = Victim(run / "training")
+    victim.at_work(1)
+    slurm.run("scancel", "--batch", "--signal=USR1", *job_ids(launcher, run))
+    victim.at_work(2)
+    victim.finish()
+    launcher.cli("wait", run)
+    assert (victim.outcomes, victim.steps_redone()) == (["interrupted", "succeeded"], 0)
 
 
 def test_docker_is_called_with_gpus_mounts_and_secrets_by_name(launcher, slurm):

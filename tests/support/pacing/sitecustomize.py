@@ -1,7 +1,7 @@
 """Holds real training back from outside, so that a fault finds it at work however fast the machine is.
 
-Files in the folder $PACING steer it. While `slow` exists, each step and checkpoint takes a little longer. `step-N` and `seal-N`
-hold rank 0 before it logs its Nth step, or before it seals checkpoint N; `held` appears then.
+Files in the folder $PACING steer it. While `slow` exists, each step and checkpoint takes a little longer.
+`step-N` and `seal-N` hold rank 0 before it logs its Nth step, or before it seals checkpoint N; `held` appears then.
 """
 
 import os
