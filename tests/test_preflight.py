@@ -45,6 +45,7 @@ def test_submit_makes_the_checks_that_the_dry_run_left_out(launcher):
     assert preflight.before_submit([Run.open(run)]) == []
 
 
+@pytest.mark.slow
 def test_a_sweep_is_checked_too(launcher):
     assert (
         "does not exist"

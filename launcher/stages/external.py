@@ -11,10 +11,13 @@ from launcher.plan import Job, Variable, Word
 from launcher.stages import commands
 from launcher.stages.base import Stage
 from launcher.stages.external_settings import ExternalSettings
+from launcher.stages.model_configs import ModelConfig
 from launcher.stages.registry import EXTERNAL_KEY
 from validations.errors import Fault
+from validations.memory.verdict import in_units
 from validations.parallelism import Layout, divisors, nearest
 
+_LEAST_BYTES_A_PARAMETER = 8  # weights, gradients and two moments, all in bf16
 _COPY_NAME = "launcher_config"
 _GPU_ENV = {
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -157,6 +160,7 @@ class ExternalTraining(Stage[ExternalSettings]):
             optional_secrets=tuple(optional),
             packages=("torch", "hydra-core"),
             notes=tuple(self._notes()),
+            warnings=tuple(self._warnings()),
             show_log=True,
         )
         return self._with_command(job)
@@ -196,9 +200,23 @@ class ExternalTraining(Stage[ExternalSettings]):
             job, command=commands.python(("-m", "launcher.agent.start_trainer", *options, *command))
         )
 
+    def _warnings(self) -> Iterator[str]:
+        """Another trainer's memory is its own affair, but none gets by with less than the model's states."""
+        section, instance = self.settings.at("model"), self.context.instance
+        fields = {**section, "model_type": "llama"} if isinstance(section, dict) else {}
+        model = ModelConfig(fields).read_if_known()
+        if model and instance.device_memory_mib and not self.settings.at("model.peft.peft_type"):
+            needed = _LEAST_BYTES_A_PARAMETER * model.parameters / self.layout.processes
+            if needed > (present := instance.device_memory_mib * 2**20 / instance.cores_per_device):
+                yield (
+                    f"training will probably run out of memory: weights, gradients and optimiser alone need "
+                    f"{in_units(needed)} a device on {self.layout.total}, and each has {in_units(present)}."
+                )
+
     def _notes(self) -> Iterator[str]:
         trainer, settings = self._trainer, self.settings
         yield f"The recipe goes whole to {trainer.title}, which checks its own keys and keeps its own checkpoints."
+        yield "Memory was not checked in full: the estimate follows our own trainer."
         if self.context.instance.device is not trainer.device:
             yield f"{self.context.instance.name} has no accelerator, and {trainer.title} as published needs one."
         if settings.external_trainer.compile_only:

@@ -99,9 +99,10 @@ class Training(Stage[TrainingSettings]):
         return replace(self, settings=found.stage.settings, picked=found.overrides) if found else self
 
     def check(self) -> Iterable[Fault]:
-        faults = list(self._check_workload())
-        yield from faults
+        # If `auto` is still there, no layout was found, and the batch has none to be held against.
         is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
+        faults = [f for f in self._check_workload() if not (is_auto and f.key.endswith("global_batch_size"))]
+        yield from faults
         if not faults and (self.context.checks_memory or is_auto):
             yield from training_memory.refusals(self)
 

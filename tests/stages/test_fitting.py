@@ -47,6 +47,7 @@ def test_the_refusal_can_be_overridden_and_still_warns(launcher):
     assert "will probably run out" in job(launcher, *TOO_BIG, "skip_checks=memory").warnings[0]
 
 
+@pytest.mark.slow
 def test_a_near_miss_only_warns(launcher):
     launch = ("recipes=llama3/8b_lora", "cluster=slurm", "instance.device_memory_gib=21")
     assert "warning: training may run out of memory" in launcher.cli(*launch, "dry_run=true").stderr
@@ -86,9 +87,16 @@ def test_an_unseen_model_under_a_recipe_that_would_not_fit_warns(launcher):
     assert "if its model is the recipe's size" in unseen.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_later_stage_is_sized_by_the_model_before_it_with_its_further_models(launcher):
     launch = ("recipes=llama/7b_finetune", "cluster=slurm", "stages=[training,rlhf_rm,rlhf_ppo]")
-    launch += ("rlhf_rm=tiny/default", "rlhf_ppo=tiny/default", "skip_checks=memory", "--json")
+    launch += (
+        "rlhf_rm=tiny/default",
+        "rlhf_ppo=tiny/default",
+        "rlhf_ppo.ppo.rollout_size=null",
+        "skip_checks=memory",
+        "--json",
+    )
     _, reward, ppo = json.loads(launcher.cli("fit", *launch).stdout)["stages"]
     assert reward["parameters"] == ppo["parameters"] == 6_738_415_616
     # The critic with its optimiser, the reference, and the reward model.
@@ -132,3 +140,12 @@ def test_fit_reports_an_overflow_without_refusing_or_writing(launcher):
     shown = launcher.cli("fit", "recipes=llama/7b_finetune").stdout
     assert all(words in shown for words in ("p4d.24xlarge: fits", "optimiser", "smallest settings"))
     assert not launcher.results.exists()
+
+
+def test_another_trainers_recipe_at_most_warns(launcher):
+    sizes = catalogue.models_of("llama3")["70b"]["architecture"]
+    recipe = {"run": {"name": "theirs", "model_type": "hf"}, "trainer": {"num_nodes": 1}, "model": sizes}
+    launcher.write("mine/recipes/fine-tuning/llama/big.yaml", yaml.safe_dump(recipe))
+    launch = ("recipes=fine-tuning/llama/big", *TOO_BIG[1:3])
+    (theirs,) = launcher.plan(*launch, config_dirs=(launcher.folder / "mine",)).jobs
+    assert "run out of memory" in theirs.warnings[0]
