@@ -50,7 +50,9 @@ class World:
 
     def leave(self) -> None:
         if dist.is_initialized():
-            self.any(False)
+            # A barrier holds no Python tensor. A Gloo thread that still had one to free would need the GIL, which
+            # whoever drops the group last may hold while waiting for that thread.
+            dist.barrier()
             dist.destroy_process_group()
 
     @property

@@ -1,4 +1,4 @@
-"""Detached PPO on real Ray. The runs that learn each have their own seed."""
+"""Detached PPO on real Ray. The three runs that learn each have their own seed."""
 
 import json
 import os
@@ -7,12 +7,12 @@ import signal
 
 import pytest
 
-from launcher.agent import process_tree
+from launcher.agent import checkpoints, process_tree
 from tests.support.driver import metrics
 from tests.support.ray import loopback_only
 from tests.support.rlhf_runs import assert_ppo_learned, run_stage, tiny_stage
 from tests.support.testbeds import slurm_cluster
-from tests.support.training_runs import train
+from tests.support.training_runs import CHECKPOINTS, train
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
@@ -77,6 +77,36 @@ def test_it_learns_inside_a_slurm_job_of_two_nodes_with_a_strategy_for_each_side
     assert_learned_together(run / "rlhf_ppo", staleness=2)
     assert "Ray is up on 2 nodes" in (run / "rlhf_ppo/logs/node-0.log").read_text()
     assert json.loads((run / "rlhf_ppo/ranks.json").read_text())["strategy"].startswith("fsdp")
+
+
+def started_by(process, words):
+    return [pid for pid in process_tree.descendants(process.pid) if words in process_tree.command_line(pid)]
+
+
+def test_a_killed_trainer_ends_the_attempt_and_the_next_goes_on_from_the_checkpoint(launcher, detached):
+    process = launcher.start(*detached({"model.seed": 3, f"{CHECKPOINTS}.every_n_train_steps": 5}))
+    stage = after_step(launcher, process, 6)
+    makers = started_by(process, "ray::Maker")
+    os.kill(started_by(process, "ray::Trainer")[0], signal.SIGKILL)
+    process.communicate()
+    assert process.returncode == 0, (stage / "logs/node-0.log").read_text()
+    assert [process_tree.command_line(maker) for maker in makers] == ["", ""]
+    assert_learned_together(stage, staleness=1)
+    resumed = [(line["step"], line["episodes"]) for line in metrics(stage) if line["attempt"] == 2]
+    assert resumed[0][0] in (6, 11, 16, 21, 26)
+    assert resumed == [(step, 32 * step) for step in range(resumed[0][0], 31)]
+
+
+def test_a_warned_run_takes_a_checkpoint_and_stops(launcher, detached):
+    small = {"ppo.num_makers": 1, "ppo.num_trainers": 1, "trainer.max_steps": 10_000}
+    process = launcher.start(*detached(small))
+    stage = after_step(launcher, process, 1)
+    (agent,) = started_by(process, " runtime.zip ")
+    os.kill(agent, signal.SIGUSR1)
+    process.communicate()
+    assert "saved its work" in launcher.stages(stage.parent)["rlhf_ppo"]["reason"]
+    assert checkpoints.newest(stage / "checkpoints").name == f"checkpoint-{metrics(stage)[-1]['step']}"
+    assert not list((stage / "output").iterdir())
 
 
 def test_the_trainers_of_a_node_are_shown_each_others_gpus_in_the_order_of_their_ranks():
