@@ -44,5 +44,5 @@ def watch_steps() -> None:
         report(**counts)
         counts.update(tokens=0, positions=0)
 
-    torch.nn.Embedding.forward = counting  # type: ignore[method-assign,assignment]
+    torch.nn.Embedding.forward = counting
     register_optimizer_step_post_hook(after_step)

@@ -13,6 +13,8 @@ all above it (torchrun, the agent, their shells), but not of the `main.py` that 
 - "Same settings": neither packs or recomputes activations, and TRL gets our schedule and our very batches.
 - "Defaults": each keeps its own packing, activation checkpointing, schedule and shuffling, once for each seed.
   TRL's default of bf16 is turned off, since on many CPUs it alone would decide the race.
+- Part of any lead over TRL belongs to the CPU: there, TRL computes logits at every position, and again in the
+  backward pass, while ours computes them once and only for targets. Ours against ours shows packing alone.
 
 Loss. One function here gives every final model's mean loss on the completions of held-out paragraphs, one example
 at a time. Losses count as equal within 1%. That no packed example attends to another is shown by
@@ -36,13 +38,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 import transformers
 
@@ -217,7 +219,10 @@ class Bench:
         return starts[0], starts[1]
 
     def race(self, seed: int, with_same_settings: bool) -> dict[str, Contestant]:
-        entries = {OURS: lambda: self.ours(seed), TRL: lambda: self.trl(seed)}
+        entries: dict[str, Callable[[], Contestant]] = {
+            OURS: lambda: self.ours(seed),
+            TRL: lambda: self.trl(seed),
+        }
         if with_same_settings:
             entries[OURS_PADDED] = lambda: self.ours(seed, "model.data.packing=false")
             entries[TRL_SAME] = lambda: self.trl(seed, like_ours=True)
@@ -235,9 +240,8 @@ class Bench:
         prompt, whole = self.tokenizer([pair["prompt"], pair["prompt"] + pair["completion"]])["input_ids"]
         return [*whole, self.tokenizer.eos_token_id], len(prompt)
 
-    @torch.no_grad()
     def held_out_loss(self, folder: Path) -> float:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
         losses = []
         for ids, prompt in map(self.tokens, self.held_out):
             logits = model(torch.tensor([ids])).logits[0, prompt - 1 : -1]
