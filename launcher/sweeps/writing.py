@@ -57,7 +57,7 @@ def write_sweep(
     cap = first.config.launch.sweep.max_parallel or (
         1 if first.config.cluster.single_machine else first.config.cluster.default_cap
     )
-    planned = SweepPlan(folder, cap, shared and shared.plan, tuple(point.plan for point in points))
+    planned = SweepPlan(folder, cap, shared.plan if shared else None, tuple(point.plan for point in points))
     record = SweepRecord(
         name=name,
         created=now.isoformat(),
@@ -80,7 +80,7 @@ def write_sweep(
 
     writer = _RunWriter(program, folder.name, now)
     try:
-        shared_run = shared and writer.write(shared, command)
+        shared_run = writer.write(shared, command) if shared else None
         runs = [writer.write(point) for point in points]
         folder.mkdir()
         write_files(folder, files)

@@ -13,6 +13,7 @@ from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
 from launcher.runs.run import Run
 from tests.support.kubernetes import kubernetes_cluster, selector
+from tests.support.sweeps import go_through_the_verbs, states
 from tests.support.waiting import until
 from validations.errors import ClusterError, UsageError
 
@@ -455,6 +456,17 @@ def test_an_operators_kind_passes_its_crd_is_released_and_its_pod_runs(k8s, writ
     until(lambda: once_released("conversion"))
     control.cancel(Run.open(run))
     assert k8s.objects(run) == k8s.objects(run, kind) == []
+
+
+def test_a_sweep_shares_its_first_stage_and_one_pod_reads_its_records_when_the_jobs_are_gone(k8s, launcher):
+    sweep = go_through_the_verbs(launcher, *k8s.overrides())
+    assert k8s.objects(sweep.points[1].run.folder) == k8s.objects(sweep.folder) == []
+    assert len(k8s.objects(sweep.points[0].run.folder, "configmaps")) == 1
+    for run in sweep.runs[:2]:
+        k8s.kubectl("delete", "jobs,pods", "-l", selector(run.folder))
+        (run.folder / run.stage_names[0] / "status.json").unlink()
+    assert states(sweep) == ["succeeded", "succeeded", "cancelled", "cancelled"]
+    assert sum(len(k8s.objects(run.folder, "pods")) for run in sweep.runs) == 1
 
 
 def test_the_cluster_check_passes_on_two_pods(k8s, shared_launcher):
