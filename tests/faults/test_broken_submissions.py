@@ -11,6 +11,7 @@ import pytest
 
 from launcher import api
 from launcher.runs.run import list_runs
+from tests.support.driver import ROOT
 from tests.support.waiting import until
 
 NOTES_ITSELF = "import os; print('ran', file=open(os.environ['LAUNCHER_RUN_DIR'] + '/ran', 'a'))"
@@ -40,7 +41,8 @@ def wrapped(launcher, text):
     """Slurm's commands, each behind this shell text. `real` runs the command; $call counts from 1."""
     for name in ("sbatch", "squeue", "scontrol", "sinfo"):
         # Jobs inherit the PATH, and are to have the real ones.
-        head = f'real() {{ {shutil.which(name)} "${{words[@]}}"; }}; words=("$@"); [[ $SLURM_JOB_ID ]] && {{ real; exit; }}'
+        head = f'words=("$@"); real() {{ {shutil.which(name)} "${{words[@]}}"; }}'
+        head += "; [[ $SLURM_JOB_ID ]] && { real; exit; }"
         counting = f"echo >>{launcher.folder}/calls; call=$(wc -l <{launcher.folder}/calls)"
         launcher.write(f"bin/{name}", f"#!/bin/bash\n{head}\n{counting}\n{text}\n").chmod(0o755)
     launcher.write("calls", "")
@@ -62,11 +64,8 @@ def finish_submission(run):
 
 @pytest.mark.slow
 def test_a_local_launch_killed_at_any_point_runs_once_or_leaves_no_run(launcher):
-    subprocess.run(
-        [sys.executable, "-c", KILLED_EVERYWHERE, *launcher.script(NOTES_ITSELF)],
-        cwd=launcher.folder,
-        check=True,
-    )
+    command = [sys.executable, "-c", KILLED_EVERYWHERE, *launcher.script(NOTES_ITSELF)]
+    subprocess.run(command, cwd=launcher.folder, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
     runs = list_runs(launcher.results)
     assert {api.status(run).submitted for run in runs} == {True, False}
     for run in runs:
