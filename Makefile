@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CI=true adds the slow and cluster tests, and what they need.
 TEST_EXTRAS := $(if $(filter true,$(CI)),ci,test)
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs bench
 
 demo: .venv/has-train
 	$(BIN)/python main.py pipeline=tiny
@@ -20,6 +20,15 @@ docs: .venv/has-test
 	$(BIN)/python -m launcher.reference.key_page >docs/keys.md.new
 	mv docs/keys.md.new docs/keys.md
 
+bench: .venv/has-train .venv/torchx/bin/torchx
+	$(BIN)/python benchmarks/launch.py --torchx .venv/torchx/bin/torchx
+	$(BIN)/python benchmarks/training.py
+
+# A peer to measure against, kept apart from our pinned packages.
+.venv/torchx/bin/torchx: | $(BIN)/python
+	$(PYTHON) -m venv .venv/torchx
+	.venv/torchx/bin/python -m pip install --quiet torchx
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
@@ -27,4 +36,5 @@ $(BIN)/python:
 # .venv/has-NAME stands for the extra NAME being installed.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@$(BIN)/python -m compileall -q launcher validations
 	@touch $@
