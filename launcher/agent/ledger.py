@@ -86,12 +86,12 @@ class Ledger:
 
     def _last_sign(self, attempt: Entry) -> float:
         times = [
-            attempt.get("working", attempt.get("started", 0.0)),
+            _working_since(attempt),
             saved_work.last_written(self._checkpoints),
         ]
         with suppress(OSError):
             times.append((self._stage_dir / "metrics.jsonl").stat().st_mtime)
-        return float(max(times))
+        return max(times)
 
     def begin_attempt(self) -> int:
         number, self._written_when_warned = len(self.attempts) + 1, None
@@ -155,9 +155,7 @@ class Ledger:
         ended = ended or time.time()
         attempt.update(self._standing(attempt, paused), ended=ended, outcome=outcome, reason=reason)
         kept_until = ended if paused or outcome == "succeeded" else min(ended, attempt["saved"] or 0)
-        attempt["useful"] = round(
-            max(0.0, kept_until - attempt.get("working", attempt.get("started", ended))), 3
-        )
+        attempt["useful"] = round(max(0.0, kept_until - _working_since(attempt)), 3)
         attempt.pop("found", None)
 
     def saved_since_warning(self) -> bool:
@@ -196,6 +194,11 @@ class Ledger:
         metrics = records.latest_metrics(self._stage_dir)
         self._save(state, reason, ended=time.time(), last_lines=list(lines), metrics=metrics, **more)
         return records.exit_status(self.record)
+
+
+def _working_since(attempt: Entry) -> float:
+    """A program that gives no sign of its steps is taken to work from its start."""
+    return float(attempt.get("working") or attempt.get("started") or time.time())
 
 
 def _exceeds(value: float, earlier: Sequence[object]) -> bool:
