@@ -52,7 +52,7 @@ def _methods_of(model: Tree) -> list[str]:
 
 def _method(name: str) -> Tree:
     method = _data(f"methods/{name}")
-    return merge(_method(method["like"]), method) if "like" in method else method  # type: ignore[no-any-return]
+    return merge(_method(method["like"]), method) if "like" in method else method
 
 
 def names() -> Iterator[str]:

@@ -107,7 +107,7 @@ def _moments(load: Load, gradients: float) -> list[_Moment]:
     kept = [activations.kept(load, block) for block in model.blocks]
     stream = tokens * model.hidden * load.stream_precision
     if load.checkpointing:
-        held = model.layers * stream
+        held: float = model.layers * stream
     else:
         held = tokens * sum(block.repeats * each for block, each in zip(model.blocks, kept, strict=True))
     one_block = tokens * max(kept)

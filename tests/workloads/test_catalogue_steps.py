@@ -1,0 +1,104 @@
+"""Every family and every method of the catalogue trains, with its own settings on a shrunken model."""
+
+import math
+import runpy
+from functools import partial
+
+import pytest
+
+from launcher.config import catalogue
+
+pytestmark = pytest.mark.slow
+
+SMALL = {
+    **dict.fromkeys(
+        ("hidden_size", "n_embd", "d_model", "intermediate_size", "moe_intermediate_size", "d_ff"), 64
+    ),
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers", "num_key_value_heads", "num_kv_heads"), 2),
+    **dict.fromkeys(("num_attention_heads", "n_head", "num_heads"), 4),
+    **dict.fromkeys(("head_dim", "d_kv"), 16),
+    "num_local_experts": 3, "num_experts": 3, "num_experts_per_tok": 2,
+}
+DATA = {"pretrain": "", "dpo": "_preferences", "grpo": "_prompts"}
+FAMILIES = [f"{family}/{list(catalogue.models_of(family))[-1]}_finetune" for family in catalogue.families()]
+METHODS = [f"llama3/8b_{method}" for method in catalogue.METHODS if method != "finetune"]
+UNUSUAL_PAIRS = ["gpt_oss/20b_grpo", "mixtral/8x7b_lora", "gemma2/2b_dpo", "rwkv/169m_dpo", "rwkv/169m_grpo"]
+UNUSUAL_PAIRS += [
+    "falcon/7b_grpo",
+    "gpt2/124m_qlora",
+    "t5/small_qlora",
+    "mt5/small_pretrain",
+    "bert/base_lora",
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    from launcher.workloads import models
+    from launcher.workloads.data.builtin import BUILTINS
+    from launcher.workloads.data.tokenizer import train_tokenizer
+
+    texts = (record["text"] for record in BUILTINS["python_reference"]())
+    return models.load_tokenizer(train_tokenizer(texts, 600, tmp_path_factory.mktemp("tokens"), sentinels=8))
+
+
+def run(launcher, tokenizer, name, *overrides, folder="stage"):
+    import transformers
+
+    from launcher.workloads.data.builtin import BUILTINS
+    from launcher.workloads.models import Kind
+    from launcher.workloads.rlhf.__main__ import main
+    from tests.support.finished_models import write_lines
+    from tests.support.training_runs import attempt
+
+    model, method = launcher.folder / "model", name.rpartition("_")[2]
+    if not model.exists():
+        full = catalogue.recipe(name)[1]["model"]["architecture"]
+        fields = {key: SMALL.get(key, value) for key, value in full.items() if key != "name_or_path"}
+        fields |= {"vocab_size": len(tokenizer), "decoder_start_token_id": tokenizer.pad_token_id}
+        fields |= {key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
+        config = transformers.AutoConfig.for_model(**fields)
+        Kind.of(config).auto_class.from_config(config).save_pretrained(model)
+        tokenizer.save_pretrained(model)
+    records = list(BUILTINS["python_reference" + DATA.get(method, "_completions")]())[:16]
+    data = write_lines(launcher.folder / "data.jsonl", [{**record, "answer": "1"} for record in records])
+    settings = [
+        "run.runs_on=[cpu]",
+        "trainer={num_nodes: 1, max_steps: 3, log_every_n_steps: 1, limit_val_batches: 0}",
+    ]
+    settings += [
+        f"model.hf_model_name_or_path={model}",
+        f"model.data.train_dir={data}",
+        "model.optim.lr=0.01",
+    ]
+    settings += ["model.max_context_width=96", "model.optim.sched.warmup_steps=0", *overrides]
+    if method == "grpo":
+        settings += ["grpo={max_new_tokens: 4, rewards: [pattern], pattern: e}", "model.train_batch_size=8"]
+        settings += ["trainer.accumulate_grad_batches=1"]
+    (job,) = launcher.plan(f"recipes={name}", "instance_type=cpu", *(f"recipes.{s}" for s in settings)).jobs
+    supervised = partial(runpy.run_module, "launcher.workloads.training", run_name="__main__")
+    return attempt(
+        launcher.folder / folder,
+        job.config,
+        partial(main, method) if method in ("dpo", "grpo") else supervised,
+    )
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *METHODS, *UNUSUAL_PAIRS])
+def test_a_shrunken_model_takes_real_steps(launcher, tokenizer, name):
+    trained = run(launcher, tokenizer, name)
+    assert len(trained.figures("loss")) == 3
+    assert all(map(math.isfinite, trained.figures("loss")))
+    assert max(trained.figures("grad_norm")) > 0
+    assert trained.weights()
+
+
+def test_experts_that_the_ranks_do_not_divide_are_shared_evenly(launcher, tokenizer):
+    name, batch = "mixtral/8x7b_finetune", "model.global_batch_size=4"
+    alone = run(launcher, tokenizer, name, batch, folder="alone")
+    sharded = run(launcher, tokenizer, name, batch, "trainer.devices=2")
+    assert sharded.figures("loss") == pytest.approx(alone.figures("loss"), rel=1e-3)
+    held = [rank["local_parameters"] for rank in sharded.ranks["ranks"]]
+    assert max(held) < 1.01 * min(held)
+    further = run(launcher, tokenizer, name, batch, "trainer.devices=2", "trainer.max_steps=4")
+    assert "resuming from" in further.log
