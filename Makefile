@@ -27,7 +27,7 @@ bench: .venv/has-train .venv/torchx/bin/torchx
 # A peer to measure against, kept apart from our pinned packages.
 .venv/torchx/bin/torchx: | $(BIN)/python
 	$(PYTHON) -m venv .venv/torchx
-	.venv/torchx/bin/python -m pip install --quiet torchx
+	.venv/torchx/bin/python -m pip install --quiet torchx==0.7.0
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'

@@ -29,6 +29,11 @@ class Registry(Generic[T]):
     def __contains__(self, name: object) -> bool:
         return name in self.built_in or name in self._plugged_in
 
+    def get(self, name: str) -> T | None:
+        if name not in self:
+            return None
+        return self[name]
+
     def __getitem__(self, name: str) -> T:
         module, _, attribute = (self.built_in.get(name) or self._plugged_in[name]).partition(":")
         return cast(T, getattr(importlib.import_module(module), attribute))

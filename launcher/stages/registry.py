@@ -60,4 +60,4 @@ def entry_for(key: str) -> StageEntry | None:
     if key == "training":
         return None
     name = {"recipes": "training", SCRIPT_KEY: "custom"}.get(key, key)
-    return STAGES[name] if name in STAGES else None
+    return STAGES.get(name)
