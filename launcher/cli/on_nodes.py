@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from launcher import control, launching
@@ -13,7 +14,7 @@ from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
 from launcher.cli.logs import LogReader
 from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
-from launcher.config.keys import value_kind
+from launcher.config.keys import is_list, value_kind
 from launcher.config.overrides import Override
 from launcher.config.schema import StageConfig
 from launcher.config.validate import Checked, Draft
@@ -86,7 +87,7 @@ def _draft(options: argparse.Namespace) -> _SetupDraft:
     for override in map(Override.parse, options.overrides):
         if override.path[0] in model.model_fields:
             try:
-                override.apply(step, value_kind(model, override.path))
+                override.apply(step, value_kind(model, override.path), partial(is_list, model))
             except ValueError as error:
                 refuse([Fault(override.key, str(error))])
         elif collection.selects_group(override):

@@ -61,6 +61,21 @@ def value_kind(model: type[BaseModel], path: tuple[str, ...]) -> ValueKind:
     return ValueKind.OTHER
 
 
+@cache
+def parts_in_last_name(model: type[BaseModel], path: tuple[str, ...]) -> int:
+    """More than one where a name holds dots: a mapping of labels, say, has no sections for them to lead into."""
+    for end in range(1, len(path) - 1):
+        if any(get_origin(t) is dict for t in types_at(model, path[:end])):
+            values = types_at(model, path[: end + 1])
+            is_flat = all(t in (str, NoneType) or get_origin(t) is tuple for t in values)
+            return len(path) - end if is_flat and not path[-1].isdigit() else 1
+    return 1
+
+
+def is_list(model: type[BaseModel], path: tuple[str, ...]) -> bool:
+    return any(get_origin(t) is tuple for t in types_at(model, path))
+
+
 def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in fields_of(model).items():
         yield prefix + name

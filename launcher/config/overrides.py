@@ -1,7 +1,8 @@
 """Command-line overrides: Hydra's grammar, except that `+` is optional and text keeps what was typed."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -57,6 +58,10 @@ class Override:
         """`a.b[c.d]` is a, b and `c.d`: brackets protect the dots in a label's name."""
         return tuple(bracketed or plain for bracketed, plain in _KEY_PART.findall(self.key))
 
+    def with_last_parts_joined(self, count: int) -> "Override":
+        *parents, last = *self.path[:-count], ".".join(self.path[-count:])
+        return replace(self, key=f"{'.'.join(parents)}[{last}]") if count > 1 else self
+
     def value(self, kind: ValueKind) -> Any:
         text = self.text
         if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
@@ -72,19 +77,22 @@ class Override:
             return parse_value(text)
         return read_scalar(text.strip())
 
-    def apply(self, tree: dict[str, Any], kind: ValueKind) -> None:
-        """Change `tree` in place. Raises ValueError with the reason."""
+    def apply(
+        self, tree: dict[str, Any], kind: ValueKind, is_list: Callable[[tuple[str, ...]], bool]
+    ) -> None:
+        """Change `tree` in place. `is_list` tells what an unset key would hold. Raises ValueError with the reason."""
         *parents, last = self.path
         node: Any = tree
-        for name in parents:
-            slot = _slot(node, name)
+        for depth, name in enumerate(parents, 1):
+            slot = _slot(node, name, grow=not self.deletes)
             child = node.get(slot) if isinstance(node, dict) else node[slot]
             if not isinstance(child, dict | list | None):
                 raise ValueError(f"{name} holds a value, so it has no keys below it")
             if child is None:
-                child = node[slot] = {}
+                is_index = self.path[depth].isdigit() and is_list(self.path[:depth])
+                child = node[slot] = [] if is_index else {}
             node = child
-        slot = _slot(node, last)
+        slot = _slot(node, last, grow=not self.deletes)
         if not self.deletes:
             node[slot] = merge(node.get(slot) if isinstance(node, dict) else node[slot], self.value(kind))
         elif isinstance(node, list) or slot in node:
@@ -99,9 +107,12 @@ def merge(under: Any, over: Any) -> Any:
     return under | {key: merge(under.get(key), value) for key, value in over.items()}
 
 
-def _slot(node: Any, name: str) -> Any:
+def _slot(node: Any, name: str, *, grow: bool) -> Any:
+    """With `grow`, the index just past a list's end adds an item."""
     if isinstance(node, dict):
         return name
+    if grow and name == str(len(node)):
+        node.append(None)
     if not name.isdigit() or int(name) >= len(node):
         raise ValueError(f"{name} is not an index into a list of {len(node)}")
     return int(name)

@@ -9,8 +9,8 @@ from launcher.clusters.registry import CLUSTERS
 from launcher.config.compose import Composed, unknown_family
 from launcher.config.dotted import get
 from launcher.config.hyperpod import Rewriter, our_path
-from launcher.config.keys import defaults_of, value_kind
-from launcher.config.overrides import Override, ValueKind, merge
+from launcher.config.keys import defaults_of, is_list, parts_in_last_name, value_kind
+from launcher.config.overrides import Override, merge
 from launcher.config.resolvers import interpolations, resolve
 from launcher.config.scalars import map_leaves
 from launcher.config.schema import Config, LaunchSettings, StageConfig
@@ -50,7 +50,7 @@ class Draft:
         for override in overrides:
             try:
                 if not self._rewriter.applies_empty(self.tree, override):
-                    override.apply(self.tree, self._kind(our_path(override.path)))
+                    self._apply(override)
             except ValueError as error:
                 self.faults.append(Fault(override.key, str(error)))
         self._rewriter.gather(self.tree)
@@ -59,9 +59,16 @@ class Draft:
             if type(nodes) is int and get(self.tree, f"{key}.trainer.num_nodes") == "auto":
                 self.tree[key]["trainer"].setdefault("nominal_nodes", nodes)
 
-    def _kind(self, path: tuple[str, ...]) -> ValueKind:
+    def _apply(self, override: Override) -> None:
+        override = override.with_last_parts_joined(parts_in_last_name(*self._in_schema(override.path)))
+        kind = value_kind(*self._in_schema(override.path))
+        override.apply(self.tree, kind, lambda path: is_list(*self._in_schema(path)))
+
+    def _in_schema(self, typed: tuple[str, ...]) -> tuple[type[Settings], tuple[str, ...]]:
+        """The model that owns a key, and the way to the key within it."""
+        path = our_path(typed)
         model = self._model(path[0])
-        return value_kind(model, path[1:]) if model else value_kind(LaunchSettings, path)
+        return (model, path[1:]) if model else (LaunchSettings, path)
 
     def _section(self, key: str) -> dict[str, Any]:
         section = self.tree.get(key)

@@ -79,6 +79,20 @@ def test_resources_follow_from_the_instance(launcher, overrides, limits):
     assert pod(launcher.dry_run(*CHECK, *overrides))["containers"][0]["resources"]["limits"] == limits
 
 
+def test_lists_can_be_set_by_index_and_labels_by_their_dotted_names(launcher):
+    run = launcher.dry_run(
+        *CHECK,
+        "+cluster.persistent_volume_claims.0.claimName=fsx",
+        "+cluster.persistent_volume_claims.0.mountPath=data",
+        "cluster.custom_labels.example.com/version=1.10",
+        "cluster.label_selector.required.topology.kubernetes.io/zone=[a]",
+    )
+    spec = pod(run)
+    assert {"claimName": "fsx"} in [volume.get("persistentVolumeClaim") for volume in spec["volumes"]]
+    assert objects(run)["Job"]["metadata"]["labels"]["example.com/version"] == "1.10"
+    assert "topology.kubernetes.io/zone" in str(spec["affinity"])
+
+
 def test_settings_reach_the_pod(launcher):
     run = launcher.dry_run(
         *CHECK,
