@@ -127,7 +127,8 @@ class Collection:
         if isinstance(entry, ByFamily) and family not in entry.classes:
             yield unknown_family(group, family, entry, choice)
         else:
-            cure = suggest(choice, self.choices(group))
+            known = self.choices(group)
+            cure = suggest(choice, known) or suggest(choice, (c for c in known if c.startswith(f"{family}/")))
             yield Fault(group, "there is no such config", cure or "Add its folder with --config-dir", choice)
 
     def _loader(self, groups: Sequence[str], selections: Sequence[Override]) -> "_Loader":

@@ -35,6 +35,7 @@ LLAMA = ("recipes=llama/7b_finetune", "cluster=slurm")
         (["stages=[]"], ["is empty"]),
         (["stages=[evaluation,training]"], ["evaluation needs a model", "put training before evaluation"]),
         (["evaluation=foo/bar"], ["family foo", "llama", "mt5"]),
+        (["evaluation=t5/squad"], ["no such config", "t5/held_out"]),
         (["env_vars.A-B=1"], ["env_vars.A-B", "letters, digits and underscores"]),
         (["env_vars.MASTER_PORT=1"], ["set on each node by the launcher"]),
         (["cluster=slurm", "cluster.partition=a\n#SBATCH -N9"], ["cluster.partition", "one line"]),
