@@ -1,7 +1,8 @@
 """The stages that tune a trained model. They differ only in the methods that they take."""
 
 from collections.abc import Iterable
-from typing import ClassVar
+from dataclasses import replace
+from typing import ClassVar, Self
 
 from launcher.stages.training import Training
 from launcher.stages.training_settings import LOW_RANK_METHODS, PROMPT_METHODS, Method
@@ -10,6 +11,15 @@ from validations.errors import Fault
 
 class Tuning(Training):
     methods: ClassVar[tuple[Method | None, ...]]
+    """The first is the default."""
+
+    def settled(self) -> Self:
+        model = self.settings.model
+        if model.peft.peft_type or not self.methods[0]:
+            return super().settled()
+        peft = model.peft.model_copy(update={"peft_type": self.methods[0]})
+        settings = self.settings.model_copy(update={"model": model.model_copy(update={"peft": peft})})
+        return replace(self, settings=settings).settled()
 
     def check(self) -> Iterable[Fault]:
         yield from super().check()

@@ -110,6 +110,13 @@ def test_every_tuning_config_plans(launcher, stage):
         assert [taken.stage for taken in plan.jobs[1].inputs] == ["training"] * (path.parent.name == "tiny")
 
 
+@pytest.mark.parametrize(("stage", "method"), [("peft", "lora"), ("ia3_learning", "ia3")])
+def test_a_tuning_stage_has_a_default_method(launcher, stage, method):
+    plan = launcher.plan(f"stages=[training,{stage}]", f"{stage}.model.data.train_dir=owner/name")
+
+    assert plan.jobs[1].config["model"]["peft"]["peft_type"] == method
+
+
 def test_a_tuning_stage_needs_a_model_and_one_of_its_own_methods(launcher):
     message = launcher.refused("stages=[peft]", "peft=tiny/default", "peft.model.peft.peft_type=ia3")
 
