@@ -129,6 +129,13 @@ class DataPreparation(Stage[P]):
     def makes(self) -> Sequence[Artifact]:
         return (Artifact.DATASET,)
 
+    @property
+    def trains_a_tokenizer(self) -> bool:
+        tokenizer = self.settings.tokenizer
+        return not tokenizer.name_or_path and bool(
+            tokenizer.vocab_size or not self.context.maker_of(Artifact.MODEL)
+        )
+
     def check(self) -> Iterable[Fault]:
         tokenizer = self.settings.tokenizer
         size, least = tokenizer.vocab_size or DEFAULT_VOCAB_SIZE, _SMALLEST_VOCABULARY + tokenizer.sentinels

@@ -10,6 +10,7 @@ from launcher.hardware.instance import Device
 from launcher.plan import Artifact, Job, Word
 from launcher.stages import commands, training_memory
 from launcher.stages.base import Need, Stage
+from launcher.stages.data_preparation import DataPreparation
 from launcher.stages.data_source import is_hub_name
 from launcher.stages.launchers import check_launcher, with_launcher
 from launcher.stages.model_configs import ModelConfig, config_of
@@ -103,8 +104,20 @@ class Training(Stage[TrainingSettings]):
         is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
         faults = [f for f in self._check_workload() if not (is_auto and f.key.endswith("global_batch_size"))]
         yield from faults
+        yield from self._check_tokenizer()
         if not faults and (self.context.checks_memory or is_auto):
             yield from training_memory.refusals(self)
+
+    def _check_tokenizer(self) -> Iterable[Fault]:
+        model, maker = self.settings.model, self.context.maker_of(Artifact.DATASET)
+        ours = model.tokenizer or model.hf_model_name_or_path
+        if not (ours and is_hub_name(ours) and isinstance(maker, DataPreparation)):
+            return
+        reads_it = any(need.name == "data" and Artifact.DATASET in need.kinds for need in self.takes())
+        if reads_it and maker.trains_a_tokenizer:
+            key = f"{maker.context.key}.tokenizer.name_or_path"
+            problem = f"the data would get a new tokenizer, but {self.context.name} needs that of {ours}"
+            yield Fault(key, problem, f"Set {key}={ours}")
 
     def _check_workload(self) -> Iterable[Fault]:
         trainer, instance = self.settings.trainer, self.context.instance

@@ -117,6 +117,14 @@ def test_a_tuning_stage_has_a_default_method(launcher, stage, method):
     assert plan.jobs[1].config["model"]["peft"]["peft_type"] == method
 
 
+def test_data_for_a_hub_model_cannot_get_a_new_tokenizer(launcher):
+    chain = (*LLAMA, "stages=[data_preparation,training]", "data_preparation.data.train_dir=owner/name")
+    cure = "data_preparation.tokenizer.name_or_path=meta-llama/Llama-2-7b-hf"
+
+    assert cure in launcher.refused(*chain)
+    assert launcher.plan(*chain, cure)
+
+
 def test_a_tuning_stage_needs_a_model_and_one_of_its_own_methods(launcher):
     message = launcher.refused("stages=[peft]", "peft=tiny/default", "peft.model.peft.peft_type=ia3")
 
