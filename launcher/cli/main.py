@@ -1,6 +1,7 @@
 """The command line: picks the verb, and turns errors into messages and exit statuses."""
 
 import gc
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -103,6 +104,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
 def run() -> NoReturn:
     # Start-up makes many objects and frees few, so the collector's usual rounds cost much and find nothing.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot show is no failure
     status = main(sys.argv[1:])
     gc.freeze()  # nor does its last one, on the way out
     sys.exit(status)

@@ -41,3 +41,8 @@ def test_the_llama_dry_run_needs_no_further_argument_and_nothing_heavy(launcher)
     assert not imported & {"torch", "boto3", "botocore", "kubernetes", "transformers", "ray", "numpy"}
     assert ("gated" in done.stdout, "HF_TOKEN" in done.stdout) == (True, True)
     assert (launcher.folder / re.search(r"\S+/job.sbatch", done.stdout)[0]).is_file()
+
+
+def test_text_that_the_locale_cannot_show_is_escaped(launcher):
+    shown = launcher.cli("recipes.run.name=café", "--cfg", "job", env={"PYTHONIOENCODING": "ascii"})
+    assert "caf\\xe9" in shown.stdout
