@@ -225,7 +225,9 @@ def _unmet(stage: Stage[Any], need: Need, later: Sequence[Stage[Any]]) -> Fault:
     reorder = f"put {too_late.stage} before {name}" if too_late else "list a stage that makes one before it"
     kinds = " or ".join(need.kinds)
     return Fault(
-        key, f"{name} needs a {kinds}, and no earlier stage makes one", f"Set {key}, or {reorder} in `stages`"
+        key,
+        f"{name} needs a {kinds}, and no earlier stage makes one",
+        f"Set {key}, choose a config of {name} that has one, or {reorder} in `stages`",
     )
 
 

@@ -108,16 +108,32 @@ class Training(Stage[TrainingSettings]):
         if not faults and (self.context.checks_memory or is_auto):
             yield from training_memory.refusals(self)
 
-    def _check_tokenizer(self) -> Iterable[Fault]:
+    def _tokenizers(self) -> tuple[str, DataPreparation[Any]] | None:
+        """The hub name of this model's tokenizer, and the stage whose tokens it is to train on."""
         model, maker = self.settings.model, self.context.maker_of(Artifact.DATASET)
         ours = model.tokenizer or model.hf_model_name_or_path
-        if not (ours and is_hub_name(ours) and isinstance(maker, DataPreparation)):
-            return
         reads_it = any(need.name == "data" and Artifact.DATASET in need.kinds for need in self.takes())
-        if reads_it and maker.trains_a_tokenizer:
-            key = f"{maker.context.key}.tokenizer.name_or_path"
-            problem = f"the data would get a new tokenizer, but {self.context.name} needs that of {ours}"
-            yield Fault(key, problem, f"Set {key}={ours}")
+        return (
+            (ours, maker)
+            if ours and is_hub_name(ours) and reads_it and isinstance(maker, DataPreparation)
+            else None
+        )
+
+    def _check_tokenizer(self) -> Iterable[Fault]:
+        for ours, maker in filter(None, [self._tokenizers()]):
+            if maker.trains_a_tokenizer:
+                key = f"{maker.context.key}.tokenizer.name_or_path"
+                problem = f"the data would get a new tokenizer, but {self.context.name} needs that of {ours}"
+                yield Fault(key, problem, f"Set {key}={ours}")
+
+    def _tokenizer_warnings(self) -> Iterable[str]:
+        """Two names may stand for one tokenizer, as with the sizes of a family. Only the job can tell."""
+        for ours, maker in filter(None, [self._tokenizers()]):
+            if (theirs := maker.settings.tokenizer.name_or_path) not in (None, ours):
+                yield (
+                    f"the data gets the tokenizer of {theirs}. If that is not the same as {ours}'s, training will "
+                    f"refuse it; {maker.context.key}.tokenizer.name_or_path={ours} is sure to work."
+                )
 
     def _check_workload(self) -> Iterable[Fault]:
         trainer, instance = self.settings.trainer, self.context.instance
@@ -174,7 +190,7 @@ class Training(Stage[TrainingSettings]):
                 *(name for name in secrets if name not in base.secrets),
             ),
             notes=tuple(notes),
-            warnings=(*base.warnings, *training_memory.warnings(self)),
+            warnings=(*base.warnings, *training_memory.warnings(self), *self._tokenizer_warnings()),
             records=model.data.to_check(f"{self.context.key}.model.data", self.record_shape),
             gated={f"{self.context.key}.model.hf_model_name_or_path": name} if name else {},
         )

@@ -167,3 +167,10 @@ def test_lora_on_smollm2_lowers_held_out_loss_and_loads_in_plain_peft(launcher):
     base = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M")
     adapted = PeftModel.from_pretrained(base, run / "output")
     assert all(value.any() for name, value in adapted.named_parameters() if "lora_B" in name)
+
+
+def test_data_of_another_tokenizer_is_warned_of(launcher):
+    chain = "stages=[data_preparation,training]", "recipes=llama/7b_finetune", "cluster=slurm"
+    (warning,) = launcher.plan(*chain, "data_preparation=gpt3/pile").jobs[1].warnings
+    assert "tokenizer.name_or_path=meta-llama/Llama-2-7b-hf" in warning
+    assert not launcher.plan(*chain, "data_preparation=llama/pile").jobs[1].warnings

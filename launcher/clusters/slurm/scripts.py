@@ -69,7 +69,9 @@ def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
         or (None if "cpus-per-gpu" in settings.sbatch_options else cpus),
         **_gpu_options(settings, job),
         "exclusive": exclusive,
-        "mem": settings.mem or ("0" if exclusive and not own_memory else None),
+        "mem": (on_cpus and settings.cpu_mem)
+        or settings.mem
+        or ("0" if exclusive and not own_memory else None),
         "time": job.time_limit and slurm_time(job.time_limit),
         "signal": f"B:USR1@{min(settings.grace_period, math.ceil((job.time_limit or 10**6) / 60) * 15)}",
         "requeue": not settings.sbatch_options.get("no-requeue"),

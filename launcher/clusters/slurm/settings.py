@@ -70,6 +70,8 @@ class SlurmSettings(Settings):
     """Whole nodes. By default, for a stage that uses all of a node's accelerators."""
     mem: Directive | None = None
     """Memory a node, such as `200G`. By default all of it on whole nodes, else the site's default."""
+    cpu_mem: Directive | None = None
+    """Memory a node for stages that use no accelerator, if it differs. Conversion and export hold a whole model."""
     cpus_per_task: PositiveInt | None = None
     """CPUs a node. By default all on whole nodes, else 4 for each accelerator or 2 for each CPU process."""
     gpu_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"

@@ -64,11 +64,12 @@ def test_settings_become_directives(launcher):
 
 
 def test_a_stage_that_needs_no_gpu_asks_for_none(launcher):
-    where = "instance_type=h100x8", "cluster.partition=gpu", "cluster.cpu_partition=cpu"
+    where = "instance_type=h100x8", "cluster.partition=gpu", "cluster.cpu_partition=cpu", "cluster.cpu_mem=9G"
     run = launcher.dry_run("pipeline=tiny", "cluster=slurm", *where)
     assert {"partition=gpu", "gpus-per-node=2", "cpus-per-task=8"} < set(directives(run))
-    assert [d for d in directives(run, "data_preparation") if d.startswith(("gpu", "partition"))] == [
-        "partition=cpu"
+    assert [d for d in directives(run, "data_preparation") if d.startswith(("gpu", "mem", "partition"))] == [
+        "mem=9G",
+        "partition=cpu",
     ]
 
 
