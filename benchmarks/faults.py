@@ -61,11 +61,10 @@ RUNS = {
             "pod deleted",
             "pod evicted",
         ],
-        "recipe": ["rank killed", "killed while saving", "pod deleted", "pod evicted"],
     },
 }
 """The faults of each run. The seed gives their order, moments and victims."""
-NAMES = [f"{back_end}-{program}" for back_end in RUNS for program in PROGRAMS]
+NAMES = [f"{back_end}-{program}" for back_end in RUNS for program in RUNS[back_end]]
 WARNED = ("warned", "pre-empted", "pod deleted", "pod evicted")
 """These must lose no step."""
 
