@@ -100,12 +100,12 @@ def test_lora_has_as_many_parameters_as_peft_gives_it(targets):
 def test_the_estimate_is_within_a_tenth_of_the_memory_tracker():
     """In a process of its own, since it fakes the process group. docs/fit.md has all the rows."""
     chosen = (
-        "gpt2/124m",
+        "gpt2/124m_lora",
         "llama3/1b_dpo",
-        "llama3/1b_lora devices=1",
-        "strategy=ddp",
-        "mixtral/",
+        "gpt_oss/",
+        "t5/small_pretrain",
         "llama/7b",
+        "llama3/1b_pretrain",
     )
     command = [sys.executable, ROOT / "benchmarks/memory.py", *chosen]
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]

@@ -17,7 +17,9 @@ SMALL = {
     **dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers", "num_key_value_heads", "num_kv_heads"), 2),
     **dict.fromkeys(("num_attention_heads", "n_head", "num_heads"), 4),
     **dict.fromkeys(("head_dim", "d_kv"), 16),
-    "num_local_experts": 3, "num_experts": 3, "num_experts_per_tok": 2,
+    "num_local_experts": 3,
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
 }
 DATA = {"pretrain": "", "dpo": "_preferences", "grpo": "_prompts"}
 FAMILIES = [f"{family}/{list(catalogue.models_of(family))[-1]}_finetune" for family in catalogue.families()]
@@ -55,7 +57,7 @@ def run(launcher, tokenizer, name, *overrides, folder="stage"):
     if not model.exists():
         full = catalogue.recipe(name)[1]["model"]["architecture"]
         fields = {key: SMALL.get(key, value) for key, value in full.items() if key != "name_or_path"}
-        fields |= {"vocab_size": len(tokenizer), "decoder_start_token_id": tokenizer.pad_token_id}
+        fields |= {"vocab_size": len(tokenizer) + 8, "decoder_start_token_id": tokenizer.pad_token_id}
         fields |= {key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
         config = transformers.AutoConfig.for_model(**fields)
         Kind.of(config).auto_class.from_config(config).save_pretrained(model)

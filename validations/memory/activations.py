@@ -87,7 +87,7 @@ def _attention(load: Load, heads: int, width: int) -> float:
         return size * (4 * width + masks * load.width)
     if model.eager_scores or load.attention == "eager":
         each = _softmax_bytes(load) + size * (
-            max(model.eager_scores, 1) - (size == 4) + 2 * model.attention_dropout
+            max(model.eager_scores, 1) - (size == _softmax_bytes(load)) + 2 * model.attention_dropout
         )
         return 4 * size * width + each * heads * load.width
     return (12 + size) * width + 12 * heads * load.width
