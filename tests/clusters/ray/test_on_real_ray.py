@@ -9,12 +9,17 @@ import pytest
 import yaml
 
 from launcher.agent import process_tree
+from launcher.clusters import closer_look
 from launcher.clusters.k8s.in_pod.start import ARCHIVE
 from launcher.clusters.k8s.payload import packed
 from launcher.clusters.k8s.pods import PAYLOAD_DIR
+from launcher.clusters.ray import listing
 from launcher.clusters.ray.dashboard import Dashboard
+from launcher.runs.run import Run
+from launcher.runs.status import run_status
 from tests.support.driver import metrics
 from tests.support.ray import ray_testbed
+from tests.support.sweeps import go_through_the_verbs
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
@@ -92,6 +97,8 @@ def test_a_failure_or_a_time_limit_skips_what_depends_on_it(launcher, ray):
         first, second = json.loads(launcher.cli("wait", run, "--json", expect=1).stdout)["stages"]
         assert (first["state"], second["state"]) == ("failed", "skipped")
         assert "time limit" in first["reason"]
+        [listed] = listing.observe(Dashboard(ray.address), [Run.open(run)])
+        assert [stage.state for stage in run_status(Run.open(run), listed).stages] == ["failed", "skipped"]
         reasons[run] = second["reason"]
     assert "needs the model from custom" in reasons[released]
     assert "dependency=afterok" in reasons[stopped]
@@ -107,6 +114,12 @@ def test_cancel_ends_the_processes_and_releases_the_run_that_waits(launcher, ray
     assert json.loads(launcher.cli("cancel", first, "--json").stdout)["state"] == "cancelled"
     assert not process_tree.command_line(seen["pid"])
     assert "my turn" in launcher.cli("logs", second, "--follow").stdout
+
+
+def test_a_sweep_shares_its_first_stage_and_keeps_to_its_cap(launcher, ray, monkeypatch):
+    # The states must be right from the listings alone.
+    monkeypatch.setattr(closer_look, "MOST_READ", 0)
+    go_through_the_verbs(launcher, *ray.on)
 
 
 def test_what_the_cluster_cannot_do_is_named(launcher, ray):
