@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from launcher.agent import checkpoints, process_tree
+from launcher.agent import process_tree
 from tests.support.driver import metrics
 from tests.support.ray import loopback_only
 from tests.support.rlhf_runs import assert_ppo_learned, run_stage, tiny_stage
@@ -97,15 +97,16 @@ def test_a_killed_trainer_ends_the_attempt_and_the_next_goes_on_from_the_checkpo
     assert resumed == [(step, 32 * step) for step in range(resumed[0][0], 31)]
 
 
-def test_a_warned_run_takes_a_checkpoint_and_stops(launcher, detached):
+def test_a_warned_run_goes_on_in_a_new_attempt_with_no_step_lost(launcher, detached):
     small = {"ppo.num_makers": 1, "ppo.num_trainers": 1, "trainer.max_steps": 10_000}
     process = launcher.start(*detached(small))
     stage = after_step(launcher, process, 1)
     (agent,) = started_by(process, " runtime.zip ")
     os.kill(agent, signal.SIGUSR1)
-    process.communicate()
-    assert "saved its work" in launcher.stages(stage.parent)["rlhf_ppo"]["reason"]
-    assert checkpoints.newest(stage / "checkpoints").name == f"checkpoint-{metrics(stage)[-1]['step']}"
+    until(lambda: '"attempt": 2}\n' in (stage / "metrics.jsonl").read_text(), timeout=400)
+    launcher.cli("cancel", stage.parent)
+    steps = [line["step"] for line in metrics(stage)]
+    assert steps == list(range(1, len(steps) + 1))
     assert not list((stage / "output").iterdir())
 
 
