@@ -88,6 +88,17 @@ def assert_learnt_and_reloads(run, tolerance=1e-4, batches=None):
         assert held_out_loss(loaded, run, batches) == pytest.approx(after, abs=tolerance)
 
 
+def evaluation_of(run, folder):
+    """What the stage `evaluation` makes of a tuning stage's output."""
+    from launcher.stages.evaluation import LossSettings
+    from launcher.workloads.evaluation.loss import evaluate
+    from tests.support.finished_models import results, run_stage
+
+    data = {"train_dir": "builtin:python_reference_completions"}
+    settings = {"data": data, "compare_with_base": True, "max_context_width": 128}
+    return results(run_stage(evaluate, LossSettings, folder, str(run.output), **settings))
+
+
 @pytest.mark.parametrize("method", RATES)
 def test_a_method_lowers_held_out_loss_with_its_own_parameters_alone(base, tmp_path, method):
     settings = tuning(base, peft_type=method) | {"model.optim.lr": RATES[method], "trainer.max_steps": 20}
@@ -97,6 +108,8 @@ def test_a_method_lowers_held_out_loss_with_its_own_parameters_alone(base, tmp_p
     assert_learnt_and_reloads(run, 0.02 if method.startswith("qlora") else 1e-4)
     marks = ("lora_", "prompt_embeddings", ".bottleneck.", "ia3_")
     assert [name for name in run.weights() if not any(mark in name for mark in marks)] == []
+    evaluated = evaluation_of(run, tmp_path / "evaluation")
+    assert evaluated["metrics"]["loss"] < evaluated["base"]["metrics"]["loss"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
