@@ -1,7 +1,9 @@
 """The verbs that act on written runs: submit, status, wait, cancel, fetch, runs."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -127,15 +129,17 @@ def fetch(arguments: Sequence[str]) -> int:
 
 def runs(arguments: Sequence[str]) -> int:
     options = Parser("runs", "List runs, oldest first.").with_results_dir().with_json().read(arguments)
+    found = list_runs(options.results_dir)
+    states = _known_states(found)
     rows = [
         {
             "name": run.record.name,
             "cluster": run.record.cluster,
-            "state": _state_if_known(run),
+            "state": states.get(run.folder, "unknown"),
             "created": run.record.created,
             "run_dir": str(run.folder),
         }
-        for run in list_runs(options.results_dir)
+        for run in found
     ]
     if options.json:
         print_json(rows)
@@ -150,9 +154,14 @@ def runs(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _state_if_known(run: Run) -> str:
-    """One cluster that is away must not hide the runs on the others."""
-    try:
-        return control.status(run).state.value
-    except LauncherError:
-        return "unknown"
+def _known_states(found: Sequence[Run]) -> dict[Path, str]:
+    """A sweep takes one look. A cluster that is away must not hide the runs on the others."""
+    groups: dict[str, list[Run]] = defaultdict(list)
+    for run in found:
+        groups[run.record.sweep or run.folder.name].append(run)
+    states: dict[Path, str] = {}
+    for group in groups.values():
+        with suppress(LauncherError):
+            seen = control.statuses(group) if len(group) > 1 else [control.status(group[0])]
+            states |= {run.folder: its.state.value for run, its in zip(group, seen, strict=True)}
+    return states

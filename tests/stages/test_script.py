@@ -44,6 +44,12 @@ def test_a_script_comes_from_a_branch_or_a_commit(launcher, repository):
     assert "cannot be read" in launcher.refused(*FROM_GIT, "git.repo_url_or_path=nowhere")
 
 
+def test_a_local_repository_is_mounted_into_a_slurm_container(launcher, repository):
+    folder, _ = repository
+    run = launcher.dry_run(*FROM_GIT, f"git.repo_url_or_path={folder}", "cluster=slurm", "container=image")
+    assert f"{folder}:{folder}:ro" in (run / "training/job.sbatch").read_text()
+
+
 class PrivateFiles(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         if base64.b64decode(self.headers.get("Authorization", "").partition(" ")[2]).endswith(TOKEN.encode()):

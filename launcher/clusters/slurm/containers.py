@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from launcher.agent import contract
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.hardware.instance import Device
-from launcher.plan import Job, Mount, Plan, Variable, Word
+from launcher.plan import GitCode, Job, Mount, Plan, Variable, Word
 
 _FOR_THE_AGENT = (
     *("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", contract.GROUP, contract.ECHO_LOG),
@@ -62,6 +62,8 @@ def mounts_of(plan: Plan, job: Job) -> list[Mount]:
     mounts = list(job.mounts)
     written = [str(plan.run_dir.parent), *(other.storage for other in plan.jobs if other.storage)]
     read = [_before_pattern(path) for paths in job.reads.values() for path in paths]
+    if isinstance(job.code, GitCode) and job.code.url.startswith("/"):
+        read.append(job.code.url)
     for path in (*written, *read):
         covered = any(PurePosixPath(path).is_relative_to(mount.target) for mount in mounts)
         # A path that this machine lacks is taken to be in the image.
