@@ -7,7 +7,7 @@ from typing import Any
 from launcher.stages.rlhf_settings import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings
 from launcher.stages.training_settings import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import hide_unused_deepspeed
+from launcher.workloads.training.imports import hide_unused_deepspeed, without_collecting
 
 _METHODS: dict[str, tuple[type[TrainingSettings], str]] = {
     "rm": (RewardModelSettings, "reward_training"),
@@ -22,7 +22,9 @@ def main(method: str) -> None:
 
     def work(run: StageRun[Any]) -> None:
         hide_unused_deepspeed(run.settings)
-        importlib.import_module(f"launcher.workloads.rlhf.{module}").train(run)
+        with without_collecting():
+            workload = importlib.import_module(f"launcher.workloads.rlhf.{module}")
+        workload.train(run)
 
     run_workload(settings, work)
 

@@ -2,12 +2,13 @@
 
 from launcher.stages.training_settings import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import hide_unused_deepspeed
+from launcher.workloads.training.imports import hide_unused_deepspeed, without_collecting
 
 
 def main(run: StageRun[TrainingSettings]) -> None:
     hide_unused_deepspeed(run.settings)
-    from launcher.workloads.training.train import train
+    with without_collecting():
+        from launcher.workloads.training.train import train
 
     train(run)
 

@@ -1,6 +1,9 @@
 """What to settle before torch and its kin are imported."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from launcher.stages.training_settings import TrainingSettings
 
@@ -9,3 +12,14 @@ def hide_unused_deepspeed(settings: TrainingSettings) -> None:
     """accelerate imports it wherever it is installed, which costs every start seconds."""
     if not settings.model.uses_deepspeed:
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """The libraries make a million objects that live to the end. The collector would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -21,8 +21,8 @@ TEXT = ("Well?", " yes</s>", " no</s>")
 
 @pytest.fixture(scope="module")
 def split(tmp_path_factory):
+    from launcher.workloads.data.shapes import as_pair
     from launcher.workloads.models import load_tokenizer
-    from launcher.workloads.rlhf.dialogues import as_pair
     from launcher.workloads.rlhf.feedback_data import tokenized_pairs
 
     tokenizer = load_tokenizer(
@@ -62,7 +62,7 @@ def test_prompts_read_the_same_from_csv_jsonl_and_parquet(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as parquet
 
-    from launcher.workloads.rlhf.dialogues import as_prompt
+    from launcher.workloads.data.shapes import as_prompt
 
     rows = [{"prompt": 'Say "a, b"'}, {"prompt": "007"}]
     (tmp_path / "p.csv").write_bytes('\ufeffPrompt\r\n"Say ""a, b"""\r\n\r\n007\r\n'.encode())
