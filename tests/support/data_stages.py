@@ -48,6 +48,17 @@ def run_stage(
     return folder / "output"
 
 
+def run_on_two_nodes(launcher: Any, stage: str, config: dict[str, Any], workers: int = 1) -> Path:
+    """As real processes, which the libraries need. Returns `output/`."""
+    primary = {
+        "stages": [stage],
+        stage: {**config, "run": {"nodes": 2, "workers": workers}},
+        "max_restarts": 0,
+    }
+    folder = launcher.write("two-nodes/config.yaml", json.dumps(primary)).parent
+    return launcher.launch("--config-path", folder) / stage / "output"
+
+
 def report(output: Path) -> dict[str, Any]:
     return json.loads((output / "report.json").read_text())
 

@@ -1,7 +1,6 @@
 import json
 import shutil
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -9,10 +8,9 @@ from tokenizers import Tokenizer
 
 from launcher.stages.data_preparation import DataPreparationSettings, MC4Settings, PileSettings
 from launcher.workloads.data.prepared import PreparedDataset
-from launcher.workloads.data.sharing import Node
 from launcher.workloads.data_preparation import prepare
-from launcher.workloads.stage_run import StageRun, WorkloadError
-from tests.support.data_stages import TEXTS, local_hub, report, run_stage, write_texts
+from launcher.workloads.stage_run import WorkloadError
+from tests.support.data_stages import TEXTS, local_hub, report, run_on_two_nodes, run_stage, write_texts
 
 run = partial(run_stage, prepare, DataPreparationSettings)
 SMALL = {"tokenizer": {"vocab_size": 300, "sample_characters": 5000}, "sequence_length": 16}
@@ -91,14 +89,9 @@ def test_a_stop_request_pauses_and_publishes_nothing(tmp_path, config):
     assert (tmp_path / "paused").exists() and not (output / "dataset.json").exists()
 
 
-def test_nodes_and_workers_give_the_bytes_of_one_process(tmp_path, config):
-    stage = StageRun(
-        DataPreparationSettings.model_validate({**config, "run": {"workers": 2}}), tmp_path / "many"
-    )
-    stage.folder.mkdir()
-    with ThreadPoolExecutor() as nodes:
-        list(nodes.map(lambda rank: prepare(stage, Node(stage, rank, 2)), [1, 0]))
-    assert contents(stage.output_dir) == contents(run(tmp_path / "one", config))
+def test_nodes_and_workers_give_the_bytes_of_one_process(launcher, tmp_path, config):
+    shared = run_on_two_nodes(launcher, "data_preparation", config, workers=2)
+    assert contents(shared) == contents(run(tmp_path / "one", config))
 
 
 def test_training_a_tokenizer_on_nodes_with_no_shared_disk_fails_at_once(tmp_path, config):

@@ -1,14 +1,12 @@
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 from launcher.stages.quality_filtering import QualityFilteringSettings
 from launcher.workloads.data.records import Records
-from launcher.workloads.data.sharing import Node
 from launcher.workloads.quality_filtering import filter_corpus
-from launcher.workloads.stage_run import StageRun, WorkloadError
-from tests.support.data_stages import TEXTS, report, run_stage, write_texts
+from launcher.workloads.stage_run import WorkloadError
+from tests.support.data_stages import TEXTS, report, run_on_two_nodes, run_stage, write_texts
 
 pytestmark = pytest.mark.slow
 
@@ -59,15 +57,12 @@ def test_the_web_rules_edit_lines_and_other_columns_stay(tmp_path):
     assert report(output)["dropped"] == {"c4_quality/curly_bracket": 1}
 
 
-def test_duplicates_are_found_across_nodes_and_leave_the_training_side(tmp_path):
+def test_duplicates_are_found_across_nodes_and_leave_the_training_side(launcher, tmp_path):
     write_texts(tmp_path / "data/train-0.jsonl", [*TEXTS[:3], PROSE + " Amen."])
     write_texts(tmp_path / "data/train-1.jsonl", [*TEXTS[2:5], "a", "b"])
     write_texts(tmp_path / "data/valid.jsonl", [PROSE])
-    config = {"data": {"train_dir": str(tmp_path / "data")}, "filters": NO_FILTERS, "run": {"workers": 1}}
-    stage = StageRun(QualityFilteringSettings.model_validate(config), tmp_path)
-    with ThreadPoolExecutor() as nodes:
-        list(nodes.map(lambda rank: filter_corpus(stage, Node(stage, rank, 2)), [1, 0]))
-    assert sides(stage.output_dir) == [[*TEXTS[:5], "a", "b"], [PROSE]]
+    config = {"data": {"train_dir": str(tmp_path / "data")}, "filters": NO_FILTERS}
+    assert sides(run_on_two_nodes(launcher, "quality_filtering", config)) == [[*TEXTS[:5], "a", "b"], [PROSE]]
 
 
 def test_a_rerun_follows_changed_input_and_keeps_the_rest(tmp_path, capsys):
