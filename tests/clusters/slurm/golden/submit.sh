@@ -108,7 +108,11 @@ for i in "${!stages[@]}"; do
 done
 
 # A held job has priority 0. An earlier try may have released it, and then it may be over by now.
-ask squeue --noheader --all --format=%Q "--name=${job_names[0]}" || refused "${stages[0]}"
-[[ $answer != 0 ]] || ask scontrol release "$(<"${stages[0]}/job_id")" || refused "${stages[0]}"
+release() {
+    local priority
+    priority=$(squeue --noheader --all --format=%Q "--name=${job_names[0]}") || return
+    [[ $priority != 0 ]] || scontrol release "$(<"${stages[0]}/job_id")"
+}
+ask release || refused "${stages[0]}"
 touch submitted
 for stage in "${stages[@]}"; do echo "$stage: job $(<"$stage/job_id")"; done
