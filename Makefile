@@ -9,7 +9,7 @@ demo: .venv/has-train
 	$(BIN)/python main.py pipeline=tiny
 
 test: .venv/has-train .venv/has-$(TEST_EXTRAS)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --max-worker-restart 0 $(PYTEST_ARGS)
 
 lint: .venv/has-train .venv/has-ci
 	$(BIN)/ruff check .
