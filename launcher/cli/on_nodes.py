@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,10 +20,13 @@ from launcher.config.overrides import Override
 from launcher.config.schema import StageConfig
 from launcher.config.validate import Checked, Draft
 from launcher.runs.run import Run
+from launcher.runs.status import StageStatus
 from launcher.stages.node_setup import STEPS, OnNodes, OnNodesSettings
 from validations.errors import ClusterError, Fault, LauncherError, UsageError, refuse, suggest
 
 _STAGE = "on_nodes"
+_LOG_LAG_SECONDS = 60
+"""A node's log can come later than the record: through its own kubelet, or a file system's cache."""
 
 
 class _SetupDraft(Draft):
@@ -63,7 +67,7 @@ def on_nodes(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         control.cancel(written.run)
         raise
-    results = _results(run, ended.reason)
+    results = _results(run, ended)
     if options.json or written.config.launch.json_output:
         print_json({"state": ended.state, "run_dir": str(run.folder), "nodes": results})
     else:
@@ -100,18 +104,24 @@ def _draft(options: argparse.Namespace) -> _SetupDraft:
     return drafted
 
 
-def _results(run: Run, stage_reason: str) -> list[dict[str, Any]]:
+def _results(run: Run, ended: StageStatus) -> list[dict[str, Any]]:
     results: list[dict[str, Any]] = [
-        {"node": node, "host": None, "state": "unknown", "reason": stage_reason, "output": []}
+        {"node": node, "host": None, "state": "unknown", "reason": ended.reason, "output": []}
         for node in range(run.stage(_STAGE).nodes)
     ]
-    for _, node, line in LogReader(run, [_STAGE]).new_entries():
-        result = results[node]
-        if verdict := re.fullmatch(VERDICT, line):
-            result.update(host=verdict["host"], state=verdict["outcome"], reason=verdict["reason"] or "")
-        elif not result["host"]:
-            result["output"].append(line.removeprefix("[launcher] "))
-    return results
+    reader, deadline = LogReader(run, [_STAGE]), time.monotonic() + _LOG_LAG_SECONDS
+    while True:
+        for _, node, line in reader.new_entries():
+            result = results[node]
+            if verdict := re.fullmatch(VERDICT, line):
+                result.update(host=verdict["host"], state=verdict["outcome"], reason=verdict["reason"] or "")
+            elif not result["host"]:
+                result["output"].append(line.removeprefix("[launcher] "))
+        # Only after a success is every node sure to have given its verdict.
+        is_late = ended.state is State.SUCCEEDED and not all(result["host"] for result in results)
+        if not is_late or time.monotonic() > deadline:
+            return results
+        time.sleep(0.5)
 
 
 def _name(result: dict[str, Any]) -> str:

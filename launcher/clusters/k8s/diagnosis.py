@@ -29,6 +29,12 @@ def is_running(pod: Object) -> bool:
     return pod["status"]["phase"] == "Running" and any("running" in state for state in _states(pod))
 
 
+def is_yet_to_start(pod: Object) -> bool:
+    """A pod keeps its phase until its sandbox has stopped, so a short one is still Pending when its work is done."""
+    statuses = pod["status"].get("containerStatuses", ())
+    return pod["status"]["phase"] == "Pending" and not any("terminated" in c["state"] for c in statuses)
+
+
 def terminations(pod: Object) -> list[Object]:
     statuses = pod["status"].get("containerStatuses", ())
     return list(
@@ -50,7 +56,7 @@ def obstacle(api: Api, pod: Object) -> str:
     for waiting in filter(None, (state.get("waiting") for state in _states(pod))):
         if waiting.get("reason") not in _ON_ITS_WAY:
             return _with_cure(f"{waiting.get('reason')}: {waiting.get('message', '')}")
-    return last_warning(api, pod) if pod["status"]["phase"] == "Pending" else ""
+    return last_warning(api, pod) if is_yet_to_start(pod) else ""
 
 
 def last_warning(api: Api, item: Object) -> str:

@@ -29,7 +29,7 @@ class Look:
         self._objects = {item["metadata"]["name"]: item for item in site.find(site.kind.resource)}
         self._pods = site.pods()
         # A volume that attaches to one node only must be free for a pod that is to start.
-        if any(pod["status"]["phase"] == "Pending" for pods in self._pods.values() for pod in pods):
+        if any(diagnosis.is_yet_to_start(pod) for pods in self._pods.values() for pod in pods):
             results.dismiss_reader()
 
     def stages(self) -> dict[str, Observation]:
@@ -89,7 +89,7 @@ class Look:
             record = {**record, "state": State.RUNNING.value, "reason": "stopping"}
         if records.is_final(record):
             self._keep(stage, record)
-        stuck = (pod for pod in pods if pod["status"]["phase"] == "Pending")
+        stuck = filter(diagnosis.is_yet_to_start, pods)
         problem = next(filter(None, (diagnosis.obstacle(site.api, pod) for pod in stuck)), "")
         if running:
             lost = next(filter(None, map(diagnosis.death, pods)), "")

@@ -171,7 +171,7 @@ class Results:
         item = site.api.get(site.kind.resource, site.names.of(stage))
         if not item or turns.ending(item) or (item.get("status") or {}).get("failed"):
             return False
-        return all(pod["status"]["phase"] == "Pending" for pod in site.pods()[stage])
+        return all(map(diagnosis.is_yet_to_start, site.pods()[stage]))
 
     def _pod_log(self, stage: str, node: int, source: str | None, start: int) -> LogChunk | None:
         pods = [pod for pod in self._site.pods()[stage] if self._site.kind.node_of(pod) == node]

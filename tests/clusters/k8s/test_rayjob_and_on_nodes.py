@@ -4,7 +4,11 @@ import json
 
 import pytest
 
+from launcher.cli.logs import LogReader
+from launcher.clusters.k8s.api import Api
+from launcher.runs.run import Run
 from tests.support.kubernetes import kubernetes_cluster
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
 
@@ -44,3 +48,23 @@ def test_on_nodes_puts_a_pod_on_each_node_that_is_wanted(launcher, k8s):
         "no live node"
         in launcher.cli(*visit, "run=true", "cluster.label_selector.required.a=b", expect=3).stderr
     )
+
+
+def test_a_short_pod_whose_phase_is_still_pending_gives_its_log(launcher, k8s, monkeypatch):
+    """Kubernetes shows this for a second or so. The test holds a finished run in that moment."""
+    once = (*launcher.script("print('hello')"), "training_cfg.run.nodes=1")
+    run = launcher.launch(*once, *k8s.overrides(volume=False))
+    launcher.cli("wait", run)
+    until(lambda: k8s.objects(run, "pods")[0]["status"]["phase"] == "Succeeded")
+    call = Api.call
+
+    def a_moment_earlier(*arguments, **query):
+        answer = call(*arguments, **query)
+        if answer["kind"] == "Job":
+            answer["status"] = {"active": 1}
+        for pod in answer["items"] if answer["kind"] == "PodList" else ():
+            pod["status"]["phase"] = "Pending"
+        return answer
+
+    monkeypatch.setattr(Api, "call", a_moment_earlier)
+    assert "hello" in LogReader(Run.open(run), ["training"]).new_lines()
