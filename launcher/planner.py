@@ -135,6 +135,7 @@ class Planner:
             git=self.git,
             earlier=earlier,
             checks_memory="memory" not in self.config.launch.skip_checks,
+            checks_names="names" not in self.config.launch.skip_checks,
             catalogued=model_named,
         )
         stage = stage_class(config.settings, context).settled()

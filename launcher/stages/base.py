@@ -64,6 +64,7 @@ class Context:
     git: GitCode | None = None
     earlier: tuple["Stage[Any]", ...] = ()
     checks_memory: bool = True
+    checks_names: bool = True
     catalogued: Callable[[str], Mapping[str, Any] | None] = lambda name: None
     """What the catalogue has on the model of this hub name."""
 

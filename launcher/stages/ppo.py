@@ -20,6 +20,7 @@ class Ppo(Reinforcing):
     settings: PpoSettings
     settings_model: ClassVar[type[PpoSettings]] = PpoSettings
     section = "ppo"
+    arguments_class = None
     program = (*commands.workload("rlhf"), section)
     strategies = ("ddp", "fsdp")
     libraries = ()

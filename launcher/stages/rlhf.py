@@ -116,6 +116,7 @@ _FIXED_REFERENCE = "Remove it: a resumed run takes the starting model as its ref
 class Dpo(Aligning):
     settings_model: ClassVar[type[DpoSettings]] = DpoSettings
     section = "dpo"
+    arguments_class = "DPOConfig"
     program = (*commands.workload("rlhf"), section)
     owned_arguments: ClassVar[Mapping[str, str]] = {
         "max_length": "Use model.max_context_width",
@@ -131,6 +132,7 @@ class Grpo(Reinforcing):
     settings: GrpoSettings
     settings_model: ClassVar[type[GrpoSettings]] = GrpoSettings
     section = "grpo"
+    arguments_class = "GRPOConfig"
     program = (*commands.workload("rlhf"), section)
     strategies = ("ddp", "fsdp", "zero1", "zero2")
     owned_arguments: ClassVar[Mapping[str, str]] = {

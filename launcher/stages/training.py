@@ -13,6 +13,7 @@ from launcher.stages.base import Need, Stage
 from launcher.stages.data_preparation import DataPreparation
 from launcher.stages.data_source import is_hub_name
 from launcher.stages.launchers import check_launcher, with_launcher
+from launcher.stages.library_names import check_names
 from launcher.stages.model_configs import ModelConfig, config_of
 from launcher.stages.training_rules import check_training, strategy_of
 from launcher.stages.training_settings import AutoNodes, TrainingSettings
@@ -34,6 +35,8 @@ class Training(Stage[TrainingSettings]):
     settings_model: ClassVar[type[TrainingSettings]] = TrainingSettings
     program: ClassVar[tuple[Word, ...]] = commands.workload("training")
     record_shape: ClassVar[str] = "example"
+    arguments_class: ClassVar[str | None] = "TrainingArguments"
+    """The library's class that takes `trainer.args`."""
 
     @property
     def on_gpu(self) -> bool:
@@ -146,7 +149,8 @@ class Training(Stage[TrainingSettings]):
             yield self.fault("trainer.accelerator", f"{instance.name} has no GPU", "Set instance_type", "gpu")
         yield from self.check_processes("trainer.devices", trainer.devices)
         yield from check_launcher(self.settings, self.context.key, trainer.devices)
-        for fault in check_training(self.settings, self.layout, self.on_gpu):
+        misnamed = check_names(self.settings, self.arguments_class) if self.context.checks_names else ()
+        for fault in (*check_training(self.settings, self.layout, self.on_gpu), *misnamed):
             yield replace(fault, key=f"{self.context.key}.{fault.key}")
 
     def run_name(self) -> str | None:

@@ -90,7 +90,7 @@ def stage_config(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
             section = section.setdefault(name, {})
         section[last] = value
     settings = TrainingSettings.model_validate(config)
-    stage = CpuTraining(settings, Context("training", "recipes", CPU))
+    stage = CpuTraining(settings, Context("training", "recipes", CPU, checks_names=False))
     refuse(stage.check())
     return stage.job(Job("training", "CpuTraining", CPU, config=settings.saved())).config
 

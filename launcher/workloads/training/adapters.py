@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from launcher.stages.library_names import PEFT_CONFIGS
 from launcher.stages.training_settings import LOW_RANK_METHODS, PeftSettings
 from launcher.workloads import bottleneck
 from launcher.workloads.models import Kind
@@ -44,8 +45,7 @@ def attach(model: Any, settings: PeftSettings, base: str, tokenizer: str, task: 
         return bottleneck.attach(model, config)
     import peft
 
-    name, fields = _describe(model, settings, tokenizer)
-    kind = getattr(peft, name)
+    kind, fields = getattr(peft, PEFT_CONFIGS[settings.peft_type]), _fields(model, settings, tokenizer)
     require_arguments("model.peft.args", settings.args, kind)
     try:
         config = kind(**{"task_type": task or _TASKS[Kind.of(model.config)], **fields, **settings.args})
@@ -54,11 +54,11 @@ def attach(model: Any, settings: PeftSettings, base: str, tokenizer: str, task: 
         raise WorkloadError(f"model.peft does not fit {type(model).__name__}: {error}") from error
 
 
-def _describe(model: Any, settings: PeftSettings, tokenizer: str) -> tuple[str, dict[str, Any]]:
+def _fields(model: Any, settings: PeftSettings, tokenizer: str) -> dict[str, Any]:
     method, targets = settings.peft_type, list(settings.target_modules)
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     if method in LOW_RANK_METHODS:
-        return "LoraConfig", {
+        return {
             "r": settings.rank,
             "lora_alpha": settings.alpha or 2 * settings.rank,
             "lora_dropout": settings.dropout,
@@ -68,7 +68,7 @@ def _describe(model: Any, settings: PeftSettings, tokenizer: str) -> tuple[str, 
         }
     if method == "ia3":
         chosen = "|".join(map(re.escape, targets)) or f"{_KEYS_AND_VALUES}|{_FEED_FORWARD_ENDS}"
-        return "IA3Config", {
+        return {
             "target_modules": rf".*\.\d*({chosen})",
             "feedforward_modules": rf".*\.\d*({_FEED_FORWARD_ENDS})",
             "fan_in_fan_out": transposed,
@@ -79,10 +79,10 @@ def _describe(model: Any, settings: PeftSettings, tokenizer: str) -> tuple[str, 
         )
     fields: dict[str, Any] = {"num_virtual_tokens": settings.virtual_tokens}
     if method == "prefix_tuning":
-        return "PrefixTuningConfig", fields
+        return fields
     if method == "p_tuning":
-        return "PromptEncoderConfig", {**fields, "encoder_hidden_size": 128}
+        return {**fields, "encoder_hidden_size": 128}
     if settings.init_text is None:
-        return "PromptTuningConfig", {**fields, "prompt_tuning_init": "SAMPLE_VOCAB"}
+        return {**fields, "prompt_tuning_init": "SAMPLE_VOCAB"}
     start = {"prompt_tuning_init_text": settings.init_text, "tokenizer_name_or_path": tokenizer}
-    return "PromptTuningConfig", {**fields, "prompt_tuning_init": "TEXT", **start}
+    return {**fields, "prompt_tuning_init": "TEXT", **start}
