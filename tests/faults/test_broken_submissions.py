@@ -12,6 +12,7 @@ import pytest
 from launcher import api
 from launcher.runs.run import list_runs
 from tests.support.driver import ROOT
+from tests.support.sweeps import written_sweep
 from tests.support.waiting import until
 
 NOTES_ITSELF = "import os; print('ran', file=open(os.environ['LAUNCHER_RUN_DIR'] + '/ran', 'a'))"
@@ -96,12 +97,28 @@ def test_a_slurm_submission_killed_after_any_call_is_finished_or_undone(launcher
     assert point > 4
 
 
-@pytest.mark.cluster
-def test_a_controller_whose_answers_are_lost_gets_no_job_twice(launcher, slurm):
+def losing_first_answers(launcher):
+    """The first call of each kind takes effect, and reports a time-out."""
     loses = 'echo "error: Socket timed out on send/recv operation" >&2; exit 1'
     first_of_its_kind = f'mkdir "{launcher.folder}/lost-${{0##*/}}${{1:0:9}}" 2>/dev/null'
-    env = wrapped(launcher, f"if {first_of_its_kind}; then real &>/dev/null; {loses}; fi; real")
+    return wrapped(launcher, f"if {first_of_its_kind}; then real &>/dev/null; {loses}; fi; real")
+
+
+@pytest.mark.cluster
+def test_a_controller_whose_answers_are_lost_gets_no_job_twice(launcher, slurm):
+    env = losing_first_answers(launcher)
     run = api.find(launcher.launch(*CHAIN, *launcher.script(NOTES_ITSELF, "custom"), env=env))
     shutil.rmtree(next(launcher.folder.glob("lost-squeue*")))
     launcher.cli("wait", run.folder, env=env, expect=1)
     assert (len(jobs_of(slurm, run)), (run.folder / "ran").read_text()) == (2, "ran\n")
+
+
+@pytest.mark.cluster
+def test_a_controller_whose_answers_are_lost_gets_no_array_twice(launcher, slurm):
+    points = (*launcher.script(NOTES_ITSELF), "training_cfg.script_args=a,b", "training_cfg.run.nodes=1,2")
+    sweep = written_sweep(launcher, "cluster=slurm", *points)
+    launcher.cli("submit", sweep.folder, env=losing_first_answers(launcher))
+    launcher.cli("wait", sweep.folder)
+    listed = slurm.run("squeue", "--states=all", "--format=%j %F").splitlines()
+    assert len({line for line in listed if sweep.folder.name in line}) == 2
+    assert [(run.folder / "ran").read_text().count("ran") for run in sweep.runs] == [1, 2, 1, 2]
