@@ -11,14 +11,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from launcher.agent.spec import SPEC_FILE
 
 RECORD_FILE = "status.json"
+DRAFT_SUFFIX = ".partial"
 
 
 class State(str, Enum):
@@ -53,16 +55,24 @@ def is_final(record: Mapping[str, Any] | None) -> bool:
     return bool(record and State(record["state"]).is_over and not record.get("interrupted"))
 
 
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """The file gets its name only if the block ends well. Until then it is hidden from readers."""
+    # Not named by process id: pods that share a volume have the same ones.
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with whole_file(path) as file:
+        file.write(text.encode())
 
 
 def write_record(stage_dir: Path, record: Mapping[str, Any]) -> None:

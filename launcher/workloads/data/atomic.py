@@ -1,27 +1,18 @@
 """Files that are whole or absent."""
 
 import json
-import os
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
+from launcher.agent.records import DRAFT_SUFFIX, whole_file
 
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """The file gets its name only if the block ends well. Until then it is hidden from readers."""
+
+def atomic_file(path: Path) -> AbstractContextManager[BinaryIO]:
+    """Its folder is made if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    return whole_file(path)
 
 
 def write_json(path: Path, content: Mapping[str, object]) -> None:
@@ -31,5 +22,5 @@ def write_json(path: Path, content: Mapping[str, object]) -> None:
 
 def remove_partial_files(folder: Path) -> None:
     """What killed processes left. Call it when nothing writes to the folder."""
-    for path in folder.rglob(".*.partial"):
+    for path in folder.rglob(f".*{DRAFT_SUFFIX}"):
         path.unlink(missing_ok=True)
