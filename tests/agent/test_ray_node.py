@@ -3,11 +3,15 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from launcher.agent import process_tree
+from tests.support import sagemaker
+from tests.support.driver import SET_UP
+from tests.support.kubernetes import kubernetes_cluster
 from tests.support.ray import loopback  # noqa: F401
 from tests.support.testbeds import slurm_cluster
 from tests.support.waiting import until
@@ -74,7 +78,7 @@ def assert_torn_down(seen):
 def test_a_slurm_job_gets_ray_on_all_its_nodes_behind_a_token_that_is_written_nowhere(launcher):
     with slurm_cluster():
         overrides = on_ray(launcher, SURVEY, 2, "a $b", "--without-token")
-        run = launcher.launch(*overrides, "cluster=slurm", "instance_type=h100x2")
+        run = launcher.launch(*overrides, SET_UP, "cluster=slurm", "instance_type=h100x2")
         launcher.cli("wait", run)
     seen = survey_of(run)
     assert [actor["node"] for actor in seen["actors"]] == ["0", "1"]
@@ -85,7 +89,55 @@ def test_a_slurm_job_gets_ray_on_all_its_nodes_behind_a_token_that_is_written_no
     files = [path for top in (run, Path.home()) for path in top.rglob("*") if path.is_file()]
     assert [path for path in files if token in path.read_bytes()] == []
     assert "the token is ***" in (run / "training/logs/node-0.log").read_text()
+    assert "set up node 1" in (run / "training/logs/node-1.log").read_text()
     assert_torn_down(seen)
+
+
+def test_sagemakers_hosts_get_ray(launcher):
+    with sagemaker.moto_service():
+        run = launcher.launch(*on_ray(launcher, SURVEY, 2), *sagemaker.ACCOUNT, *sagemaker.THIS_PYTHON)
+        job = sagemaker.run_job(sagemaker.sent_requests(run)["training"], launcher)
+        launcher.cli("fetch", run)
+    seen = survey_of(run)
+    assert [actor["node"] for actor in seen["actors"]] == ["0", "1"]
+    assert not job.path(0, seen["folder"]).exists()
+    assert_torn_down(seen)
+
+
+# Each pod takes its address along into this module's loopback-only network, where its program then runs.
+LEAVES_THE_PODS_NETWORK = """
+if [[ ! $MOVED ]]; then
+    own=$(hostname -i) && MASTER_ADDR=$(getent hosts "$MASTER_ADDR" | cut -d ' ' -f 1)
+    nsenter --net=/loopback ip address add "$own/32" dev lo
+    MOVED=1 exec nsenter --net=/loopback bash "$LAUNCHER_STAGE_DIR/run.sh"
+fi
+"""
+
+
+def test_pods_get_ray(launcher):
+    network = launcher.write("network", "")
+    rights = {"privileged": True, "allowPrivilegeEscalation": True}
+    config = {
+        "pre_script": LEAVES_THE_PODS_NETWORK,
+        "container_mounts": [f"{network}:/loopback"],
+        "cluster": {
+            "run_as_user": 0,
+            "pod_patch": {"containers": [{"name": "main", "securityContext": rights}]},
+        },
+    }
+    launcher.write("configs/moved/pods.yaml", "# @package _global_\n" + json.dumps(config))
+    moved = ("--config-dir=configs", "+moved=pods")
+    subprocess.run(["mount", "--bind", "/proc/thread-self/ns/net", network], check=True)
+    try:
+        with kubernetes_cluster() as k8s:
+            run = launcher.launch(*moved, *on_ray(launcher, SURVEY, 2), *k8s.overrides())
+            launcher.cli("wait", run)
+            launcher.cli("fetch", run)
+    finally:
+        subprocess.run(["umount", network], check=True)
+    seen = survey_of(run)
+    assert [actor["node"] for actor in seen["actors"]] == ["0", "1"]
+    assert seen["address"].startswith("10.244.")
 
 
 def test_two_runs_share_a_machine_and_a_failure_on_either_side_ends_only_its_own(launcher):

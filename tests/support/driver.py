@@ -15,6 +15,7 @@ from launcher.config.compose import Collection
 from validations.errors import UsageError
 
 ROOT = Path(__file__).parents[2]
+SET_UP = "node_setup=[{step: command, run: 'echo set up node $NODE_RANK'}]"
 
 
 class Driver:

@@ -11,12 +11,17 @@ from pathlib import Path
 
 import pytest
 
+from launcher import control
+from launcher.runs.run import Run
 from tests.support.driver import ROOT
 from tests.support.testbeds import running
 from tests.support.waiting import until
 
 IMAGE = "localhost/base:1"
 CRDS = Path(os.environ.get("K8S_CRDS") or ROOT.parent / "shared" / "testbeds" / "crds")
+CHAIN = ["stages=[custom,conversion]", "conversion=generic/tiny", "custom.makes=[model]"]
+_PROGRAMS = {"K8S_CACHE": os.environ.get("K8S_CACHE") or str(Path.home() / ".cache/k8s-testbed")}
+"""Taken before a test changes HOME."""
 _PYTHON_FOLDERS = sorted({"/usr", sys.base_prefix, sys.prefix} - {"/usr/local"})
 
 
@@ -107,9 +112,23 @@ def selector(run, stage=None):
     return names.selector + (f",{STAGE_LABEL}={names.stage_label(stage)}" if stage else "")
 
 
+def submit(run, **secrets):
+    control.submit(Run.open(run), secrets)
+    return run
+
+
+def stages(run):
+    return {stage.name: stage for stage in control.status(Run.open(run)).stages}
+
+
+def ended(run):
+    until(lambda: control.status(Run.open(run)).state.is_over, what=f"the end of {run}")
+    return stages(run)
+
+
 @contextmanager
 def kubernetes_cluster():
-    with running("k8s.sh") as folder, pytest.MonkeyPatch.context() as patch:
+    with running("k8s.sh", env=_PROGRAMS) as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("KUBECONFIG", str(folder / "state" / "kubeconfig"))
         patch.setenv("KUBECACHEDIR", str(folder / "state" / "cache"))
         patch.setenv("PATH", str(folder / "state" / "bin"), prepend=os.pathsep)

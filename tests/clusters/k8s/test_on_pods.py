@@ -9,13 +9,12 @@ import pytest
 import yaml
 
 from launcher import control
-from launcher.clusters.k8s.api import Api
-from launcher.clusters.k8s.kinds import KINDS
 from launcher.runs.run import Run
-from tests.support.kubernetes import kubernetes_cluster, selector
+from tests.support.driver import SET_UP
+from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
 from tests.support.sweeps import go_through_the_verbs, states
 from tests.support.waiting import until
-from validations.errors import ClusterError, UsageError
+from validations.errors import UsageError
 
 pytestmark = pytest.mark.cluster
 
@@ -58,36 +57,6 @@ while not os.path.exists(env["LAUNCHER_RUN_DIR"] + "/go"):
     time.sleep(0.3)
 """
 FAILS = "import os\nif int(os.environ['NODE_RANK']) == int(os.environ['NNODES']) - 1: raise ValueError('bad batch')"
-CHAIN = ["stages=[custom,conversion]", "conversion=generic/tiny", "custom.makes=[model]"]
-
-
-@pytest.fixture(scope="module")
-def k8s():
-    with kubernetes_cluster() as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="module")
-def write(k8s, shared_launcher):
-    def write(script, *overrides, key="training_cfg", site=None):
-        code = shared_launcher.script(script, key)
-        return shared_launcher.dry_run(*(site or k8s.overrides()), *code, *overrides)
-
-    return write
-
-
-def submit(run, **secrets):
-    control.submit(Run.open(run), secrets)
-    return run
-
-
-def stages(run):
-    return {stage.name: stage for stage in control.status(Run.open(run)).stages}
-
-
-def ended(run):
-    until(lambda: control.status(Run.open(run)).state.is_over, what=f"the end of {run}")
-    return stages(run)
 
 
 def outputs(k8s, run, stage="training"):
@@ -301,163 +270,6 @@ def test_the_time_limit_lets_the_program_save_and_cancel_stops_a_chain(k8s, writ
     assert (seen.state, seen.reason) == ("failed", "reached its time limit, and saved its work")
 
 
-class Killed(BaseException):
-    pass
-
-
-def stop_at(patch, count, error):
-    """The submission gets `count` objects in."""
-    create, made = Api.create, []
-
-    def create_some(self, item, *, dry_run=False):
-        if not dry_run and len(made) == count:
-            raise error
-        made.extend([item] * (not dry_run))
-        return create(self, item, dry_run=dry_run)
-
-    patch.setattr(Api, "create", create_some)
-
-
-def test_a_submission_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothing(
-    k8s, write, monkeypatch
-):
-    held = ("container=localhost/absent:1", "cluster.pullPolicy=Never", *CHAIN)
-    for count, finish in ((7, None), (9, submit), (7, "script"), (3, submit)):
-        run = write("", *held, key="custom")
-        with monkeypatch.context() as patch, pytest.raises(Killed):
-            stop_at(patch, count, Killed())
-            submit(run)
-        assert len(k8s.objects(run)) == count
-        assert {stage.state for stage in stages(run).values()} == {"pending"}
-        if finish == "script":
-            subprocess.run(["bash", run / "submit.sh"], check=True)
-        elif finish:
-            finish(run)
-        if finish:
-            assert len(k8s.objects(run, "jobs")) == 3
-            assert len(Run.open(run).job_ids()) == 2
-        control.cancel(Run.open(run))
-        assert k8s.objects(run) == []
-
-    # A dry run judges each object by itself, so this shows only on the third Job.
-    k8s.namespace("small")
-    k8s.kubectl("create", "quota", "jobs", "-n", "small", "--hard=count/jobs.batch=2")
-    until(lambda: "used" in k8s.kubectl("get", "quota", "-n", "small", "-o", "json"))
-    run = write("", *held, "cluster.namespace=small", key="custom")
-    with pytest.raises(ClusterError, match="exceeded quota"):
-        submit(run)
-    assert (k8s.objects(run), Run.open(run).job_ids()) == ([], {})
-    script = subprocess.run(["bash", run / "submit.sh"], capture_output=True, text=True)
-    assert (script.returncode, "exceeded quota" in script.stderr) == (3, True)
-    assert (k8s.objects(run), Run.open(run).job_ids()) == ([], {})
-
-
-@pytest.mark.parametrize(
-    ("override", "words"),
-    [
-        ("cluster.namespace=nowhere", "Set cluster.namespace"),
-        ("cluster.namespace=strict", "violates PodSecurity"),
-        ("cluster.service_account_name=nobody", 'serviceaccount "nobody" not found'),
-        ("cluster.pod_patch={hostNetwrk: true}", "unknown field"),
-        ("cluster.context=elsewhere", "has no context elsewhere"),
-        ("after=no-such-job", "neither a run nor a Job"),
-    ],
-)
-def test_what_the_server_would_refuse_is_found_before_anything_is_made(k8s, runs, write, override, words):
-    run = write("", override)
-    with pytest.raises((ClusterError, UsageError), match=words):
-        submit(run)
-    assert k8s.objects(run) == []
-
-
-def test_with_a_queue_each_stage_joins_it_in_its_turn_and_stays_suspended(k8s, write):
-    run = submit(write("", *CHAIN, "cluster.queue_name=team-a", key="custom"))
-
-    def queued(stage):
-        (job,) = k8s.objects(run, "jobs", stage=stage)
-        assert job["spec"]["suspend"]
-        return job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
-
-    assert until(lambda: queued("custom")) == "team-a"
-    assert stages(run)["custom"].reason == "waits in the queue team-a"
-    assert queued("conversion") is None
-    k8s.kubectl(
-        "patch", "job", Run.open(run).job_id("custom"), "-p", '{"spec": {"suspend": false}}'
-    )  # as Kueue does
-    assert until(lambda: queued("conversion")) == "team-a"
-    control.cancel(Run.open(run))
-
-
-def test_a_user_who_may_not_create_roles_names_an_account(k8s, write, shared_launcher, monkeypatch, tmp_path):
-    k8s.kubectl("create", "serviceaccount", "editor")
-    k8s.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", "--serviceaccount=default:editor")
-    config = yaml.safe_load(k8s.kubectl("config", "view", "--raw"))
-    config["users"][0]["user"] = {"token": k8s.kubectl("create", "token", "editor").strip()}
-    (tmp_path / "config").write_text(yaml.safe_dump(config))
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
-
-    with pytest.raises(ClusterError, match=r"cluster\.sequencer_service_account"):
-        submit(write("", *CHAIN, key="custom"))
-    doctor = shared_launcher.cli("doctor", *k8s.overrides(), "pipeline=tiny", expect=3).stdout
-    assert "MISS  permissions: you may not create roles" in doctor
-    run = submit(write("", *CHAIN, "cluster.sequencer_service_account=editor", key="custom"))
-    assert [stage.state for stage in ended(run).values()] == ["succeeded", "skipped"]
-    control.cancel(Run.open(run))
-
-
-def test_doctor_finds_what_is_missing(k8s, shared_launcher):
-    shared_launcher.cli("doctor", *k8s.overrides(), "instance_type=h100x8")
-    wrong = [
-        "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]",
-        "instance_type=p5.48xlarge",
-    ]
-    answer = shared_launcher.cli("doctor", *k8s.overrides(False), *wrong, "--json", expect=3).stdout
-    misses = [finding["subject"] for finding in json.loads(answer)["findings"] if not finding["ok"]]
-    assert misses == ["1 x p5.48xlarge for training", "the claim absent"]
-
-
-@pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob", "JobSet"])
-def test_an_operators_kind_passes_its_crd_is_released_and_its_pod_runs(k8s, write, kind):
-    with pytest.raises(ClusterError, match="Install its operator"):
-        submit(write("", f"cluster.kind={kind}"))
-    k8s.install_crd(f"{kind.lower()}s")
-    large = ["instance_type=p5.48xlarge", "training_cfg.run.nodes=4", "training_cfg.run.time_limit=4h"]
-    large += [
-        "cluster.queue_name=q",
-        "cluster.label_selector.required={zone: [a]}",
-        f"training_cfg.run.name={'x' * 99}",
-    ]
-    run = submit(write("", f"cluster.kind={kind}", *large))
-    assert len(k8s.objects(run, kind)) == 1
-    control.cancel(Run.open(run))
-
-    # No operator runs here, so the test does its part: it starts the pod, and marks the object as finished.
-    run = submit(write("print('in the pod')", f"cluster.kind={kind}", *CHAIN, key="custom"))
-
-    def once_released(stage):
-        (item,) = k8s.objects(run, kind, stage=stage)
-        return not item["spec"].get("runPolicy", item["spec"])["suspend"] and item
-
-    item = until(lambda: once_released("custom"))
-    template = KINDS[kind].pod_template(item)
-    template["metadata"]["labels"]["training.kubeflow.org/replica-index"] = "0"
-    template["metadata"] |= {
-        "generateName": "pod-",
-        "annotations": {"batch.kubernetes.io/job-completion-index": "0"},
-    }
-    k8s.create({"apiVersion": "v1", "kind": "Pod", **template})
-    until(lambda: stages(run)["custom"].state == "succeeded")
-    assert not once_released("conversion")
-    done = {"PyTorchJob": "Succeeded", "TrainJob": "Complete", "JobSet": "Completed"}[kind]
-    condition = {"type": done, "status": "True", "reason": "Done", "message": ""}
-    status = {"conditions": [condition | {"lastTransitionTime": "2026-01-01T00:00:00Z"}]}
-    patch = ("--subresource=status", "--type=merge", "-p", json.dumps({"status": status}))
-    k8s.kubectl("patch", Run.open(run).job_id("custom"), *patch)
-    until(lambda: once_released("conversion"))
-    control.cancel(Run.open(run))
-    assert k8s.objects(run) == k8s.objects(run, kind) == []
-
-
 def test_a_sweep_shares_its_first_stage_and_one_pod_reads_its_records_when_the_jobs_are_gone(k8s, launcher):
     sweep = go_through_the_verbs(launcher, *k8s.overrides())
     assert k8s.objects(sweep.points[1].run.folder) == k8s.objects(sweep.folder) == []
@@ -479,7 +291,7 @@ def test_the_cluster_check_passes_on_two_pods(k8s, shared_launcher):
 
 def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s, shared_launcher):
     two_pods = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1", "recipes.trainer.max_steps=10")
-    run = shared_launcher.launch("pipeline=tiny", *two_pods, *k8s.overrides())
+    run = shared_launcher.launch("pipeline=tiny", *two_pods, SET_UP, *k8s.overrides())
     until(lambda: k8s.objects(run, "pods", stage="data_preparation"))
     k8s.kubectl("delete", "pod", "-l", selector(run, "sequencer"))
     shared_launcher.cli("wait", run)
@@ -488,6 +300,7 @@ def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s,
     k8s.kubectl("delete", "jobs", "-l", selector(run), "--cascade=foreground")
     assert "training succeeded" in shared_launcher.cli("logs", run, "training", "--node", 1).stdout
     shared_launcher.cli("fetch", run)
+    assert "set up node 1" in (run / "training/logs/node-1.log").read_text()
     weights = (run / "training/output/model.safetensors").read_bytes()
     assert weights == (outputs(k8s, run) / "model.safetensors").read_bytes()
     assert shared_launcher.stages(run)["training"]["metrics"]["step"] == 10

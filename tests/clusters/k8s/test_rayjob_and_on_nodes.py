@@ -7,16 +7,9 @@ import pytest
 from launcher.cli.logs import LogReader
 from launcher.clusters.k8s.api import Api
 from launcher.runs.run import Run
-from tests.support.kubernetes import kubernetes_cluster
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
-
-
-@pytest.fixture(scope="module")
-def k8s():
-    with kubernetes_cluster() as cluster:
-        yield cluster
 
 
 def test_a_rayjob_passes_its_crd_and_can_be_submitted_and_cancelled(launcher, k8s):

@@ -17,7 +17,7 @@ from launcher.clusters.ray import listing
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.runs.run import Run
 from launcher.runs.status import run_status
-from tests.support.driver import metrics
+from tests.support.driver import SET_UP, metrics
 from tests.support.ray import ray_testbed
 from tests.support.sweeps import go_through_the_verbs
 from tests.support.waiting import until
@@ -52,7 +52,7 @@ def seen_by(folder, name):
 
 
 def test_the_tiny_pipeline_runs_on_after_submit_sh_has_exited_and_its_results_can_be_fetched(launcher, ray):
-    run = launcher.dry_run("pipeline=tiny", *ray.on)
+    run = launcher.dry_run("pipeline=tiny", SET_UP, *ray.on)
     env = {**os.environ, "PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}"}
     subprocess.run(["bash", run / "submit.sh"], env=env, check=True)
     assert launcher.status(run)["state"] in ("pending", "running")
@@ -65,6 +65,7 @@ def test_the_tiny_pipeline_runs_on_after_submit_sh_has_exited_and_its_results_ca
     assert not (run / "training/output").exists()
 
     launcher.cli("fetch", run)
+    assert "set up node 0" in (run / "training/logs/node-0.log").read_text()
     weights = "training/output/model.safetensors"
     assert (run / weights).read_bytes() == (ray.shared / run.name / weights).read_bytes()
     losses = [line["loss"] for line in metrics(run / "training") if "loss" in line]

@@ -8,7 +8,7 @@ from launcher import control
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from tests.support import awkward
-from tests.support.driver import metrics
+from tests.support.driver import SET_UP, metrics
 from tests.support.sagemaker import (
     ACCOUNT,
     BUCKET,
@@ -48,9 +48,8 @@ def fetched(run, stage="training"):
 
 
 def test_the_tiny_pipeline_trains_on_two_hosts_and_fetch_brings_the_model(launcher):
-    run = launcher.launch(
-        *ACCOUNT, *THIS_PYTHON, "pipeline=tiny", "recipes.trainer.num_nodes=2", "recipes.trainer.devices=1"
-    )
+    two_hosts = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1")
+    run = launcher.launch(*ACCOUNT, *THIS_PYTHON, "pipeline=tiny", *two_hosts, SET_UP)
     jobs = {stage: run_job(request, launcher) for stage, request in sent_requests(run).items()}
 
     assert list(jobs) == ["data_preparation", "training", "evaluation"]
@@ -66,7 +65,7 @@ def test_the_tiny_pipeline_trains_on_two_hosts_and_fetch_brings_the_model(launch
     losses = [line["loss"] for line in metrics(run / "training") if "loss" in line]
     assert status["training"]["metrics"]["loss"] == losses[-1] < losses[0]
     assert (run / "training/output/model.safetensors").stat().st_size > 0
-    assert (run / "training/logs/node-1.log").exists()
+    assert "set up node 1" in (run / "training/logs/node-1.log").read_text()
     assert any((run / "evaluation/output").iterdir())
 
 

@@ -1,0 +1,18 @@
+import pytest
+
+from tests.support.kubernetes import kubernetes_cluster
+
+
+@pytest.fixture(scope="module")
+def k8s():
+    with kubernetes_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def write(k8s, shared_launcher):
+    def write(script, *overrides, key="training_cfg", site=None):
+        code = shared_launcher.script(script, key)
+        return shared_launcher.dry_run(*(site or k8s.overrides()), *code, *overrides)
+
+    return write
