@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from launcher.workloads.stage_run import StageRun
@@ -13,17 +14,34 @@ _INTERVAL = 2.0
 _LEAST_CPU_SECONDS = 0.01
 
 
-@contextmanager
-def while_computing(run: StageRun[Any]) -> Iterator[None]:
+def while_computing(run: StageRun[Any]) -> AbstractContextManager[None]:
     """Beat as long as this process uses the CPU. Not for work on a GPU, where a hung process spins."""
+    return _while_changing(run, time.process_time, _LEAST_CPU_SECONDS)
+
+
+def while_growing(run: StageRun[Any], folder: Path) -> AbstractContextManager[None]:
+    """Beat as long as the folder is being written. A large model can take longer than the time allowed for a hang."""
+
+    def size() -> float:
+        total = 0
+        with suppress(OSError):  # files come and go
+            for path in folder.rglob("*"):
+                total += path.stat().st_size
+        return total
+
+    return _while_changing(run, size, 0)
+
+
+@contextmanager
+def _while_changing(run: StageRun[Any], measure: Callable[[], float], least: float) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:
-        used = time.process_time()
+        before = measure()
         while not done.wait(_INTERVAL):
-            if time.process_time() - used > _LEAST_CPU_SECONDS:
+            if abs((now := measure()) - before) > least:
                 run.heartbeat()
-            used = time.process_time()
+            before = now
 
     run.heartbeat()
     threading.Thread(target=watch, daemon=True).start()

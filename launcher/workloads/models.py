@@ -112,10 +112,14 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, 
     hub.setdefault("trust_remote_code", False)
     with _explained(source):
         config = transformers.AutoConfig.from_pretrained(str(source), **hub)
-        if not overrides:
-            return config
-        require_fields(config, overrides)
-        return transformers.AutoConfig.from_pretrained(str(source), **hub, **overrides)
+        if overrides:
+            require_fields(config, overrides)
+            config = transformers.AutoConfig.from_pretrained(str(source), **hub, **overrides)
+    stored = getattr(config, "quantization_config", None)
+    if isinstance(stored, dict) and stored.get("quant_method") == "mxfp4":
+        # On a GPU transformers would keep it so, which cannot be trained and needs kernels from the hub.
+        stored["dequantize"] = True
+    return config
 
 
 def require_fields(config: Any, overrides: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ class Subject:
 
 
 def evaluated(run: StageRun[Any]) -> Subject:
-    return _stored(taken_model.location(run), run.settings.model, taken_model.given_base(run))
+    return _stored(run, taken_model.location(run), run.settings.model, taken_model.given_base(run))
 
 
 def base(run: StageRun[Any], measured: Loaded) -> Subject | None:
@@ -36,10 +36,10 @@ def base(run: StageRun[Any], measured: Loaded) -> Subject | None:
     )
     if run.settings.compare_with_base == "untrained" or (not start and trainer and trainer.pretrains):
         config, tokenizer, dtype = measured.model.config, measured.tokenizer, measured.model.dtype
-        return Subject("untrained", lambda: _untrained(config, tokenizer, dtype, settings))
+        return Subject("untrained", lambda: _placed(run, _untrained(config, tokenizer, dtype, settings)))
     if start:
         revision = trainer.setting("model.revision") if trainer and start == trainer.model_taken() else None
-        return _stored(str(start), settings.model_copy(update={"revision": revision}), None)
+        return _stored(run, str(start), settings.model_copy(update={"revision": revision}), None)
     print(
         f"warning: nothing here says what {source} was trained from, so there is no comparison. "
         "Set model.base_model_name_or_path, or compare_with_base=untrained.",
@@ -83,23 +83,25 @@ def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
     return dict(infer_auto_device_map(model, room, no_split_module_classes=whole))
 
 
-def _stored(source: str, settings: ModelSource, base_model: str | None) -> Subject:
-    return Subject(source, lambda: _placed(taken_model.load(source, settings, base_model)))
+def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None) -> Subject:
+    return Subject(source, lambda: _placed(run, taken_model.load(source, settings, base_model)))
 
 
 def _untrained(config: Any, tokenizer: Any, dtype: torch.dtype, settings: ModelSource) -> Loaded:
     torch.manual_seed(0)
     kind = models.Kind.of(config)
     model = kind.auto_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
-    return _placed(Loaded(model.eval(), tokenizer, kind))
+    return Loaded(model.eval(), tokenizer, kind)
 
 
-def _placed(loaded: Loaded) -> Loaded:
+def _placed(run: StageRun[Any], loaded: Loaded) -> Loaded:
     model = loaded.model
     # transformers puts a quantised model on a GPU itself, and it cannot be moved.
     if not torch.cuda.is_available() or model.device.type != "cpu":
         return loaded
-    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())]
+    free = [
+        torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())[: run.settings.devices]
+    ]
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     layers = plan_devices(inner, free)
     if set(layers.values()) == {0}:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from datasets import Dataset
+from torch.distributed.fsdp import register_fsdp_forward_method
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.grpo_trainer import add_fused_lm_head
 
@@ -135,6 +136,9 @@ def train(run: StageRun[GrpoSettings]) -> None:
     )
     functions = [_reward(name, session) for name in options.rewards]
     model = start.build(tokenizer)
+    if run.settings.model.peft.peft_type:
+        # An adapter generates past its own forward call, in which FSDP would gather the outer weights.
+        register_fsdp_forward_method(model, "generate")
     heartbeats.on_each_pass(run, model)
     Grpo(
         session=session,

@@ -4,6 +4,7 @@ from typing import Any
 
 from launcher.workloads import models
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training import host_memory
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 
@@ -41,6 +42,7 @@ def load_reference(start: StartingModel) -> Any | None:
     strategy = start.session.strategy
     if start.settings.peft.peft_type and not strategy.owns_gradients:
         return None
-    reference = load_like(start, dtype=strategy.compute_dtype).requires_grad_(False).eval()
-    strategy.distribute(reference)
-    return reference
+    options = strategy.load_options() if strategy.owns_gradients else {"dtype": strategy.compute_dtype}
+    return host_memory.distributed(
+        start.session, start.config, lambda: load_like(start, **options).requires_grad_(False).eval()
+    )

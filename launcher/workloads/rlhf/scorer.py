@@ -32,7 +32,9 @@ def padded(rows: Sequence[Sequence[int]], pad: int) -> dict[str, torch.Tensor]:
     }
 
 
-def load_reward_model(run: StageRun[Any], settings: RewardModelSource, dtype: torch.dtype) -> models.Loaded:
+def load_reward_model(
+    run: StageRun[Any], settings: RewardModelSource, dtype: torch.dtype | str
+) -> models.Loaded:
     """In host memory, with any adapter merged in."""
     source = settings.hf_model_name_or_path or str(run.input("reward_model"))
     adapter = models.find_adapter(source, settings.revision)

@@ -3,6 +3,7 @@
 import errno
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from launcher.agent import checkpoints
 from launcher.agent.checkpoints import Entry
+from launcher.workloads import heartbeats
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.world import World
 
@@ -55,7 +57,8 @@ class CheckpointStore:
 
         try:
             world.on_writers(begin)
-            files = list(write_pieces(folder))
+            with heartbeats.while_growing(self.run, folder) if world.is_writer else nullcontext():
+                files = list(write_pieces(folder))
             self.run.heartbeat()
             own = world.together(lambda: checkpoints.settle(folder, files))
             # Rank 0's word counts last, for files that every node has written.

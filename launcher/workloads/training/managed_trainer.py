@@ -66,11 +66,14 @@ def trainer_arguments(session: Session, kind: Any = TrainingArguments, *, valida
         }
     require_arguments("trainer.args", trainer.args, kind)
     try:
-        return kind(**(arguments | session.strategy.trainer_arguments() | own | trainer.args))
+        made = kind(**(arguments | session.strategy.trainer_arguments() | own | trainer.args))
     except ValueError as error:
         raise WorkloadError(
             f"transformers refuses the settings of trainer or model.optim: {error}"
         ) from error
+    # A lone process that sees several GPUs would take them all, in nn.DataParallel and with no autocast.
+    made._n_gpu = min(made.n_gpu, 1)
+    return made
 
 
 def require_arguments(key: str, arguments: Mapping[str, Any], kind: Any) -> None:

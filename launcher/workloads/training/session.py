@@ -31,6 +31,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from launcher.workloads import heartbeats
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model, tensor_files
 from launcher.workloads.training.checkpoint_store import CheckpointStore
@@ -218,7 +219,8 @@ class Session:
         for stale in output.glob(".draft-*"):
             shutil.rmtree(stale, ignore_errors=True)
         try:
-            saved_model.save(model, tokenizer, weights, draft)
+            with heartbeats.while_growing(self.run, draft):
+                saved_model.save(model, tokenizer, weights, draft)
             self.run.require_newest_attempt()
             for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):
                 shutil.rmtree(output / path.name, ignore_errors=True)

@@ -1,7 +1,9 @@
 """The model that training starts from: loaded or new, adapted, and spread over the ranks."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from launcher.stages.training_rules import head_counts
 from launcher.stages.training_settings import ModelSettings
 from launcher.workloads import models
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import adapters
+from launcher.workloads.training import adapters, host_memory
 from launcher.workloads.training.session import Session
 from validations.errors import refuse, suggest
 from validations.parallelism import Layout, check_tensor_degree
@@ -84,14 +86,15 @@ class StartingModel:
         if settings.attn_implementation:
             options["attn_implementation"] = settings.attn_implementation
         transformers.set_seed(settings.seed)
-        if settings.is_new:
-            model = self._new_model(tokenizer, auto_class, options)
-        else:
-            if len(tokenizer) > (size := self.config.get_text_config().vocab_size):
-                raise WorkloadError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {size}")
-            model = models.load_weights(
-                str(self.source), self.config, auto_class, **_hub(settings), **options
-            )
+        load = (self._new_model if settings.is_new else self._stored_model)(tokenizer, auto_class, options)
+        model = host_memory.distributed(self.session, self.config, lambda: self._adapted(load(), peft_task))
+        self.session.world.any(False)
+        if self.session.world.is_writer:
+            shutil.rmtree(self._drawn_weights, ignore_errors=True)
+        return model
+
+    def _adapted(self, model: Any, peft_task: str | None) -> Any:
+        settings, base = self.settings, str(self.source)
         if settings.attn_implementation not in (None, running := model.config._attn_implementation):
             raise WorkloadError(
                 f"{settings.attn_implementation} was asked for, but attention runs as {running}"
@@ -100,15 +103,15 @@ class StartingModel:
             raise WorkloadError(
                 f"{type(model).__name__} cannot do model.activation_checkpointing. Turn it off."
             )
-        base = str(self.source)
-        model = adapters.attach(model, settings.peft, base, settings.tokenizer or base, peft_task)
-        strategy.distribute(model)
-        self.session.world.any(False)
-        if self.session.world.is_writer:
-            shutil.rmtree(self._drawn_weights, ignore_errors=True)
-        return model
+        return adapters.attach(model, settings.peft, base, settings.tokenizer or base, peft_task)
 
-    def _new_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Any:
+    def _stored_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Callable[[], Any]:
+        if len(tokenizer) > (size := self.config.get_text_config().vocab_size):
+            raise WorkloadError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {size}")
+        hub = _hub(self.settings)
+        return partial(models.load_weights, str(self.source), self.config, auto_class, **hub, **options)
+
+    def _new_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Callable[[], Any]:
         config, trust = self.config, self.settings.trust_remote_code
         if self.source is None or len(tokenizer) > config.vocab_size:
             config.vocab_size = len(tokenizer)
@@ -120,14 +123,14 @@ class StartingModel:
             if config.is_encoder_decoder:
                 config.decoder_start_token_id = tokenizer.pad_token_id
         if not self.session.strategy.shards_weights:
-            return auto_class.from_config(
-                config, **{**options, "dtype": torch.float32}, trust_remote_code=trust
+            return partial(
+                auto_class.from_config, config, **{**options, "dtype": torch.float32}, trust_remote_code=trust
             )
 
         # One rank draws the weights that DDP would start from, and the others read only their parts.
         folder = self._drawn_weights
         self.session.world.on_writers(lambda: _draw_weights(config, auto_class, trust, folder))
-        return models.load_weights(folder, config, auto_class, trust_remote_code=trust, **options)
+        return partial(models.load_weights, folder, config, auto_class, trust_remote_code=trust, **options)
 
 
 def _draw_weights(config: Any, auto_class: Any, trust_remote_code: bool, folder: Path) -> None:

@@ -5,6 +5,7 @@ A strategy puts the model on its devices, proves that it did, and turns the stat
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -73,6 +74,10 @@ class Strategy:
 
     def distribute(self, model: Any) -> None:
         """Called once any adapter is attached. Wrapping in DDP is left to the training loop."""
+        # PEFT widens its own layers, but not a head that learns beside them.
+        for value in model.parameters() if self.settings.peft.peft_type else ():
+            if value.requires_grad:
+                value.data = value.data.float()
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         inner = getattr(wrapped, "_orig_mod", wrapped)
@@ -155,20 +160,19 @@ class FullySharded(Strategy):
         # In its stored type a weight is only mapped, not read, so a node's ranks share one copy.
         return {"dtype": "auto"}
 
-    def distribute(self, model: Any) -> None:
+    @cached_property
+    def mesh(self) -> Any:
         shape = (self.world.size // self.shard_degree, self.shard_degree)
         mesh = init_device_mesh(self.world.device.type, shape, mesh_dim_names=("copy", "shard"))
+        return mesh if shape[0] > 1 else mesh["shard"]
+
+    def distribute(self, model: Any) -> None:
         policy = MixedPrecisionPolicy(param_dtype=self.compute_dtype, reduce_dtype=torch.float32)
         for unit in (*_layers(model), model):
             for value in unit.parameters():
                 if not isinstance(value, DTensor):
                     value.data = value.data.to(torch.float32 if value.requires_grad else self.compute_dtype)
-            fully_shard(
-                unit,
-                mesh=mesh if shape[0] > 1 else mesh["shard"],
-                mp_policy=policy,
-                shard_placement_fn=self._split_of,
-            )
+            fully_shard(unit, mesh=self.mesh, mp_policy=policy, shard_placement_fn=self._split_of)
 
     def _split_of(self, value: torch.Tensor) -> Shard:
         """FSDP pads the first dimension to the shard degree: 8 experts on 32 ranks would take fourfold room."""

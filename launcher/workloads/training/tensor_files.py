@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -10,10 +12,23 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
+FILE_BYTES = 2**29
 
 Tensors = dict[str, torch.Tensor]
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+
+class _Writer(dcp.HuggingFaceStorageWriter):
+    """A file is built in host memory, at three times its size, so each rank writes several small ones."""
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        files, total = {}, 0
+        for item in plan.items:
+            files[item.index.fqn] = 1 + total // FILE_BYTES
+            total += item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+        divided = {**plan.storage_data, "fqn_to_index_mapping": files}
+        return super().write_data(replace(plan, storage_data=divided), planner)
 
 
 def write(folder: Path, tensors: Mapping[str, torch.Tensor]) -> list[Path]:
@@ -23,7 +38,7 @@ def write(folder: Path, tensors: Mapping[str, torch.Tensor]) -> list[Path]:
     """
     together = torch.distributed.is_initialized()
     pieces = {name: _in_blocks(tensor.detach()).contiguous() for name, tensor in tensors.items()}
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    writer = _Writer(str(folder), save_distributed=True)
     try:
         dcp.save(pieces, storage_writer=writer, no_dist=not together)
     except dcp.CheckpointException as error:

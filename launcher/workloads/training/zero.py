@@ -23,6 +23,12 @@ from launcher.workloads.training.tensor_files import OPTIMIZER, WEIGHTS, Reader
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_FP32_PARTS = (
+    "fp32_partitioned_groups_flat",
+    "single_partition_of_fp32_groups",
+    "fp32_groups_flat_partition",
+)
+"""Their names under stage 3, under 1 and 2, and under 1 with bf16 weights and fp32 gradients."""
 _FROM_THE_RECIPE = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -75,6 +81,9 @@ class Zero(Strategy):
 
     def load_options(self) -> dict[str, Any]:
         return {"dtype": self.compute_dtype}
+
+    def distribute(self, model: Any) -> None:
+        """The engine does, and keeps fp32 weights of its own."""
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         self._engine = wrapped
@@ -142,8 +151,7 @@ class Zero(Strategy):
     def _start_moments(self, step: float) -> None:
         """Adam makes its state in its first step, and there is nothing to restore into before."""
         zero = self._engine.optimizer
-        flats = zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
-        for flat in flats:
+        for flat in next(getattr(zero, name) for name in _FP32_PARTS if hasattr(zero, name)):
             counts_in_tensor = isinstance(zero.optimizer, torch.optim.Adam | torch.optim.AdamW)
             device = flat.device if zero.optimizer.defaults.get("fused") else "cpu"
             zero.optimizer.state[flat] = {

@@ -74,10 +74,11 @@ def test_grpo_raises_its_reward(run):
         ("rlhf_ppo", {"ppo.rollout_size": 16}),
         ("rlhf_ppo", {"ppo.rollout_size": 16, "model.activation_checkpointing": True, **FSDP, **LORA}),
         ("grpo", {"grpo.num_generations": 16, "grpo.pattern": "the", **FSDP}),
+        ("grpo", {"grpo.num_generations": 16, "grpo.pattern": "the", **FSDP, **LORA}),
         ("dpo", {**FSDP, **LORA}),
         ("rlhf_rm", FSDP),
     ],
-    ids=["ppo", "ppo-fsdp-lora", "grpo-fsdp", "dpo-fsdp-lora", "rm-fsdp"],
+    ids=["ppo", "ppo-fsdp-lora", "grpo-fsdp", "grpo-fsdp-lora", "dpo-fsdp-lora", "rm-fsdp"],
 )
 def test_two_ranks_pause_at_one_step_and_resume_to_the_same_bits(run, stage, settings):
     settings = settings | {
@@ -192,3 +193,9 @@ def test_dpo_saves_its_adapter_alone(run):
 def test_a_language_model_is_refused_as_a_reward_model(run, pipeline):
     wrong = {"ppo.reward_model.hf_model_name_or_path": pipeline / "training/output"}
     assert "is not a reward model" in run("rlhf_ppo", wrong, fails=True).log
+
+
+def test_an_adapted_reward_models_head_learns_in_fp32_beside_a_bf16_body(run):
+    brief = {"trainer.max_steps": 2, "trainer.limit_val_batches": 1, "trainer.precision": "bf16"}
+    weights = run("rlhf_rm", brief | LORA).weights()
+    assert [str(value.dtype) for name, value in weights.items() if "score" in name] == ["torch.float32"]

@@ -177,3 +177,14 @@ def test_a_deepspeed_file_takes_its_batch_and_clipping_from_the_recipe(alone, tm
     assert_same_training(train(tmp_path / "run", settings | {"model.strategy": "zero2"}), alone)
     wrong = train(tmp_path / "wrong", settings | {"model.strategy": "zero3"}, fails=True)
     assert "has ZeRO stage 2, but model.strategy is zero3" in wrong.log
+
+
+def test_zero1_with_bf16_weights_and_fp32_gradients_resumes_to_the_same_bits(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"data_types": {"grad_accum_dtype": "fp32"}}))
+    settings = on_two("zero1") | {
+        "trainer.precision": "bf16",
+        "model.deepspeed_config": str(tmp_path / "ds.json"),
+    }
+
+    assert train(tmp_path / "run", settings, warn_at=2).paused
+    assert_same_bits(train(tmp_path / "run", settings), train(tmp_path / "whole", settings))

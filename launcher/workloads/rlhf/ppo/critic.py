@@ -1,7 +1,7 @@
 """The critic: a classifier's body and head, read at every token of a completion."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -12,7 +12,7 @@ from launcher.workloads.rlhf.policy import load_like
 from launcher.workloads.rlhf.ppo.sequences import Batch, model_inputs
 from launcher.workloads.rlhf.scorer import load_reward_model, with_one_output
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import adapters
+from launcher.workloads.training import adapters, host_memory
 from launcher.workloads.training.starting_model import StartingModel
 
 
@@ -33,20 +33,23 @@ class Critic(torch.nn.Module):
 
 def build_critic(start: StartingModel, tokenizer: Any) -> Critic:
     """Collective. It is adapted and sharded as the policy is."""
-    settings, strategy = start.settings, start.session.strategy
-    dtype = strategy.compute_dtype if settings.peft.peft_type else torch.float32
+    return cast(
+        Critic, host_memory.distributed(start.session, start.config, lambda: _whole(start, tokenizer))
+    )
+
+
+def _whole(start: StartingModel, tokenizer: Any) -> Critic:
+    dtype = start.session.strategy.load_options()["dtype"]
     classifier = _reward_model(start, tokenizer, dtype)
     if classifier is None:
         config = with_one_output(copy.deepcopy(start.config), tokenizer)
         classifier = load_like(start, transformers.AutoModelForSequenceClassification, config, dtype=dtype)
         torch.nn.init.zeros_(classifier.score.weight)
     body = classifier.base_model.requires_grad_()
-    critic = Critic(adapters.attach(body, settings.peft, "", "", "FEATURE_EXTRACTION"), classifier.score)
-    strategy.distribute(critic)
-    return critic
+    return Critic(adapters.attach(body, start.settings.peft, "", "", "FEATURE_EXTRACTION"), classifier.score)
 
 
-def _reward_model(start: StartingModel, tokenizer: Any, dtype: torch.dtype) -> Any | None:
+def _reward_model(start: StartingModel, tokenizer: Any, dtype: torch.dtype | str) -> Any | None:
     run = start.session.run
     options: PpoOptions = run.settings.ppo
     if options.critic_from == "policy":
