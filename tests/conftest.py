@@ -26,6 +26,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in long]
 
 
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Libraries and workloads set variables. No test is to pass or fail by what an earlier one left."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
 @pytest.fixture
 def launcher(tmp_path):
     with Driver(tmp_path) as driver:

@@ -2,11 +2,11 @@
 
 import json
 import socket
-import subprocess
 
 import pytest
 
 from launcher.clusters.k8s.in_pod import turns
+from tests.support import awkward
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_each_stage_reserves_its_own_devices_and_submit_sh_is_clean(launcher):
     )
     bundles = [stage["bundle"] for stage in json.loads((run / "chain.json").read_text())["stages"]]
     assert bundles[:2] == [{"CPU": 1, "ssd": 1}, {"CPU": 1, "GPU": 2, "ssd": 1}]
-    subprocess.run(["shellcheck", run / "submit.sh"], check=True)
+    awkward.shellcheck(run)
 
 
 def test_a_cluster_that_is_away_is_named_and_the_run_stays_unsubmitted(launcher):
