@@ -92,6 +92,14 @@ def test_a_change_that_would_spoil_work_is_refused_and_changes_nothing(launcher,
     assert contents(run) == before
 
 
+def test_status_says_what_a_cancelled_stage_had_not_saved(launcher):
+    run = ended_after_training(launcher, "cancelled")
+    run.mark_cancelled()
+    assert (
+        "got to step 9, but its newest checkpoint is of step 8" in launcher.cli("status", run.folder).stdout
+    )
+
+
 def test_a_new_shape_limit_and_partition_are_rendered_and_a_secret_stays_out(launcher, monkeypatch):
     run = ended_after_training(launcher, "failed", "cluster=slurm", "env_vars.A_TOKEN=hunter2hunter2")
     changes = ["recipes.trainer.num_nodes=2", "recipes.run.time_limit=4:00:00", "cluster.partition=big"]

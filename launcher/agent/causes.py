@@ -19,8 +19,8 @@ class Cause:
 _OWN_ERROR = Cause(
     "error",
     "",
-    "Mend what the message names. For your own script, edit its copy in the stage's code/ folder, "
-    "or give resume the entry_script again to take a new copy.",
+    "Mend what the message names, and give resume any new setting. If the stage runs a script of your own, "
+    "edit its copy in the stage's code/ folder, or give resume the entry_script again.",
 )
 _CAUSES = (
     Cause(

@@ -43,7 +43,11 @@ def resume(arguments: Sequence[str]) -> int:
             )
             if not written.config.launch.dry_run:
                 return submit_and_follow(run, written.secrets, options.json, once_in=lock.close)
-            say(f"Dry run: nothing was submitted. To submit, run: {command_for('submit', run.folder)}", file)
+            say(
+                f"Dry run: the run is rewritten{', and keeps these overrides' * bool(options.overrides)}.",
+                file,
+            )
+            say(f"Nothing was submitted. To submit, run: {command_for('submit', run.folder)}", file)
     if options.json:
         print_json(run.summary())
     return 0

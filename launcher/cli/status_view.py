@@ -53,8 +53,19 @@ def describe_status(run: Run, status: RunStatus) -> str:
                 f"Cure: {stage.cure}",
             ]
     if status.state in (State.FAILED, State.CANCELLED):
-        lines += ["", f"To go on with what is left: {command_for('resume', run.folder)}"]
+        lines += ["", *filter(None, map(_unsaved, status.stages))]
+        lines += [f"To go on with what is left: {command_for('resume', run.folder)}"]
     return "\n".join(lines)
+
+
+def _unsaved(stage: StageStatus) -> str:
+    if stage.state is not State.CANCELLED or not stage.history:
+        return ""
+    saved = max(attempt["checkpoint"] or 0 for attempt in stage.history)
+    if (reached := stage.history[-1]["step"] or 0) <= saved:
+        return ""
+    kept = f"its newest checkpoint is of step {saved}" if saved else "it has no checkpoint"
+    return f"{stage.name} got to step {reached}, but {kept}."
 
 
 def _useful(stage: StageStatus) -> str:
