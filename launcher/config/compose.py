@@ -1,5 +1,6 @@
 """Hydra composes the config groups; what comes out is plain data."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -104,7 +105,14 @@ class Collection:
                 tree, choices = self._loader(ours, selections).compose_groups(arguments)
         except (HydraException, ValueError) as error:
             message = str(error).partition("Config search path:")[0].strip()
-            raise UsageError(message.replace(_PRIMARY, self.config_name)) from error
+            if missing := re.search(r"Could not load '([^/']+)/([^']+)'", message):
+                message += f" {suggest(missing[2], self.choices(missing[1]))}"
+            raise UsageError(message.replace(_PRIMARY, self.config_name).rstrip()) from error
+        except RecursionError:
+            raise UsageError(
+                f"{' '.join(arguments) or self.config_name}: its `defaults` lead back to itself. A file replaces "
+                "the config of the same name, so give one that extends it another name."
+            ) from None
         return Composed(tree, choices)
 
     def _groups(self, selections: Sequence[Override]) -> list[str]:

@@ -116,6 +116,10 @@ class Draft:
         data, model = self.tree.get(key), self._model(key)
         if isinstance(data, dict):
             data = {name: value for name, value in data.items() if name != selector}
+            if model and isinstance(data.get(key), dict) and key not in model.model_fields:
+                cure = "If it comes from a `defaults` list, end that entry with @_here_"
+                self.faults.append(Fault(f"{key}.{key}", "lies one level too deep", cure))
+                return None
         return model and self._validate(model, data, key)
 
     def validate(self) -> Checked:

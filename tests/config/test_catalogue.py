@@ -88,3 +88,18 @@ def test_the_search_shows_size_hardware_and_memory(launcher):
     (row,) = (row for row in rows if row["name"] == "mixtral/8x7b_lora")
     assert (row["parameters"], row["instance_type"], row["nodes"]) == (46_702_792_704, "p5.48xlarge", 1)
     assert 2 * row["parameters"] / 8 < row["bytes_per_device"] < 80 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("name", "extends", "cure"),
+    [
+        ("qwen3/8b_lora", "qwen3/8b_lora@_here_", "lead back to itself"),
+        ("team/mine", "qwen3/8b_lroa@_here_", "Did you mean qwen3/8b_lora?"),
+        ("team/mine", "qwen3/8b_lora", "end that entry with @_here_"),
+    ],
+)
+def test_a_slip_in_what_a_recipe_extends_gets_a_cure(launcher, name, extends, cure):
+    launcher.write(f"mine/recipes/{name}.yaml", f"defaults: [/recipes/{extends}, _self_]\n")
+    assert cure in launcher.refused(
+        f"recipes={name}", "cluster=slurm", config_dirs=(launcher.folder / "mine",)
+    )
