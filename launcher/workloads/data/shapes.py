@@ -1,5 +1,7 @@
 """The shapes of records that training takes: examples, prompts and preference pairs. Imports no torch."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from launcher.workloads.data.records import Record, text_in
@@ -20,17 +22,32 @@ def as_example(record: Record) -> Record:
     if "text" in record:
         return {"text": text_in(record, "text")}
     raise ValueError(
-        "training needs the column 'text', or 'prompt' and 'completion', or 'messages', but there are only "
-        f"{', '.join(map(repr, record)) or 'none'}. Name yours with `columns: {{text: <yours>}}`"
+        "an example needs the column 'text', or 'prompt' and 'completion', or 'messages', but there are only "
+        f"{', '.join(map(repr, record)) or 'none'}. Name yours in data.columns, as {{text: <yours>}}, "
+        "{prompt: <yours>, completion: <yours>} or {messages: <yours>}"
     )
 
 
 def turns_in(messages: object, column: str = "messages") -> list[Message]:
+    if isinstance(messages, str):  # a table's cell
+        with suppress(ValueError, RecursionError):
+            messages = json.loads(messages)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise ValueError(f'{column!r} must be a list of {{"role": ..., "content": ...}}')
+    messages = list(map(_from_share_gpt, messages))
     if not all("role" in message and "content" in message for message in messages):
         raise ValueError("each message needs 'role' and 'content'")
-    return [{**turn, "role": text_in(turn, "role"), "content": text_in(turn, "content")} for turn in messages]
+    return [
+        {**turn, "role": text_in(turn, "role").lower(), "content": text_in(turn, "content")}
+        for turn in messages
+    ]
+
+
+def _from_share_gpt(turn: Message) -> Message:
+    if "role" in turn or not {"from", "value"} <= turn.keys():
+        return turn
+    speaker = text_in(turn, "from").lower()
+    return {"role": {"human": "user", "gpt": "assistant"}.get(speaker, speaker), "content": turn["value"]}
 
 
 def _conversation(messages: object) -> list[Message]:

@@ -28,7 +28,7 @@ _NOT_DATA = re.compile(r"(readme|licen[sc]e|notice|changelog|dataset_infos?)\.(m
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
-    "test": "test",
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 
 
@@ -154,7 +154,7 @@ def is_data_file(path: str) -> bool:
 
 def _data_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")):
+        if path.name.startswith((".", "__MACOSX", "~$")):
             continue
         if path.is_dir():
             yield from _data_files(path)

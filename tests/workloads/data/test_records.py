@@ -12,6 +12,7 @@ import zstandard
 from launcher.stages.data_source import DataSource
 from launcher.workloads.data.builtin import BUILTINS
 from launcher.workloads.data.records import Records, as_text
+from launcher.workloads.data.shapes import as_example
 from launcher.workloads.stage_run import WorkloadError
 from tests.support.data_stages import TEXTS, jsonl, write_texts
 from tests.support.file_server import serve
@@ -191,3 +192,16 @@ def test_reading_text_formats_imports_no_training_stack(tmp_path):
     assert (
         subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=root, text=True) == "set()\n"
     )
+
+
+def test_chats_are_read_from_a_sheet_and_from_sharegpt_and_other_files_are_passed_by(tmp_path):
+    turns = [{"role": "User", "content": "Hi"}, {"role": "Assistant", "content": "Hello"}]
+    cell = json.dumps(turns).replace('"', '""')
+    for name in ("Train.csv", "Testing.csv"):
+        (tmp_path / name).write_text(f'Messages\r\n"{cell}"\r\n')
+    (tmp_path / "~$Train.csv").write_bytes(b"\x05owner\0\0")
+    shared = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    (tmp_path / "train.jsonl").write_text(json.dumps({"messages": shared}))
+
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    assert list(Records.at(str(tmp_path), shape=as_example)) == [{"messages": chat}] * 2
