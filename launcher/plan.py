@@ -113,6 +113,8 @@ class Job:
     warnings: tuple[str, ...] = ()
     records: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Data to look into before submission, by its key: the name of its `shape`, and its `source` settings."""
+    model_folders: tuple[str, ...] = ()
+    """The keys of `reads` whose paths must hold a model."""
     gated: Mapping[str, str] = field(default_factory=dict)
     """Hub models that need a token, by the key that names them."""
     show_log: bool = False

@@ -11,18 +11,23 @@ from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
+from launcher.config import dotted
 from launcher.config.schema import Config
 from launcher.plan import Job, Plan
 from launcher.rendering import to_json
 from launcher.runs.run import Run
+from launcher.stages.data_source import is_hub_name
 from launcher.stages.model_configs import cached_snapshot, hub_home
 from launcher.stages.node_setup import Command
 from validations.errors import Fault, UsageError, refuse
-from validations.types import InputPath
 
 CHECKS_FILE = "checks.json"
 KINDS = ("paths", "data", "token")
 
+_PATHS_OR_HUB_NAMES = (
+    *("data.train_dir", "data.val_dir", "model.data.train_dir", "model.data.val_dir"),
+    "model.hf_model_name_or_path",
+)
 _OTHER_WAYS_TO_THE_HUB = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH", "HF_ENDPOINT")
 
 
@@ -74,15 +79,21 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
     # Back ends that do not share this machine's files check for themselves what they ship or mount.
     for key, paths in job.reads.items() if shares_files else ():
         for path in paths:
-            yield Check(
-                "paths", key, path, _who_may_make(config, plan, job, path), {"here": _on_host(job, path)}
-            )
+            place = {"here": _on_host(job, path), "is_model": key in job.model_folders}
+            yield Check("paths", key, path, _who_may_make(config, plan, job, path), place)
+    section = next(stage.key for stage in config.stages if stage.name == job.name)
+    for key in _PATHS_OR_HUB_NAMES:
+        # `data/a.cvs` has the form of a hub name. With a folder `data` here, it is more likely a slip.
+        name = dotted.get(job.config, key)
+        if isinstance(name, str) and is_hub_name(name) and os.path.isdir(os.path.dirname(name)):
+            here = {"here": os.path.abspath(name)}
+            yield Check("paths", f"{section}.{key}", name, "it will be looked for on the hub", here)
     for key, records in job.records.items():
         for name in ("train_dir", "val_dir"):
             path = records["source"][name]
             if path in job.reads.get(f"{key}.{name}", ()):
                 details = {**records, "here": _on_host(job, path), "side": name}
-                yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job, path), details)
+                yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), details)
     for key, name in job.gated.items():
         has_own_way = any(variable in job.env for variable in _OTHER_WAYS_TO_THE_HUB)
         if not has_own_way and "HF_TOKEN" not in json.dumps(config.cluster.settings.saved()):
@@ -100,17 +111,13 @@ def _on_host(job: Job, path: str) -> str:
 def _who_may_make(config: Config, plan: Plan, job: Job, path: str) -> str:
     is_mounted = any(PurePosixPath(path).is_relative_to(mount.target) for mount in job.mounts)
     in_image = "the image may hold it" * bool(job.container and not is_mounted)
-    return _who_may_write(config, plan, job, path) or in_image
+    return _who_may_write(config, plan, job) or in_image
 
 
-def _who_may_write(config: Config, plan: Plan, job: Job, path: str) -> str:
+def _who_may_write(config: Config, plan: Plan, job: Job) -> str:
     launch = config.launch
-    for stage in (stage for stage in config.stages if stage.name in job.depends_on):
-        # A script may write anywhere, and our own stages where their settings say.
-        named = (v for _, v in stage.settings.leaves() if isinstance(v, str) and not isinstance(v, InputPath))
-        if stage.name == "custom" or any(v.startswith("/") and path.startswith(v) for v in named):
-            return f"the stage {stage.name} may make it"
     makers = {
+        "the stage custom": "custom" in job.depends_on,
         "the job that this one waits for": plan.after,
         "pre_script": launch.pre_script,
         "node_setup": any(isinstance(step, Command) for step in launch.node_setup),
@@ -143,6 +150,9 @@ def _failure(check: Check, secrets: Collection[str]) -> tuple[str, str] | None:
     exists = os.path.exists(path) or any(glob.iglob(path, recursive=True))
     if check.kind == "paths":
         where = "here" if path == check.subject else f"here, as {path}"
+        if exists and check.details.get("is_model") and not os.path.exists(os.path.join(path, "config.json")):
+            cure = "Name a model's folder, such as a run's training/output; `conversion` merges an adapter"
+            return f"holds no config.json {where}", f"{cure}. If only the nodes have it"
         return None if exists else (f"does not exist {where}", "Check the path. If only the nodes have it")
     from launcher.workloads.data.first_records import problem_in
 

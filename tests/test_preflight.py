@@ -82,6 +82,7 @@ def test_a_path_in_a_container_is_looked_for_where_it_is_mounted_from(launcher, 
         ((), DATA, {"Prompt": "a", "completion": "b"}, "'prompt' and 'completion'"),
         (("recipes=smollm2/135m_dpo",), DATA, {"prompt": "a", "chosen": "b", "rejected": "c"}, "'chosen'"),
         (("recipes=smollm2/135m_grpo",), DATA, {"prompt": "a", "answer": "1"}, "'prompt'"),
+        (("pipeline=tiny",), "evaluation.data.val_dir", {"text": "a"}, "'text'"),
         (("stages=[data_preparation]",), "data_preparation.data.train_dir", {"text": "a"}, "'text'"),
     ],
 )
@@ -101,6 +102,17 @@ def test_the_data_is_read_with_the_users_reading_keys(launcher, checked):
         == []
     )
     assert checked(f"{DATA}=torn.jsonl", "recipes.model.data.skip_broken_lines=true") == []
+
+
+def test_an_empty_file_a_folder_with_no_model_and_a_slip_in_a_relative_path_are_noticed(launcher, checked):
+    launcher.write("data/sheet.csv", "prompt,completion\r\n")
+    with pytest.raises(ConfigError, match="holds no record"):
+        checked(f"{DATA}=data/sheet.csv")
+    with pytest.raises(ConfigError, match=r"holds no config\.json"):
+        checked("recipes.model.hf_model_name_or_path=data")
+    [warning] = checked(f"{DATA}=data/sheet.cvs")
+    assert "does not exist here" in warning and "on the hub" in warning
+    assert checked(f"{DATA}=owner/name") == []
 
 
 def test_a_gated_model_needs_a_token_from_somewhere(launcher, checked, monkeypatch):

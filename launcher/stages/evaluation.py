@@ -134,7 +134,8 @@ class _OnHeldOutData(_Evaluation[L]):
             note = f"Evaluates on {data.fallback.path}. Set {self.context.key}.data.val_dir to use your data."
             job = replace(job, notes=(*job.notes, note))
         packages = (*job.packages, *data.packages(), *(("pyarrow", "zstandard") if is_taken else ()))
-        return replace(job, packages=tuple(dict.fromkeys(packages)))
+        records = data.to_check(f"{self.context.key}.data", "example")
+        return replace(job, packages=tuple(dict.fromkeys(packages)), records=records)
 
 
 class LossEvaluation(_OnHeldOutData[LossSettings]):

@@ -3,15 +3,19 @@
 library_names.json lists what the versions in constraints.txt take. tests/stages/test_library_names.py rewrites it.
 """
 
+import difflib
 import json
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
+from typing import Any
 
-from launcher.stages.training_settings import LOW_RANK_METHODS, Method, TrainingSettings
+from launcher.stages.training_settings import LOW_RANK_METHODS, Method, ModelSettings, TrainingSettings
 from validations.errors import Fault, suggest
+from validations.memory.model_types import READERS
 
 FILE = "library_names.json"
+_NEAR = 0.88
 PEFT_CONFIGS: dict[Method | None, str] = {
     **dict.fromkeys(LOW_RANK_METHODS, "LoraConfig"),
     "ia3": "IA3Config",
@@ -47,6 +51,24 @@ def check_names(settings: TrainingSettings, arguments_class: str | None) -> Iter
     for key, value, kind in chosen:
         if value and value not in _known()[kind]:
             yield Fault(key, f"transformers has no such {kind}", _cure(value, kind), value)
+
+
+def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Iterator[Fault]:
+    """`config` is what is known of the model's. transformers takes any field, so only near misses are refused."""
+    own = {"config_overrides": model.config_overrides}
+    kind = config.get("model_type")
+    if model.is_new and not model.hf_model_name_or_path:
+        own["architecture"] = model.architecture
+        if kind and kind not in _known()["model type"]:
+            cure = _cure(str(kind), "model type")
+            yield Fault("model.architecture.model_type", "transformers has no such model", cure, kind)
+    fields = _known()["config field"]
+    for key, given in own.items() if isinstance(kind, str) and kind in READERS else ():
+        for name in given:
+            if name not in fields and difflib.get_close_matches(name, fields, n=1, cutoff=_NEAR):
+                yield Fault(
+                    f"model.{key}.{name}", "the config has no such field", _cure(name, "config field")
+                )
 
 
 def _cure(name: str, kind: str) -> str:

@@ -1,12 +1,15 @@
 """A script or module of the user's own: `training_cfg`, and the stage `custom`. With none, the cluster check."""
 
+import ast
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, PositiveInt
 
 from launcher.agent import contract
 from launcher.hardware.instance import Device
@@ -24,6 +27,12 @@ def _module_name(name: str) -> str:
     return name
 
 
+def _without_nulls(arguments: object) -> object:
+    if isinstance(arguments, list) and None in arguments and arguments.count(None) < len(arguments):
+        raise ValueError("holds a null, which is no argument. For the word, put it in quotes")
+    return arguments
+
+
 class ScriptRunSettings(RunSettings):
     nodes: PositiveInt | None = None
     """By default 1; the cluster check takes 2."""
@@ -37,7 +46,9 @@ class ScriptSettings(StageSettings, LauncherSettings):
     """A Python script; or a `.sh` one, which runs once a node. With `git.*`, a path within the repository."""
     entry_module: Annotated[Line, AfterValidator(_module_name)] | None = None
     """A module to run, as `python -m` would."""
-    script_args: Items[Text | dict[Text, Text | Items[Text] | None]] = ()
+    script_args: Annotated[
+        Items[Text | dict[Text, Text | Items[Text] | None]], BeforeValidator(_without_nulls)
+    ] = ()
     """Strings, or `{--flag: value}` pairs. A null value gives the flag alone; a list gives several values."""
     code_dir: AbsolutePath | None = None
     """The folder to snapshot and run in. By default the script's folder, or the working folder for a module."""
@@ -74,6 +85,21 @@ class ScriptStage(Stage[ScriptSettings]):
     def _script(self) -> Path:
         return Path(os.path.abspath(os.path.expanduser(self.settings.entry_script or "")))
 
+    @property
+    def _text(self) -> bytes:
+        """Empty if the script cannot be read here."""
+        with suppress(OSError):
+            return self._script.read_bytes()
+        return b""
+
+    def _syntax_warnings(self) -> Iterator[str]:
+        """No refusal, since the job's Python may be newer."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ast.parse(self._text)
+        except (SyntaxError, ValueError) as error:
+            yield f"{self._script} is not valid Python here: {error}.".replace("<unknown>, ", "")
+
     def check(self) -> Iterable[Fault]:
         settings = self.settings
         yield from self.check_processes("run.ntasks_per_node", settings.run.ntasks_per_node)
@@ -100,6 +126,11 @@ class ScriptStage(Stage[ScriptSettings]):
                 yield self.fault(
                     "entry_script", f"lies outside code_dir ({code_dir})", "Widen code_dir", given
                 )
+            if self._script.suffix == ".ipynb":
+                yield self.fault("entry_script", "is a notebook", "Export it as a Python script", given)
+            if self._script.suffix == ".sh" and self._text.partition(b"\n")[0].endswith(b"\r"):
+                problem = "has Windows line ends, which bash takes for a part of each line's last word"
+                yield self.fault("entry_script", problem, "Save it with LF line ends, or run dos2unix", given)
         elif self.context.sees_these_files or not os.path.isabs(given):
             cure = "Check the path. A script inside the container takes an absolute one; one in a repository, git.*"
             yield self.fault("entry_script", f"there is no file {self._script}", cure, given)
@@ -123,6 +154,8 @@ class ScriptStage(Stage[ScriptSettings]):
         job = replace(job, code=code)
         if code is None and settings.entry_script:
             job = replace(job, notes=(f"{entry[0]} is not on this machine, so it must be there in the job.",))
+        if isinstance(code, LocalCode) and self._script.suffix == ".py":
+            job = replace(job, warnings=(*job.warnings, *self._syntax_warnings()))
         if (settings.entry_script or "").endswith(".sh"):
             return replace(job, command=("bash", *entry, *self._arguments()))
         return with_launcher(job, settings, (*entry, *self._arguments()))

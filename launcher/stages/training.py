@@ -13,11 +13,11 @@ from launcher.stages.base import Need, Stage
 from launcher.stages.data_preparation import DataPreparation
 from launcher.stages.data_source import is_hub_name
 from launcher.stages.launchers import check_launcher, with_launcher
-from launcher.stages.library_names import check_names
+from launcher.stages.library_names import check_config_names, check_names
 from launcher.stages.model_configs import ModelConfig, config_of
 from launcher.stages.training_rules import check_training, strategy_of
-from launcher.stages.training_settings import AutoNodes, TrainingSettings
-from validations.errors import Fault
+from launcher.stages.training_settings import LOW_RANK_METHODS, AutoNodes, TrainingSettings
+from validations.errors import Fault, suggest
 from validations.memory.architecture import Architecture
 from validations.memory.load import Load
 from validations.memory.verdict import Fit
@@ -78,8 +78,10 @@ class Training(Stage[TrainingSettings]):
             found = config_of(name, model.revision, self.context)
         elif isinstance(maker, Training):
             found = maker.model_config
-        else:
+        elif maker:
             found = ModelConfig(None, "the model's config is known only once an earlier stage has run")
+        else:
+            found = ModelConfig(None, f"{self.context.key}.model.hf_model_name_or_path names no model")
         return found.overridden(model.config_overrides)
 
     def load(self, architecture: Architecture) -> Load:
@@ -149,9 +151,27 @@ class Training(Stage[TrainingSettings]):
             yield self.fault("trainer.accelerator", f"{instance.name} has no GPU", "Set instance_type", "gpu")
         yield from self.check_processes("trainer.devices", trainer.devices)
         yield from check_launcher(self.settings, self.context.key, trainer.devices)
-        misnamed = check_names(self.settings, self.arguments_class) if self.context.checks_names else ()
-        for fault in (*check_training(self.settings, self.layout, self.on_gpu), *misnamed):
-            yield replace(fault, key=f"{self.context.key}.{fault.key}")
+        faults = list(check_training(self.settings, self.layout, self.on_gpu))
+        if self.context.checks_names:
+            faults += check_names(self.settings, self.arguments_class)
+            faults += check_config_names(self.settings.model, self.model_config.fields or {})
+        yield from (replace(fault, key=f"{self.context.key}.{fault.key}") for fault in faults)
+
+    def _unheeded(self) -> Iterable[str]:
+        """Settings that will not do what they seem to."""
+        key, trainer, peft = self.context.key, self.settings.trainer, self.settings.model.peft
+        if trainer.max_steps and trainer.max_epochs != 1:
+            yield (
+                f"{key}.trainer.max_steps is {trainer.max_steps}, and wins over max_epochs. "
+                "Set it to null to train by epochs."
+            )
+        model = (
+            peft.target_modules and peft.peft_type in LOW_RANK_METHODS and self.model_config.read_if_known()
+        )
+        layers = {linear.name for _, linear in model.linears()} if model else set()
+        for target in peft.target_modules if layers else ():
+            if (name := target.rpartition(".")[2]) not in (*layers, "lm_head", "embed_tokens"):
+                yield f"{key}.model.peft.target_modules: no linear layer is named {name}. {suggest(name, layers)}"
 
     def run_name(self) -> str | None:
         if self.settings.run.name != DERIVED_NAME:
@@ -194,8 +214,14 @@ class Training(Stage[TrainingSettings]):
                 *(name for name in secrets if name not in base.secrets),
             ),
             notes=tuple(notes),
-            warnings=(*base.warnings, *training_memory.warnings(self), *self._tokenizer_warnings()),
+            warnings=(
+                *base.warnings,
+                *training_memory.warnings(self),
+                *self._tokenizer_warnings(),
+                *self._unheeded(),
+            ),
             records=model.data.to_check(f"{self.context.key}.model.data", self.record_shape),
+            model_folders=(f"{self.context.key}.model.hf_model_name_or_path",),
             gated={f"{self.context.key}.model.hf_model_name_or_path": name} if name else {},
         )
         return with_launcher(job, self.settings, self.program)

@@ -105,6 +105,7 @@ def _check_arithmetic(settings: TrainingSettings, layout: Layout) -> Iterator[Fa
 def _check_model(model: ModelSettings) -> Iterator[Fault]:
     method = model.peft.peft_type
     yield from check_context_width(model.max_context_width, model.known_config)
+    yield from _check_heads(model)
     if model.is_new and not model.hf_model_name_or_path and "model_type" not in model.architecture:
         cure = "Set model_type and the sizes there, or name a model in model.hf_model_name_or_path"
         yield Fault("model.architecture", "a new model needs one", cure)
@@ -119,6 +120,21 @@ def _check_model(model: ModelSettings) -> Iterator[Fault]:
         yield Fault("model.peft.init_text", "only prompt_tuning starts from text", "Remove it")
     if model.peft.args and method in (None, "bottleneck"):
         yield Fault("model.peft.args", "only the methods of the PEFT library take these", "Remove them")
+
+
+def _check_heads(model: ModelSettings) -> Iterator[Fault]:
+    config = model.known_config
+    multiples = [("num_key_value_heads", "num_attention_heads")]
+    # In other families a head's width is free.
+    multiples += [("num_attention_heads", "hidden_size")] * (
+        config.get("model_type") in ("bert", "llama", "opt")
+    )
+    for part, whole in multiples:
+        count, total = config.get(part), config.get(whole)
+        if type(count) is int and type(total) is int and min(count, total) > 0 and total % count:
+            section = "config_overrides" if {part, whole} & set(model.config_overrides) else "architecture"
+            cure = f"Use {parallelism.nearest(count, parallelism.divisors(total))}, or change that"
+            yield Fault(f"model.{section}.{part}", f"does not divide {whole} = {total}", cure, count)
 
 
 def _check_strategy(model: ModelSettings, layout: Layout) -> Iterator[Fault]:

@@ -8,6 +8,7 @@ import pytest
 
 from launcher.stages import library_names
 from tests.support.driver import ROOT
+from validations.memory.model_types import READERS
 
 ON_SLURM = ("cluster=slurm", "instance_type=h100x8")
 
@@ -27,6 +28,12 @@ def after_training(stage):
         (["recipes.model.optim.name=adafacter"], "Did you mean adafactor?"),
         (["recipes.model.optim.sched.name=cosin"], "Did you mean cosine?"),
         (["recipes.model.attn_implementation=spda"], "Did you mean sdpa?"),
+        (["recipes.model.architecture.hiden_size=128"], "Did you mean hidden_size?"),
+        (["recipes.model.architecture.model_type=lama"], "Did you mean llama?"),
+        (
+            ["recipes=smollm2/135m_lora", "recipes.model.config_overrides.atention_dropout=0"],
+            "attention_dropout?",
+        ),
     ],
 )
 def test_a_wrong_name_is_refused_unless_the_check_is_skipped(launcher, overrides, message):
@@ -39,6 +46,7 @@ def test_right_names_reach_the_jobs_config(launcher):
     plan = launcher.plan(
         *after_training("grpo"),
         "grpo.trainer.args.scale_rewards=none",
+        "recipes.model.architecture.rope_theta=500000",
         "recipes.model.attn_implementation=kernels-community/flash-attn",
     )
     assert plan.jobs[0].config["model"]["attn_implementation"] == "kernels-community/flash-attn"
@@ -60,6 +68,11 @@ def test_the_lists_are_those_of_the_installed_libraries():
     found["optimiser"] = ["adamw", *(name.value for name in OptimizerNames)]
     found["schedule"] = [name.value for name in transformers.SchedulerType]
     found["attention"] = ["eager", *(name for name in ALL_ATTENTION_FUNCTIONS if name.isidentifier())]
+    found["model type"] = list(transformers.CONFIG_MAPPING.keys())
+    configs = [transformers.AutoConfig.for_model(kind) for kind in READERS]
+    found["config field"] = {
+        name for config in configs for name in (*config.to_dict(), *config.attribute_map)
+    }
     lines = [f" {json.dumps(kind)}: {json.dumps(sorted(names))}" for kind, names in found.items()]
     text = "{\n" + ",\n".join(lines) + "\n}\n"
 

@@ -100,3 +100,16 @@ def test_with_no_script_the_cluster_check_runs(launcher):
     assert "all-reduce verified on 2 ranks" in done.stdout
     (result,) = launcher.results.glob("cluster-check-*/training/output/cluster_check.json")
     assert json.loads(result.read_text())["bus_bandwidth_gb_per_second"] > 0
+
+
+def test_a_script_that_cannot_run_as_meant_is_noticed_at_launch(launcher):
+    entry = "training_cfg.entry_script="
+    assert "Windows line ends" in launcher.refused(
+        f"{entry}{launcher.write('a.sh', b'mkdir x' + bytes([13, 10]))}"
+    )
+    assert "is a notebook" in launcher.refused(f"{entry}{launcher.write('a.ipynb', '{}')}")
+    [warning] = launcher.plan(*launcher.script("pass\nprint 'a'")).jobs[0].warnings
+    assert "is not valid Python" in warning and "line 2" in warning
+    assert "holds a null" in launcher.refused(*launcher.script(""), "training_cfg.script_args=[--from,null]")
+    plan = launcher.plan(*launcher.script(""), "training_cfg.script_args=[--from,'null']")
+    assert plan.jobs[0].command[-2:] == ("--from", "null")

@@ -89,12 +89,32 @@ def test_a_name_can_be_derived(launcher):
         (model(peft__peft_type="qlora_4bit"), "cannot shard quantised weights"),
         (model(peft__peft_type="prefix_tuning"), "cannot recompute a learned prefix"),
         (model(peft__peft_type="lora", do_finetune="false"), "would adapt random weights"),
+        (
+            model(config_overrides__num_key_value_heads=3),
+            "does not divide num_attention_heads = 32. Use 2 or 4",
+        ),
+        (model(config_overrides__hidden_size=4100), "does not divide hidden_size = 4100"),
         (["recipes.trainer.precision=16"], "no loss scaling"),
         (["recipes.trainer.args.save_steps=5"], "Use exp_manager.checkpoint_callback_params"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_arithmetic(launcher, overrides, message):
     assert message in launcher.refused(*LLAMA, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "warning"),
+    [
+        ("recipes.trainer.max_epochs=3", "max_steps is 30, and wins over max_epochs"),
+        (
+            "recipes.model.peft.target_modules=[v_proj,qproj]",
+            "no linear layer is named qproj. Did you mean q_proj?",
+        ),
+    ],
+)
+def test_a_setting_that_would_go_unheeded_gets_a_warning(launcher, override, warning):
+    [said] = launcher.plan("recipes=smollm2/135m_lora", "cluster=slurm", override).jobs[0].warnings
+    assert warning in said
 
 
 def test_a_new_model_is_refused_on_trainium(launcher):

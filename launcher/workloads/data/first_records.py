@@ -41,11 +41,11 @@ def problem_in(path: str, side: str, settings: Mapping[str, Any], shape: str) ->
         with redirect_stderr(io.StringIO()):
             shards = find_shards(path, source, "train" if side == "train_dir" else "validation")
             files = [_Start(shard.location, source) for shard in shards if os.path.isfile(shard.location)]
-            list(Records(list(files[:_FILES]), 0, source.skip_broken_lines, _SHAPES[shape]))
+            found = list(Records(list(files[:_FILES]), 0, source.skip_broken_lines, _SHAPES[shape]))
     except WorkloadError as error:
         return None if isinstance(error.__context__, ImportError) else str(error)
     except ImportError:
         return None
     except OSError as error:
         return f"cannot be read: {error.strerror}"
-    return None
+    return "holds no record" if 0 < len(files) <= _FILES and not found else None
