@@ -49,8 +49,10 @@ def forget_clients():
 @contextmanager
 def moto_service():
     """Until it ends, all AWS calls of this process and its children go to a moto server with an empty bucket."""
+    from moto.moto_api._internal import moto_api_backend
     from moto.server import ThreadedMotoServer
 
+    moto_api_backend.reset()  # its state belongs to the process, not to a server
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     with pytest.MonkeyPatch.context() as patch:
@@ -69,10 +71,9 @@ def moto_service():
             patch.setenv(name, value)
         forget_clients()
         try:
-            if BUCKET not in [bucket["Name"] for bucket in client("s3").list_buckets()["Buckets"]]:
-                client("s3").create_bucket(
-                    Bucket=BUCKET, CreateBucketConfiguration={"LocationConstraint": REGION}
-                )
+            client("s3").create_bucket(
+                Bucket=BUCKET, CreateBucketConfiguration={"LocationConstraint": REGION}
+            )
             yield
         finally:
             forget_clients()
