@@ -97,6 +97,8 @@ class Job:
     optional_secrets: tuple[str, ...] = ()
     """Likewise, but only if the submitting environment has them."""
     inputs: tuple[Input, ...] = ()
+    requires: tuple[str, ...] = ()
+    """Earlier stages that must have succeeded, since they may write a path that this job reads."""
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Absolute paths or patterns that the job reads, by the key that names them."""
     storage: str | None = None

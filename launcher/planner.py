@@ -203,6 +203,8 @@ class Planner:
         note = f"{job.instance.name} has {job.instance.device_name} devices, which cannot train here; it runs on CPUs."
         return replace(
             job,
+            # A script can write anywhere, so a path that a later stage reads may be its unfinished work.
+            requires=tuple(s.context.name for s in context.earlier if job.reads and s.writes_anywhere),
             env={**job.env, **launch.plain_env},
             default_env={name: value for name, value in defaults.items() if name not in launch.env_vars},
             secrets=required,

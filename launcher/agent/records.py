@@ -12,7 +12,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +21,10 @@ from launcher.agent.spec import SPEC_FILE
 
 RECORD_FILE = "status.json"
 DRAFT_SUFFIX = ".partial"
+WARNINGS_FILE = "warnings.txt"
+"""In the stage's folder: one warning a line, from the launch and from the job."""
+DATA_FILE = "data.json"
+"""In the stage's folder: what became of each record that the stage read."""
 
 
 class State(str, Enum):
@@ -125,3 +129,16 @@ def latest_metrics(stage_dir: Path) -> dict[str, Any]:
         except (ValueError, TypeError):
             continue  # half written, or from a script with other ideas
     return latest
+
+
+def add_warning(stage_dir: Path, message: str) -> None:
+    with (stage_dir / WARNINGS_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(" ".join(message.split()) + "\n")
+
+
+def remarks(stage_dir: Path) -> dict[str, Any]:
+    """The stage's `warnings`, each once, and its account of the `data` if it has written one."""
+    found: dict[str, Any] = {"warnings": list(dict.fromkeys(last_lines(stage_dir / WARNINGS_FILE)))}
+    with suppress(OSError, ValueError):
+        found["data"] = json.loads((stage_dir / DATA_FILE).read_text(encoding="utf-8"))
+    return found

@@ -15,6 +15,8 @@ class JobSpec:
     stage: str
     inputs: list[dict[str, str]] = field(default_factory=list)
     """Each has `stage`, `kind` and `folder`."""
+    requires: list[str] = field(default_factory=list)
+    """Stages that must have succeeded, though none of their folders is an input."""
     secrets: list[str] = field(default_factory=list)
     optional_secrets: list[str] = field(default_factory=list)
     storage: str | None = None

@@ -78,7 +78,7 @@ def recipe(name: str) -> tuple[str, Tree] | None:
     identity = {
         "run": {"name": name.replace("/", "-").replace("_", "-")},
         "model": {
-            "hf_model_name_or_path": hub,
+            "fallback": hub,
             "gated_models": [hub] if model.get("gated") else [],
             "architecture": {"name_or_path": hub, **model["architecture"]},
         },

@@ -128,6 +128,8 @@ class Config:
     stages: tuple[StageConfig, ...]
     choices: Mapping[str, str | None]
     warnings: tuple[str, ...] = ()
+    typed: frozenset[str] = frozenset()
+    """The dotted keys that were set on the command line."""
 
     def secrets(self) -> list[Secret]:
         sections = (self.launch, self.cluster.settings, *(stage.settings for stage in self.stages))

@@ -39,6 +39,7 @@ class Draft:
         self.choices = composed.choices
         self.tree: dict[str, Any] = map_leaves(composed.tree, lambda leaf: leaf)
         self.typed_keys = {override.path[0] for override in overrides}
+        self._typed = frozenset(".".join(our_path(override.path)) for override in overrides)
         self.cluster_was_chosen = "cluster" in composed.selected
         self.faults: list[Fault] = []
         self._resolved = False
@@ -160,6 +161,7 @@ class Draft:
             stages=tuple(filter(None, stages)),
             choices=self.choices,
             warnings=tuple(warnings),
+            typed=self._typed,
         )
         complete = all(stages) and cluster_settings is not None and "stages" not in self._faulty_sections()
         return Checked(config, tuple(faults), complete)

@@ -45,6 +45,7 @@ def _spec(plan: Plan, job: Job) -> str:
         run_id=plan.run_id,
         stage=job.name,
         inputs=[{"stage": i.stage, "kind": i.kind.value, "folder": i.folder} for i in job.inputs],
+        requires=list(job.requires),
         secrets=list(job.secrets),
         optional_secrets=list(job.optional_secrets),
         storage=job.storage,

@@ -81,6 +81,9 @@ class Stage(ABC, Generic[S]):
     cpu_only: ClassVar[bool] = False
     """Such a stage asks for no accelerator, whatever the run's `instance_type`."""
 
+    writes_anywhere: ClassVar[bool] = False
+    """Such a stage runs the user's code. If it fails, later stages that read a path are skipped."""
+
     def takes(self) -> Sequence[Need]:
         return ()
 

@@ -60,6 +60,7 @@ class ScriptSettings(StageSettings, LauncherSettings):
 
 class ScriptStage(Stage[ScriptSettings]):
     settings_model = ScriptSettings
+    writes_anywhere = True
 
     def takes(self) -> Sequence[Need]:
         return [Need(kind.name.lower(), (kind,), "takes") for kind in self.settings.takes]

@@ -65,6 +65,10 @@ class Training(Stage[TrainingSettings]):
             )
         return needs
 
+    @property
+    def _inherits_model(self) -> bool:
+        return not self.settings.model.is_new and bool(self.context.maker_of(Artifact.MODEL))
+
     def makes(self) -> Sequence[Artifact]:
         return (Artifact.ADAPTER if self.settings.model.peft.peft_type else Artifact.MODEL,)
 
@@ -99,6 +103,10 @@ class Training(Stage[TrainingSettings]):
         return training_memory.own_fit(self)
 
     def settled(self) -> Self:
+        model = self.settings.model
+        if model.fallback and not model.hf_model_name_or_path and not self._inherits_model:
+            named = model.model_copy(update={"hf_model_name_or_path": model.fallback})
+            return replace(self, settings=self.settings.model_copy(update={"model": named})).settled()
         is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
         search = training_memory.search_for(self) if is_auto else None
         found = search and search.for_auto()

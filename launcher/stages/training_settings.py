@@ -150,7 +150,9 @@ class TrainingData(DataSource):
 
 class ModelSettings(Settings):
     hf_model_name_or_path: Location | None = None
-    """A folder or a hub name. Else a new model made from `architecture`, else an earlier stage's."""
+    """A folder or a hub name. Else an earlier stage's model, else `fallback`."""
+    fallback: Location | None = None
+    """The config's own model, used only if no other is named and no earlier stage makes one."""
     hf_access_token: HubToken = None
     """For a gated or private model or data set. `HF_TOKEN` in the environment serves too."""
     revision: Line | None = None
@@ -202,7 +204,7 @@ class ModelSettings(Settings):
         """Whether training starts from random weights."""
         if self.do_finetune is not None:
             return not self.do_finetune
-        return self.hf_model_name_or_path is None and bool(self.architecture)
+        return not (self.hf_model_name_or_path or self.fallback) and bool(self.architecture)
 
     @property
     def uses_deepspeed(self) -> bool:

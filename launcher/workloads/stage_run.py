@@ -8,13 +8,14 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import yaml
 
-from launcher.agent import contract
+from launcher.agent import contract, records
 from launcher.workloads.warned_end import outlive_the_warning
 from validations.errors import LauncherError
 from validations.types import Settings
@@ -84,6 +85,14 @@ class StageRun(Generic[S]):
         marker = self.folder / contract.ATTEMPT_FILE
         if contract.ATTEMPT in os.environ and marker.exists() and int(marker.read_text()) > self.attempt:
             raise WorkloadError(f"attempt {self.attempt} has been replaced by a newer one")
+
+
+def warn(message: str) -> None:
+    """Put a warning in the log, and where `status` and the report find it. Call it on one rank."""
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+    if folder := os.environ.get(contract.STAGE_DIR):
+        with suppress(OSError):
+            records.add_warning(Path(folder), message)
 
 
 def _touch(variable: str) -> None:

@@ -3,7 +3,7 @@ run:
   name: flan-t5-base
 
 model:
-  hf_model_name_or_path: google/flan-t5-base
+  fallback: google/flan-t5-base
   max_context_width: 512
   optim:
     lr: 3e-4

@@ -7,7 +7,7 @@ trainer:
   limit_val_batches: 16
 
 model:
-  hf_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+  fallback: HuggingFaceTB/SmolLM2-135M-Instruct
   train_batch_size: 8
   max_context_width: 768
   optim:

@@ -8,7 +8,7 @@ trainer:
   limit_val_batches: 16
 
 model:
-  hf_model_name_or_path: HuggingFaceTB/SmolLM2-135M
+  fallback: HuggingFaceTB/SmolLM2-135M
   architecture:
     name_or_path: HuggingFaceTB/SmolLM2-135M
     model_type: llama

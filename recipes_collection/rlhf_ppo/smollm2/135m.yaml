@@ -6,7 +6,7 @@ trainer:
   log_every_n_steps: 1
 
 model:
-  hf_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+  fallback: HuggingFaceTB/SmolLM2-135M-Instruct
   train_batch_size: 8
   max_context_width: 768
   optim:

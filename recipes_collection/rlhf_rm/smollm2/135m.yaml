@@ -3,7 +3,7 @@ run:
   name: smollm2-135m-reward
 
 model:
-  hf_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+  fallback: HuggingFaceTB/SmolLM2-135M-Instruct
   train_batch_size: 4
   max_context_width: 1024
   optim:
