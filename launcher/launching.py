@@ -1,7 +1,7 @@
 """The way of a launch, up to the run folder: compose, validate, plan, render, write."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -65,24 +65,59 @@ def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] 
         config, plan = plan_draft(drafted, new_suffix())
         doubts = preflight.before_launch([(config, plan)])
         snapshots = {job.name: Snapshot.of(job.code) for job in plan.jobs if isinstance(job.code, LocalCode)}
+        files = render(config, plan, command, datetime.now(UTC), snapshots, doubts)
         try:
-            run = write_run(plan.run_dir, render(config, plan, command, datetime.now(UTC)), snapshots)
+            run = write_run(plan.run_dir, files, snapshots)
         except FileExistsError:
             continue
         return Written(config, plan, run, [*warnings_of(config, plan, snapshots), *doubts])
 
 
 def warnings_of(config: Config, plan: Plan, snapshots: Mapping[str, Snapshot]) -> list[str]:
-    return [
-        *config.warnings,
-        *(warning for job in plan.jobs for warning in job.warnings),
-        *config.cluster.warnings(plan),
-        *(snapshot.warning for snapshot in snapshots.values() if snapshot.warning),
-    ]
+    by_stage = _warnings_by_stage(config, plan, snapshots, ())
+    return list(dict.fromkeys(warning for warnings in by_stage.values() for warning in warnings))
 
 
-def render(config: Config, plan: Plan, command: Sequence[str], now: datetime) -> Mapping[str, str]:
-    """Every file of the run but the code, by path within its folder."""
+def _warnings_by_stage(
+    config: Config, plan: Plan, snapshots: Mapping[str, Snapshot], further: Sequence[str]
+) -> dict[str, list[str]]:
+    """A warning that starts with a stage's key is that stage's. Those of the whole run go to its first stage."""
+    found = {job.name: list(job.warnings) for job in plan.to_run}
+    by_key = {stage.key: found[stage.name] for stage in config.stages if stage.name in found}
+    for warning in (*config.warnings, *config.cluster.warnings(plan), *further):
+        by_key.get(warning.partition(".")[0], found[plan.to_run[0].name]).append(warning)
+    for stage, snapshot in snapshots.items():
+        found[stage] += filter(None, [snapshot.warning])
+    return {stage: [" ".join(warning.split()) for warning in warnings] for stage, warnings in found.items()}
+
+
+def _with_warnings(plan: Plan, by_stage: Mapping[str, Sequence[str]]) -> Plan:
+    """As one of a job's own files, `warnings.txt` reaches every cluster, where the job adds to it."""
+    jobs = []
+    for job in plan.jobs:
+        warnings = tuple(dict.fromkeys(by_stage.get(job.name, ())))
+        lines = [*warnings, *(_earlier_job_warnings(plan, job.name) if plan.round else ())]
+        file = {records.WARNINGS_FILE: "".join(f"{line}\n" for line in lines)} if lines or plan.round else {}
+        jobs.append(replace(job, warnings=warnings, files={**job.files, **file}))
+    return replace(plan, jobs=tuple(jobs))
+
+
+def _earlier_job_warnings(plan: Plan, stage: str) -> list[str]:
+    """A resume renews the launch's warnings, and keeps those of the work that it goes on from."""
+    outdated = Run.open(plan.run_dir).stage(stage).warnings
+    return [line for line in records.remarks(plan.run_dir / stage)["warnings"] if line not in outdated]
+
+
+def render(
+    config: Config,
+    plan: Plan,
+    command: Sequence[str],
+    now: datetime,
+    snapshots: Mapping[str, Snapshot] | None = None,
+    warnings: Sequence[str] = (),
+) -> Mapping[str, str]:
+    """Every file of the run but the code, by path within its folder. `warnings` add to those of the plan."""
+    plan = _with_warnings(plan, _warnings_by_stage(config, plan, snapshots or {}, warnings))
     record = RunRecord.of(plan, config.cluster_name, config.cluster.settings, now.isoformat())
     files = {
         **stage_files(plan),

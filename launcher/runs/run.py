@@ -30,6 +30,8 @@ class StageRecord(Settings, populate_by_name=True):
     depends_on: tuple[str, ...]
     job_id: str | None = None
     show_log: bool = False
+    warnings: tuple[str, ...] = ()
+    """Those of the launch or of the last resume."""
 
 
 class AfterRecord(Settings):
@@ -80,6 +82,7 @@ class RunRecord(Settings):
                     time_limit=job.time_limit,
                     depends_on=job.depends_on,
                     show_log=job.show_log,
+                    warnings=job.warnings,
                 )
                 for job in plan.jobs
             ),

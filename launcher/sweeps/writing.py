@@ -78,7 +78,7 @@ def write_sweep(
         RECORD_FILE: to_json(record.saved()),
     }
 
-    writer = _RunWriter(program, folder.name, now)
+    writer = _RunWriter(program, folder.name, now, doubts)
     try:
         shared_run = writer.write(shared, command) if shared else None
         runs = [writer.write(point) for point in points]
@@ -100,8 +100,8 @@ def write_sweep(
 
 
 class _RunWriter:
-    def __init__(self, program: Sequence[str], sweep_id: str, now: datetime) -> None:
-        self._program, self._sweep_id, self._now = program, sweep_id, now
+    def __init__(self, program: Sequence[str], sweep_id: str, now: datetime, doubts: Sequence[str]) -> None:
+        self._program, self._sweep_id, self._now, self._doubts = program, sweep_id, now, doubts
         self._snapshot = cache(Snapshot.of)
         self.written: list[Run] = []
         self.warnings: dict[str, None] = {}
@@ -111,9 +111,10 @@ class _RunWriter:
         snapshots = {
             job.name: self._snapshot(job.code) for job in plan.jobs if isinstance(job.code, LocalCode)
         }
-        files = launching.render(
-            config, plan, command or [*self._program, *map(str, planned.overrides)], self._now
-        )
+        # The sweep's checks ran together. Only if some were in doubt is each point asked for its own.
+        doubts = preflight.before_launch([(config, plan)]) if self._doubts else []
+        command = command or [*self._program, *map(str, planned.overrides)]
+        files = launching.render(config, plan, command, self._now, snapshots, doubts)
         twin: Path | None = self.written[0].folder if self.written else None
         self.written.append(write_run(plan.run_dir, files, snapshots, twin))
         self.warnings |= dict.fromkeys(launching.warnings_of(config, plan, snapshots))
