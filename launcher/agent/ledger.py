@@ -67,9 +67,16 @@ class Ledger:
             "round": self._round,
             "keeper": self._keeper,
             **more,
+            **records.remarks(self._stage_dir),
             "attempts": self.attempts,
         }
         records.write_record(self._stage_dir, self.record)
+
+    def note_remarks(self) -> None:
+        """Save new warnings and a new account of the data, for a launcher that sees nothing but the record."""
+        if any(self.record.get(name) != value for name, value in records.remarks(self._stage_dir).items()):
+            with suppress(OSError):
+                self._save(State.RUNNING, self.record["reason"])
 
     def open(self) -> None:
         """Take the stage over from whichever agent had it before."""

@@ -143,9 +143,14 @@ class Agent:
     def _on(self, node: int, reason: str) -> str:
         return f"node {node}: {reason}" if self.group.size > 1 else reason
 
+    def _warn(self, message: str) -> None:
+        self.log.say(f"warning: {message}")
+        with suppress(OSError):
+            records.add_warning(self.stage_dir, message)
+
     def _begin(self, reports: list[Message]) -> Message:
         # Where nodes share no disk, each lacks the others' pieces, and the program must gather them.
-        warn = self.log.say if os.environ.get(contract.SHARED_STORAGE) != "0" else lambda _: None
+        warn = self._warn if os.environ.get(contract.SHARED_STORAGE) != "0" else lambda _: None
         number = self.ledger.begin_attempt()
         self._go_on(True)
         variables = {
@@ -208,6 +213,7 @@ class Agent:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_SECONDS
             self.ledger.require_current()
+            self.ledger.note_remarks()
             self.notices.read_file()
             # A program that has saved nothing keeps every second, since it may yet finish.
             self._hands_over = self.notices.limit_is_at_hand and self.ledger.job_has_progressed()

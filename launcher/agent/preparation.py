@@ -30,16 +30,27 @@ def missing_input(spec: JobSpec, stage_dir: Path) -> tuple[str, str] | None:
             (stage_dir.parent / stage).symlink_to(Path("..", run_id, stage))
     for needed in spec.inputs:
         maker = needed["stage"]
-        record = records.read_record(stage_dir.parent / maker) or {}
         wanted = f"needs the {needed['kind']} from {maker}"
-        if record.get("state") == "skipped":
-            return f"{wanted}, which was skipped because of {record['at_fault']}", record["at_fault"]
-        if record.get("state") != "succeeded":
-            endings = {"failed": "failed", "cancelled": "was cancelled"}
-            return f"{wanted}, which {endings.get(record.get('state', ''), 'did not finish')}", maker
+        if failure := _failure_of(stage_dir.parent / maker, wanted):
+            return failure
         if not any((stage_dir.parent / maker / needed["folder"]).glob("*")):
             return f"{wanted}, whose {needed['folder']} folder is empty or missing", maker
+    for stage in spec.requires:
+        if failure := _failure_of(stage_dir.parent / stage, f"may read the unfinished work of {stage}"):
+            return failure
     return None
+
+
+def _failure_of(stage_dir: Path, subject: str) -> tuple[str, str] | None:
+    """Unless that stage has succeeded, say how it ended, and name the stage at fault."""
+    record = records.read_record(stage_dir) or {}
+    state = record.get("state", "")
+    if state == "succeeded":
+        return None
+    if state == "skipped":
+        return f"{subject}, which was skipped because of {record['at_fault']}", record["at_fault"]
+    endings = {"failed": "failed", "cancelled": "was cancelled"}
+    return f"{subject}, which {endings.get(state, 'did not finish')}", stage_dir.name
 
 
 def prepare_node(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:

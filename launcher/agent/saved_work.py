@@ -25,7 +25,7 @@ def resume_point(root: Path, warn: Callable[[str], object]) -> Path | None:
         problem = checkpoints.damage(folder, checksums=size <= _MOST_BYTES_TO_VERIFY)
         if problem is None:
             return folder
-        warn(f"warning: {folder} is damaged and is passed over: {problem}")
+        warn(f"{folder} is damaged and is passed over: {problem}")
     return None
 
 

@@ -32,6 +32,7 @@ OUT_OF_MEMORY = "out of memory. Raise cluster.memory, or use less"
 
 _KILL_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 _LONGEST_MESSAGE = 4096
+_MOST_WARNINGS = 5
 _LINGER_SECONDS = 5
 
 
@@ -86,6 +87,12 @@ def as_message(record: dict[str, Any]) -> str:
         {"attempts": [{"outcome": attempt.get("outcome")} for attempt in record["attempts"]]},
         {"metrics": dict(list(record.get("metrics", {}).items())[:12]), "reason": record["reason"][:300]},
     ]
+    if "data" in record:
+        cuts.append({"data": {**record["data"], "reasons": record["data"].get("reasons", [])[:3]}})
+    if warnings := record.get("warnings"):
+        more = [f"{len(warnings) - _MOST_WARNINGS} more warnings are in the log"]
+        kept = [warning[:250] for warning in warnings[:_MOST_WARNINGS]]
+        cuts.append({"warnings": kept + more if len(warnings) > _MOST_WARNINGS else kept})
     last_cut: dict[str, Any] = {"attempts": [{}] * len(record["attempts"]), "metrics": {}}
     while len(text := json.dumps(short, separators=(",", ":"))) > _LONGEST_MESSAGE:
         if cuts:

@@ -53,7 +53,7 @@ class Entry:
         else:
             status = self._supervise()
             # SIGKILL may come during the uploads, and the attempt must be on record by then.
-            _or_warn(lambda: space.publish(outcome_too=False))
+            self._publish_progress()
             problem = self._together(self._send_results)
             if problem and not status:
                 status = records.EXIT_FAILED
@@ -118,7 +118,7 @@ class Entry:
             with suppress(ConnectionError):
                 while True:
                     if not select.select([line], [], [], _PUBLISH_SECONDS)[0]:
-                        _or_warn(lambda: space.publish(outcome_too=False))
+                        self._publish_progress()
                     elif line.recv(1):
                         self._exchange_checkpoints()
                         line.sendall(b".")
@@ -133,19 +133,23 @@ class Entry:
         if self.group.size > 1 and (
             problem := self._together(checkpoints.push) or self._together(checkpoints.pull)
         ):
-            _say(f"warning: the hosts may not all see the same checkpoints: {problem}")
+            self._warn(f"the hosts could not exchange their checkpoints through S3: {problem}")
+
+    def _publish_progress(self) -> None:
+        """An S3 that is away for a while must not end the training. The last upload sends all that is missing."""
+        try:
+            self.workspace.publish(outcome_too=False)
+        except (LauncherError, OSError) as error:
+            self._warn(f"`status` lagged behind the job: {error}")
+
+    def _warn(self, message: str) -> None:
+        _say(f"warning: {message}")
+        with suppress(OSError):
+            records.add_warning(self.workspace.stage_dir, message)
 
 
 def _say(message: str) -> None:
     print(f"[launcher] {message}", flush=True)
-
-
-def _or_warn(work: Callable[[], None]) -> None:
-    """An S3 that is away for a while must not end the training."""
-    try:
-        work()
-    except (LauncherError, OSError) as error:
-        _say(f"warning: {error}")
 
 
 def _require_boto3() -> None:

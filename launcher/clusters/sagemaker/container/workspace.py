@@ -52,7 +52,9 @@ class Workspace:
         for name, target in links.items():
             target.mkdir(parents=True, exist_ok=True)
             (self.stage_dir / name).symlink_to(target)
-        not_mine = () if leads else (_METRICS, contract.ATTEMPT_FILE)
+        not_mine = (
+            () if leads else (_METRICS, contract.ATTEMPT_FILE, records.WARNINGS_FILE, records.DATA_FILE)
+        )
         left_out = ("code", "checkpoints", records.RECORD_FILE, *not_mine)
         self.results = Mirror(self.stage_dir, self._folder / stage, left_out)
         self.checkpoints = Mirror(Path(layout.CHECKPOINTS), self._folder / stage / "checkpoints")
@@ -62,7 +64,7 @@ class Workspace:
         """Bring in what earlier stages made, and what earlier jobs of this stage left."""
         self._bring(f"{self.stage}/{records.RECORD_FILE}")
         self._bring(layout.CANCELLED)
-        makers = {needed["stage"] for needed in self.spec.inputs}
+        makers = {needed["stage"] for needed in self.spec.inputs} | set(self.spec.requires)
         for maker in makers:
             self._bring(f"{maker}/{records.RECORD_FILE}")
         self.results.pull()
@@ -109,6 +111,7 @@ class Workspace:
             remote.write(_METRICS, metrics.read_bytes())
             self._published[_METRICS] = size
         record["metrics"] = records.latest_metrics(self.stage_dir)
+        record.update(records.remarks(self.stage_dir))
         record["training_job"] = os.environ.get("TRAINING_JOB_NAME")
         if record != self._published.get(records.RECORD_FILE):
             remote.write(records.RECORD_FILE, json.dumps(record, indent=1).encode())
