@@ -11,18 +11,26 @@ from pydantic import AfterValidator, Field
 from launcher.plan import Artifact, Job
 from launcher.stages.base import Stage
 from launcher.stages.sharded import ShardedSettings, sharded_job
+from launcher.workloads.data.splits import AmbiguousSplitError, named_splits
 from validations.errors import Fault
 from validations.types import Items, Line, Settings
+
+SPLIT_FILES_CURE = (
+    "Give patterns in dataset.split_files, such as {train:'*train*',validation:'*dev*',test:'*test*'}, "
+    "or {train:'*'} to train on all"
+)
 
 
 def file_name(url: str) -> str:
     return PurePosixPath(unquote(urlsplit(url).path)).name
 
 
+def without_archive_extension(name: str) -> str:
+    return re.sub(r"\.(zip|tgz|tar(\.(gz|bz2|xz))?)$", "", name, flags=re.IGNORECASE)
+
+
 def is_archive(url: str) -> bool:
-    return "://" in url and bool(
-        re.search(r"\.(zip|tgz|tar(\.(gz|bz2|xz))?)$", file_name(url), re.IGNORECASE)
-    )
+    return "://" in url and without_archive_extension(file_name(url)) != file_name(url)
 
 
 def _hub_name_or_url(source: str) -> str:
@@ -60,6 +68,8 @@ class DatasetFiles(Files):
     """The split that becomes the validation data."""
     sample_size: int | None = Field(None, ge=1)
     """Take only this many records from the start of each split."""
+    split_files: dict[Literal["train", "validation", "test"], Items[Line]] = Field(default_factory=dict)
+    """Patterns for each split's files, where their names do not tell: `{train: '*_train.*', test: '*_test.*'}`."""
 
     @property
     def by_split(self) -> bool:
@@ -100,6 +110,14 @@ class Download(Stage[DownloadSettings]):
         if dataset.sample_size and any(map(is_archive, dataset.source)):
             problem, cure = "an archive is fetched whole", "Remove it, or give the URLs of data files"
             yield self.fault("dataset.sample_size", problem, cure, dataset.sample_size)
+        if dataset.split_files and dataset.by_split:
+            cure = "Set dataset.split and dataset.val_split instead, or choose files with dataset.include"
+            yield self.fault("dataset.split_files", "applies only to files", cure, dataset.split_files)
+        if not (dataset.hub_name or dataset.split_files):
+            try:
+                named_splits([without_archive_extension(file_name(url)) for url in dataset.source])
+            except AmbiguousSplitError as error:
+                yield self.fault("dataset.source", str(error), SPLIT_FILES_CURE)
 
     def job(self, base: Job) -> Job:
         dataset = self.settings.dataset
@@ -120,7 +138,7 @@ class Download(Stage[DownloadSettings]):
             )
         elif len(set(map(file_name, sources))) < len(sources):
             yield self.fault(f"{key}.source", "has two files of one name", "Leave one out", sources)
-        changed = files.model_dump(exclude_defaults=True, exclude={"source", "sample_size"})
+        changed = files.model_dump(exclude_defaults=True, exclude={"source", "sample_size", "split_files"})
         for name, value in changed.items():
             if not files.hub_name:
                 cure = f"Remove it, or set {key}.source to a hub name"

@@ -9,19 +9,28 @@ from functools import partial
 from pathlib import Path
 
 from launcher.stages.data_source import Reading
-from launcher.stages.download import DatasetFiles, DownloadSettings, Files, file_name, is_archive
-from launcher.workloads.data import corpus, hub
+from launcher.stages.download import (
+    SPLIT_FILES_CURE,
+    DatasetFiles,
+    DownloadSettings,
+    Files,
+    file_name,
+    is_archive,
+    without_archive_extension,
+)
+from launcher.workloads.data import corpus, folders, hub, splits
 from launcher.workloads.data.fetching import fetch, unpack
 from launcher.workloads.data.hub import RemotePath
 from launcher.workloads.data.records import Records
-from launcher.workloads.data.shards import SPLITS, Shard, find_shards, is_data_file, label_files, name_shards
+from launcher.workloads.data.shards import SPLITS, Shard, find_shards, name_shards
 from launcher.workloads.data.sharing import Node, Result, Task, beating, digest, on_this_node
-from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
 
 Run = StageRun[DownloadSettings]
 
 # Transfers wait for the network, so more than a few at once only earn a rate limit.
 _TRANSFERS = 4
+_DATASET_FOLDERS = frozenset({"train", "validation", "test", "other"})
 _OTHER_WEIGHTS = ("*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.tflite", "*.gguf", "*.pt", "*.pth", "*.ckpt")
 
 
@@ -79,13 +88,9 @@ def _dataset_tasks(run: Run, dataset: DatasetFiles) -> Iterator[Task]:
         reading = Reading(**dataset.model_dump(include={"subset", "split", "val_split", "revision"}))
         shards = find_shards(dataset.hub_name, reading, "train")
     elif dataset.sample_size:
-        listed = [
-            file for file in _listed(dataset, "dataset") if not dataset.hub_name or is_data_file(file.path)
-        ]
-        labels = label_files(Path(file.path) for file in listed)
-        shards = [
-            Shard(f.url, Reading(), side) for side in SPLITS for f in listed if labels[Path(f.path)] == side
-        ]
+        listed = _listed(dataset, "dataset")
+        sides = _folders_of(dataset, [file.path for file in listed], alone=True)
+        shards = [Shard(f.url, Reading(), side) for side in SPLITS for f in listed if sides[f.path] == side]
     else:
         yield from _file_tasks(run, "dataset", _listed(dataset, "dataset"))
         return
@@ -96,7 +101,41 @@ def _dataset_tasks(run: Run, dataset: DatasetFiles) -> Iterator[Task]:
     for name, group in groups.items():
         if group:
             work = partial(_copy_records, run, Records(group), name, dataset.sample_size)
-            yield Task(f"dataset-{name}", work, digest(dataset.model_dump()))
+            yield Task(f"dataset-{name}", work, digest(_choices(dataset)))
+
+
+def _choices(dataset: DatasetFiles) -> dict[str, object]:
+    return dataset.model_dump(exclude=None if dataset.split_files else {"split_files"})
+
+
+def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict[str, str]:
+    """The folder of `output/` for each file. `alone` says that the data set has no further files."""
+    archives = {file_name(url) for url in dataset.source if is_archive(url)}.intersection(paths)
+    files, left_out = splits.sift((path for path in paths if path not in archives), lambda _: True)
+    if dataset.split_files:
+        sides = {}
+        for path in files:
+            # `train` comes last, so that its pattern may be `*`.
+            chosen = (
+                s for s in ("test", "validation", "train") if _matches(path, dataset.split_files.get(s, ()))
+            )
+            if side := next(chosen, None):
+                sides[path] = side
+            else:
+                left_out[path] = "matches nothing in dataset.split_files"
+    else:
+        names = {path: without_archive_extension(path) for path in (*files, *sorted(archives))}
+        try:
+            named = splits.named_splits(list(names.values()))
+        except splits.AmbiguousSplitError as error:
+            raise WorkloadError(f"{error}. {SPLIT_FILES_CURE}.") from None
+        sides = {path: named.get(name, "train") for path, name in names.items()}
+        if alone and "train" not in sides.values():
+            sides = dict.fromkeys(sides, "train")
+    tests = {path: splits.TEST_DATA for path, side in sides.items() if side == "test"}
+    for line in folders.left_out_warnings(left_out | tests):
+        warn(f"dataset: {line}")
+    return {path: sides.get(path, "other") for path in paths}
 
 
 def _copy_records(run: Run, records: Records, name: str, limit: int | None) -> Result:
@@ -109,41 +148,55 @@ def _copy_records(run: Run, records: Records, name: str, limit: int | None) -> R
 
 
 def _file_tasks(run: Run, part: str, listed: list[RemotePath]) -> Iterator[Task]:
-    places = _places(run, part, [Path(file.path) for file in listed])
+    paths, dataset = [file.path for file in listed], run.settings.dataset
+    if outside := [path for path in paths if Path(path).is_absolute() or ".." in Path(path).parts]:
+        raise WorkloadError(
+            f"the {part} lists {outside[0]}, which lies outside its folder. Use another source."
+        )
+    if part == "dataset":
+        places = _folders_of(dataset, paths, alone=True)
+    else:
+        places = dict.fromkeys(paths, "" if part == "model" else part)
     # An archive within a repository on the hub is one of its files, and stays as it is.
     from_urls = not getattr(run.settings, part).hub_name
     for file in listed:
         name = f"{part}-{Path(file.path).name[:60]}-{digest(file.path)[:8]}"
         if from_urls and is_archive(file.url):
-            work = partial(
-                _fetch_archive, run, file, part, within=file.path.partition(".")[0] * (len(listed) > 1)
-            )
+            within = file.path.partition(".")[0] if len(listed) > 1 and part != "model" else ""
+            work = partial(_fetch_archive, run, file, part, places[file.path], within)
         else:
-            work = partial(_fetch_file, run, file, places[Path(file.path)])
-        yield Task(name, work, [file.url.partition("?")[0], file.sha256])
+            work = partial(_fetch_file, run, file, places[file.path])
+        depends_on: list[object] = [file.url.partition("?")[0], file.sha256]
+        if part == "dataset" and dataset.split_files:
+            depends_on.append(dataset.split_files)
+        yield Task(name, work, depends_on)
 
 
-def _places(run: Run, part: str, paths: list[Path], within: str = "") -> dict[Path, Path]:
-    if outside := [path for path in paths if path.is_absolute() or ".." in path.parts]:
-        raise WorkloadError(
-            f"the {part} lists {outside[0]}, which lies outside its folder. Use another source."
-        )
-    if part == "dataset":
-        return {path: run.output_dir / label / within / path for path, label in label_files(paths).items()}
-    folder = run.output_dir if part == "model" else run.output_dir / part / within
-    return {path: folder / path for path in paths}
+def _target(run: Run, folder: str, path: str) -> Path:
+    """An earlier attempt may have put the file in another split, where it must not stay."""
+    if folder in _DATASET_FOLDERS:
+        for other in _DATASET_FOLDERS - {folder}:
+            (run.output_dir / other / path).unlink(missing_ok=True)
+    return run.output_dir / folder / path
 
 
-def _fetch_file(run: Run, remote: RemotePath, target: Path) -> Result:
+def _fetch_file(run: Run, remote: RemotePath, folder: str) -> Result:
+    target = _target(run, folder, remote.path)
     fetch(run, remote, target)
     return Result([target], _sizes([target]))
 
 
-def _fetch_archive(run: Run, remote: RemotePath, part: str, within: str) -> Result:
+def _fetch_archive(run: Run, remote: RemotePath, part: str, folder: str, within: str) -> Result:
     scratch = run.output_dir / f".unpacking-{part}-{digest(remote.path)[:8]}"
     fetch(run, remote, scratch / remote.path)
     unpacked = unpack(run, scratch / remote.path, scratch / "files")
-    places = _places(run, part, list(unpacked), within)
+    paths = {path: (within / path).as_posix() for path in unpacked}
+    # What `test.zip` holds is test data, whatever its names.
+    if part == "dataset" and folder not in ("validation", "test"):
+        sides = _folders_of(run.settings.dataset, list(paths.values()), alone=not within)
+    else:
+        sides = dict.fromkeys(paths.values(), folder)
+    places = {path: _target(run, sides[name], name) for path, name in paths.items()}
     # Links first, and as copies, since what they point to is about to move.
     for path in sorted(places, key=lambda path: not unpacked[path].is_symlink()):
         places[path].parent.mkdir(parents=True, exist_ok=True)
@@ -161,10 +214,10 @@ def _check_output(run: Run) -> None:
     settings, output = run.settings, run.output_dir
     if settings.model.source and not settings.model.include and not (output / "config.json").exists():
         raise WorkloadError("the model has no config.json. Add it to model.source, or use repository.source.")
-    if settings.dataset.source and not any(is_data_file(path.name) for path in output.glob("train/**/*")):
+    if settings.dataset.source and not folders.holds_data(output / "train"):
         raise WorkloadError(
             "the data set brought no JSON, CSV, Parquet or text file with records. "
-            "Check dataset.source, or use repository.source for other files."
+            "Check dataset.source and dataset.split_files, or use repository.source for other files."
         )
 
 

@@ -111,6 +111,35 @@ def test_an_archive_is_unpacked_into_its_splits(tmp_path, hub, kind):
     assert sides(output) == [["a", "b"], ["c"]]
 
 
+def test_a_word_in_a_name_is_no_split_and_what_is_left_out_is_named(tmp_path, hub):
+    texts = {
+        name: name.encode() for name in ("blood_test.txt", "dev_guide.txt", "dog_training.txt", "LICENSE")
+    }
+    url = hub.put("notes.zip", archive("zip", {**texts, "a.pdf": b"%PDF"}))
+    output = run(tmp_path / "stage", {"dataset": {"source": url}}, LAUNCHER_STAGE_DIR=tmp_path)
+    assert sides(output) == [sorted(texts), []]
+    assert (tmp_path / "warnings.txt").read_text().endswith("(not a format that is read): a.pdf\n")
+
+
+def test_an_archive_that_is_named_test_is_not_trained_on(tmp_path, hub):
+    urls = [
+        hub.put(f"{side}.zip", archive("zip", {"a.txt": side.encode()})) for side in ("train", "dev", "test")
+    ]
+    assert sides(run(tmp_path / "stage", {"dataset": {"source": urls}})) == [["train"], ["dev"]]
+
+
+def test_names_that_may_be_splits_need_patterns_and_a_file_moves_with_them(tmp_path, hub):
+    urls = [hub.put(f"squad_{side}.jsonl", jsonl([side])) for side in ("train", "test")]
+    with pytest.raises(WorkloadError, match=r"squad_test\.jsonl, beside .*dataset\.split_files"):
+        run(tmp_path / "stage", {"dataset": {"source": urls}})
+    for patterns, expected in [
+        ({}, [["test", "train"], []]),
+        ({"validation": "*_test.*"}, [["train"], ["test"]]),
+    ]:
+        dataset = {"source": urls, "split_files": {"train": "*", **patterns}}
+        assert sides(run(tmp_path / "stage", {"dataset": dataset})) == expected
+
+
 def test_an_archive_cannot_write_outside_its_folder(tmp_path, hub):
     url = hub.put("bad.tgz", archive("tar", {"../../../escaped.txt": b"a"}))
     with pytest.raises(WorkloadError, match="cannot be unpacked"):

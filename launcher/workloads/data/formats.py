@@ -21,8 +21,10 @@ from launcher.workloads.data.zstd import ZstdReader
 
 USUAL_COLUMNS = frozenset({"text", "prompt", "completion", "messages", "chosen", "rejected"})
 
+_RECORD_FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet")
+_TEXT_FORMATS = ("txt", "text", "md", "markdown", "rst", "adoc", "tex")
 _NAME = re.compile(
-    r"\.(jsonl|ndjson|json|csv|tsv|parquet|txt|text|md)(\.(gz|zst|zstd|bz2|xz))?$", re.IGNORECASE
+    rf"\.({'|'.join(_RECORD_FORMATS + _TEXT_FORMATS)})(\.(gz|zst|zstd|bz2|xz))?$", re.IGNORECASE
 )
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _SEPARATORS = re.compile(r"[\s,]*")
@@ -63,6 +65,14 @@ Rows = Iterator[tuple[int, object]]
 def format_of(name: str) -> str | None:
     match = _NAME.search(name)
     return match[1].lower() if match else None
+
+
+def holds_records(name: str) -> bool:
+    return format_of(name) in _RECORD_FORMATS
+
+
+def without_extension(name: str) -> str:
+    return _NAME.sub("", name)
 
 
 def column_name(name: str) -> str:

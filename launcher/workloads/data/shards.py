@@ -1,35 +1,24 @@
 """Turns a location into shards: the files, or parts of a hub data set, that can be read apart."""
 
-import glob
 import io
 import lzma
 import os
 import re
-import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from launcher.stages.data_source import Reading, is_hub_name
-from launcher.workloads.data import formats
+from launcher.workloads.data import folders, formats
 from launcher.workloads.data.builtin import BUILTINS, PREFIX
-from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.stage_run import WorkloadError, warn
 
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
-
-_FORMATS = "Use .jsonl, .json, .csv, .tsv, .parquet, .txt or .md, plain or as .gz, .zst, .bz2 or .xz"
-_NOT_DATA = re.compile(r"(readme|licen[sc]e|notice|changelog|dataset_infos?)\.(md|txt|json)", re.IGNORECASE)
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclass(frozen=True)
@@ -72,11 +61,11 @@ class Shard:
 
     def _file_rows(self) -> formats.Rows:
         kind = formats.format_of(urlsplit(self.location).path if "://" in self.location else self.location)
-        if kind is None:
-            raise WorkloadError(f"{self}: its name does not tell its format. {_FORMATS}.")
+        if kind is None and not folders.is_bare_text(self.location):
+            raise WorkloadError(f"{self}: its name does not tell its format. {folders.FORMATS}.")
         try:
             with self._open() as file:
-                yield from formats.parse(file, kind, self.reading)
+                yield from formats.parse(file, kind or "txt", self.reading)
         except formats.UnreadableError as error:
             raise WorkloadError(f"{self}: {error}.") from None
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
@@ -123,18 +112,15 @@ def find_shards(location: str, reading: Reading, split: Split) -> list[Shard]:
         return [Shard(location, reading, side) for side in (SPLITS if both else (split,))]
     if not location.startswith("/") or os.path.isfile(location):
         return [Shard(location, reading, split)]
-    if os.path.isdir(location):
-        found = _folder_splits(Path(location), split)
-    else:
-        matches = map(Path, sorted(glob.glob(location, recursive=True)))
-        files = (file for path in matches for file in (_data_files(path) if path.is_dir() else [path]))
-        found = dict.fromkeys(files, split)
-    if not found:
-        problem = (
-            f"holds no data file. {_FORMATS}" if os.path.isdir(location) else "matches no file on this node"
-        )
-        raise WorkloadError(f"{location} {problem}.")
-    return [Shard(str(file), reading, side) for file, side in found.items()]
+    folder, files = folders.divide(location, split)
+    if os.environ.get("RANK", "0") == os.environ.get("NODE_RANK", "0") == "0":
+        for line in folders.left_out_warnings(files.left_out):
+            _warn_once(f"{location}: {line}")
+    sides = zip(SPLITS, (files.train, files.validation), strict=True)
+    return [Shard(os.path.join(folder, path), reading, side) for side, paths in sides for path in paths]
+
+
+_warn_once = cache(warn)
 
 
 def name_shards(shards: Iterable[Shard]) -> dict[str, Shard]:
@@ -146,48 +132,3 @@ def name_shards(shards: Iterable[Shard]) -> dict[str, Shard]:
 def _stem(location: str) -> str:
     name = location.partition("?")[0].removeprefix(PREFIX).rpartition("/")[2].partition(".")[0]
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
-
-
-def is_data_file(path: str) -> bool:
-    return bool(formats.format_of(path)) and not _NOT_DATA.fullmatch(os.path.basename(path))
-
-
-def _data_files(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX", "~$")):
-            continue
-        if path.is_dir():
-            yield from _data_files(path)
-        elif is_data_file(path.name):
-            yield path
-
-
-def _folder_splits(folder: Path, split: Split) -> dict[Path, Split]:
-    """A folder that is divided already stays so: its validation and test files are not trained on."""
-    files = [file.relative_to(folder) for file in _data_files(folder)]
-    if (folder / "train").is_dir():
-        labels = {file: _SPLIT_WORDS.get(file.parts[0].partition(".")[0], "") for file in files}
-    else:
-        labels = label_files(files)
-        others = (path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-        left_out = [path.name for path in others if not formats.format_of(path.name)]
-        left_out += [str(file) for file in files if labels[file] == "test"]
-        if files and left_out:
-            some = ", ".join(sorted(left_out)[:5])
-            print(f"{folder}: leaving out {len(left_out)} test or non-data files ({some})", file=sys.stderr)
-    if split not in labels.values():
-        return {} if (folder / "train").is_dir() else {folder / file: split for file in files}
-    sides = SPLITS if split == "train" else (split,)
-    return {folder / file: side for side in sides for file in files if labels[file] == side}
-
-
-def label_files(files: Iterable[Path]) -> dict[Path, str]:
-    """`train`, `validation` or `test`, by the words in their paths, if some path says `train`."""
-    labels = {file: _label(file) for file in files}
-    divided = "train" in labels.values()
-    return {file: (divided and label) or "train" for file, label in labels.items()}
-
-
-def _label(path: Path) -> str:
-    words = re.findall(r"[a-z]+", str(path).lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "")
