@@ -32,6 +32,8 @@ def _known_encoding(name: str) -> str:
 
 DataLocation = Annotated[Location, AfterValidator(_readable)]
 
+MAX_LOST_SHARE = 0.05
+
 
 class Reading(Settings):
     """How to read one data set."""
@@ -57,6 +59,8 @@ class Fallback(Reading):
 
     path: DataLocation
     """As `train_dir`. A bare `fallback: <path>` is short for this."""
+    max_lost_share: float | None = Field(None, ge=0, le=1)
+    """The share of this data's records that may be cut or dropped. The key beside `fallback` wins over it."""
 
 
 def _bare_path(value: object) -> object:
@@ -74,6 +78,12 @@ class DataSource(Reading):
     """The share of records held out when there is no validation data. A record's content decides its side."""
     skip_broken_lines: bool = False
     """Skip and count the records that cannot be read. Otherwise the first one is an error."""
+    max_lost_share: float | None = Field(None, ge=0, le=1)
+    """The share of records that may be cut or dropped; more is refused. By default 0.05, or the fallback's own."""
+
+    def allowed_loss(self, *, reads_fallback: bool = False) -> float:
+        own = self.fallback.max_lost_share if self.fallback and reads_fallback else None
+        return next(share for share in (self.max_lost_share, own, MAX_LOST_SHARE) if share is not None)
 
     def to_check(self, key: str, shape: str) -> dict[str, dict[str, Any]]:
         """For `Job.records`: the user's own files, if there are any. `key` is where these settings lie."""

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,23 @@ from launcher.stages.data_preparation import (
     MC4Settings,
     PileSettings,
 )
-from launcher.workloads.data import corpora
+from launcher.stages.data_source import is_hub_name
+from launcher.workloads.data import commits, corpora
+from launcher.workloads.data.account import EMPTY, Account, Allowance, Entry
 from launcher.workloads.data.atomic import atomic_file, write_json
-from launcher.workloads.data.prepared import DESCRIPTION, TOKENIZER, TYPE_CODES, PreparedDataset
-from launcher.workloads.data.records import Record, Records, as_text
-from launcher.workloads.data.shards import SPLITS, Shard, Split, name_shards
+from launcher.workloads.data.prepared import (
+    ACCOUNT,
+    DESCRIPTION,
+    TOKENIZER,
+    TYPE_CODES,
+    PreparedDataset,
+    account_of_figures,
+)
+from launcher.workloads.data.records import Records, as_text
+from launcher.workloads.data.shards import SPLITS, Shard, name_shards
 from launcher.workloads.data.sharing import Node, Result, Task, beating, on_this_node
 from launcher.workloads.data.tokenizer import END_OF_TEXT_ID, copy_tokenizer, train_tokenizer
-from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
 
 Run = StageRun[DataPreparationSettings]
 
@@ -50,6 +59,7 @@ def prepare(run: Run, node: Node) -> None:
     if not existing:
         node.require_shared_storage("training a tokenizer", "give tokenizer.name_or_path")
     records, public = _open_records(run)
+    records = _pinned(records, node)
     shards = name_shards(records.shards)
     # Outputs of nodes with no shared disk are merged, so only the first may hold the tokenizer.
     home = run.output_dir if node.sees_all or node.rank == 0 else run.checkpoint_dir / f"node{node.rank}"
@@ -72,9 +82,14 @@ def prepare(run: Run, node: Node) -> None:
     node.share(tasks)
     if not node.reports:
         return
-    totals = Counter[str]()
+    totals, parts = Counter[str](), []
     for figures in node.collect(tasks):
+        saved = figures.pop(ACCOUNT, None)
+        parts.append(
+            Account.load(saved) if saved else account_of_figures(figures, "a shard finished earlier")
+        )
         totals.update(figures)
+    _settle(run, node, Account.total(parts), records.max_lost_share)
     description: dict[str, object] = {
         "sequence_length": settings.sequence_length,
         "dtype": dtype,
@@ -109,6 +124,23 @@ def _open_records(run: Run) -> tuple[Records, bool]:
     return Records.open(settings.data, corpus, shape=as_text, default=public), public is not None
 
 
+def _pinned(records: Records, node: Node) -> Records:
+    """Every node and attempt reads the same commit of a data set on the hub."""
+    named = [[str(shard), shard.reading.revision] for shard in records.shards if is_hub_name(shard.location)]
+    if not named:
+        return records
+    found = node.once(Task("commits", lambda: Result([], commits.resolve(records.shards, {})), named))
+    return replace(records, shards=commits.pinned(records.shards, found))
+
+
+def _settle(run: Run, node: Node, account: Account, share: float) -> None:
+    """A node that shares no disk answers for its own shards."""
+    run.require_newest_attempt()
+    account.settle(run.folder, Allowance(share, "data.max_lost_share"))
+    name = ACCOUNT if node.sees_all else f"{ACCOUNT}-node{node.rank}"
+    write_json(run.output_dir / f"{name}.json", account.saved())
+
+
 def _make_tokenizer(run: Run, records: Records, shards: list[Shard], existing: str, folder: Path) -> Result:
     from tokenizers import Tokenizer
 
@@ -139,12 +171,12 @@ def _sample(records: Records, shards: list[Shard], characters: int) -> Iterator[
                     break
 
 
-def _batches(documents: Iterable[tuple[Split, Record]]) -> Iterator[list[tuple[Split, str]]]:
+def _batches(documents: Iterable[Entry]) -> Iterator[list[Entry]]:
     batch, size = [], 0
-    for side, record in documents:
-        batch.append((side, record["text"]))
+    for entry in documents:
+        batch.append(entry)
         # An encoding has a cost of its own, however short its text.
-        size += len(record["text"]) + 16
+        size += len(entry.record["text"]) + 16
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -161,10 +193,17 @@ def _tokenize(run: Run, records: Records, name: str, encoder: Encoder) -> Result
     tokenizer.encode_special_tokens = True
     paths = {side: run.output_dir / side / f"{name}.bin" for side in SPLITS}
     counts = Counter({f"{side}_{unit}": 0 for side in SPLITS for unit in ("documents", "tokens")})
+    account = Account()
     with ExitStack() as stack:
         files = {side: stack.enter_context(atomic_file(path)) for side, path in paths.items()}
-        for batch in _batches(beating(run, records.divide(records.shards[0]))):
-            filled = [(side, text) for side, text in batch if text.strip()]
+        for batch in _batches(beating(run, records.entries_of(records.shards[0], account))):
+            filled = []
+            for entry in batch:
+                if entry.record["text"].strip():
+                    account.keep(entry)
+                    filled.append((entry.side, entry.record["text"]))
+                else:
+                    account.drop(entry, EMPTY)
             counts["empty_documents"] += len(batch) - len(filled)
             encodings = tokenizer.encode_batch_fast([text for _, text in filled])
             for (side, _), encoding in zip(filled, encodings, strict=True):
@@ -177,7 +216,8 @@ def _tokenize(run: Run, records: Records, name: str, encoder: Encoder) -> Result
                 counts[f"{side}_documents"] += 1
                 counts[f"{side}_tokens"] += len(ids)
         run.require_newest_attempt()
-    return Result(list(paths.values()), {**counts, "broken_lines": records.skipped.total()})
+    figures = {**counts, "broken_lines": records.skipped.total(), ACCOUNT: account.saved()}
+    return Result(list(paths.values()), figures)
 
 
 def _mixture(settings: MC4Settings, shards: dict[str, Shard]) -> dict[str, Any]:
@@ -195,7 +235,7 @@ def _check_size(totals: Counter[str], length: int) -> None:
             "Give more data, or lower sequence_length."
         )
     if 0 < totals["validation_tokens"] < length:
-        print(f"warning: the validation data does not fill a sequence of {length}. Raise data.val_share.")
+        warn(f"the validation data does not fill a sequence of {length}. Raise data.val_share.")
 
 
 def _settings_model() -> type[DataPreparationSettings]:

@@ -1,20 +1,23 @@
 """The DATASET artifact: packed tokens, their tokenizer and a description.
 
 dataset.json                          format, sequence_length, dtype, vocab_size, eos_token_id, shards
+account.json                          what became of each record
 tokenizer/                            for `AutoTokenizer.from_pretrained`
 train/*.bin, validation/*.bin         little-endian token ids, document after document
 """
 
 import bisect
+import hashlib
 import itertools
 import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.workloads.data.shards import Split
+from launcher.workloads.data.account import BROKEN, EMPTY, Account, Reason
+from launcher.workloads.data.shards import SPLITS, Split
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import WorkloadError
 
@@ -23,11 +26,24 @@ __all__ = ["DESCRIPTION", "PackedSequences", "PreparedDataset", "is_prepared", "
 DESCRIPTION = "dataset.json"
 TOKENIZER = "tokenizer"
 TYPE_CODES = {"uint16": "H", "uint32": "I"}
+ACCOUNT = "account"
+
+_SAMPLED_BYTES = 1 << 16
 
 
 def is_prepared(location: str | Path) -> bool:
     """Whether a `train_dir` is the output of data preparation, rather than raw data."""
     return Path(location, DESCRIPTION).is_file() and Path(location, TOKENIZER).is_dir()
+
+
+def account_of_figures(figures: Mapping[str, int], place: str) -> Account:
+    """From a report's totals, which is all that data prepared by an early release has."""
+    account = Account(trained=figures["train_documents"], held_out=figures["validation_documents"])
+    for reason, name in ((EMPTY, "empty_documents"), (BROKEN, "broken_lines")):
+        if count := figures.get(name):
+            account.add_reason(Reason("dropped", reason, count, place, None))
+    account.records = account.trained + account.held_out + account.count("dropped")
+    return account
 
 
 class PackedSequences:
@@ -112,6 +128,22 @@ class PreparedDataset:
     def vocab_size(self) -> int:
         return int(self.description["vocab_size"])
 
+    def account(self) -> Account:
+        """What preparation made of its records. The identity also covers the tokens' files and shares."""
+        parts = [Account.load(saved) for saved in self._written_by_nodes(ACCOUNT)]
+        parts = parts or [
+            account_of_figures(report, str(self.folder)) for report in self._written_by_nodes("report")
+        ]
+        files = (
+            self.folder / side / f"{shard}.bin" for side in SPLITS for shard in self.description["shards"]
+        )
+        mixture = json.dumps(self.description.get("mixture"), sort_keys=True)
+        return Account.total(parts, mixture, *(_sampled_digest(file) for file in files if file.is_file()))
+
+    def _written_by_nodes(self, name: str) -> list[dict[str, Any]]:
+        """Nodes that share no disk write a file each."""
+        return [json.loads(file.read_bytes()) for file in sorted(self.folder.glob(f"{name}*.json"))]
+
     def split(self, name: Split, sequence_length: int | None = None) -> PackedSequences:
         """`train` or `validation`. Any `sequence_length` works; by default it is the prepared one."""
         if name == "train" and (weights := self.weights()):
@@ -143,3 +175,12 @@ class PreparedDataset:
                 f"{missing[0]} is missing ({len(missing)} in all). Run data_preparation again."
             )
         return PackedSequences(files, self.description["dtype"], sequence_length or self.sequence_length)
+
+
+def _sampled_digest(path: Path) -> str:
+    """Of a file's size and both ends. Reading terabytes of tokens at each start would take hours."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(_SAMPLED_BYTES)
+        file.seek(max(0, size - _SAMPLED_BYTES))
+        return f"{size}:{hashlib.sha256(start + file.read()).hexdigest()}"

@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from launcher.stages.data_source import DataSource, Reading
+from launcher.stages.data_source import MAX_LOST_SHARE, DataSource, Reading
+from launcher.workloads.data.account import BROKEN, Account, Entry
 from launcher.workloads.data.builtin import Record
 from launcher.workloads.data.formats import Broken, column_name
-from launcher.workloads.data.shards import Shard, Split, find_shards
+from launcher.workloads.data.shards import SPLITS, Shard, Split, find_shards
 from launcher.workloads.stage_run import WorkloadError
 
 __all__ = ["Record", "Records", "Shape", "as_text", "text_in"]
@@ -66,6 +67,7 @@ class Records:
     shape: Shape | None = None
     skipped: Counter[str] = field(default_factory=Counter)
     """Broken lines by shard, of the shards that were read to their end."""
+    max_lost_share: float = MAX_LOST_SHARE
 
     @classmethod
     def open(
@@ -77,12 +79,14 @@ class Records:
         default: list[Shard] | None = None,
     ) -> "Records":
         """From `train_dir`, else `corpus` (an earlier stage's output), else `default`, else the fallback."""
+        reads_fallback = False
         if location := source.train_dir or (corpus and str(corpus.absolute())):
             shards = find_shards(location, source, "train")
         elif default:
             shards = default
         elif source.fallback:
             shards = find_shards(source.fallback.path, source.fallback, "train")
+            reads_fallback = True
         elif source.val_dir:
             shards = []
         else:
@@ -92,7 +96,8 @@ class Records:
         if source.val_dir:
             shards = [shard for shard in shards if shard.split == "train"]
             shards += find_shards(source.val_dir, source, "validation")
-        return cls(shards, source.val_share, source.skip_broken_lines, shape)
+        allowed = source.allowed_loss(reads_fallback=reads_fallback)
+        return cls(shards, source.val_share, source.skip_broken_lines, shape, max_lost_share=allowed)
 
     @classmethod
     def at(cls, location: str, *, shape: Shape | None = None) -> "Records":
@@ -112,9 +117,31 @@ class Records:
 
     def divide(self, shard: Shard) -> Iterator[tuple[Split, Record]]:
         """The shard's records, each with its side. Equal texts share a side, whatever their shard."""
-        threshold = self.threshold
-        for record in self.read(shard):
-            yield "validation" if threshold and _draw(record) < threshold else shard.split, record
+        return ((self._side_of(record, shard), record) for record in self.read(shard))
+
+    def entries(self, account: Account, only: Split | None = None) -> Iterator[Entry]:
+        """Both sides in one pass, or `only` one. The caller tells `account` the fate of each entry."""
+        found = set[Split]()
+        for shard in self.shards:
+            if only in (None, shard.split) or self.threshold:
+                for entry in self.entries_of(shard, account, only):
+                    found.add(entry.side)
+                    yield entry
+        for side in (only,) if only else SPLITS:
+            if side not in found:
+                self._refuse_empty(side)
+
+    def entries_of(self, shard: Shard, account: Account, only: Split | None = None) -> Iterator[Entry]:
+        """One shard's. A broken line that may be skipped goes straight into the account."""
+        file, is_validation = str(shard), shard.split == "validation"
+        for line, record in self._numbered(shard):
+            if isinstance(record, Broken):
+                if only in (None, shard.split):
+                    account.read(entry := Entry({}, shard.split, file, line, is_validation))
+                    account.drop(entry, BROKEN)
+            elif only in (None, side := self._side_of(record, shard)):
+                account.read(entry := Entry(record, side, file, line, is_validation))
+                yield entry
 
     def only(self, shard: Shard) -> "Records":
         """One shard for a worker, divided as it is in the whole."""
@@ -129,13 +156,16 @@ class Records:
         return [str(shard), shard.split, reading, self.threshold, stat and (stat.st_size, stat.st_mtime_ns)]
 
     def read(self, shard: Shard) -> Iterator[Record]:
+        return (record for _, record in self._numbered(shard) if not isinstance(record, Broken))
+
+    def _numbered(self, shard: Shard) -> Iterator[tuple[int, Record | Broken]]:
         good = skipped = 0
         first_problem = ""
         for number, row in shard.rows():
             record = self._record(row, shard.reading.columns)
             if not isinstance(record, Broken):
                 good += 1
-                yield record
+                yield number, record
                 continue
             problem = f"{shard}, line {number}: {record.problem}."
             if not self.skip_broken_lines:
@@ -144,6 +174,7 @@ class Records:
             first_problem = first_problem or problem
             if skipped <= _SKIPS_SHOWN and str(shard) not in self.skipped:
                 print(f"skipped {problem}", file=sys.stderr)
+            yield number, record
         if skipped and not good:
             raise WorkloadError(f"every line of {shard} is broken. The first: {first_problem}")
         if skipped and str(shard) not in self.skipped:
@@ -164,6 +195,9 @@ class Records:
             return max(self.val_share, draws[1])
         return draws[min(max(1, round(len(draws) * self.val_share)), len(draws) - 1)]
 
+    def _side_of(self, record: Record, shard: Shard) -> Split:
+        return "validation" if self.threshold and _draw(record) < self.threshold else shard.split
+
     def _side(self, wanted: Split) -> Iterator[Record]:
         found = False
         for shard in self.shards:
@@ -172,7 +206,11 @@ class Records:
                     if side == wanted:
                         found = True
                         yield record
-        if not found and (empty := [str(shard) for shard in self.shards if shard.split == wanted]):
+        if not found:
+            self._refuse_empty(wanted)
+
+    def _refuse_empty(self, side: Split) -> None:
+        if empty := [str(shard) for shard in self.shards if shard.split == side]:
             raise WorkloadError(f"there are no records in {', '.join(empty[:3])}.")
 
     def _record(self, row: object, columns: Mapping[str, str]) -> Record | Broken:

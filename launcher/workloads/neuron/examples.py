@@ -23,20 +23,19 @@ from launcher.workloads.training.world import World
 def tokenized(run: StageRun[TrainingSettings]) -> tuple[StartingModel, TokenizedData]:
     """As a lone process on the CPU would find them. The first call writes the files that later ones map."""
     settings = run.settings
-    # The trainer cannot validate, so nothing is held out.
+    # The trainer cannot validate, so no share is held out.
     model = settings.model.model_copy(
         update={
             "tensor_model_parallel_degree": 1,
             "data": settings.model.data.model_copy(update={"val_share": 0}),
         }
     )
-    trainer = settings.trainer.model_copy(update={"limit_val_batches": 0})
-    alone = StageRun(settings.model_copy(update={"model": model, "trainer": trainer}), run.folder)
+    alone = StageRun(settings.model_copy(update={"model": model}), run.folder)
     world = World(int(os.environ.get("RANK", "0")), 1, 0, torch.device("cpu"), shared_storage=False)
     start = StartingModel.find(
         Session(alone, world, Strategy(model, world, "bf16"), CheckpointStore(alone, world, 0), None, {})
     )
-    return start, load_data(start)
+    return start, load_data(start, validates=False, is_settled=torch.distributed.is_torchelastic_launched())
 
 
 @dataclass(frozen=True)

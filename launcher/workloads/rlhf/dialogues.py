@@ -1,10 +1,14 @@
-"""The tokens of prompts and whole dialogues, as plain text or as chats."""
+"""The tokens of prompts, whole dialogues and pairs, as plain text or as chats."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+from launcher.workloads.data.account import TOO_LONG, Account, Entry
 from launcher.workloads.data.shapes import Dialogue
 from launcher.workloads.models import encode
-from launcher.workloads.training.examples import render_chat
+from launcher.workloads.training.examples import render_chat, shared_length
 
 
 def prompt_ids(tokenizer: Any, prompt: Dialogue) -> list[int]:
@@ -18,3 +22,43 @@ def finished_ids(tokenizer: Any, dialogue: Dialogue) -> list[int]:
         return encode(tokenizer, [render_chat(tokenizer, dialogue)])[0]
     ids, end = encode(tokenizer, [dialogue])[0], tokenizer.eos_token_id
     return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+
+def tokenized_pairs(
+    entries: Iterable[Entry], tokenizer: Any, width: int, account: Account
+) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    """Each with its `prompt_ids`, `chosen_ids` and `rejected_ids`. A pair must differ within the width."""
+    for entry in entries:
+        pair = entry.record
+        whole = [finished_ids(tokenizer, pair[side]) for side in ("chosen", "rejected")]
+        chosen, rejected = (ids[:width] for ids in whole)
+        length = max(map(len, whole))
+        if whole[0] == whole[1]:
+            account.drop(entry, "equal sides")
+            continue
+        if chosen == rejected:
+            account.drop(entry, TOO_LONG, length)
+            continue
+        if length > width:
+            account.cut(entry, length)
+        else:
+            account.keep(entry)
+        shared = shared_length(chosen, rejected)
+        if pair["prompt"]:
+            # A token can span the end of the prompt and the start of an answer.
+            shared = shared_length(prompt_ids(tokenizer, pair["prompt"]), chosen[:shared])
+        parts = {"prompt": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
+        yield entry, {f"{name}_ids": np.array(ids, dtype=np.int32) for name, ids in parts.items()}
+
+
+def tokenized_prompts(
+    entries: Iterable[Entry], tokenizer: Any, width: int, new_tokens: int, account: Account
+) -> Iterator[tuple[Entry, list[int]]]:
+    """A prompt that leaves no room for `new_tokens` is dropped, since a cut one asks something else."""
+    for entry in entries:
+        ids = prompt_ids(tokenizer, entry.record["prompt"])
+        if len(ids) + new_tokens > width:
+            account.drop(entry, TOO_LONG, len(ids) + new_tokens)
+        else:
+            account.keep(entry)
+            yield entry, ids

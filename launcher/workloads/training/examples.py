@@ -1,15 +1,17 @@
 """Turns records (text, prompt and completion, or chat) into tokenized examples for a kind of model."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
 
+from launcher.workloads.data.account import EMPTY, TOO_LONG, Account, Entry
+from launcher.workloads.data.languages import require_languages
 from launcher.workloads.data.records import Record
 from launcher.workloads.data.shapes import Message
+from launcher.workloads.data.shards import SPLITS, Split
 from launcher.workloads.data.tokenizer import CHAT_TEMPLATE
 from launcher.workloads.models import Kind, encode
 from launcher.workloads.stage_run import WorkloadError
@@ -33,25 +35,35 @@ class Encoder:
     concatenate: bool = False
     """Join documents into full windows, as pre-training does."""
     loss_on_prompt: bool = False
-    counts: Counter[str] = field(default_factory=Counter)
-    """Records that were `truncated`, or `dropped` because no target was left."""
 
     def examples(self, records: Iterable[Record]) -> Iterator[Example]:
-        """`records` have the shape `as_example`."""
-        pending: list[int] = []
-        stream = iter(records)
+        """For records that are accounted for elsewhere."""
+        entries = (Entry(record, "train", "", line) for line, record in enumerate(records, 1))
+        return (example for _, example in self.accounted(entries, Account()))
+
+    def accounted(self, entries: Iterable[Entry], account: Account) -> Iterator[tuple[Split, Example]]:
+        """The examples of records in the shape `as_example`, each with its side. `account` gets every fate."""
+        pending: dict[Split, list[int]] = {side: [] for side in SPLITS}
+        stream = iter(entries)
         while chunk := list(itertools.islice(stream, _RECORDS_AT_ONCE)):
-            texts = [record["text"] for record in chunk if "text" in record]
+            texts = [text for entry in chunk if (text := self._plain_text(entry.record)) is not None]
             documents = iter(self._documents(texts) if texts else ())
-            for record in chunk:
-                if "text" not in record:
-                    yield from self._supervised(record)
+            for entry in chunk:
+                if "text" not in entry.record and self.kind is not Kind.MASKED:
+                    yield from ((entry.side, example) for example in self._supervised(entry, account))
                     continue
-                pending += next(documents)
-                end = len(pending) - len(pending) % self.window if self.concatenate else len(pending)
-                yield from self._windows(pending[:end])
-                del pending[:end]
-        yield from self._windows(pending)
+                document, joins = next(documents), self.concatenate and "text" in entry.record
+                if len(document) < (1 if joins else 2):
+                    account.drop(entry, "a single token" if document else EMPTY)
+                    continue
+                account.keep(entry)
+                if joins:
+                    ids = pending[entry.side]
+                    ids += document
+                    document = ids[: len(ids) - len(ids) % self.window]
+                    del ids[: len(document)]
+                yield from ((entry.side, example) for example in self._windows(document))
+        yield from ((side, example) for side, ids in pending.items() for example in self._windows(ids))
 
     @property
     def window(self) -> int:
@@ -82,22 +94,39 @@ class Encoder:
         eos = self.tokenizer.eos_token_id
         return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
 
-    def _supervised(self, record: Record) -> Iterator[Example]:
-        if self.kind is Kind.MASKED:
-            yield from self._windows(self._documents([" ".join(self.prompt_and_answer(record))])[0])
-            return
+    def _plain_text(self, record: Record) -> str | None:
+        if "text" in record:
+            return str(record["text"])
+        return " ".join(self.prompt_and_answer(record)) if self.kind is Kind.MASKED else None
+
+    def _supervised(self, entry: Entry, account: Account) -> Iterator[Example]:
+        record = entry.record
         if self.kind is Kind.SEQ2SEQ:
-            ids, labels = self.tokenizer(list(self.prompt_and_answer(record)), verbose=False)["input_ids"]
-            ids, labels = self._ended(ids), self._ended(labels)
+            ids, labels = self._source_and_target(*self.prompt_and_answer(record))
         else:
             ids, labels = self._chat(record["messages"]) if "messages" in record else self._pair(record)
             labels = [IGNORED, *(ids if self.loss_on_prompt else labels)[1:]]
-        if all(label == IGNORED for label in labels[: self.max_length]):
-            self.counts["dropped"] += 1
-            return
-        if max(len(ids), len(labels)) > self.max_length:
-            self.counts["truncated"] += 1
-        yield {"input_ids": ids[: self.max_length], "labels": labels[: self.max_length]}
+        length = max(len(ids), len(labels))
+        if all(label == IGNORED for label in labels):
+            account.drop(entry, EMPTY)
+        elif all(label == IGNORED for label in labels[: self.max_length]):
+            account.drop(entry, TOO_LONG, length)
+        else:
+            if length > self.max_length:
+                account.cut(entry, length)
+            else:
+                account.keep(entry)
+            yield {"input_ids": ids[: self.max_length], "labels": labels[: self.max_length]}
+
+    def _source_and_target(self, source: str, target: str) -> tuple[list[int], list[int]]:
+        require_languages(self.tokenizer)
+        encoded = self.tokenizer(source, text_target=target, verbose=False)
+        # mBART puts the language's code after the end token.
+        ids, labels = (
+            side if self.tokenizer.eos_token_id in side[-2:] else self._ended(side)
+            for side in (encoded["input_ids"], encoded["labels"])
+        )
+        return ids, labels
 
     def _pair(self, record: Record) -> tuple[list[int], list[int]]:
         prompt, whole = encode(self.tokenizer, [record["prompt"], record["prompt"] + record["completion"]])

@@ -3,25 +3,32 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from launcher.stages.training_rules import DEFAULT_WIDTH, check_context_width, position_limit
-from launcher.stages.training_settings import PROMPT_METHODS
+from launcher.stages.data_source import is_hub_name
 from launcher.workloads import models
-from launcher.workloads.data.atomic import atomic_file
+from launcher.workloads.data.account import Account
+from launcher.workloads.data.atomic import atomic_file, write_json
+from launcher.workloads.data.builtin import PREFIX
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared, train_tokenizer
 from launcher.workloads.data.records import Record, Records
 from launcher.workloads.data.shapes import as_example
-from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.data.shards import SPLITS, Shard, Split
+from launcher.workloads.stage_run import WorkloadError, warn
 from launcher.workloads.training.data_order import Examples
+from launcher.workloads.training.data_record import DataRecord
 from launcher.workloads.training.examples import Encoder, Example
 from launcher.workloads.training.starting_model import StartingModel
-from validations.errors import refuse
+from launcher.workloads.training.width import width_of
 
 _TOKENIZER_TEXTS = 200_000
 _SENTINELS = 100
@@ -50,119 +57,183 @@ class ExampleFile:
         return {name: cell.values.to_numpy().tolist() for name, cell in cells.items() if cell.is_valid}
 
     @staticmethod
-    def write(path: Path, examples: Iterable[Example]) -> None:
-        stream = iter(examples)
+    @contextmanager
+    def writing(path: Path) -> Iterator[Callable[[Example], None]]:
+        """Gives the function that adds an example. The file appears once the block has ended."""
+        rows: list[Example] = []
         with atomic_file(path) as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-            while rows := list(itertools.islice(stream, _ROWS_AT_ONCE)):
+
+            def add(example: Example) -> None:
+                rows.append(example)
+                if len(rows) == _ROWS_AT_ONCE:
+                    writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
+                    rows.clear()
+
+            yield add
+            if rows:
                 writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
 
 
-def load_data(start: StartingModel) -> TokenizedData:
-    """Collective. From `train_dir`, else an earlier stage's output, else the fallback."""
-    source, earlier = start.settings.data, start.session.run.input("data")
-    location = source.train_dir or earlier
-    prepared = PreparedDataset.load(location) if location and is_prepared(location) else None
-    tokenizer = start.own_tokenizer()
-    if prepared:
-        theirs = models.load_tokenizer(prepared.tokenizer_dir)
-        tokenizer = tokenizer or theirs
-        _require_same_vocabulary(prepared, theirs, tokenizer)
-    width = context_width(start, prepared)
-    cache = start.session.run.folder / "tokens" / _fingerprint(start, width)
-    if tokenizer is None:
-        start.session.world.on_writers(lambda: _train_tokenizer(start, cache / "tokenizer"))
-        tokenizer = models.load_tokenizer(cache / "tokenizer")
-    concatenate = start.settings.is_new if source.concatenate is None else source.concatenate
-    encoder = Encoder(tokenizer, start.kind, width, concatenate, source.loss_on_prompt)
+@dataclass(frozen=True)
+class _TokenCache:
+    """The examples of raw records in a folder, with the account of how they were made."""
 
-    sides: dict[str, Examples] = {}
-    if prepared:
-        sides["train"] = prepared.split("train", encoder.window)
-        if not source.val_dir:
-            sides["validation"] = prepared.split("validation", encoder.window)
-    if source.val_dir and is_prepared(source.val_dir):
-        held_out = PreparedDataset.load(source.val_dir)
-        _require_same_vocabulary(held_out, models.load_tokenizer(held_out.tokenizer_dir), tokenizer)
-        sides["validation"] = held_out.split("validation", encoder.window)
-    if start.session.run.settings.trainer.limit_val_batches == 0:
-        sides["validation"] = []
-    for side in (side for side in ("train", "validation") if side not in sides):
-        sides[side] = _tokenized(start, encoder, side, cache, has_raw_training=not prepared)
-    if not len(sides["train"]):
-        raise WorkloadError(f"the data gives no training example of up to {width} tokens. Check model.data.")
-    start.session.world.say(
-        f"{len(sides['train'])} training and {len(sides['validation'])} validation examples "
-        f"of up to {width} tokens"
-    )
-    return TokenizedData(tokenizer, sides["train"], sides["validation"] if len(sides["validation"]) else None)
+    start: StartingModel
+    folder: Path
+    width: int
+    tokenizer: Any | None
+    """None if the stage trains its own."""
 
+    @property
+    def _notes_file(self) -> Path:
+        return self.folder / "notes.json"
 
-def _records(start: StartingModel, has_raw_training: bool = True) -> Records:
-    source = start.settings.data
-    if not has_raw_training:
-        return Records.open(source.model_copy(update={"train_dir": None, "fallback": None}), shape=as_example)
-    return Records.open(source, start.session.run.input("data"), shape=as_example)
+    def notes(self) -> dict[str, Any]:
+        """Empty unless the folder is whole."""
+        return dict(json.loads(self._notes_file.read_bytes())) if self._notes_file.exists() else {}
 
+    def examples(self, side: Split) -> ExampleFile:
+        return ExampleFile(self.folder / f"{side}.arrow")
 
-def _tokenized(
-    start: StartingModel, encoder: Encoder, side: str, cache: Path, has_raw_training: bool
-) -> ExampleFile:
-    path, notes = cache / f"{side}.arrow", cache / f"{side}.json"
+    def encoder(self) -> Encoder:
+        settings = self.start.settings
+        tokenizer = self.tokenizer or models.load_tokenizer(self.folder / "tokenizer")
+        concatenate = settings.is_new if settings.data.concatenate is None else settings.data.concatenate
+        return Encoder(tokenizer, self.start.kind, self.width, concatenate, settings.data.loss_on_prompt)
 
-    def write() -> None:
-        if notes.exists():
+    def refresh(self, records: Records, record: DataRecord) -> Account:
+        """Tokenize the records, unless it is sure that they are the ones whose tokens are here."""
+        stamps: list[object] = [_stamp(shard, record) for shard in records.shards]
+        if self.tokenizer is not None:
+            stamps.append([len(self.tokenizer), self.tokenizer.chat_template])
+        notes = self.notes()
+        if None not in stamps and notes.get("stamps") == stamps:
+            return Account.load(notes["account"])
+        try:
+            return self._fill(records, record.checkpoint, stamps)
+        except WorkloadError as error:
+            kept = self.notes().get("account")
+            if None not in stamps or not kept or kept["identity"] != record.trained_on.get("identity"):
+                raise
+            # A signed address expires, and the run should not end with it.
+            warn(f"going on with the tokens that the checkpoint was trained on, since {error}")
+            return Account.load(kept)
+
+    def _fill(self, records: Records, checkpoint: Path | None, stamps: list[object]) -> Account:
+        if self.tokenizer is None:
+            self._make_tokenizer(records, checkpoint)
+        encoder, account = self.encoder(), Account()
+        with ExitStack() as stack:
+            add = {s: stack.enter_context(ExampleFile.writing(self.folder / f"{s}.arrow")) for s in SPLITS}
+            for side, example in encoder.accounted(records.entries(account), account):
+                add[side](example)
+            self._notes_file.unlink(missing_ok=True)
+        template = encoder.tokenizer.chat_template
+        write_json(
+            self._notes_file, {"stamps": stamps, "account": account.saved(), "chat_template": template}
+        )
+        return account
+
+    def _make_tokenizer(self, records: Records, checkpoint: Path | None) -> None:
+        folder = self.folder / "tokenizer"
+        shutil.rmtree(folder, ignore_errors=True)
+        if checkpoint:
+            models.load_tokenizer(checkpoint).save_pretrained(folder)
             return
-        cache.mkdir(parents=True, exist_ok=True)
-        records = _records(start, has_raw_training)
-        encoder.counts.clear()
-        ExampleFile.write(
-            path, encoder.examples(records.train() if side == "train" else records.validation())
-        )
-        with atomic_file(notes) as file:
-            template = encoder.tokenizer.chat_template
-            file.write(json.dumps({"format": 1, **encoder.counts, "chat_template": template}).encode())
+        self._notes_file.unlink(missing_ok=True)
+        texts = itertools.islice(_texts(records.train()), _TOKENIZER_TEXTS)
+        sentinels = _SENTINELS if self.start.kind is models.Kind.SEQ2SEQ else 0
+        train_tokenizer(texts, self.start.config.vocab_size, folder, sentinels=sentinels)
 
-    start.session.world.on_writers(write)
-    noted = json.loads(notes.read_text(encoding="utf-8"))
+
+def load_data(start: StartingModel, *, validates: bool = True, is_settled: bool = False) -> TokenizedData:
+    """Collective. From `train_dir`, else an earlier stage's output, else the fallback.
+
+    `is_settled` says that another process of this attempt has made this call already.
+    """
+    source, run, world = start.settings.data, start.session.run, start.session.world
+    places: dict[Split, Any] = {"train": source.train_dir or run.input("data"), "validation": source.val_dir}
+    prepared = {side: PreparedDataset.load(at) for side, at in places.items() if at and is_prepared(at)}
+    tokenizer = start.own_tokenizer()
+    if tokenizer is None and prepared:
+        tokenizer = models.load_tokenizer(next(iter(prepared.values())).tokenizer_dir)
+    for dataset in prepared.values():
+        _require_same_vocabulary(dataset, models.load_tokenizer(dataset.tokenizer_dir), tokenizer)
+    width = context_width(start, prepared.get("train"))
+    cache = _TokenCache(start, run.folder / "tokens" / _fingerprint(start, width), width, tokenizer)
+    if not is_settled:
+        world.on_writers(lambda: _settle(cache, prepared, validates))
+
+    encoder = cache.encoder()
     # A tokenizer with no chat template gets one when it meets a chat, and the model must be saved with it.
-    encoder.tokenizer.chat_template = encoder.tokenizer.chat_template or noted["chat_template"]
-    if noted.get("truncated") or noted.get("dropped"):
-        start.session.world.say(
-            f"warning: model.max_context_width={encoder.max_length} cut {noted.get('truncated', 0)} "
-            f"{side} records short, and dropped {noted.get('dropped', 0)} that had nothing left to learn"
-        )
-    return ExampleFile(path)
+    encoder.tokenizer.chat_template = encoder.tokenizer.chat_template or cache.notes().get("chat_template")
+    if "train" in prepared and not source.val_dir:
+        prepared["validation"] = prepared["train"]
+    train, validation = (
+        prepared[side].split(side, encoder.window) if side in prepared else cache.examples(side)
+        for side in SPLITS
+    )
+    if not len(train):
+        raise WorkloadError(f"the data gives no training example of up to {width} tokens. Check model.data.")
+    held_out = len(validation) if validates and run.settings.trainer.limit_val_batches != 0 else 0
+    world.say(f"{len(train)} training and {held_out} validation examples of up to {width} tokens")
+    return TokenizedData(encoder.tokenizer, train, validation if held_out else None)
+
+
+def _settle(cache: _TokenCache, prepared: dict[Split, PreparedDataset], validates: bool) -> None:
+    """Tokenize what is raw, and account for all of the data."""
+    source, record = cache.start.settings.data, DataRecord.of(cache.start)
+    raw, share = Account(), 1.0
+    if records := _raw_records(cache.start, prepared):
+        raw = cache.refresh(record.pin(records, record.resolve(records)), record)
+        share = records.max_lost_share
+    parts = [dataset.account() for side, dataset in prepared.items() if side == "train"]
+    if "validation" in prepared and source.val_dir != str(getattr(prepared.get("train"), "folder", "")):
+        whole = prepared["validation"].account()
+        parts.append(Account.total([Account(whole.held_out, held_out=whole.held_out)], whole.identity))
+    record.settle(raw, share, validates=validates, settled_earlier=parts)
+
+
+def _raw_records(start: StartingModel, prepared: dict[Split, PreparedDataset]) -> Records | None:
+    source, earlier = start.settings.data, start.session.run.input("data")
+    if "train" in prepared:
+        if not source.val_dir or "validation" in prepared:
+            return None
+        source, earlier = source.model_copy(update={"train_dir": None, "fallback": None}), None
+    if "validation" not in prepared:
+        return Records.open(source, earlier, shape=as_example)
+    records = Records.open(
+        source.model_copy(update={"val_dir": None, "val_share": 0}), earlier, shape=as_example
+    )
+    records.shards = [shard for shard in records.shards if shard.split == "train"]
+    return records
+
+
+def _stamp(shard: Shard, record: DataRecord) -> list[object] | None:
+    """What is sure to change when the shard's records do. None if only reading them can tell."""
+    if shard.location.startswith(PREFIX):
+        return [str(shard), sys.version]
+    if is_hub_name(shard.location):
+        is_pinned = shard.reading.revision in record.commits.values()
+        return [str(shard), shard.split, shard.reading.revision] if is_pinned else None
+    if not os.path.isfile(shard.location):
+        return None
+    # The time of the last change to the inode moves even when a copy restores the file's own time.
+    stat = os.stat(shard.location)
+    return [str(shard), shard.split, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
 def context_width(start: StartingModel, prepared: PreparedDataset | None) -> int:
-    settings, config = start.settings, start.config.get_text_config().to_dict()
-    if start.kind is models.Kind.SEQ2SEQ:
-        # T5's positions are relative; its n_positions only records how it was trained.
-        config.pop("n_positions", None)
-    refuse(check_context_width(settings.max_context_width, config))
-    width = settings.max_context_width or (prepared.sequence_length if prepared else DEFAULT_WIDTH)
-    # RoBERTa's positions start at 2, and a learned prompt takes positions too.
-    taken = 2 * ("roberta" in config["model_type"])
-    taken += settings.peft.virtual_tokens * (settings.peft.peft_type in PROMPT_METHODS)
-    limit = position_limit(config)
-    return width if limit is None else min(width, limit - taken)
+    return width_of(start.settings, start.config, prepared.sequence_length if prepared else None)
 
 
 def _fingerprint(start: StartingModel, width: int) -> str:
-    """Of all that shapes the tokens, since a run can be resumed with other settings."""
+    """Of all settings that shape the tokens, since a run can be resumed with others."""
     shaping = start.settings.model_dump_json(
-        include={"data", "tokenizer", "revision", "architecture", "do_finetune"}
+        include={"data", "tokenizer", "revision", "architecture", "do_finetune"},
+        exclude={"data": {"max_lost_share", "packing"}},
     )
     return hashlib.sha256(f"{shaping} {start.source} {width}".encode()).hexdigest()[:12]
-
-
-def _train_tokenizer(start: StartingModel, folder: Path) -> None:
-    if (folder / "tokenizer.json").exists():
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    texts = itertools.islice(_texts(_records(start).train()), _TOKENIZER_TEXTS)
-    sentinels = _SENTINELS * (start.kind is models.Kind.SEQ2SEQ)
-    train_tokenizer(texts, start.config.vocab_size, folder, sentinels=sentinels)
 
 
 def _texts(records: Iterable[Record]) -> Iterator[str]:

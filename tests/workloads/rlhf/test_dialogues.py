@@ -1,11 +1,11 @@
 """The forms that pairs and prompts come in."""
 
 import json
-from collections import Counter
 from functools import partial
 
 import pytest
 
+from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import WorkloadError
@@ -23,16 +23,17 @@ TEXT = ("Well?", " yes</s>", " no</s>")
 def split(tmp_path_factory):
     from launcher.workloads.data.shapes import as_pair
     from launcher.workloads.models import load_tokenizer
-    from launcher.workloads.rlhf.feedback_data import tokenized_pairs
+    from launcher.workloads.rlhf.dialogues import tokenized_pairs
 
     tokenizer = load_tokenizer(
         train_tokenizer(["Well? yes no"] * 9, 300, tmp_path_factory.mktemp("tokenizer"))
     )
 
     def split(record, as_chat=False, width=99):
-        counts = Counter()
-        pairs = tokenized_pairs([as_pair(record, as_chat=as_chat)], tokenizer, width, counts)
-        return [tuple(tokenizer.decode(ids.tolist()) for ids in pair.values()) for pair in pairs], counts
+        entry, account = Entry(as_pair(record, as_chat=as_chat), "train", "a.jsonl", 1), Account()
+        pairs = tokenized_pairs([entry], tokenizer, width, account)
+        texts = [tuple(tokenizer.decode(ids.tolist()) for ids in pair.values()) for _, pair in pairs]
+        return texts, {reason.fate: reason.count for reason in account.reasons.values()}
 
     return split
 

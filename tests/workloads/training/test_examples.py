@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from launcher.workloads import models
+from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.shapes import as_example
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.models import Kind
@@ -71,13 +72,12 @@ def test_a_tokenizer_without_a_pad_token_gets_one(tokenizer, tmp_path):
 def test_long_text_is_kept_in_windows_and_long_pairs_are_counted(tokenizer):
     text = "one two three " * 9
     windows = encoded(tokenizer, {"text": text}, width=8)
-    encoder = Encoder(tokenizer, Kind.CAUSAL, 8)
-    pairs = list(
-        encoder.examples([{"prompt": "one", "completion": text}, {"prompt": text, "completion": "x"}])
-    )
+    long = [{"prompt": "one", "completion": text}, {"prompt": text, "completion": "x"}]
+    entries, account = [Entry(record, "train", "a.jsonl", 1) for record in long], Account()
+    pairs = list(Encoder(tokenizer, Kind.CAUSAL, 8).accounted(entries, account))
 
     assert tokenizer.decode([token for window in windows for token in window["input_ids"]]) == text + "</s>"
-    assert (len(pairs), encoder.counts) == (1, {"truncated": 1, "dropped": 1})
+    assert (len(pairs), account.count("cut"), account.count("dropped")) == (1, 1, 1)
 
 
 @pytest.mark.parametrize(

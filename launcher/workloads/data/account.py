@@ -1,0 +1,258 @@
+"""What became of each record that a stage read, and whether too many were lost.
+
+account = Account()
+for entry in records.entries(account):
+    account.keep(entry)  # or `cut`, or `drop`
+account.settle(run.folder, Allowance(records.max_lost_share, "data.max_lost_share"))
+"""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from launcher.agent.records import DATA_FILE
+from launcher.workloads.data.atomic import write_json
+from launcher.workloads.data.builtin import Record
+from launcher.workloads.data.shards import Split
+from launcher.workloads.stage_run import WorkloadError, warn
+
+Fate = Literal["cut", "dropped"]
+
+BROKEN = "broken"
+EMPTY = "empty"
+TOO_LONG = "too long"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A record, and where it stands."""
+
+    record: Record
+    side: Split
+    file: str
+    line: int
+    is_from_validation_file: bool = False
+
+
+@dataclass
+class Reason:
+    fate: Fate
+    reason: str
+    count: int
+    file: str
+    line: int | None
+    """Of the first such record."""
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}, line {self.line}"
+        return f"{self.count} {self.fate} ({self.reason}; the first is in {place})"
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How much may be lost, and the keys that a refusal names."""
+
+    share: float
+    key: str
+    width_key: str = ""
+    widest: int | None = None
+    """The most tokens that the model takes."""
+
+
+@dataclass
+class Account:
+    records: int = 0
+    """Counted as they are read, apart from their fates, so that a record with no fate shows."""
+    trained: int = 0
+    held_out: int = 0
+    reasons: dict[tuple[Fate, str], Reason] = field(default_factory=dict)
+    needed_widths: Counter[int] = field(default_factory=Counter)
+    """How many of the lost records would be whole at each width."""
+    validation_records: int = 0
+    validation_lost: int = 0
+    """These two count what validation files hold, which must not dilute a loss of training data."""
+    _digest: Any = field(default_factory=hashlib.sha256)
+    _identity: str = ""
+
+    def read(self, entry: Entry) -> None:
+        self.records += 1
+        self.validation_records += entry.is_from_validation_file
+        if entry.record:
+            self._digest.update(json.dumps([entry.side, entry.record], sort_keys=True, default=str).encode())
+
+    def keep(self, entry: Entry) -> None:
+        if entry.side == "train":
+            self.trained += 1
+        else:
+            self.held_out += 1
+
+    def cut(self, entry: Entry, needed_width: int) -> None:
+        """The record is used, but not to its end."""
+        self.keep(entry)
+        self._lose(entry, "cut", TOO_LONG, needed_width)
+
+    def drop(self, entry: Entry, reason: str, needed_width: int | None = None) -> None:
+        self._lose(entry, "dropped", reason, needed_width)
+
+    def add_reason(self, found: Reason) -> None:
+        known = self.reasons.setdefault((found.fate, found.reason), Reason(**{**asdict(found), "count": 0}))
+        known.count += found.count
+
+    def count(self, fate: Fate) -> int:
+        return sum(reason.count for reason in self.reasons.values() if reason.fate == fate)
+
+    @property
+    def lost(self) -> int:
+        return self.count("cut") + self.count("dropped")
+
+    @property
+    def lost_share(self) -> float:
+        """Of all records, or of those in the training files if that is more."""
+        return max(lost / max(records, 1) for lost, records in self._losses())
+
+    @property
+    def identity(self) -> str:
+        """A digest of the records and their sides. File names, times and formats do not enter it."""
+        return self._identity or str(self._digest.hexdigest())
+
+    def refusal(self, allowance: Allowance) -> str | None:
+        """The problem and its cures, if more is lost than may be."""
+        if self.lost_share <= allowance.share:
+            return None
+        lost, records = max(self._losses(), key=lambda loss: loss[0] / max(loss[1], 1))
+        what = "records" if records == self.records else "training records"
+        accepting = f"{allowance.key}={math.ceil(round(100 * self.lost_share, 9)) / 100:g}"
+        return (
+            f"{lost} of {records} {what} would be cut or dropped, and {allowance.key} allows "
+            f"{allowance.share:g} of them: {self._listed()}. {self._cure(allowance)}. "
+            f"To accept the loss, set {accepting}."
+        )
+
+    def settle(self, folder: Path, allowance: Allowance) -> None:
+        """Write the stage's data.json first, so that `status` shows what a refusal is about."""
+        self.write(folder)
+        self.judge(allowance)
+
+    def judge(self, allowance: Allowance) -> None:
+        """Refuse a large loss, and warn of a small one."""
+        if refusal := self.refusal(allowance):
+            raise WorkloadError(refusal)
+        if self.lost:
+            warn(f"of {self.records} records, {self._listed()}. {self._cure(allowance)}.")
+
+    def write(self, folder: Path, **more: object) -> None:
+        write_json(folder / DATA_FILE, {**self.summary(), **more})
+
+    def summary(self) -> dict[str, Any]:
+        dropped = self.count("dropped")
+        if self.trained + self.held_out + dropped != self.records:
+            raise WorkloadError(
+                f"{self.records} records were read, but {self.trained} trained on, {self.held_out} held out "
+                f"and {dropped} dropped. This is a fault of the launcher; please report it."
+            )
+        return {
+            "records": self.records,
+            "trained": self.trained,
+            "held_out": self.held_out,
+            "dropped": dropped,
+            "cut": self.count("cut"),
+            "reasons": [asdict(reason) for reason in self.reasons.values()],
+            "identity": self.identity,
+        }
+
+    def saved(self) -> dict[str, Any]:
+        """JSON from which `load` makes the account again."""
+        return {
+            **self.summary(),
+            "needed_widths": sorted(self.needed_widths.items()),
+            "validation_files": [self.validation_records, self.validation_lost],
+        }
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> "Account":
+        account = cls(saved["records"], saved["trained"], saved["held_out"], _identity=saved["identity"])
+        for reason in saved["reasons"]:
+            account.add_reason(Reason(**reason))
+        account.needed_widths.update(dict(saved["needed_widths"]))
+        account.validation_records, account.validation_lost = saved["validation_files"]
+        return account
+
+    @classmethod
+    def total(cls, parts: Iterable["Account"], *identities: str) -> "Account":
+        """The parts together. `identities` stand for further content that the whole depends on."""
+        whole = cls()
+        whole._digest.update(" ".join(identities).encode())
+        for part in parts:
+            whole.records += part.records
+            whole.trained += part.trained
+            whole.held_out += part.held_out
+            whole.validation_records += part.validation_records
+            whole.validation_lost += part.validation_lost
+            whole.needed_widths += part.needed_widths
+            whole._digest.update(part.identity.encode())
+            for reason in part.reasons.values():
+                whole.add_reason(reason)
+        return whole
+
+    def _lose(self, entry: Entry, fate: Fate, reason: str, needed_width: int | None) -> None:
+        self.add_reason(Reason(fate, reason, 1, entry.file, entry.line))
+        self.validation_lost += entry.is_from_validation_file
+        if needed_width:
+            self.needed_widths[needed_width] += 1
+
+    def _losses(self) -> list[tuple[int, int]]:
+        in_training = self.lost - self.validation_lost, self.records - self.validation_records
+        return [(self.lost, self.records), in_training]
+
+    def _listed(self) -> str:
+        return ", ".join(map(str, self.reasons.values()))
+
+    def _cure(self, allowance: Allowance) -> str:
+        if not self.needed_widths:
+            return "Mend or remove those records"
+        longest, widest = max(self.needed_widths), allowance.widest
+        if widest is not None and longest > widest:
+            beyond = sum(count for width, count in self.needed_widths.items() if width > widest)
+            cure = f"A width of {longest} would fit every record, but the model takes at most {widest} tokens"
+            if beyond < self.needed_widths.total():
+                cure += f", and {allowance.width_key}={widest} leaves {beyond} too long"
+            return f"{cure}. Shorten the records, or choose a model with a longer context"
+        cure = f"{allowance.width_key}={longest} would fit every record"
+        enough = self._enough_width(allowance)
+        return f"{cure}, and {enough} would fit enough" if enough and enough < longest else cure
+
+    def _enough_width(self, allowance: Allowance) -> int | None:
+        """The least width at which the loss is allowed, if it is not yet."""
+        if self.lost_share <= allowance.share:
+            return None
+        lost, records = self.lost, (self.records - self.validation_records) or self.records
+        for width, count in sorted(self.needed_widths.items()):
+            lost -= count
+            if lost / records <= allowance.share:
+                return width
+        return None
+
+
+def recorded_in(checkpoint: Path) -> dict[str, Any]:
+    """The account of the data that a checkpoint was trained on, or nothing if it has none."""
+    file = checkpoint / DATA_FILE
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def changed_data(checkpoint: Path | None, recorded: Mapping[str, Any], account: Account) -> str:
+    """The refusal of data whose identity is not the `recorded` one."""
+    then, now = recorded["records"], account.records
+    if then == now:
+        difference = f"it still has {now} records, but not the same ones, or not the same held out"
+    else:
+        difference = f"it had {then} records, and now has {now}"
+    return (
+        f"the data has changed since {checkpoint} was trained on it: {difference}. Going on would repeat some "
+        "records, miss others, or validate on trained ones. Put the data and the keys of model.data back, "
+        "or launch a new run."
+    )

@@ -1,0 +1,71 @@
+"""A training stage's data.json. Each checkpoint holds a copy, which a later attempt's data is held against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.agent import checkpoints
+from launcher.workloads.data import commits
+from launcher.workloads.data.account import Account, Allowance, changed_data, recorded_in
+from launcher.workloads.data.records import Records
+from launcher.workloads.stage_run import WorkloadError, warn
+from launcher.workloads.training.starting_model import StartingModel
+from launcher.workloads.training.width import widest
+
+
+@dataclass
+class DataRecord:
+    start: StartingModel
+    checkpoint: Path | None
+    """What this attempt goes on from."""
+    trained_on: dict[str, Any]
+    """Its data.json. A checkpoint of an early release has none."""
+    commits: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, start: StartingModel) -> "DataRecord":
+        # On Trainium and in PPO's makers, the process that reads the data is not one that resumes.
+        whole = checkpoints.complete(start.session.run.checkpoint_dir)
+        checkpoint = start.session.resume_from or (whole[-1] if whole else None)
+        return cls(start, checkpoint, recorded_in(checkpoint) if checkpoint else {})
+
+    def resolve(self, records: Records) -> dict[str, str]:
+        """The commits to read from the hub: the checkpoint's, else the newest."""
+        return commits.resolve(records.shards, self.trained_on.get("commits", {}))
+
+    def pin(self, records: Records, resolved: dict[str, str]) -> Records:
+        self.commits = resolved
+        return replace(records, shards=commits.pinned(records.shards, resolved))
+
+    def settle(
+        self,
+        account: Account,
+        share: float,
+        *,
+        validates: bool = True,
+        settled_earlier: Sequence[Account] = (),
+    ) -> None:
+        """On one rank of each file system. Refuses changed data, and a loss of more than `share`.
+
+        `settled_earlier` are the accounts of prepared data, whose losses their own stage has accepted.
+        """
+        start, more = self.start, dict[str, object](commits=self.commits) if self.commits else {}
+        whole = Account.total([*settled_earlier, account]) if settled_earlier else account
+        if self.trained_on and self.trained_on["identity"] != whole.identity:
+            raise WorkloadError(changed_data(self.checkpoint, self.trained_on, whole))
+        accepted = self.trained_on.get("accepted_lost_share", 0)
+        if self.checkpoint and not self.trained_on:
+            accepted = account.lost_share
+            warn(f"{self.checkpoint} does not record its data, so a change since then cannot be noticed.")
+        if accepted > share:
+            # The run began before there was a limit, and must be able to end.
+            share = more["accepted_lost_share"] = accepted
+        keys = "model.data.max_lost_share", "model.max_context_width"
+        whole.write(start.session.run.folder, **more)
+        account.judge(Allowance(share, *keys, widest(start.settings, start.config)))
+        if whole.held_out and not validates:
+            warn(
+                f"this trainer has no validation, so the data's {whole.held_out} validation records are only "
+                "held out. A later evaluation stage can score them."
+            )

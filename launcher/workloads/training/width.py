@@ -1,0 +1,32 @@
+"""How many tokens an example may have, by the settings and by the model."""
+
+from typing import Any
+
+from launcher.stages.training_rules import DEFAULT_WIDTH, check_context_width, position_limit
+from launcher.stages.training_settings import PROMPT_METHODS, ModelSettings
+from validations.errors import refuse
+
+
+def width_of(settings: ModelSettings, config: Any, prepared_length: int | None = None) -> int:
+    refuse(check_context_width(settings.max_context_width, _fields(config)))
+    width, limit = settings.max_context_width or prepared_length or DEFAULT_WIDTH, widest(settings, config)
+    return width if limit is None else min(width, limit)
+
+
+def widest(settings: ModelSettings, config: Any) -> int | None:
+    """None for a model whose positions have no end."""
+    fields = _fields(config)
+    # RoBERTa's positions start at 2, and a learned prompt takes positions too.
+    taken = 2 if "roberta" in fields["model_type"] else 0
+    if settings.peft.peft_type in PROMPT_METHODS:
+        taken += settings.peft.virtual_tokens
+    limit = position_limit(fields)
+    return None if limit is None else limit - taken
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = config.get_text_config().to_dict()
+    if getattr(config, "is_encoder_decoder", False):
+        # T5's positions are relative; its n_positions only records how it was trained.
+        fields.pop("n_positions", None)
+    return fields
