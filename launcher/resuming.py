@@ -142,7 +142,7 @@ def _typed(run: Run, arguments: Sequence[str]) -> list[Override]:
 
 
 def _plan(run: Run, saved: Mapping[str, Any], typed: Sequence[Override]) -> tuple[Config, Plan]:
-    composed = Collection(run.folder).compose(())
+    composed = replace(Collection(run.folder).compose(()), resumes=True)
     tree = composed.tree
     tree.update(base_results_dir=_literal(run.folder.parent), after=None)
     for stage in run.stage_names:

@@ -4,7 +4,8 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +16,30 @@ from hydra._internal.core_plugins.structured_config_source import StructuredConf
 from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from launcher.bundle import COLLECTION
 from launcher.clusters.registry import CLUSTERS
-from launcher.config.hyperpod import TYPE_KEYS, cluster_to_select
-from launcher.config.overrides import Override, parse_value
+from launcher.config.dotted import get
+from launcher.config.hyperpod import TYPE_KEYS, back_end, cluster_to_select
+from launcher.config.layers import Layer, Source, paths_to
+from launcher.config.overrides import Override, merge, parse_value
 from launcher.config.resolvers import register_resolvers
-from launcher.config.scalars import from_omegaconf
+from launcher.config.scalars import EMPTY, from_omegaconf
 from launcher.config.source import CollectionSource
+from launcher.runs.run import RECORD_FILE
 from launcher.stages.base import ByFamily
 from launcher.stages.registry import STAGES, config_key, entry_for
 from validations.errors import ConfigError, Fault, UsageError, suggest
 
 _PRIMARY = "recipe_launcher_primary"
-_DEFAULT_CHOICES = {"cluster": "local", "recipes": "tiny/pretrain"}
+DEFAULT_RECIPE = "tiny/pretrain"
+_DEFAULT_CHOICES = {"cluster": "local", "recipes": DEFAULT_RECIPE}
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class Composed:
     """By group."""
     selected: Mapping[str, str] = field(default_factory=dict)
     """The choices that were typed."""
+    layers: Sequence[Layer] = ()
+    """The files that `tree` was merged from, in order."""
+    resumes: bool = False
+    """Whether this is a run that goes on, and not a new one."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,7 @@ class Collection:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
-                tree, choices = self._loader(ours, selections).compose_groups(arguments)
+                return self._loader(ours, selections).compose_groups(arguments)
         except (HydraException, ValueError) as error:
             message = str(error).partition("Config search path:")[0].strip()
             if missing := re.search(r"Could not load '([^/']+)/([^']+)'", message):
@@ -113,7 +124,6 @@ class Collection:
                 f"{' '.join(arguments) or self.config_name}: its `defaults` lead back to itself. A file replaces "
                 "the config of the same name, so give one that extends it another name."
             ) from None
-        return Composed(tree, choices)
 
     def _groups(self, selections: Sequence[Override]) -> list[str]:
         """In the order of the defaults list: a pipeline comes last, since it chooses for the others."""
@@ -146,14 +156,31 @@ class Collection:
             search_path.append("launcher", source.full_path())
         search_path.append("schema", "structured://")
         store = ConfigStore.instance()
-        store.store(name=_PRIMARY, node=self._primary(groups))
+        store.store(name=_PRIMARY, node=self._primary(groups, selections))
         for selection in selections:
             if selection.key == "cluster" and not self.source_of(f"cluster/{selection.text}"):
                 # A back end from another package needs no file.
                 store.store(group="cluster", name=selection.text, node={"cluster_type": selection.text})
-        return _Loader(search_path)
+        return _Loader(search_path, self.sources[-1].full_path(), self._primary_source)
 
-    def _primary(self, groups: Sequence[str]) -> Any:
+    @property
+    def _primary_source(self) -> Source:
+        source = self.source_of(self.config_name)
+        if source is None or source is self.sources[-1]:
+            return Source.SHIPPED
+        return Source.SAVED if Path(source.path, RECORD_FILE).is_file() else Source.FILE
+
+    def _is_replaced(self, key: str, section: object, selections: Sequence[Override]) -> bool:
+        """Whether a section of the primary config gives way to a typed choice, which it would otherwise undo."""
+        chosen = {s.key: s.text.strip("'\"") for s in selections if not s.deletes}
+        if key == "cluster" and back_end(chosen.get(key)) in CLUSTERS:
+            own = get(section, "cluster_type")
+            differs = own not in (None, EMPTY) and back_end(own) != back_end(chosen[key])
+            return differs and isinstance(section, dict) and "cluster_config" not in section
+        is_chosen = key in chosen or ("pipeline" in chosen and entry_for(key) is not None)
+        return is_chosen and self._primary_source is Source.SAVED
+
+    def _primary(self, groups: Sequence[str], selections: Sequence[Override]) -> Any:
         """The primary config, with each of our groups that it does not mention put beneath it."""
         source = self.source_of(self.config_name)
         if source is None or (self.config_path and source is self.sources[-1]):
@@ -162,7 +189,8 @@ class Collection:
                 f"{where} has no {self.config_name}.yaml. Name the primary config with --config-name."
             )
         config = source.load_config(self.config_name).config
-        tree: Any = OmegaConf.to_container(config)
+        whole: Any = OmegaConf.to_container(config)
+        tree = {key: value for key, value in whole.items() if not self._is_replaced(key, value, selections)}
         mentioned = set(self._mentioned_groups(self.config_name))
         added = [
             {group: None if group in tree else _DEFAULT_CHOICES.get(group)}
@@ -190,7 +218,28 @@ class Collection:
 
 
 class _Loader(ConfigLoaderImpl):
-    def compose_groups(self, selections: list[str]) -> tuple[dict[str, Any], dict[str, str | None]]:
+    def __init__(self, search_path: ConfigSearchPathImpl, shipped_path: str, primary: Source) -> None:
+        super().__init__(search_path)
+        self._shipped_path, self._primary_source = shipped_path, primary
+        self._layers: list[Layer] = []
+
+    def _load_single_config(self, default: ResultDefault, repo: Any) -> ConfigResult:
+        """Also notes the file as a layer, and lets a section with nothing in it keep what it inherits."""
+        loaded = super()._load_single_config(default, repo)
+        tree: Any = OmegaConf.to_container(loaded.config)
+        if empty := list(paths_to(EMPTY, tree)):
+            inherited: Any = reduce(merge, (layer.tree for layer in self._layers), {})
+            for *parents, name in empty:
+                sections: tuple[Any, ...] = (loaded.config, tree)
+                for section in (reduce(getitem, parents, root) for root in sections):
+                    section[name] = None
+                    if isinstance(get(inherited, ".".join([*parents, name])), dict):
+                        del section[name]
+        source = Source.SHIPPED if loaded.path == self._shipped_path else Source.FILE
+        self._layers.append(Layer(self._primary_source if default.primary else source, from_omegaconf(tree)))
+        return loaded
+
+    def compose_groups(self, selections: list[str]) -> Composed:
         """Hydra's own steps, less its `hydra` node: nothing here reads that, and it takes most of the time."""
         parsed, repository = self._parse_overrides_and_create_caching_repo(None, selections)
         self.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=True)
@@ -199,7 +248,7 @@ class _Loader(ConfigLoaderImpl):
         self._apply_overrides_to_config(found.config_overrides, config)
         tree = from_omegaconf(OmegaConf.to_container(config))
         tree.pop("hydra", None)
-        return tree, dict(found.overrides.known_choices)
+        return Composed(tree, dict(found.overrides.known_choices), layers=tuple(self._layers))
 
 
 def unknown_family(key: str, family: str, entry: ByFamily, value: str) -> Fault:

@@ -22,6 +22,7 @@ TYPE_KEYS = (CLUSTER_TYPE, "cluster.cluster_type")
 
 _JOBS = "cluster.sm_jobs_config"
 _ESTIMATOR = f"{_JOBS}.additional_estimator_kwargs"
+RECIPE_OVERRIDES = f"{_JOBS}.recipe_overrides"
 _BACK_ENDS = {"bcm": "slurm", "sagemaker": "sm_jobs"}
 _MOVED = {
     CLUSTER_TYPE: "cluster.cluster_type",
@@ -103,7 +104,9 @@ class Rewriter:
         choices: Mapping[str, str | None],
         selected: Mapping[str, str],
         overrides: Sequence[Override],
+        resumes: bool,
     ) -> None:
+        self._resumes = resumes
         self.faults: list[Fault] = []
         self.warnings: list[str] = []
         self.aliases: Tree = {"training": "${recipes}", "launcher_scripts_path": str(Path.cwd())}
@@ -174,9 +177,9 @@ class Rewriter:
             pop(tree, "cluster.cluster_config")
         for theirs, ours in _MOVED.items():
             self._move(tree, theirs, ours)
-        changes = get(tree, f"{_JOBS}.recipe_overrides")
+        changes = get(tree, RECIPE_OVERRIDES)
         if not changes or isinstance(changes, dict):
-            pop(tree, f"{_JOBS}.recipe_overrides")
+            pop(tree, RECIPE_OVERRIDES)
         if changes and isinstance(changes, dict):
             tree["recipes"] = merge(tree.get("recipes"), changes)
         if tree.get("base_results_dir") in (None, ""):
@@ -327,8 +330,6 @@ class Rewriter:
             return
         if self.trainer:
             tree.pop("recipes", None)
-            if any(key.startswith("recipes.") for key in self._typed):
-                self.warnings.append("recipes is configured, but no stage of this run uses it; see `stages`.")
         if update:
             self.warnings.append("git.update_adapter has no effect, since the HyperPod adapter does not run.")
         if entry and isinstance(script, dict) and not any(map(script.get, ENTRY_KEYS)):

@@ -76,6 +76,11 @@ def is_list(model: type[BaseModel], path: tuple[str, ...]) -> bool:
     return any(get_origin(t) is tuple for t in types_at(model, path))
 
 
+def is_mapping(model: type[BaseModel], path: tuple[str, ...]) -> bool:
+    """Whether the key holds names of the user's choice, unlike a section."""
+    return any(get_origin(t) is dict for t in types_at(model, path))
+
+
 def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in fields_of(model).items():
         yield prefix + name

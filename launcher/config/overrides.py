@@ -94,7 +94,9 @@ class Override:
             node = child
         slot = _slot(node, last, grow=not self.deletes)
         if not self.deletes:
-            node[slot] = merge(node.get(slot) if isinstance(node, dict) else node[slot], self.value(kind))
+            node[slot] = _typed_over(
+                node.get(slot) if isinstance(node, dict) else node[slot], self.value(kind)
+            )
         elif isinstance(node, list) or slot in node:
             del node[slot]
         else:
@@ -105,6 +107,13 @@ def merge(under: Any, over: Any) -> Any:
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return over
     return under | {key: merge(under.get(key), value) for key, value in over.items()}
+
+
+def _typed_over(under: Any, over: Any) -> Any:
+    """As `merge`, except that `{}` clears a mapping."""
+    if not (isinstance(under, dict) and isinstance(over, dict) and over):
+        return over
+    return under | {key: _typed_over(under.get(key), value) for key, value in over.items()}
 
 
 def _slot(node: Any, name: str, *, grow: bool) -> Any:

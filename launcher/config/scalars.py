@@ -10,6 +10,8 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _CARRIED = re.compile(r"\$\{spelled:'([^']*)'\}")
+EMPTY = "${spelled:''}"
+"""Carries a key with nothing after it through OmegaConf, apart from `null`. It comes out as None."""
 _MOST_DIGITS = 4000  # Python refuses to convert more
 
 

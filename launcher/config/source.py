@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.bundle import COLLECTION
 from launcher.config import catalogue
 from launcher.config.resolvers import INTERPOLATION_HELP
-from launcher.config.scalars import to_omegaconf
+from launcher.config.scalars import EMPTY, from_omegaconf, to_omegaconf
 from launcher.config.yaml_files import parse_yaml, read_text
 from validations.errors import ConfigError, Fault
 
@@ -36,20 +36,21 @@ class CollectionSource(ConfigSource):
         is_served = group == "recipes" and self._is_ours and not self._file(config_path)
         return catalogue.recipe(name) if is_served else None
 
-    def read(self, config_path: str) -> tuple[dict[str, Any], dict[str, str | None]]:
+    def read(self, config_path: str, empty: object = None) -> tuple[dict[str, Any], dict[str, str | None]]:
         """A config's data, and its header (`# @package`)."""
         if served := self.catalogued(config_path):
             return served[1], self._get_header_dict("")
         text = self.text(config_path)
-        return parse_yaml(text, self._file(config_path) or Path(config_path)), self._get_header_dict(
-            text[:512]
-        )
+        tree = parse_yaml(text, self._file(config_path) or Path(config_path), empty)
+        if "defaults" in tree:
+            tree["defaults"] = from_omegaconf(tree["defaults"])
+        return tree, self._get_header_dict(text[:512])
 
     def text(self, config_path: str) -> str:
         return read_text(self._file(config_path) or Path(self.path, config_path))
 
     def load_config(self, config_path: str) -> ConfigResult:
-        tree, header = self.read(config_path)
+        tree, header = self.read(config_path, EMPTY)
         try:
             config = OmegaConf.create(to_omegaconf(tree))
         except OmegaConfBaseException as error:

@@ -1,19 +1,24 @@
 """From composed data and the user's overrides to the typed Config. OmegaConf and plain dicts end here."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 from launcher.clusters.registry import CLUSTERS
-from launcher.config.compose import Composed, unknown_family
-from launcher.config.dotted import get
-from launcher.config.hyperpod import Rewriter, our_path
-from launcher.config.keys import defaults_of, is_list, parts_in_last_name, value_kind
+from launcher.config.compose import DEFAULT_RECIPE, Composed, unknown_family
+from launcher.config.conditions import Scope, unheeded
+from launcher.config.data_flow import data_maker, reads_builtin, unplaced
+from launcher.config.dotted import Tree, get, put
+from launcher.config.hyperpod import RECIPE_OVERRIDES, Rewriter, our_path
+from launcher.config.keys import defaults_of, is_list, is_mapping, parts_in_last_name, value_kind
+from launcher.config.layers import Layer, Layers, Source, paths_to
 from launcher.config.overrides import Override, merge
+from launcher.config.precedence import Section, saved_limits
 from launcher.config.resolvers import interpolations, resolve
 from launcher.config.scalars import map_leaves
-from launcher.config.schema import Config, LaunchSettings, StageConfig
+from launcher.config.schema import Config, GitSettings, LaunchSettings, StageConfig
 from launcher.config.sections import validate_section
 from launcher.stages.base import ByDevice, ByFamily, StageClass
 from launcher.stages.registry import SCRIPT_KEY, STAGES, config_key, entry_for, external_stage, feedback_stage
@@ -21,6 +26,7 @@ from validations.errors import ConfigError, Fault, suggest
 from validations.types import Settings
 
 _LAUNCH_KEYS = {field.alias or name for name, field in LaunchSettings.model_fields.items()}
+_MODEL = "model.hf_model_name_or_path"
 
 
 @dataclass(frozen=True)
@@ -38,16 +44,18 @@ class Draft:
     def __init__(self, composed: Composed, overrides: Sequence[Override]) -> None:
         self.choices = composed.choices
         self.tree: dict[str, Any] = map_leaves(composed.tree, lambda leaf: leaf)
-        self.typed_keys = {override.path[0] for override in overrides}
+        self._selected = composed.selected
+        self._typed_tree: Tree = {}
         self._typed = frozenset(".".join(our_path(override.path)) for override in overrides)
         self.cluster_was_chosen = "cluster" in composed.selected
         self.faults: list[Fault] = []
         self._resolved = False
         if isinstance(self.tree.get("cluster"), str):
             self.tree["cluster"] = {"cluster_type": self.tree["cluster"]}
-        self._rewriter = Rewriter(self.tree, self.choices, composed.selected, overrides)
+        self._rewriter = Rewriter(self.tree, self.choices, composed.selected, overrides, composed.resumes)
         # Read before the overrides, so that a stray `recipes.dpo.beta` cannot change the method.
         self._feedback = feedback_stage(self._section("recipes"))
+        self._clear_mappings(composed.layers)
         for override in overrides:
             try:
                 if not self._rewriter.applies_empty(self.tree, override):
@@ -55,6 +63,17 @@ class Draft:
             except ValueError as error:
                 self.faults.append(Fault(override.key, str(error)))
         self._rewriter.gather(self.tree)
+        moved = Layer(Source.FILE, {"recipes": get(composed.tree, RECIPE_OVERRIDES)})
+        self._layers = Layers(
+            [
+                *composed.layers,
+                *([moved] if moved.tree["recipes"] else []),
+                Layer(Source.TYPED, self._typed_tree),
+            ]
+        )
+        for key in self.tree:
+            self.faults += self._settling(key).settle()
+            self.faults += () if composed.resumes else saved_limits(key, self.tree, self._layers)
         for key in self.tree:
             nodes = get(composed.tree, f"{key}.trainer.num_nodes")
             if type(nodes) is int and get(self.tree, f"{key}.trainer.num_nodes") == "auto":
@@ -64,6 +83,23 @@ class Draft:
         override = override.with_last_parts_joined(parts_in_last_name(*self._in_schema(override.path)))
         kind = value_kind(*self._in_schema(override.path))
         override.apply(self.tree, kind, lambda path: is_list(*self._in_schema(path)))
+        if not override.deletes:
+            typed = reduce(
+                lambda value, name: {name: value}, our_path(override.path)[::-1], override.value(kind)
+            )
+            self._typed_tree = merge(self._typed_tree, typed)
+
+    def _clear_mappings(self, layers: Sequence[Layer]) -> None:
+        """In a file, `columns: {}` drops the names that it inherits. Merging alone would keep them."""
+        for rank, layer in enumerate(layers):
+            for path in paths_to({}, layer.tree) if layer.source is Source.FILE else ():
+                if get(self.tree, key := ".".join(path)) and is_mapping(*self._in_schema(path)):
+                    later = (found for above in layers[rank:] if (found := get(above.tree, key)))
+                    put(self.tree, key, map_leaves(reduce(merge, later, {}), lambda leaf: leaf))
+
+    def _settling(self, key: str) -> Section:
+        find_model = (lambda: GitSettings) if key == "git" else partial(self._model, key)
+        return Section(self.tree, self._layers, key, find_model)
 
     def _in_schema(self, typed: tuple[str, ...]) -> tuple[type[Settings], tuple[str, ...]]:
         """The model that owns a key, and the way to the key within it."""
@@ -103,6 +139,10 @@ class Draft:
             self._resolved = True
             defaults = {key: defaults_of(model) for key in self.tree if (model := self._model(key))}
             scope = merge(self._rewriter.aliases, merge(defaults_of(LaunchSettings) | defaults, self.tree))
+            for key in defaults:
+                # A reference to a stage's model means the recipe's own, if no other is named.
+                if (own := get(scope, f"{key}.model.fallback")) and not get(scope, f"{key}.{_MODEL}"):
+                    scope = merge(scope, {key: {"model": {"hf_model_name_or_path": own}}})
             self.tree, faults = resolve(self.tree, scope, self.choices)
             self.faults += faults
 
@@ -145,11 +185,15 @@ class Draft:
 
         wanted = dict(self._stage_keys(launch.stages if launch else None))
         stages = [self._stage(name, key) for name, key in wanted.items()]
+        if launch and all(stages):
+            stages = [*self._without_demo_limits(list(filter(None, stages)))]
+            self._refuse_unheeded(launch, cluster_settings, list(filter(None, stages)))
         warnings = list(self._rewriter.warnings)
-        for key in stage_keys:
-            if key not in wanted.values() and (key in self.typed_keys or not self._is_preset(key)):
-                self._stage(key, key)
-                warnings.append(f"{key} is configured, but no stage of this run uses it; see `stages`.")
+        if "stages" not in self._faulty_sections():
+            for key in dict.fromkeys([*stage_keys, *filter(entry_for, [*self._selected, *self._typed_tree])]):
+                warnings += () if key in wanted.values() else self._check_unused(key, wanted)
+        if "recipes" in wanted.values():
+            self._refuse_model_without_recipe()
         faults = self._rewriter.as_typed([*self._rewriter.faults, *self.faults])
         if launch is None or cluster_name not in CLUSTERS:
             raise ConfigError(faults)
@@ -169,11 +213,54 @@ class Draft:
     def _faulty_sections(self) -> set[str]:
         return {fault.key.partition(".")[0] for fault in self.faults}
 
-    def _is_preset(self, key: str) -> bool:
-        """Whether a section is there without the user's doing: the default recipe, or a pipeline's choice."""
-        return bool(self.choices.get("pipeline")) or (
-            key == "recipes" and self.choices.get(key) == "tiny/pretrain"
-        )
+    def _without_demo_limits(self, stages: Sequence[StageConfig]) -> Iterator[StageConfig | None]:
+        """Only now is it known which stages train on the user's data by way of an earlier stage."""
+        for config, stage in zip(stages, unplaced(stages), strict=True):
+            has_other_data = data_maker(stage) and not reads_builtin(stage)
+            is_changed = has_other_data and self._settling(config.key).drop_demo_limits()
+            yield self._stage(config.name, config.key) if is_changed else config
+
+    def _refuse_unheeded(
+        self, launch: LaunchSettings, cluster: Settings | None, stages: Sequence[StageConfig]
+    ) -> None:
+        scopes = [Scope(stage.context.key, stage.settings, launch, stage) for stage in unplaced(stages)]
+        for scope in (*scopes, *([Scope("cluster", cluster, launch)] if cluster else [])):
+            self.faults += unheeded(scope, self.tree, self._layers)
+
+    @property
+    def _has_default_recipe(self) -> bool:
+        return self.choices.get("recipes") == DEFAULT_RECIPE and "recipes" not in self._selected
+
+    def _refuse_model_without_recipe(self) -> None:
+        for key in (f"recipes.{_MODEL}", "recipes.model.fallback"):
+            if self._has_default_recipe and (name := get(self._typed_tree, key)):
+                problem = (
+                    f"would be tuned at the rate and width of {DEFAULT_RECIPE}, which is for a toy model"
+                )
+                cure = f"Add recipes=generic/finetune or recipes=generic/lora; recipes={DEFAULT_RECIPE} accepts it"
+                self.faults.append(Fault(key, problem, cure, name))
+
+    def _check_unused(self, key: str, wanted: Mapping[str, str]) -> list[str]:
+        """Refuses a section that the user asks for and no stage reads. Returns warnings of one that only a file has."""
+        stage = "training" if key == "recipes" else key
+        if SCRIPT_KEY in wanted.values():
+            cure = (
+                f"Remove it, or {SCRIPT_KEY}, which runs alone. In a pipeline, a script is the stage `custom`"
+            )
+        else:
+            cure = f"Remove it, or list the stage: stages=[{stage}] or stages=[{','.join([*wanted, stage])}]"
+        fault = Fault(key, "is configured, but no stage of this run uses it", cure)
+        is_preset = self.choices.get("pipeline") or (key == "recipes" and self._has_default_recipe)
+        if key in self._selected or self._typed_tree.get(key):
+            self.faults.append(fault)
+        elif is_preset or "stages" in self._typed_tree or not self.tree.get(key):
+            return []
+        elif self._has_default_recipe and not self.tree.get("stages") and "recipes" in wanted.values():
+            # The run would pre-train the toy model in place of what the file describes.
+            self.faults.append(fault)
+        if self.tree.get(key):
+            self._stage(key, key)
+        return [f"{key} is configured, but no stage of this run uses it; see `stages`."]
 
     def _stage_keys(self, names: Sequence[str] | None) -> Iterator[tuple[str, str]]:
         if self.tree.get(SCRIPT_KEY):

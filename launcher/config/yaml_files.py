@@ -36,9 +36,10 @@ def read_text(path: Path) -> str:
         _refuse(path, data.count(b"\n", 0, error.start) + 1, "is not UTF-8 text", "Save the file as UTF-8")
 
 
-def parse_yaml(text: str, path: Path) -> dict[str, Any]:
+def parse_yaml(text: str, path: Path, empty: object = None) -> dict[str, Any]:
+    """`empty` stands for the value of a key with nothing after it."""
     try:
-        tree = _Builder(text, path).document()
+        tree = _Builder(text, path, empty).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
@@ -57,7 +58,8 @@ def _refuse(path: Path, line: int, problem: str, cure: str = "") -> NoReturn:
 class _Builder:
     """Builds data from the parser's events, so that each limit stops the work as soon as it is passed."""
 
-    def __init__(self, text: str, path: Path) -> None:
+    def __init__(self, text: str, path: Path, empty: object) -> None:
+        self._empty = empty
         self._events = yaml.parse(text, Loader=_Loader)
         self._path = path
         self._anchors: dict[str, tuple[Any, int, int]] = {}
@@ -117,7 +119,9 @@ class _Builder:
                 self._refuse(key, "a key must be plain text", "Quote values that hold braces")
             if key.value in own:
                 self._refuse(key, f"the key {key.value} stands twice (duplicate key)", "Remove one")
-            value = self._value(next(self._events), depth + 1)
+            value = self._value(first := next(self._events), depth + 1)
+            if value is None and getattr(first, "value", None) == "":
+                value = self._empty
             if key.value == "<<" and not key.style:
                 for source in value if isinstance(value, list) else [value]:
                     if not isinstance(source, dict):

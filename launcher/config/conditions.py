@@ -1,0 +1,259 @@
+"""Keys that are read only under another key's value. Setting one where it would do nothing is refused."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.config.data_flow import data_maker, data_of
+from launcher.config.dotted import Tree, get
+from launcher.config.keys import defaults_of, types_at
+from launcher.config.layers import Layers, Source
+from launcher.config.schema import LaunchSettings
+from launcher.stages.base import Stage
+from launcher.stages.data_source import Reading, is_hub_name
+from validations.errors import Fault
+from validations.types import Settings, unspell
+
+_LOW_RANK = ("lora", "dora", "qlora_4bit", "qlora_8bit")
+_PROMPTS = ("prompt_tuning", "p_tuning", "prefix_tuning")
+_CHECKPOINTS = "exp_manager.checkpoint_callback_params"
+_FILTERS = ("gopher_repetition", "gopher_quality", "c4_quality", "fineweb_quality")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One validated section, and what lies around it."""
+
+    key: str
+    settings: Settings
+    launch: LaunchSettings
+    stage: Stage[Any] | None = None
+
+    def at(self, key: str) -> Any:
+        value: Any = self.settings
+        for name in key.split("."):
+            value = getattr(value, name, None)
+        return value
+
+    @property
+    def method(self) -> str | None:
+        """The adapter that is trained. A tuning stage's first method is its default."""
+        return self.at("model.peft.peft_type") or getattr(self.stage, "methods", (None,))[0]
+
+    @property
+    def model_name(self) -> str:
+        return self.at("model.hf_model_name_or_path") or self.at("model.fallback") or ""
+
+
+@dataclass(frozen=True)
+class Condition:
+    keys: tuple[str, ...]
+    """One that names a section stands for all that is set within it."""
+    holds: Callable[[Scope], object]
+    problem: str
+    cure: str = "Remove it"
+    """`{}` stands for the section's key."""
+    switch: str | None = None
+    """The key that decides. With one, a file is held to the condition too, unless a later layer set the switch."""
+
+
+def _for_methods(name: str, *methods: str) -> Condition:
+    cure = f"Remove it, or set {{}}.model.peft.peft_type to {' or '.join(methods)}"
+    return Condition(
+        (f"model.peft.{name}",),
+        lambda scope: scope.method in methods,
+        "this method of tuning does not read it",
+        cure,
+        "model.peft.peft_type",
+    )
+
+
+def _on_the_hub(key: str, name: Callable[[Scope], str | None]) -> Condition:
+    return Condition(
+        (key,), lambda scope: is_hub_name(name(scope) or ""), "applies only to a name on the hub"
+    )
+
+
+def _from_the_hub(data: str) -> Condition:
+    def holds(scope: Scope) -> bool:
+        places = list(filter(None, (scope.at(f"{data}.train_dir"), scope.at(f"{data}.val_dir"))))
+        return not places or any(map(is_hub_name, places))
+
+    return Condition((f"{data}.revision",), holds, "applies only to a data set on the hub")
+
+
+def _of_filter(name: str) -> Condition:
+    switch = f"filters.{name}.enabled"
+    cure = f"Remove it, or set {{}}.{switch}=true"
+    return Condition((f"filters.{name}",), lambda scope: scope.at(switch), "that filter is off", cure, switch)
+
+
+_OF_STAGES = (
+    _for_methods("rank", *_LOW_RANK, "bottleneck"),
+    _for_methods("alpha", *_LOW_RANK),
+    _for_methods("dropout", *_LOW_RANK, "bottleneck"),
+    _for_methods("target_modules", *_LOW_RANK, "bottleneck", "ia3"),
+    _for_methods("virtual_tokens", *_PROMPTS),
+    _on_the_hub("model.revision", lambda scope: scope.model_name),
+    _on_the_hub("tokenizer.revision", lambda scope: scope.at("tokenizer.name_or_path")),
+    _on_the_hub("grpo.reward_model.revision", lambda s: s.at("grpo.reward_model.hf_model_name_or_path")),
+    _on_the_hub("ppo.reward_model.revision", lambda s: s.at("ppo.reward_model.hf_model_name_or_path")),
+    *map(_from_the_hub, ("model.data", "data")),
+    Condition(
+        ("trainer.nominal_nodes",),
+        lambda scope: scope.settings.saved()["trainer"]["num_nodes"] == "auto",
+        "applies only to num_nodes=auto",
+    ),
+    Condition(
+        ("model.optim.sched.warmup_steps",),
+        lambda scope: scope.at("model.optim.sched.name") != "constant",
+        "the schedule constant has no warm-up",
+        "Remove it, or set {}.model.optim.sched.name=constant_with_warmup",
+    ),
+    Condition(
+        ("model.optim.betas",),
+        lambda scope: not scope.at("model.optim.name").startswith(("adafactor", "adagrad", "rmsprop", "sgd")),
+        "this optimiser has none",
+    ),
+    Condition(
+        ("trainer.val_check_interval", "model.val_batch_size"),
+        lambda scope: scope.at("trainer.limit_val_batches") != 0,
+        "limit_val_batches=0 turns validation off",
+    ),
+    Condition(
+        (f"{_CHECKPOINTS}.every_n_train_steps", f"{_CHECKPOINTS}.train_time_interval"),
+        lambda scope: scope.at(f"{_CHECKPOINTS}.save_top_k"),
+        "save_top_k=0 takes a checkpoint only when the job is about to be ended",
+        f"Remove it, or set {{}}.{_CHECKPOINTS}.save_top_k=1",
+    ),
+    Condition(
+        ("trainer.limit_val_batches", "model.val_batch_size", "model.data.val_share"),
+        lambda scope: not scope.at("ppo"),
+        "PPO has no validation",
+    ),
+    Condition(
+        ("model.data.packing",),
+        lambda scope: not any(map(scope.at, ("dpo", "grpo", "ppo", "rm"))),
+        "is for supervised training",
+    ),
+    Condition(
+        ("grpo.pattern",),
+        lambda scope: "pattern" in scope.at("grpo.rewards"),
+        "no reward reads it",
+        "Remove it, or add pattern to {}.grpo.rewards",
+        "grpo.rewards",
+    ),
+    Condition(
+        ("tokenizer.sentinels", "tokenizer.sample_characters"),
+        lambda scope: getattr(scope.stage, "trains_a_tokenizer", True),
+        "applies only to a tokenizer that the stage trains",
+        "Remove it, or set {}.tokenizer.vocab_size",
+    ),
+    Condition(
+        ("pile", "mc4"),
+        lambda scope: not (scope.at("data.train_dir") or (scope.stage and data_maker(scope.stage))),
+        "other data is read in place of that corpus",
+    ),
+    *map(_of_filter, _FILTERS),
+    Condition(
+        ("deduplication.n_grams", "deduplication.num_buckets", "deduplication.hashes_per_bucket"),
+        lambda scope: scope.at("deduplication.minhash"),
+        "only MinHash reads it",
+        "Remove it, or set {}.deduplication.minhash=true",
+        "deduplication.minhash",
+    ),
+    Condition(
+        ("onnx",),
+        lambda scope: "onnx" in scope.at("formats"),
+        "no ONNX is written",
+        "Remove it, or add onnx to {}.formats",
+    ),
+    Condition(
+        ("code_dir",),
+        lambda scope: scope.at("entry_script") or scope.at("entry_module"),
+        "there is no script to run in it",
+        "Set {}.entry_script or entry_module",
+    ),
+    Condition(
+        ("code_dir",), lambda scope: not scope.launch.git.repo_url_or_path, "the code comes from git.*"
+    ),
+    Condition(
+        ("launcher",),
+        lambda scope: (
+            scope.at("launcher") in ("python", "ray") or not (scope.at("entry_script") or "").endswith(".sh")
+        ),
+        "a .sh script runs once on each node, under no launcher",
+        "Remove it, and call the launcher in the script",
+    ),
+)
+
+_OF_CLUSTERS = (
+    Condition(
+        ("container_runtime", "container_args"),
+        lambda scope: scope.launch.container,
+        "there is no container",
+        "Remove it, or set container",
+    ),
+    Condition(
+        ("gpu_type", "gpus_per_node"),
+        lambda scope: scope.at("gpu_request") != "none",
+        "gpu_request=none asks Slurm for no GPUs",
+    ),
+)
+
+
+def unheeded(scope: Scope, tree: Tree, layers: Layers) -> Iterator[Fault]:
+    """`tree` is the whole config as it was given, without defaults."""
+    for condition in _OF_STAGES if scope.stage else _OF_CLUSTERS:
+        for key in _asked_for(condition, scope, tree, layers):
+            if not condition.holds(scope):
+                yield Fault(key, f"has no effect: {condition.problem}", condition.cure.format(scope.key))
+    if scope.stage:
+        yield from _unheeded_architecture(scope, layers)
+        yield from _unheeded_reading(scope.stage, scope, layers)
+
+
+def _asked_for(condition: Condition, scope: Scope, tree: Tree, layers: Layers) -> Iterator[str]:
+    """The condition's keys with which the user asks for something. Turning a thing off asks for nothing."""
+    model = type(scope.settings)
+    for key in _within(condition.keys, get(tree, scope.key)):
+        full = f"{scope.key}.{key}"
+        source, value = layers.source(full), unspell(get(tree, full))
+        if not value or key == condition.switch or not types_at(model, key.split(".")):
+            continue
+        if source is Source.TYPED or (
+            source is Source.FILE
+            and condition.switch
+            and layers.rank(full) >= layers.rank(f"{scope.key}.{condition.switch}")
+            and value != get(defaults_of(model), key)
+        ):
+            yield full
+
+
+def _within(keys: Sequence[str], section: object) -> Iterator[str]:
+    for key in keys:
+        value = get(section, key)
+        yield from (f"{key}.{name}" for name in value) if isinstance(value, dict) else (key,)
+
+
+def _unheeded_architecture(scope: Scope, layers: Layers) -> Iterator[Fault]:
+    """With its `name_or_path`, a typed architecture describes a model for the checks, and is not meant to change it."""
+    key = f"{scope.key}.model.architecture"
+    is_typed = layers.source(key) is Source.TYPED and layers.source(f"{key}.name_or_path") is not Source.TYPED
+    if is_typed and scope.at("model.architecture") and scope.model_name:
+        problem = f"has no effect: the job reads the config of {scope.model_name}"
+        yield Fault(key, problem, f"Change its fields in {scope.key}.model.config_overrides")
+
+
+def _unheeded_reading(stage: Stage[Any], scope: Scope, layers: Layers) -> Iterator[Fault]:
+    """A config's fallback data is read by keys of its own."""
+    data = data_of(stage)
+    if not data or not data.fallback or data.train_dir or data.val_dir or data_maker(stage):
+        return
+    section = f"{scope.key}.data" if scope.at("data") is data else f"{scope.key}.model.data"
+    for name in Reading.model_fields:
+        is_typed = layers.source(f"{section}.{name}") is Source.TYPED
+        if is_typed and getattr(data, name) != getattr(data.fallback, name):
+            problem = f"has no effect: it is for your own data, and the stage reads {data.fallback.path}"
+            cure = f"Set {section}.train_dir, or change {section}.fallback.{name}"
+            yield Fault(f"{section}.{name}", problem, cure)

@@ -1,0 +1,209 @@
+"""Takes out of a config what a later layer has displaced, so that the command line beats a recipe.
+
+Merging settles one key that is set twice. This module settles different keys that speak of the same thing.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from launcher.config.dotted import Tree, get, pop
+from launcher.config.keys import defaults_of, types_at
+from launcher.config.layers import Layers, Source
+from launcher.workloads.data.builtin import PREFIX
+from validations.errors import Fault
+from validations.types import Settings, unspell
+
+DEMO_LIMITS = ("trainer.max_steps", "trainer.limit_val_batches", "ppo.episodes")
+"""In a shipped config, these hold only for its own data."""
+
+_MODEL, _OWN_MODEL = "model.hf_model_name_or_path", "model.fallback"
+_DATA_SECTIONS = ("model.data", "data")
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """Keys of which only one can apply. The one from the latest layer stays."""
+
+    keys: tuple[str, ...]
+    refused_in: tuple[Source, ...] = (Source.FILE, Source.TYPED)
+    """Where one layer may not set two of them."""
+    keeps_first: bool = False
+    """The first key stays even where it loses, since other defaults follow from it."""
+    unset: tuple[object, ...] = (None, "", {}, [])
+
+
+@dataclass(frozen=True)
+class Belongings:
+    """Keys that describe what an owner names. They go when a later layer names something else."""
+
+    owners: tuple[str, ...]
+    """The first that is set applies."""
+    keys: tuple[str, ...]
+
+
+_LIBRARY_SPELLINGS = {
+    "model.optim.lr": ("trainer.args.learning_rate",),
+    "model.optim.name": ("trainer.args.optim",),
+    "model.optim.weight_decay": ("trainer.args.weight_decay",),
+    "model.optim.betas": ("trainer.args.adam_beta1", "trainer.args.adam_beta2"),
+    "model.optim.sched.name": ("trainer.args.lr_scheduler_type",),
+    "model.optim.sched.warmup_steps": ("trainer.args.warmup_steps",),
+    "trainer.gradient_clip_val": ("trainer.args.max_grad_norm",),
+    "trainer.log_every_n_steps": ("trainer.args.logging_steps",),
+    "trainer.val_check_interval": ("trainer.args.eval_steps",),
+    "model.peft.rank": ("model.peft.args.r",),
+    "model.peft.alpha": ("model.peft.args.lora_alpha",),
+    "model.peft.dropout": ("model.peft.args.lora_dropout",),
+    "model.peft.target_modules": ("model.peft.args.target_modules",),
+    "dpo.beta": ("trainer.args.beta",),
+    "dpo.loss_type": ("trainer.args.loss_type",),
+    **{f"grpo.{name}": (f"trainer.args.{name}",) for name in ("temperature", "top_k", "top_p")},
+}
+
+_RIVALS = (
+    Rivals(("trainer.max_steps", "trainer.max_epochs", "ppo.episodes")),
+    Rivals(("tokenizer.name_or_path", "tokenizer.vocab_size")),
+    Rivals(("mc4.weights", "mc4.sampling_exponent")),
+    # The two of each of these pairs can agree, or their stage refuses them in words of its own.
+    Rivals(("model.global_batch_size", "trainer.accumulate_grad_batches"), refused_in=()),
+    Rivals(("entry_script", "entry_module"), refused_in=()),
+    *(
+        Rivals((f"{data}.val_share", f"{data}.{name}"), (Source.TYPED,), unset=(None, "", 0))
+        for data in _DATA_SECTIONS
+        for name in ("val_dir", "val_split", "fallback.val_split")
+    ),
+    *(
+        Rivals((ours, theirs), (Source.TYPED,), keeps_first=True)
+        for ours, spellings in _LIBRARY_SPELLINGS.items()
+        for theirs in spellings
+    ),
+)
+
+_OF_A_DATA_SET = ("revision", "subset", "split", "val_split")
+_BELONGINGS = (
+    Belongings((_MODEL, _OWN_MODEL), ("model.revision", "model.base_model_name_or_path")),
+    Belongings(("tokenizer.name_or_path",), ("tokenizer.revision",)),
+    *(
+        Belongings((f"{method}.reward_model.hf_model_name_or_path",), (f"{method}.reward_model.revision",))
+        for method in ("grpo", "ppo")
+    ),
+    *(
+        Belongings((f"{data}.{owner}",), tuple(f"{data}.{within}{name}" for name in _OF_A_DATA_SET))
+        for data in _DATA_SECTIONS
+        for owner, within in (("train_dir", ""), ("fallback.path", "fallback."))
+    ),
+    *(
+        Belongings((f"{part}.source",), tuple(f"{part}.{name}" for name in _OF_A_DATA_SET))
+        for part in ("model", "dataset", "repository", "pile", "mc4")
+    ),
+)
+
+_GIT = (Belongings(("repo_url_or_path",), ("branch", "commit")), Rivals(("branch", "commit"), (), True))
+
+
+@dataclass(frozen=True)
+class Section:
+    """One top-level section of a config that is not yet validated. Its methods change `tree` in place."""
+
+    tree: Tree
+    layers: Layers
+    key: str
+    find_model: Callable[[], type[Settings] | None]
+    """Called only where a rule may apply, since it imports the stage."""
+
+    def settle(self) -> Iterator[Fault]:
+        for rule in _GIT if self.key == "git" else (*_BELONGINGS, *_RIVALS):
+            if isinstance(rule, Rivals):
+                yield from self._settle_rivals(rule)
+            else:
+                self._drop_belongings(rule)
+        if self._value(_MODEL) is None and self._rank(_MODEL) > self._rank(_OWN_MODEL):
+            self._drop(_OWN_MODEL)
+        if self._has_own_data():
+            self.drop_demo_limits()
+
+    def drop_demo_limits(self) -> bool:
+        """Returns whether there were any."""
+        limits = [key for key in DEMO_LIMITS if self._source(key) is Source.SHIPPED and self._value(key)]
+        for key in limits:
+            self._drop(key)
+        return bool(limits)
+
+    def _has_own_data(self) -> bool:
+        """Whether the user has named the training data."""
+        keys = ("model.data.train_dir", "model.data.fallback.path", "model.data.fallback")
+        key = next((key for key in keys if isinstance(self._value(key), str)), None)
+        if key is None or self._source(key) is Source.SHIPPED:
+            return False
+        return not str(self._value(key)).startswith(PREFIX)
+
+    def _settle_rivals(self, rivals: Rivals) -> Iterator[Fault]:
+        given = [key for key in rivals.keys if unspell(self._value(key)) not in rivals.unset]
+        if len(given) < 2 or len(given := list(filter(self._is_ours, given))) < 2:
+            return
+        latest = max(map(self._rank, given))
+        winners = [key for key in given if self._rank(key) == latest]
+        for key in given:
+            if key not in winners and not (rivals.keeps_first and key == rivals.keys[0]):
+                self._drop(key)
+        source = self._source(winners[0])
+        if source is Source.FILE:
+            winners = [key for key in winners if unspell(self._value(key)) != get(self._defaults, key)]
+        if len(winners) > 1 and source in rivals.refused_in:
+            others = " and ".join(f"{self.key}.{key}" for key in winners[1:])
+            yield Fault(f"{self.key}.{winners[0]}", f"cannot apply together with {others}", "Set only one")
+
+    def _drop_belongings(self, rule: Belongings) -> None:
+        owner = next(filter(self._value, rule.owners), None)
+        if owner is None:
+            return
+        rank = self._rank(owner)
+        earlier = (self.layers.beneath(rank, f"{self.key}.{key}") for key in rule.owners)
+        if next(filter(None, earlier), None) not in (None, self._value(owner)):
+            for key in rule.keys:
+                if self._rank(key) < rank:
+                    self._drop(key)
+
+    def _drop(self, key: str) -> None:
+        if self._value(key) is not None and self._is_ours(key):
+            pop(self.tree, f"{self.key}.{key}")
+
+    def _is_ours(self, key: str) -> bool:
+        """A recipe for another trainer may use the same names, and gets them as they are."""
+        return self._model is not None and bool(types_at(self._model, key.split(".")))
+
+    @cached_property
+    def _model(self) -> type[Settings] | None:
+        return self.find_model()
+
+    @property
+    def _defaults(self) -> Tree:
+        return defaults_of(self._model) if self._model else {}
+
+    def _value(self, key: str) -> object:
+        return get(self.tree, f"{self.key}.{key}")
+
+    def _rank(self, key: str) -> int:
+        return self.layers.rank(f"{self.key}.{key}")
+
+    def _source(self, key: str) -> Source | None:
+        return self.layers.source(f"{self.key}.{key}")
+
+
+def saved_limits(section: str, tree: Tree, layers: Layers) -> Sequence[Fault]:
+    """A run's saved config does not say whether its limit was a demo's, so with new data the user must."""
+    data = f"{section}.model.data"
+    replaces_fallback = (
+        layers.source(f"{data}.train_dir") is Source.TYPED
+        and get(tree, f"{data}.train_dir")
+        and get(tree, f"{data}.fallback")
+        and not layers.beneath(layers.rank(f"{data}.train_dir"), f"{data}.train_dir")
+    )
+    keys = (f"{section}.trainer.max_steps", f"{section}.ppo.episodes") if replaces_fallback else ()
+    cure = f"Type it again to keep it, or train on all of the data with {section}.trainer.max_epochs=1"
+    return [
+        Fault(key, "was saved with a run on other data", cure, value)
+        for key in keys
+        if layers.source(key) is Source.SAVED and (value := get(tree, key))
+    ]
