@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from functools import cache
+from pathlib import Path
 
 from launcher.agent.git import TOKEN, git_environment
 from launcher.config.schema import Config
@@ -20,6 +21,7 @@ class References:
 
     def __init__(self) -> None:
         self.of = cache(_references)
+        self.uncommitted = cache(_uncommitted)
 
 
 def git_code(config: Config, faults: list[Fault], references: References) -> GitCode | None:
@@ -49,7 +51,37 @@ def git_code(config: Config, faults: list[Fault], references: References) -> Git
         faults.append(
             Fault("git.branch", f"{url} has no such branch or tag", suggest(git.branch, names), git.branch)
         )
-    return GitCode(code.url, git.branch, git.commit or commit)
+    is_here = is_local or url.startswith("file://")
+    if is_here and not git.commit and commit and commit == refs.get("HEAD"):
+        folder = code.url.removeprefix("file://")
+        if files := references.uncommitted(folder, git.branch, config.launch.base_results_dir):
+            some = ", ".join(files[:5]) + (f" and {len(files) - 5} more" if len(files) > 5 else "")
+            problem = f"has changes that are not committed, and the job gets a clone without them: {some}"
+            cure = "Commit them, or add git.commit=HEAD to launch the last commit as it is"
+            faults.append(Fault(_KEY, problem, cure, url))
+    return GitCode(code.url, git.branch, refs.get("HEAD") if git.commit == "HEAD" else git.commit or commit)
+
+
+def _uncommitted(folder: str, branch: str | None, results: str) -> list[str]:
+    """The edited files and new programs of a working tree, unless `branch` is not the one that it is on."""
+    command = ["git", "--no-optional-locks", "-C", folder, "status", "--porcelain", "-z", "--no-renames"]
+    done = subprocess.run(
+        [*command, "--branch", "--untracked-files=all"],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    heading, *entries = done.stdout.split("\0")
+    # A bare repository has no working tree, and there git fails.
+    if done.returncode or branch not in (None, heading.removeprefix("## ").partition("...")[0]):
+        return []
+    return [
+        name
+        for state, name in ((entry[:2], entry[3:]) for entry in entries if entry)
+        if state != "??" or (name.endswith((".py", ".sh")) and not Path(folder, name).is_relative_to(results))
+    ]
 
 
 def _references(url: str, token: str | None) -> tuple[dict[str, str], str]:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -20,20 +20,24 @@ from launcher.agent.spec import JobSpec
 from launcher.clusters.registry import cluster_of
 from launcher.config.changes import Change, changes, refused_changes
 from launcher.config.compose import Collection
+from launcher.config.dotted import get
 from launcher.config.overrides import Override
 from launcher.config.saving import saved_config
 from launcher.config.schema import Config
 from launcher.config.validate import Draft
 from launcher.launching import Written
-from launcher.plan import After, LocalCode, Plan
+from launcher.plan import After, Job, LocalCode, Plan
 from launcher.rendering import to_json
+from launcher.runs.edits import edits_to_keep
 from launcher.runs.run import RECORD_FILE, Run, RunRecord
 from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
 from launcher.runs.status import RunStatus, run_status
 from launcher.stages.registry import SCRIPT_KEY, config_key
-from validations.errors import Fault, UsageError, refuse
+from validations.errors import ConfigError, Fault, UsageError, refuse
+from validations.parallelism import divisors
 
 _CODE_KEYS = ("entry_script", "entry_module", "code_dir")
+_BATCH_KEYS = ("global_batch_size", "train_batch_size", "accumulate_grad_batches")
 _WINDING_DOWN_SECONDS = 90
 
 
@@ -60,6 +64,11 @@ def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Writte
     saved = _load(run.folder / "config.yaml")
     typed = _typed(run, arguments)
     config, plan = _plan(run, saved, typed)
+    if same_batch := list(_keeping_batches(run, plan, status, typed)):
+        with suppress(
+            ConfigError
+        ):  # the stage's own arithmetic may not allow it, and then there is a warning
+            config, plan = _plan(run, saved, [*typed, *same_batch])
     found = [c for c in changes(saved, saved_config(config), typed) if not _is_pinned(c, typed)]
     finished = {stage.name for stage in config.stages} - (set(run.stage_names) - kept)
     refuse(
@@ -94,8 +103,12 @@ def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Writte
         if job.name in renewed and isinstance(job.code, LocalCode)
     }
     doubts = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
-    files = launching.render(config, plan, command, datetime.now(UTC))
-    warnings = [*launching.warnings_of(config, plan, snapshots), *doubts, *_batch_warnings(run, plan, status)]
+    doubts = [*doubts, *_batch_warnings(run, plan, status), *_code_warnings(plan, saved, renewed)]
+    rendered = launching.render(config, plan, command, datetime.now(UTC), snapshots, doubts)
+    files = {name: text for name, text in rendered.items() if name.partition("/")[0] not in kept}
+    for name in edits_to_keep(run.folder, files):
+        del files[name]
+    warnings = [*launching.warnings_of(config, plan, snapshots), *doubts]
     try:
         _rewrite(run, plan, files, snapshots, told)
     except OSError as error:
@@ -209,16 +222,47 @@ def _still_awaited(run: Run, status: RunStatus) -> After | None:
     return None
 
 
+def _changed_batches(run: Run, plan: Plan, status: RunStatus) -> Iterator[tuple[Job, int, int]]:
+    """The unfinished jobs whose checkpoints were made with another global batch, with the old and the new one."""
+    begun = _with_checkpoints(run, status) - {s.name for s in status.stages if s.state is State.SUCCEEDED}
+    for job in plan.jobs:
+        if job.name in begun and (file := run.folder / job.name / "config.yaml").exists():
+            old, new = (get(config, "model.global_batch_size") for config in (_load(file), job.config))
+            if old and new and old != new:
+                yield job, old, new
+
+
+def _keeping_batches(
+    run: Run, plan: Plan, status: RunStatus, typed: Sequence[Override]
+) -> Iterator[Override]:
+    """On other hardware a stage goes on with the batch that it had, unless the user asks for another."""
+    for job, old, new in _changed_batches(run, plan, status):
+        key, size = config_key(job.name), get(job.config, "model.train_batch_size")
+        passes = get(job.config, "trainer.accumulate_grad_batches")
+        is_asked_for = any(override.path[0] == key and override.path[-1] in _BATCH_KEYS for override in typed)
+        if size and passes and not is_asked_for and old % (ranks := new // (size * passes)) == 0:
+            fitting = max(divisor for divisor in divisors(old // ranks) if divisor <= size)
+            yield Override("", f"{key}.model.global_batch_size", str(old))
+            yield Override("", f"{key}.model.train_batch_size", str(fitting))
+
+
 def _batch_warnings(run: Run, plan: Plan, status: RunStatus) -> Iterator[str]:
-    for job in (job for job in plan.to_run if job.name in _with_checkpoints(run, status)):
-        configs = (_load(run.folder / job.name / "config.yaml"), job.config)
-        sections = [config.get("model") for config in configs]
-        old, new = (s.get("global_batch_size") if isinstance(s, dict) else None for s in sections)
-        if old != new:
-            yield (
-                f"the global batch of {job.name} goes from {old} to {new}; no example is skipped or repeated. "
-                f"{config_key(job.name)}.model.global_batch_size={old} would keep it."
-            )
+    for job, old, new in _changed_batches(run, plan, status):
+        yield f"the global batch of {job.name} goes from {old} to {new}; no example is skipped or repeated."
+
+
+def _code_warnings(plan: Plan, saved: Mapping[str, Any], renewed: Container[str]) -> Iterator[str]:
+    """A user who has mended the original script may expect the resume to run that."""
+    for job in plan.to_run:
+        key = SCRIPT_KEY if saved.get(SCRIPT_KEY) else config_key(job.name)
+        given = get(saved, f"{key}.entry_script")
+        if given and job.name not in renewed and isinstance(job.code, LocalCode) and job.code.entry:
+            with suppress(OSError):
+                if Path(given).expanduser().read_bytes() != job.code.entry.read_bytes():
+                    yield (
+                        f"{key}.entry_script: {given} differs from the run's own copy, and the copy is what runs. "
+                        f"To take it anew, resume with {key}.entry_script={given}."
+                    )
 
 
 def _rewrite(
@@ -239,7 +283,7 @@ def _rewrite(
     # The files that are rendered now go with this release's agent.
     _replace(folder / RUNTIME_FILE, runtime_archive())
     for name, text in files.items():
-        if name not in (RECORD_FILE, "launcher_cmd.log") and name.partition("/")[0] not in plan.kept:
+        if name not in (RECORD_FILE, "launcher_cmd.log"):
             _replace(folder / name, text.encode(errors="surrogateescape"))
     with (folder / "launcher_cmd.log").open("a", encoding="utf-8", errors="surrogateescape") as log:
         log.write(files["launcher_cmd.log"])

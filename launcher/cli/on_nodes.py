@@ -22,6 +22,7 @@ from launcher.config.validate import Checked, Draft
 from launcher.runs.run import Run
 from launcher.runs.status import StageStatus
 from launcher.stages.node_setup import STEPS, OnNodes, OnNodesSettings
+from launcher.stages.registry import entry_for
 from validations.errors import ClusterError, Fault, LauncherError, UsageError, refuse, suggest
 
 _STAGE = "on_nodes"
@@ -94,12 +95,16 @@ def _draft(options: argparse.Namespace) -> _SetupDraft:
                 override.apply(step, value_kind(model, override.path), partial(is_list, model))
             except ValueError as error:
                 refuse([Fault(override.key, str(error))])
+        elif override.path[0] in ("stages", "pipeline") or entry_for(override.path[0]):
+            refuse([Fault(override.key, "is for a launch's stages, and on-nodes runs none", "Remove it")])
         elif collection.selects_group(override):
             selections.append(override)
         else:
             others.append(override)
     drafted = _SetupDraft(collection.compose(selections), others)
     drafted.tree["node_setup"] = [step]
+    for key in ["stages", *filter(entry_for, drafted.tree)]:
+        drafted.tree.pop(key, None)
     drafted.tree.setdefault("instance_type", "cpu")
     return drafted
 

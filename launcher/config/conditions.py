@@ -127,7 +127,7 @@ _OF_STAGES = (
         f"Remove it, or set {{}}.{_CHECKPOINTS}.save_top_k=1",
     ),
     Condition(
-        ("trainer.limit_val_batches", "model.val_batch_size", "model.data.val_share"),
+        ("model.val_batch_size", "model.data.val_share"),
         lambda scope: not scope.at("ppo"),
         "PPO has no validation",
     ),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from launcher.agent import contract
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.dotted import Tree, extend, get, has, items, put
 from launcher.config.overrides import Override, merge
@@ -68,12 +69,20 @@ def describe_call(tree: Tree, name: str, recipe_name: str, entry: Tree, default_
         put(tree, "git.repo_url_or_path", trainer.repository)
         if not get(tree, "git.commit"):
             put(tree, "git.branch", get(tree, "git.branch") or trainer.branch)
+    _keep_checkpoints(recipe)
     for key in ("pre_script", "post_script"):
         extend(tree, key, items(recipe.get(key)))
     version = _NEWER_TRANSFORMERS.get(str(get(recipe, "model.model_type")))
     version = version or (unspell(get(recipe, "model.multi_modal")) and _MULTI_MODAL_TRANSFORMERS)
     if version and tree.get("container") and name == "hyperpod_adapter":
         how.setdefault("install", [f"transformers=={version}"])
+
+
+def _keep_checkpoints(recipe: Tree) -> None:
+    """Built on an empty `exp_dir`, their path would lie in the container or the checkout, and go with the job."""
+    key = "exp_manager.checkpoint_dir"
+    if not get(recipe, "exp_manager.exp_dir") and str(get(recipe, key)).startswith(("/checkpoints", "None/")):
+        put(recipe, key, f"${{oc.env:{contract.CHECKPOINT_DIR}}}")
 
 
 def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[Fault]) -> list[str]:

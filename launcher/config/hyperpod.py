@@ -12,6 +12,7 @@ from launcher.clusters.registry import CLUSTERS
 from launcher.config.dotted import Tree, extend, get, has, items, pop, put
 from launcher.config.external_recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
 from launcher.config.overrides import Override, merge
+from launcher.config.singleton import apply_dependency
 from launcher.stages.registry import EXTERNAL_KEY, SCRIPT_KEY, STAGES
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import absolute_path, unspell
@@ -39,17 +40,20 @@ _WITHOUT_EFFECT = {
     "debug": "For a config's values, use --cfg job",
     "hydra": "Hydra writes no files and no log",
     "launch_json": "A dry run writes every manifest and request",
-    "instance_types": "Each stage has its own run.instance_type",
     "wandb_api_bcp_secret_key": "Use wandb_api_key_file or env_vars.WANDB_API_KEY",
     "launcher_scripts_path": "The launcher's runtime travels with each run",
-    "cluster.cpu_instance_type": "Each stage has its own run.instance_type",
-    "cluster.use_hyperpod_pytorch_job": "See cluster.kind",
-    "cluster.ray_submission_mode": "See cluster=ray",
     f"{_JOBS}.pysdk_launch_executor": "Jobs are submitted with boto3",
     **dict.fromkeys(
         (f"{_ESTIMATOR}.{name}" for name in ("base_job_name", "container_log_level", "use_training_recipe")),
         "Jobs are submitted without an estimator",
     ),
+}
+"""Keys that change nothing about a job, there or here."""
+_NOT_APPLIED = {
+    "instance_types": "Each stage has its own run.instance_type",
+    "cluster.cpu_instance_type": "Each stage has its own run.instance_type",
+    "cluster.use_hyperpod_pytorch_job": "See cluster.kind",
+    "cluster.ray_submission_mode": "See cluster=ray",
 }
 
 _ESTIMATOR_KEYS = {
@@ -127,6 +131,17 @@ class Rewriter:
         ours = max((k for k in self._origins if f"{key}.".startswith(f"{k}.")), key=len, default=None)
         return self._origins[ours] + key.removeprefix(ours) if ours else key
 
+    def _is_typed(self, key: str) -> bool:
+        typed = (".".join(our_path(override.path)) for override in self._typed.values() if override.text)
+        return any(f"{path}.".startswith(f"{key}.") for path in typed)
+
+    def _not_applied(self, key: str, why: str, cure: str) -> None:
+        """Typed, such a key is refused. A shared file may hold it for other launches, so there it only warns."""
+        if self._is_typed(key):
+            self.faults.append(Fault(key, f"has no effect {why}", cure))
+        else:
+            self.warnings.append(f"{self._their_key(key)} has no effect {why}. {cure}.")
+
     def _choose_back_end(self, tree: Tree, selected: Mapping[str, str]) -> None:
         """What is typed wins over a file's `cluster_type`, which people often leave at its default."""
         in_file, chosen = tree.pop(CLUSTER_TYPE, None), back_end(selected.get("cluster"))
@@ -166,6 +181,8 @@ class Rewriter:
             return False
         if isinstance(unspell(get(tree, key)), str | None) and not key.endswith("model_type"):
             put(tree, key, "")
+        else:
+            self.warnings.append(f"{key}= is empty, so the recipe's value stays.")
         return True
 
     def gather(self, tree: Tree) -> None:
@@ -211,11 +228,19 @@ class Rewriter:
         for key, instead in _WITHOUT_EFFECT.items():
             if unspell(pop(tree, key)) not in (None, False, "", "???"):
                 self.warnings.append(f"{key} has no effect here. {instead}.")
+        for key, instead in _NOT_APPLIED.items():
+            if unspell(pop(tree, key)) not in (None, False, "", "???"):
+                self._not_applied(key, "here", instead)
         recipe_name = str(tree.get("training_config") or self._choices.get("recipes") or "")
         for key in [key for key in tree if key.endswith("_config") and key.removesuffix("_config") in STAGES]:
             stage, value = key.removesuffix("_config"), tree.pop(key)
-            if stage != "training" and value and value != self._choices.get(stage):
-                self.warnings.append(f"{key} has no effect here. Choose the config with {stage}={value}.")
+            if stage == "training" or not value or value == self._choices.get(stage):
+                continue
+            cure = f"Choose the config with {stage}={value}"
+            if stage in items(tree.get("stages")):
+                self.faults.append(Fault(key, f"is not the config that {stage} would run", cure, value))
+            else:
+                self.warnings.append(f"{key} has no effect here. {cure}.")
         self._read_wandb_key(tree)
         self._finish_slurm(tree)
         self._finish_kubernetes(tree)
@@ -253,8 +278,9 @@ class Rewriter:
         mounts = items(pop(tree, "cluster.container_mounts"))
         if image:
             extend(tree, "container_mounts", mounts)
-        elif mounts:
-            self.warnings.append("cluster.container_mounts has no effect, since there is no container.")
+        elif moving := [m for m in mounts if len({*str(m).split(":")} - {"ro", "rw"}) > 1]:
+            cure = f"Set container, or let the job use the node's own path in place of {moving[0]}"
+            self._not_applied("cluster.container_mounts", "without a container", cure)
 
         key = "cluster.slurm_docker_cfg"
         is_theirs = has(tree, key) and get(tree, "cluster.cluster_type") == "slurm"
@@ -276,9 +302,7 @@ class Rewriter:
             else:
                 put(tree, "cluster.container_args", items(get(tree, "cluster.container_args")) + words)
         elif arguments or lines:
-            self.warnings.append(
-                f"{self._their_key(key)} has no effect, since the job does not run in Docker."
-            )
+            self._not_applied(key, "outside Docker", "Commands for every job go in pre_script")
 
     def _finish_kubernetes(self, tree: Tree) -> None:
         for volume in items(get(tree, "cluster.persistent_volume_claims")) + items(
@@ -322,6 +346,7 @@ class Rewriter:
             has_own_repository = bool(get(tree, "git.repo_url_or_path")) or use_default is False
             self.warnings += choose_image(tree, self.trainer, has_own_repository, self.faults)
             describe_call(tree, self.trainer, recipe_name, entry, use_default is not False)
+            self.faults += apply_dependency(tree, resumes=self._resumes)
             how = f"recipes.{EXTERNAL_KEY}"
             if update:
                 put(tree, f"{how}.import_checkout", True)
@@ -331,7 +356,7 @@ class Rewriter:
         if self.trainer:
             tree.pop("recipes", None)
         if update:
-            self.warnings.append("git.update_adapter has no effect, since the HyperPod adapter does not run.")
+            self._not_applied("git.update_adapter", "where the HyperPod adapter does not run", "Remove it")
         if entry and isinstance(script, dict) and not any(map(script.get, ENTRY_KEYS)):
             script.update(entry)
             return

@@ -222,5 +222,7 @@ class ExternalTraining(Stage[ExternalSettings]):
         if settings.external_trainer.compile_only:
             yield "This run only fills the compile cache."
         checkpoints = str(settings.at("exp_manager.checkpoint_dir"))
-        if not settings.at("exp_manager.exp_dir") and checkpoints.startswith(("/checkpoints", "None/")):
+        if contract.CHECKPOINT_DIR in checkpoints:
+            yield "Checkpoints go to the stage's checkpoints/."
+        elif not settings.at("exp_manager.exp_dir") and checkpoints.startswith(("/checkpoints", "None/")):
             yield f"{self.context.key}.exp_manager.exp_dir is empty, so checkpoints would go to {checkpoints}."

@@ -1,0 +1,58 @@
+"""Applies `run.dependency` of a recipe for another trainer, whose launches of one name share their results."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.agent import records
+from launcher.config.dotted import Tree, get, put
+from launcher.runs.run import Run, list_runs
+from validations.errors import Fault
+from validations.types import absolute_path, spell
+
+KEY = "recipes.run.dependency"
+
+
+def apply_dependency(tree: Tree, *, resumes: bool) -> Iterator[Fault]:
+    """Changes `tree` in place. The value is written as for sbatch's `--dependency`."""
+    wanted, cluster = get(tree, KEY), get(tree, "cluster.cluster_type")
+    if wanted in (None, ""):
+        return
+    if wanted == "singleton":
+        put(tree, "sweep.max_parallel", get(tree, "sweep.max_parallel") or 1)
+        if cluster == "slurm":
+            put(tree, "cluster.singleton", True)
+        elif not resumes and (twin := _unfinished_twin(tree, str(cluster))):
+            # A saved config has the twin that its own run waited for.
+            if Path(str(tree.get("after"))).name.rpartition("-")[0] == twin.folder.name.rpartition("-")[0]:
+                tree["after"] = None
+            yield from _wait_for(tree, str(twin.folder))
+    elif resumes:
+        return
+    elif job := re.fullmatch(r"(afterany|afterok):(\d+)", str(wanted)):
+        tree["dependency"] = job[1]
+        yield from _wait_for(tree, job[2])
+    else:
+        cure = "Write singleton, afterany:JOB or afterok:JOB, or set it to null and use after=RUN"
+        yield Fault(KEY, "cannot be applied", cure, wanted)
+
+
+def _wait_for(tree: Tree, reference: str) -> Iterator[Fault]:
+    if (present := spell(tree.get("after") or reference)) != reference:
+        problem = f"asks to wait for {reference}, but a run waits for one thing, and `after` is {present}"
+        yield Fault(KEY, problem, "Set one of the two to null")
+    tree["after"] = reference
+
+
+def _unfinished_twin(tree: Tree, cluster: str) -> Run | None:
+    """The newest submitted run of this name that is not known to have ended. It waits for the older ones."""
+    results = Path(absolute_path(str(tree.get("base_results_dir") or "results")))
+    name = spell(get(tree, "recipes.run.name") or "training")
+    twins = (run for run in list_runs(results) if (run.record.name, run.record.cluster) == (name, cluster))
+    return next((run for run in reversed(list(twins)) if run.job_ids() and not _has_ended(run)), None)
+
+
+def _has_ended(run: Run) -> bool:
+    return run.cancelled or all(
+        records.is_final(records.read_record(run.folder / s)) for s in run.stage_names
+    )
