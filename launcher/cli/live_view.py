@@ -1,14 +1,14 @@
 """Shows a run as it goes: a live table on a terminal, plain lines elsewhere."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 from launcher import control
 from launcher.agent.records import State
 from launcher.cli.logs import LogReader
-from launcher.cli.output import printable, say
+from launcher.cli.output import complain, printable, say
 from launcher.cli.status_view import elapsed, figures
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus
@@ -17,17 +17,43 @@ from validations.types import format_duration
 _SECONDS_BETWEEN_LINES = 5
 _COLOURS = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.PENDING: "dim"}
 
-Show = Callable[[RunStatus, list[str]], None]
+Show = Callable[[RunStatus, list[str], list[str]], None]
+"""Takes the status, new lines to print, and new warnings."""
 
 
 def follow(run: Run, file: TextIO, *, with_logs: bool) -> RunStatus:
     """Until the run is over. `with_logs` also shows the output of stages that exist to print something."""
     shown = [stage.name for stage in run.record.stages if stage.show_log and with_logs]
     reader = LogReader(run, shown)
+    news = News([run])
     with (_on_terminal if file.isatty() else _as_lines)(file, Progress()) as show:
         for status in control.watch(run):
-            show(status, [line for line in reader.new_lines() if "[launcher] " not in line])
+            lines = [line for line in reader.new_lines() if "[launcher] " not in line]
+            show(status, [*lines, *news.data(run, status)], news.warnings(status))
     return status
+
+
+class News:
+    """Gives each remark of the jobs once. The launch has printed its own warnings already."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._said = {
+            f"{stage.name}: {warning}"
+            for run in runs
+            for stage in run.record.stages
+            for warning in stage.warnings
+        }
+
+    def warnings(self, status: RunStatus) -> list[str]:
+        return [f"warning: {line}" for line in self._new(status.warning_lines())]
+
+    def data(self, run: Run, status: RunStatus) -> list[str]:
+        return self._new(status.data_lines(run))
+
+    def _new(self, lines: list[str]) -> list[str]:
+        new = [line for line in lines if line not in self._said]
+        self._said.update(new)
+        return new
 
 
 class Progress:
@@ -57,9 +83,11 @@ class Progress:
 def _as_lines(file: TextIO, progress: Progress) -> Iterator[Show]:
     last: dict[str, tuple[State, str, float]] = {}
 
-    def show(status: RunStatus, log_lines: list[str]) -> None:
-        for line in log_lines:
+    def show(status: RunStatus, lines: list[str], warnings: list[str]) -> None:
+        for line in lines:
             say(line, file)
+        for warning in warnings:
+            complain(warning)
         for stage in status.stages:
             text = progress.describe(stage)
             state, said, when = last.get(stage.name, (State.PENDING, "", 0.0))
@@ -80,9 +108,11 @@ def _on_terminal(file: TextIO, progress: Progress) -> Iterator[Show]:
     from rich.table import Table
     from rich.text import Text
 
-    def show(status: RunStatus, log_lines: list[str]) -> None:
-        for line in log_lines:
+    def show(status: RunStatus, lines: list[str], warnings: list[str]) -> None:
+        for line in lines:
             live.console.print(Text(printable(line)), soft_wrap=True)
+        for warning in warnings:
+            live.console.print(Text(printable(warning), "yellow"), soft_wrap=True)
         grid = Table.grid(padding=(0, 2))
         for stage in status.stages:
             step, total = stage.metrics.get("step"), stage.metrics.get("total_steps")

@@ -6,18 +6,19 @@ from typing import Any
 
 from launcher.agent.records import State
 from launcher.cli.output import command_for, table
+from launcher.runs.headline import rank
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus
 from validations.types import format_duration
 
 _BOOKKEEPING = {"step", "total_steps", "time", "attempt", "epoch", "learning_rate", "grad_norm"}
 _MOST_ATTEMPTS = 10
-_FIRST = ("loss", "eval_loss", "perplexity", "reward")
 
 
 def figures(metrics: Mapping[str, Any], most: int = 3) -> str:
     """Such as `step 40/200, loss 3.21`."""
-    names = [name for name in dict.fromkeys((*_FIRST, *metrics)) if name not in _BOOKKEEPING]
+    names = [name for name in metrics if name not in _BOOKKEEPING]
+    names.sort(key=lambda name: (rank(name, metrics), name != "perplexity"))
     parts = [f"{name} {metrics[name]:.4g}" for name in names if isinstance(metrics.get(name), int | float)][
         :most
     ]
@@ -41,6 +42,10 @@ def describe_status(run: Run, status: RunStatus) -> str:
     lines = [f"{run.folder.name} on {run.record.cluster}: {status.state}", ""]
     lines.append(table(("stage", "state", "job", "attempts", "time", "useful", ""), rows))
     for stage in status.stages:
+        lines += _account(run, stage)
+    if warnings := status.warning_lines():
+        lines += ["", *(f"warning: {line}" for line in warnings)]
+    for stage in status.stages:
         lines += _history(stage)
         if stage.state is State.FAILED and stage.last_lines:
             lines += ["", f"The last lines of {stage.name}:", *(f"  {line}" for line in stage.last_lines)]
@@ -56,6 +61,15 @@ def describe_status(run: Run, status: RunStatus) -> str:
         lines += ["", *filter(None, map(_unsaved, status.stages))]
         lines += [f"To go on with what is left: {command_for('resume', run.folder)}"]
     return "\n".join(lines)
+
+
+def _account(run: Run, stage: StageStatus) -> list[str]:
+    if not stage.data:
+        return []
+    lines = ["", f"{stage.name}: {stage.data.describe(run.stage(stage.name).stage_class)}"]
+    if rows := [(f"{each.count:,}", each.fate, each.reason, each.first) for each in stage.data_reasons]:
+        lines += [f"  {line}" for line in table(("records", "", "reason", "the first"), rows).splitlines()]
+    return lines
 
 
 def _unsaved(stage: StageStatus) -> str:

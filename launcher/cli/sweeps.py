@@ -8,9 +8,12 @@ from typing import TextIO
 
 from launcher.agent.records import State
 from launcher.cli.interrupts import cancelling_on_interrupt
-from launcher.cli.output import command_for, print_json, say, table
+from launcher.cli.live_view import News
+from launcher.cli.output import command_for, complain, print_json, say, table
 from launcher.cli.status_view import figures
 from launcher.clusters.registry import cluster_of
+from launcher.runs.headline import REWARDS, rank
+from launcher.runs.remarks import summarised
 from launcher.runs.status import RunStatus
 from launcher.sweeps import control
 from launcher.sweeps.control import SweepStatus
@@ -52,8 +55,10 @@ def submit(sweep: Sweep, secrets: Mapping[str, str], as_json: bool) -> int:
 
 
 def _follow(sweep: Sweep, file: TextIO) -> SweepStatus:
-    said = ""
+    said, news = "", News(sweep.runs)
     for seen in control.watch(sweep):
+        for line in summarised(map(news.warnings, seen.runs)):
+            complain(line)
         if _counts(seen) != said:
             say(said := _counts(seen), file)
     return seen
@@ -65,8 +70,14 @@ def _counts(seen: SweepStatus) -> str:
 
 
 def _news(seen: RunStatus) -> str:
-    """Of the first stage that has not succeeded, or else the last."""
-    stage = next((stage for stage in seen.stages if stage.state is not State.SUCCEEDED), seen.stages[-1])
+    """Of the first stage that has not succeeded; else of the last that earned a reward; else of the last."""
+    unfinished = [stage for stage in seen.stages if stage.state is not State.SUCCEEDED]
+    rewarded = [
+        stage
+        for stage in seen.stages
+        if any(rank(name, stage.metrics) < len(REWARDS) for name in stage.metrics)
+    ]
+    stage = unfinished[0] if unfinished else (rewarded or seen.stages)[-1]
     return ": ".join(filter(None, [stage.name, stage.reason or figures(stage.metrics)]))
 
 
@@ -78,7 +89,13 @@ def _describe_status(sweep: Sweep, seen: SweepStatus) -> str:
     if sweep.shared and seen.shared:
         blanks = ["-"] * len(sweep.points[0].overrides)
         rows.insert(0, (sweep.shared.folder.name, *blanks, seen.shared.state, _news(seen.shared)))
-    return f"{table((*header_of(sweep), 'state', ''), rows)}\n\n{sweep.folder.name}: {seen.state} ({_counts(seen)})"
+    blocks = [
+        [table((*header_of(sweep), "state", ""), rows)],
+        summarised(status.data_lines(run) for run, status in zip(sweep.runs, seen.runs, strict=True)),
+        [f"warning: {line}" for line in summarised(status.warning_lines() for status in seen.runs)],
+        [f"{sweep.folder.name}: {seen.state} ({_counts(seen)})"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
 
 def _print_status(sweep: Sweep, seen: SweepStatus, as_json: bool) -> None:

@@ -5,17 +5,11 @@ from typing import Any
 
 from launcher.report.curves import Curve
 from launcher.report.stage_view import StageView
+from launcher.runs.headline import HEADLINE, rank
 
 Chart = dict[str, Any]
 
-HEADLINE = ("reward", "eval_loss", "loss")
-"""These come first."""
-
 _MOST_SWEEP_CHARTS = 12
-
-
-def headline_first(name: str) -> int:
-    return HEADLINE.index(name) if name in HEADLINE else len(HEADLINE)
 
 
 def _line(curve: Curve) -> dict[str, Any]:
@@ -32,32 +26,35 @@ def stage_charts(stage: StageView) -> list[Chart]:
     for name in drawn:
         twin = name.removeprefix("eval_")
         groups.setdefault(twin if twin in drawn else name, []).append(name)
+    ranks = {title: min(rank(name, drawn) for name in names) for title, names in groups.items()}
     restarts = [attempt.get("checkpoint") or 0 for attempt in stage.status.history[:-1]]
     return [
         {
             "title": title,
-            "large": title in HEADLINE,
+            "large": ranks[title] < len(HEADLINE),
             "restarts": restarts,
             "lines": [
                 {"name": name, **_line(stage.curves.by_name[name])} for name in sorted(groups[title], key=len)
             ],
         }
-        for title in sorted(groups, key=headline_first)
+        for title in sorted(groups, key=ranks.__getitem__)
     ]
 
 
 def sweep_charts(points: Sequence[Sequence[StageView]]) -> list[Chart]:
     """A chart for each figure of each stage, with a line for each point that has it."""
     lines: dict[tuple[str, str], list[tuple[int, Curve]]] = {}
+    ranks: dict[tuple[str, str], int] = {}
     for index, stages in enumerate(points):
         for stage in stages:
             for name in stage.drawn:
                 lines.setdefault((stage.name, name), []).append((index, stage.curves.by_name[name]))
-    ranked = sorted(lines, key=lambda key: headline_first(key[1]))
+                ranks[stage.name, name] = rank(name, stage.curves.by_name)
+    ranked = sorted(lines, key=ranks.__getitem__)
     return [
         {
             "title": f"{stage}: {name}",
-            "large": place < 2 or name in HEADLINE,
+            "large": place < 2 or ranks[stage, name] < len(HEADLINE),
             "lines": [{"point": index, **_line(curve)} for index, curve in lines[stage, name]],
         }
         for place, (stage, name) in enumerate(ranked[:_MOST_SWEEP_CHARTS])

@@ -12,6 +12,7 @@ from launcher.bundle import TEMPLATES
 from launcher.report.charts import stage_charts, sweep_charts
 from launcher.report.points_table import PointsTable
 from launcher.report.stage_view import stage_views, whole_span
+from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus
 from launcher.sweeps.control import SweepStatus
@@ -32,6 +33,7 @@ def run_page(run: Run, status: RunStatus, notes: Sequence[str]) -> str:
         notes=notes,
         name=run.record.name,
         state=status.state,
+        warnings=status.warning_lines(),
         stages=stages,
         span=whole_span(stages),
         charts={stage.name: stage_charts(stage) for stage in stages},
@@ -52,6 +54,8 @@ def sweep_page(sweep: Sweep, status: SweepStatus, notes: Sequence[str]) -> str:
         notes=notes,
         name=sweep.name,
         state=status.state,
+        warnings=summarised(seen.warning_lines() for seen in status.runs),
+        data=summarised(seen.data_lines(run) for run, seen in zip(sweep.runs, status.runs, strict=True)),
         counts=Counter(seen.state for seen in status.points),
         stages=shared,
         span=whole_span(shared),

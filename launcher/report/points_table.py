@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher.agent.records import State
-from launcher.report.charts import HEADLINE, headline_first
 from launcher.report.stage_view import StageView, whole_span
+from launcher.runs.headline import HEADLINE, HIGHER_IS_BETTER, rank
 from launcher.runs.status import RunStatus
 from launcher.sweeps.sweep import Point
 
@@ -45,14 +45,17 @@ class PointsTable:
         columns = dict.fromkeys(column for row in rows for column in row.figures)
         # After the headline figures, later stages come first: they hold the results.
         order = list(dict.fromkeys(stage for stage, _ in columns))
-        ranked = sorted(columns, key=lambda column: (headline_first(column[1]), -order.index(column[0])))
+        names = {stage: {name for its, name in columns if its == stage} for stage in order}
+        ranked = sorted(
+            columns, key=lambda column: (rank(column[1], names[column[0]]), -order.index(column[0]))
+        )
         return cls(list(points[0].overrides), ranked[:_MOST_COLUMNS], rows)
 
     @property
     def first_order(self) -> str | None:
         """The direction that puts the best points first by the first column, where that is known."""
         name = self.columns[0][1] if self.columns else None
-        return None if name not in HEADLINE else "descending" if name == "reward" else "ascending"
+        return None if name not in HEADLINE else "descending" if name in HIGHER_IS_BETTER else "ascending"
 
 
 def _row(point: Point, status: RunStatus, stages: Sequence[StageView]) -> Row:

@@ -8,6 +8,7 @@ from typing import Any
 from launcher.agent import records
 from launcher.agent.causes import cause_of
 from launcher.agent.records import State
+from launcher.runs.remarks import DataCounts, DataReason, read_remarks
 from launcher.runs.run import Run
 
 _TAIL_LINES = 12
@@ -46,6 +47,12 @@ class StageStatus:
     """The attempts, oldest first."""
     useful_share: float | None = None
     """Of the attempts' time, how much went into work that was kept."""
+    warnings: Sequence[str] = ()
+    """Of the launch and of the job."""
+    data: DataCounts | None = None
+    """What became of the records, if the stage has read any."""
+    data_reasons: Sequence[DataReason] = ()
+    """Why records were cut or dropped, the most frequent reason first."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,16 @@ class RunStatus:
     @property
     def submitted(self) -> bool:
         return any(stage.job_id or stage.state is not State.PENDING for stage in self.stages)
+
+    def warning_lines(self) -> list[str]:
+        return [f"{stage.name}: {warning}" for stage in self.stages for warning in stage.warnings]
+
+    def data_lines(self, run: Run) -> list[str]:
+        return [
+            f"{stage.name}: {stage.data.describe(run.stage(stage.name).stage_class)}"
+            for stage in self.stages
+            if stage.data
+        ]
 
 
 def is_settled(run: Run) -> bool:
@@ -76,6 +93,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
         state, reason = _state(run, name, record, seen, stages)
         cause = cause_of(reason) if state is State.FAILED else None
         lines = record.get("last_lines") or (_log_tail(run, name) if not records.is_final(record) else [])
+        warnings, data, data_reasons = read_remarks(run.folder / name, record)
         stages.append(
             StageStatus(
                 name=name,
@@ -92,6 +110,9 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 gave_up=record.get("gave_up"),
                 history=[{key: attempt.get(key) for key in _OF_AN_ATTEMPT} for attempt in attempts],
                 useful_share=_useful_share(attempts, state),
+                warnings=warnings,
+                data=data,
+                data_reasons=data_reasons,
             )
         )
     return RunStatus(overall_state([stage.state for stage in stages]), stages)

@@ -131,7 +131,7 @@ def test_it_works_during_a_run_and_shows_an_evaluation(launcher, browser, capsys
     results["base"] = {"model": "untrained", "metrics": {"acc": 0.25}}
     launcher.write(run / "evaluation/output/results.json", json.dumps(results))
     browser.open(report(capsys, run))
-    assert browser.each("#stage-evaluation tbody :is(th, td)") == [
+    assert browser.each("#stage-evaluation .results tbody :is(th, td)") == [
         "acc",
         "0.5",
         "0.25",
