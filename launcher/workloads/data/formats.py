@@ -11,15 +11,21 @@ import lzma
 import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, TextIO, cast
 
 from launcher.stages.data_source import Reading
+from launcher.workloads.data.table_header import AmbiguousHeaderError, find_header
+from launcher.workloads.data.table_header import column_name as column_name
 from launcher.workloads.data.zstd import ZstdReader
 
-USUAL_COLUMNS = frozenset({"text", "prompt", "completion", "messages", "chosen", "rejected"})
+USUAL_COLUMNS = frozenset(
+    {"text", "prompt", "completion", "messages", "chosen", "rejected", "choices", "answer"}
+)
 
 _RECORD_FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet")
 _TEXT_FORMATS = ("txt", "text", "md", "markdown", "rst", "adoc", "tex")
@@ -28,6 +34,7 @@ _NAME = re.compile(
 )
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _SEPARATORS = re.compile(r"[\s,]*")
+_LFS_POINTER = b"version https://git-lfs"
 _BLOCK = 1 << 16
 _LONGEST_RECORD = 1 << 27
 _LONGEST_DOCUMENT = 1 << 20
@@ -75,10 +82,6 @@ def without_extension(name: str) -> str:
     return _NAME.sub("", name)
 
 
-def column_name(name: str) -> str:
-    return name.strip().strip("\ufeff").lower()
-
-
 def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
     # By content, since browsers and servers often unpack a file and leave its name.
     for magic, decompress in _DECOMPRESSORS.items():
@@ -90,12 +93,15 @@ def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
     start = file.peek(4)[:4]
     if start == b"PK\x03\x04":
         raise UnreadableError("this is a zip archive or a workbook. Unpack it, or save it as CSV")
+    if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+        raise UnreadableError("this is a pointer of Git LFS, not the data. Run `git lfs pull`")
     marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
     # Bytes that do not decode are kept, so that the error can name their line.
     text = io.TextIOWrapper(file, next(marked, reading.encoding), errors="surrogateescape")
+    wanted = USUAL_COLUMNS.union(map(column_name, reading.columns.values()))
     if kind in ("csv", "tsv"):
-        return _table(text, "\t,;|" if kind == "tsv" else ",;\t|", reading)
-    return _json(text, kind) if "json" in kind else _plain_text(text, reading.text_unit)
+        return _table(text, "\t,;|" if kind == "tsv" else ",;\t|", wanted)
+    return _json(text, kind, wanted) if "json" in kind else _plain_text(text, reading.text_unit)
 
 
 def _undecodable(text: str) -> Broken | None:
@@ -126,7 +132,27 @@ def _plain_text(file: TextIO, unit: str) -> Rows:
         yield start, {"text": "".join(lines).rstrip()}
 
 
-def _json(file: TextIO, kind: str) -> Rows:
+class _RepeatedKeyError(Exception):
+    """JSON's parsers would keep the last value, and drop the others."""
+
+    def __str__(self) -> str:
+        return f"an object has the key {self.args[0]!r} twice. Keep one"
+
+
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    made = dict(pairs)
+    if len(made) < len(pairs):
+        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return made
+
+
+# pandas writes a missing cell as NaN, which must not become the text "nan".
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_constant=lambda name: None if name == "NaN" else float(name)
+)
+
+
+def _json(file: TextIO, kind: str, wanted: frozenset[str]) -> Rows:
     number = 1
     while (first := file.readline(_BLOCK)).isspace():
         number += first.endswith("\n")
@@ -140,14 +166,14 @@ def _json(file: TextIO, kind: str) -> Rows:
             itertools.chain([first if first.endswith("\n") else first + file.readline()], file), number
         )
     head = list(itertools.islice(rows, 2))
-    if kind == "json" and len(head) == 1 and (inner := _wrapped_records(head[0][1])):
+    if kind == "json" and len(head) == 1 and (inner := _wrapped_records(head[0][1], wanted)):
         head = [(number, record) for record in inner]
     yield from itertools.chain(head, rows)
 
 
-def _wrapped_records(value: object) -> list[object]:
+def _wrapped_records(value: object, wanted: frozenset[str]) -> list[object]:
     """The list in a file that is one object, such as `{"version": 2, "data": [...]}`."""
-    if not isinstance(value, dict) or USUAL_COLUMNS & set(map(column_name, value)):
+    if not isinstance(value, dict) or wanted & set(map(column_name, value)):
         return []
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     return lists[0] if len(lists) == 1 and "role" not in lists[0][0] else []
@@ -158,7 +184,9 @@ def _json_lines(lines: Iterable[str], first_number: int) -> Rows:
         # Files that were joined with `cat` have byte-order marks in the middle.
         if line := line.strip().lstrip("\ufeff"):
             try:
-                yield number, _undecodable(line) or json.loads(line)
+                yield number, _undecodable(line) or _DECODER.decode(line)
+            except _RepeatedKeyError as error:
+                yield number, Broken(str(error))
             except json.JSONDecodeError as error:
                 yield number, Broken(f"not JSON ({error.msg}, column {error.colno})")
             except (ValueError, RecursionError):
@@ -167,19 +195,21 @@ def _json_lines(lines: Iterable[str], first_number: int) -> Rows:
 
 def _json_values(file: TextIO, buffer: str, number: int, *, in_list: bool) -> Rows:
     """Values that may span lines, without holding the whole file."""
-    decoder, position = json.JSONDecoder(), 0
+    position = 0
     while True:
         start = cast(re.Match[str], _SEPARATORS.match(buffer, position)).end()
         number += buffer.count("\n", position, start)
         position = start
         if in_list and buffer.startswith("]", start):
-            if (buffer[start + 1 :] + file.read(_BLOCK)).strip():
+            if buffer[start + 1 :].strip() or any(map(str.strip, iter(partial(file.read, _BLOCK), ""))):
                 raise UnreadableError(
                     f"line {number}: more follows the list. Write one object a line, or one list"
                 )
             return
         try:
-            value, position = decoder.raw_decode(buffer, start)
+            value, position = _DECODER.raw_decode(buffer, start)
+        except _RepeatedKeyError as error:
+            raise UnreadableError(f"line {number}: {error}") from None
         except RecursionError:
             raise UnreadableError(f"line {number}: JSON that is nested too deeply") from None
         except json.JSONDecodeError as error:
@@ -197,38 +227,13 @@ def _json_values(file: TextIO, buffer: str, number: int, *, in_list: bool) -> Ro
         number += buffer.count("\n", start, position)
 
 
-def _find_header(lines: list[str], delimiters: str, wanted: frozenset[str]) -> tuple[int, str]:
-    """The header is the first line that names a column we know; failing that, the first line with content."""
-    if lines and (hint := re.fullmatch(r"sep=(.)\n", lines[0])):
-        index, delimiter = _find_header(lines[1:], hint[1], wanted)
-        return index + 1, delimiter
-
-    def cells(index: int, delimiter: str) -> list[str]:
-        return [
-            column_name(cell)
-            for cell in next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True))
-        ]
-
-    filled = [index for index, line in enumerate(lines) if line.strip(delimiters + ' \n"')]
-    for index in filled:
-        if naming := [delimiter for delimiter in delimiters if wanted.intersection(cells(index, delimiter))]:
-            delimiter = max(naming, key=lambda delimiter: len(cells(index, delimiter)))
-            header = cells(index, delimiter)
-            # Below a row as full as itself, this is data that happens to say "text".
-            titles = (sum(map(bool, cells(above, delimiter))) for above in filled if above < index)
-            if wanted.issuperset(filter(None, header)) or all(count < len(header) for count in titles):
-                return index, delimiter
-    if not filled:
-        return len(lines), delimiters[0]
-    return filled[0], max(delimiters, key=lambda delimiter: len(cells(filled[0], delimiter)))
-
-
-def _table(file: TextIO, delimiters: str, reading: Reading) -> Rows:
+def _table(file: TextIO, delimiters: str, wanted: frozenset[str]) -> Rows:
     csv.field_size_limit(_LONGEST_RECORD)
     head = list(itertools.islice(file, _TITLE_LINES))
-    above, delimiter = _find_header(
-        head, delimiters, USUAL_COLUMNS.union(map(column_name, reading.columns.values()))
-    )
+    try:
+        above, delimiter = find_header(head, delimiters, wanted)
+    except AmbiguousHeaderError as error:
+        raise UnreadableError(str(error)) from None
     padded = any(f"{delimiter} " in line for line in head[above : above + 1])
     lines = itertools.chain(head[above:], file)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
@@ -250,7 +255,7 @@ def _table(file: TextIO, delimiters: str, reading: Reading) -> Rows:
         joined = "".join(row)
         if not header:
             header = _header(row, number)
-        elif joined.strip() and [column_name(cell) for cell in row] != header:
+        elif joined.strip() and not _repeats(header, row):
             yield number, _undecodable(joined) or _table_record(header, row)
 
 
@@ -264,9 +269,15 @@ def _header(row: list[str], number: int) -> list[str]:
     return header
 
 
+def _repeats(header: list[str], row: list[str]) -> bool:
+    """Joined files repeat their header. Under a single column, the same word may as well be a record."""
+    return sum(map(bool, header)) > 1 and [column_name(cell) for cell in row] == header
+
+
 def _table_record(header: list[str], row: list[str]) -> dict[str, str] | Broken:
     named = max((index for index, name in enumerate(header, 1) if name), default=0)
-    if len(row) < named or "".join(row[named:]).strip():
+    # Under a single column, a delimiter at the end of a line is part of the text.
+    if len(row) < named or "".join(row[named:]).strip() or len(row) > len(header) == 1:
         return Broken(
             f"{len(row)} cells under {named} columns. Put quotes around a cell that holds the delimiter"
         )
@@ -284,7 +295,11 @@ def _parquet(file: IO[bytes]) -> Rows:
             shutil.copyfileobj(file, copy)
             file = copy
         try:
-            batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(256, use_threads=False)
+            table = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+            names = table.schema_arrow.names
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise UnreadableError(f"two columns are named {repeated[0]!r}. Rename one")
+            batches = table.iter_batches(256, use_threads=False)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
         except pyarrow.ArrowException as error:
             raise UnreadableError(f"not a whole Parquet file ({error})") from None

@@ -52,6 +52,8 @@ AWKWARD = {
     "excel.csv": "\ufeff" + SEMICOLONS.replace("prompt", "Prompt").replace("\n", "\r\n") + ";\r\n\r\n",
     "hint.csv": "sep=;\n" + SEMICOLONS,
     "title.csv": "Exported, today\n\n" + TABLE,
+    "titles.csv": "Pairs;\nExported, today;\n;\n" + SEMICOLONS,
+    "joined.csv": TABLE.replace("007", "prompt,completion\n007"),
     "tabs.tsv": SEMICOLONS.replace(";", "\t"),
 }
 
@@ -93,6 +95,34 @@ def test_a_cell_that_says_text_is_not_taken_for_the_header(tmp_path):
     assert len(list(opened(tmp_path / "a.csv", "name,kind\na,image\nb,text\nc,sound\n"))) == 3
 
 
+def test_lines_that_can_be_data_are_never_passed_over_as_a_title(tmp_path):
+    lines = ["body", "first doc", "second doc", "text", "third doc", "body"]
+    with pytest.raises(
+        WorkloadError, match=r"line 1 has no column 'text', only 'body'. Line 4 .* may be data"
+    ):
+        list(opened(tmp_path / "a.csv", "\n".join(lines[:5]), as_text))
+    assert texts(opened(tmp_path / "a.csv", "\n".join(lines), columns={"text": "body"})) == lines[1:]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "q,a\nwhy,so\nprompt,completion\nhow,thus\n",
+        "Exported, today\n\nid,text\n1,a\n",
+        ",body\n0,text\n1,b\n",
+        'body\n"a list of\nimage,text\nsound,film"\n',
+    ],
+)
+def test_a_header_that_is_in_doubt_is_an_error(tmp_path, table):
+    with pytest.raises(WorkloadError, match="no column"):
+        list(opened(tmp_path / "a.csv", table, as_text))
+
+
+def test_one_record_that_holds_a_list_is_not_taken_for_a_wrapper(tmp_path):
+    record = json.dumps({"body": "the post", "comments": [{"text": "a comment"}]})
+    assert texts(opened(tmp_path / "a.json", record, columns={"text": "body"})) == ["the post"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -102,6 +132,9 @@ def test_a_cell_that_says_text_is_not_taken_for_the_header(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": null}\n{"text": "b"}\n', "line 2: 'text' is null"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud800"}\n{"text": "b"}\n', "line 2: .* surrogate"),
         ("a.csv", "text\na\nx,y\nb\n", "line 3: 2 cells under 1"),
+        ("a.csv", "text\na\nDear Sir,\nb\n", "line 3: 2 cells under 1"),
+        ("a.jsonl", '{"text": "a"}\n{"text": NaN}\n{"text": "b"}\n', "line 2: 'text' is null"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "x", "text": "y"}\n{"text": "b"}\n', "line 2: .*'text' twice"),
         ("a.txt", b"a\ncaf\xe9\nb\n", "line 2: .*`encoding`"),
     ],
 )
@@ -120,6 +153,8 @@ UNREADABLE = {
     "cut.parquet": (b"PAR1 and no more", "not a whole Parquet"),
     "quote.csv": ('text\n"a\nb\nc\n', "line 2: a quote"),
     "twice.csv": ("text,Text\na,b\n", "two columns"),
+    "twice.json": ('[{"text": "a"},\n{"text": "b", "text": "c"}]', "line 2: .*'text' twice"),
+    "pointer.txt": ("version https://git-lfs.github.com/spec/v1\noid sha256:0f\nsize 9\n", "git lfs pull"),
     "all.jsonl": ("a\nb\n", "every line"),
     "empty.jsonl": ("", "no records"),
     "sheet.xlsx": ("", "does not tell its format"),
