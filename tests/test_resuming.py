@@ -109,7 +109,45 @@ def test_a_new_shape_limit_and_partition_are_rendered_and_a_secret_stays_out(lau
     written = resuming.reopen(run, changes, [])
     script = (run.folder / "training/job.sbatch").read_text()
     assert all(f"#SBATCH --{line}\n" in script for line in ("nodes=2", "time=04:00:00", "partition=big"))
-    assert "global batch of training goes from 8 to 16" in written.warnings[0]
+    model = written.plan.jobs[0].config["model"]
+    assert (model["global_batch_size"], model["train_batch_size"], written.warnings) == (8, 4, [])
     assert json.loads((run.folder / "run.json").read_text())["stages"][0]["nodes"] == 2
     assert not any(b"hunter2" in data for data in contents(run).values())
     assert api.status(written.run).state == "pending"
+
+
+def test_a_batch_that_the_new_ranks_do_not_divide_changes_with_a_warning(launcher):
+    run = ended_after_training(launcher, "failed", "cluster=slurm")
+    (warning,) = resuming.reopen(run, ["recipes.trainer.num_nodes=3"], []).warnings
+    assert "global batch of training goes from 8 to 24" in warning
+    assert warning in api.status(api.find(run.folder)).stages[0].warnings
+
+
+def test_an_edit_of_run_sh_is_used_or_the_resume_is_refused(launcher):
+    with submitted(launcher, *launcher.script(NEEDS_A_VARIABLE), "max_restarts=0") as (run, victim):
+        api.wait(run)
+        script = run.folder / "training/run.sh"
+        script.write_text(
+            script.read_text().replace("set -eo pipefail", "set -eo pipefail; export WANTED=edit")
+        )
+        before = contents(run)
+        with pytest.raises(api.UsageError, match=r"training/run.sh: has been edited"):
+            api.resume(run, "env_vars.OTHER=1")
+        assert contents(run) == before
+        assert api.wait(api.resume(run)).state == "succeeded"
+    assert "version 1 sees edit" in victim.log()
+
+
+def test_a_resume_says_that_a_mended_original_is_not_what_runs(launcher):
+    run = ended_after_training(launcher, "succeeded")
+    mended = launcher.script("print('mended')", "custom")[0]
+    (warning,) = resuming.reopen(run, [], []).warnings
+    assert f"resume with {mended}" in warning
+
+
+def test_a_resume_takes_epochs_over_saved_steps_and_no_key_of_another_stage(launcher):
+    run = ended_after_training(launcher, "failed")
+    with pytest.raises(api.UsageError, match="dpo: is configured, but no stage"):
+        resuming.reopen(run, ["dpo.trainer.max_steps=3"], [])
+    trainer = resuming.reopen(run, ["recipes.trainer.max_epochs=2"], []).plan.jobs[0].config["trainer"]
+    assert (trainer["max_steps"], trainer["max_epochs"]) == (None, 2)

@@ -137,6 +137,16 @@ _OF_STAGES = (
         "is for supervised training",
     ),
     Condition(
+        ("model.peft.dropout",),
+        lambda scope: not any(map(scope.at, ("dpo", "grpo"))),
+        "DPO and GRPO train without dropout, which would pass for a change of the policy",
+    ),
+    Condition(
+        ("grpo.start_tolerance",),
+        lambda scope: scope.at("grpo.kl_coef"),
+        "with kl_coef=0 there is no reference",
+    ),
+    Condition(
         ("grpo.pattern",),
         lambda scope: "pattern" in scope.at("grpo.rewards"),
         "no reward reads it",
@@ -250,6 +260,8 @@ def _unheeded_reading(stage: Stage[Any], scope: Scope, layers: Layers) -> Iterat
     data = data_of(stage)
     if not data or not data.fallback or data.train_dir or data.val_dir or data_maker(stage):
         return
+    if scope.at("data") is data and any(map(data_of, stage.context.earlier)):
+        return  # an evaluation reads the data of the stage that trained its model
     section = f"{scope.key}.data" if scope.at("data") is data else f"{scope.key}.model.data"
     for name in Reading.model_fields:
         is_typed = layers.source(f"{section}.{name}") is Source.TYPED

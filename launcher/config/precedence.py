@@ -94,6 +94,10 @@ _BELONGINGS = (
         for owner, within in (("train_dir", ""), ("fallback.path", "fallback."))
     ),
     *(
+        Belongings((f"{data}.fallback.path",), (f"{data}.fallback.max_lost_share",))
+        for data in _DATA_SECTIONS
+    ),
+    *(
         Belongings((f"{part}.source",), tuple(f"{part}.{name}" for name in _OF_A_DATA_SET))
         for part in ("model", "dataset", "repository", "pile", "mc4")
     ),

@@ -17,3 +17,6 @@ not_causal:
     model:
       max_context_width: 512
       train_batch_size: 8
+      data:
+        fallback:
+          max_lost_share: 0.95 # at this width, most of the default chats are cut

@@ -5,9 +5,12 @@ from contextlib import chdir
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from launcher import launching
+from launcher.agent import records
 from launcher.config.compose import Collection
+from launcher.runs.run import Run
 from tests.support import hyperpod
 
 KEY = "0123456789abcdef-wandb"
@@ -134,10 +137,46 @@ def test_the_wandb_key_file_becomes_a_secret(launcher, theirs):
     assert [file for file in files if KEY.encode() in file.read_bytes()] == []
 
 
+def test_singleton_reaches_slurm_and_a_sweep(launcher, theirs):
+    run = launcher.dry_run("recipes.run.dependency=singleton", **theirs)
+    assert "singleton" in (run / "submit.sh").read_text()
+    assert yaml.safe_load((run / "config.yaml").read_text())["sweep"] == {"max_parallel": 1}
+    assert "singleton" not in (launcher.dry_run(**theirs) / "submit.sh").read_text()
+    plan = launcher.plan("recipes.run.dependency=afterok:77", **theirs)
+    assert (plan.dependency, plan.after.job_ids) == ("afterok", ("77",))
+
+
+def test_elsewhere_a_singleton_waits_for_the_unfinished_run_of_its_name(launcher, theirs):
+    launch = ("cluster=k8s", IMAGE, "recipes.run.dependency=singleton")
+    first = Run.open(launcher.dry_run(*launch, **theirs))
+    assert launcher.plan(*launch, **theirs).after is None
+
+    first.set_job_id("training", "support-bot")
+    assert launcher.plan(*launch, **theirs).after.run_dir == first.folder
+    assert launcher.plan(*launch, "recipes.run.name=other", **theirs).after is None
+
+    records.write_record(first.folder / "training", {"state": "succeeded", "reason": "", "attempts": []})
+    assert launcher.plan(*launch, **theirs).after is None
+
+
+@pytest.mark.parametrize("empty", ["", "null"])
+def test_checkpoints_below_an_empty_exp_dir_go_to_the_run(launcher, theirs, monkeypatch, empty):
+    where = "recipes.exp_manager.checkpoint_dir=${recipes.exp_manager.exp_dir}/checkpoints/"
+    run = launcher.dry_run(where, f"recipes.exp_manager.exp_dir={empty}", **theirs)
+    monkeypatch.setenv("LAUNCHER_CHECKPOINT_DIR", "/kept")
+    assert OmegaConf.load(run / "training/config.yaml").exp_manager.checkpoint_dir == "/kept"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        (["recipes.run.dependency=aftercorr:1"], "recipes.run.dependency = 'aftercorr:1': cannot be applied"),
+        (["cluster.cpu_instance_type=m5.xlarge"], "cluster.cpu_instance_type: has no effect here"),
+        (["cluster.container_mounts=[/fsx:/data]"], "has no effect without a container"),
+        (["cluster.slurm_docker_cfg.post_launch_commands=[date]"], "has no effect outside Docker"),
+        (["stages=[training,export]", "export_config=generic/onnx"], "with export=generic/onnx"),
+        (["stages=[download]", "recipes.trainer.num_nodes=4"], "recipes: is configured, but no stage"),
         (["cluster=k8s", "cluster_type=slurm"], "cluster_type = 'slurm': conflicts with cluster=k8s"),
         (["cluster_type=bcp"], "cluster_type = 'bcp': there is no such back end"),
         (

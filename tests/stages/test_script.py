@@ -44,6 +44,22 @@ def test_a_script_comes_from_a_branch_or_a_commit(launcher, repository):
     assert "cannot be read" in launcher.refused(*FROM_GIT, "git.repo_url_or_path=nowhere")
 
 
+def test_an_uncommitted_edit_is_refused_unless_a_commit_or_another_branch_is_named(launcher, repository):
+    folder, commits = repository
+    source = (*FROM_GIT, "git.repo_url_or_path=./repo", f"base_results_dir={folder}/results")
+    launcher.write("repo/notes.txt", "no program")
+    launcher.write("repo/results/earlier/training/code/train.py", "")
+    assert launcher.plan(*source).jobs[0].code.commit == commits[2]
+
+    launcher.write("repo/src/train.py", "print('edited')")
+    launcher.write("repo/src/new module.py", "")
+    for same in ((), ("git.branch=other",)):
+        message = launcher.refused(*source, *same)
+        assert "src/train.py, src/new module.py" in message and "git.commit=HEAD" in message
+    assert launcher.plan(*source, "git.commit=HEAD").jobs[0].code.commit == commits[2]
+    assert launcher.plan(*source, "git.branch=main").jobs[0].code.commit == commits[1]
+
+
 def test_a_local_repository_is_mounted_into_a_slurm_container(launcher, repository):
     folder, _ = repository
     run = launcher.dry_run(*FROM_GIT, f"git.repo_url_or_path={folder}", "cluster=slurm", "container=image")

@@ -11,6 +11,7 @@ recipe:
       fallback:
         path: trl-lib/Capybara
         val_split: test
+        max_lost_share: 0.25 # its longest chats are cut
 
 # The first row whose billions of parameters suffice.
 hardware:

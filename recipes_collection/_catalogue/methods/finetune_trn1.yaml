@@ -12,7 +12,9 @@ recipe:
     optim:
       lr: 2e-5
     data:
-      fallback: trl-lib/Capybara
+      fallback:
+        path: trl-lib/Capybara
+        max_lost_share: 0.25 # its longest chats are cut
 
 hardware:
   - {billions: 9, instance: trn1.32xlarge}

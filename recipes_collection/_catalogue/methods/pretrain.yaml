@@ -14,3 +14,4 @@ recipe:
         path: Salesforce/wikitext
         subset: wikitext-103-raw-v1
         val_split: validation
+        max_lost_share: 0.4 # a third of its rows are empty

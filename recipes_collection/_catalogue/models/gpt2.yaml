@@ -4,6 +4,9 @@ source: >-
 recipe:
   model:
     max_context_width: 1024
+    data:
+      fallback:
+        max_lost_share: 0.7 # at this width, many of the default chats are cut
 architecture:
   model_type: gpt2
   vocab_size: 50257

@@ -2,7 +2,7 @@
 run:
   name: smollm2-135m-lora
 
-trainer:
+trainer: # the two limits hold only for the built-in data
   max_steps: 30
   log_every_n_steps: 5
   limit_val_batches: 16

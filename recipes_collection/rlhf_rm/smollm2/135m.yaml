@@ -12,6 +12,7 @@ model:
     fallback:
       path: trl-lib/ultrafeedback_binarized
       val_split: test
+      max_lost_share: 0.25 # its longest pairs are cut
 
 rm:
   apply_chat_template: true

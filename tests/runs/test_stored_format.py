@@ -1,0 +1,82 @@
+"""Runs that the first release of format 1 wrote still open, resume and launch again."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from launcher import api, resuming
+from tests.support.driver import ROOT, metrics
+
+pytestmark = pytest.mark.slow
+
+RELEASE = "efb51fa"
+
+
+@pytest.fixture(scope="module")
+def first_release(tmp_path_factory):
+    """Its main.py, from the repository's history."""
+    parts = ("main.py", "constraints.txt", "launcher", "recipes_collection", "templates", "validations")
+    archive = subprocess.run(
+        ["git", "-C", ROOT, "archive", RELEASE, *parts], capture_output=True, check=False
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout has no commit {RELEASE}")
+    folder = tmp_path_factory.mktemp("first_release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tree:
+        tree.extractall(folder, filter="data")
+    return folder / "main.py"
+
+
+@pytest.fixture
+def stored(launcher, first_release):
+    def launch(*overrides):
+        command = [sys.executable, first_release, *overrides, "json=true"]
+        environment = {**os.environ, **launcher.env}
+        done = subprocess.run(command, cwd=launcher.folder, env=environment, capture_output=True, check=False)
+        assert done.stdout, done.stderr
+        return Path(json.loads(done.stdout)["run_dir"])
+
+    return launch
+
+
+def test_a_failed_run_shows_its_status_and_goes_on_from_its_checkpoint(launcher, stored):
+    brief = ("recipes.trainer.log_every_n_steps=1", "recipes.trainer.limit_val_batches=1")
+    both = ("recipes.trainer.max_steps=3", "recipes.trainer.max_epochs=2")
+    run = stored(*brief, *both, "post_script=false", "max_restarts=0")
+    assert launcher.status(run)["state"] == "failed"
+
+    launcher.cli("resume", run, "post_script=[]", "recipes.trainer.max_steps=5")
+    assert launcher.status(run)["state"] == "succeeded"
+    assert [line["step"] for line in metrics(run / "training") if "loss" in line] == [1, 2, 3, 4, 5]
+
+
+def test_a_saved_config_keeps_its_model_data_and_limit(launcher, stored):
+    given = (
+        "recipes.model.data.train_dir=team/data",
+        "recipes.trainer.max_epochs=3",
+        "recipes.model.revision=v1",
+    )
+    run = stored("recipes=smollm2/135m_lora", *given, "cluster=slurm", "dry_run=true")
+    config = launcher.plan(config_path=run).jobs[0].config
+    model = config["model"]
+    assert (model["hf_model_name_or_path"], model["revision"]) == ("HuggingFaceTB/SmolLM2-135M", "v1")
+    assert (model["data"]["train_dir"], config["trainer"]["max_steps"]) == ("team/data", 30)
+
+
+def test_an_edited_script_is_known_by_its_time(launcher, stored):
+    run = api.find(stored(*launcher.script("raise SystemExit(3)"), "max_restarts=0"))
+    script = run.folder / "training/run.sh"
+    later = script.stat().st_mtime + 60
+    script.write_text(script.read_text() + "echo edited\n")
+    os.utime(script, (later, later))
+    with pytest.raises(api.UsageError, match="has been edited"):
+        resuming.reopen(run, [], [])
+
+    script.unlink()
+    assert api.wait(api.resume(run, launcher.script("pass")[0])).state == "succeeded"
