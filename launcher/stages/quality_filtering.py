@@ -1,6 +1,7 @@
 """The stage that drops poor and repeated documents. Thresholds carry datatrove's names and defaults."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -10,11 +11,28 @@ from launcher.plan import Artifact, Job
 from launcher.stages.base import Need, Stage
 from launcher.stages.data_source import DataSource
 from launcher.stages.sharded import ShardedSettings, corpus_need, reading_packages, sharded_job
+from validations.errors import Fault
 from validations.types import Line, Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
 PhraseLimits = tuple[tuple[Annotated[int, Field(ge=1)], Share], ...]
+
+# Languages that part words by spaces, and whose tokenizer and stop words come with spaCy.
+_CODES = (
+    "af afr, ar ara arb, az aze azj, bg bul, ca cat, cs ces, da dan, de deu, el ell, en eng, es spa, et est ekk, "
+    "eu eus, fa fas, fi fin, fr fra, ga gle, he heb, hi hin, hr hrv, hu hun, hy hye, id ind, is isl, it ita, "
+    "ky kir, la lat, lb ltz, lg lug, lt lit, lv lav lvs, mk mkd, ms msa zsm, nb nob no, nl nld, pl pol, pt por, "
+    "ro ron, ru rus, sk slk, sl slv, sq sqi als, sr srp, sv swe, tn tsn, tr tur, tt tat, uk ukr"
+)
+LANGUAGES = {codes[0]: codes for codes in map(str.split, _CODES.split(", "))}
+_OWN_FULL_STOP = ("hi", "hy")
+_WITH_SCRIPT = re.compile(r"[a-z]{2,3}_[A-Z][a-z]{3}")
+
+
+def known_language(language: str) -> str | None:
+    """The two-letter code of a language that has rules."""
+    return next((code for code, codes in LANGUAGES.items() if language.lower() in codes), None)
 
 
 class GopherRepetition(Settings):
@@ -56,7 +74,7 @@ class GopherQuality(Settings):
     min_stop_words: Count | None = 2
     """The fewest stop words."""
     stop_words: tuple[Line, ...] | None = None
-    """Very frequent words of the language. By default, eight English ones."""
+    """Very frequent words of the language. By default Gopher's eight for English, and else spaCy's."""
 
 
 class C4Quality(Settings):
@@ -95,6 +113,10 @@ class Filters(Settings):
     c4_quality: C4Quality = C4Quality()
     fineweb_quality: FineWebQuality = FineWebQuality()
 
+    @property
+    def wanted(self) -> bool:
+        return any(rules.enabled for _, rules in self)
+
 
 class Deduplication(Settings):
     exact: bool = True
@@ -121,9 +143,11 @@ class UndividedSource(DataSource):
 class QualityFilteringSettings(ShardedSettings):
     data: UndividedSource = UndividedSource()
     language: Line = "en"
-    """The ISO 639 code that decides how text is cut into words."""
+    """The ISO 639 code that decides the filters' words and stop words. De-duplication suits any language."""
     filters: Filters = Filters()
     deduplication: Deduplication = Deduplication()
+    min_kept_share: Share = 0.1
+    """The stage fails if it keeps a smaller share of the documents."""
     examples: Count = 3
     """Dropped documents to show in the report for each reason."""
 
@@ -137,6 +161,26 @@ class QualityFiltering(Stage[QualityFilteringSettings]):
 
     def makes(self) -> Sequence[Artifact]:
         return (Artifact.CORPUS,)
+
+    def check(self) -> Iterable[Fault]:
+        language, filters = self.settings.language, self.settings.filters
+        code, gopher, c4 = known_language(language), filters.gopher_quality, filters.c4_quality
+        if code in _OWN_FULL_STOP and c4.enabled and c4.filter_no_terminal_punct:
+            problem = f"would remove every line, since it does not know the full stop of {language}"
+            yield self.fault("filters.c4_quality.filter_no_terminal_punct", problem, "Set it to false", True)
+        if code or not filters.wanted:
+            return
+        if not _WITH_SCRIPT.fullmatch(language):
+            cure = (
+                f"There are rules for {', '.join(LANGUAGES)}. Choose generic/deduplicate, which suits any language; "
+                "or give datatrove's code with a script, such as cmn_Hani, and your own stop words and thresholds"
+            )
+            yield self.fault("language", "the filters have no rules for this language", cure, language)
+        elif gopher.enabled and gopher.min_stop_words and gopher.stop_words is None:
+            cure = "List some, or set min_stop_words to null"
+            yield self.fault(
+                "filters.gopher_quality.stop_words", f"none are known for {language}", cure, None
+            )
 
     def job(self, base: Job) -> Job:
         packages = ("datatrove[processing]", "spacy", "orjson", *reading_packages(base, self.settings.data))

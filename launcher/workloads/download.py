@@ -3,7 +3,7 @@
 import itertools
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -111,7 +111,9 @@ def _choices(dataset: DatasetFiles) -> dict[str, object]:
 def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict[str, str]:
     """The folder of `output/` for each file. `alone` says that the data set has no further files."""
     archives = {file_name(url) for url in dataset.source if is_archive(url)}.intersection(paths)
-    files, left_out = splits.sift((path for path in paths if path not in archives), lambda _: True)
+    files, left_out = splits.sift(
+        (path for path in paths if path not in archives), lambda _: not dataset.sample_size
+    )
     if dataset.split_files:
         sides = {}
         for path in files:
@@ -123,6 +125,8 @@ def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict
                 sides[path] = side
             else:
                 left_out[path] = "matches nothing in dataset.split_files"
+        if alone and not archives:
+            _require_each_split(dataset, sides.values())
     else:
         names = {path: without_archive_extension(path) for path in (*files, *sorted(archives))}
         try:
@@ -136,6 +140,12 @@ def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict
     for line in folders.left_out_warnings(left_out | tests):
         warn(f"dataset: {line}")
     return {path: sides.get(path, "other") for path in paths}
+
+
+def _require_each_split(dataset: DatasetFiles, found: Collection[str]) -> None:
+    """With a slip in one pattern, the files that it meant would fall to another."""
+    if missing := [side for side in dataset.split_files if side not in found]:
+        raise WorkloadError(f"dataset.split_files.{missing[0]} matches no data file. Mend or remove it.")
 
 
 def _copy_records(run: Run, records: Records, name: str, limit: int | None) -> Result:
@@ -214,6 +224,8 @@ def _check_output(run: Run) -> None:
     settings, output = run.settings, run.output_dir
     if settings.model.source and not settings.model.include and not (output / "config.json").exists():
         raise WorkloadError("the model has no config.json. Add it to model.source, or use repository.source.")
+    if not settings.dataset.sample_size:
+        _require_each_split(settings.dataset, [folder.name for folder in output.glob("*")])
     if settings.dataset.source and not folders.holds_data(output / "train"):
         raise WorkloadError(
             "the data set brought no JSON, CSV, Parquet or text file with records. "

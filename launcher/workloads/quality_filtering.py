@@ -3,17 +3,19 @@
 import gzip
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from launcher.stages.quality_filtering import QualityFilteringSettings
-from launcher.workloads.data import corpus
+from launcher.workloads.data import corpus, duplicates
+from launcher.workloads.data.account import BROKEN, Account, Allowance, Entry, Reason
 from launcher.workloads.data.atomic import atomic_file
-from launcher.workloads.data.judging import DUPLICATE_REASONS, DuplicateSearch, Judge
+from launcher.workloads.data.judging import Judge
 from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shards import SPLITS, Split, name_shards
 from launcher.workloads.data.sharing import Node, Result, Task, beating, on_this_node
@@ -22,12 +24,13 @@ from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 Run = StageRun[QualityFilteringSettings]
 
 _EXAMPLE_CHARACTERS = 400
+_METHOD = 2
+"""Raised when the same settings give other verdicts, so that no corpus is judged in two ways."""
 
 
 @dataclass
 class Tally:
     most_examples: int
-    counts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[dict[str, str]]] = field(default_factory=dict)
 
@@ -36,13 +39,12 @@ class Tally:
         self._show(reason, [{"source": source, "text": text[:_EXAMPLE_CHARACTERS]}])
 
     def add(self, figures: dict[str, Any]) -> None:
-        self.counts.update(figures["counts"])
         self.dropped.update(figures["dropped"])
         for reason, examples in figures["examples"].items():
             self._show(reason, examples)
 
     def figures(self) -> dict[str, Any]:
-        return {"counts": self.counts, "dropped": self.dropped, "examples": self.examples}
+        return {"dropped": self.dropped, "examples": self.examples}
 
     def _show(self, reason: str, examples: list[dict[str, str]]) -> None:
         self.examples[reason] = [*self.examples.get(reason, []), *examples][: self.most_examples]
@@ -58,6 +60,7 @@ def filter_corpus(run: Run, node: Node) -> None:
     # Validation comes first, so that a document in both is dropped from training.
     shards = name_shards(sorted(records.shards, key=lambda shard: shard.split == "train"))
     rules = settings.model_dump(include={"language", "filters", "deduplication", "examples"})
+    rules["method"] = _METHOD
     tasks = [
         Task(
             f"filter-{name}",
@@ -79,11 +82,13 @@ def filter_corpus(run: Run, node: Node) -> None:
         node.share(writing)
         tasks += writing
     if node.reports:
-        total = Tally(settings.examples)
-        for figures in node.collect(tasks):
+        total, collected = Tally(settings.examples), node.collect(tasks)
+        for figures in collected:
             total.add(figures)
         corpus.remove_other_shards(run.output_dir, shards)
-        _report(node, total)
+        account = _account(collected)
+        _report(node, total, account)
+        _check_losses(node, total, account, records.max_lost_share)
 
 
 def _scratch(run: Run, name: str, suffix: str) -> Path:
@@ -91,36 +96,38 @@ def _scratch(run: Run, name: str, suffix: str) -> Path:
 
 
 def _judge(run: Run, records: Records, name: str) -> Result:
-    judge, shard = Judge(run.settings, run.checkpoint_dir), records.shards[0]
-    tally = Tally(run.settings.examples)
+    judge, shard = Judge(run.settings), records.shards[0]
+    tally, account = Tally(run.settings.examples), Account()
 
-    def passing() -> Iterator[tuple[Split, str, bytes]]:
-        for side, record in beating(run, records.divide(shard)):
-            tally.counts["read"] += 1
-            text, reason = judge.filter(record["text"])
+    def passing() -> Iterator[tuple[Entry, str, bytes]]:
+        for entry in beating(run, records.entries_of(shard, account)):
+            text, reason = judge.filter(entry.record["text"])
             if reason:
-                tally.drop(reason, text, str(shard))
+                tally.drop(reason, text, entry.file)
+                account.drop(entry, reason)
             else:
-                yield side, text, corpus.json_line({**record, "text": text})
-        tally.counts["broken_lines"] = records.skipped.total()
+                account.keep(entry)
+                yield entry, text, corpus.json_line({**entry.record, "text": text})
         run.require_newest_attempt()
 
     if not run.settings.deduplication.wanted:
-        files = corpus.write_shard(run.output_dir, name, ((side, line) for side, _, line in passing()))
-        return Result(files, tally.figures())
+        files = corpus.write_shard(run.output_dir, name, ((entry.side, line) for entry, _, line in passing()))
+        return Result(files, {**tally.figures(), "account": account.saved()})
     files = [_scratch(run, name, "gz"), _scratch(run, name, "keys")]
-    checksum = hashlib.sha256()
+    signer, checksum = duplicates.Signer(run.settings.deduplication, run.checkpoint_dir), hashlib.sha256()
     with atomic_file(files[0]) as raw, gzip.open(raw, "wb", 1) as lines, atomic_file(files[1]) as key_file:
-        for side, text, line in passing():
-            # Each line starts with the number of its side.
-            lines.write(b"%d%b" % (SPLITS.index(side), line))
-            key_file.write(keys := judge.keys(text))
+        for entry, text, line in passing():
+            # Each line starts with the number of its side, and its line in the source.
+            lines.write(b"%d %d %b" % (SPLITS.index(entry.side), entry.line, line))
+            key_file.write(keys := signer.sign(text))
             checksum.update(keys)
-    return Result(files, {**tally.figures(), "keys": checksum.hexdigest()})
+    return Result(files, {**tally.figures(), "account": account.saved(), "keys": checksum.hexdigest()})
 
 
 def _find_duplicates(run: Run, names: list[str]) -> Result:
-    search = DuplicateSearch([_scratch(run, name, "keys") for name in names], run.settings.deduplication)
+    search = duplicates.DuplicateSearch(
+        [_scratch(run, name, "keys") for name in names], run.settings.deduplication
+    )
     for column in beating(run, search.columns):
         search.search(column)
     checksums = {}
@@ -132,29 +139,46 @@ def _find_duplicates(run: Run, names: list[str]) -> Result:
 
 
 def _write(run: Run, name: str, source: str) -> Result:
-    tally = Tally(run.settings.examples)
+    tally, repeats, sides = Tally(run.settings.examples), Account(), Counter[Split]()
 
     def unique() -> Iterator[tuple[Split, bytes]]:
         with gzip.open(_scratch(run, name, "gz")) as lines:
             verdicts = _scratch(run, name, "verdicts").read_bytes()
             for line, verdict in beating(run, zip(lines, verdicts, strict=True)):
+                side, number, record = line.split(b" ", 2)
                 if verdict:
-                    tally.drop(DUPLICATE_REASONS[verdict], json.loads(line[1:])["text"], source)
+                    tally.drop(duplicates.REASONS[verdict], json.loads(record)["text"], source)
+                    repeats.add_reason(Reason("dropped", duplicates.REASONS[verdict], 1, source, int(number)))
+                    sides[SPLITS[int(side)]] += 1
                 else:
-                    yield SPLITS[int(line[:1])], line[1:]
+                    yield SPLITS[int(side)], record
         run.require_newest_attempt()
 
-    return Result(corpus.write_shard(run.output_dir, name, unique()), tally.figures())
+    files = corpus.write_shard(run.output_dir, name, unique())
+    reasons = [asdict(reason) for reason in repeats.reasons.values()]
+    return Result(files, {**tally.figures(), "repeats": {"sides": sides, "reasons": reasons}})
 
 
-def _report(node: Node, total: Tally) -> None:
-    read = total.counts["read"]
+def _account(collected: list[dict[str, Any]]) -> Account:
+    """What the filters kept, less the duplicates that were found later."""
+    account = Account.total(Account.load(figures["account"]) for figures in collected if "account" in figures)
+    for repeats in (figures["repeats"] for figures in collected if "repeats" in figures):
+        account.trained -= repeats["sides"].get("train", 0)
+        account.held_out -= repeats["sides"].get("validation", 0)
+        for reason in repeats["reasons"]:
+            account.add_reason(Reason(**reason))
+    return account
+
+
+def _report(node: Node, total: Tally, account: Account) -> None:
+    broken = account.count("dropped") - total.dropped.total()
+    read = account.records - broken
     kept = read - total.dropped.total()
     path = node.write_report(
         {
             "read": read,
             "kept": kept,
-            "broken_lines": total.counts["broken_lines"],
+            "broken_lines": broken,
             "dropped": dict(total.dropped.most_common()),
             "examples": total.examples,
         }
@@ -162,10 +186,28 @@ def _report(node: Node, total: Tally) -> None:
     print(f"kept {kept} of {read} documents; examples of the others are in {path}")
     for reason, count in total.dropped.most_common():
         print(f"{count:>12}  {reason}")
-    if node.sees_all and not any(node.run.output_dir.glob("train/*.jsonl.gz")):
+    account.write(node.run.folder)
+
+
+def _check_losses(node: Node, total: Tally, account: Account, most_broken: float) -> None:
+    """The output stays, so a resume with a looser key has nothing to do again. A lone node answers for its own."""
+    if broken := account.reasons.get(("dropped", BROKEN)):
+        unread = Account(account.records, reasons={("dropped", BROKEN): broken})
+        unread.judge(Allowance(most_broken, "data.max_lost_share"))
+    cure = (
+        "Loosen the filters that output/report.json names, and check `language`; "
+        "for text files, see data.text_unit, which makes each line a document"
+    )
+    if node.sees_all and not account.trained:
+        raise WorkloadError(f"no training document is left. {cure}.")
+    kept, least = account.trained + account.held_out, node.run.settings.min_kept_share
+    read = kept + total.dropped.total()
+    if read and kept / read < least:
+        ((reason, count),) = total.dropped.most_common(1)
         raise WorkloadError(
-            f"no training document is left. Loosen the filters that {path} names; "
-            "for text files, see data.text_unit, which makes each line a document."
+            f"only {kept} of {read} documents are kept, and min_kept_share asks for {least:g} of them; "
+            f"{reason} dropped {count}. {cure}. To accept it, resume with "
+            f"{node.run.folder.name}.min_kept_share={math.floor(10_000 * kept / read) / 10_000:g}."
         )
 
 

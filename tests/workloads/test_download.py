@@ -132,12 +132,24 @@ def test_names_that_may_be_splits_need_patterns_and_a_file_moves_with_them(tmp_p
     urls = [hub.put(f"squad_{side}.jsonl", jsonl([side])) for side in ("train", "test")]
     with pytest.raises(WorkloadError, match=r"squad_test\.jsonl, beside .*dataset\.split_files"):
         run(tmp_path / "stage", {"dataset": {"source": urls}})
+    with pytest.raises(WorkloadError, match=r"split_files\.test matches no data file"):
+        run(
+            tmp_path / "stage",
+            {"dataset": {"source": urls, "split_files": {"train": "*", "test": "*_tset.*"}}},
+        )
     for patterns, expected in [
         ({}, [["test", "train"], []]),
         ({"validation": "*_test.*"}, [["train"], ["test"]]),
     ]:
         dataset = {"source": urls, "split_files": {"train": "*", **patterns}}
         assert sides(run(tmp_path / "stage", {"dataset": dataset})) == expected
+
+
+def test_urls_that_may_be_splits_are_refused_at_launch(launcher):
+    urls = "download.dataset.source=['http://localhost/a_train.csv','http://localhost/a_test.csv']"
+    assert "dataset.split_files" in launcher.refused("stages=[download]", urls)
+    patterns = "download.dataset.split_files={train:'*train*',test:'*test*'}"
+    assert launcher.dry_run("stages=[download]", urls, patterns).is_dir()
 
 
 def test_an_archive_cannot_write_outside_its_folder(tmp_path, hub):
