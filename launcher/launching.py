@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from launcher import preflight
 from launcher.agent import records
@@ -11,17 +12,21 @@ from launcher.config.compose import Collection
 from launcher.config.overrides import Override
 from launcher.config.saving import saved_command, saved_config
 from launcher.config.schema import Config
+from launcher.config.screening import carry_signed_urls, leaks_in
 from launcher.config.validate import Draft
-from launcher.plan import After, LocalCode, Plan
+from launcher.inspection import completed, snapshots_of, warnings_in
+from launcher.plan import After, Plan
 from launcher.planner import Planner
 from launcher.rendering import to_json, to_yaml
 from launcher.repository import References, git_code
+from launcher.runs.edits import DIGESTS_FILE, digests
 from launcher.runs.files import stage_files
 from launcher.runs.names import random_suffix
 from launcher.runs.run import RECORD_FILE, Run, RunRecord, find_runs
 from launcher.runs.snapshot import Snapshot
 from launcher.runs.writing import write_run
 from validations.errors import ConfigError, Fault, UsageError, refuse
+from validations.secrets import is_exempt
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,26 @@ def draft(arguments: Sequence[str], collection: Collection) -> Draft:
 
 
 def plan_draft(
-    drafted: Draft, suffix: str, references: References | None = None, run_id: str | None = None
+    drafted: Draft,
+    suffix: str,
+    references: References | None = None,
+    run_id: str | None = None,
+    renewed: Sequence[str] = (),
 ) -> tuple[Config, Plan]:
-    """Raises one ConfigError with every fault that can be seen."""
+    """Raises one ConfigError with every fault that can be seen. A resume gives `run_id`, and the keys `renewed`."""
+    drafted.resolve()
+    faults = carry_signed_urls(drafted.tree, renewed if run_id else None)
     checked = drafted.validate()
-    config, faults = checked.config, list(checked.faults)
+    config = checked.config
+    faults += checked.faults
+    for leak in leaks_in(config, with_cluster=checked.complete):
+        # What an earlier release has stored in clear stays as it is, so that the run can go on.
+        if run_id and not any(
+            is_exempt(leak.key, [key]) or is_exempt(key, [leak.key]) for key in config.typed
+        ):
+            config = replace(config, stored_secrets=(*config.stored_secrets, leak.warning()))
+        else:
+            faults.append(leak.fault())
     faults += _conflicting_secrets(config)
     after = _after(config, faults)
     planner = Planner(config, faults, git_code(config, faults, references or References()))
@@ -64,60 +84,24 @@ def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] 
     while True:
         config, plan = plan_draft(drafted, new_suffix())
         doubts = preflight.before_launch([(config, plan)])
-        snapshots = {job.name: Snapshot.of(job.code) for job in plan.jobs if isinstance(job.code, LocalCode)}
-        files = render(config, plan, command, datetime.now(UTC), snapshots, doubts)
+        snapshots = snapshots_of(plan.jobs)
+        plan = completed(config, plan, snapshots, doubts)
         try:
-            run = write_run(plan.run_dir, files, snapshots)
+            run = write_run(plan, render(config, plan, command, datetime.now(UTC)), snapshots)
         except FileExistsError:
             continue
-        return Written(config, plan, run, [*warnings_of(config, plan, snapshots), *doubts])
+        return Written(config, plan, run, warnings_in(plan))
 
 
 def warnings_of(config: Config, plan: Plan, snapshots: Mapping[str, Snapshot]) -> list[str]:
-    by_stage = _warnings_by_stage(config, plan, snapshots, ())
-    return list(dict.fromkeys(warning for warnings in by_stage.values() for warning in warnings))
-
-
-def _warnings_by_stage(
-    config: Config, plan: Plan, snapshots: Mapping[str, Snapshot], further: Sequence[str]
-) -> dict[str, list[str]]:
-    """A warning that starts with a stage's key is that stage's. Those of the whole run go to its first stage."""
-    found = {job.name: list(job.warnings) for job in plan.to_run}
-    by_key = {stage.key: found[stage.name] for stage in config.stages if stage.name in found}
-    for warning in (*config.warnings, *config.cluster.warnings(plan), *further):
-        by_key.get(warning.partition(".")[0], found[plan.to_run[0].name]).append(warning)
-    for stage, snapshot in snapshots.items():
-        found[stage] += filter(None, [snapshot.warning])
-    return {stage: [" ".join(warning.split()) for warning in warnings] for stage, warnings in found.items()}
-
-
-def _with_warnings(plan: Plan, by_stage: Mapping[str, Sequence[str]]) -> Plan:
-    """As one of a job's own files, `warnings.txt` reaches every cluster, where the job adds to it."""
-    jobs = []
-    for job in plan.jobs:
-        warnings = tuple(dict.fromkeys(by_stage.get(job.name, ())))
-        lines = [*warnings, *(_earlier_job_warnings(plan, job.name) if plan.round else ())]
-        file = {records.WARNINGS_FILE: "".join(f"{line}\n" for line in lines)} if lines or plan.round else {}
-        jobs.append(replace(job, warnings=warnings, files={**job.files, **file}))
-    return replace(plan, jobs=tuple(jobs))
-
-
-def _earlier_job_warnings(plan: Plan, stage: str) -> list[str]:
-    """A resume renews the launch's warnings, and keeps those of the work that it goes on from."""
-    outdated = Run.open(plan.run_dir).stage(stage).warnings
-    return [line for line in records.remarks(plan.run_dir / stage)["warnings"] if line not in outdated]
+    return warnings_in(completed(config, plan, snapshots))
 
 
 def render(
-    config: Config,
-    plan: Plan,
-    command: Sequence[str],
-    now: datetime,
-    snapshots: Mapping[str, Snapshot] | None = None,
-    warnings: Sequence[str] = (),
+    config: Config, plan: Plan, command: Sequence[str], now: datetime, *further: Any
 ) -> Mapping[str, str]:
-    """Every file of the run but the code, by path within its folder. `warnings` add to those of the plan."""
-    plan = _with_warnings(plan, _warnings_by_stage(config, plan, snapshots or {}, warnings))
+    """Every file of the run but the code, by path within its folder. The plan is a `completed` one."""
+    plan = completed(config, plan, *further) if further else plan
     record = RunRecord.of(plan, config.cluster_name, config.cluster.settings, now.isoformat())
     files = {
         **stage_files(plan),
@@ -125,8 +109,8 @@ def render(
         **preflight.saved(preflight.checks_of(config, plan)),
         "config.yaml": to_yaml(saved_config(config)),
         "launcher_cmd.log": saved_command(command, config.secrets()) + "\n",
-        RECORD_FILE: to_json(record.saved()),
     }
+    files |= {DIGESTS_FILE: digests(files), RECORD_FILE: to_json(record.saved())}
     refuse(
         Fault(
             secret.variable,

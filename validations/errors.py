@@ -5,12 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Final
 
+from validations.secret_forms import HIDDEN, is_secret_value, redact
+
 _NO_VALUE: Final = object()
 _LONGEST_VALUE = 120
 
 
 class LauncherError(Exception):
     exit_status: ClassVar[int] = 1
+
+    def __str__(self) -> str:
+        """A message may quote what was typed, or another program's complaint, and must repeat no secret in it."""
+        return redact(super().__str__())
 
 
 class UsageError(LauncherError):
@@ -37,7 +43,10 @@ class Fault:
     def __str__(self) -> str:
         where = self.key
         if self.value is not _NO_VALUE:
-            shown = repr(self.value)
+            is_secret = isinstance(self.value, str) and is_secret_value(
+                self.key.rpartition(".")[2], self.value
+            )
+            shown = HIDDEN if is_secret else redact(repr(self.value))
             where += f" = {shown[:_LONGEST_VALUE]}{'...' if len(shown) > _LONGEST_VALUE else ''}"
         return f"{where}: {_sentence(self.problem)} {_sentence(self.cure)}".rstrip()
 

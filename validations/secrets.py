@@ -1,32 +1,20 @@
 """Secrets travel by the name of a variable. Their values are never saved."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
+from validations.secret_forms import is_secret_key as is_secret_key
+from validations.secret_forms import is_secret_name as is_secret_name
 from validations.types import spell
 
-_SECRET_WORDS = {"TOKEN", "KEY", "APIKEY", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE"}
-# Narrower than for variables: `eos_token` and `label_key` are ordinary keys of recipes.
-_SECRET_KEY = re.compile(
-    r"token|(.*_)?((access|api|auth|bearer|git|hf|hub|session|tracking)_token|api_?key|access_key|secret(_key)?"
-    r"|password)",
-    re.IGNORECASE,
-)
 
-
-def is_secret_key(name: str) -> bool:
-    """For the last part of a config key."""
-    return bool(_SECRET_KEY.fullmatch(name))
-
-
-def is_secret_name(name: str) -> bool:
-    """Whole words only: `HF_TOKEN` and `apiKey` are secrets, `TOKENIZERS_PARALLELISM` is not."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-    return any(word.upper() in _SECRET_WORDS for word in words)
+def is_exempt(key: str, keys: Iterable[str]) -> bool:
+    """Whether the dotted key is one of `keys`, or lies below one."""
+    return any(f"{key}.".startswith(f"{other}.") for other in keys)
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,25 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+import yaml
+
 from launcher.config.scalars import map_leaves
 from launcher.config.schema import Config
+from launcher.config.screening import flag_before, is_secret_under
+from launcher.rendering import to_yaml
 from launcher.stages.registry import SCRIPT_KEY
-from validations.secrets import Secret, is_secret_key, is_secret_name
-from validations.types import Spelled
+from validations import signed_urls
+from validations.secret_forms import HIDDEN, is_secret_name, redact
+from validations.secrets import Secret
+from validations.types import Spelled, spell
 
 
 def saved_config(config: Config) -> dict[str, Any]:
     """Every key with its value. As a primary config, this launches the same run again."""
     tree = config.launch.model_dump(mode="json", by_alias=True, exclude={"dry_run", "json_output"})
-    tree["env_vars"] = config.launch.plain_env | {s.variable: s.reference for s in config.launch.secret_env}
+    # The address of signed data names its own variable, and a resume may bring that address anew.
+    carried = (s for s in config.launch.secret_env if not s.variable.startswith(signed_urls.VARIABLE_PREFIX))
+    tree["env_vars"] = config.launch.plain_env | {secret.variable: secret.reference for secret in carried}
     tree["stages"] = None if config.stages[0].key == SCRIPT_KEY else [stage.name for stage in config.stages]
     tree["cluster"] = {"cluster_type": config.cluster_name} | config.cluster.settings.saved()
     for stage in config.stages:
@@ -27,13 +35,35 @@ def saved_config(config: Config) -> dict[str, Any]:
     return escaped
 
 
-def shown_config(tree: Any, key: str = "") -> Any:
-    """A config that has not been validated, fit to print."""
+def shown_config(tree: Any, key: str = "", flag: str | None = None) -> Any:
+    """A config that has not been validated, fit to print. `flag` is what stands before a value in a list."""
     if isinstance(tree, dict):
-        return {name: shown_config(child, f"{key}.{name}".lstrip(".")) for name, child in tree.items()}
-    if tree and holds_a_secret(key) and "${oc.env:" not in str(tree):
-        return "***"
-    return map_leaves(tree, lambda leaf: _shown(leaf, key))
+        return {
+            redact(name) if isinstance(name, str) else name: shown_config(child, f"{key}.{name}".lstrip("."))
+            for name, child in tree.items()
+        }
+    if isinstance(tree, list):
+        pairs = zip([None, *tree], tree, strict=False)
+        return [shown_config(child, key, flag_before(before, child)) for before, child in pairs]
+    if not tree or re.fullmatch(r"\$\{oc\.env:\w+\}", str(tree)):
+        return _shown(tree, key)
+    path = tuple(key.split("."))
+    if (path[0] == "env_vars" and holds_a_secret(key)) or is_secret_under(
+        path, flag or path[-1], spell(tree)
+    ):
+        return HIDDEN
+    shown = _shown(tree, key)
+    return redact(shown) if isinstance(shown, str) else shown
+
+
+def shown_yaml(text: str) -> str:
+    """A stored config, fit to print: a run of an earlier release may hold a secret in clear."""
+    try:
+        tree = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return redact(text)
+    shown = shown_config(tree)
+    return text if shown == tree else to_yaml(shown)
 
 
 def _shown(leaf: object, key: str) -> object:
@@ -47,21 +77,30 @@ def _escape(leaf: object) -> object:
 
 def saved_command(command: Sequence[str], secrets: Sequence[Secret]) -> str:
     """The command line, with `${oc.env:NAME}` in place of each secret."""
-    words = []
-    for word in command:
-        key, equals, text = word.partition("=")
-        for secret in sorted(secrets, key=lambda secret: -len(secret.value)):
-            # A short value such as `1` is hidden only where it stands as the secret.
-            if secret.is_distinctive or is_secret_name(word.rpartition(secret.value)[0].rpartition(".")[2]):
-                text = text.replace(secret.value, secret.reference)
-        # This also covers a value that a later override replaced, or that quoting disguised.
-        name = key.rpartition(".")[2].lstrip("+")
-        if text and "${oc.env:" not in text and holds_a_secret(key):
-            text = f"${{oc.env:{name.upper()}}}"
-        words.append(key + equals + text)
-    return shlex.join(words)
+    return shlex.join(saved_word(word, secrets) for word in command)
+
+
+def saved_word(word: str, secrets: Sequence[Secret] = ()) -> str:
+    """One override, without its secrets."""
+    key, equals, text = word.partition("=")
+    for secret in sorted(secrets, key=lambda secret: -len(secret.value)):
+        # A short value such as `1` is hidden only where it stands as the secret.
+        if secret.is_distinctive or is_secret_name(word.rpartition(secret.value)[0].rpartition(".")[2]):
+            text = text.replace(secret.value, secret.reference)
+    # This also covers a value that a later override replaced, or that quoting disguised.
+    name = key.rpartition(".")[2].lstrip("+")
+    if (
+        text
+        and "${oc.env:" not in text
+        and holds_a_secret(key)
+        and text.lower() not in ("true", "false", "null")
+    ):
+        text = f"${{oc.env:{name.upper()}}}"
+    return key + equals + redact(text)
 
 
 def holds_a_secret(key: str) -> bool:
     section, _, name = key.lstrip("+").partition(".")
-    return is_secret_name(name) if section == "env_vars" else is_secret_key(key.rpartition(".")[2])
+    if section == "env_vars":
+        return is_secret_name(name)
+    return is_secret_under((section,), key.lstrip("+"), "text")

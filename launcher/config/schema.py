@@ -12,7 +12,8 @@ from launcher.hardware.catalogue import InstanceDescription
 from launcher.plan import Dependency
 from launcher.stages.base import ByDevice, StageClass, StageSettings
 from launcher.stages.node_setup import AnyStep
-from validations.secrets import GitToken, Secret, is_secret_name
+from validations.secret_forms import environment_secrets, find_secrets, is_secret_name
+from validations.secrets import GitToken, Secret, is_exempt
 from validations.types import AbsolutePath, Duration, EnvName, Items, Line, Settings, Text
 
 _SET_BY_THE_LAUNCHER = {"NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}
@@ -75,7 +76,11 @@ class LaunchSettings(Settings):
     python: Name | None = None
     """The job's interpreter. By default the launcher's own, or `python3` in a container."""
     env_vars: dict[Annotated[EnvName, AfterValidator(_settable)], Text | None] = Field(default_factory=dict)
-    """Variables for every job. One named like a token, key, secret or password is handled as a secret."""
+    """Variables for every job. One whose name or value is that of a secret is handled as one."""
+    not_secret: Items[Line] = ()
+    """Keys whose values only look like secrets, and may be written to the run's files."""
+    permissions: Literal["sources", "umask"] = "sources"
+    """`sources` closes the run to whoever cannot read its code and data; `umask` leaves that to your umask."""
     git: GitSettings = GitSettings()
     pre_script: Items[Text] = ()
     """Shell lines before the command in `run.sh`, such as `module load cuda`."""
@@ -104,11 +109,16 @@ class LaunchSettings(Settings):
 
     @property
     def plain_env(self) -> dict[str, str]:
-        return {k: v for k, v in self.env_vars.items() if v is not None and not is_secret_name(k)}
+        return {k: v for k, v in self.env_vars.items() if v is not None and not self._is_secret(k, v)}
 
     @property
     def secret_env(self) -> list[Secret]:
-        return [Secret(k, v) for k, v in self.env_vars.items() if v and is_secret_name(k)]
+        return [Secret(k, v) for k, v in self.env_vars.items() if v and self._is_secret(k, v)]
+
+    def _is_secret(self, name: str, value: str) -> bool:
+        if is_exempt(f"env_vars.{name}", self.not_secret):
+            return False
+        return is_secret_name(name) or bool(find_secrets(value, environment_secrets()))
 
 
 @dataclass(frozen=True)
@@ -130,6 +140,8 @@ class Config:
     warnings: tuple[str, ...] = ()
     typed: frozenset[str] = frozenset()
     """The dotted keys that were set on the command line."""
+    stored_secrets: tuple[str, ...] = ()
+    """At a resume, a warning for each secret that the run's files hold in clear already."""
 
     def secrets(self) -> list[Secret]:
         sections = (self.launch, self.cluster.settings, *(stage.settings for stage in self.stages))

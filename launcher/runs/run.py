@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
-from launcher.agent import records
+from launcher.agent import privacy, records
 from launcher.plan import Dependency, Plan
 from validations.errors import UsageError, suggest
 from validations.types import Settings
@@ -134,9 +134,8 @@ class Run:
         )
         run = Run(self.folder, self.record.model_copy(update={"stages": stages}))
         if run != self:
-            records.write_atomically(
-                self.folder / RECORD_FILE, json.dumps(run.record.saved(), indent=2) + "\n"
-            )
+            with privacy.as_private_as([self.folder], file := self.folder / RECORD_FILE):
+                records.write_atomically(file, json.dumps(run.record.saved(), indent=2) + "\n")
         return run
 
     def summary(self) -> dict[str, Any]:

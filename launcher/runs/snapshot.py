@@ -2,18 +2,22 @@
 
 import io
 import os
+import re
 import shutil
-import subprocess
 import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
+from launcher.agent.privacy import Readers, readers_of
 from launcher.bundle import CONSTRAINTS, PACKAGE
 from launcher.plan import LocalCode
-from launcher.runs.run import RECORD_FILE
+from launcher.runs.code_files import IGNORE_FILE, CodeFiles
+from validations.errors import ConfigError, Fault
 
 RUNTIME_FILE = "runtime.zip"
 LARGEST_FILE = 10 * 2**20
@@ -29,17 +33,12 @@ _SUBMITTING_SIDE = (
     "launcher/runs",
     "launcher/sweeps",
 )
-_NOT_CODE = {
-    ".git",
-    ".hg",
-    "__pycache__",
-    "node_modules",
-    ".mypy_cache",
-    ".pytest_cache",
-    ".ruff_cache",
-    "wandb",
-}
-_CREDENTIALS = {".env", ".netrc", ".git-credentials", ".pypirc", ".ssh", ".aws", ".kube", ".docker", ".cache"}
+_MOST_NAMED = 12
+_MAY_NAME_FILES = frozenset({".py", ".sh", ".yaml", ".yml"})
+_WAYS_OUT = (
+    f"Name what is not code in a file {IGNORE_FILE} there, as in .gitignore, and give the script absolute paths "
+    "to it. Or move the code to a folder of its own, or use git.*"
+)
 
 
 @cache
@@ -60,77 +59,134 @@ def runtime_archive() -> bytes:
     return buffer.getvalue()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
+    """All paths are relative to `folder`."""
+
     folder: Path
-    files: Sequence[Path]
-    """Relative to `folder`."""
-    warning: str | None
+    sizes: Mapping[Path, int]
+    """Of the files that are copied."""
+    large: Mapping[Path, int]
+    """The sizes of those that are left out for their size."""
+    credentials: Sequence[Path]
+    ignored: Sequence[Path]
+    in_git: bool
+    _readers: dict[Path | None, Readers] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, code: LocalCode) -> "Snapshot":
+        """Raises ConfigError if the folder holds too much, or something that cannot be read."""
         folder = code.folder
-        entry = [path.relative_to(folder) for path in _files_under(code.entry)] if code.entry else []
-        listed = _known_to_git(folder) or [
-            p.relative_to(folder) for p in islice(_files_under(folder), MOST_FILES + 1)
+        try:
+            listing = CodeFiles(folder)
+            listed = list(islice(listing.walk(), MOST_FILES + 1))
+            if len(listed) > MOST_FILES:
+                raise _too_much(folder, f"{MOST_FILES:,} files", dict.fromkeys(listed, 1))
+            entry = [path.relative_to(folder) for path in _program(code.entry)]
+            sizes = {path: (folder / path).stat().st_size for path in sorted({*listed, *entry})}
+            large = {
+                path: size
+                for path, size in sizes.items()
+                if size > LARGEST_FILE
+                and not (code.entry and (folder / path).is_relative_to(code.entry))
+                and not listing.is_taken_in(path)
+            }
+            snapshot = cls(
+                folder,
+                {path: size for path, size in sizes.items() if path not in large},
+                large,
+                listing.credentials,
+                [path for path in listing.ignored if path not in entry],
+                listing.in_git,
+            )
+            return snapshot.with_files_named(snapshot._paths_in_code() if large else ())
+        except OSError as error:
+            cure = f"Make it readable, or name it in {folder / IGNORE_FILE}"
+            raise ConfigError([Fault(str(folder), f"the code cannot be copied: {error}", cure)]) from error
+
+    def _paths_in_code(self) -> Iterator[str]:
+        for path in (path for path in self.sizes if path.suffix in _MAY_NAME_FILES):
+            text = (self.folder / path).read_text(encoding="utf-8", errors="replace")
+            if path.suffix == ".py":
+                yield from re.findall(r"""(?<![\w\])]\[)["']([\w.*][^"'\n]*)(?=["'])""", text)
+            else:
+                yield from re.findall(r"""[^\s"'=,:\[\]]+""", re.sub(r"(?m)#.*|^\s*\w+:", "", text))
+
+    def with_files_named(self, words: Iterable[str]) -> "Snapshot":
+        """Takes in each large file that a relative path among the words may mean: itself, its folder or a pattern.
+
+        Without it, a script that reads a folder would go on with the small files alone, and say nothing.
+        """
+        paths = {os.path.normpath(word.rpartition("=")[2]) for word in words} if self.large else set()
+        patterns = {re.sub(r"\$?\{.*?\}", "*", path) for path in paths if re.search(r"[*{]", path)}
+        patterns = {pattern for pattern in patterns if re.search(r"\w", pattern)}
+        named = {
+            path: size
+            for path, size in self.large.items()
+            if paths & {str(path), *map(str, path.parents[:-1])}
+            or any(fnmatchcase(str(path), pattern) for pattern in patterns)
+        }
+        sizes = {**self.sizes, **named} if named else self.sizes
+        if sum(sizes.values()) > MOST_BYTES:
+            raise _too_much(self.folder, f"{MOST_BYTES >> 20} MiB that would be copied", sizes)
+        if not named:
+            return self
+        return replace(self, sizes=sizes, large={p: size for p, size in self.large.items() if p not in named})
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return list(self.sizes)
+
+    def readers(self, results_dir: Path | None) -> Readers:
+        """Who may read a copy in that folder, or anywhere. The points of a sweep all ask the same."""
+        if results_dir not in self._readers:
+            paths = (self.folder, *(self.folder / path for path in self.sizes))
+            self._readers[results_dir] = readers_of(paths, results_dir and results_dir / "run")
+        return self._readers[results_dir]
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [
+            self._left_out(self.credentials, "credentials", "Pass a secret in env_vars"),
+            self._left_out(
+                list(self.large), f"files over {LARGEST_FILE >> 20} MiB that no relative path names"
+            ),
+            "" if self.in_git else self._left_out(self.ignored, "what .gitignore names"),
         ]
-        sizes = {path: (folder / path).stat().st_size for path in listed if os.path.isfile(folder / path)}
-        large = [str(path) for path, size in sizes.items() if size > LARGEST_FILE and path not in entry]
-        kept = [path for path, size in sizes.items() if size <= LARGEST_FILE]
-        warning = None
-        if len(listed) > MOST_FILES or sum(sizes[path] for path in kept) > MOST_BYTES:
-            kept = [path.relative_to(folder) for path in folder.glob("*.py") if path.is_file()]
-            warning = (
-                f"{folder} holds over {MOST_FILES} files or {MOST_BYTES >> 20} MiB, so only its top-level Python "
-                "files are in the snapshot. Move the code to a folder of its own, or use git.*."
-            )
-        elif large:
-            warning = (
-                f"files over {LARGEST_FILE >> 20} MiB are not in the snapshot of {folder}; "
-                f"give the script absolute paths to them: {', '.join(large[:5])}."
-            )
-        return cls(folder, sorted({*kept, *entry}), warning)
+        return list(filter(None, found))
+
+    @property
+    def notes(self) -> list[str]:
+        """In a repository, nobody is surprised that ignored files stay behind."""
+        return [self._left_out(self.ignored, "what git ignores")] if self.in_git and self.ignored else []
+
+    def _left_out(self, paths: Sequence[Path], what: str, cure: str = "") -> str:
+        if not paths:
+            return ""
+        more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+        return (
+            f"The copy of {self.folder} leaves out {what}: {', '.join(map(str, paths[:_MOST_NAMED]))}{more}. "
+            f"{cure or 'The script can read them by absolute paths'}; a line !NAME in {IGNORE_FILE} copies one."
+        )
 
     def copy_to(self, target: Path) -> None:
         target.mkdir()
-        for path in self.files:
+        for path in self.sizes:
             (target / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(self.folder / path, target / path)
 
 
-def _is_code(folder: Path) -> bool:
-    """False for a run folder or a virtual environment."""
-    return not any(os.path.exists(folder / marker) for marker in (RECORD_FILE, "pyvenv.cfg", "conda-meta"))
-
-
-def _is_wanted(name: str) -> bool:
-    return name not in _NOT_CODE | _CREDENTIALS and not name.startswith(".env.")
-
-
-def _files_under(top: Path) -> Iterator[Path]:
-    if top.is_file():
-        yield top
-    for folder, folders, names in os.walk(top, followlinks=True):
-        here = Path(folder).resolve()
-        # A link to a folder above would never end.
-        folders[:] = [
-            name
-            for name in folders
-            if _is_wanted(name) and _is_code(here / name) and not here.is_relative_to((here / name).resolve())
-        ]
-        yield from (Path(folder, name) for name in names if _is_wanted(name) and os.path.isfile(here / name))
-
-
-def _known_to_git(folder: Path) -> list[Path]:
-    """Tracked files, and new ones that are not ignored. Empty outside a repository."""
-    if not shutil.which("git") or not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
+def _program(entry: Path | None) -> list[Path]:
+    """The script, or the modules of the package that is run. They are copied even if they are ignored."""
+    if entry is None:
         return []
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    names = subprocess.run(command, cwd=folder, capture_output=True, check=False).stdout.split(b"\0")
-    is_code = cache(lambda parent: _is_code(folder / parent))
-    paths = [Path(os.fsdecode(name)) for name in names if name]
-    wanted = [
-        path for path in paths if all(map(_is_wanted, path.parts)) and all(map(is_code, path.parents[:-1]))
-    ]
-    # Git lists a submodule or a link to a folder as one entry.
-    return [file.relative_to(folder) for path in wanted for file in _files_under(folder / path)]
+    return [entry] if entry.is_file() else [path for path in entry.rglob("*.py") if path.is_file()]
+
+
+def _too_much(folder: Path, what: str, weights: Mapping[Path, int]) -> ConfigError:
+    by_top: Counter[str] = Counter()
+    for path, weight in weights.items():
+        by_top[path.parts[0]] += weight
+    top, weight = by_top.most_common(1)[0]
+    where = f", most of all in {top}" if weight > 1 else ""
+    return ConfigError([Fault(str(folder), f"the code's folder holds over {what}{where}", _WAYS_OUT)])

@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.plan import Plan
 from launcher.runs.run import Run
 from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
+from launcher.runs.sources import closed, readers_for
 from validations.errors import ConfigError, Fault
 
 
 def write_run(
-    folder: Path, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], twin: Path | None = None
+    plan: Plan, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], twin: Path | None = None
 ) -> Run:
     """Raises FileExistsError if the folder is taken. `snapshots` are by stage; `twin` has the same runtime."""
+    folder = plan.run_dir
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -26,14 +29,15 @@ def write_run(
     except OSError as error:
         raise _unwritable(folder, error) from error
     try:
-        _write_runtime(folder, twin)
-        for stage, snapshot in snapshots.items():
-            (folder / stage).mkdir()
-            snapshot.copy_to(folder / stage / "code")
-        write_files(folder, files)
-        run = Run.open(folder)
-        for stage in run.stage_names:
-            (folder / stage / "logs").mkdir()
+        with closed(folder, readers_for([plan])):
+            _write_runtime(folder, twin)
+            for stage, snapshot in snapshots.items():
+                (folder / stage).mkdir()
+                snapshot.copy_to(folder / stage / "code")
+            write_files(folder, files)
+            run = Run.open(folder)
+            for stage in run.stage_names:
+                (folder / stage / "logs").mkdir()
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise _unwritable(folder, error) from error

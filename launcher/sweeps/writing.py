@@ -10,18 +10,23 @@ from pathlib import Path
 
 from launcher import launching, preflight
 from launcher.config.compose import Collection
+from launcher.config.overrides import Override
 from launcher.config.saving import holds_a_secret, saved_command
 from launcher.config.schema import LaunchSettings
-from launcher.plan import LocalCode, SweepPlan
+from launcher.inspection import completed, snapshots_of, warnings_in
+from launcher.plan import Plan, SweepPlan
 from launcher.rendering import to_json
 from launcher.runs.names import folder_name, random_suffix
 from launcher.runs.run import Run
 from launcher.runs.snapshot import Snapshot
+from launcher.runs.sources import closed, readers_for
 from launcher.runs.writing import write_files, write_run
 from launcher.sweeps.grid import Grid
 from launcher.sweeps.planning import PlannedRun, plan_points, split_shared
 from launcher.sweeps.sweep import RECORD_FILE, Point, PointRecord, Sweep, SweepRecord
 from validations.errors import Fault, refuse
+from validations.secret_forms import redact
+from validations.secrets import Secret, is_exempt
 
 _ONE_FOR_ALL = ("dry_run", "json", "sweep")
 
@@ -58,6 +63,7 @@ def write_sweep(
         1 if first.config.cluster.single_machine else first.config.cluster.default_cap
     )
     planned = SweepPlan(folder, cap, shared.plan if shared else None, tuple(point.plan for point in points))
+    secrets = _secrets_of(points)
     record = SweepRecord(
         name=name,
         created=now.isoformat(),
@@ -65,12 +71,12 @@ def write_sweep(
         shared=shared and os.path.relpath(shared.plan.run_dir, folder),
         points=tuple(
             PointRecord(
-                run=os.path.relpath(p.plan.run_dir, folder), overrides={o.key: o.text for o in p.varying}
+                run=os.path.relpath(p.plan.run_dir, folder),
+                overrides={o.key: _saved_text(o, p) for o in p.varying},
             )
             for p in points
         ),
     )
-    secrets = {secret.variable: secret for point in points for secret in point.config.secrets()}
     one_cluster = all(point.config.cluster == first.config.cluster for point in points)
     files = {
         **(first.config.cluster.render_sweep(planned) if one_cluster else {}),
@@ -81,9 +87,11 @@ def write_sweep(
     writer = _RunWriter(program, folder.name, now, doubts)
     try:
         shared_run = writer.write(shared, command) if shared else None
-        runs = [writer.write(point) for point in points]
+        lender = writer.plans[0] if shared else None
+        runs = [writer.write(point, lender=lender) for point in points]
         folder.mkdir()
-        write_files(folder, files)
+        with closed(folder, readers_for(writer.plans)):
+            write_files(folder, files)
     except BaseException:
         for run in writer.written:
             shutil.rmtree(run.folder, ignore_errors=True)
@@ -96,7 +104,9 @@ def write_sweep(
         [Point(r, p.overrides) for r, p in zip(runs, record.points, strict=True)],
     )
     values = {variable: secret.value for variable, secret in secrets.items()}
-    return WrittenSweep(sweep, planned, first.config.launch, values, [*writer.warnings, *doubts])
+    planned = replace(planned, shared=lender, points=tuple(writer.plans[-len(points) :]))
+    warnings = dict.fromkeys(warning for plan in writer.plans for warning in warnings_in(plan))
+    return WrittenSweep(sweep, planned, first.config.launch, values, list(warnings))
 
 
 class _RunWriter:
@@ -104,18 +114,33 @@ class _RunWriter:
         self._program, self._sweep_id, self._now, self._doubts = program, sweep_id, now, doubts
         self._snapshot = cache(Snapshot.of)
         self.written: list[Run] = []
-        self.warnings: dict[str, None] = {}
+        self.plans: list[Plan] = []
 
-    def write(self, planned: PlannedRun, command: Sequence[str] = ()) -> Run:
+    def write(self, planned: PlannedRun, command: Sequence[str] = (), lender: Plan | None = None) -> Run:
         config, plan = planned.config, replace(planned.plan, sweep=self._sweep_id)
-        snapshots = {
-            job.name: self._snapshot(job.code) for job in plan.jobs if isinstance(job.code, LocalCode)
-        }
+        snapshots = snapshots_of(plan.jobs, self._snapshot)
         # The sweep's checks ran together. Only if some were in doubt is each point asked for its own.
         doubts = preflight.before_launch([(config, plan)]) if self._doubts else []
+        plan = completed(config, plan, snapshots, doubts, lender)
         command = command or [*self._program, *map(str, planned.overrides)]
-        files = launching.render(config, plan, command, self._now, snapshots, doubts)
+        files = launching.render(config, plan, command, self._now)
         twin: Path | None = self.written[0].folder if self.written else None
-        self.written.append(write_run(plan.run_dir, files, snapshots, twin))
-        self.warnings |= dict.fromkeys(launching.warnings_of(config, plan, snapshots))
+        self.written.append(write_run(plan, files, snapshots, twin))
+        self.plans.append(plan)
         return self.written[-1]
+
+
+def _secrets_of(points: Sequence[PlannedRun]) -> dict[str, Secret]:
+    """All points are submitted with one set of secrets."""
+    secrets: dict[str, Secret] = {}
+    for secret in (secret for point in points for secret in point.config.secrets()):
+        if secrets.setdefault(secret.variable, secret) != secret:
+            refuse([Fault(secret.variable, "is a secret, and has one value for the whole sweep", "Give one")])
+    return secrets
+
+
+def _saved_text(override: Override, point: PlannedRun) -> str:
+    """A signed URL keeps its host and path, which tell the points apart."""
+    if is_exempt(override.key, point.config.launch.not_secret):
+        return override.text
+    return redact(override.text)

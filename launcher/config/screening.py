@@ -1,0 +1,163 @@
+"""Looks for secrets in every key. One that no variable carries would be written to the run's files, and is refused."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.config.schema import Config
+from launcher.stages.registry import EXTERNAL_KEY, SCRIPT_KEY
+from validations import signed_urls
+from validations.errors import Fault
+from validations.secret_forms import SIGNED_URL, environment_secrets, find_secrets, is_secret_value
+from validations.secrets import is_exempt
+from validations.types import spell
+
+_DATA_KEYS = frozenset({"train_dir", "val_dir", "fallback", "path", "source"})
+_NO_DATA_OF_OURS = frozenset({"cluster", "env_vars", "node_setup", SCRIPT_KEY})
+_SHELL_KEYS = ("pre_script", "post_script", "node_setup")
+
+KeyPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Leak:
+    """A secret that stands in clear in a key."""
+
+    key: str
+    what: str
+
+    def fault(self) -> Fault:
+        return Fault(
+            self.key,
+            f"holds a secret ({self.what}), which would stand in the run's files",
+            f"{self._cure()}. If it is no secret, add not_secret={self.key}",
+        )
+
+    def warning(self) -> str:
+        return (
+            f"{self.key} holds a secret ({self.what}), which has stood in this run's files since its launch. "
+            "Revoke it when the run is over."
+        )
+
+    def _cure(self) -> str:
+        named = re.fullmatch(r"the value of (\$?)(\S+)", self.what)
+        name = re.sub(r"\W", "_", named[2].strip("-")).upper() if named else "MY_SECRET"
+        if named and not named[1]:
+            name = "HF_TOKEN" if re.search(r"(HUB|HF|HUGGINGFACE)_(\w+_)?TOKEN$", name) else name
+        given = f"'env_vars.{name}=${{oc.env:{name}}}' with {name} exported"
+        if self.key.startswith("git."):
+            return "Move it to git.token"
+        if self.key.startswith(_SHELL_KEYS):
+            return f'Pass {given}, and write "${name}" in the line'
+        if self.key.endswith("script_args"):
+            return (
+                f"Every user of a node can also see a program's arguments. Pass {given}, and have the script "
+                f'read os.environ["{name}"]'
+            )
+        if self.key.startswith("container"):
+            return "Log in to the registry on the cluster, or name a Secret in cluster.image_pull_secrets"
+        if self.what == SIGNED_URL:
+            return "Only the address of a data file or a download may be signed. Use one that needs no secret"
+        return f"Remove it, and pass {given}: the job finds it in that variable"
+
+
+def leaks_in(config: Config, with_cluster: bool = True) -> list[Leak]:
+    launch = config.launch
+    sections = {stage.key: stage.settings.saved() for stage in config.stages}
+    if with_cluster:
+        sections["cluster"] = config.cluster.settings.saved()
+    # A variable that holds a secret is carried as one.
+    tree = launch.model_dump(mode="json", by_alias=True, exclude={"env_vars", "not_secret"}) | sections
+    found = _search(tree, (), environment_secrets())
+    return [leak for leak in dict.fromkeys(found) if not is_exempt(leak.key, launch.not_secret)]
+
+
+def _search(tree: Any, path: KeyPath, known: tuple[tuple[str, str], ...]) -> Iterator[Leak]:
+    """The path has no indices, so that it is a key that can be set and exempted."""
+    for key, name, value in values_in(tree, path):
+        if is_secret_under(key, name, value):
+            yield Leak(_shown_key(key), f"the value of {name}")
+        elif found := find_secrets(value, known):
+            yield Leak(_shown_key(key), found[0].what)
+
+
+def is_secret_under(path: KeyPath, name: str, value: str) -> bool:
+    # What Kubernetes and SageMaker call a secret or a key is the name of one.
+    names_an_object = path[:1] == ("cluster",) and re.search(r"secret$|^key$", name, re.IGNORECASE)
+    return not names_an_object and is_secret_value(name.rpartition(".")[2], value)
+
+
+def _shown_key(path: KeyPath) -> str:
+    return ".".join(path[: path.index("script_args") + 1] if "script_args" in path else path)
+
+
+def values_in(tree: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str, str]]:
+    """Each value with its key and its name. In a list, a value's name is the flag before it."""
+    if isinstance(tree, dict):
+        for name, child in tree.items():
+            if child and child is not True:
+                yield from values_in(child, (*path, str(name)))
+            if not str(name).replace("_", "").isalnum():
+                yield path, "", str(name)
+    elif isinstance(tree, list):
+        for before, child in zip([None, *tree], tree, strict=False):
+            if (flag := flag_before(before, child)) is not None:
+                yield path, flag, spell(child)
+            else:
+                yield from values_in(child, path)
+    elif isinstance(tree, str | int):
+        yield path, path[-1], spell(tree)
+
+
+def flag_before(before: object, item: object) -> str | None:
+    is_value = isinstance(item, str | int) and not str(item).startswith("-")
+    return before if is_value and isinstance(before, str) and re.fullmatch(r"--?[\w.-]+", before) else None
+
+
+def carry_signed_urls(tree: dict[str, Any], renewed: Sequence[str] | None = None) -> list[Fault]:
+    """Moves each signed address of data into a secret variable, in place.
+
+    At a resume, `renewed` has the keys that were typed. Any other signed address is one that the run has stored.
+    """
+    faults: list[Fault] = []
+    given = tree.get("env_vars") or {}
+    exempt = tree.get("not_secret") or []
+    for holder, slot, key in list(_addresses(tree)) if isinstance(given, dict) else ():
+        url = holder[slot]
+        is_new = renewed is None or is_exempt(key, renewed)
+        if is_new and signed_urls.is_signed(url) and not is_exempt(key, map(str, _as_list(exempt))):
+            holder[slot] = signed_urls.stored(url)
+            given[signed_urls.variable_of(holder[slot])] = url
+            tree["env_vars"] = given
+    for holder, slot, key in list(_addresses(tree)) if isinstance(given, dict) else ():
+        if (variable := signed_urls.variable_of(holder[slot])) and not given.get(variable):
+            given[variable] = os.environ.get(variable)
+            tree["env_vars"] = given
+            if not given[variable]:
+                problem = "was given as a signed URL, and a run stores no signature"
+                faults.append(
+                    Fault(key, problem, f"Give the URL again as {key}=..., or export it as {variable}")
+                )
+    return faults
+
+
+def _as_list(value: object) -> Sequence[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _addresses(tree: Mapping[str, Any]) -> Iterator[tuple[Any, Any, str]]:
+    """Where the URLs are that our own readers open: the list or section that holds each, its slot, and its key."""
+    for key, section in tree.items():
+        if isinstance(section, dict) and key not in _NO_DATA_OF_OURS and not section.get(EXTERNAL_KEY):
+            yield from _addresses_under(section, (key,))
+
+
+def _addresses_under(node: dict[Any, Any] | list[Any], path: KeyPath) -> Iterator[tuple[Any, Any, str]]:
+    for slot, child in node.items() if isinstance(node, dict) else enumerate(node):
+        below = (*path, str(slot)) if isinstance(node, dict) else path
+        if isinstance(child, dict | list):
+            yield from _addresses_under(child, below)
+        elif isinstance(child, str) and child.startswith(("http://", "https://")) and below[-1] in _DATA_KEYS:
+            yield node, slot, ".".join(below)

@@ -1,0 +1,104 @@
+"""Finds what a run is made from and who may read that, and keeps the run's folder closed to everyone else."""
+
+import grp
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from launcher.agent import privacy
+from launcher.agent.privacy import EVERYONE, SOURCES_FILE, Readers, Sources
+from launcher.plan import GitCode, Job, Plan
+from launcher.runs.run import Run
+from launcher.runs.snapshot import Snapshot
+from launcher.runs.status import Observation
+from validations.errors import UsageError
+
+
+def find_sources(
+    plan: Plan, snapshots: Mapping[str, Snapshot], shares_files: bool, known: Readers, lender: Plan | None
+) -> Sources:
+    """`known` is what the config alone says. `lender` is the run whose stages this one borrows."""
+    reads = [(job, path) for job in plan.jobs for paths in job.reads.values() for path in paths]
+    # A job that shares these files looks at all of them before it reads any.
+    most = privacy.QUICK_LOOK if shares_files else None
+    paths = [
+        *privacy.expanded(dict.fromkeys(_on_this_machine(job, path) for job, path in reads), most),
+        *(_on_this_machine(job, path) for job in plan.jobs for path in _named_paths(job)),
+    ]
+    here, elsewhere = (known & privacy.readers_of(paths, place) for place in (plan.run_dir, None))
+    for snapshot in snapshots.values():
+        here &= snapshot.readers(plan.run_dir.parent)
+        elsewhere &= snapshot.readers(None)
+    for_jobs = [path for _, path in reads]
+    # After a resume the code comes from the run's own copy, and what was made from earlier data is still there.
+    stored = (Sources.read(plan.run_dir / job.name) for job in plan.jobs if plan.round)
+    for earlier in filter(None, (*stored, lender and sources_in(lender))):
+        here, elsewhere = here & earlier.here, elsewhere & earlier.elsewhere
+        for_jobs += earlier.paths
+    return Sources(list(dict.fromkeys(for_jobs)), here, elsewhere, shares_files)
+
+
+def _named_paths(job: Job) -> Iterator[str]:
+    """A local repository, and the paths among a script's arguments. What lies in these is not looked at."""
+    if isinstance(job.code, GitCode) and job.code.url.startswith("/"):
+        yield from (job.code.url, f"{job.code.url}/.git")
+    for word in job.command:
+        if isinstance(word, str) and (path := word.rpartition("=")[2]).startswith("/"):
+            yield from [path] if os.path.isfile(path) or os.path.isdir(path) else []
+
+
+def _on_this_machine(job: Job, path: str) -> str:
+    for mount in sorted(job.mounts, key=lambda mount: -len(mount.target)) if job.container else ():
+        if PurePosixPath(path).is_relative_to(mount.target):
+            return str(PurePosixPath(mount.source, PurePosixPath(path).relative_to(mount.target)))
+    return path
+
+
+def sources_in(plan: Plan) -> Sources | None:
+    text = plan.to_run[0].files.get(SOURCES_FILE)
+    return Sources.parse(text) if text else None
+
+
+def readers_for(plans: Iterable[Plan]) -> Readers:
+    readers = EVERYONE
+    for sources in filter(None, map(sources_in, plans)):
+        readers &= sources.here
+    return readers
+
+
+def describe(readers: Readers) -> str:
+    who = "you"
+    if readers.group is not None:
+        try:
+            who += f" and the group {grp.getgrgid(readers.group).gr_name}"
+        except KeyError:
+            who += f" and the group {readers.group}"
+    return (
+        f"Only {who} can read this run, since {readers.because} is private. permissions=umask would open it."
+    )
+
+
+@contextmanager
+def closed(folder: Path, readers: Readers) -> Iterator[None]:
+    """What is written to the folder within the block is never open to others than `readers`."""
+    privacy.close(folder, readers)
+    yield
+    privacy.close_contents(folder)
+
+
+def follow_jobs(run: Run, observed: Mapping[str, Observation]) -> None:
+    """Close the launcher's folder if a job says that it has read something private. Raises PrivacyError."""
+    if any(seen.record and seen.record.get("private") for seen in observed.values()):
+        privacy.close(run.folder, Readers(because="a source that a job has read"))
+
+
+@contextmanager
+def fetching(run: Run, observed: Mapping[str, Observation]) -> Iterator[None]:
+    """What is brought to the run's folder within the block is as private as what its jobs have read."""
+    try:
+        follow_jobs(run, observed)
+    except privacy.PrivacyError as error:
+        raise UsageError(f"{error}.") from error
+    with closed(run.folder, EVERYONE):
+        yield

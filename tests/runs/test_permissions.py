@@ -1,0 +1,121 @@
+"""A run is no more open than the code and data that it is made from."""
+
+import json
+import os
+import stat
+import subprocess
+import sys
+
+import pytest
+
+DATA = "recipes.model.data.train_dir"
+TEXT = "".join(f'{{"text": "The secret number {n} is {n * n}."}}\n' for n in range(60))
+WRITES = "import os\nopen(os.environ['LAUNCHER_OUTPUT_DIR'] + '/result', 'w')\n"
+
+
+@pytest.fixture(autouse=True)
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode) & 0o777
+
+
+def open_to_others(run):
+    return [path for path in (run, *run.rglob("*")) if mode(path) & 0o077 and path.name != "runtime.zip"]
+
+
+def data_file(launcher, name="data/a.jsonl", file_mode=0o644):
+    path = launcher.write(name, TEXT)
+    path.chmod(file_mode)
+    return path
+
+
+def test_open_sources_give_a_run_that_colleagues_can_read(launcher):
+    script = launcher.script(WRITES)
+    run = launcher.launch(*script, f"training_cfg.script_args={data_file(launcher)}")
+    assert (mode(run), mode(run / "training/output/result")) == (0o755, 0o644)
+    assert mode(launcher.dry_run(f"{DATA}={launcher.folder}/data")) == 0o755
+
+
+def test_a_script_in_a_private_folder_gives_a_private_run(launcher):
+    script = launcher.script(WRITES)
+    (launcher.folder / "training_cfg").chmod(0o700)
+    done = launcher.cli(*script)
+    (run,) = launcher.results.iterdir()
+    assert (run / "training/output/result").exists() and open_to_others(run) == []
+    assert f"since {launcher.folder}/training_cfg is private" in " ".join(done.stdout.split())
+    assert mode(launcher.dry_run(*script, "permissions=umask")) == 0o755
+
+
+@pytest.mark.parametrize("private", ["top", "top/data", "top/data/deep/b.jsonl"])
+@pytest.mark.parametrize("given", ["top/data", "top/data/**/*.jsonl", "link"])
+def test_every_file_of_a_source_counts_and_every_folder_above_it(launcher, private, given):
+    data_file(launcher, "top/data/a.jsonl")
+    data_file(launcher, "top/data/deep/b.jsonl")
+    (launcher.folder / "link").symlink_to("top/data")
+    (launcher.folder / private).chmod(0o700)
+    assert open_to_others(launcher.dry_run(f"{DATA}={launcher.folder}/{given}")) == []
+
+
+def test_data_of_a_group_gives_a_run_of_that_group(launcher):
+    others = [4242, 4243] if os.geteuid() == 0 else [gid for gid in os.getgroups() if gid != os.getegid()]
+    if not others:
+        pytest.skip("needs a second group")
+    train, val = (data_file(launcher, name, 0o640) for name in ("a.jsonl", "b.jsonl"))
+    os.chown(train, -1, others[0])
+    run = launcher.dry_run(f"{DATA}={train}")
+    assert [(mode(p), p.stat().st_gid) for p in (run, run / "config.yaml")] == [
+        (0o750, others[0]),
+        (0o640, others[0]),
+    ]
+    assert mode(launcher.dry_run(f"{DATA}={train}", f"recipes.model.data.val_dir={val}")) == 0o700
+
+
+def test_a_sweep_is_as_private_as_its_most_private_point(launcher):
+    files = f"{data_file(launcher, 'open.jsonl')},{data_file(launcher, 'private.jsonl', 0o600)}"
+    printed = launcher.cli("-m", f"{DATA}={files}", "dry_run=true", "json=true").stdout
+    points = [json.loads(line) for line in printed.splitlines()]
+    folders = [*(point["run_id"] for point in points), points[0]["sweep"]]
+    assert [mode(launcher.results / name) for name in folders] == [0o755, 0o700, 0o700]
+
+
+def test_a_resume_that_names_a_private_script_closes_the_run(launcher):
+    run = launcher.launch(*launcher.script("exit(1)"), "max_restarts=0", expect=1)
+    assert mode(run) == 0o755
+    launcher.write("mine/new.py", WRITES).chmod(0o600)
+    launcher.cli("resume", run, "training_cfg.entry_script=mine/new.py", "--dry-run")
+    assert open_to_others(run) == []
+
+
+def without_its_workload(launcher, *overrides):
+    """A run whose agent starts one line of shell in place of the trainer."""
+    run = launcher.dry_run(*overrides, "skip_checks=[paths,data]")
+    (run / "training/run.sh").write_text(f"touch {run}/training/output/result\n")
+    return run
+
+
+def test_a_source_that_only_the_job_sees_closes_the_run_and_its_exp_dir(launcher):
+    experiments = launcher.folder / "experiments"
+    run = without_its_workload(
+        launcher, f"{DATA}={launcher.folder}/data/a.jsonl", f"recipes.exp_manager.exp_dir={experiments}"
+    )
+    assert mode(run) == 0o755
+    data_file(launcher, file_mode=0o600)
+    subprocess.run([sys.executable, run / "runtime.zip", run / "training"], check=True)
+    assert (experiments / run.name / "training/output/result").exists()
+    assert open_to_others(run) == open_to_others(experiments / run.name) == []
+    assert mode(experiments) == 0o755
+
+
+@pytest.mark.slow
+def test_all_that_is_made_from_a_private_file_is_private(launcher):
+    data = data_file(launcher, file_mode=0o600)
+    run = launcher.launch(f"{DATA}={data}", "recipes.trainer.max_steps=2", "recipes.trainer.devices=1")
+    launcher.cli("report", run)
+    launcher.cli("report", run, "-o", "copy.html")
+    assert (run / "training/output/model.safetensors").exists()
+    assert (open_to_others(run), mode(launcher.folder / "copy.html")) == ([], 0o600)

@@ -1,0 +1,194 @@
+"""Knows a secret when it sees one: by the name it stands under, by its form, or by its value in the environment.
+
+This needs only the standard library, since error messages pass through it on every machine.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from validations import signed_urls
+
+HIDDEN = "***"
+SIGNED_URL = "a URL with a password or signature"
+
+_PASSWORDS = ("password", "passwd", "passphrase", "apikey", "accesskey", "secretkey", "authtoken", "sshpass")
+_ACCOUNTS = frozenset(
+    {
+        *(
+            "access",
+            "api",
+            "auth",
+            "bearer",
+            "bot",
+            "client",
+            "deploy",
+            "oauth",
+            "private",
+            "refresh",
+            "secret",
+        ),
+        *("anthropic", "aws", "comet", "gh", "git", "github", "gitlab", "hf", "hub", "huggingface", "mlflow"),
+        *("neptune", "ngc", "openai", "session", "slack", "tracking", "wandb"),
+    }
+)
+_OF_TOKENIZERS = frozenset(
+    {"bos", "cls", "end", "eos", "eot", "image", "mask", "max", "pad", "per", "sep", "start", "stop", "unk"}
+)
+_SWITCHES = frozenset({"disable", "no", "use"})
+_WHERE_IT_IS = frozenset({"arn", "dir", "file", "length", "limit", "name", "path"})
+
+_KNOWN_TOKEN = (
+    r"(?<![\w-])(?:hf_(?=[a-z0-9]*[A-Z]|[a-z]{30})[A-Za-z0-9]{30,}|hf_[a-z0-9]{34}|gh[pousr]_[A-Za-z0-9]{30,}"
+    r"|github_pat_\w{30,}|glpat-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b|xox[abeprs]-[\w-]{20,}|AIza[\w-]{35}"
+    r"|sk-(?:(?:ant|proj)-[\w-]{30,}|[A-Za-z0-9]{32,})|(?:nvapi-|wandb_v1_|pypi-AgE|dckr_pat_)[\w-]{20,}"
+    r"|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}|hooks\.slack\.com/services/\w+/\w+/\w+)"
+)
+_PRIVATE_KEY = (
+    r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+[\w+/=:](?:[\w\s+/=:,\\]|-(?!----))*"
+)
+_VALUE = r"""(?P<secret>"[^"\n]*"|'[^'\n]*'|[^\s"',;&|)\]}]+)"""
+_NAMED = (
+    rf"(?<![\w/$?&{{])(?P<name>\w[\w-]*)\\?={_VALUE}",
+    rf"(?<![\w-])(?P<name>--?[A-Za-z][\w.-]*)[\"']?(?:[ \t]+|,[ \t]*)(?!-){_VALUE}",
+    rf"""(?:(?<!\$)[{{,]\s*["']?|["'])(?P<name>[\w.-]+)["']?:\s*{_VALUE}""",
+)
+_IN_COMMANDS = (
+    rf"(?i:authorization:\s*(?:bearer|basic|token)|(?:private-token|x-api-key):)\s*{_VALUE}",
+    r"""\b(?:curl|wget)\b[^\n;|]*\s(?:-u\s*|--user[ =])["']?[^\s:]+:(?P<secret>[^\s"']+)""",
+    rf"\b(?:login\b[^\n;|]*|sshpass)\s-p\s*{_VALUE}",
+    r"\bwandb login\s+(?:--\S+\s+)*(?P<secret>[\w-]{40,})",
+    rf"\baws configure set \S*(?:secret_access_key|session_token)\s+{_VALUE}",
+)
+_compiled = cache(re.compile)
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    what: str
+    """For a message, such as `the value of --token`."""
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+@cache
+def is_secret_key(name: str) -> bool:
+    """For a flag, or the last part of a config key. `eos_token` and `label_key` are ordinary ones."""
+    *before, last = ["", *_words(name)]
+    if last.endswith((*_PASSWORDS, "secret")):
+        return not {"k", "kubernetes", "not", "pull"} & set(before)
+    if last == "token":
+        return before[-1] in _ACCOUNTS or before == [""]
+    if last == "key":
+        return before[-1] in _ACCOUNTS
+    return last in ("pat", "pwd", "pass") and before[-1] in _ACCOUNTS | {"db", "mysql", "smtp", "docker"}
+
+
+@cache
+def is_secret_name(name: str) -> bool:
+    """For a variable. Wider than for a key, since nothing is lost by handling a variable as a secret."""
+    words = _words(name)
+    if not words or words[-1] in _WHERE_IT_IS or "disable" in words:
+        return False
+    pairs = zip(["", *words], words)  # noqa: B905 (Python 3.9 has no `strict`)
+    return (
+        is_secret_key(name)
+        or words[-1] == "pat"
+        or any(
+            word.endswith((*_PASSWORDS, "secret", "token")) or word == "key"
+            for previous, word in pairs
+            if previous not in _OF_TOKENIZERS
+        )
+    )
+
+
+def is_secret_value(name: str, value: str) -> bool:
+    """Whether this is a secret for standing under that key, flag or variable, and is no switch, path or reference."""
+    value = value.strip("\"'\\")
+    if not _is_literal(value) or value.startswith(("/", "./", "../", "~/", "<", "[", "{")):
+        return False
+    words = _words(name)
+    if _SWITCHES & set(words[:1]) and not re.match(r"hf_\w+$", value):
+        return False
+    if is_secret_key(name):
+        return not (words[-1] == "token" and value.isdigit() and len(value) < 7)
+    if not is_secret_name(name):
+        return False
+    # A name that only may be a secret's, such as `cache_key`, needs a value that looks drawn at random.
+    is_random = re.fullmatch(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/]{20,}=*", value)
+    return bool(is_random) or (name.isupper() and words[-1] in ("token", "pat"))
+
+
+def _is_literal(value: str) -> bool:
+    is_nothing = value.lower() in ("", "true", "false", "none", "null", "0", "1", "empty")
+    return not is_nothing and not value.startswith(("$", "`", HIDDEN))
+
+
+def is_known_token(text: str) -> bool:
+    return bool(_compiled(_KNOWN_TOKEN).fullmatch(text))
+
+
+def holds_private_key(text: str) -> bool:
+    return text.startswith("PuTTY-User-Key-File-") or bool(_compiled(_PRIVATE_KEY).search(text))
+
+
+def environment_secrets() -> tuple[tuple[str, str], ...]:
+    """The names and values of the secrets that this process was started with, if no ordinary text could equal them."""
+    named = ((name, os.environ[name]) for name in os.environ if is_secret_name(name))
+    return tuple(
+        (name, value)
+        for name, value in named
+        if len(value) >= (13 if re.fullmatch(r"[a-z_-]+", value) else 8) and is_secret_value(name, value)
+    )
+
+
+@lru_cache(maxsize=4096)
+def find_secrets(text: str, known: tuple[tuple[str, str], ...] = ()) -> Sequence[Found]:
+    """Where secrets stand in a value, a shell line or a message. `known` is from `environment_secrets`."""
+    return tuple(_find(text, known))
+
+
+def _find(text: str, known: Sequence[tuple[str, str]]) -> Iterator[Found]:
+    for name, value in known:
+        for found in re.finditer(re.escape(value), text) if value in text else ():
+            yield Found(*found.span(), f"the value of ${name}")
+    if len(text) >= 20:
+        yield from (
+            Found(*found.span(), "an access token") for found in _compiled(_KNOWN_TOKEN).finditer(text)
+        )
+    if "PRIVATE KEY" in text:
+        yield from (Found(*found.span(), "a private key") for found in _compiled(_PRIVATE_KEY).finditer(text))
+    for found in signed_urls.URL.finditer(text) if "://" in text else ():
+        if signed_urls.is_signed(found[0]):
+            yield Found(*found.span(), SIGNED_URL)
+    if not re.search(r"token|key|secret|pass|pat\b|pwd|login|authoriz|curl|wget", text, re.IGNORECASE):
+        return
+    # Looking ahead finds `--token=x` inside `script_args=--token=x` too.
+    for pattern in _NAMED:
+        for found in _compiled(f"(?={pattern})").finditer(text):
+            if is_secret_value(found["name"].rpartition(".")[2], found["secret"]):
+                yield Found(*found.span("secret"), f"the value of {found['name']}")
+    for pattern in _IN_COMMANDS:
+        for found in _compiled(pattern).finditer(text):
+            if _is_literal(found["secret"].strip("\"'")):
+                yield Found(*found.span("secret"), "a password or token")
+
+
+def redact(text: str) -> str:
+    """The text with `***` for each secret. A signed URL keeps its host and path."""
+    pieces, done = [], 0
+    for start, end, what in sorted(
+        find_secrets(text, environment_secrets()), key=lambda f: (f.start, -f.end)
+    ):
+        if start >= done:
+            public = signed_urls.unsigned(text[start:end]).partition("?")[0] if what == SIGNED_URL else ""
+            pieces += [text[done:start], f"{redact(public)}?{HIDDEN}" if public else HIDDEN]
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
