@@ -170,7 +170,7 @@ class Draft:
         stage_keys = [key for key in self.tree if key not in {*_LAUNCH_KEYS, "cluster"} and entry_for(key)]
         top = {key: value for key, value in self.tree.items() if key not in (*stage_keys, "cluster")}
         groups = ["cluster", "pipeline", SCRIPT_KEY, *map(config_key, STAGES.built_in)]
-        launch = self._validate(LaunchSettings, top, "", groups)
+        launch: LaunchSettings | None = self._validate(LaunchSettings, top, "", groups)
         at_fault = self._faulty_sections()
         if launch is None and not at_fault & {"instance", "instance_type", "git", "container"}:
             launch, _ = validate_section(
