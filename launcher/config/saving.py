@@ -80,6 +80,14 @@ def saved_command(command: Sequence[str], secrets: Sequence[Secret]) -> str:
     return shlex.join(saved_word(word, secrets) for word in command)
 
 
+def shown_commands(log: str) -> str:
+    """A stored command log, fit to print: a run of an earlier release may hold a secret in clear."""
+    try:
+        return "\n".join(saved_command(shlex.split(line), ()) for line in log.splitlines())
+    except ValueError:  # a quoted value of several lines
+        return redact(log)
+
+
 def saved_word(word: str, secrets: Sequence[Secret] = ()) -> str:
     """One override, without its secrets."""
     key, equals, text = word.partition("=")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from launcher.agent import privacy
+from launcher.agent import privacy, records
 from launcher.agent.privacy import EVERYONE, SOURCES_FILE, Readers, Sources
 from launcher.plan import GitCode, Job, Plan
 from launcher.runs.run import Run
@@ -89,7 +89,8 @@ def closed(folder: Path, readers: Readers) -> Iterator[None]:
 
 def follow_jobs(run: Run, observed: Mapping[str, Observation]) -> None:
     """Close the launcher's folder if a job says that it has read something private. Raises PrivacyError."""
-    if any(seen.record and seen.record.get("private") for seen in observed.values()):
+    stored = (records.read_record(run.folder / stage) for stage in run.stage_names)
+    if any(record and record.get("private") for record in (*stored, *(o.record for o in observed.values()))):
         privacy.close(run.folder, Readers(because="a source that a job has read"))
 
 
