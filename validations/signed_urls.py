@@ -87,3 +87,10 @@ def for_request(url: str) -> tuple[str, dict[str, str]]:
     user, _, password = parts["login"].partition(":")
     login = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
     return whole.replace(f"{parts['login']}@", "", 1), {"Authorization": f"Basic {login}"}
+
+
+def is_renewal(old: object, new: object) -> bool:
+    """Whether a key that held signed URLs in clear now holds the same ones as they are stored."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(is_renewal, old, new))
+    return old == new or (isinstance(old, str) and is_signed(old) and stored(old) == new)
