@@ -105,9 +105,9 @@ def wait(run: Run, timeout: float | None = None) -> RunStatus:
     return seen
 
 
-def cancel(run: Run) -> RunStatus:
-    """End all of its jobs. What has finished stays."""
-    return control.cancel(run)
+def cancel(run: Run, *, now: bool = False) -> RunStatus:
+    """End all of its jobs. A running stage takes a last checkpoint first, unless `now`. What has finished stays."""
+    return control.cancel(run, now)
 
 
 def resume(run: Run, *overrides: str) -> Run:

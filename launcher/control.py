@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from launcher.agent import cancellation
 from launcher.agent.records import State
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
@@ -119,11 +120,15 @@ def wait(run: Run) -> RunStatus:
     return last
 
 
-def cancel(run: Run) -> RunStatus:
-    """What has finished stays as it is."""
+def mark_cancelled(run: Run, now: bool) -> None:
+    cancellation.mark(run.folder, 0 if now else cluster_of(run).grace_period())
+
+
+def cancel(run: Run, now: bool = False) -> RunStatus:
+    """A running stage takes a last checkpoint, unless `now`. What has finished stays as it is."""
     if not is_settled(run):
         # The mark comes first, so that a stage which starts in this very moment sees it.
-        run.mark_cancelled()
+        mark_cancelled(run, now)
     try:
         cluster_of(run).cancel(run)
     except ClusterError:

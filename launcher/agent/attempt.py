@@ -22,6 +22,8 @@ from launcher.agent.node_log import NodeLog
 
 _PATIENCE_SECONDS = 3
 _SIGNAL_PAUSE_SECONDS = 0.5
+_MOST_BEATS, _FEWEST_SECONDS = 5, 3
+"""A program that goes on for both, after the stop file has appeared, is not about to stop."""
 _CLOSING = re.compile(r"Sending process (\d+) closing signal")
 _MARK = "LAUNCHER_ATTEMPT_MARK"
 """In every process of an attempt, so that it can be found when its agent is no more."""
@@ -42,8 +44,10 @@ class Attempt:
         self._signalled: set[int] = set()
         self._next_signal = 0.0
         self._closing: dict[int, float] = {}
+        self._asked_at: float | None = None
+        self._beats: set[int] = set()
         self.heartbeat_file = self._signs / contract.HEARTBEAT_FILE
-        signs = (contract.STOP_FILE, contract.PAUSED_FILE, contract.HEARTBEAT_FILE)
+        signs = (contract.STOP_FILE, contract.PAUSED_FILE, contract.HEARTBEAT_FILE, contract.HEEDS_STOP_FILE)
         grace = os.environ.get(contract.GRACE_SECONDS)
         environment = {
             "PYTHONUNBUFFERED": "1",
@@ -80,6 +84,21 @@ class Attempt:
         """Whether the program has shown that it heeds a warning."""
         return self.heartbeat_file.exists() or bool(self._signalled or self._listeners())
 
+    def response(self) -> str:
+        """How the program takes `ask_to_stop`: it `heeds` or `ignores` it, or has `gone on` with its heartbeats."""
+        if self.exit_status is not None:
+            return "ignores"
+        if self._signalled or (self._signs / contract.PAUSED_FILE).exists():
+            return "heeds"
+        with suppress(OSError):
+            return "ignores" if (self._signs / contract.HEEDS_STOP_FILE).read_bytes()[:1] == b"0" else "heeds"
+        try:
+            self._beats.add(self.heartbeat_file.stat().st_mtime_ns)
+        except OSError:
+            return "ignores"
+        has_had_time = self._asked_at is not None and time.monotonic() > self._asked_at + _FEWEST_SECONDS
+        return "gone on" if has_had_time and len(self._beats) > _MOST_BEATS else "heeds"
+
     def _listeners(self) -> list[int]:
         """The processes that have set a handler for SIGUSR1, less their forks, such as data workers."""
         parents = process_tree.parents_below(self._process.pid)
@@ -98,6 +117,7 @@ class Attempt:
     def ask_to_stop(self) -> None:
         """Call it again and again: a process that is still starting gets its signal once it listens."""
         self.raise_stop_sign()
+        self._asked_at = self._asked_at or time.monotonic()
         if time.monotonic() >= self._next_signal:
             listeners = set(self._listeners()) - self._signalled
             process_tree.send(listeners, signal.SIGUSR1)

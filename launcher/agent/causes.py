@@ -24,6 +24,11 @@ _OWN_ERROR = Cause(
 )
 _CAUSES = (
     Cause(
+        "unreadable_checkpoint",
+        r"cannot read the checkpoint at|no checkpoint in .* is whole",
+        "Check that the checkpoints' disk is mounted and that the job's user may read it, then resume.",
+    ),
+    Cause(
         "hang",
         r"made no progress for",
         "The log has each rank's stack. If the work is only slow, raise hang_timeout.",

@@ -17,11 +17,27 @@ import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from launcher.agent import contract, records
+from validations.errors import LauncherError
+
 MANIFEST = "manifest.json"
+_IS_MISSING = "is missing"
+
+
+class CheckpointError(LauncherError):
+    """Saved work cannot be used just now. Going on without it would lose it, so the stage must stop."""
+
+
+def _unreadable(path: Path, error: OSError) -> CheckpointError:
+    return CheckpointError(
+        f"cannot read the checkpoint at {path}: {error.strerror}. All checkpoints are kept"
+    )
 
 
 @dataclass(frozen=True)
@@ -47,12 +63,37 @@ def numbered(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: step_of(path) or 0)
 
 
-def read_manifest(folder: Path) -> dict[str, Entry] | None:
-    """The files of a checkpoint, or None if it has no readable manifest."""
+def candidates(root: Path) -> list[Path]:
+    """Everything named `checkpoint-<step>`, newest first. A root that cannot be listed is not taken for empty."""
     try:
-        files = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["files"]
+        found = [path for path in root.iterdir() if step_of(path) is not None and not os.path.isfile(path)]
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not root.is_symlink():
+            return []
+        raise _unreadable(root, error) from error
+    return sorted(found, key=lambda path: -(step_of(path) or 0))
+
+
+def read_file(folder: Path, name: str) -> bytes | None:
+    """A small file of a checkpoint, or None if the folder can be read and lacks it."""
+    try:
+        return (folder / name).read_bytes() if name in os.listdir(folder) else None
+    except OSError as error:
+        if not os.path.lexists(folder) and isinstance(error, FileNotFoundError):
+            return None
+        raise _unreadable(folder / name, error) from error
+
+
+def is_sealed(folder: Path) -> bool:
+    return read_file(folder, MANIFEST) is not None
+
+
+def read_manifest(folder: Path) -> dict[str, Entry] | None:
+    """The files of a checkpoint, or None if its manifest is absent or corrupt. A read error raises."""
+    try:
+        files = json.loads(read_file(folder, MANIFEST) or b"")["files"]
         entries = {name: Entry(int(entry["bytes"]), entry["sha256"]) for name, entry in files.items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         return None
     escapes = any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in entries)
     return None if escapes or not entries else entries
@@ -67,18 +108,25 @@ def describe(path: Path) -> Entry:
 
 
 def file_damage(folder: Path, name: str, expected: Entry, *, checksums: bool = True) -> str | None:
-    """What is wrong with one file, if anything."""
+    """What is wrong with one file, if anything. A read error proves nothing about it, and raises."""
     path = folder / name
     try:
-        if (size := path.stat().st_size) != expected.bytes:
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+        if size != expected.bytes:
             return f"{name} has {size} bytes, not {expected.bytes}"
         if checksums and describe(path) != expected:
             return f"{name} fails its checksum"
     except FileNotFoundError:
-        return f"{name} is missing"
+        return f"{name} {_IS_MISSING}"
     except OSError as error:
-        return f"{name} cannot be read ({error.strerror})"
+        raise _unreadable(path, error) from error
     return None
+
+
+def may_pass(problem: str) -> bool:
+    """Whether a checkpoint with this damage may yet be whole: a missing file can be on its way, or come back."""
+    return problem.endswith(_IS_MISSING)
 
 
 def damage(folder: Path, *, checksums: bool = True) -> str | None:
@@ -92,18 +140,47 @@ def damage(folder: Path, *, checksums: bool = True) -> str | None:
 
 def complete(root: Path) -> list[Path]:
     """The checkpoints whose files are all there at the right size, oldest first. Reads no weights."""
-    return [folder for folder in numbered(root) if damage(folder, checksums=False) is None]
+    found = []
+    for folder in numbered(root):
+        with suppress(CheckpointError):
+            if damage(folder, checksums=False) is None:
+                found.append(folder)
+    return found
 
 
-def newest(root: Path, warn: Callable[[str], object] = print, *, checksums: bool = True) -> Path | None:
-    """The newest whole checkpoint. `warn` hears of each newer one that was finished but is damaged."""
-    for folder in reversed(numbered(root)):
-        problem = damage(folder, checksums=checksums)
-        if problem is None:
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+    with suppress(KeyError, OSError):
+        records.add_warning(Path(os.environ[contract.STAGE_DIR]), message)
+
+
+def first_whole(
+    folders: Iterable[Path], problem_of: Callable[[Path], str | None], warn: Callable[[str], object]
+) -> Path | None:
+    """The first of these finished checkpoints that has no problem. If they all have one, that is an error."""
+    problems: dict[Path, str] = {}
+    for folder in folders:
+        if (problem := problem_of(folder)) is None:
+            for passed, reason in problems.items():
+                warn(f"{passed} is damaged or unfinished, and is passed over: {reason}")
             return folder
-        if (folder / MANIFEST).exists():
-            warn(f"warning: {folder} is damaged and is passed over: {problem}")
+        problems[folder] = problem
+    if problems:
+        folder, problem = next(iter(problems.items()))
+        raise CheckpointError(
+            f"no checkpoint in {folder.parent} is whole ({folder.name}: {problem}). All are kept. "
+            "To start from step 0, move them away"
+        )
     return None
+
+
+def newest(root: Path, warn: Callable[[str], object] = _warn, *, checksums: bool = True) -> Path | None:
+    """The newest whole checkpoint, or None if none was ever sealed. `warn` hears of each newer, damaged one.
+
+    Raises CheckpointError if one cannot be read, or if there are sealed ones and none is whole.
+    """
+    sealed = filter(is_sealed, candidates(root))
+    return first_whole(sealed, lambda folder: damage(folder, checksums=checksums), warn)
 
 
 def settle(folder: Path, paths: Iterable[Path]) -> dict[str, Entry]:
@@ -139,6 +216,9 @@ def remove(folder: Path) -> None:
 def prune(root: Path, safe_step: int, keep: int) -> None:
     """Given a whole checkpoint at `safe_step`, keep `keep` sealed ones up to it and delete the older."""
     older = [folder for folder in numbered(root) if (step_of(folder) or 0) < safe_step]
-    sealed = [folder for folder in reversed(older) if read_manifest(folder) is not None]
+    try:
+        sealed = [folder for folder in reversed(older) if read_manifest(folder) is not None]
+    except CheckpointError:
+        return  # the next checkpoint's turn makes up for it
     for folder in set(older) - set(sealed[: keep - 1]):
         remove(folder)

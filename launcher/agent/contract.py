@@ -14,7 +14,7 @@ RESUME_FROM = "LAUNCHER_RESUME_FROM"
 """The newest complete checkpoint when the attempt began, or empty."""
 
 ATTEMPT_TOKEN = "LAUNCHER_ATTEMPT_TOKEN"
-"""A random secret that all nodes of one attempt share. It is in no file, and is kept out of the log."""
+"""A random secret that all nodes of one attempt share. Each derives it: it is in no file, message or log."""
 
 ATTEMPT_FILE = "attempt"
 """In the stage's folder: the number of the newest attempt. A process of an older one must write nothing."""
@@ -31,6 +31,10 @@ PAUSED_FILE = "LAUNCHER_PAUSED_FILE"
 HEARTBEAT_FILE = "LAUNCHER_HEARTBEAT_FILE"
 """A program touches this whenever it makes progress. Hangs are looked for once it has."""
 
+HEEDS_STOP_FILE = "LAUNCHER_HEEDS_STOP_FILE"
+"""A program may write 1 here if it looks for the stop file, or 0 if it has nothing to save. `cancel` then knows
+whether to wait, and need not judge by heartbeats."""
+
 SHARED_STORAGE = "LAUNCHER_SHARED_STORAGE"
 """A back end sets this to 0 where the nodes do not see each other's files."""
 
@@ -38,6 +42,9 @@ SHARED_STORAGE = "LAUNCHER_SHARED_STORAGE"
 
 GROUP = "LAUNCHER_GROUP"
 """Agents join up only if this is equal, which keeps the survivors of a requeued job out of the new one."""
+
+GROUP_SECRET = "LAUNCHER_GROUP_SECRET"
+"""A random value that the agents prove to each other. Without it they share one through the stage's folder."""
 
 ECHO_LOG = "LAUNCHER_ECHO_LOG"
 """0 keeps the log off the agent's own standard output."""

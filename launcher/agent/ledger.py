@@ -125,6 +125,11 @@ class Ledger:
             with suppress(OSError):
                 self._save(State.RUNNING, self.record["reason"])
 
+    def note_reason(self, reason: str) -> None:
+        if reason != self.record["reason"]:
+            with suppress(OSError):
+                self._save(State.RUNNING, reason)
+
     def note_warning(self, warning: str) -> None:
         if self._written_when_warned is None:
             self._written_when_warned = saved_work.last_written(self._checkpoints)
@@ -167,6 +172,10 @@ class Ledger:
 
     def saved_since_warning(self) -> bool:
         return self._written_when_warned not in (None, saved_work.last_written(self._checkpoints))
+
+    def is_saving(self) -> bool:
+        """Whether a checkpoint has been begun since the warning, and not finished."""
+        return self.saved_since_warning() and saved_work.has_unfinished(self._checkpoints)
 
     def job_has_progressed(self) -> bool:
         """Over all attempts of these agents."""

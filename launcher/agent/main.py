@@ -10,9 +10,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import contract, hangs, preparation, process_tree, records, saved_work
+from launcher.agent import (
+    cancellation,
+    contract,
+    hangs,
+    network,
+    preparation,
+    process_tree,
+    records,
+    saved_work,
+)
 from launcher.agent.attempt import Attempt, end_survivors
+from launcher.agent.checkpoints import CheckpointError
 from launcher.agent.group import Group, GroupError, Message, free_port
+from launcher.agent.group_secret import GroupSecret, SecretError
 from launcher.agent.ledger import Ledger, SupersededError
 from launcher.agent.node_log import NodeLog
 from launcher.agent.node_setup import set_up_node
@@ -35,6 +46,9 @@ class Agent:
         self.stage_dir = stage_dir
         self.spec = spec = JobSpec.read(stage_dir)
         self.group = Group(int(os.environ.get("NODE_RANK", "0")), int(os.environ.get("NNODES", "1")))
+        self.group_name = f"{spec.run_id}/{spec.stage}/{os.environ.get(contract.GROUP, '')}"
+        self.group_secret = GroupSecret(stage_dir, self.group_name)
+        self.address = (self.group.size > 1 and os.environ.get("MASTER_ADDR")) or network.LOOPBACK
         secrets = [os.environ.get(name, "") for name in (*spec.secrets, *spec.optional_secrets)]
         echo = os.environ.get(contract.ECHO_LOG) != "0"
         self.log = NodeLog(records.log_file(stage_dir, self.group.rank), secrets, echo)
@@ -43,6 +57,7 @@ class Agent:
         self.prepared: set[Callable[..., None]] = set()
         self.last_attempt = 0
         self._next_look, self._hands_over, self._was_terminated = 0.0, False, False
+        self._cancel_deadline: float | None = None
         self.notices = Notices(spec.time_limit)
 
     def run(self) -> int:
@@ -53,6 +68,11 @@ class Agent:
                 self._form_group(patience)
                 formed = True
                 status = self._work()
+            except SecretError as error:
+                self.log.say(str(error))
+                return (
+                    self.ledger.close(State.FAILED, str(error)) if self.group.leads else records.EXIT_FAILED
+                )
             except GroupError as error:
                 # Slurm answers a lost task with SIGTERM for the others, which is no cancellation.
                 with self.notices.deferred():
@@ -67,12 +87,9 @@ class Agent:
             patience, self.notices.warning, self._was_terminated = self.rejoin_seconds, None, False
 
     def _form_group(self, patience: float) -> None:
-        name = f"{self.spec.run_id}/{self.spec.stage}/{os.environ.get(contract.GROUP, '')}"
-        address, port = (
-            os.environ.get("MASTER_ADDR", "127.0.0.1"),
-            int(os.environ.get("MASTER_PORT", "29500")),
-        )
-        self.group.form(address, port, name, patience)
+        port = int(os.environ.get("MASTER_PORT", "29500"))
+        with self.group_secret.offered(self.group.leads, self.group.size):
+            self.group.form(self.address, port, self.group_name, self.group_secret.read, patience)
 
     def _work(self) -> int:
         """Each step's decision holds `exit` once the stage is over."""
@@ -115,8 +132,8 @@ class Agent:
         self.ledger.read()
         if records.is_final(self.ledger.record):
             return {"exit": records.exit_status(self.ledger.record), "summary": "this stage is over already"}
-        if (self.stage_dir.parent / "cancelled").exists():
-            return self._close(State.CANCELLED, "cancelled by the user")
+        if self._is_cancelled():
+            return self._close(State.CANCELLED, cancellation.REASON)
         if missing := preparation.missing_input(self.spec, self.stage_dir):
             return self._close(State.SKIPPED, missing[0], at_fault=missing[1])
         self.ledger.open()
@@ -124,6 +141,12 @@ class Agent:
         if obstacle := self.ledger.obstacle():
             return earlier | self._close(State.FAILED, f"{self.ledger.attempts[-1]['reason']}; {obstacle}")
         return earlier
+
+    def _is_cancelled(self) -> bool:
+        """A later `cancel` can shorten the time for a last checkpoint, and never lengthens it."""
+        if (grace := cancellation.grace_of(self.stage_dir.parent)) is not None:
+            self._cancel_deadline = min(self._cancel_deadline or float("inf"), time.monotonic() + grace)
+        return self._cancel_deadline is not None
 
     def _prepare(self, step: Callable[[JobSpec, Path, NodeLog], None]) -> Message:
         try:
@@ -149,25 +172,47 @@ class Agent:
             records.add_warning(self.stage_dir, message)
 
     def _begin(self, reports: list[Message]) -> Message:
-        # Where nodes share no disk, each lacks the others' pieces, and the program must gather them.
-        warn = self._warn if os.environ.get(contract.SHARED_STORAGE) != "0" else lambda _: None
+        if self._is_cancelled():
+            return self._close(State.CANCELLED, cancellation.REASON)
+        try:
+            resume_from = self._resume_point()
+        except CheckpointError as error:
+            return self._close(State.FAILED, str(error))
         number = self.ledger.begin_attempt()
         self._go_on(True)
         variables = {
-            contract.RESUME_FROM: str(saved_work.resume_point(self.stage_dir / "checkpoints", warn) or ""),
-            contract.ATTEMPT_TOKEN: os.urandom(32).hex(),
+            contract.RESUME_FROM: str(resume_from or ""),
             # A new port for each attempt keeps the processes of an old one out.
             "MASTER_PORT": str(free_port()),
         }
-        return {"number": number, "variables": variables}
+        if network.is_loopback(self.address):
+            variables |= {"MASTER_ADDR": self.address, **network.loopback_variables()}
+        return {"number": number, "variables": variables, "salt": os.urandom(16).hex()}
+
+    def _resume_point(self) -> Path | None:
+        root = self.stage_dir / "checkpoints"
+        is_shared = os.environ.get(contract.SHARED_STORAGE) != "0"
+        found = saved_work.resume_point(root, self._warn, sees_all_nodes=is_shared)
+        had = self.ledger.attempts[-1].get("checkpoint") if self.ledger.attempts else None
+        if had is not None and is_shared and saved_work.newest_step(root) is None:
+            self._warn(f"checkpoint-{had} is gone from {root}, so the stage starts from step 0")
+        return found
 
     def _attempt(self) -> Message:
         start = self.group.decide({}, self._begin, None)
+        if "exit" in start:
+            return start
         self.last_attempt = start["number"]
-        self.log.hide(start["variables"][contract.ATTEMPT_TOKEN])
+        token = start["variables"][contract.ATTEMPT_TOKEN] = self.group.token(start["salt"])
+        self.log.hide(token)
         self.log.say(f"attempt {start['number']} on {socket.gethostname()}, node {self.group.rank}")
         attempt = Attempt(self.stage_dir, start["number"], start["variables"], self.log)
-        self.notices.on_termination = attempt.raise_stop_sign
+
+        def on_termination() -> None:
+            if cancellation.grace_of(self.stage_dir.parent) != 0:
+                attempt.raise_stop_sign()
+
+        self.notices.on_termination = on_termination
         try:
             hang = self._watch(attempt)
         finally:
@@ -182,6 +227,7 @@ class Agent:
         pause, notices = max(0.1, self.group.size / 500), self.notices
         metrics = self.stage_dir / "metrics.jsonl" if self.group.leads else None
         pulse = hangs.Pulse(self.spec.hang_timeout, attempt.heartbeat_file, metrics, self.log)
+        decision: Message = {}
         while True:
             if self.group.leads:
                 self._look_outside()
@@ -190,6 +236,7 @@ class Agent:
                 "warning": notices.warning,
                 "terminated": notices.terminated,
                 "must_go": notices.grace_is_over or (notices.terminated and not attempt.cooperates),
+                "response": attempt.response() if decision.get("cancelled") else None,
                 **pulse.report(),
             }
             decision = self.group.decide(report, self._judge_tick, _SILENCE_SECONDS)
@@ -200,7 +247,7 @@ class Agent:
                 return hang
             if decision["over"]:
                 return None
-            if decision["warned"]:
+            if decision["warned"] or decision["cancelled"]:
                 attempt.ask_to_stop()
             else:
                 attempt.hurry_torchrun()
@@ -210,8 +257,9 @@ class Agent:
                 time.sleep(pause)
 
     def _look_outside(self) -> None:
-        if time.monotonic() >= self._next_look:
+        if time.monotonic() >= self._next_look or (self.notices.terminated and not self._was_terminated):
             self._next_look = time.monotonic() + _LOOK_SECONDS
+            self._is_cancelled()
             self.ledger.require_current()
             self.ledger.note_remarks()
             self.notices.read_file()
@@ -221,7 +269,8 @@ class Agent:
     def _judge_tick(self, reports: list[Message]) -> Message:
         statuses = [report["status"] for report in reports]
         must_go = self._hands_over or any(report["must_go"] for report in reports)
-        over = any(statuses) or None not in statuses or must_go
+        cancelled = self._cancel_deadline is not None
+        over = any(statuses) or None not in statuses or must_go or (cancelled and not self._may_save(reports))
         if any(report["working"] for report in reports):
             self.ledger.note("working", time.time())
         if warning := next(filter(None, (report["warning"] for report in reports)), None):
@@ -231,9 +280,34 @@ class Agent:
             self._go_on(True, unless_cancelled=True)
         running = [report for report in reports if report["status"] is None]
         hung = not over and hangs.has_hung(running, self.spec.hang_timeout or hangs.DEFAULT_SECONDS)
-        return {"over": over, "warned": bool(warning), "hung": hung}
+        return {"over": over, "warned": bool(warning), "cancelled": cancelled, "hung": hung}
+
+    def _may_save(self, reports: list[Message]) -> bool:
+        """Whether the program of a cancelled run is worth waiting for."""
+        if time.monotonic() >= (self._cancel_deadline or 0):
+            return False
+        self.ledger.note_warning("was cancelled")
+        responses = {report["response"] for report in reports}
+        if None in responses:
+            return True  # the nodes have yet to hear of it
+        if "heeds" in responses or ("gone on" in responses and self.ledger.is_saving()):
+            self.ledger.note_reason(cancellation.SAVING)
+            return True
+        return False
+
+    def _end_cancelled(self, reports: list[Message]) -> Message:
+        """A program that ends once it has been asked to is not taken to have finished, whatever its status."""
+        left = all(report["exit_status"] == 0 for report in reports)
+        paused = any(report["paused"] for report in reports) or (left and self.ledger.saved_since_warning())
+        reason = "was cancelled, and saved its work" if paused else "was cancelled"
+        self.ledger.end_attempt("interrupted", reason, paused)
+        self._go_on(False)
+        # After SIGTERM, a back end must not hold the record back until all files are in place.
+        return self._close(State.CANCELLED, cancellation.REASON, interrupted=self._was_terminated)
 
     def _judge_attempt(self, reports: list[Message]) -> Message:
+        if self._cancel_deadline is not None:
+            return self._end_cancelled(reports)
         signalled = any(report["signalled"] for report in reports)
         # A script that answers the signal with a checkpoint and leaves has not finished, whatever its status.
         may_have_heard = signalled or (self._was_terminated and contract.NOTICES_FILE in os.environ)

@@ -44,7 +44,8 @@ class RayNode:
 
     def run(self, program: list[str]) -> int:
         group, host = self._group, os.environ["MASTER_ADDR"]
-        group.form(host, int(os.environ["MASTER_PORT"]), os.environ["RAY_NAMESPACE"], _JOIN_SECONDS)
+        port, name = int(os.environ["MASTER_PORT"]), os.environ["RAY_NAMESPACE"]
+        group.form(host, port, name, lambda: os.environ["RAY_AUTH_TOKEN"], _JOIN_SECONDS)
         # On the first node its own name may mean loopback, so the last node says where it finds it.
         seen_at = group.decide({"ip": _resolve(host)}, lambda reports: reports[-1], None)["ip"]
         head = self._start_head(seen_at) if group.leads else ""

@@ -10,38 +10,53 @@ from pathlib import Path
 
 from launcher.agent import checkpoints
 
-_MOST_BYTES_TO_VERIFY = 2 << 30
-"""One process reads them while all nodes wait. Of a larger checkpoint, only the sizes are compared."""
+_LARGE_BYTES = 2 << 30
 
 
-def resume_point(root: Path, warn: Callable[[str], object]) -> Path | None:
-    """The newest checkpoint that is sealed and whole, or that transformers' Trainer has finished."""
-    for folder in reversed(checkpoints.numbered(root)):
-        if not (folder / checkpoints.MANIFEST).exists():
-            if _finished_by_trainer(folder):
-                return folder
-            continue
-        size = sum(entry.bytes for entry in (checkpoints.read_manifest(folder) or {}).values())
-        problem = checkpoints.damage(folder, checksums=size <= _MOST_BYTES_TO_VERIFY)
-        if problem is None:
-            return folder
-        warn(f"{folder} is damaged and is passed over: {problem}")
-    return None
+def resume_point(root: Path, warn: Callable[[str], object], *, sees_all_nodes: bool = True) -> Path | None:
+    """The newest checkpoint that is sealed and whole, or that transformers' Trainer has finished.
+
+    Raises CheckpointError where going on would lose saved work.
+    """
+    finished = filter(_is_finished, checkpoints.candidates(root))
+    if sees_all_nodes:
+        return checkpoints.first_whole(finished, _problem, warn)
+    # Each node lacks the others' pieces, so only the program, which gathers them, can tell what is damaged.
+    return next((folder for folder in finished if _problem(folder) is None), None)
 
 
-def _finished_by_trainer(folder: Path) -> bool:
+def _problem(folder: Path) -> str | None:
+    if not checkpoints.is_sealed(folder):
+        return None
+    entries = checkpoints.read_manifest(folder) or {}
+    # Our trainers verify their own on all ranks at once, where one process here would keep all nodes waiting.
+    is_ours = "state.json" in entries and any(name.startswith("weights/shard-") for name in entries)
+    is_large = sum(entry.bytes for entry in entries.values()) > _LARGE_BYTES
+    return checkpoints.damage(folder, checksums=not (is_ours and is_large))
+
+
+def _is_finished(folder: Path) -> bool:
+    if checkpoints.is_sealed(folder):
+        return True
     # Trainer writes its state last. Our own checkpoints have that file too, from the start, beside state.json.
     if (folder / "state.json").exists() or (folder / "checkpoint-is-incomplete.txt").exists():
         return False
-    with suppress(OSError, ValueError):
-        return bool(json.loads((folder / "trainer_state.json").read_bytes()))
+    with suppress(ValueError):
+        return bool(json.loads(checkpoints.read_file(folder, "trainer_state.json") or b""))
+    return False
+
+
+def has_unfinished(root: Path) -> bool:
+    """Whether the checkpoint with the highest step is still being written, as far as that can be seen."""
+    with suppress(checkpoints.CheckpointError):
+        return any(not _is_finished(folder) for folder in checkpoints.candidates(root)[:1])
     return False
 
 
 def newest_step(root: Path) -> int | None:
     """Reads only names. A script that seals nothing is taken at its word."""
     folders = checkpoints.numbered(root)
-    sealed = [folder for folder in folders if (folder / checkpoints.MANIFEST).exists()]
+    sealed = [folder for folder in folders if os.path.exists(folder / checkpoints.MANIFEST)]
     return checkpoints.step_of((sealed or folders)[-1]) if folders else None
 
 

@@ -1,22 +1,31 @@
-"""Makes a local disk the node's scratch space. It formats nothing that is in use or holds a signature."""
+"""Makes a local disk the node's scratch space. Unless told to, it formats nothing that may hold data."""
 
 from __future__ import annotations
 
 import fcntl
 import json
 import os
+import re
 import subprocess
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 LABEL = "launcher-scratch"
 """Marks a file system as made here, so that it is mounted again and never formatted again."""
+
+_SCRATCH_MODELS = re.compile(
+    r"Amazon EC2 NVMe Instance Storage|Microsoft NVMe Direct Disk.*|nvme_card\d*|EphemeralDisk"
+)
+"""The local disks of AWS, Azure and Google Cloud, which their clouds erase when the machine stops."""
+_MOST_BYTES_TO_SCAN = 16 << 30
 
 
 class StepError(Exception):
     """A node set-up step cannot be done. The message names the cause and the cure."""
 
 
-def prepare_scratch(device: str, path: str, sudo: bool) -> str:
+def prepare_scratch(device: str, path: str, sudo: bool, erase: bool = False) -> str:
     def run(*command: str) -> str:
         words = [*(("sudo", "--non-interactive") if sudo else ()), *command]
         environment = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"}
@@ -52,6 +61,11 @@ def prepare_scratch(device: str, path: str, sudo: bool) -> str:
             raise StepError(
                 f"{device} is not blank: it holds {foreign[0]}. Name another device, or wipe it yourself"
             )
+        if not (found or erase or _is_known_scratch(device, run)):
+            raise StepError(
+                f"{device} is not known to be scratch: it is no instance store, and may hold raw data. "
+                "If it holds nothing that you want, give this step erase=true"
+            )
         run("mkdir", "-p", path)
         if not found:
             run("mkfs.ext4", "-q", "-m", "0", "-E", "nodiscard", "-L", LABEL, device)
@@ -60,3 +74,25 @@ def prepare_scratch(device: str, path: str, sudo: bool) -> str:
         return f"{'mounted' if found else 'formatted and mounted'} {device} at {path}"
     finally:
         os.close(lock)
+
+
+def _is_known_scratch(device: str, run: Callable[..., str]) -> bool:
+    """Whether it is an instance store, an array of nothing else, or small enough to be read and all zeros."""
+    listing = run("lsblk", "--json", "--bytes", "--inverse", "--output", "NAME,MODEL,SIZE", device)
+    [disk] = json.loads(listing)["blockdevices"]
+    if is_instance_store(disk):
+        return True
+    if int(disk["size"]) > _MOST_BYTES_TO_SCAN:
+        return False
+    try:
+        run("cmp", "--silent", f"--bytes={disk['size']}", device, "/dev/zero")
+    except StepError:
+        return False
+    return True
+
+
+def is_instance_store(disk: Mapping[str, Any]) -> bool:
+    """`disk` is from `lsblk --inverse`, where a device's children are those that it is built on."""
+    if parts := disk.get("children"):
+        return all(map(is_instance_store, parts))
+    return bool(_SCRATCH_MODELS.fullmatch((disk["model"] or "").strip()))

@@ -24,7 +24,7 @@ def _deepspeed(program: list[str], processes: int) -> list[str]:
     world = {f"node-{node}": devices for node in range(int(os.environ["NNODES"]))}
     flags = ["--module"] if program[0] == "-m" else []
     return [
-        *("-m", "deepspeed.launcher.launch"),
+        *("-m", "launcher.workloads.loopback", "deepspeed.launcher.launch"),
         "--world_info=" + base64.urlsafe_b64encode(json.dumps(world).encode()).decode(),
         "--node_rank=" + os.environ["NODE_RANK"],
         "--master_addr=" + os.environ["MASTER_ADDR"],

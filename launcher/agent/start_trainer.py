@@ -71,7 +71,7 @@ def main() -> None:
     if command[0] == "torchrun":
         # Seeing this, Lightning would take its ranks from Slurm, which started only one task a node.
         os.environ.pop("SLURM_NTASKS", None)
-        command = [sys.executable, "-m", "torch.distributed.run", *command[1:]]
+        command = [sys.executable, "-m", "launcher.workloads.loopback", "torch.distributed.run", *command[1:]]
     command = [options.under, *command] if options.under else command
     os.execvp(command[0], command)
 

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.cli.output import complain
@@ -10,8 +10,9 @@ from launcher.cli.output import complain
 
 @contextmanager
 def cancelling_on_interrupt(
-    folder: Path, cancel: Callable[[], object], in_foreground: bool
+    folder: Path, cancel: Callable[..., object], in_foreground: bool
 ) -> Iterator[None]:
+    """`cancel` is called again with `now=True` if a second Ctrl-C cuts the wait for a last checkpoint short."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under nohup, a hang-up is to be ignored.
         if in_foreground and (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
@@ -20,7 +21,12 @@ def cancelling_on_interrupt(
         yield
     except (KeyboardInterrupt, BrokenPipeError):
         if in_foreground:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            cancel()
-            complain(f"\nCancelled {folder.name}.")
+            try:
+                with suppress(OSError):  # the terminal may be gone
+                    complain("\nCancelling, after a last checkpoint. Press Ctrl-C again to do without.")
+                cancel()
+            except KeyboardInterrupt:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                cancel(now=True)
+            complain(f"Cancelled {folder.name}.")
         raise

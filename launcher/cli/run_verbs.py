@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from launcher import control, preflight
@@ -48,7 +49,7 @@ def submit_and_follow(
 ) -> int:
     in_foreground = cluster_of(run).single_machine
     file = sys.stderr if as_json else sys.stdout
-    with cancelling_on_interrupt(run.folder, lambda: control.cancel(run), in_foreground):
+    with cancelling_on_interrupt(run.folder, partial(control.cancel, run), in_foreground):
         run = control.submit(run, secrets, complain)
         once_in()
         if as_json:
@@ -99,11 +100,13 @@ def wait(arguments: Sequence[str]) -> int:
 
 
 def cancel(arguments: Sequence[str]) -> int:
-    options = Parser("cancel", "End all of a run's jobs.").with_run().with_json().read(arguments)
+    parser = Parser("cancel", "End all of a run's jobs, after a last checkpoint.").with_run().with_json()
+    parser.add_argument("--now", action="store_true", help="do not wait for a last checkpoint")
+    options = parser.read(arguments)
     run = run_or_sweep(options, changes_it=True)
     if isinstance(run, Sweep):
         return sweeps.cancel(run, options.json)
-    _print_status(run, control.cancel(run), options.json)
+    _print_status(run, control.cancel(run, options.now), options.json)
     return 0
 
 

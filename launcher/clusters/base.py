@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from launcher.agent import records
+from launcher.agent import cancellation, records
 from launcher.hardware.instance import Instance
 from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
@@ -32,6 +32,14 @@ class Finding:
     ok: bool
     detail: str = ""
     cure: str = ""
+
+
+def wait_for_last_checkpoints(stages: Iterable[tuple[Run, str]]) -> None:
+    """For a back end that shares files: these running stages see the mark of `cancel`, save, and end by themselves."""
+    graces = {run.folder / stage: cancellation.grace_of(run.folder) or 0 for run, stage in stages}
+    cancellation.wait_for_checkpoints(
+        lambda: map(records.read_record, graces), max(graces.values(), default=0)
+    )
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,14 @@ class Cluster(ABC, Generic[S]):
 
     @abstractmethod
     def cancel(self, run: Run) -> None:
-        """End every job of the run. Safe to repeat."""
+        """End every job of the run. Safe to repeat.
+
+        `cancellation.grace_of(run.folder)` is how long a running stage may take for a last checkpoint first.
+        """
+
+    def grace_period(self) -> int:
+        """The seconds that `cancel` gives a stage for a last checkpoint, unless it is to end at once."""
+        return 0
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         """Asks the cluster for what the plan will need. Changes nothing, and raises nothing."""

@@ -7,10 +7,12 @@ import subprocess
 import time
 from collections.abc import Iterable, Mapping
 
+from pydantic import Field
+
 from launcher.agent import contract, process_tree, records
 from launcher.agent.attempt import end_survivors
 from launcher.agent.records import State
-from launcher.clusters.base import Cluster, Finding
+from launcher.clusters.base import Cluster, Finding, wait_for_last_checkpoints
 from launcher.hardware.detection import detect_instance
 from launcher.hardware.instance import Device, Instance
 from launcher.plan import Plan
@@ -18,14 +20,15 @@ from launcher.rendering import render_template
 from launcher.runs.run import Run
 from launcher.runs.status import Observation, is_settled
 from validations.errors import ClusterError, Fault, UsageError
-from validations.types import Settings
+from validations.types import Duration, Settings
 
 _MOST_PRETENDED_NODES = 16
 _OTHER_HARDWARE = "Leave instance_type out, or choose another cluster"
 
 
 class LocalSettings(Settings):
-    pass
+    grace_period: Duration = Field("5m", validate_default=True)
+    """How long `cancel` waits for a last checkpoint."""
 
 
 class LocalCluster(Cluster[LocalSettings]):
@@ -109,9 +112,14 @@ class LocalCluster(Cluster[LocalSettings]):
             for stage, state in states.items()
         }
 
+    def grace_period(self) -> int:
+        return self.settings.grace_period
+
     def cancel(self, run: Run) -> None:
         if run.job_ids() and not self._is_here(run):
             raise ClusterError(f"{run.folder.name} runs on {self._host(run)}. Cancel it there.")
+        if self._pids(run):
+            wait_for_last_checkpoints((run, stage) for stage in run.stage_names)
         process_tree.send(self._pids(run), signal.SIGTERM)
         while self._pids(run):
             time.sleep(0.05)

@@ -77,7 +77,7 @@ def with_accelerate(job: Job, flags: Mapping[str, object], program: Sequence[Wor
     module: tuple[Word, ...] = ("--module",) if program[0] == "-m" else ()
     target, *arguments = program[len(module) :]
     command: tuple[Word, ...] = (
-        *("python", "-m", "accelerate.commands.launch"),
+        *("python", "-m", "launcher.workloads.loopback", "accelerate.commands.launch"),
         *("--config_file", Variable(contract.STAGE_DIR, f"/{CONFIG_FILE}")),
         *("--num_machines", str(job.nodes), "--num_processes", str(processes)),
         *("--machine_rank", Variable("NODE_RANK")),

@@ -44,16 +44,18 @@ class Step(Settings):
 
 class Nvme(Step):
     step: Literal["nvme"]
-    """Format a blank local disk, and mount it."""
+    """Format a local scratch disk, and mount it."""
     device: NodePath
-    """Such as `/dev/nvme1n1`. One that is in use or holds anything is never formatted."""
+    """Such as `/dev/nvme1n1`. One that is in use, or has a partition or a signature, is never formatted."""
     path: NodePath
     """Where to mount it."""
     sudo: bool = False
     """Run the commands through sudo, for a job that is not root."""
+    erase: bool = False
+    """Format it even if it is neither a cloud's instance store nor provably blank, so that raw data on it is lost."""
 
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(include={"device", "path", "sudo"})
+        return self.model_dump(include={"device", "path", "sudo", "erase"})
 
 
 class FetchModel(Step, Files):

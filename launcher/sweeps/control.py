@@ -132,7 +132,7 @@ def watch(sweep: Sweep) -> Iterator[SweepStatus]:
         is_fed, seen = _is_being_submitted(sweep), control.patiently(partial(status, sweep))
 
 
-def cancel(sweep: Sweep) -> SweepStatus:
+def cancel(sweep: Sweep, now: bool = False) -> SweepStatus:
     unfinished = [run for run in reversed(sweep.runs) if not is_settled(run)]
     if not cluster_of(sweep.runs[0]).shares_files:
         # Only the cluster knows which have ended.
@@ -140,7 +140,7 @@ def cancel(sweep: Sweep) -> SweepStatus:
         unfinished = [run for run, its in zip(unfinished, seen, strict=True) if not its.state.is_over]
     # All marks come first, so that no point starts in the place of a cancelled one.
     for run in unfinished:
-        run.mark_cancelled()
+        control.mark_cancelled(run, now)
     for group in control.by_cluster(unfinished):
         cluster_of(group[0]).cancel_many(group)
     return status(sweep)

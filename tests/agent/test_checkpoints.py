@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from launcher import api
 from launcher.agent import checkpoints
 
 
@@ -62,3 +63,52 @@ def test_pruning_counts_only_sealed_ones_and_spares_what_is_newer(tmp_path):
     checkpoints.prune(tmp_path, safe_step=11, keep=2)
 
     assert {path.name.partition("-")[2] for path in tmp_path.iterdir()} == {"9", "11", "12", "best"}
+
+
+def loop(folder):
+    """A link to itself cannot be read even by root."""
+    (folder / "weights").rename(folder / "aside")
+    (folder / "weights").symlink_to("weights")
+
+
+def unreadable_manifest(folder):
+    (folder / "manifest.json").rename(folder / "aside")
+    (folder / "manifest.json").symlink_to("manifest.json")
+
+
+@pytest.mark.parametrize("harm", [loop, unreadable_manifest])
+def test_an_unreadable_newest_one_is_neither_passed_over_nor_pruned(tmp_path, harm):
+    write(tmp_path, 1)
+    harm(write(tmp_path, 2))
+    with pytest.raises(Exception, match=r"cannot read the checkpoint at .*checkpoint-2"):
+        checkpoints.newest(tmp_path)
+    checkpoints.prune(tmp_path, safe_step=3, keep=2)
+    assert (tmp_path / "checkpoint-2/aside").exists()
+
+
+def test_sealed_ones_that_all_lack_files_are_not_taken_for_none(tmp_path):
+    for name in (1, 2):
+        shutil.rmtree(write(tmp_path, name) / "weights")
+    with pytest.raises(
+        Exception, match=r"no checkpoint in .* is whole \(checkpoint-2: weights/part is missing"
+    ):
+        checkpoints.newest(tmp_path)
+
+
+def test_a_link_to_a_disk_that_is_away_is_not_taken_for_an_empty_folder(tmp_path):
+    (tmp_path / "checkpoints").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(Exception, match="cannot read the checkpoint"):
+        checkpoints.newest(tmp_path / "checkpoints")
+
+
+def test_a_script_is_not_started_afresh_while_its_checkpoints_are_away(launcher):
+    run = api.find(launcher.dry_run(*launcher.script("import os; print(os.environ['LAUNCHER_RESUME_FROM'])")))
+    folder = write(run.folder / "training/checkpoints", 7)
+    loop(folder)
+    [stage] = api.wait(api.submit(run)).stages
+    assert (stage.state, stage.attempts, stage.cause) == ("failed", 0, "unreadable_checkpoint")
+
+    (folder / "weights").unlink()
+    (folder / "aside").rename(folder / "weights")
+    assert api.wait(api.resume(run)).state == "succeeded"
+    assert f"\n{folder}\n" in (run.folder / "training/logs/node-0.log").read_text()

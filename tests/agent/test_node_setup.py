@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from launcher.agent import scratch_disk
 from launcher.agent.scratch_disk import StepError, prepare_scratch
 from launcher.agent.setup_steps import clear_extension_cache
 from tests.support.driver import metrics
@@ -172,6 +173,24 @@ def test_a_disk_that_holds_something_or_would_hide_files_is_left_as_it_is(tmp_pa
     ):
         prepare_scratch(loop_device, str(scratch), sudo=False)
     assert (tmp_path / "disk.img").read_bytes() == before and not scratch.is_mount()
+
+
+@pytest.mark.slow
+def test_raw_data_without_a_signature_is_formatted_only_if_the_step_says_so(launcher, loop_device):
+    with open(loop_device, "r+b") as disk:
+        disk.seek(19 * 2**20)
+        disk.write(b"a database's raw pages")
+    step = "on-nodes", "nvme", f"device={loop_device}", f"path={launcher.folder}/scratch"
+    refused = launcher.cli(*step, expect=1)
+    assert "erase=true" in refused.stdout + refused.stderr
+    assert b"a database's raw pages" in (launcher.folder / "disk.img").read_bytes()
+    assert "formatted and mounted" in launcher.cli(*step, "erase=true").stdout
+
+
+def test_an_array_is_an_instance_store_only_if_all_its_disks_are():
+    local, network = {"model": "Amazon EC2 NVMe Instance Storage  "}, {"model": "Amazon Elastic Block Store"}
+    arrays = [{"model": None, "children": disks} for disks in ([local, local], [local, network])]
+    assert list(map(scratch_disk.is_instance_store, [local, network, *arrays])) == [True, False, True, False]
 
 
 @pytest.mark.cluster

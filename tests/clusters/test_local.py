@@ -104,7 +104,8 @@ def test_a_failure_skips_the_stages_that_need_its_output(launcher, dependency):
     assert [(stage["state"], "custom" in stage["reason"]) for stage in later] == [("skipped", True)] * 2
     assert "raise KeyError('no such column')" in launcher.cli("status", run).stdout
     launcher.cli("wait", run, expect=1)
-    assert "afterok" in launcher.cli(*script, f"after={run}", "dependency=afterok", expect=2).stderr
+    follower = launcher.cli("stages=[custom]", *script, f"after={run}", "dependency=afterok", expect=2)
+    assert "afterok" in follower.stderr
 
 
 def test_a_run_is_its_snapshot_and_is_submitted_once(launcher):

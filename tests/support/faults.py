@@ -43,6 +43,29 @@ while not os.path.exists(env["LAUNCHER_RUN_DIR"] + "/finish"):
 """
 """Keeps the contract for scripts, and imports no torch. It works until the file `finish` is in its run's folder."""
 
+SAVES_WHEN_ASKED = """
+import json, os, pathlib, time
+from launcher.agent import checkpoints
+env = os.environ
+step = checkpoints.step_of(pathlib.Path(env["LAUNCHER_RESUME_FROM"])) or 0
+while not os.path.exists(env["LAUNCHER_STOP_FILE"]):
+    step += 1
+    pathlib.Path(env["LAUNCHER_HEARTBEAT_FILE"]).touch()
+    if env["NODE_RANK"] == "0":
+        with open(env["LAUNCHER_METRICS_FILE"], "a") as file:
+            print(json.dumps({"step": step, "attempt": int(env["LAUNCHER_ATTEMPT"])}), file=file)
+    time.sleep(0.1)
+while os.path.exists(env["LAUNCHER_RUN_DIR"] + "/slow-disk"):
+    time.sleep(0.05)
+if env["NODE_RANK"] == "0":
+    folder = checkpoints.folder_for(pathlib.Path(env["LAUNCHER_CHECKPOINT_DIR"]), step)
+    folder.mkdir(parents=True)
+    (folder / "work").write_text(str(step))
+    checkpoints.seal(folder, step)
+pathlib.Path(env["LAUNCHER_PAUSED_FILE"]).touch()
+"""
+"""Saves only when the stop file appears, and not while `slow-disk` is in its run's folder. SIGTERM kills it."""
+
 
 def recipe(steps, nodes):
     """Real deterministic training of the tiny Llama, on two ranks."""
@@ -97,7 +120,7 @@ def submitted(launcher, *overrides, stage="training"):
     try:
         yield run, Victim(run.folder / stage)
     finally:
-        api.cancel(run)
+        api.cancel(run, now=True)
 
 
 def outcome(launcher, *overrides):
@@ -147,6 +170,10 @@ class Victim:
 
     def finish(self):
         (self.folder.parent / "finish").touch()
+
+    def saved_steps(self):
+        manifests = self.folder.glob("checkpoints/checkpoint-*/manifest.json")
+        return sorted(json.loads(file.read_text())["step"] for file in manifests)
 
     def steps_redone(self):
         steps = [line["step"] for line in self.steps()]

@@ -92,9 +92,10 @@ class Api:
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return self.call("POST", Resource.of(item).path("", self.namespace), item, **query)
 
-    def delete(self, resource: Resource, name: str) -> None:
+    def delete(self, resource: Resource, name: str, grace: int | None = None) -> None:
+        options = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
         try:
-            self.send("DELETE", resource.path(name, self.namespace), {"propagationPolicy": "Background"})
+            self.send("DELETE", resource.path(name, self.namespace), options)
         except RefusalError as refusal:
             if refusal.status != 404:
                 raise

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.agent import records
 from launcher.clusters.base import Cluster, Finding, LogChunk
 from launcher.clusters.image import DEFAULT_IMAGE
-from launcher.clusters.k8s import listing, payload, submission
+from launcher.clusters.k8s import last_checkpoint, listing, payload, submission
 from launcher.clusters.k8s.doctor import examine
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
@@ -45,7 +45,10 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
             yield Fault("after", problem, "`runs` lists the runs", plan.after.job_ids[0])
 
     def warnings(self, plan: Plan) -> Iterator[str]:
-        if not Storage(self.settings, plan).lasts:
+        storage = Storage(self.settings, plan)
+        if loss := storage.unaccepted_loss:
+            yield f"submission will be refused: {loss}"
+        elif not storage.lasts and not self.settings.allow_ephemeral_results and plan.jobs[0].code:
             yield f"no volume holds the results, so outputs and checkpoints go with the pods. Add {ADD_A_CLAIM}."
         for job in plan.jobs if plan.jobs[0].container == DEFAULT_IMAGE else ():
             if accelerator(job) not in (None, "nvidia.com/gpu"):
@@ -75,11 +78,15 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         site, results = _connected(run.folder)
         return Look(site, results).stages() if site.was_sent else {}
 
+    def grace_period(self) -> int:
+        return self.settings.grace_period
+
     def cancel(self, run: Run) -> None:
         site, results = _connected(run.folder)
         if not site.was_sent:
             return
-        _rescue(run, results, Look(site, results).stages())
+        [observed] = last_checkpoint.take([(site, results, Look(site, results).stages())])
+        _rescue(run, results, observed)
         submission.remove(site)
 
     def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
@@ -88,8 +95,9 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
     def cancel_many(self, runs: Sequence[Run]) -> None:
         """All pods are told to go before any is waited for."""
         sites = [site for run in runs if (site := Site(self.settings, run)).was_sent]
-        for site, observed in zip(sites, listing.observe(sites), strict=True):
-            _rescue(site.run, Results(site), observed)
+        looks = list(zip(sites, map(Results, sites), listing.observe(sites), strict=True))
+        for (site, results, _), observed in zip(looks, last_checkpoint.take(looks), strict=True):
+            _rescue(site.run, results, observed)
             submission.stop(site)
         for site in sites:
             submission.remove(site)

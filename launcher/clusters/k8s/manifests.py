@@ -21,6 +21,8 @@ from launcher.plan import Job, Plan
 from launcher.rendering import FastDumper, render_template
 
 STAGE_FILE = "manifest.yaml"
+REFUSAL_FILE = "k8s/refusal.txt"
+"""Why the run must not be submitted as it is. Empty if it may be."""
 _SEQUENCER_RESTARTS = 1000
 
 
@@ -48,6 +50,7 @@ class Manifests:
         self.pods = Pods(self.storage)
         self.after = plan.after.job_ids if plan.after and plan.after.cluster in (None, "k8s") else ()
         self.is_sequenced = len(plan.jobs) > 1 or bool(self.after)
+        self.has_groups = any(job.nodes > 1 for job in plan.jobs)
 
     def files(self) -> Mapping[str, str]:
         shared = self.shared()
@@ -61,6 +64,7 @@ class Manifests:
             settings=self.settings,
             secrets=self.plan.secrets,
             parts=shared,
+            has_groups=self.has_groups,
             job_ids=[self.kind.job_id(self.names.of(job.name)) for job in self.plan.to_run],
             selector=self.names.selector,
             resources=",".join(sorted({r.plural for r in (*resources, self.kind.resource, names.SERVICE)})),
@@ -69,6 +73,8 @@ class Manifests:
             else [],
             queue_label=QUEUE_LABEL,
         )
+        loss = self.storage.unaccepted_loss
+        files[REFUSAL_FILE] = f"nothing was submitted: {loss}\n" if loss else ""
         return files | payload.rendered(self.storage)
 
     def stage(self, job: Job) -> list[Object]:
@@ -93,7 +99,7 @@ class Manifests:
     def shared(self) -> dict[str, list[Object]]:
         """By file name. The ConfigMaps and the Secret are filled when they are sent."""
         parts = {part: [names.CONFIG_MAP.new(self._metadata(part))] for part in ("runtime", "files")}
-        if self.plan.secrets or self.plan.optional_secrets:
+        if self.plan.secrets or self.plan.optional_secrets or self.has_groups:
             parts["secrets"] = [names.SECRET.new(self._metadata("secrets"))]
         if self.is_sequenced and not self.settings.sequencer_service_account:
             parts |= self._access()

@@ -183,8 +183,9 @@ class Pods:
             contract.SHARED_STORAGE: int(self.storage.lasts),
         }
         env: list[Object] = [{"name": name, "value": str(value)} for name, value in values.items()]
-        for name in (*job.secrets, *job.optional_secrets):
-            source = {"name": self.names.of("secrets"), "key": name, "optional": name not in job.secrets}
+        required = (*job.secrets, *([contract.GROUP_SECRET] if job.nodes > 1 else []))
+        for name in (*required, *job.optional_secrets):
+            source = {"name": self.names.of("secrets"), "key": name, "optional": name not in required}
             env.append({"name": name, "valueFrom": {"secretKeyRef": source}})
         return env
 

@@ -138,6 +138,16 @@ class Results:
         record: dict[str, Any] | None = json.loads(answer or "null")
         return record
 
+    def cancel(self, stage: str, grace: int) -> dict[str, Any] | None:
+        """Tell the stage's first agent that the run is cancelled. Returns its record, if it has a living pod."""
+        if self._are_here:
+            return self.record(stage)
+        pod = self._living_pod(stage)
+        record: dict[str, Any] | None = pod and json.loads(
+            b"".join(self._stream(pod, "cancel", stage, grace))
+        )
+        return record
+
     def folder_of(self, stage: str) -> str:
         """As the pods see it."""
         return f"{self._python_and_folder[1]}/{stage}"

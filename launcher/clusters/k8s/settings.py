@@ -139,6 +139,8 @@ class KubernetesSettings(Settings):
     results_dir: PodPath | None = None
     """Where run folders lie inside the pods. By default `base_results_dir` if a volume holds that path, else
     `results` on the first writable claim."""
+    allow_ephemeral_results: bool = False
+    """Submit a stage although no volume holds its outputs and checkpoints, which then go with its pods."""
     persistent_volume_claims: Items[Claim] = ()
     """Claims to mount."""
     volumes: Items[HostVolume] = ()
@@ -178,7 +180,7 @@ class KubernetesSettings(Settings):
     run_as_user: NonNegativeInt | None = None
     """By default 1000, as the `restricted` level needs; with folders of the nodes mounted, the image's own."""
     grace_period: Duration = Field("2m", validate_default=True)
-    """How long a pod that must go has for a checkpoint."""
+    """How long a pod that must go has for a checkpoint, and how long `cancel` waits for one."""
     rejoin_timeout: Duration = Field("30m", validate_default=True)
     """How long the other pods wait for a lost one's replacement."""
     training_runtime: ObjectName = "torch-distributed"

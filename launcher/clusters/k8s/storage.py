@@ -22,6 +22,8 @@ ADD_A_CLAIM = "'cluster.persistent_volume_claims=[{claimName: NAME, mountPath: /
 
 _MOST_SHIPPED_FILES = 100
 _WITHOUT_VOLUME = "/results"
+_MAY_MAKE_NOTHING = ("ScriptCpu", "ScriptGpu", "ScriptTrainium", "OnNodes")
+"""A user's script may store its results elsewhere, and the cluster check and `on-nodes` have only their logs."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,19 @@ class Storage:
     def lasts(self) -> bool:
         """Whether the results outlive the pods."""
         return self._is_writable(self.results_dir)
+
+    @property
+    def unaccepted_loss(self) -> str | None:
+        """What stands against submitting a stage whose results would go with its pods."""
+        if self.lasts or self.settings.allow_ephemeral_results:
+            return None
+        losing = [job.name for job in self.plan.jobs if job.stage_class not in _MAY_MAKE_NOTHING]
+        if not losing:
+            return None
+        return (
+            f"no volume holds the results, so all that {losing[0]} makes would go with its pods. "
+            f"Add {ADD_A_CLAIM}, or accept that with cluster.allow_ephemeral_results=true."
+        )
 
     def shipped(self, job: Job) -> list[Path]:
         """Local files that the job reads and no volume holds."""

@@ -11,11 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.agent import cancellation, contract
+from launcher.agent.group_secret import new_secret
 from launcher.clusters.k8s import names, payload
 from launcher.clusters.k8s.api import Api, RefusalError
 from launcher.clusters.k8s.in_pod import turns
 from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.kinds import parse_job_id
+from launcher.clusters.k8s.manifests import REFUSAL_FILE
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.settings import QUEUE_LABEL
 from launcher.clusters.k8s.site import Site, noted_place
@@ -28,6 +31,11 @@ _SHARED = ("runtime", "files", "secrets", "role", "binding")
 
 def submit(site: Site, secrets: Mapping[str, str]) -> None:
     run = site.run
+    with suppress(FileNotFoundError):
+        if refusal := (run.folder / REFUSAL_FILE).read_text(encoding="utf-8").strip():
+            raise UsageError(refusal)
+    if any(stage.nodes > 1 for stage in run.record.stages):
+        secrets = {**secrets, contract.GROUP_SECRET: new_secret()}
     with (run.folder / "submit.lock").open("w") as lock:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -201,13 +209,14 @@ def stop(site: Site) -> None:
     site.api.delete(names.JOB, site.names.of("sequencer"))
     _remove_all(site, site.kind.resource, names.JOB)
     with suppress(RefusalError):  # their owners' end takes them along, if more slowly
-        _remove_all(site, names.POD)
+        # 0 would not wait for the kubelet to confirm that they have ended.
+        _remove_all(site, names.POD, grace=None if cancellation.grace_of(site.run.folder) else 1)
 
 
-def _remove_all(site: Site, *resources: Resource) -> None:
+def _remove_all(site: Site, *resources: Resource, grace: int | None = None) -> None:
     for resource in dict.fromkeys(resources):
         for item in site.find(resource):
-            site.api.delete(resource, item["metadata"]["name"])
+            site.api.delete(resource, item["metadata"]["name"], grace)
 
 
 def remove(site: Site) -> None:

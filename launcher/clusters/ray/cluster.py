@@ -50,6 +50,10 @@ class RayCluster(Cluster[RaySettings]):
                     "after", problem, "Use the verb `wait` on it, then launch", plan.after.run_dir.name
                 )
 
+    def warnings(self, plan: Plan) -> Iterable[str]:
+        if plan.secrets and self._dashboard.is_plaintext and not self.settings.allow_plaintext_secrets:
+            yield f"submission will be refused: {submission.plaintext_problem(plan.secrets, self.settings.address)}"
+
     def follows_itself(self) -> bool:
         return True
 
@@ -81,9 +85,13 @@ class RayCluster(Cluster[RaySettings]):
                 observed[name] = Observation(*listing.ending(job), record)
         return observed
 
+    def grace_period(self) -> int:
+        return self.settings.grace_period
+
     def cancel(self, run: Run) -> None:
-        deadline = time.monotonic() + listing.CANCEL_SECONDS
+        deadline = 0.0
         while (job := self._job(run)) and job["status"] in listing.ALIVE:
+            deadline = deadline or listing.prepare_stop(self._dashboard, [run], [job["submission_id"]])
             if time.monotonic() > deadline:
                 raise ClusterError(f"Ray has not stopped the job {job['submission_id']} yet. Cancel again.")
             self._dashboard.stop(job["submission_id"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
+from launcher.agent.network import is_loopback
 from validations.errors import ClusterError
 
 _TIMEOUT_SECONDS = 60
@@ -24,18 +26,26 @@ class RefusalError(ClusterError):
         self.status = status
 
 
-def _token() -> str:
+def token() -> str:
     """From where Ray's own tools take it."""
     if os.environ.get("RAY_AUTH_MODE") == "disabled":
         return ""
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
-    token = os.environ.get("RAY_AUTH_TOKEN") or (file.read_text() if os.access(file, os.R_OK) else "")
-    return "".join(token.split())
+    text = os.environ.get("RAY_AUTH_TOKEN") or (file.read_text() if os.access(file, os.R_OK) else "")
+    return "".join(text.split())
 
 
 @dataclass(frozen=True)
 class Dashboard:
     address: str
+
+    @property
+    def is_plaintext(self) -> bool:
+        """Whether requests cross a network unencrypted. It asks no name server."""
+        parts = urlsplit(self.address)
+        host = parts.hostname or ""
+        is_here = is_loopback(host) or host in ("localhost", socket.gethostname().lower())
+        return parts.scheme == "http" and not is_here
 
     def version(self) -> str:
         return str(self._json("GET", "/api/version")["ray_version"])
@@ -86,8 +96,8 @@ class Dashboard:
 
     def _stream(self, method: str, path: str, body: bytes | None = None) -> Iterator[bytes]:
         request = urllib.request.Request(self.address + path, body, method=method)
-        if token := _token():
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        if bearer := token():
+            request.add_unredirected_header("Authorization", f"Bearer {bearer}")
         try:
             with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
                 while chunk := response.read(2**20):

@@ -1,19 +1,20 @@
 """Many runs at once: the Jobs API's list, and the names of the files that the drivers keep on their board."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from launcher.agent import cancellation
 from launcher.agent.records import State
 from launcher.clusters.closer_look import Observed, verdict
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
-from launcher.workloads.ray_job.layout import BOARD
+from launcher.workloads.ray_job.layout import BOARD, hurry_uri
 from validations.errors import ClusterError
 
 ALIVE = ("PENDING", "RUNNING")
-CANCEL_SECONDS = 120
+_CANCEL_SECONDS = 120
 _CUT_SHORT = "is being submitted; if that was cut short, `submit` of this run finishes it"
 
 
@@ -44,10 +45,21 @@ def observe(dashboard: Dashboard, runs: Sequence[Run]) -> list[Observed]:
     ]
 
 
+def prepare_stop(dashboard: Dashboard, runs: Sequence[Run], alive: Collection[str]) -> float:
+    """Tell the drivers that are to take no last checkpoint. Returns when all jobs should have stopped."""
+    for run in runs:
+        if not cancellation.grace_of(run.folder):
+            for job_id in set(run.job_ids().values()).intersection(alive):
+                dashboard.upload(hurry_uri(job_id), b"now")
+    grace = max(cancellation.grace_of(run.folder) or 0 for run in runs)
+    return time.monotonic() + grace + _CANCEL_SECONDS
+
+
 def cancel(dashboard: Dashboard, runs: Sequence[Run]) -> None:
     """All are told to stop before any is waited for."""
-    ids, deadline = [run.job_ids() for run in runs], time.monotonic() + CANCEL_SECONDS
+    ids, deadline = [run.job_ids() for run in runs], 0.0
     while alive := [job_id for job_id, job in _jobs(dashboard, ids).items() if job["status"] in ALIVE]:
+        deadline = deadline or prepare_stop(dashboard, runs, alive)
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"Ray has not stopped {len(alive)} jobs yet, such as {alive[0]}. Cancel again."

@@ -9,8 +9,8 @@ from launcher.rendering import render_template, to_json
 from launcher.runs.names import dns_label
 from launcher.workloads.ray_job.layout import CHAIN_FILE, devices_of
 
-_STOP_SECONDS = 60
-"""Between Ray's SIGTERM and its SIGKILL: time for the agents to end their processes."""
+_STOP_SECONDS = 75
+"""Between Ray's SIGTERM and its SIGKILL, beside the grace period: time for the agents to end their processes."""
 
 
 def bundle(settings: RaySettings, job: Job) -> dict[str, float]:
@@ -39,6 +39,8 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "max_restarts": plan.max_restarts,
         "secrets": [*plan.secrets, *plan.optional_secrets],
         "secrets_uri": f"gcs://_ray_pkg_{job_id}-handover.zip",
+        "allow_plaintext_secrets": settings.allow_plaintext_secrets,
+        "grace_period": settings.grace_period,
         "visit_nodes": settings.visit_nodes,
         "stages": [
             {
@@ -55,7 +57,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "entrypoint": 'PYTHONPATH="$PWD/runtime.zip:$PYTHONPATH" exec python -m launcher.workloads.ray_job.chain',
         "runtime_env": {
             "working_dir": f"gcs://_ray_pkg_{job_id}.zip",
-            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)},
+            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(settings.grace_period + _STOP_SECONDS)},
         },
         "metadata": {"job_name": plan.name, "run_dir": folder},
     }

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from validations.types import Items, Line, Settings
+from validations.types import Duration, Items, Line, Settings
 
 
 def _dashboard(address: str) -> str:
@@ -37,6 +37,10 @@ def _node_id(text: str) -> str:
 class RaySettings(Settings):
     address: Annotated[Line, AfterValidator(_dashboard)] = "http://127.0.0.1:8265"
     """The cluster's dashboard, which serves the Jobs API."""
+    allow_plaintext_secrets: bool = False
+    """Send secrets and the cluster's token to an `http://` address on another machine, unencrypted."""
+    grace_period: Duration = Field("5m", validate_default=True)
+    """How long `cancel` waits for a last checkpoint."""
     results_dir: Annotated[Line, AfterValidator(_on_the_nodes)] | None = None
     """Where run folders go in the cluster: a folder that all its nodes share. By default `base_results_dir`."""
     cpus_per_node: PositiveInt = 1

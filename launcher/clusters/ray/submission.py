@@ -8,11 +8,11 @@ import os
 import sys
 import tarfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launcher.agent import records
-from launcher.clusters.ray.dashboard import Dashboard
+from launcher.clusters.ray.dashboard import Dashboard, token
 from launcher.workloads.ray_job.layout import CHAIN_FILE, RUN_ARCHIVE
 from validations.errors import LauncherError, UsageError
 
@@ -26,13 +26,17 @@ def submit(folder: Path, environment: Mapping[str, str]) -> str:
     request, chain = (json.loads((folder / name).read_bytes()) for name in (REQUEST_FILE, CHAIN_FILE))
     dashboard, job_id = Dashboard(chain["address"]), str(request["submission_id"])
     notes = [folder / stage["name"] / "job_id" for stage in chain["stages"]]
+    secrets = {name: environment[name] for name in chain["secrets"] if environment.get(name)}
+    exposed = [*secrets, *(["the cluster's token"] if token() else [])]
+    if exposed and dashboard.is_plaintext and not chain.get("allow_plaintext_secrets"):
+        raise UsageError(f"nothing was submitted: {plaintext_problem(exposed, dashboard.address)}")
     if dashboard.job(job_id) or (folder / "submitted").exists():
         _note(notes, job_id)
         raise UsageError(f"{folder.name} has been submitted already.")
     if chain["after_must_exist"] and not dashboard.job(chain["after"][0]):
         raise UsageError(f"after={chain['after'][0]} is neither a run nor a job of this Ray cluster.")
     dashboard.upload(request["runtime_env"]["working_dir"], _package(folder))
-    if secrets := {name: environment[name] for name in chain["secrets"] if environment.get(name)}:
+    if secrets:
         # A runtime environment is shown to whoever lists jobs. A package cannot be read over HTTP.
         dashboard.upload(chain["secrets_uri"], json.dumps(secrets).encode())
     # The id comes first, so that `status` and `cancel` find the job even if this process is killed now.
@@ -46,6 +50,13 @@ def submit(folder: Path, environment: Mapping[str, str]) -> str:
             raise
     (folder / "submitted").touch()
     return job_id
+
+
+def plaintext_problem(secrets: Sequence[str], address: str) -> str:
+    return (
+        f"{', '.join(secrets)} would travel unencrypted to {address}. Use https, or a tunnel such as "
+        "`ssh -L 8265:localhost:8265 HEAD`; on a network that you trust, set cluster.allow_plaintext_secrets=true."
+    )
 
 
 def _note(files: list[Path], job_id: str) -> None:

@@ -83,6 +83,9 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
     def is_full(self, refusal: Exception) -> bool:
         return isinstance(refusal, AwsError) and refusal.code == "ResourceLimitExceeded"
 
+    def grace_period(self) -> int:
+        return layout.GRACE_SECONDS
+
     def cancel(self, run: Run) -> None:
         if submitted := Submitted.find(run):
             submitted.cancel()

@@ -35,7 +35,8 @@ def examine(config: JobsConfig, plan: Plan) -> Iterator[Finding]:
     yield _ask("the bucket", partial(_bucket, caller, manifest), cure)
     if role != OPEN_ROLE:
         cure = "Ask for them; docs/sagemaker.md lists what each side needs"
-        yield _ask("permissions", partial(_permissions, caller, manifest, place), cure)
+        has_secret = bool(manifest.secrets) or any(job.nodes > 1 for job in plan.jobs)
+        yield _ask("permissions", partial(_permissions, caller, manifest, place, has_secret), cure)
 
     quotas = cache(partial(_quotas, caller.region))
     for job in plan.jobs:
@@ -88,7 +89,7 @@ def _bucket(caller: account.Caller, manifest: Manifest) -> str:
     return bucket
 
 
-def _permissions(caller: account.Caller, manifest: Manifest, place: account.Place) -> str:
+def _permissions(caller: account.Caller, manifest: Manifest, place: account.Place, has_secret: bool) -> str:
     """IAM's simulator judges the policies of the caller and of the execution role."""
     aws, where = f"arn:{caller.arn.split(':')[1]}", f"{caller.region}:{caller.account}"
     files = {
@@ -103,7 +104,7 @@ def _permissions(caller: account.Caller, manifest: Manifest, place: account.Plac
         pipeline = f"{aws}:sagemaker:{where}:pipeline/{manifest.name}"
         of_caller = files | {pipeline: ["sagemaker:CreatePipeline", "sagemaker:StartPipelineExecution"]}
         of_role |= start
-    if manifest.secrets:
+    if has_secret:
         secret = f"{aws}:secretsmanager:{where}:secret:AmazonSageMaker-{manifest.name}"
         of_caller[secret], of_role[secret] = (
             ["secretsmanager:CreateSecret"],

@@ -29,6 +29,9 @@ REQUEST = "request.json"
 MANIFEST = "sagemaker.json"
 BOARD = "states"
 
+GRACE_SECONDS = 100
+"""Of the 120 that SageMaker gives a job that it stops. The rest is for the uploads."""
+
 FOLDER_VARIABLE = "LAUNCHER_S3_FOLDER"
 REGION_VARIABLE = "LAUNCHER_AWS_REGION"
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from launcher.agent.checkpoints import describe
 from launcher.clusters.sagemaker.aws import client, paged, trying_to
 
 _FILES_AT_ONCE = 8
@@ -62,7 +63,7 @@ class S3Folder:
             self._s3.delete_object(Bucket=self.bucket, Key=self._key(name))
 
     def upload(self, files: Mapping[str, Path]) -> None:
-        """Leaves out the large files that are there already."""
+        """Leaves out the large files that SageMaker has copied there since they were written."""
         sizes = {name: path.stat() for name, path in files.items()}
         there = self.listing() if any(stat.st_size > _WORTH_SKIPPING for stat in sizes.values()) else {}
 
@@ -74,6 +75,22 @@ class S3Folder:
                     s3.upload_file(str(files[name]), self.bucket, self._key(name), self._encryption)
 
         s3 = self._s3
+        _each(one, files)
+
+    def make_equal(self, files: Mapping[str, Path]) -> None:
+        """Leave exactly these files here. A large one is not sent again if its checksum is the one on record."""
+        there, s3 = self.listing(), self._s3
+
+        def one(name: str) -> None:
+            path, key, checksum = files[name], self._key(name), {}
+            with trying_to(f"upload {path} to {self.uri}"):
+                if path.stat().st_size > _WORTH_SKIPPING:
+                    checksum = {"sha256": describe(path).sha256}
+                    if name in there and s3.head_object(Bucket=self.bucket, Key=key)["Metadata"] == checksum:
+                        return
+                s3.upload_file(str(path), self.bucket, key, {**self._encryption, "Metadata": checksum})
+
+        _each(self.delete, there.keys() - files.keys())
         _each(one, files)
 
     def download(self, entries: Mapping[str, Any], folder: Path) -> None:

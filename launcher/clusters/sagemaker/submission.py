@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import contract, records
+from launcher.agent.group_secret import new_secret
 from launcher.agent.records import State
 from launcher.clusters.sagemaker import jobs, layout, limits, pipeline
 from launcher.clusters.sagemaker.account import Caller, empty_channels
@@ -141,7 +142,7 @@ class _Submission:
                         if path.name not in _RESULTS:
                             archive.add(path, f"{stage}/{path.name}")
             code = {layout.STAGE_FILES: packed, layout.RUNTIME: self.run_dir / layout.RUNTIME}
-            (self.folder / layout.CODE_CHANNEL).upload(code)
+            (self.folder / layout.CODE_CHANNEL).make_equal(code)
         for stage in self.requests:
             self._upload_data(stage)
         if self.journal.finished:
@@ -160,15 +161,20 @@ class _Submission:
         folder = replace(self.folder, uri=self.journal.place.output_path) / name
         if manifest.sweep and not self.journal.finished and folder in _SENT_DATA:
             return
+        files: dict[str, Path] = {}
         for target, source in uploads.items():
-            if not (files := dict(files_of(target, source))):
+            if not (found := dict(files_of(target, source))):
                 raise UsageError(f"{stage} reads {source}, which is gone. Put it back, then submit again.")
-            folder.upload(files)
+            files.update(found)
+        if files:
+            folder.make_equal(files)
         _SENT_DATA.add(folder)
 
     def _store(self, secrets: Mapping[str, str]) -> None:
         journal, manifest = self.journal, self.manifest
         journal.discard_secret(self.run_dir)
+        if any(request["ResourceConfig"]["InstanceCount"] > 1 for request in self.requests.values()):
+            secrets = {**secrets, contract.GROUP_SECRET: new_secret()}
         if secrets:
             # The policy AmazonSageMakerFullAccess lets a role read secrets whose names start so.
             journal.secret = f"AmazonSageMaker-{manifest.name}-{uuid.uuid4().hex[:8]}"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.agent import records
+from launcher.agent import cancellation, records
 from launcher.agent.records import State
 from launcher.clusters.base import LogChunk
 from launcher.clusters.sagemaker import jobs, layout
@@ -82,8 +82,9 @@ class Submitted:
     def cancel(self) -> None:
         if self.job_ids:
             # A step that follows on any ending may still be started, and must then do nothing.
+            # The one that runs reads there how long it has for a last checkpoint.
             with suppress(AwsError):
-                self.folder.write(layout.CANCELLED, b"")
+                self.folder.write(layout.CANCELLED, b"%d\n" % (cancellation.grace_of(self.run.folder) or 0))
         for job_id in dict.fromkeys(self.job_ids.values()):
             jobs.stop(job_id, self.region)
         with suppress(AwsError):

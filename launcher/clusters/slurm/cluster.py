@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from launcher.clusters.base import Cluster, Finding
+from launcher.agent import cancellation, records
+from launcher.clusters.base import Cluster, Finding, wait_for_last_checkpoints
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.arrays import render_arrays
 from launcher.clusters.slurm.containers import mounts_of
@@ -132,14 +133,31 @@ class SlurmCluster(Cluster[SlurmSettings]):
             for run, jobs, stages in zip(runs, queued, forgotten, strict=True)
         ]
 
+    def grace_period(self) -> int:
+        return self.settings.grace_period
+
     def cancel(self, run: Run) -> None:
         self.cancel_many([run])
 
     def cancel_many(self, runs: Sequence[Run]) -> None:
         # Last first: cancelling a job releases the ones behind it.
-        jobs = [job for stages in self._queued(runs) for job in reversed(stages.values())]
-        if alive := [job.job_id for job in jobs if not job.observation.state.is_over]:
-            queue.slurm("scancel", *alive)
+        alive = [
+            (run, stage, job.job_id)
+            for run, stages in zip(runs, self._queued(runs), strict=True)
+            for stage, job in reversed(stages.items())
+            if not job.observation.state.is_over
+        ]
+        working = {
+            job_id: (run, stage)
+            for run, stage, job_id in alive
+            if cancellation.is_at_work(records.read_record(run.folder / stage))
+        }
+        if idle := [job_id for _, _, job_id in alive if job_id not in working]:
+            queue.slurm("scancel", *idle)
+        if working:
+            # scancel would leave them only the site's KillWait, which is 30 seconds by default.
+            wait_for_last_checkpoints(working.values())
+            queue.slurm("scancel", *working)
 
 
 def _begun(run: Run) -> list[str]:

@@ -12,7 +12,7 @@ from launcher.plan import GitCode, Job, Mount, Plan, Variable, Word
 
 _FOR_THE_AGENT = (
     *("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", contract.GROUP, contract.ECHO_LOG),
-    *(contract.GRACE_SECONDS, contract.NOTICES_FILE, contract.GO_ON_FILE),
+    *(contract.GRACE_SECONDS, contract.NOTICES_FILE, contract.GO_ON_FILE, contract.GROUP_SECRET),
 )
 
 

@@ -34,6 +34,9 @@ def render_scripts(settings: SlurmSettings, plan: Plan) -> Mapping[str, str]:
         job_names=[options[job.name]["job-name"] for job in plan.to_run],
         after="".join(f":{job_id}" for job_id in plan.after.job_ids) if plan.after and in_slurm else "",
         overruled=overruled_variables(options.values()),
+        namesakes=f"{settings.job_name_prefix or ''}{plan.run_id.rpartition('-')[0]}-"
+        if settings.singleton
+        else "",
     )
     return files
 

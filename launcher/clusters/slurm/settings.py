@@ -81,7 +81,8 @@ class SlurmSettings(Settings):
     gpu_type: Directive | None = None
     """The site's name for the GPU, such as `a100`."""
     grace_period: Annotated[Duration, Field(le=18 * 3600)] = Field("5m", validate_default=True)
-    """How long before its time limit a job is told to checkpoint; at most a quarter of that limit."""
+    """How long before its time limit a job is told to checkpoint; at most a quarter of that limit.
+    Also how long `cancel` waits for a last checkpoint."""
     nodelist: Items[Directive] = ()
     """Nodes to use."""
     exclude: Items[Directive] = ()
@@ -90,6 +91,8 @@ class SlurmSettings(Settings):
     """Where Slurm sends mail."""
     mail_type: Items[Directive] = ()
     """When it does. `END` and `FAIL` by default, if `mail_user` is set."""
+    singleton: bool = False
+    """Start only when your earlier jobs of the same run name have ended, as sbatch's `singleton` does."""
     job_name_prefix: Annotated[Directive, AfterValidator(_no_comma)] | None = None
     """Put before each job's name."""
     sbatch_options: dict[Annotated[str, AfterValidator(_option_name)], OptionValue] = Field(

@@ -17,10 +17,17 @@ from typing import Any
 
 import ray
 
-from launcher.agent import records
+from launcher.agent import cancellation, records
 from launcher.agent.records import State
 from launcher.workloads.ray_job.gang import Gang, StageError
-from launcher.workloads.ray_job.layout import BOARD, CHAIN_FILE, PROGRESS_FILE, RUN_ARCHIVE, link_name
+from launcher.workloads.ray_job.layout import (
+    BOARD,
+    CHAIN_FILE,
+    PROGRESS_FILE,
+    RUN_ARCHIVE,
+    hurry_uri,
+    link_name,
+)
 from launcher.workloads.ray_job.node_actor import unpack
 
 
@@ -87,8 +94,25 @@ class Chain:
 
     def _tick(self, stage: str, state: State, reason: str) -> None:
         if self._stopped:
+            self._take_last_checkpoint(stage)
             raise StoppedError
         self._note(stage, state, reason)
+
+    def _take_last_checkpoint(self, stage: str) -> None:
+        """Nothing but `cancel` or `ray job stop` stops a job, and the agents learn of it from the run folder."""
+        hurry = hurry_uri(self._spec["job_id"])
+        grace = 0 if _take(hurry) else self._spec["grace_period"]
+
+        def look() -> list[dict[str, Any] | None]:
+            if _take(hurry):
+                cancellation.mark(self._folder, 0)
+            return [records.read_record(self._folder / stage)]
+
+        with suppress(OSError):
+            cancellation.mark(self._folder, grace)
+            cancellation.wait_for_checkpoints(look, grace)
+        if records.is_final(record := records.read_record(self._folder / stage)) and record:
+            self._note(stage, State(record["state"]), record["reason"])
 
     def _note(self, stage: str, state: State, reason: str) -> None:
         if (state, reason) != (self._stages[stage]["state"], self._stages[stage]["reason"]):
@@ -120,6 +144,7 @@ def _install(folder: Path) -> None:
     chain = folder / CHAIN_FILE
     if chain.exists():
         if chain.read_bytes() != Path(CHAIN_FILE).read_bytes():
+            (folder / cancellation.FILE).unlink(missing_ok=True)
             unpack(Path(RUN_ARCHIVE).read_bytes(), folder)
         return
     draft = folder.with_name(f".{folder.name}.draft")
@@ -132,19 +157,19 @@ def _install(folder: Path) -> None:
         sys.exit(f"error: the cluster cannot write {folder}: {error.strerror}. Set cluster.results_dir")
 
 
-def _take_secrets(uri: str) -> dict[str, str]:
-    """From here on they are in the memory of this job's processes alone."""
+def _take(uri: str) -> bytes:
+    """Read an uploaded package and delete it, so that it is in the memory of this job's processes alone."""
     from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
 
-    secrets = _internal_kv_get(uri)
+    content = _internal_kv_get(uri)
     _internal_kv_del(uri)
-    return dict(json.loads(secrets or "{}"))
+    return bytes(content or b"")
 
 
 def main() -> int:
     spec = json.loads(Path(CHAIN_FILE).read_bytes())
     session = ray.init(log_to_driver=False).address_info["session_dir"]
-    secrets = _take_secrets(spec["secrets_uri"])
+    secrets = json.loads(_take(spec["secrets_uri"]) or "{}")
     _install(Path(spec["folder"]))
     link = Path(session, "logs", link_name(spec["job_id"]))
     link.parent.mkdir(exist_ok=True)

@@ -20,6 +20,11 @@ def devices_of(job: Job) -> dict[str, int]:
     return {"GPU": job.devices_per_node} if job.device is Device.GPU else {}
 
 
+def hurry_uri(job_id: str) -> str:
+    """`cancel --now` uploads this package before it stops the job. A stop itself carries no message."""
+    return f"gcs://_ray_pkg_{job_id}-now.zip"
+
+
 def link_name(job_id: str) -> str:
     """Of the link to the run folder, within the log folder of the driver's node."""
     return f"launcher/{job_id}"

@@ -33,7 +33,8 @@ class NodeActor:
 
     def look(self, stage_dir: str) -> tuple[str, int, bool]:
         """This node's name, a free port, and whether it sees the stage's folder."""
-        with socket.create_server(("", 0)) as probe:
+        with socket.socket() as probe:
+            probe.bind(("", 0))
             return socket.gethostname(), probe.getsockname()[1], os.path.isdir(stage_dir)
 
     def start(self, stage_dir: str, variables: Mapping[str, str], rank: int) -> None:

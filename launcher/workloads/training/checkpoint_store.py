@@ -2,7 +2,7 @@
 
 import errno
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ import torch
 from launcher.agent import checkpoints
 from launcher.agent.checkpoints import Entry
 from launcher.workloads import heartbeats
-from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.stage_run import StageRun, WorkloadError, warn
 from launcher.workloads.training.world import World
 
 _PARTIAL = ".partial-"
@@ -62,9 +62,8 @@ class CheckpointStore:
             self.run.heartbeat()
             own = world.together(lambda: checkpoints.settle(folder, files))
             # Rank 0's word counts last, for files that every node has written.
-            entries = {
-                name: entry for part in reversed(world.gather(own | common)) for name, entry in part.items()
-            }
+            parts = reversed(self._gather_entries(own | common))
+            entries = {name: entry for part in parts for name, entry in part.items()}
             world.on_writers(publish)
         except OSError as error:
             if world.is_writer:
@@ -80,23 +79,42 @@ class CheckpointStore:
         return final
 
     def newest(self) -> Path | None:
-        """The newest checkpoint that is whole. Newer ones that are not, are set aside with a warning."""
+        """The newest checkpoint that is whole, or None if none was ever sealed.
+
+        Raises if one cannot be read, or if none of the sealed ones is whole. Nothing is changed then.
+        """
         world, root = self.world, self.run.checkpoint_dir
-        seen = [folder.name for folder in checkpoints.numbered(root)] if world.is_writer else []
-        folders = {root / name for names in world.gather(seen) for name in names}
-        for folder in sorted(folders, key=lambda folder: -(checkpoints.step_of(folder) or 0)):
-            problem = self._mend(folder)
-            if problem is None:
-                return folder
-            world.say(f"warning: {folder} is damaged or unfinished, and is passed over: {problem}")
-            # Left sealed, it would count as one of the checkpoints to keep.
-            world.on_writers(partial((folder / checkpoints.MANIFEST).unlink, missing_ok=True))
-        return None
+
+        def look() -> dict[str, bool]:
+            seen = checkpoints.candidates(root) if world.is_writer else []
+            return {folder.name: checkpoints.is_sealed(folder) for folder in seen}
+
+        views = world.gather(world.together(look))
+        folders = {root / name for view in views for name, is_sealed in view.items() if is_sealed}
+        problems: dict[Path, str | None] = {}
+        found = checkpoints.first_whole(
+            sorted(folders, key=lambda folder: -(checkpoints.step_of(folder) or 0)),
+            lambda folder: problems.setdefault(folder, self._mend(folder)),
+            warn if world.rank == 0 else lambda _: None,
+        )
+        if not found and world.rank == 0 and any(views):
+            warn(f"no checkpoint in {root} has a {checkpoints.MANIFEST}, so training starts from step 0")
+        for folder, problem in problems.items():
+            if problem and not checkpoints.may_pass(problem):
+                # Left sealed, a corrupt one would count as one of the checkpoints to keep.
+                world.on_writers(partial((folder / checkpoints.MANIFEST).unlink, missing_ok=True))
+        return found
+
+    def _gather_entries(self, entries: Mapping[str, Entry] | None) -> list[dict[str, Entry]]:
+        parts = self.world.gather({name: vars(entry) for name, entry in (entries or {}).items()})
+        return [{name: Entry(**fields) for name, fields in part.items()} for part in parts]
 
     def _mend(self, folder: Path) -> str | None:
         """Verify the files, each by one rank of a file system, and give every node those that it lacks."""
         world = self.world
-        manifests = world.gather(checkpoints.read_manifest(folder) if world.is_writer else None)
+        manifests = self._gather_entries(
+            world.together(lambda: checkpoints.read_manifest(folder) if world.is_writer else None)
+        )
         entries = next(filter(None, manifests), None)
         if entries is None:
             return f"it has no readable {checkpoints.MANIFEST}"

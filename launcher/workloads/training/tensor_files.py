@@ -1,14 +1,19 @@
 """A checkpoint's tensors: torch.distributed.checkpoint, on safetensors so that nothing is pickled."""
 
+import hashlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from launcher.agent import checkpoints
+from launcher.workloads.training.collectives import gather_json, gather_rows
 
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
@@ -27,24 +32,66 @@ class _Writer(dcp.HuggingFaceStorageWriter):
         for item in plan.items:
             files[item.index.fqn] = 1 + total // FILE_BYTES
             total += item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
-        divided = {**plan.storage_data, "fqn_to_index_mapping": files}
+        divided = {"shard_index": _rank() + 1, "fqn_to_index_mapping": files}
         return super().write_data(replace(plan, storage_data=divided), planner)
+
+
+class _OwnShare(dcp.DefaultSavePlanner):
+    """Plans for this rank alone. torch would send the plans between the ranks as pickles."""
+
+    def __init__(self, pieces: Tensors) -> None:
+        """Collective: of the ranks that hold the same piece, its hash chooses the one that writes it."""
+        super().__init__()
+        self.set_up_planner(dict(pieces))
+        items = self.create_local_plan().items
+        own = torch.tensor([_hash(item) for item in items], dtype=torch.int64)
+        rows = gather_rows(own)
+
+        def holders(among: list[torch.Tensor]) -> torch.Tensor:
+            hashes = torch.cat([own[:0], *among]).sort().values
+            return torch.searchsorted(hashes, own, right=True) - torch.searchsorted(hashes, own)
+
+        is_mine = own % holders(rows) == holders(rows[: _rank()])
+        self._items = list(compress(items, is_mine.tolist()))
+
+    def create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Any]:
+        return [replace(all_plans[0], items=self._items)], dcp.Metadata({})
+
+
+def _hash(item: Any) -> int:
+    place = f"{item.index.fqn} {list(item.tensor_data.chunk.offsets)}"
+    return int.from_bytes(hashlib.sha256(place.encode()).digest()[:8]) >> 1
+
+
+def _rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
 
 def write(folder: Path, tensors: Mapping[str, torch.Tensor]) -> list[Path]:
     """Collective. Each rank writes its pieces, and a tensor that several hold is written once.
 
-    Returns this rank's files.
+    Returns this rank's files. If one rank fails, all do.
     """
-    together = torch.distributed.is_initialized()
     pieces = {name: _in_blocks(tensor.detach()).contiguous() for name, tensor in tensors.items()}
-    writer = _Writer(str(folder), save_distributed=True)
+    writer, error = _Writer(str(folder), save_distributed=True), None
     try:
-        dcp.save(pieces, storage_writer=writer, no_dist=not together)
-    except dcp.CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
-    rank = torch.distributed.get_rank() if together else 0
-    return sorted(folder.glob(f"shard-{rank + 1:05d}-*"))
+        dcp.save(pieces, storage_writer=writer, planner=_OwnShare(pieces), no_dist=True)
+    except dcp.CheckpointException as failure:
+        error = next(iter(failure.failures.values()))[0]
+    report = error and [getattr(error, "errno", None), getattr(error, "strerror", None) or str(error)]
+    if first := next(filter(None, gather_json(report)), None):
+        raise error or OSError(*first)
+    return sorted(folder.glob(f"shard-{_rank() + 1:05d}-*"))
+
+
+def _require_none_sealed(folder: Path) -> None:
+    """A folder that has gone since its checkpoint was verified must not be read as empty."""
+    for top in folder.parents[:2]:
+        sealed = checkpoints.read_manifest(top) if checkpoints.step_of(top) is not None else None
+        if any((top / name).parent == folder for name in sealed or ()):
+            raise checkpoints.CheckpointError(
+                f"cannot read the checkpoint at {folder}: its files are missing"
+            )
 
 
 class Reader:
@@ -53,6 +100,8 @@ class Reader:
     def __init__(self, folder: Path) -> None:
         self._storage = dcp.HuggingFaceStorageReader(str(folder))
         metadata = self._storage.read_metadata() if folder.is_dir() else dcp.Metadata({})
+        if not metadata.state_dict_metadata:
+            _require_none_sealed(folder)
         # The planner would otherwise open every file again for each call.
         self._storage.read_metadata = lambda: metadata
         self._saved = metadata.state_dict_metadata

@@ -1,5 +1,6 @@
 """This process among the job's ranks: its device, and the few ways in which ranks agree."""
 
+import json
 import os
 import threading
 from collections.abc import Callable
@@ -11,8 +12,11 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from launcher.agent import network
 from launcher.stages.training_settings import Precision, TrainerSettings
+from launcher.workloads.loopback import serve_store
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.collectives import gather_json
 
 T = TypeVar("T")
 
@@ -37,6 +41,8 @@ class World:
             os.environ.update(
                 WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank), RANK=os.environ.get("RANK", "0")
             )
+            if size > 1:
+                _keep_store_on_loopback()
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
                 timeout=timedelta(seconds=trainer.process_group_timeout),
@@ -75,11 +81,8 @@ class World:
         return self.sum(flag)[0] > 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+        """Every rank's value, on every rank. It travels as JSON, so tuples arrive as lists, and keys as text."""
+        return gather_json(value) if self.size > 1 else [json.loads(json.dumps(value))]
 
     def together(self, work: Callable[[], T]) -> T:
         """Each rank does `work`, which has no collective call; then all go on, or all fail.
@@ -109,6 +112,14 @@ class World:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
+
+
+def _keep_store_on_loopback() -> None:
+    """Where no launcher has a store, as under Ray, rank 0 starts one."""
+    address = os.environ.get("MASTER_ADDR", "")
+    starts_it = os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if starts_it and network.is_loopback(address):
+        serve_store(address, int(os.environ["MASTER_PORT"]))
 
 
 def set_numerics(trainer: TrainerSettings, device: torch.device, *, can_scale_loss: bool) -> Precision:

@@ -8,9 +8,10 @@ import subprocess
 import pytest
 import yaml
 
-from launcher import control
+from launcher import api, control
 from launcher.runs.run import Run
 from tests.support.driver import SET_UP
+from tests.support.faults import SAVES_WHEN_ASKED, Victim
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
 from tests.support.sweeps import go_through_the_verbs, states
 from tests.support.waiting import until
@@ -305,3 +306,18 @@ def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s,
     assert weights == (outputs(k8s, run) / "model.safetensors").read_bytes()
     assert shared_launcher.stages(run)["training"]["metrics"]["step"] == 10
     assert until(lambda: k8s.objects(run, "pods") == [])
+
+
+def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(k8s, write):
+    runs = [submit(write(SAVES_WHEN_ASKED, f"training_cfg.run.nodes={nodes}")) for nodes in (2, 1)]
+    patient, hurried = (Victim(outputs(k8s, run).parent) for run in runs)
+    until(lambda: patient.steps() and hurried.steps())
+    [stage] = control.cancel(Run.open(runs[0])).stages
+    assert control.cancel(Run.open(runs[1]), now=True).state == stage.state == "cancelled"
+    last = patient.steps()[-1]["step"]
+    assert patient.saved_steps() == [last] == [stage.history[0]["checkpoint"]]
+    assert hurried.saved_steps() == k8s.objects(runs[0]) == k8s.objects(runs[1]) == []
+
+    run = api.resume(Run.open(runs[0]))
+    assert until(lambda: patient.steps(2))[0]["step"] == last + 1
+    control.cancel(run, now=True)

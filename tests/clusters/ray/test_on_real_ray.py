@@ -18,6 +18,7 @@ from launcher.clusters.ray.dashboard import Dashboard
 from launcher.runs.run import Run
 from launcher.runs.status import run_status
 from tests.support.driver import SET_UP, metrics
+from tests.support.faults import SAVES_WHEN_ASKED, Victim
 from tests.support.ray import ray_testbed
 from tests.support.sweeps import go_through_the_verbs
 from tests.support.waiting import until
@@ -115,6 +116,20 @@ def test_cancel_ends_the_processes_and_releases_the_run_that_waits(launcher, ray
     assert json.loads(launcher.cli("cancel", first, "--json").stdout)["state"] == "cancelled"
     assert not process_tree.command_line(seen["pid"])
     assert "my turn" in launcher.cli("logs", second, "--follow").stdout
+
+
+def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(launcher, ray):
+    run = launcher.launch(*launcher.script(SAVES_WHEN_ASKED), "training_cfg.run.nodes=2", *ray.on)
+    victim = Victim(ray.shared / run.name / "training")
+    until(victim.steps)
+    [stage] = json.loads(launcher.cli("cancel", run, "--json").stdout)["stages"]
+    last = victim.steps()[-1]["step"]
+    assert (stage["state"], stage["history"][0]["checkpoint"]) == ("cancelled", last)
+
+    launcher.cli("resume", run)
+    assert until(lambda: victim.steps(2))[0]["step"] == last + 1
+    launcher.cli("cancel", run, "--now")
+    assert (victim.saved_steps(), victim.processes()) == ([last], [])
 
 
 def test_a_sweep_shares_its_first_stage_and_keeps_to_its_cap(launcher, ray, monkeypatch):

@@ -6,9 +6,11 @@ import pytest
 
 from launcher import control
 from launcher.clusters.registry import cluster_of
+from launcher.clusters.sagemaker import jobs
 from launcher.runs.run import Run
 from tests.support import awkward
 from tests.support.driver import SET_UP, metrics
+from tests.support.faults import SAVES_WHEN_ASKED
 from tests.support.sagemaker import (
     ACCOUNT,
     BUCKET,
@@ -50,13 +52,13 @@ def fetched(run, stage="training"):
 def test_the_tiny_pipeline_trains_on_two_hosts_and_fetch_brings_the_model(launcher):
     two_hosts = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1")
     run = launcher.launch(*ACCOUNT, *THIS_PYTHON, "pipeline=tiny", *two_hosts, SET_UP)
-    jobs = {stage: run_job(request, launcher) for stage, request in sent_requests(run).items()}
+    ran = {stage: run_job(request, launcher) for stage, request in sent_requests(run).items()}
 
-    assert list(jobs) == ["data_preparation", "training", "evaluation"]
-    assert "all 2 ranks hold the same weights" in jobs["training"].log()
-    assert jobs["training"].path(0, "/opt/ml/model/model.safetensors").exists()
-    assert not any(jobs["training"].path(1, "/opt/ml/model").iterdir())
-    assert not any(jobs["data_preparation"].path(0, "/opt/ml/model").iterdir())
+    assert list(ran) == ["data_preparation", "training", "evaluation"]
+    assert "all 2 ranks hold the same weights" in ran["training"].log()
+    assert ran["training"].path(0, "/opt/ml/model/model.safetensors").exists()
+    assert not any(ran["training"].path(1, "/opt/ml/model").iterdir())
+    assert not any(ran["data_preparation"].path(0, "/opt/ml/model").iterdir())
     status = launcher.stages(run)
     assert [(stage["state"], stage["attempts"]) for stage in status.values()] == [("succeeded", 1)] * 3
     assert not (run / "training/status.json").exists()
@@ -222,3 +224,35 @@ def test_a_secret_that_cannot_be_read_fails_the_stage_with_the_cause(launcher):
     assert (
         f"cannot read the secret {name}" in stage.reason == job.path(0, "/opt/ml/output/failure").read_text()
     )
+
+
+@pytest.mark.parametrize("now", [False, True], ids=["cancel", "now"])
+def test_cancel_takes_a_last_checkpoint_unless_now(launcher, monkeypatch, now):
+    run = submit(launcher, *launcher.script(SAVES_WHEN_ASKED), TWO_HOSTS)
+    request = sent_requests(run.folder)["training"]
+    with Job(request, launcher) as job:
+        until(lambda: stages(run)["training"].metrics.get("step"))
+        # moto cannot stop a job. SageMaker does it with SIGTERM.
+        monkeypatch.setattr(jobs, "stop", lambda *_: job.terminate())
+        control.cancel(run, now)
+        job.wait()
+    last = metrics(fetched(run))[-1]["step"]
+    saved = [name for name in objects(request["CheckpointConfig"]["S3Uri"]) if name.endswith("manifest.json")]
+    assert saved == ([] if now else [f"checkpoint-{last}/manifest.json"])
+
+    # A job that starts after the run's secret has gone does nothing.
+    with Job(request, launcher) as job:
+        job.wait()
+    assert (stages(run)["training"].state, stages(run)["training"].attempts) == ("cancelled", 1)
+
+
+def test_a_stage_that_may_read_a_failed_scripts_work_is_skipped_and_warnings_reach_status(launcher):
+    data = launcher.write("data.jsonl", '{"text": "the first of many"}\n' * 40)
+    warns = "open(env['LAUNCHER_STAGE_DIR'] + '/warnings.txt', 'a').write('the well is dry\\n')\nsys.exit(3)"
+    chain = "stages=[custom,training]", f"recipes.model.data.train_dir={data}", "max_restarts=0"
+    run = submit(launcher, *chain, *launcher.script(PRELUDE + warns, "custom"))
+    requests = sent_requests(run.folder)
+    run_job(requests["custom"], launcher, expect=1)
+    run_job(requests["training"], launcher, expect=70)
+    assert "custom, which failed" in stages(run)["training"].reason
+    assert "the well is dry" in stages(run)["custom"].warnings

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from unittest.mock import Mock
 
 import pytest
 from botocore.awsrequest import AWSResponse
@@ -382,3 +383,25 @@ def test_doctor_names_each_miss_with_its_cure(launcher, capsys, monkeypatch):
         ],
     )
     assert f"{ROLE} lacks s3:PutObject" in misses["permissions"]
+
+
+def test_s3_equals_the_folder_after_a_submission_that_was_killed(launcher, monkeypatch):
+    size = 2**20 + 1
+    files = {name: launcher.write(f"data/{name}", name[0] * size) for name in ("deleted", "replaced", "kept")}
+    run = written(launcher, *launcher.script(""), "container_mounts=[data:/data:ro]")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(submission._Submission, "_store", Mock(side_effect=KeyboardInterrupt))
+        control.submit(run)
+    files["deleted"].unlink()
+    files["replaced"].write_text("o" * size)
+    os.utime(files["replaced"], (1, 1))
+    sent = []
+    client("s3").meta.events.register(
+        "provide-client-params.s3.PutObject", lambda params, **_: sent.append(params["Key"])
+    )
+
+    control.submit(run)
+
+    stored = objects(f"s3://{BUCKET}/runs/{run.folder.name}/data/training/data/")
+    assert {name: set(data) for name, data in stored.items()} == {"kept": set(b"k"), "replaced": set(b"o")}
+    assert [key.rpartition("/")[2] for key in sent if "/data/" in key] == ["replaced"]

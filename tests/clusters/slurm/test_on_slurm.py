@@ -227,3 +227,16 @@ def test_docker_is_called_with_gpus_mounts_and_secrets_by_name(launcher, slurm):
     mounts = {f"{folder}:{folder}" for folder in (launcher.results, launcher.folder / "hub")}
     assert {'"device=0,1"', "--env=A_TOKEN", "--env=NODE_RANK", *mounts} < set(notes.read_text().splitlines())
     assert "hunter2" not in notes.read_text()
+
+
+def test_a_singleton_waits_for_the_earlier_run_of_its_name_and_no_other(launcher, slurm):
+    script = (*launcher.script("import time; time.sleep(600)"), "cluster=slurm", "cluster.singleton=true")
+    runs = [
+        launcher.launch(*script, f"training_cfg.run.name={name}") for name in ("same", "same", "same-too")
+    ]
+    until(lambda: [states(launcher, run) for run in runs] == [["running"], ["pending"], ["running"]])
+    assert launcher.stages(runs[1])["training"]["reason"] == "waits for an earlier job"
+    launcher.cli("cancel", runs[0])
+    until(lambda: states(launcher, runs[1]) == ["running"])
+    for run in runs[1:]:
+        launcher.cli("cancel", run)

@@ -23,6 +23,14 @@ def record(folder: Path) -> None:
     print(json.dumps(_record(folder)))
 
 
+def cancel(folder: Path, grace: str) -> None:
+    """Mark the run as cancelled, with this many seconds for a last checkpoint, and print the stage's record."""
+    draft = folder.parent / f".cancelled-{os.urandom(4).hex()}"
+    draft.write_text(f"{grace}\n")
+    draft.replace(folder.parent / "cancelled")
+    record(folder)
+
+
 def records_in(_: Path, *folders: str) -> None:
     print(json.dumps({folder: _record(Path(folder)) for folder in folders}))
 

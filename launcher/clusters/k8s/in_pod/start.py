@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import contract, records
+from launcher.agent import cancellation, contract, records
 from launcher.clusters.k8s.in_pod import turns
 
 ARCHIVE = "files.tar.gz"
@@ -42,13 +42,15 @@ def lay_out(payload: Path, run_dir: Path) -> None:
     done = run_dir / f"{LAID_OUT}{digest[:16]}"
     if done.exists():
         return
+    # A payload that is new here comes from `resume`.
+    (run_dir / cancellation.FILE).unlink(missing_ok=True)
     _place(run_dir / "runtime.zip", (payload / "runtime.zip").read_bytes(), 0o644)
     with tarfile.open(payload / ARCHIVE) as archive:
         for member in archive:
             if member.isdir():
                 (run_dir / member.name).mkdir(parents=True, exist_ok=True)
             elif file := archive.extractfile(member):
-                _place(run_dir / member.name, file.read(), member.mode | 0o644)
+                _place(run_dir / member.name, file.read(), member.mode | 0o600)
     done.touch()
 
 

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,8 @@ _FAILURE = Path("/opt/ml/output/failure")
 _JOIN_SECONDS = 1800
 """Hosts start apart, and their names do not resolve at first."""
 _PUBLISH_SECONDS = 5
+_LOOK_SECONDS = 2
+"""The most that a slow S3 may take from the time for a checkpoint."""
 
 
 class Entry:
@@ -37,25 +40,43 @@ class Entry:
         self.workspace = Workspace(stage, self.group.leads)
         self.environment = self.host.environment()
         self.agent: subprocess.Popen[bytes] | None = None
+        self._fatal = ""
+        """Why this process has ended the agent, if it has."""
         signal.signal(signal.SIGTERM, self._terminate)
 
     def _terminate(self, number: int, frame: object) -> None:
         if self.agent is None:
             os._exit(records.EXIT_INTERRUPTED)
-        self.agent.send_signal(number)
+        # `cancel` has written how long the program may take. S3 is not called within a handler.
+        threading.Thread(target=self._pass_on, args=[self.agent, number], daemon=True).start()
+
+    def _pass_on(self, agent: subprocess.Popen[bytes], number: int) -> None:
+        look = threading.Thread(target=self._look_for_cancellation, daemon=True)
+        look.start()
+        look.join(_LOOK_SECONDS)
+        agent.send_signal(number)
+
+    def _look_for_cancellation(self) -> None:
+        with suppress(LauncherError, OSError):
+            self.workspace.bring_cancellation()
 
     def run(self) -> tuple[int, str]:
         """The exit status, and the reason for one that is not 0."""
         space, status = self.workspace, records.EXIT_FAILED
-        self.group.form(self.host.hosts[0], self.host.port + 1, space.manifest.run_id, _JOIN_SECONDS)
-        if problem := self._together(self._prepare):
+        problem = self._meet()
+        if not self.group.leads and (problem or not space.has_work):
+            return status if problem else 0, problem
+        if problem := problem or self._together(space.fill):
             self._record_failure(problem)
         else:
             status = self._supervise()
             # SIGKILL may come during the uploads, and the attempt must be on record by then.
             self._publish_progress()
             problem = self._together(self._send_results)
-            if problem and not status:
+            if self._fatal:
+                status = records.EXIT_FAILED
+                self._record_failure(self._fatal)
+            elif problem and not status:
                 status = records.EXIT_FAILED
                 self._record_failure(f"its results did not reach S3: {problem}")
         # SageMaker ends all hosts once one has failed, so none leaves before the outcome is published.
@@ -71,6 +92,23 @@ class Entry:
             record.get("reason", "") if State(record.get("state", "pending")).is_over else ""
         )
         return status, shared or problem or f"the agent ended with status {status}; see the log"
+
+    def _meet(self) -> str:
+        """Join the other hosts by the run's secret. If that cannot be, or need not, the first goes on alone."""
+        space, problem = self.workspace, ""
+        try:
+            space.bring_state()
+            self.environment.update(space.secrets(self.group.size))
+        except (LauncherError, OSError) as error:
+            problem = f"{self.host.hosts[self.host.rank]}: {error}"
+        if not problem and space.has_work:
+            address, port, name = self.host.hosts[0], self.host.port + 1, space.manifest.run_id
+            self.group.form(
+                address, port, name, lambda: self.environment[contract.GROUP_SECRET], _JOIN_SECONDS
+            )
+        elif self.group.leads:
+            self.group, self.environment["NNODES"] = Group(0, 1), "1"
+        return problem
 
     def _share(self, message: str) -> str:
         """The first message that any host has, once all have come this far."""
@@ -90,10 +128,6 @@ class Entry:
         except (LauncherError, OSError) as error:
             return self._share(f"{self.host.hosts[self.host.rank]}: {error}")
         return self._share("")
-
-    def _prepare(self) -> None:
-        self.workspace.fill()
-        self.environment.update(self.workspace.secrets())
 
     def _send_results(self) -> None:
         # SageMaker copies checkpoints too, but does not say when it has finished.
@@ -120,20 +154,24 @@ class Entry:
                     if not select.select([line], [], [], _PUBLISH_SECONDS)[0]:
                         self._publish_progress()
                     elif line.recv(1):
-                        self._exchange_checkpoints()
-                        line.sendall(b".")
+                        if self._exchange_checkpoints():
+                            line.sendall(b".")
+                        else:
+                            self.agent.terminate()
                     else:
                         break
         status = self.agent.wait()
         return status if status >= 0 else 128 - status
 
-    def _exchange_checkpoints(self) -> None:
+    def _exchange_checkpoints(self) -> bool:
         """Before a restart. Within a job, SageMaker gives no host what the others have written."""
         checkpoints = self.workspace.checkpoints
         if self.group.size > 1 and (
             problem := self._together(checkpoints.push) or self._together(checkpoints.pull)
         ):
-            self._warn(f"the hosts could not exchange their checkpoints through S3: {problem}")
+            # A host that lacks the others' pieces would start from an older step than it need, or from none.
+            self._fatal = f"the hosts could not exchange their checkpoints through S3: {problem}"
+        return not self._fatal
 
     def _publish_progress(self) -> None:
         """An S3 that is away for a while must not end the training. The last upload sends all that is missing."""

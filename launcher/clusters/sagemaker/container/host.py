@@ -19,8 +19,6 @@ SCRATCH = Path("/tmp/launcher")
 _RESOURCES = Path("/opt/ml/input/config/resourceconfig.json")
 _CUDA_COMPAT = Path("/usr/local/cuda/compat")
 _DRIVER = Path("/proc/driver/nvidia/version")
-_GRACE_SECONDS = 100
-"""Of SageMaker's 120. The rest is for the uploads."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Host:
             "NODE_RANK": str(self.rank),
             "MASTER_ADDR": self.hosts[0] if several else "127.0.0.1",
             "MASTER_PORT": str(self.port),
-            contract.GRACE_SECONDS: str(_GRACE_SECONDS),
+            contract.GRACE_SECONDS: str(layout.GRACE_SECONDS),
             contract.SHARED_STORAGE: "0" if several else "1",
         }
 

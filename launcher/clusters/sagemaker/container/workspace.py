@@ -60,10 +60,21 @@ class Workspace:
         self.checkpoints = Mirror(Path(layout.CHECKPOINTS), self._folder / stage / "checkpoints")
         self._published: dict[str, object] = {}
 
+    def bring_state(self) -> None:
+        """Find out whether the stage has anything left to do."""
+        self._bring(f"{self.stage}/{records.RECORD_FILE}")
+        self.bring_cancellation()
+
+    def bring_cancellation(self) -> None:
+        self._bring(layout.CANCELLED)
+
+    @property
+    def has_work(self) -> bool:
+        is_over = records.is_final(records.read_record(self.stage_dir))
+        return not is_over and not (self.run_dir / layout.CANCELLED).exists()
+
     def fill(self) -> None:
         """Bring in what earlier stages made, and what earlier jobs of this stage left."""
-        self._bring(f"{self.stage}/{records.RECORD_FILE}")
-        self._bring(layout.CANCELLED)
         makers = {needed["stage"] for needed in self.spec.inputs} | set(self.spec.requires)
         for maker in makers:
             self._bring(f"{maker}/{records.RECORD_FILE}")
@@ -89,13 +100,16 @@ class Workspace:
     def _bring(self, name: str) -> None:
         if (data := self._remote(name).read(name)) is not None:
             (self.run_dir / name).parent.mkdir(exist_ok=True)
-            (self.run_dir / name).write_bytes(data)
+            records.write_atomically(self.run_dir / name, data.decode())
 
-    def secrets(self) -> dict[str, str]:
-        wanted = (*self.spec.secrets, *self.spec.optional_secrets)
+    def secrets(self, hosts: int) -> dict[str, str]:
+        wanted = (
+            *self.spec.secrets,
+            *self.spec.optional_secrets,
+            *([contract.GROUP_SECRET] if hosts > 1 else []),
+        )
         # A stage that has nothing left to do must not fail for a secret that has been cleared away.
-        is_over = records.is_final(records.read_record(self.stage_dir))
-        if not wanted or not self.secret_name or is_over or (self.run_dir / layout.CANCELLED).exists():
+        if not wanted or not self.secret_name or not self.has_work:
             return {}
         with trying_to(f"read the secret {self.secret_name} with the execution role"):
             answer = client("secretsmanager", self.region).get_secret_value(SecretId=self.secret_name)

@@ -1,0 +1,30 @@
+"""Gathers values from all ranks as numbers or JSON. torch's object collectives would unpickle what a peer sends."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def gather_rows(row: torch.Tensor) -> list[torch.Tensor]:
+    """Every rank's one-dimensional tensor, on the CPU of every rank. Their lengths may differ."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return [row]
+    size = dist.get_world_size()
+    device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else row.device
+    counts = torch.zeros(size, dtype=torch.int64, device=device)
+    counts[dist.get_rank()] = len(row)
+    dist.all_reduce(counts)
+    lengths = counts.tolist()
+    rows = torch.zeros(size, max(1, *lengths), dtype=row.dtype, device=device)
+    own = torch.zeros_like(rows[0])
+    own[: len(row)] = row
+    dist.all_gather(list(rows.unbind()), own)
+    return [padded[:length] for padded, length in zip(rows.cpu(), lengths, strict=True)]
+
+
+def gather_json(value: object) -> list[Any]:
+    """Every rank's value as JSON gives it back: tuples become lists, and keys become text."""
+    text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    return [json.loads(row.numpy().tobytes()) for row in gather_rows(text)]
