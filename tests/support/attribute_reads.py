@@ -1,7 +1,8 @@
 """Prints, as JSON, every attribute that the source reads, with the class that mypy finds it to be read on.
 
 Where mypy knows no class, as within `StageRun[Any]`, the attribute before it stands there: `.trainer` for
-`settings.trainer.tf32`. Arguments are further files to read. It runs in a process of its own, since mypy tunes the interpreter.
+`settings.trainer.tf32`. Arguments are further files to read. It runs in a process of its own,
+since mypy tunes the interpreter.
 """
 
 import json
