@@ -117,7 +117,7 @@ class Download(Stage[DownloadSettings]):
             try:
                 named_splits([without_archive_extension(file_name(url)) for url in dataset.source])
             except AmbiguousSplitError as error:
-                yield self.fault("dataset.source", str(error), SPLIT_FILES_CURE)
+                yield self.fault("dataset.split_files", str(error), SPLIT_FILES_CURE, dataset.split_files)
 
     def job(self, base: Job) -> Job:
         dataset = self.settings.dataset
