@@ -41,10 +41,9 @@ def completed(
     if config.launch.permissions == "sources":
         found = find_sources(plan, snapshots, shares_files, _by_credentials(config), lender)
     else:
-        found = Sources([], EVERYONE, EVERYONE, shares_files)
+        found = Sources([], [], EVERYONE, EVERYONE, EVERYONE, shares_files)
     # A resume writes both files even when they are empty, to replace the old ones.
-    matters = found.paths or not found.elsewhere.everyone or plan.round
-    files = {SOURCES_FILE: to_json(asdict(found))} if matters else {}
+    files = {SOURCES_FILE: to_json(asdict(found))} if found.matters or plan.round else {}
     notes = [] if found.here.everyone else [describe(found.here)]
     jobs = {job.name: job for job in plan.jobs}
     for job in plan.to_run:

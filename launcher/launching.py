@@ -12,7 +12,7 @@ from launcher.config.compose import Collection
 from launcher.config.overrides import Override
 from launcher.config.saving import saved_command, saved_config
 from launcher.config.schema import Config
-from launcher.config.screening import carry_signed_urls, leaks_in
+from launcher.config.screening import carry_signed_urls, leaks_in, overlaps
 from launcher.config.validate import Draft
 from launcher.inspection import completed, snapshots_of, warnings_in
 from launcher.plan import After, Plan
@@ -26,7 +26,6 @@ from launcher.runs.run import RECORD_FILE, Run, RunRecord, find_runs
 from launcher.runs.snapshot import Snapshot
 from launcher.runs.writing import write_run
 from validations.errors import ConfigError, Fault, UsageError, refuse
-from validations.secrets import is_exempt
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,7 @@ def plan_draft(
     faults += checked.faults
     for leak in leaks_in(config, with_cluster=checked.complete):
         # What an earlier release has stored in clear stays as it is, so that the run can go on.
-        if run_id and not any(
-            is_exempt(leak.key, [key]) or is_exempt(key, [leak.key]) for key in config.typed
-        ):
+        if run_id and not overlaps(leak.key, config.typed):
             config = replace(config, stored_secrets=(*config.stored_secrets, leak.warning()))
         else:
             faults.append(leak.fault())
@@ -115,7 +112,8 @@ def render(
         Fault(
             secret.variable,
             f"is a secret, but another key holds its value too, so it would be written to {name}",
-            f"Let the job read ${secret.variable} from its environment instead",
+            f"Let the job read ${secret.variable} from its environment instead. "
+            f"For a variable that is no secret, add not_secret=env_vars.{secret.variable}",
         )
         for secret in config.secrets()
         for name in [next((name for name, text in files.items() if secret.value in text), None)]

@@ -39,6 +39,7 @@ _ACCOUNTS = frozenset(
 _OF_TOKENIZERS = frozenset(
     {"bos", "cls", "end", "eos", "eot", "image", "mask", "max", "pad", "per", "sep", "start", "stop", "unk"}
 )
+_OF_ALGORITHMS = frozenset({"backward", "first", "forward", "multi", "one", "second", "single", "two"})
 _SWITCHES = frozenset({"disable", "no", "use"})
 _WHERE_IT_IS = frozenset({"arn", "dir", "file", "length", "limit", "name", "path"})
 
@@ -53,7 +54,7 @@ _PRIVATE_KEY = (
 )
 _VALUE = r"""(?P<secret>"[^"\n]*"|'[^'\n]*'|[^\s"',;&|)\]}]+)"""
 _NAMED = (
-    rf"(?<![\w/$?&{{])(?P<name>\w[\w-]*)\\?={_VALUE}",
+    rf"(?<![\w/$?&{{])(?P<name>\w[\w-]{{0,80}})\\?={_VALUE}",
     rf"(?<![\w-])(?P<name>--?[A-Za-z][\w.-]*)[\"']?(?:[ \t]+|,[ \t]*)(?![\"']?-){_VALUE}",
     rf"""(?:(?<!\$)[{{,]\s*["']?|["'])(?P<name>[\w.-]+)["']?:\s*{_VALUE}""",
 )
@@ -100,7 +101,8 @@ def is_secret_name(name: str) -> bool:
     pairs = zip(["", *words], words)  # noqa: B905 (Python 3.9 has no `strict`)
     return (
         is_secret_key(name)
-        or words[-1] == "pat"
+        or words[-1] in ("pat", "pgpass", "authorization")
+        or (words[-1] in ("pass", "pwd") and len(words) > 1 and words[-2] not in _OF_ALGORITHMS)
         or any(
             word.endswith((*_PASSWORDS, "secret", "token")) or word == "key"
             for previous, word in pairs
@@ -112,35 +114,43 @@ def is_secret_name(name: str) -> bool:
 def is_secret_value(name: str, value: str) -> bool:
     """Whether this is a secret for standing under that key, flag or variable, and is no switch, path or reference."""
     value = value.strip("\"'\\")
-    if not _is_literal(value) or value.startswith(("/", "./", "../", "~/", "<", "[", "{")):
-        return False
     words = _words(name)
-    if _SWITCHES & set(words[:1]) and not re.match(r"hf_\w+$", value):
+    if not words or not _is_literal(value) or (words[0] in _SWITCHES and not value.startswith("hf_")):
+        return False
+    # One of AWS's keys in 64 starts with a slash.
+    if value.startswith(("/", "./", "../", "~/")) and not (len(value) == 40 and _is_random(value)):
+        return False
+    if value.startswith(("<", "[", "{")) and not words[-1].startswith("pass"):
         return False
     if is_secret_key(name):
         return not (words[-1] == "token" and value.isdigit() and len(value) < 7)
+    if words[-1] in ("credential", "credentials", "auth"):
+        return _is_random(value) or bool(re.fullmatch(r"[\w.@-]+:[^/\s]\S*", value))
     if not is_secret_name(name):
         return False
     # A name that only may be a secret's, such as `cache_key`, needs a value that looks drawn at random.
-    is_random = re.fullmatch(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/]{20,}=*", value)
-    return bool(is_random) or (name.isupper() and words[-1] in ("token", "pat"))
+    return _is_random(value) or (name.isupper() and words[-1] in ("token", "pat", "pass", "pwd", "pgpass"))
+
+
+def _is_random(value: str) -> bool:
+    return bool(re.fullmatch(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/]{20,}=*", value))
 
 
 def _is_literal(value: str) -> bool:
-    is_nothing = value.lower() in ("", "true", "false", "none", "null", "0", "1", "empty")
-    return not is_nothing and not value.startswith(("$", "`", HIDDEN))
+    is_nothing = value.lower() in ("", "true", "false", "none", "null", "0", "1", "empty", "...")
+    return not is_nothing and not re.match(r"\$([{(A-Za-z_]|\d$)|`|\*\*\*", value)
 
 
-def is_known_token(text: str) -> bool:
-    return bool(_compiled(_KNOWN_TOKEN).fullmatch(text))
-
-
-def holds_private_key(text: str) -> bool:
-    return text.startswith("PuTTY-User-Key-File-") or bool(_compiled(_PRIVATE_KEY).search(text))
+def holds_credential(text: str) -> bool:
+    """Whether the text of a file has a private key, or a token of a well-known shape."""
+    has_key = text.startswith("PuTTY-User-Key-File-") or (
+        "PRIVATE KEY" in text and _compiled(_PRIVATE_KEY).search(text)
+    )
+    return bool(has_key or _compiled(_KNOWN_TOKEN).search(text))
 
 
 def environment_secrets() -> tuple[tuple[str, str], ...]:
-    """The names and values of the secrets that this process was started with, if no ordinary text could equal them."""
+    """The names and values of the secrets in this environment, if no ordinary text could equal them."""
     named = ((name, os.environ[name]) for name in os.environ if is_secret_name(name))
     return tuple(
         (name, value)
@@ -168,7 +178,7 @@ def _find(text: str, known: Sequence[tuple[str, str]]) -> Iterator[Found]:
     for found in signed_urls.URL.finditer(text) if "://" in text else ():
         if signed_urls.is_signed(found[0]):
             yield Found(*found.span(), SIGNED_URL)
-    if not re.search(r"token|key|secret|pass|pat\b|pwd|login|authoriz|curl|wget", text, re.IGNORECASE):
+    if not re.search(r"token|key|secret|pass|pat\b|pwd|login|auth|credential|curl|wget", text, re.IGNORECASE):
         return
     # Looking ahead finds `--token=x` inside `script_args=--token=x` too.
     for pattern in _NAMED:

@@ -58,8 +58,12 @@ class Sources:
 
     paths: list[str]
     """Files, folders and patterns that the run reads, as a job sees them."""
+    named: list[str]
+    """Paths that a script is given. What lies in them is not looked at, since one may be `/data`."""
     here: Readers
     """For the folder that the launcher writes."""
+    storage: Readers
+    """For the run's folder under `exp_dir`."""
     elsewhere: Readers
     """For any other place, which the folders above that one do not protect."""
     shares_files: bool
@@ -68,7 +72,12 @@ class Sources:
     @classmethod
     def parse(cls, text: str) -> Sources:
         data = json.loads(text)
-        return cls(data["paths"], Readers(**data["here"]), Readers(**data["elsewhere"]), data["shares_files"])
+        readers = {place: Readers(**data[place]) for place in ("here", "storage", "elsewhere")}
+        return cls(paths=data["paths"], named=data["named"], shares_files=data["shares_files"], **readers)
+
+    @property
+    def matters(self) -> bool:
+        return bool(self.paths or self.named) or not self.elsewhere.everyone
 
     @classmethod
     def read(cls, stage_dir: Path) -> Sources | None:
@@ -179,9 +188,10 @@ def protect(stage_dir: Path, thorough: bool = True) -> bool:
     One node is to be `thorough`, and look at every file. Raises PrivacyError.
     """
     sources, spec, run_dir = Sources.read(stage_dir), JobSpec.read(stage_dir), stage_dir.parent
-    if sources is None or (not sources.paths and sources.elsewhere.everyone):
+    if sources is None or not sources.matters:
         return False
-    paths = list(expanded(sources.paths, None if thorough else QUICK_LOOK))
+    named = (path for path in sources.named if os.path.isfile(path) or os.path.isdir(path))
+    paths = [*expanded(sources.paths, None if thorough else QUICK_LOOK), *named]
     known = sources.here if sources.shares_files else sources.elsewhere
     close(run_dir, known & readers_of(paths, run_dir))
     readers = own_readers(run_dir)
@@ -191,7 +201,7 @@ def protect(stage_dir: Path, thorough: bool = True) -> bool:
     if spec.storage:
         storage = Path(spec.storage).parent
         storage.mkdir(parents=True, exist_ok=True)
-        if not (wanted := readers & sources.elsewhere & readers_of(paths, storage)).everyone:
+        if not (wanted := readers & sources.storage & readers_of(paths, storage)).everyone:
             with suppress(OSError):  # a job that runs as root must not lock the run's owner out
                 os.chown(storage, owner, -1)
             close(storage, wanted)

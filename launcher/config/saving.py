@@ -9,7 +9,7 @@ import yaml
 
 from launcher.config.scalars import map_leaves
 from launcher.config.schema import Config
-from launcher.config.screening import flag_before, is_secret_under
+from launcher.config.screening import flag_before, is_secret_under, sets_secret_variable
 from launcher.rendering import to_yaml
 from launcher.stages.registry import SCRIPT_KEY
 from validations import signed_urls
@@ -37,6 +37,8 @@ def saved_config(config: Config) -> dict[str, Any]:
 
 def shown_config(tree: Any, key: str = "", flag: str | None = None) -> Any:
     """A config that has not been validated, fit to print. `flag` is what stands before a value in a list."""
+    if isinstance(tree, dict) and sets_secret_variable(tree):
+        return {**tree, "value": HIDDEN}
     if isinstance(tree, dict):
         return {
             redact(name) if isinstance(name, str) else name: shown_config(child, f"{key}.{name}".lstrip("."))
@@ -48,9 +50,8 @@ def shown_config(tree: Any, key: str = "", flag: str | None = None) -> Any:
     if not tree or re.fullmatch(r"\$\{oc\.env:\w+\}", str(tree)):
         return _shown(tree, key)
     path = tuple(key.split("."))
-    if (path[0] == "env_vars" and holds_a_secret(key)) or is_secret_under(
-        path, flag or path[-1], spell(tree)
-    ):
+    is_switch = isinstance(tree, bool)
+    if (holds_a_secret(key) and not is_switch) or is_secret_under(path, flag or path[-1], spell(tree)):
         return HIDDEN
     shown = _shown(tree, key)
     return redact(shown) if isinstance(shown, str) else shown

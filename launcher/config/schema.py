@@ -12,7 +12,7 @@ from launcher.hardware.catalogue import InstanceDescription
 from launcher.plan import Dependency
 from launcher.stages.base import ByDevice, StageClass, StageSettings
 from launcher.stages.node_setup import AnyStep
-from validations.secret_forms import environment_secrets, find_secrets, is_secret_name
+from validations.secret_forms import environment_secrets, find_secrets, is_secret_name, is_secret_value
 from validations.secrets import GitToken, Secret, is_exempt
 from validations.types import AbsolutePath, Duration, EnvName, Items, Line, Settings, Text
 
@@ -118,7 +118,11 @@ class LaunchSettings(Settings):
     def _is_secret(self, name: str, value: str) -> bool:
         if is_exempt(f"env_vars.{name}", self.not_secret):
             return False
-        return is_secret_name(name) or bool(find_secrets(value, environment_secrets()))
+        return (
+            is_secret_name(name)
+            or is_secret_value(name, value)
+            or bool(find_secrets(value, environment_secrets()))
+        )
 
 
 @dataclass(frozen=True)

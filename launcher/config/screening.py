@@ -2,15 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.config.dotted import items
 from launcher.config.schema import Config
 from launcher.stages.registry import EXTERNAL_KEY, SCRIPT_KEY
 from validations import signed_urls
 from validations.errors import Fault
-from validations.secret_forms import SIGNED_URL, environment_secrets, find_secrets, is_secret_value
+from validations.secret_forms import (
+    SIGNED_URL,
+    environment_secrets,
+    find_secrets,
+    is_secret_name,
+    is_secret_value,
+)
 from validations.secrets import is_exempt
 from validations.types import spell
 
@@ -46,6 +53,8 @@ class Leak:
         name = re.sub(r"\W", "_", named[2].strip("-")).upper() if named else "MY_SECRET"
         if named and not named[1]:
             name = "HF_TOKEN" if re.search(r"(HUB|HF|HUGGINGFACE)_(\w+_)?TOKEN$", name) else name
+        if not is_secret_name(name):
+            name += "_SECRET"
         given = f"'env_vars.{name}=${{oc.env:{name}}}' with {name} exported"
         if self.key.startswith("git."):
             return "Move it to git.token"
@@ -56,6 +65,8 @@ class Leak:
                 f"Every user of a node can also see a program's arguments. Pass {given}, and have the script "
                 f'read os.environ["{name}"]'
             )
+        if self.key.startswith("cluster.pod_patch"):
+            return f"Set it in env_vars, as {given}, or refer to a Secret with valueFrom"
         if self.key.startswith("container"):
             return "Log in to the registry on the cluster, or name a Secret in cluster.image_pull_secrets"
         if self.what == SIGNED_URL:
@@ -74,13 +85,31 @@ def leaks_in(config: Config, with_cluster: bool = True) -> list[Leak]:
     return [leak for leak in dict.fromkeys(found) if not is_exempt(leak.key, launch.not_secret)]
 
 
-def _search(tree: Any, path: KeyPath, known: tuple[tuple[str, str], ...]) -> Iterator[Leak]:
-    """The path has no indices, so that it is a key that can be set and exempted."""
-    for key, name, value in values_in(tree, path):
-        if is_secret_under(key, name, value):
-            yield Leak(_shown_key(key), f"the value of {name}")
-        elif found := find_secrets(value, known):
-            yield Leak(_shown_key(key), found[0].what)
+def _search(tree: Any, path: KeyPath, known: tuple[tuple[str, str], ...], name: str = "") -> Iterator[Leak]:
+    """The path has no indices, so that it is a key that can be set. A list's item is named by the flag before it."""
+    if isinstance(tree, dict):
+        if sets_secret_variable(tree):
+            yield Leak(_shown_key(path), f"the value of {tree['name']}")
+        for key, child in tree.items():
+            if child and child is not True:
+                yield from _search(child, (*path, str(key)), known, str(key))
+            # `{--token=x: null}` is an argument too.
+            if not str(key).isidentifier():
+                yield from _search(str(key), path, known)
+    elif isinstance(tree, list):
+        for before, child in zip([None, *tree], tree, strict=False):
+            yield from _search(child, path, known, flag_before(before, child) or name)
+    elif isinstance(tree, str | int):
+        if is_secret_under(path, name, spell(tree)):
+            yield Leak(_shown_key(path), f"the value of {name}")
+        elif isinstance(tree, str) and (found := find_secrets(tree, known)):
+            yield Leak(_shown_key(path), found[0].what)
+
+
+def sets_secret_variable(entry: Mapping[Any, Any]) -> bool:
+    """For a variable as Kubernetes writes it: `{name: HF_TOKEN, value: ...}`."""
+    name = entry.get("name")
+    return isinstance(name, str) and name.isidentifier() and bool(entry.get("value")) and is_secret_name(name)
 
 
 def is_secret_under(path: KeyPath, name: str, value: str) -> bool:
@@ -93,22 +122,9 @@ def _shown_key(path: KeyPath) -> str:
     return ".".join(path[: path.index("script_args") + 1] if "script_args" in path else path)
 
 
-def values_in(tree: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str, str]]:
-    """Each value with its key and its name. In a list, a value's name is the flag before it."""
-    if isinstance(tree, dict):
-        for name, child in tree.items():
-            if child and child is not True:
-                yield from values_in(child, (*path, str(name)))
-            if not str(name).replace("_", "").isalnum():
-                yield path, "", str(name)
-    elif isinstance(tree, list):
-        for before, child in zip([None, *tree], tree, strict=False):
-            if (flag := flag_before(before, child)) is not None:
-                yield path, flag, spell(child)
-            else:
-                yield from values_in(child, path)
-    elif isinstance(tree, str | int):
-        yield path, path[-1], spell(tree)
+def overlaps(key: str, typed: Iterable[str]) -> bool:
+    """Whether one of the typed keys sets this key, or a part of it."""
+    return any(is_exempt(key, [other]) or is_exempt(other, [key]) for other in typed)
 
 
 def flag_before(before: object, item: object) -> str | None:
@@ -121,30 +137,28 @@ def carry_signed_urls(tree: dict[str, Any], renewed: Sequence[str] | None = None
 
     At a resume, `renewed` has the keys that were typed. Any other signed address is one that the run has stored.
     """
-    faults: list[Fault] = []
     given = tree.get("env_vars") or {}
-    exempt = tree.get("not_secret") or []
-    for holder, slot, key in list(_addresses(tree)) if isinstance(given, dict) else ():
+    if not isinstance(given, dict):
+        return []
+    exempt = list(map(str, items(tree.get("not_secret"))))
+    faults = []
+    # Signed ones first: one that is typed anew also serves the other keys that name the same file.
+    for holder, slot, key in sorted(_addresses(tree), key=lambda at: not signed_urls.is_signed(at[0][at[1]])):
         url = holder[slot]
-        is_new = renewed is None or is_exempt(key, renewed)
-        if is_new and signed_urls.is_signed(url) and not is_exempt(key, map(str, _as_list(exempt))):
+        is_new = renewed is None or overlaps(key, renewed)
+        if is_new and signed_urls.is_signed(url) and not is_exempt(key, exempt):
             holder[slot] = signed_urls.stored(url)
             given[signed_urls.variable_of(holder[slot])] = url
-            tree["env_vars"] = given
-    for holder, slot, key in list(_addresses(tree)) if isinstance(given, dict) else ():
-        if (variable := signed_urls.variable_of(holder[slot])) and not given.get(variable):
+        elif (variable := signed_urls.variable_of(url)) and not given.get(variable):
             given[variable] = os.environ.get(variable)
-            tree["env_vars"] = given
             if not given[variable]:
                 problem = "was given as a signed URL, and a run stores no signature"
                 faults.append(
                     Fault(key, problem, f"Give the URL again as {key}=..., or export it as {variable}")
                 )
+    if given:
+        tree["env_vars"] = given
     return faults
-
-
-def _as_list(value: object) -> Sequence[object]:
-    return value if isinstance(value, list) else [value]
 
 
 def _addresses(tree: Mapping[str, Any]) -> Iterator[tuple[Any, Any, str]]:

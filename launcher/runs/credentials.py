@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
-from validations.secret_forms import holds_private_key, is_known_token
+from validations.secret_forms import holds_credential
 
 FOLDERS = frozenset({".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".secrets"})
 
 _CODE = frozenset({".py", ".sh"})
+_DATA = frozenset({".jsonl", ".tsv", ".parquet", ".arrow"})
+"""A corpus may quote a key, and must not lose a file for that."""
 _NAME = re.compile(
     r"""
       id_(rsa|dsa|ecdsa|ed25519)([-_]\w+)?(\.(bak|old))?
@@ -15,7 +17,7 @@ _NAME = re.compile(
     | [._]netrc | \.(git-credentials|pypirc|npmrc|pgpass|s3cfg|boto|htpasswd|my\.cnf|dockercfg|vault-token)
     | \.?(.*[._-])?credentials(\.(json|csv|ya?ml|toml|ini|txt))?
     | \.?secrets?(\.(json|ya?ml|toml|ini|txt))? | client_secret.*\.json | kaggle\.json | .*accesskeys\.csv
-    | \.?((hf|hub|github|access|api|auth|wandb)[_-]?)?token(\.txt)? | \.?(\w+_)?api_?key(\.txt)?
+    | \.?((hf|hub|github|access|api|auth|wandb)[_-]?)?token(\.(txt|json))? | \.?(\w+_)?(api_?key|password)(\.txt)?
     | (.*\.)?kubeconfig | .*\.(p12|pfx|jks|keystore|ppk|keytab)
     """,
     re.IGNORECASE | re.VERBOSE,
@@ -31,6 +33,8 @@ def is_credential(file: Path) -> bool:
         return True
     if file.is_symlink() and (_NAME.fullmatch((real := file.resolve()).name) or real.parent.name in FOLDERS):
         return True
+    if file.suffix in _DATA:
+        return False
     with file.open("rb") as opened:
         head = opened.read(_HEAD_BYTES).decode("latin-1")
-    return holds_private_key(head) or is_known_token(head.strip())
+    return holds_credential(head)

@@ -4,6 +4,10 @@ import grp
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+from itertools import starmap
+from operator import and_
 from pathlib import Path, PurePosixPath
 
 from launcher.agent import privacy, records
@@ -20,32 +24,50 @@ def find_sources(
 ) -> Sources:
     """`known` is what the config alone says. `lender` is the run whose stages this one borrows."""
     reads = [(job, path) for job in plan.jobs for paths in job.reads.values() for path in paths]
+    named = [(job, path) for job in plan.jobs for path in _named_paths(job)]
     # A job that shares these files looks at all of them before it reads any.
     most = privacy.QUICK_LOOK if shares_files else None
-    paths = [
-        *privacy.expanded(dict.fromkeys(_on_this_machine(job, path) for job, path in reads), most),
-        *(_on_this_machine(job, path) for job in plan.jobs for path in _named_paths(job)),
+    seen = [
+        *privacy.expanded(dict.fromkeys(starmap(_on_this_machine, reads)), most),
+        *(path for path in starmap(_on_this_machine, named) if os.path.isfile(path) or os.path.isdir(path)),
     ]
-    here, elsewhere = (known & privacy.readers_of(paths, place) for place in (plan.run_dir, None))
-    for snapshot in snapshots.values():
-        here &= snapshot.readers(plan.run_dir.parent)
-        elsewhere &= snapshot.readers(None)
-    for_jobs = [path for _, path in reads]
+
+    def readers_in(parent: Path | None) -> Readers:
+        of_code = (snapshot.readers(parent) for snapshot in snapshots.values())
+        return reduce(and_, of_code, known & privacy.readers_of(seen, parent and parent / plan.run_id))
+
+    exp_dirs = {Path(job.storage).parents[1] if shares_files else None for job in plan.jobs if job.storage}
+    found = Sources(
+        paths=list(dict.fromkeys(path for _, path in reads)),
+        named=list(dict.fromkeys(path for _, path in named)),
+        here=readers_in(plan.run_dir.parent),
+        storage=reduce(and_, map(readers_in, exp_dirs), EVERYONE),
+        elsewhere=readers_in(None),
+        shares_files=shares_files,
+    )
     # After a resume the code comes from the run's own copy, and what was made from earlier data is still there.
     stored = (Sources.read(plan.run_dir / job.name) for job in plan.jobs if plan.round)
-    for earlier in filter(None, (*stored, lender and sources_in(lender))):
-        here, elsewhere = here & earlier.here, elsewhere & earlier.elsewhere
-        for_jobs += earlier.paths
-    return Sources(list(dict.fromkeys(for_jobs)), here, elsewhere, shares_files)
+    return reduce(_joined, filter(None, (*stored, sources_in(lender) if lender else None)), found)
+
+
+def _joined(sources: Sources, earlier: Sources) -> Sources:
+    return replace(
+        sources,
+        paths=list(dict.fromkeys([*sources.paths, *earlier.paths])),
+        named=list(dict.fromkeys([*sources.named, *earlier.named])),
+        here=sources.here & earlier.here,
+        storage=sources.storage & earlier.elsewhere,
+        elsewhere=sources.elsewhere & earlier.elsewhere,
+    )
 
 
 def _named_paths(job: Job) -> Iterator[str]:
-    """A local repository, and the paths among a script's arguments. What lies in these is not looked at."""
+    """A local repository, and the paths among a script's arguments."""
     if isinstance(job.code, GitCode) and job.code.url.startswith("/"):
         yield from (job.code.url, f"{job.code.url}/.git")
     for word in job.command:
         if isinstance(word, str) and (path := word.rpartition("=")[2]).startswith("/"):
-            yield from [path] if os.path.isfile(path) or os.path.isdir(path) else []
+            yield path
 
 
 def _on_this_machine(job: Job, path: str) -> str:
@@ -61,10 +83,7 @@ def sources_in(plan: Plan) -> Sources | None:
 
 
 def readers_for(plans: Iterable[Plan]) -> Readers:
-    readers = EVERYONE
-    for sources in filter(None, map(sources_in, plans)):
-        readers &= sources.here
-    return readers
+    return reduce(and_, (sources.here for sources in map(sources_in, plans) if sources), EVERYONE)
 
 
 def describe(readers: Readers) -> str:

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from launcher.cli.launch import launch
 from tests.config.test_secrets import files_holding
 from validations.secret_forms import is_secret_name, redact
 
@@ -38,6 +39,13 @@ REFUSED = [
     ([f"pre_script=curl -u me:{VALUE} $URL"], "env_vars."),
     ([f"node_setup=[{{step:command,run:'docker login -u me -p {VALUE}'}}]"], "env_vars."),
     (["cluster=slurm", f"cluster.srun_args=['--export=ALL,MY_TOKEN={VALUE}']"], "env_vars.MY_TOKEN"),
+    (
+        [
+            "cluster=k8s",
+            f"cluster.pod_patch.initContainers=[{{name:c,env:[{{name:PGPASSWORD,value:{VALUE}}}]}}]",
+        ],
+        "env_vars",
+    ),
     ([f"recipes.run.name={SHAPED}"], "an access token"),
 ]
 
@@ -51,8 +59,6 @@ def test_a_secret_that_would_be_written_is_refused_and_not_repeated(launcher, ov
 
 @pytest.mark.parametrize("overrides", [overrides for overrides, _ in REFUSED])
 def test_the_printed_config_hides_it(launcher, overrides, capsys):
-    from launcher.cli.launch import launch
-
     launch([*overrides, "--cfg", "job"])
     printed = capsys.readouterr().out
     assert "***" in printed and VALUE not in printed and SHAPED not in printed
@@ -65,6 +71,8 @@ def test_the_printed_config_hides_it(launcher, overrides, capsys):
         f"GITHUB_PAT={VALUE}",
         f"MYSQL_PWD={VALUE}",
         f"DATABASE_URL=postgres://me:{VALUE}@db/x",
+        f"REDIS_PASS={VALUE}",
+        f"PROXY_CREDENTIALS=me:{VALUE}",
         f"ANYTHING={SHAPED}",
     ],
 )
@@ -114,6 +122,7 @@ def test_what_only_sounds_like_a_secret_is_none(launcher, monkeypatch):
         "docker login --password-stdin registry; mkdir -p keys; echo Enter your password: now",
     ]
     variables = ["TOKENIZERS_PARALLELISM", "PYTHONPATH", "HF_TOKEN_PATH", "EOS_TOKEN", "PATTERN", "BYPASS"]
+    variables += ["GOOGLE_APPLICATION_CREDENTIALS", "AWS_WEB_IDENTITY_TOKEN_FILE"]
     run = launcher.dry_run(
         SCRIPT,
         f"{ARGS}=[{','.join(map(repr, arguments))}]",

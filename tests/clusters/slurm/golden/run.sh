@@ -27,7 +27,7 @@ export PYTHONPATH=$LAUNCHER_RUN_DIR/runtime.zip${PYTHONPATH:+:$PYTHONPATH}
 # A warning may reach every process. Only those that listen for it are to notice.
 trap : TERM
 trap '' USR1
-torchrun() { /opt/venv/bin/python -m torch.distributed.run "$@"; }
+torchrun() { /opt/venv/bin/python -m launcher.workloads.loopback torch.distributed.run "$@"; }
 torchrun \
     --nnodes "$NNODES" \
     --node-rank "$NODE_RANK" \
