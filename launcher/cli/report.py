@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher import control
+from launcher.agent import privacy
 from launcher.agent.records import write_atomically
 from launcher.cli.arguments import Parser
 from launcher.cli.lookup import run_or_sweep
@@ -33,8 +34,10 @@ def report(arguments: Sequence[str]) -> int:
     file = (options.output or found.folder / "report.html").expanduser().resolve()
     if file.exists() and not file.is_file():
         raise UsageError(f"--output {file} is not a file. Name one, such as report.html.")
+    runs = found.runs if isinstance(found, Sweep) else [found]
     try:
-        write_atomically(file, page.encode(errors="replace").decode())
+        with privacy.as_private_as((run.folder for run in runs), file):
+            write_atomically(file, page.encode(errors="replace").decode())
     except OSError as error:
         raise UsageError(f"cannot write {file}: {error.strerror}. Choose another --output.") from error
     for note in notes:

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import TextIO
 
 from launcher.agent.records import State
@@ -39,7 +40,7 @@ def print_records(sweep: Sweep) -> None:
 def submit(sweep: Sweep, secrets: Mapping[str, str], as_json: bool) -> int:
     file = sys.stderr if as_json else sys.stdout
     in_foreground = cluster_of(sweep.runs[0]).single_machine
-    with cancelling_on_interrupt(sweep.folder, lambda: control.cancel(sweep), in_foreground):
+    with cancelling_on_interrupt(sweep.folder, partial(control.cancel, sweep), in_foreground):
         control.submit(sweep, secrets, lambda text: say(text, file))
         if as_json:
             print_records(sweep)
@@ -122,8 +123,8 @@ def status(sweep: Sweep, as_json: bool) -> int:
     return 0
 
 
-def cancel(sweep: Sweep, as_json: bool) -> int:
-    _print_status(sweep, control.cancel(sweep), as_json)
+def cancel(sweep: Sweep, as_json: bool, now: bool = False) -> int:
+    _print_status(sweep, control.cancel(sweep, now), as_json)
     return 0
 
 

@@ -9,6 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from launcher.bundle import TEMPLATES
+from launcher.config.saving import shown_commands, shown_yaml
 from launcher.report.charts import stage_charts, sweep_charts
 from launcher.report.points_table import PointsTable
 from launcher.report.stage_view import stage_views, whole_span
@@ -65,7 +66,7 @@ def sweep_page(sweep: Sweep, status: SweepStatus, notes: Sequence[str]) -> str:
 
 
 def _render(template: str, folder: Path, run: Run, **values: object) -> str:
-    """The command line and the config are shown as they were saved, which is without secrets."""
+    """The command line and the config are masked again, since a stored run may hold a secret in clear."""
     from plotly.offline import get_plotlyjs
 
     environment = jinja2.Environment(
@@ -81,8 +82,8 @@ def _render(template: str, folder: Path, run: Run, **values: object) -> str:
         values,
         run=run,
         folder=folder,
-        command=_text(folder / "launcher_cmd.log"),
-        config=_text(run.folder / "config.yaml"),
+        command=shown_commands(_text(folder / "launcher_cmd.log")),
+        config=shown_yaml(_text(run.folder / "config.yaml")),
         now=datetime.now(UTC).timestamp(),
         plotly=Markup(get_plotlyjs()),
     )

@@ -8,7 +8,8 @@ from typing import Any
 
 from launcher.agent import records
 
-_PASS_DATA_ON = ("quality_filtering", "data_preparation")
+_PASS_DATA_ON = ("QualityFiltering", "DataPreparation")
+"""How the names of these classes end."""
 _MOST_OF_A_SWEEP = 20
 
 
@@ -22,7 +23,7 @@ class DataCounts:
     """These are among the trained and the held-out ones."""
 
     def describe(self, stage_class: str) -> str:
-        use = "kept for training" if stage_class in _PASS_DATA_ON else "trained on"
+        use = "kept for training" if stage_class.endswith(_PASS_DATA_ON) else "trained on"
         return (
             f"{self.records:,} records read: {self.trained:,} {use}, {self.held_out:,} held out, "
             f"{self.dropped:,} dropped; {self.cut:,} cut"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.agent import records
+from launcher.agent import cancellation, records
 from launcher.agent.causes import cause_of
 from launcher.agent.records import State
 from launcher.runs.remarks import DataCounts, DataReason, read_remarks
@@ -126,7 +126,7 @@ def _state(
     if seen and not seen.state.is_over:
         return seen.state, seen.reason or (record.get("reason", "") if seen.state is State.RUNNING else "")
     if run.cancelled:
-        return State.CANCELLED, "cancelled by the user"
+        return State.CANCELLED, cancellation.REASON
     at_fault = next(
         (stage for stage in earlier if stage.state.is_over and stage.state is not State.SUCCEEDED), None
     )

@@ -69,6 +69,12 @@ def test_status_and_the_report_give_the_warnings_and_the_fate_of_the_records(lau
         assert "10 dropped broken /data/a.jsonl, line 41 7 cut too long /data/b.jsonl, line 3" in text
 
 
+def test_a_stage_that_only_passes_data_on_does_not_say_that_it_trained(launcher, capsys):
+    run = launcher.dry_run("pipeline=tiny")
+    (run / "data_preparation/data.json").write_text(json.dumps(DATA))
+    assert "1,130 kept for training" in shown(capsys, "status", run)
+
+
 def test_a_remote_jobs_remarks_come_with_its_record_and_join_those_of_the_launch(launcher):
     run = launcher.dry_run(*launcher.script(""))
     (run / "training/warnings.txt").write_text("of the launch\n")

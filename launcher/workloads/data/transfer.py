@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from launcher.workloads.stage_run import WorkloadError
+from validations import signed_urls
 
 _TIMEOUT = 60
 # The waits before each further try. Progress starts them again.
@@ -62,13 +63,8 @@ class RemoteFile(io.RawIOBase):
             except (OSError, http.client.HTTPException) as error:
                 self._disconnect()
                 if isinstance(error, urllib.error.HTTPError) and error.code not in _PASSING_STATUSES:
-                    cure = (
-                        "that you have access; on the hub, set hf_access_token"
-                        if error.code in (401, 403)
-                        else "the address"
-                    )
                     raise WorkloadError(
-                        f"{self._shown} answered {error.code} {error.reason}. Check {cure}."
+                        f"{self._shown} answered {error.code} {error.reason}. Check {self._suspect(error.code)}."
                     ) from None
                 if (wait := next(waits, None)) is None:
                     raise WorkloadError(
@@ -86,6 +82,13 @@ class RemoteFile(io.RawIOBase):
         self._disconnect()
         super().close()
 
+    def _suspect(self, status: int) -> str:
+        if status not in (401, 403):
+            return "the address"
+        if signed_urls.variable_of(self._url):
+            return "that its signature has not expired; `resume` takes the key with a new URL"
+        return "that you have access; on the hub, set hf_access_token"
+
     def _read(self, buffer: Any) -> int:
         response = self._response or self._connect()
         data = response.read1(len(buffer))
@@ -96,7 +99,10 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def _connect(self) -> http.client.HTTPResponse:
-        request = urllib.request.Request(self._url, headers={"User-Agent": "recipe-launcher"})
+        url, login = signed_urls.for_request(self._url)
+        request = urllib.request.Request(url, headers={"User-Agent": "recipe-launcher"})
+        for name, value in login.items():
+            request.add_unredirected_header(name, value)
         # One byte early, since a range that starts at the very end is an error.
         start = max(self.position - 1, 0)
         if start:
