@@ -1,18 +1,19 @@
-"""What can be seen from here before a real submission: paths, the first records, and a gated model's token.
+"""What can be seen from here before a real submission: paths, the records, and a gated model's token.
 
-A dry run only notes the checks in the run's folder, for the verb `submit`.
+A dry run looks only for the paths, and notes all checks in the run's folder, for the verb `submit`.
 """
 
 import glob
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from launcher.config import dotted
 from launcher.config.schema import Config
+from launcher.hardware.instance import Device
 from launcher.plan import Job, Plan
 from launcher.rendering import to_json
 from launcher.runs.run import Run
@@ -28,6 +29,17 @@ _PATHS_OR_HUB_NAMES = (
     *("data.train_dir", "data.val_dir", "model.data.train_dir", "model.data.val_dir"),
     "model.hf_model_name_or_path",
 )
+_SHAPING_THE_TOKENS = (
+    *(
+        "hf_model_name_or_path",
+        "revision",
+        "trust_remote_code",
+        "do_finetune",
+        "config_overrides",
+        "tokenizer",
+    ),
+    *("max_context_width", "peft", "data"),
+)
 _OTHER_WAYS_TO_THE_HUB = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH", "HF_ENDPOINT")
 
 
@@ -42,6 +54,14 @@ class Check:
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Failure:
+    problem: str
+    cure: str
+    """Up to the words on skipping the check."""
+    doubt: str = ""
+
+
 def checks_of(config: Config, plan: Plan) -> list[Check]:
     checks = (check for job in plan.jobs for check in _checks_of_job(config, plan, job))
     return [check for check in checks if check.kind not in config.launch.skip_checks]
@@ -53,10 +73,12 @@ def saved(checks: Iterable[Check]) -> dict[str, str]:
 
 
 def before_launch(planned: Iterable[tuple[Config, Plan]]) -> list[str]:
-    """Raises the faults together, and returns the warnings. In a dry run it does nothing."""
-    real = [(config, plan) for config, plan in planned if not config.launch.dry_run]
-    secrets = {secret.variable for config, _ in real for secret in config.secrets()}
-    checks = (check for config, plan in real for check in checks_of(config, plan))
+    """Raises the faults together, and returns the warnings."""
+    secrets, checks = set[str](), list[Check]()
+    for config, plan in planned:
+        secrets.update(secret.variable for secret in config.secrets())
+        found = checks_of(config, plan)
+        checks += _for_a_dry_run(config, found) if config.launch.dry_run else found
     return _perform(checks, secrets, "skip_checks=")
 
 
@@ -72,6 +94,19 @@ def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[st
                 f"{file} is damaged ({error}). Delete it to submit without its checks."
             ) from None
     return _perform((check for check in checks if check.kind not in skipped), (), "--skip-checks ")
+
+
+def _for_a_dry_run(config: Config, checks: Iterable[Check]) -> Iterator[Check]:
+    """Only paths are looked for, which takes no time. On this machine, missing data is refused."""
+    for check in checks:
+        if check.kind != "paths":
+            continue
+        if config.cluster_name != "local":
+            yield replace(check, doubt=check.doubt or "it may exist only on the cluster")
+        elif check.key.endswith((".train_dir", ".val_dir")):
+            yield check
+        else:
+            yield replace(check, doubt=check.doubt or "it is needed only once the run is submitted")
 
 
 def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
@@ -94,11 +129,42 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
             if path in job.reads.get(f"{key}.{name}", ()):
                 details = {**records, "here": _on_host(job, path), "side": name}
                 yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), details)
+        if forecast := _forecast_details(config, plan, job, key):
+            path = records["source"]["train_dir"]
+            yield Check("data", f"{key}.train_dir", path, _who_may_write(config, plan, job), forecast)
     for key, name in job.gated.items():
         has_own_way = any(variable in job.env for variable in _OTHER_WAYS_TO_THE_HUB)
         if not has_own_way and "HF_TOKEN" not in json.dumps(config.cluster.settings.saved()):
-            doubt = "pre_script may give it one" * bool(launch.pre_script)
+            doubt = "pre_script may give it one" if launch.pre_script else ""
             yield Check("token", key, name, doubt, {"shares_files": shares_files})
+
+
+def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[str, Any] | None:
+    """What decides the fates of a stage's records, if they all lie in files. Equal points of a sweep share it."""
+    records, trains = job.records[key], key.endswith(".model.data")
+    source = dict(records["source"])
+    places = {name: source[name] for name in ("train_dir", "val_dir") if source[name]}
+    is_local = all(path in job.reads.get(f"{key}.{name}", ()) for name, path in places.items())
+    if not is_local or "train_dir" not in places or not (trains or records.get("drops_empty_text")):
+        return None
+    if plan.round and not config.cluster.shares_files:
+        return None  # The stage may have a checkpoint, which cannot be seen from here.
+    here = {name: _on_host(job, path) for name, path in places.items()}
+    details: dict[str, Any] = {"forecast": key, "shape": records["shape"], "source": source, "here": here}
+    if not trains:
+        return details
+    if "ppo" in job.config or job.device is Device.TRAINIUM:
+        source["val_share"] = 0
+    model = {name: value for name, value in job.config["model"].items() if name in _SHAPING_THE_TOKENS}
+    for name in ("hf_model_name_or_path", "tokenizer"):
+        model[name] = model.get(name) and _on_host(job, model[name])
+    for options in (job.config.get(section, {}) for section in ("rm", "dpo", "grpo", "ppo")):
+        details |= {
+            name: options[name] for name in ("apply_chat_template", "max_new_tokens") if name in options
+        }
+    if plan.round:
+        details["checkpoints"] = str(plan.run_dir / job.name / "checkpoints")
+    return {**details, "model": model}
 
 
 def _on_host(job: Job, path: str) -> str:
@@ -110,7 +176,7 @@ def _on_host(job: Job, path: str) -> str:
 
 def _who_may_make(config: Config, plan: Plan, job: Job, path: str) -> str:
     is_mounted = any(PurePosixPath(path).is_relative_to(mount.target) for mount in job.mounts)
-    in_image = "the image may hold it" * bool(job.container and not is_mounted)
+    in_image = "the image may hold it" if job.container and not is_mounted else ""
     return _who_may_write(config, plan, job) or in_image
 
 
@@ -127,39 +193,65 @@ def _who_may_write(config: Config, plan: Plan, job: Job) -> str:
 
 
 def _perform(checks: Iterable[Check], secrets: Collection[str], switch: str) -> list[str]:
-    faults, warnings = [], []
+    faults, warnings = list[Fault](), []
     for check in {repr(check): check for check in checks}.values():
+        if "forecast" in check.details and any(
+            fault.key.startswith(check.details["forecast"]) for fault in faults
+        ):
+            continue
         if failure := _failure(check, secrets):
-            problem, cure = failure
-            if check.doubt:
-                warnings.append(str(Fault(check.key, f"{problem}, but {check.doubt}", "", check.subject)))
+            problem, cure, doubt = failure.problem, failure.cure, check.doubt or failure.doubt
+            if doubt:
+                warnings.append(str(Fault(check.key, f"{problem}, but {doubt}", "", check.subject)))
             else:
                 faults.append(Fault(check.key, problem, f"{cure}, add {switch}{check.kind}", check.subject))
     refuse(faults)
-    return warnings
+    return list(dict.fromkeys(warnings))
 
 
-def _failure(check: Check, secrets: Collection[str]) -> tuple[str, str] | None:
-    """The problem, and the cure up to the words on skipping the check."""
+def _failure(check: Check, secrets: Collection[str]) -> _Failure | None:
+    if "forecast" in check.details:
+        return _forecast(check.details)
     if check.kind == "token":
         if "HF_TOKEN" in secrets or _reaches_gated(check.subject, check.details["shares_files"]):
             return None
         terms = f"Accept its terms at https://huggingface.co/{check.subject} and export HF_TOKEN"
-        return "is gated, and the job has no token", f"{terms}. If the nodes have the model or a token"
+        return _Failure(
+            "is gated, and the job has no token", f"{terms}. If the nodes have the model or a token"
+        )
     path = check.details["here"]
-    exists = os.path.exists(path) or any(glob.iglob(path, recursive=True))
+    exists = _exists(path)
     if check.kind == "paths":
         where = "here" if path == check.subject else f"here, as {path}"
         if exists and check.details.get("is_model") and not os.path.exists(os.path.join(path, "config.json")):
             cure = "Name a model's folder, such as a run's training/output; `conversion` merges an adapter"
-            return f"holds no config.json {where}", f"{cure}. If only the nodes have it"
-        return None if exists else (f"does not exist {where}", "Check the path. If only the nodes have it")
+            return _Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")
+        return (
+            None
+            if exists
+            else _Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
+        )
     from launcher.workloads.data.first_records import problem_in
 
     problem = exists and problem_in(
         path, check.details["side"], check.details["source"], check.details["shape"]
     )
-    return (problem.rstrip("."), "To submit all the same") if problem else None
+    return _Failure(problem.rstrip("."), "To submit all the same") if problem else None
+
+
+def _forecast(details: Mapping[str, Any]) -> _Failure | None:
+    from launcher.workloads.data.forecast import problem_in
+
+    if not all(map(_exists, details["here"].values())):
+        return None
+    if (problem := problem_in(details["forecast"], details)) is None:
+        return None
+    doubt = "" if problem.is_certain else "the rest is too large to read here, so the job decides"
+    return _Failure(problem.text.rstrip("."), "To leave this check to the job", doubt)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
 def _reaches_gated(name: str, shares_files: bool) -> bool:

@@ -26,19 +26,23 @@ def checked(launcher, monkeypatch):
     return check
 
 
-def test_a_missing_path_is_refused_before_anything_is_written_but_not_in_a_dry_run(launcher, checked):
-    with pytest.raises(ConfigError, match=r"train_dir = .*gone.jsonl.*does not exist.*skip_checks=paths"):
-        checked(f"{DATA}=gone.jsonl")
+def test_missing_data_is_refused_before_anything_is_written_also_in_a_dry_run(launcher, checked):
+    for dry_run in ("false", "true"):
+        with pytest.raises(ConfigError, match=r"train_dir = .*gone.jsonl.*does not exist.*skip_checks=paths"):
+            checked(f"{DATA}=gone.jsonl", f"dry_run={dry_run}")
     assert not launcher.results.exists()
-    assert (
-        checked(f"{DATA}=gone.jsonl", "dry_run=true")
-        == checked(f"{DATA}=gone.jsonl", "skip_checks=paths")
-        == []
-    )
+    assert checked(f"{DATA}=gone.jsonl", "skip_checks=paths") == []
+
+
+def test_a_dry_run_warns_of_data_that_only_the_cluster_may_have(checked):
+    (warning,) = checked(f"{DATA}=gone.jsonl", "cluster=slurm", "dry_run=true")
+    assert "does not exist here, but it may exist only on the cluster" in warning
 
 
 def test_submit_makes_the_checks_that_the_dry_run_left_out(launcher):
+    data = launcher.write("gone.jsonl", "")
     run = launcher.dry_run(f"{DATA}=gone.jsonl")
+    data.unlink()
     assert "--skip-checks paths" in launcher.cli("submit", run, expect=2).stderr
     assert preflight.before_submit([Run.open(run)], ["paths"]) == []
     launcher.write("gone.jsonl", '{"text": "here now"}\n')
@@ -101,7 +105,10 @@ def test_the_data_is_read_with_the_users_reading_keys(launcher, checked):
         checked(f"{DATA}=sheet.csv", "recipes.model.data.columns={prompt: question, completion: answer}")
         == []
     )
-    assert checked(f"{DATA}=torn.jsonl", "recipes.model.data.skip_broken_lines=true") == []
+    skipping = (f"{DATA}=torn.jsonl", "recipes.model.data.skip_broken_lines=true")
+    with pytest.raises(ConfigError, match=r"1 dropped \(broken; the first is in .*torn.jsonl, line 2"):
+        checked(*skipping)
+    assert checked(*skipping, "recipes.model.data.max_lost_share=0.5") == []
 
 
 def test_an_empty_file_a_folder_with_no_model_and_a_slip_in_a_relative_path_are_noticed(launcher, checked):
@@ -109,7 +116,7 @@ def test_an_empty_file_a_folder_with_no_model_and_a_slip_in_a_relative_path_are_
     with pytest.raises(ConfigError, match="holds no record"):
         checked(f"{DATA}=data/sheet.csv")
     with pytest.raises(ConfigError, match=r"holds no config\.json"):
-        checked("recipes.model.hf_model_name_or_path=data")
+        checked("recipes=tiny/pretrain", "recipes.model.hf_model_name_or_path=data")
     [warning] = checked(f"{DATA}=data/sheet.cvs")
     assert "does not exist here" in warning and "on the hub" in warning
     assert checked(f"{DATA}=owner/name") == []

@@ -160,9 +160,9 @@ class DataPreparation(Stage[P]):
         if (settings.tokenizer.name_or_path or "").startswith("meta-llama/") and not settings.hf_access_token:
             notes.append("The tokenizer is gated: accept its licence on the hub, and export HF_TOKEN.")
         job = sharded_job(base, settings, "data_preparation", packages)
-        return replace(
-            job, notes=tuple(notes), records=settings.data.to_check(f"{self.context.key}.data", "text")
-        )
+        records = settings.data.to_check(f"{self.context.key}.data", "text")
+        counted = {key: {**details, "drops_empty_text": True} for key, details in records.items()}
+        return replace(job, notes=tuple(notes), records=counted)
 
 
 class PileDataPreparation(DataPreparation[PileSettings]):

@@ -25,6 +25,7 @@ Fate = Literal["cut", "dropped"]
 
 BROKEN = "broken"
 EMPTY = "empty"
+EQUAL_SIDES = "equal sides"
 TOO_LONG = "too long"
 
 

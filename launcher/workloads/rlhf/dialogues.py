@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.workloads.data.account import TOO_LONG, Account, Entry
+from launcher.workloads.data.account import EQUAL_SIDES, TOO_LONG, Account, Entry
 from launcher.workloads.data.shapes import Dialogue
 from launcher.workloads.models import encode
 from launcher.workloads.training.examples import render_chat, shared_length
@@ -34,7 +34,7 @@ def tokenized_pairs(
         chosen, rejected = (ids[:width] for ids in whole)
         length = max(map(len, whole))
         if whole[0] == whole[1]:
-            account.drop(entry, "equal sides")
+            account.drop(entry, EQUAL_SIDES)
             continue
         if chosen == rejected:
             account.drop(entry, TOO_LONG, length)

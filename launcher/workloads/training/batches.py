@@ -14,8 +14,9 @@ from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.examples import IGNORED, Example
 
 Batch = dict[str, torch.Tensor]
-"""The model's inputs, `labels`, and the counts `tokens` (padding aside) and `targets`."""
+"""The model's inputs, `labels`, the counts `tokens` (padding aside) and `targets`, and if packed `is_token`."""
 
+_NOT_INPUTS = ("labels", "tokens", "targets", "is_token")
 _NOISE = 0.15
 _MEAN_SPAN = 3
 _MOST_SENTINELS = 100
@@ -66,6 +67,7 @@ class Batcher:
             "input_ids": _table(ids, 0),
             "position_ids": _table(positions, 0),
             "labels": _table(labels, 0),
+            "is_token": _table([[1] * sum(lengths[number] for number in row) for row in rows], 0).bool(),
         }
 
     def _with_labels(self, example: Example, seed: int) -> Example:
@@ -82,13 +84,18 @@ class Batcher:
         tokenizer = self.tokenizer
         if tokenizer.mask_token_id is None:
             raise WorkloadError("a masked model needs a tokenizer with a mask token, and this one has none")
-        inputs, labels = list(ids), [IGNORED] * len(ids)
-        for place in random.choice(len(ids), max(1, round(_NOISE * len(ids))), replace=False):
-            labels[place] = ids[place]
+        # Prepared data brings its documents' own marks. A separator may stay between two documents.
+        inputs = [token for token in ids if token != tokenizer.cls_token_id]
+        while inputs and inputs[-1] == tokenizer.sep_token_id:
+            inputs.pop()
+        while inputs and inputs[0] == tokenizer.sep_token_id:
+            del inputs[0]
+        labels = [IGNORED] * len(inputs)
+        words = [place for place, token in enumerate(inputs) if token not in self._special_ids]
+        for place in random.permutation(words)[: max(1, round(_NOISE * len(words)))]:
+            labels[place] = inputs[place]
             if (draw := random.random()) < 0.9:
-                inputs[place] = (
-                    tokenizer.mask_token_id if draw < 0.8 else int(random.integers(len(tokenizer)))
-                )
+                inputs[place] = tokenizer.mask_token_id if draw < 0.8 else int(random.choice(self._word_ids))
         first, last = _if_any(tokenizer.cls_token_id), _if_any(tokenizer.sep_token_id)
         return {
             "input_ids": first + inputs + last,
@@ -110,6 +117,15 @@ class Batcher:
             start += kept + hidden
         end = _if_any(self.tokenizer.eos_token_id)
         return {"input_ids": inputs + end, "labels": labels + end}
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {*self.tokenizer.all_special_ids, *(number for number, token in added if token.special)}
+
+    @cached_property
+    def _word_ids(self) -> Any:
+        return np.setdiff1d(np.arange(len(self.tokenizer)), list(self._special_ids))
 
     @cached_property
     def _sentinels(self) -> list[int]:
@@ -143,7 +159,7 @@ def summed_loss(
 
     With `sparse_logits`, a causal model that can computes logits only where there is a target.
     """
-    inputs = {name: value for name, value in batch.items() if name not in ("labels", "tokens", "targets")}
+    inputs = {name: value for name, value in batch.items() if name not in _NOT_INPUTS}
     labels = batch["labels"]
     if kind is Kind.SEQ2SEQ:
         inputs["labels"] = labels
@@ -160,9 +176,27 @@ def summed_loss(
         logits.flatten(0, -2).float(), labels.flatten(), reduction="sum", label_smoothing=label_smoothing
     )
     if model.training and getattr(outputs, "aux_loss", None) is not None:
-        config = getattr(model, "module", model).config
-        loss = loss + config.router_aux_loss_coef * outputs.aux_loss * batch["targets"]
+        config = getattr(model, "module", model).config.get_text_config()
+        loss = loss + _balancing_loss(config, outputs, batch) * batch["targets"]
     return loss
+
+
+def _balancing_loss(config: Any, outputs: Any, batch: Batch) -> Any:
+    """The routers' loss of the Switch Transformer paper, times the config's coefficient."""
+    coefficient = getattr(config, "router_aux_loss_coef", None)
+    if coefficient is None:
+        coefficient = config.aux_loss_coef
+    if "is_token" not in batch:
+        return coefficient * outputs.aux_loss
+    # Packed rows come with no attention mask, so the model's own figure counts their padding too.
+    is_token, shares, probabilities = batch["is_token"].flatten(), [], []
+    for logits in outputs.router_logits:
+        routed = logits.flatten(0, -2)[is_token].float().softmax(-1)
+        chosen = routed.topk(config.num_experts_per_tok).indices
+        shares.append(torch.zeros_like(routed).scatter_(-1, chosen, 1.0).mean(0))
+        probabilities.append(routed.mean(0))
+    share, probability = torch.stack(shares).mean(0), torch.stack(probabilities).mean(0)
+    return coefficient * len(share) * (share * probability).sum()
 
 
 def _table(rows: Sequence[Any], fill: int) -> torch.Tensor:

@@ -8,7 +8,9 @@ from typing import Any
 from launcher.agent import checkpoints
 from launcher.workloads.data import commits
 from launcher.workloads.data.account import Account, Allowance, changed_data, recorded_in
+from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Records
+from launcher.workloads.data.stored_splits import require_same_files
 from launcher.workloads.stage_run import WorkloadError, warn
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.width import widest
@@ -35,8 +37,18 @@ class DataRecord:
         return commits.resolve(records.shards, self.trained_on.get("commits", {}))
 
     def pin(self, records: Records, resolved: dict[str, str]) -> Records:
+        """The records to read, at the `resolved` commits."""
+        if self.checkpoint and not self.trained_on:
+            self._require_same_files()
         self.commits = resolved
         return replace(records, shards=commits.pinned(records.shards, resolved))
+
+    def _require_same_files(self) -> None:
+        source, earlier = self.start.settings.data, self.start.session.run.input("data")
+        location = source.train_dir or earlier or (source.fallback.path if source.fallback else None)
+        for place, split in ((location, "train"), (source.val_dir, "validation")):
+            if place and not is_prepared(place):
+                require_same_files(str(place), split)
 
     def settle(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from launcher.stages.training_settings import ModelSettings
 from launcher.workloads.data.account import EMPTY, TOO_LONG, Account, Entry
 from launcher.workloads.data.languages import require_languages
 from launcher.workloads.data.records import Record
@@ -35,6 +36,13 @@ class Encoder:
     concatenate: bool = False
     """Join documents into full windows, as pre-training does."""
     loss_on_prompt: bool = False
+
+    @classmethod
+    def of(cls, settings: ModelSettings, tokenizer: Any, kind: Kind, width: int) -> "Encoder":
+        """As a training stage's settings say."""
+        data = settings.data
+        concatenate = settings.is_new if data.concatenate is None else data.concatenate
+        return cls(tokenizer, kind, width, concatenate, data.loss_on_prompt)
 
     def examples(self, records: Iterable[Record]) -> Iterator[Example]:
         """For records that are accounted for elsewhere."""

@@ -96,10 +96,8 @@ class _TokenCache:
         return ExampleFile(self.folder / f"{side}.arrow")
 
     def encoder(self) -> Encoder:
-        settings = self.start.settings
         tokenizer = self.tokenizer or models.load_tokenizer(self.folder / "tokenizer")
-        concatenate = settings.is_new if settings.data.concatenate is None else settings.data.concatenate
-        return Encoder(tokenizer, self.start.kind, self.width, concatenate, settings.data.loss_on_prompt)
+        return Encoder.of(self.start.settings, tokenizer, self.start.kind, self.width)
 
     def refresh(self, records: Records, record: DataRecord) -> Account:
         """Tokenize the records, unless it is sure that they are the ones whose tokens are here."""

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import json
 import os
 import subprocess
 import sys
@@ -50,14 +51,15 @@ def on_stand_in(shared_launcher):
 
     model = write_model(shared_launcher.folder / "model")
 
-    def run(name, method="finetune", **env):
+    def run(name, method="finetune", data="builtin:python_reference_completions", **env):
         settings = {
             "trainer": "{devices: 1, max_steps: 8, accumulate_grad_batches: 1}",
             "model": "{tensor_model_parallel_degree: 1, train_batch_size: 8, max_context_width: 48}",
             "model.attn_implementation": "eager",
             "model.optim.lr": 0.01,
             "model.hf_model_name_or_path": model,
-            "model.data.train_dir": "builtin:python_reference_completions",
+            "model.data.train_dir": data,
+            "model.data.max_lost_share": 1,
         }
         overrides = (f"recipes.{key}={value}" for key, value in settings.items())
         (job,) = shared_launcher.plan(f"recipes=llama3/1b_{method}_trn2", "cluster=slurm", *overrides).jobs
@@ -80,6 +82,17 @@ def test_a_warned_run_pauses_and_ends_on_the_weights_of_an_undisturbed_one(on_st
     resumed = on_stand_in("warned")
     assert resumed.figures("loss") == whole.figures("loss")
     assert all(value.equal(resumed.weights()[name]) for name, value in whole.weights().items())
+
+
+@pytest.mark.slow
+def test_a_checkpoint_records_its_data_and_validation_files_are_named(on_stand_in, shared_launcher):
+    for split, count in (("train", 16), ("validation", 3)):
+        shared_launcher.write(f"data/{split}.txt", "".join(f"{split} {number}\n" for number in range(count)))
+    stage = on_stand_in("divided", data=shared_launcher.folder / "data", WARN_AT="1").folder
+
+    account = json.loads((stage / "checkpoints/checkpoint-1/data.json").read_text())
+    assert (account["trained"], account["held_out"]) == (16, 3)
+    assert "3 validation records are only held out" in (stage / "warnings.txt").read_text()
 
 
 @pytest.mark.slow
