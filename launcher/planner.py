@@ -1,7 +1,7 @@
 """From a typed config to a Plan: picks hardware and classes, connects inputs, and asks each stage for its Job."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from launcher.hardware.instance import CPU, Device, Instance
 from launcher.plan import After, Artifact, GitCode, Input, Job, Mount, Plan
 from launcher.runs.names import folder_name
 from launcher.stages.base import ByDevice, Context, Need, Stage
+from launcher.stages.model_source import MODEL_OR_ADAPTER
 from launcher.stages.node_setup import check_steps, with_node_setup
 from validations.errors import Fault, refuse
 from validations.types import InputPath, absolute_path
@@ -45,6 +46,8 @@ class Planner:
         stages = self.stages()
         inputs = self._connect(stages) if len(stages) == len(self.config.stages) else {}
         self.faults += check_steps(launch.node_setup, stages) if inputs else ()
+        if inputs and run_id is None:
+            self.faults += self._discarded_models(stages, inputs)
         refuse(self.faults)
 
         by_precedence = sorted(stages, key=lambda stage: stage.context.name != "training")
@@ -156,6 +159,7 @@ class Planner:
 
     def _connect(self, stages: Sequence[Stage[Any]]) -> dict[str, tuple[Input, ...]]:
         inputs: dict[str, tuple[Input, ...]] = {}
+        by_name = {stage.context.name: stage for stage in stages}
         for position, stage in enumerate(stages):
             found: list[Input] = []
             for need in stage.takes():
@@ -164,11 +168,31 @@ class Planner:
                     found.append(taken)
                 elif not need.optional:
                     self.faults.append(_unmet(stage, need, stages[position + 1 :]))
-                if taken and taken.kind is Artifact.ADAPTER:
-                    bases = [i for i in inputs[taken.stage] if i.kind is Artifact.MODEL]
-                    found += [replace(base, name="base_model") for base in bases[:1]]
+                if taken and by_name[taken.stage].makes_an_adapter:
+                    found += _base_of(taken, by_name[taken.stage], inputs[taken.stage])
             inputs[stage.context.name] = tuple(found)
         return inputs
+
+    def _discarded_models(
+        self, stages: Sequence[Stage[Any]], inputs: Mapping[str, Sequence[Input]]
+    ) -> Iterator[Fault]:
+        """A recipe's file must not make a stage throw away the model of the stage before it."""
+        taken = {found.stage for own in inputs.values() for found in own if found.kind in MODEL_OR_ADAPTER}
+        for position, stage in enumerate(stages):
+            name, section = stage.context.name, stage.context.key
+            offer = next(_offers(stages[:position], Need("model", MODEL_OR_ADAPTER, "")), None)
+            if not (offer and offer.stage not in taken and (own := stage.own_model_key())):
+                continue
+            key = f"{section}.{own}"
+            is_typed = any(f"{key}.".startswith(f"{typed}.") for typed in self.config.typed)
+            if self.config.choices.get(section) and not is_typed:
+                yield Fault(
+                    key,
+                    f"{self.config.choices[section]} does not start from the model of {offer.stage}, and no other "
+                    "stage takes that",
+                    f"To go on from it, give {name} a config that names its model as model.fallback, such as "
+                    f"generic/finetune. To keep the config's own start, set {key} on the command line",
+                )
 
     def _job(self, stage: Stage[Any], inputs: tuple[Input, ...], earlier: Sequence[str], run_id: str) -> Job:
         launch, context = self.config.launch, stage.context
@@ -218,8 +242,26 @@ def _offers(earlier: Sequence[Stage[Any]], need: Need) -> Iterator[Input]:
     """Nearest first."""
     for stage in reversed(earlier):
         for kind in need.kinds:
-            if kind in stage.makes():
+            if kind in stage.makes() and stage.context.name not in need.passes_over:
                 yield Input(need.name, kind, stage.context.name, need.folder)
+
+
+def _base_of(adapter: Input, maker: Stage[Any], makers_inputs: Sequence[Input]) -> list[Input]:
+    """A stage that trained on a merged adapter keeps that base in its own output."""
+    name = "base_model" if adapter.name == "model" else "reward_base_model"
+    if maker.merges_adapters and any(found.kind is Artifact.ADAPTER for found in makers_inputs):
+        return []
+    return [replace(base, name=name) for base in makers_inputs if base.kind is Artifact.MODEL][:1]
+
+
+def as_first_planned(job: Job, stored: Sequence[Mapping[str, str]]) -> Job:
+    """A resumed stage keeps the model that it began with. `stored` are the inputs of its job.json."""
+    first = next((found for found in stored if found["kind"] in MODEL_OR_ADAPTER), None)
+    now = next((found for found in job.inputs if found.name == "model"), None)
+    if not (first and now) or first["stage"] == now.stage:
+        return job
+    model = Input("model", Artifact(first["kind"]), first["stage"], first["folder"])
+    return replace(job, inputs=(model, *(i for i in job.inputs if i.name not in ("model", "base_model"))))
 
 
 def _unmet(stage: Stage[Any], need: Need, later: Sequence[Stage[Any]]) -> Fault:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from launcher import __version__
 from launcher.cli import startup
 from launcher.cli.output import PROGRAM, complain
 from launcher.registry import Registry
@@ -45,6 +46,7 @@ Launch:  {PROGRAM} [KEY=VALUE ...]
   -m KEY=A,B      a sweep: a run for each point
   --cfg job       print the composed config (--resolve fills in ${{...}})
   --config-dir DIR, --config-path DIR, --config-name NAME    configs of your own
+  --version       print the version
 
 Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   submit RUN          submit what a dry run wrote
@@ -52,7 +54,7 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   wait RUN            block until the run is over
   logs RUN [STAGE]    print the logs (-f follows, --node N)
   fetch RUN [STAGE]   bring results from a remote cluster
-  cancel RUN          end all its jobs
+  cancel RUN          end all its jobs, after a last checkpoint (--now: without one)
   resume RUN [K=V...] run again what did not succeed, from its checkpoints
   report RUN          write one HTML page: the chain, curves, results, config
   runs                list runs
@@ -90,6 +92,9 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return VERBS[first](arguments[1:])
     if first == "help" or {"-h", "--help"} & set(arguments):
         print(HELP, end="")
+        return 0
+    if first == "--version":
+        print(f"recipe-launcher {__version__}")
         return 0
     if first in ("-sc", "--shell-completion"):
         from launcher.cli.completion import hydra_completion

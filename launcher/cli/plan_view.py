@@ -1,6 +1,7 @@
 """The plan, as a table with the paths of the scripts."""
 
 from launcher.cli.output import short_path, table
+from launcher.cli.source_view import describe_sources
 from launcher.hardware.instance import Device
 from launcher.plan import Job, Plan
 from validations.types import format_duration
@@ -12,7 +13,7 @@ def describe_plan(plan: Plan, cluster: str) -> str:
     header = ("stage", "class", "hardware", "nodes", "processes", "time", "takes", "script")
     lines = [f"Run {plan.name} on {cluster}, in {short_path(plan.run_dir)}", ""]
     lines.append(table(header, [_row(plan, job) for job in plan.jobs]))
-    if notes := [f"{job.name}: {note}" for job in plan.jobs for note in job.notes]:
+    if notes := [f"{job.name}: {note}" for job in plan.jobs for note in (*describe_sources(job), *job.notes)]:
         lines += ["", *notes]
     return "\n".join(lines) + "\n"
 

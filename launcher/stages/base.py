@@ -48,6 +48,8 @@ class Need:
     optional: bool = False
     folder: str = "output"
     """Or `checkpoints`."""
+    passes_over: tuple[str, ...] = ()
+    """Earlier stages whose output it does not take."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Stage(ABC, Generic[S]):
     cpu_only: ClassVar[bool] = False
     """Such a stage asks for no accelerator, whatever the run's `instance_type`."""
 
+    merges_adapters: ClassVar[bool] = False
+    """Such a stage trains on an earlier adapter by merging it first."""
     writes_anywhere: ClassVar[bool] = False
     """Such a stage runs the user's code. If it fails, later stages that read a path are skipped."""
 
@@ -89,6 +93,15 @@ class Stage(ABC, Generic[S]):
 
     def makes(self) -> Sequence[Artifact]:
         return ()
+
+    @property
+    def makes_an_adapter(self) -> bool:
+        """Whether a stage that takes its output needs the base model too."""
+        return Artifact.ADAPTER in self.makes()
+
+    def own_model_key(self) -> str | None:
+        """The key, if there is one, by which the stage trains another model than the one before it."""
+        return None
 
     def settled(self) -> Self:
         """This stage with a value in place of each `auto`. It is what gets checked."""

@@ -8,18 +8,19 @@ from pydantic import PositiveInt
 
 from launcher.plan import Artifact, Job
 from launcher.stages import commands
-from launcher.stages.base import Need, Stage, StageSettings
+from launcher.stages.base import Need, Stage
 from launcher.stages.model_source import (
     MODEL_OR_ADAPTER,
     MODEL_PACKAGES,
     ModelSource,
+    RewritingSettings,
     require_mergeable,
     with_hub_token,
 )
 from validations.errors import Fault
 
 
-class ConversionSettings(StageSettings):
+class ConversionSettings(RewritingSettings):
     model: ModelSource = ModelSource()
     """What to convert. A path may also be a checkpoint, a folder of them, or tensor-parallel shards."""
     take: Literal["output", "checkpoint"] = "output"
@@ -51,7 +52,9 @@ class Conversion(Stage[ConversionSettings]):
     def job(self, base: Job) -> Job:
         if self.settings.merge_adapter:
             require_mergeable(
-                base, f"Set {self.context.key}.merge_adapter=false, or convert before that stage"
+                base,
+                self.context,
+                f"Set {self.context.key}.merge_adapter=false, or convert before that stage",
             )
         return replace(
             with_hub_token(base, self.settings.model),

@@ -8,8 +8,15 @@ from pydantic import PositiveFloat, PositiveInt
 
 from launcher.plan import Artifact, Job
 from launcher.stages import commands
-from launcher.stages.base import Need, Stage, StageSettings
-from launcher.stages.model_source import MODEL_PACKAGES, ModelSource, require_mergeable, with_hub_token
+from launcher.stages.base import Need, Stage
+from launcher.stages.model_source import (
+    MODEL_OR_ADAPTER,
+    MODEL_PACKAGES,
+    ModelSource,
+    RewritingSettings,
+    require_mergeable,
+    with_hub_token,
+)
 from validations.errors import Fault
 from validations.types import Items, Line, Settings, Text
 
@@ -30,7 +37,7 @@ class CardSettings(Settings):
     """A licence identifier of the hub, such as `apache-2.0`. The base model's terms may limit the choice."""
 
 
-class ExportSettings(StageSettings):
+class ExportSettings(RewritingSettings):
     model: ModelSource = ModelSource()
     """What to export. An adapter is merged into its base model."""
     formats: Items[Literal["huggingface", "onnx"]] = ("huggingface",)
@@ -46,17 +53,23 @@ class Export(Stage[ExportSettings]):
     cpu_only = True
 
     def takes(self) -> Sequence[Need]:
-        return self.settings.model.needs()
+        has_model = any(map(self.context.maker_of, MODEL_OR_ADAPTER))
+        is_reward = not has_model and self.context.maker_of(Artifact.REWARD_MODEL)
+        return self.settings.model.needs((Artifact.REWARD_MODEL,) if is_reward else MODEL_OR_ADAPTER)
 
     def makes(self) -> Sequence[Artifact]:
-        return (Artifact.MODEL,) if "huggingface" in self.settings.formats else ()
+        is_reward = any(need.kinds == (Artifact.REWARD_MODEL,) for need in self.takes())
+        kind = Artifact.REWARD_MODEL if is_reward else Artifact.MODEL
+        return (kind,) if "huggingface" in self.settings.formats else ()
 
     def check(self) -> Iterable[Fault]:
         if not self.settings.formats:
             yield self.fault("formats", "there is nothing to write", "Name huggingface, onnx or both", [])
 
     def job(self, base: Job) -> Job:
-        require_mergeable(base, "Export before that stage; its own output/ is the adapter to serve")
+        require_mergeable(
+            base, self.context, "Export before that stage; its own output/ is the adapter to serve"
+        )
         for_onnx = ("onnx", "onnxscript", "onnxruntime") if "onnx" in self.settings.formats else ()
         command = commands.python(commands.workload("export"))
         return replace(

@@ -6,16 +6,29 @@ library_names.json lists what the versions in constraints.txt take. tests/stages
 import difflib
 import json
 import pkgutil
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from launcher.stages.training_settings import LOW_RANK_METHODS, Method, ModelSettings, TrainingSettings
+from launcher.stages.training_settings import (
+    ALL_LINEAR,
+    LOW_RANK_METHODS,
+    Method,
+    ModelSettings,
+    PeftSettings,
+    TrainingSettings,
+)
 from validations.errors import Fault, suggest
+from validations.memory.architecture import Architecture
 from validations.memory.model_types import READERS
 
 FILE = "library_names.json"
 _NEAR = 0.88
+# Heads, embeddings and routers, which the memory estimate does not list by name.
+_OTHER_LAYERS = re.compile(
+    r"(lm_)?head|embed_(tokens|in|out)|\w*embeddings|w[tp]e|shared|score|decoder|gate|router"
+)
 PEFT_CONFIGS: dict[Method | None, str] = {
     **dict.fromkeys(LOW_RANK_METHODS, "LoraConfig"),
     "ia3": "IA3Config",
@@ -69,6 +82,17 @@ def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Itera
                 yield Fault(
                     f"model.{key}.{name}", "the config has no such field", _cure(name, "config field")
                 )
+
+
+def check_target_modules(peft: PeftSettings, read: Callable[[], Architecture | None]) -> Iterator[Fault]:
+    """`read` gives the model's layers, if they are known here. The job checks every name against the model."""
+    model = read() if peft.target_modules else None
+    layers = {linear.name for _, linear in model.linears()} if model else set()
+    for target in peft.target_modules if layers else ():
+        name = target.rpartition(".")[2]
+        if name not in layers and target != ALL_LINEAR and not _OTHER_LAYERS.fullmatch(name):
+            cure = f"{suggest(name, layers)} If the model has such a layer, add skip_checks=names".strip()
+            yield Fault("model.peft.target_modules", f"no linear layer is named {name}", cure)
 
 
 def _cure(name: str, kind: str) -> str:

@@ -12,12 +12,14 @@ from launcher.stages import commands, training_memory
 from launcher.stages.base import Need, Stage
 from launcher.stages.data_preparation import DataPreparation
 from launcher.stages.data_source import is_hub_name
+from launcher.stages.download import Download
 from launcher.stages.launchers import check_launcher, with_launcher
-from launcher.stages.library_names import check_config_names, check_names
+from launcher.stages.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.model_configs import ModelConfig, config_of
+from launcher.stages.model_source import MODEL_KEY, MODEL_OR_ADAPTER, require_mergeable
 from launcher.stages.training_rules import check_training, strategy_of
-from launcher.stages.training_settings import LOW_RANK_METHODS, AutoNodes, TrainingSettings
-from validations.errors import Fault, suggest
+from launcher.stages.training_settings import AutoNodes, TrainingSettings
+from validations.errors import Fault
 from validations.memory.architecture import Architecture
 from validations.memory.load import Load
 from validations.memory.verdict import Fit
@@ -34,6 +36,7 @@ class Training(Stage[TrainingSettings]):
 
     settings_model: ClassVar[type[TrainingSettings]] = TrainingSettings
     program: ClassVar[tuple[Word, ...]] = commands.workload("training")
+    merges_adapters: ClassVar[bool] = True
     record_shape: ClassVar[str] = "example"
     arguments_class: ClassVar[str | None] = "TrainingArguments"
     """The library's class that takes `trainer.args`."""
@@ -57,7 +60,7 @@ class Training(Stage[TrainingSettings]):
     def takes(self) -> Sequence[Need]:
         model, needs = self.settings.model, []
         if model.hf_model_name_or_path is None and not model.is_new:
-            needs.append(Need("model", (Artifact.MODEL,), "model.hf_model_name_or_path"))
+            needs.append(Need("model", MODEL_OR_ADAPTER, MODEL_KEY, passes_over=self.alternatives))
         if model.data.train_dir is None:
             kinds = (Artifact.DATASET, Artifact.CORPUS)
             needs.append(
@@ -66,15 +69,32 @@ class Training(Stage[TrainingSettings]):
         return needs
 
     @property
-    def _inherits_model(self) -> bool:
-        return not self.settings.model.is_new and bool(self.context.maker_of(Artifact.MODEL))
+    def alternatives(self) -> tuple[str, ...]:
+        """Earlier stages that tried another method on the same model. This one does not build on them."""
+        return ()
+
+    @property
+    def _model_maker(self) -> Stage[Any] | None:
+        earlier = (s for s in reversed(self.context.earlier) if s.context.name not in self.alternatives)
+        return next((stage for stage in earlier if set(stage.makes()) & set(MODEL_OR_ADAPTER)), None)
+
+    @property
+    def makes_an_adapter(self) -> bool:
+        return self.settings.model.peft.peft_type is not None
+
+    def own_model_key(self) -> str | None:
+        model, maker = self.settings.model, self._model_maker
+        if model.is_new:
+            # A download holds no work, and may be there for its tokenizer.
+            return None if isinstance(maker, Download) else "model.do_finetune"
+        return MODEL_KEY if model.hf_model_name_or_path and maker else None
 
     def makes(self) -> Sequence[Artifact]:
         return (Artifact.ADAPTER if self.settings.model.peft.peft_type else Artifact.MODEL,)
 
     @cached_property
     def model_config(self) -> ModelConfig:
-        model, maker = self.settings.model, self.context.maker_of(Artifact.MODEL)
+        model, maker = self.settings.model, self._model_maker
         name = model.hf_model_name_or_path
         if "model_type" in model.known_config:
             found = ModelConfig(model.known_config)
@@ -104,7 +124,7 @@ class Training(Stage[TrainingSettings]):
 
     def settled(self) -> Self:
         model = self.settings.model
-        if model.fallback and not model.hf_model_name_or_path and not self._inherits_model:
+        if model.fallback and not model.hf_model_name_or_path and (model.is_new or not self._model_maker):
             named = model.model_copy(update={"hf_model_name_or_path": model.fallback})
             return replace(self, settings=self.settings.model_copy(update={"model": named})).settled()
         is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
@@ -163,23 +183,8 @@ class Training(Stage[TrainingSettings]):
         if self.context.checks_names:
             faults += check_names(self.settings, self.arguments_class)
             faults += check_config_names(self.settings.model, self.model_config.fields or {})
+            faults += check_target_modules(self.settings.model.peft, self.model_config.read_if_known)
         yield from (replace(fault, key=f"{self.context.key}.{fault.key}") for fault in faults)
-
-    def _unheeded(self) -> Iterable[str]:
-        """Settings that will not do what they seem to."""
-        key, trainer, peft = self.context.key, self.settings.trainer, self.settings.model.peft
-        if trainer.max_steps and trainer.max_epochs != 1:
-            yield (
-                f"{key}.trainer.max_steps is {trainer.max_steps}, and wins over max_epochs. "
-                "Set it to null to train by epochs."
-            )
-        model = (
-            peft.target_modules and peft.peft_type in LOW_RANK_METHODS and self.model_config.read_if_known()
-        )
-        layers = {linear.name for _, linear in model.linears()} if model else set()
-        for target in peft.target_modules if layers else ():
-            if (name := target.rpartition(".")[2]) not in (*layers, "lm_head", "embed_tokens"):
-                yield f"{key}.model.peft.target_modules: no linear layer is named {name}. {suggest(name, layers)}"
 
     def run_name(self) -> str | None:
         if self.settings.run.name != DERIVED_NAME:
@@ -198,7 +203,12 @@ class Training(Stage[TrainingSettings]):
 
     def job(self, base: Job) -> Job:
         model, layout, experiment = self.settings.model, self.layout, self.settings.exp_manager
-        secrets = ["HF_TOKEN"] * self._uses_hub(base) + ["WANDB_API_KEY"] * experiment.create_wandb_logger
+        require_mergeable(base, self.context, f"Put {self.context.name} before that stage, or name a model")
+        takes_adapter = any(taken.kind is Artifact.ADAPTER for taken in base.inputs)
+        for_merging = ("peft", "bitsandbytes") if takes_adapter else ()
+        secrets = ["HF_TOKEN"] * (takes_adapter or self._uses_hub(base)) + [
+            "WANDB_API_KEY"
+        ] * experiment.create_wandb_logger
         secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"] * experiment.create_mlflow_logger
         notes = [*base.notes, str(self.fit)]
         if self.picked:
@@ -216,7 +226,7 @@ class Training(Stage[TrainingSettings]):
             processes_per_node=layout.processes_per_node,
             config=self._resolved(base),
             storage=experiment.exp_dir,
-            packages=tuple(dict.fromkeys((*base.packages, *self._packages()))),
+            packages=tuple(dict.fromkeys((*base.packages, *self._packages(), *for_merging))),
             optional_secrets=(
                 *base.optional_secrets,
                 *(name for name in secrets if name not in base.secrets),
@@ -226,7 +236,6 @@ class Training(Stage[TrainingSettings]):
                 *base.warnings,
                 *training_memory.warnings(self),
                 *self._tokenizer_warnings(),
-                *self._unheeded(),
             ),
             records=model.data.to_check(f"{self.context.key}.model.data", self.record_shape),
             model_folders=(f"{self.context.key}.model.hf_model_name_or_path",),

@@ -11,6 +11,7 @@ from validations.parallelism import Layout
 DEFAULT_WIDTH = 2048
 
 _HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "n_head", "num_heads")
+_CLASSIFIER_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
 _CHECKPOINTS = "exp_manager.checkpoint_callback_params"
 
 OWNED_ARGUMENTS = {
@@ -109,6 +110,12 @@ def _check_model(model: ModelSettings) -> Iterator[Fault]:
     if model.is_new and not model.hf_model_name_or_path and "model_type" not in model.architecture:
         cure = "Set model_type and the sizes there, or name a model in model.hf_model_name_or_path"
         yield Fault("model.architecture", "a new model needs one", cure)
+    for name in (name for name in _CLASSIFIER_FIELDS if name in model.config_overrides):
+        problem = (
+            "is for a classifier, but this stage trains a language model on the text and learns no label"
+        )
+        cure = "Remove it. Write each label as a completion, or train a classifier with training_cfg.entry_script"
+        yield Fault(f"model.config_overrides.{name}", problem, cure)
     if model.is_new and method:
         cure = "Name a trained model in model.hf_model_name_or_path, or add the stage peft after this one"
         yield Fault("model.peft.peft_type", "would adapt random weights that are never saved", cure, method)

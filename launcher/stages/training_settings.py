@@ -1,5 +1,6 @@
 """The settings of a recipe, which the tuning stages share."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -57,6 +58,7 @@ Method = Literal[
 ]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
+ALL_LINEAR = "all-linear"
 LOW_RANK_METHODS: tuple[Method, ...] = ("lora", "dora", "qlora_4bit", "qlora_8bit")
 PROMPT_METHODS: tuple[Method, ...] = ("prompt_tuning", "p_tuning", "prefix_tuning")
 
@@ -105,6 +107,12 @@ class Schedule(Settings):
     """Steps, or below 1 a share of all steps."""
     min_lr: float = Field(0, ge=0)
     """Where `cosine` ends."""
+
+    def warmup_in(self, total_steps: int) -> int:
+        """A warm-up's first step has the rate 0, so a share of a run never takes all of its steps."""
+        if self.warmup_steps >= 1:
+            return int(self.warmup_steps)
+        return min(math.ceil(self.warmup_steps * total_steps), total_steps - 1)
 
 
 class Optimizer(Settings):
@@ -262,5 +270,10 @@ class TrainingSettings(StageSettings, LauncherSettings):
 
     fixed_by_checkpoints = (
         *("model.hf_model_name_or_path", "model.revision", "model.do_finetune", "model.architecture"),
-        *("model.tokenizer", "model.seed", "model.peft", "model.optim.name", "model.data.train_dir"),
+        *("model.tokenizer", "model.seed", "model.peft", "model.optim.name", "model.fallback"),
+        *(
+            f"model.data.{key}"
+            for key in TrainingData.model_fields
+            if key not in ("max_lost_share", "packing")
+        ),
     )

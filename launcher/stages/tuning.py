@@ -37,17 +37,23 @@ class FineTuning(Tuning):
     methods = (None,)
 
 
-class Peft(Tuning):
+class AdapterTuning(Tuning):
+    @property
+    def alternatives(self) -> tuple[str, ...]:
+        return tuple(stage.context.name for stage in self.context.earlier if isinstance(stage, AdapterTuning))
+
+
+class Peft(AdapterTuning):
     methods = LOW_RANK_METHODS
 
 
-class PromptLearning(Tuning):
+class PromptLearning(AdapterTuning):
     methods = PROMPT_METHODS
 
 
-class AdapterLearning(Tuning):
+class AdapterLearning(AdapterTuning):
     methods = ("bottleneck",)
 
 
-class IA3Learning(Tuning):
+class IA3Learning(AdapterTuning):
     methods = ("ia3",)

@@ -30,6 +30,8 @@ class BottleneckConfig:
     rank: int
     dropout: float = 0.0
     target_modules: tuple[str, ...] = ()
+    revision: str | None = None
+    """The base's commit on the hub."""
 
     def save_pretrained(self, folder: Path | str) -> None:
         text = json.dumps({"format": 1, **asdict(self)}, indent=2)
@@ -39,7 +41,9 @@ class BottleneckConfig:
     def read(cls, folder: Path) -> "BottleneckConfig":
         saved = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
         targets = tuple(saved["target_modules"])
-        return cls(saved["base_model_name_or_path"], saved["rank"], saved["dropout"], targets)
+        return cls(
+            saved["base_model_name_or_path"], saved["rank"], saved["dropout"], targets, saved.get("revision")
+        )
 
 
 class Bottleneck(nn.Module):

@@ -10,14 +10,17 @@ from launcher.workloads.training.saved_model import is_adapted
 def convert(run: StageRun[ConversionSettings]) -> None:
     settings, source = run.settings, taken_model.location(run)
     with while_computing(run):
-        loaded = taken_model.load_for_writing(run, merge=settings.merge_adapter)
-        if not (settings.merge_adapter or is_adapted(loaded.model)):
+        result = taken_model.rewritten(run, merge=settings.merge_adapter)
+        if not (settings.merge_adapter or is_adapted(result.loaded.model)):
             raise WorkloadError(f"{source} is a whole model and no adapter. Set merge_adapter=true.")
         output = taken_model.fresh_output(run)
         if settings.tensor_parallel_size > 1:
-            tensor_parallel_shards.split(loaded, settings.tensor_parallel_size, output)
+            tensor_parallel_shards.split(result.loaded, settings.tensor_parallel_size, output)
         else:
-            taken_model.save(loaded, output)
+            taken_model.save(result.loaded, output)
+        taken_model.require_kept(run, result)
+        del result
+        taken_model.verify_written(run)
     print(f"converted {source} to {output}")
 
 

@@ -1,7 +1,7 @@
 """Writes a model for others to use: a Hugging Face folder with a model card, and ONNX."""
 
 from launcher.stages.export import ExportSettings
-from launcher.workloads import model_card, taken_model
+from launcher.workloads import model_card, older_transformers, taken_model
 from launcher.workloads.heartbeats import while_computing
 from launcher.workloads.stage_run import StageRun, run_workload
 
@@ -9,14 +9,22 @@ from launcher.workloads.stage_run import StageRun, run_workload
 def export(run: StageRun[ExportSettings]) -> None:
     settings, source = run.settings, taken_model.location(run)
     with while_computing(run):
-        loaded = taken_model.load_for_writing(run)
+        # The graph is float32, so narrowing the weights for it would only lose precision.
+        is_folder = "huggingface" in settings.formats
+        result = taken_model.rewritten(run, dtype=None if is_folder else "float32")
         output = taken_model.fresh_output(run)
-        (output / "README.md").write_text(model_card.compose(run, loaded), encoding="utf-8")
-        if "huggingface" in settings.formats:
-            taken_model.save(loaded, output)
+        (output / "README.md").write_text(model_card.compose(run, result.loaded), encoding="utf-8")
+        if is_folder:
+            taken_model.save(result.loaded, output)
+            older_transformers.add_older_spellings(output)
+        taken_model.require_kept(run, result)
+        if is_folder:
+            del result
+            taken_model.verify_written(run)
         if "onnx" in settings.formats:
             from launcher.workloads import onnx_graph
 
+            loaded = (taken_model.rewritten(run, dtype="float32") if is_folder else result).loaded
             difference = onnx_graph.export(loaded, settings.onnx, output / "onnx")
             run.log_metrics(0, onnx_largest_difference=difference)
             print(f"ONNX Runtime's logits are within {difference:.2g} of PyTorch's")

@@ -11,9 +11,6 @@ import yaml
 
 from launcher.stages.training_settings import ModelSettings
 
-_MODEL_FILES = ("config.json",)
-_ADAPTER_FILES = ("adapter_config.json", "bottleneck_config.json")
-
 
 def read_json(file: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
@@ -53,7 +50,7 @@ class PastStage:
 
     @property
     def pretrains(self) -> bool:
-        names = ("do_finetune", "hf_model_name_or_path", "architecture")
+        names = ("do_finetune", "hf_model_name_or_path", "fallback", "architecture")
         model = ModelSettings.model_construct(**{name: self.setting(f"model.{name}") for name in names})
         return self.trains and model.is_new
 
@@ -74,15 +71,9 @@ class PastStage:
             return None
         if named := self.setting("model.hf_model_name_or_path"):
             return str(named)
-        marks = _MODEL_FILES if self.trains else _MODEL_FILES + _ADAPTER_FILES
-        for stage in reversed(self.earlier()):
-            is_split = (stage.setting("tensor_parallel_size") or 1) > 1
-            is_reward_model = stage.setting("rm") is not None
-            if not (is_split or is_reward_model) and any(
-                (stage.folder / "output" / mark).exists() for mark in marks
-            ):
-                return str(stage.folder / "output")
-        return None
+        inputs = read_json(self.folder / "job.json").get("inputs", ())
+        taken = next((found for found in inputs if found["kind"] in ("model", "adapter")), None)
+        return str(self.folder.parent / taken["stage"] / taken["folder"]) if taken else None
 
     def last_figures(self) -> dict[str, float]:
         """The newest value of each figure in metrics.jsonl."""

@@ -43,7 +43,9 @@ def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
     data = {stage: _data_of(stage) for stage in trainers}
     header = {
         "library_name": "transformers",
-        "pipeline_tag": _TASKS.get(loaded.kind),
+        "pipeline_tag": "text-classification"
+        if models.is_classifier(loaded.model.config)
+        else _TASKS.get(loaded.kind),
         "license": card.license,
         "base_model": origin if origin and is_hub_name(origin) and origin != source else None,
         "datasets": sorted({place for place in data.values() if place and is_hub_name(place)}),
@@ -60,7 +62,7 @@ def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
         + (f" It comes from {_public(origin)}." if origin else ""),
         *_training(data),
         *_evaluation(run, source),
-        *_use(run.settings, loaded.kind),
+        *_use(run.settings, models.auto_class_of(model.config).__name__),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -129,15 +131,14 @@ def _weights_of(source: str) -> object:
     return source
 
 
-def _use(settings: ExportSettings, kind: Kind) -> Iterator[str]:
+def _use(settings: ExportSettings, loader: str) -> Iterator[str]:
     yield "## Use"
     if "huggingface" in settings.formats:
-        loader = kind.auto_class.__name__
         yield (
             f"```python\nfrom transformers import {loader}, AutoTokenizer\n\n"
             f'model = {loader}.from_pretrained(".")\ntokenizer = AutoTokenizer.from_pretrained(".")\n```'
         )
-        if kind is Kind.CAUSAL:
+        if loader == Kind.CAUSAL.auto_class.__name__:
             yield "Where vLLM supports the architecture, `vllm serve .` serves this folder."
     if "onnx" in settings.formats:
         yield "`onnx/model.onnx` maps token ids to logits, in float32 and with no key-value cache."

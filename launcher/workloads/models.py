@@ -1,10 +1,11 @@
-"""Loads a model or an adapter, from a folder or the hub, together with its tokenizer.
+"""Loads a model or an adapter, from a folder or the hub, with its tokenizer, and holds it to its provenance.
 
 Ranks that ask for the same hub file wait on the cache's lock, so a node downloads it once.
 """
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,15 +13,21 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
-from launcher.workloads import bottleneck
+from launcher.workloads import bottleneck, provenance, quantised
+from launcher.workloads.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import suggest
 
 PEFT_CONFIG_FILE = "adapter_config.json"
+OWN_BASE = "base"
+"""The folder within an adapter's that holds its base, if that was merged for it."""
+# Published models hold these beside the language model: BERT's second objective, and encoders of images or sound.
+_SPARE_WEIGHTS = re.compile(r"(^|\.)(pooler|seq_relationship|\w*(vision|visual|audio|multi_modal|mm_)\w*)\.")
 
 
 class Kind(StrEnum):
@@ -46,6 +53,8 @@ class Loaded:
     model: Any
     tokenizer: Any
     kind: Kind
+    provenance: Provenance | None = None
+    """What the folder says of the model, once that has been verified."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,9 @@ class AdapterFiles:
     folder: Path
     base_model: str
     is_bottleneck: bool
+    revision: str | None = None
+    """Of the base."""
+    task: str | None = None
 
 
 def load(
@@ -65,46 +77,134 @@ def load(
 ) -> Loaded:
     """A model, or an adapter on its base model (`base_model`, else the one that it names), in eval mode.
 
+    It fails if the folder has a provenance.json and the model does not give the outputs that are noted there.
     `options` go to `from_pretrained`: `dtype`, `device_map`, `attn_implementation`.
     """
-    adapter = find_adapter(source, revision)
-    hub: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": None if adapter else revision}
-    base = (base_model or adapter.base_model) if adapter else source
-    config = load_config(base, **hub)
-    model = load_weights(base, config, **hub, **options)
-    if adapter is None:
-        return Loaded(model, load_tokenizer(base, **hub), Kind.of(config))
-    if adapter.is_bottleneck:
-        model = bottleneck.load(model, adapter.folder)
-    else:
-        from peft import PeftModel
+    adapter, saved = find_adapter(source, revision), provenance_of(source, revision)
+    hub: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
 
-        with _explained(source):
-            model = PeftModel.from_pretrained(model, str(source), revision=revision)
+    def read(**more: Any) -> tuple[Any, Any, Base | None]:
+        if adapter is None:
+            config = load_config(source, **hub)
+            return load_weights(source, config, **hub, **more), load_tokenizer(source, **hub), None
+        model, tokenizer, base = load_base(adapter, saved, base_model, trust_remote_code, **more)
+        return _with_adapter(model, adapter, source, revision).eval(), tokenizer, base
+
+    # The check is of the weights as they are stored, on the CPU. They are only mapped, so that load is cheap.
+    is_as_stored = options in ({}, {"dtype": "auto"})
+    model, tokenizer, base = read(**{"dtype": "auto"} if saved else options)
+    if saved:
+        saved = saved.verify(source, model, tokenizer, base)
+        if not is_as_stored:
+            del model
+            model, tokenizer, _ = read(**options)
+    return Loaded(model, tokenizer, Kind.of(model.config), saved)
+
+
+def load_base(
+    adapter: AdapterFiles,
+    saved: Provenance | None,
+    given: str | Path | None,
+    trust_remote_code: bool,
+    **options: Any,
+) -> tuple[Any, Any, Base]:
+    """An adapter's base model with the commit, config, head and rounding that it was trained on; its tokenizer."""
+    own = adapter.folder / OWN_BASE
+    source = own if own.is_dir() else given or adapter.base_model
+    revision = adapter.revision if str(source) == adapter.base_model else None
+    hub: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
+    config = load_config(source, **hub)
     has_tokenizer = (adapter.folder / "tokenizer_config.json").exists()
-    tokenizer = load_tokenizer(adapter.folder if has_tokenizer else base, **hub)
-    return Loaded(model.eval(), tokenizer, Kind.of(config))
+    tokenizer = load_tokenizer(adapter.folder if has_tokenizer else source, **hub)
+    stored_head = auto_class_of(config)
+    if saved and saved.config.get("model_type") == config.model_type:
+        kept = {
+            name: getattr(config, name, None) for name in ("dtype", "quantization_config", "name_or_path")
+        }
+        config = type(config).from_dict({**saved.config, "architectures": [saved.head]})
+        config.update({name: value for name, value in kept.items() if value})
+    elif adapter.task == "SEQ_CLS":
+        config.architectures = ["ForSequenceClassification"]
+        config.num_labels = _labels_of(adapter) or config.num_labels
+        config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    model = load_weights(source, config, new_head=auto_class_of(config) is not stored_head, **hub, **options)
+    if saved and saved.quantised:
+        quantised.round_like_training(model, saved.quantised)
+    return model, tokenizer, Base.of(source, folder_of(source, revision).name)
+
+
+def _labels_of(adapter: AdapterFiles) -> int | None:
+    """The number of outputs of the head that a classifier's adapter brings."""
+    from safetensors import safe_open
+
+    if not (file := adapter.folder / "adapter_model.safetensors").exists():
+        return None
+    with safe_open(file, "pt") as weights:
+        heads = [n for n in sorted(weights.keys()) if re.search(r"\.(score|classifier|out_proj)\.weight$", n)]
+        return int(weights.get_slice(heads[-1]).get_shape()[0]) if heads else None
+
+
+def _with_adapter(model: Any, adapter: AdapterFiles, source: str | Path, revision: str | None) -> Any:
+    if adapter.is_bottleneck:
+        return bottleneck.load(model, adapter.folder)
+    import peft
+
+    with _explained(source):
+        adapted = peft.PeftModel.from_pretrained(model, str(source), revision=revision)
+        stored = peft.load_peft_weights(str(source), device="cpu", revision=revision).keys()
+    held = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+    # PEFT saves whole embeddings beside an adapter on them, and renames what older releases wrote.
+    unused = {name for name in stored - held if re.search(r"lora_|ia3_", name)}
+    if len(stored) < len(held) or len(unused) > len(held - stored):
+        wrong = sorted(held - stored or unused)
+        raise WorkloadError(
+            f"the adapter {source} does not fit its base model: {_some(wrong)} "
+            f"{'are missing' if held - stored else 'would go unused'}. Check which model it was trained on."
+        )
+    return adapted
+
+
+def folder_of(source: str | Path, revision: str | None = None) -> Path:
+    """The folder itself, or the one in the hub's cache, whose name is the commit."""
+    if os.path.isdir(source):
+        return Path(source)
+    with _explained(source):
+        found = _hub_file(source, PEFT_CONFIG_FILE, revision)
+        return (found or Path(cached_file(str(source), "config.json", revision=revision))).parent
+
+
+def _hub_file(source: str | Path, name: str, revision: str | None) -> Path | None:
+    with _explained(source):
+        found = cached_file(
+            str(source),
+            name,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+    return Path(found) if found else None
+
+
+def provenance_of(source: str | Path, revision: str | None = None) -> Provenance | None:
+    """What a folder or a hub model says of itself, not yet verified."""
+    if os.path.isdir(source):
+        return Provenance.read(Path(source))
+    found = _hub_file(source, provenance.FILE, revision)
+    return Provenance.read(found.parent) if found else None
 
 
 def find_adapter(source: str | Path, revision: str | None = None) -> AdapterFiles | None:
     """What `source` holds if it is an adapter; None if it is a whole model."""
     folder = Path(source)
     if not folder.is_dir():
-        with _explained(source):
-            found = cached_file(
-                str(source),
-                PEFT_CONFIG_FILE,
-                revision=revision,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            )
-        if found is None:
+        if (found := _hub_file(source, PEFT_CONFIG_FILE, revision)) is None:
             return None
-        folder = Path(found).parent
+        folder = found.parent
     for name in (PEFT_CONFIG_FILE, bottleneck.CONFIG_FILE):
         if (folder / name).exists():
-            base = json.loads((folder / name).read_text(encoding="utf-8"))["base_model_name_or_path"]
-            return AdapterFiles(folder, base, name == bottleneck.CONFIG_FILE)
+            saved = json.loads((folder / name).read_text(encoding="utf-8"))
+            base, is_bottleneck = saved["base_model_name_or_path"], name == bottleneck.CONFIG_FILE
+            return AdapterFiles(folder, base, is_bottleneck, saved.get("revision"), saved.get("task_type"))
     return None
 
 
@@ -132,12 +232,89 @@ def require_fields(config: Any, overrides: Mapping[str, Any]) -> None:
             )
 
 
-def load_weights(source: str | Path, config: Any, auto_class: Any = None, **options: Any) -> Any:
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def auto_class_of(config: Any) -> Any:
+    """The class that gives a model the head that it was saved with."""
+    return (
+        transformers.AutoModelForSequenceClassification
+        if is_classifier(config)
+        else Kind.of(config).auto_class
+    )
+
+
+def load_weights(
+    source: str | Path, config: Any, auto_class: Any = None, *, new_head: bool = False, **options: Any
+) -> Any:
+    """Every weight of the model must be in the files, and every one there be used, but for a `new_head`."""
     options.setdefault("trust_remote_code", False)
     with _explained(source):
-        return (auto_class or Kind.of(config).auto_class).from_pretrained(
-            str(source), config=config, **options
+        model, report = (auto_class or auto_class_of(config)).from_pretrained(
+            str(source), config=config, output_loading_info=True, **options
         )
+    body = {name.partition(".")[0] for name, _ in model.base_model.named_parameters()} | {
+        model.base_model_prefix
+    }
+    missing, unused = (
+        sorted(
+            name
+            for name in report[kind]
+            if not _SPARE_WEIGHTS.search(name) and (not new_head or name.partition(".")[0] in body)
+        )
+        for kind in ("missing_keys", "unexpected_keys")
+    )
+    if missing or unused:
+        problems = [f"{_some(missing)} would be random"] if missing else []
+        problems += [f"{_some(unused)} would go unused"] if unused else []
+        raise WorkloadError(
+            f"the weights of {source} do not fit a {type(model).__name__}: {', and '.join(problems)}. "
+            "Name a model of that kind, and check its config.json and any model.config_overrides."
+        )
+    _settle_generation_config(model)
+    return model
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _settle_generation_config(model: Any) -> None:
+    """Drop what has no effect, such as a temperature without sampling. transformers refuses to save that."""
+    if (config := getattr(model, "generation_config", None)) is None or _is_consistent(config):
+        return
+    fields = config.to_diff_dict()
+    model.generation_config = settled = type(config)()
+    for name in sorted(
+        fields, key=lambda name: name not in ("do_sample", "num_beams", "return_dict_in_generate")
+    ):
+        usual = getattr(settled, name, None)
+        setattr(settled, name, getattr(config, name))
+        if not _is_consistent(settled):
+            setattr(settled, name, usual)
+
+
+def _is_consistent(generation_config: Any) -> bool:
+    try:
+        generation_config.validate(strict=True)
+    except ValueError:
+        return False
+    return True
+
+
+def set_dtype(model: Any, dtype: str) -> None:
+    """Buffers, and the layers that a model keeps in float32, stay as they are."""
+    if dtype == "auto":
+        return
+    kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    kept.update(getattr(model, "_keep_in_fp32_modules", None) or () if dtype == "float16" else ())
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and not kept.intersection(name.split(".")):
+            weight.data = weight.data.to(getattr(torch, dtype))
+            if not weight.isfinite().all():
+                raise WorkloadError(f"{name} is not finite in {dtype}. Use model.dtype=bfloat16 or float32.")
+    model.config.dtype = getattr(torch, dtype)
 
 
 def load_tokenizer(source: str | Path, **hub: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Exports a model's forward pass to ONNX, and keeps it only if ONNX Runtime gives PyTorch's logits."""
+"""Exports a model's forward pass to ONNX, and checks that ONNX Runtime gives PyTorch's logits."""
 
 import shutil
 from pathlib import Path
@@ -69,12 +69,14 @@ def export(loaded: Loaded, settings: OnnxSettings, folder: Path) -> float:
         ) from error
     allowed = settings.tolerance * max(1.0, largest)
     if not difference <= allowed:
-        shutil.rmtree(folder)
+        rejected = folder.rename(folder.with_name(f"{folder.name}-rejected"))
         raise WorkloadError(
             f"ONNX Runtime's logits differ from PyTorch's by {difference:.2g}, and onnx.tolerance allows "
-            f"{allowed:.2g}. The graph was deleted; raise onnx.tolerance if that difference will do."
+            f"{allowed:.2g}. The graph is in {rejected}; raise onnx.tolerance if that difference will do."
         )
     loaded.tokenizer.save_pretrained(folder)
+    if loaded.provenance:
+        loaded.provenance.write(folder)
     write_json(
         folder / "check.json",
         {"largest_difference": difference, "largest_logit": largest, "shapes": _CHECKED},

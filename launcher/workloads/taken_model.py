@@ -1,17 +1,14 @@
-"""Loads the model that a stage takes, whichever form it lies in, and writes it as a plain folder."""
+"""The one loader of every stage: a model in whichever form it lies. It also writes one as a plain folder."""
 
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from launcher.agent import checkpoints
 from launcher.stages.model_source import MODEL_KEY, ModelSource
-from launcher.workloads import models, tensor_parallel_shards
+from launcher.workloads import hub_commits, models, rewriting, tensor_parallel_shards
 from launcher.workloads.models import Loaded
-from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.stage_run import StageRun, WorkloadError, warn
 
 
 def location(run: StageRun[Any]) -> str:
@@ -19,6 +16,12 @@ def location(run: StageRun[Any]) -> str:
     if found := run.settings.model.hf_model_name_or_path or run.input("model"):
         return str(found)
     raise WorkloadError(f"there is no model. Set {MODEL_KEY}, or put a stage that makes one before this one.")
+
+
+def pinned_settings(run: StageRun[Any], source: str, settings: ModelSource) -> ModelSource:
+    """With the run's commit in place of a hub model's branch or tag."""
+    commit = hub_commits.pinned(run.folder.parent, source, settings.revision)
+    return settings.model_copy(update={"revision": commit})
 
 
 def given_base(run: StageRun[Any]) -> str | None:
@@ -39,7 +42,7 @@ def locate_checkpoint(folder: Path) -> Path | None:
         checkpoints.numbered(folder) or folder.name == "checkpoints"
     ):
         return None
-    if newest := checkpoints.newest(folder, lambda warning: print(warning, file=sys.stderr)):
+    if newest := checkpoints.newest(folder, lambda text: warn(text.removeprefix("warning: "))):
         return newest
     raise WorkloadError(f"{folder} holds no complete checkpoint. Name a model's folder instead.")
 
@@ -59,47 +62,41 @@ def load(source: str, settings: ModelSource, base: str | None = None) -> Loaded:
     else:
         options = {"revision": settings.revision, "dtype": settings.dtype}
         return models.load(checkpoint or source, base_model=base, trust_remote_code=trust, **options)
-    set_dtype(loaded.model, settings.dtype)
+    models.set_dtype(loaded.model, settings.dtype)
     return loaded
 
 
-def set_dtype(model: Any, dtype: str) -> None:
-    """Buffers, and the layers that a model keeps in float32, stay as they are."""
-    if dtype == "auto":
+def rewritten(run: StageRun[Any], *, merge: bool = True, dtype: str | None = None) -> rewriting.Rewritten:
+    """The stage's model on the CPU, ready to be written."""
+    source = location(run)
+    settings = pinned_settings(run, source, run.settings.model)
+    as_stored = settings.model_copy(update={"dtype": "auto"})
+    return rewriting.rewrite(
+        lambda: load(source, as_stored, given_base(run)),
+        source,
+        dtype or settings.dtype,
+        merge=merge,
+        least_kept=run.settings.min_kept_share,
+    )
+
+
+def require_kept(run: StageRun[Any], result: rewriting.Rewritten) -> None:
+    """Call it once the result is written, which stays there for a look even if it fails."""
+    if (kept := result.kept_share) is None:
         return
-    kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    kept.update(getattr(model, "_keep_in_fp32_modules", None) or () if dtype == "float16" else ())
-    for name, weight in model.named_parameters():
-        if weight.is_floating_point() and not kept.intersection(name.split(".")):
-            weight.data = weight.data.to(getattr(torch, dtype))
-            if not weight.isfinite().all():
-                raise WorkloadError(f"{name} is not finite in {dtype}. Use model.dtype=bfloat16 or float32.")
-    model.config.dtype = getattr(torch, dtype)
-
-
-def load_for_writing(run: StageRun[Any], *, merge: bool = True) -> Loaded:
-    """The stage's model on the CPU. Its weights are narrowed to `dtype` only after any merge."""
-    settings, source = run.settings.model, location(run)
-    merged_in = "float32" if settings.dtype == "float32" else "auto"
-    loaded = load(source, settings.model_copy(update={"dtype": merged_in}), given_base(run))
-    loaded = _merged(loaded, source) if merge else loaded
-    set_dtype(loaded.model, settings.dtype)
-    return loaded
-
-
-def _merged(loaded: Loaded, source: str) -> Loaded:
-    """The model with its adapter, if it has one, added into its weights."""
-    model = loaded.model
-    adapter = getattr(model, "peft_config", {}).get("default")
-    if hasattr(model, "bottleneck_config") or (adapter and adapter.is_prompt_learning):
-        kind = "a learned prompt" if adapter else "a bottleneck adapter"
+    run.log_metrics(0, kept_share=kept)
+    print(f"in {result.dtype}, the weights keep {kept:.1%} of what tuning changed")
+    if kept < run.settings.min_kept_share:
         raise WorkloadError(
-            f"{source} is {kind}, which cannot be merged into a model's weights. "
-            "Use it as an adapter; conversion keeps it one with merge_adapter=false."
+            f"in {result.dtype} the result keeps only {kept:.0%} of what tuning changed, and min_kept_share is "
+            f"{run.settings.min_kept_share:g}. Use model.dtype=auto, or lower min_kept_share to accept the loss."
         )
-    if adapter is None:
-        return loaded
-    return Loaded(model.merge_and_unload(safe_merge=True), loaded.tokenizer, loaded.kind)
+
+
+def verify_written(run: StageRun[Any]) -> None:
+    """Load `output/` as a later stage will. The model that was written should be out of memory by now."""
+    settings = ModelSource(trust_remote_code=run.settings.model.trust_remote_code)
+    load(str(run.output_dir.absolute()), settings, given_base(run))
 
 
 def fresh_output(run: StageRun[Any]) -> Path:
@@ -119,6 +116,9 @@ def save(loaded: Loaded, folder: Path) -> None:
     from launcher.workloads.training import saved_model
 
     model = loaded.model
+    if loaded.provenance:
+        folder.mkdir(parents=True, exist_ok=True)
+        loaded.provenance.write(folder)
     if hasattr(model, "bottleneck_config"):
         weights = {name: weight for name, weight in model.named_parameters() if ".bottleneck." in name}
         saved_model.save(model, loaded.tokenizer, weights, folder)

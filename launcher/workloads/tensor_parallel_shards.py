@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 from launcher.workloads import models
 from launcher.workloads.data.atomic import write_json
+from launcher.workloads.provenance import Provenance
 from launcher.workloads.stage_run import WorkloadError
 
 INDEX = "tensor_parallel.json"
@@ -76,6 +77,8 @@ def split(loaded: models.Loaded, size: int, folder: Path) -> None:
     cuts = {name: cut for name, tensor in tensors.items() if (cut := _cut(model.tp_plan, name, tensor))}
     files = [f"rank-{rank:02d}-of-{size:02d}.safetensors" for rank in range(size)]
     saved_model.describe(model, loaded.tokenizer, folder)
+    if loaded.provenance:
+        loaded.provenance.write(folder)
     for rank, file in enumerate(files):
         pieces = {
             name: (_piece(tensor, cuts[name], rank, size) if name in cuts else tensor).contiguous()
@@ -107,7 +110,7 @@ def join(folder: Path, *, trust_remote_code: bool = False) -> models.Loaded:
             )
     config = models.load_config(folder, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
-        empty = models.Kind.of(config).auto_class.from_config(config, trust_remote_code=trust_remote_code)
+        empty = models.auto_class_of(config).from_config(config, trust_remote_code=trust_remote_code)
     model, report = type(empty).from_pretrained(
         None, config=config, state_dict=tensors, output_loading_info=True
     )
@@ -118,4 +121,6 @@ def join(folder: Path, *, trust_remote_code: bool = False) -> models.Loaded:
     if (folder / "generation_config.json").exists():
         model.generation_config = type(model.generation_config).from_pretrained(folder)
     tokenizer = models.load_tokenizer(folder, trust_remote_code=trust_remote_code)
-    return models.Loaded(model.eval(), tokenizer, models.Kind.of(config))
+    saved = Provenance.read(folder)
+    verified = saved and saved.verify(folder, model.eval(), tokenizer)
+    return models.Loaded(model.eval(), tokenizer, models.Kind.of(config), verified)

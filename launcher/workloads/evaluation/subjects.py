@@ -1,6 +1,5 @@
 """The models that an evaluation measures, and the devices that they are put on."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from launcher.stages.model_source import ModelSource
 from launcher.workloads import history, models, taken_model
 from launcher.workloads.models import Loaded
-from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.stage_run import StageRun, WorkloadError, warn
 
 # The rest of a GPU's memory is for activations and logits.
 _SHARE_FOR_WEIGHTS = 0.7
@@ -30,20 +29,26 @@ def base(run: StageRun[Any], measured: Loaded) -> Subject | None:
     """The model that `measured` was trained from. Holds on to none of its weights."""
     source, settings = taken_model.location(run), run.settings.model
     trainer = next((stage for stage in history.lineage(source) if stage.trains), None)
-    adapter = models.find_adapter(source, settings.revision)
+    adapter, saved = models.find_adapter(source, settings.revision), measured.provenance
+    on_hub = saved.base if saved and saved.base and saved.base.commit else None
     start = (
-        taken_model.given_base(run) or (adapter and adapter.base_model) or (trainer and trainer.model_taken())
+        (adapter and (adapter.folder / models.OWN_BASE).is_dir() and adapter.folder / models.OWN_BASE)
+        or taken_model.given_base(run)
+        or (adapter and adapter.base_model)
+        or (on_hub and on_hub.name)
+        or (trainer and trainer.model_taken())
     )
-    if run.settings.compare_with_base == "untrained" or (not start and trainer and trainer.pretrains):
+    was_new = (saved and saved.pretrained) or (trainer and trainer.pretrains)
+    if run.settings.compare_with_base == "untrained" or (not start and was_new):
         config, tokenizer, dtype = measured.model.config, measured.tokenizer, measured.model.dtype
         return Subject("untrained", lambda: _placed(run, _untrained(config, tokenizer, dtype, settings)))
     if start:
         revision = trainer.setting("model.revision") if trainer and start == trainer.model_taken() else None
+        revision = on_hub.commit if on_hub and start == on_hub.name else revision
         return _stored(run, str(start), settings.model_copy(update={"revision": revision}), None)
-    print(
-        f"warning: nothing here says what {source} was trained from, so there is no comparison. "
-        "Set model.base_model_name_or_path, or compare_with_base=untrained.",
-        file=sys.stderr,
+    warn(
+        f"nothing here says what {source} was trained from, so there is no comparison. "
+        "Set model.base_model_name_or_path, or compare_with_base=untrained."
     )
     return None
 
@@ -84,7 +89,15 @@ def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
 
 
 def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None) -> Subject:
-    return Subject(source, lambda: _placed(run, taken_model.load(source, settings, base_model)))
+    def load() -> Loaded:
+        loaded = taken_model.load(source, taken_model.pinned_settings(run, source, settings), base_model)
+        if models.is_classifier(loaded.model.config):
+            raise WorkloadError(
+                f"{source} is a classifier or a reward model, and predicts no text to evaluate."
+            )
+        return _placed(run, loaded)
+
+    return Subject(source, load)
 
 
 def _untrained(config: Any, tokenizer: Any, dtype: torch.dtype, settings: ModelSource) -> Loaded:
@@ -110,7 +123,7 @@ def _placed(run: StageRun[Any], loaded: Loaded) -> Loaded:
     from accelerate import dispatch_model
 
     if "cpu" in layers.values():
-        print("warning: the model is larger than the GPUs, so part of it stays on the CPU", file=sys.stderr)
+        warn("the model is larger than the GPUs, so part of it stays on the CPU")
     dispatch_model(inner, layers, skip_keys=inner._skip_keys_device_placement)
     if hasattr(model, "prompt_encoder"):
         model.prompt_encoder.to(inner.device)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ from optimum.neuron.models.training import (
 from optimum.neuron.peft import get_peft_model
 from peft import LoraConfig
 
+from launcher.agent import records
 from launcher.stages.training_settings import PeftSettings, TrainingSettings
-from launcher.workloads import models
+from launcher.workloads import heartbeats, models, probe, rewriting
 from launcher.workloads.neuron.examples import FixedBatcher, Remaining, tokenized
 from launcher.workloads.neuron.steering import Steering, is_extracting, rank
-from launcher.workloads.stage_run import StageRun
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.data_order import Stream
 from launcher.workloads.training.managed_trainer import require_arguments
+from launcher.workloads.training.starting_model import StartingModel
 
 # Split layers are no `nn.Linear`, so PEFT's "all-linear" would find none.
 _LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -51,14 +54,14 @@ def train(run: StageRun[TrainingSettings]) -> None:
     model = NeuronModelForCausalLM.from_pretrained(
         start.source,
         arguments.trn_config,
-        revision=settings.revision or "main",
+        revision=start.revision or "main",
         dtype=torch.bfloat16,
         attn_implementation=settings.attn_implementation or "eager",
     )
     if settings.peft.peft_type:
         if settings.activation_checkpointing:
             model.enable_input_require_grads()
-        model = get_peft_model(model, _lora(settings.peft))
+        model = get_peft_model(model, _lora(settings.peft, start.revision))
     remaining = max(1, steps - steering.first_step) * batch
     trainer = InOrder(
         model=model,
@@ -72,12 +75,12 @@ def train(run: StageRun[TrainingSettings]) -> None:
     if steering.is_pausing:
         run.mark_paused()
     elif not is_extracting():
-        _publish(run, trainer.model, data.tokenizer)
+        _publish(start, run, trainer.model, data.tokenizer)
 
 
 def _arguments(run: StageRun[TrainingSettings], steps: int) -> Any:
     trainer, model, optim = run.settings.trainer, run.settings.model, run.settings.model.optim
-    warmup, floor = optim.sched.warmup_steps, optim.sched.min_lr
+    floor = optim.sched.min_lr
     ours = {
         "output_dir": str(run.folder / "trainer"),
         "max_steps": steps,
@@ -96,7 +99,7 @@ def _arguments(run: StageRun[TrainingSettings], steps: int) -> Any:
         "adam_beta2": optim.betas[1],
         "lr_scheduler_type": "cosine_with_min_lr" if floor else optim.sched.name,
         "lr_scheduler_kwargs": {"min_lr": floor} if floor else {},
-        "warmup_steps": math.ceil(warmup * steps if warmup < 1 else warmup),
+        "warmup_steps": optim.sched.warmup_in(steps),
         "logging_steps": trainer.log_every_n_steps,
         "logging_first_step": True,
         "save_strategy": "no",
@@ -109,9 +112,10 @@ def _arguments(run: StageRun[TrainingSettings], steps: int) -> Any:
     return NeuronTrainingArguments(**(ours | trainer.args))
 
 
-def _lora(settings: PeftSettings) -> Any:
+def _lora(settings: PeftSettings, revision: str | None) -> Any:
     ours = {
         "task_type": "CAUSAL_LM",
+        "revision": revision,
         "r": settings.rank,
         "lora_alpha": settings.alpha or 2 * settings.rank,
         "lora_dropout": settings.dropout,
@@ -121,7 +125,7 @@ def _lora(settings: PeftSettings) -> Any:
     return LoraConfig(**(ours | settings.args))
 
 
-def _publish(run: StageRun[TrainingSettings], model: Any, tokenizer: Any) -> None:
+def _publish(start: StartingModel, run: StageRun[TrainingSettings], model: Any, tokenizer: Any) -> None:
     """Collective. The ranks' pieces become an ordinary model or adapter, in safetensors."""
     pieces = run.folder / f".pieces-{run.attempt}"
     model.save_pretrained(str(pieces), is_main_process=rank() == 0)
@@ -136,3 +140,18 @@ def _publish(run: StageRun[TrainingSettings], model: Any, tokenizer: Any) -> Non
             shutil.copy(pieces / name, run.output_dir)
     models.share_per_umask(run.output_dir)
     shutil.rmtree(pieces)
+    _write_provenance(start, run)
+
+
+def _write_provenance(start: StartingModel, run: StageRun[TrainingSettings]) -> None:
+    """From the written files, on the CPU: a forward pass of another shape would need a new compilation."""
+    with heartbeats.while_computing(run):
+        trained = rewriting.measured(models.load(run.output_dir.absolute()))
+        before = probe.exact_outputs(models.load(str(start.source), **start.hub_options).model, trained.rows)
+    change = probe.distance(trained.outputs, before)
+    if not 0 < change < math.inf:
+        raise WorkloadError(
+            "training has changed nothing, or has diverged. Check model.optim.lr and its warm-up."
+        )
+    data = records.remarks(run.folder).get("data", {}).get("identity")
+    replace(trained, base=start.base, change=change, data=data).write(run.output_dir)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from launcher.stages.model_source import ModelSource
 from launcher.stages.rlhf_settings import RewardModelSource
 from launcher.stages.training_rules import position_limit
-from launcher.workloads import models
+from launcher.workloads import models, taken_model
 from launcher.workloads.data.shapes import Dialogue, answered
-from launcher.workloads.history import read_json
 from launcher.workloads.rlhf.dialogues import finished_ids
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
@@ -37,29 +36,27 @@ def load_reward_model(
 ) -> models.Loaded:
     """In host memory, with any adapter merged in."""
     source = settings.hf_model_name_or_path or str(run.input("reward_model"))
-    adapter = models.find_adapter(source, settings.revision)
-    trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
-    base, revision = (adapter.base_model, None) if adapter else (source, settings.revision)
-    config = models.load_config(base, revision=revision, **trust)
-    if adapter:
-        can_score = read_json(adapter.folder / models.PEFT_CONFIG_FILE).get("task_type") == "SEQ_CLS"
-    else:
-        is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-        can_score = is_classifier and config.num_labels == 1
-    if not can_score or models.Kind.of(config) is not models.Kind.CAUSAL:
+    own = ModelSource(revision=settings.revision, trust_remote_code=settings.trust_remote_code)
+    base = run.input("reward_base_model")
+    loaded = taken_model.load(source, taken_model.pinned_settings(run, source, own), base and str(base))
+    model = loaded.model
+    if not (
+        models.is_classifier(model.config)
+        and model.config.num_labels == 1
+        and loaded.kind is models.Kind.CAUSAL
+    ):
         raise WorkloadError(
             f"{source} is not a reward model: that is a causal model with one output, such as the stage "
             "rlhf_rm makes. Check reward_model.hf_model_name_or_path."
         )
-    tokenizer = models.load_tokenizer(source, revision=settings.revision, **trust)
-    classifier = transformers.AutoModelForSequenceClassification
-    config = with_one_output(config, tokenizer)
-    model = models.load_weights(base, config, classifier, dtype=dtype, revision=revision, **trust)
-    if adapter:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, source, revision=settings.revision).merge_and_unload()
-    return models.Loaded(model.eval(), tokenizer, models.Kind.CAUSAL)
+    with_one_output(model.config, loaded.tokenizer)
+    if hasattr(model, "peft_config"):
+        # Merged in 16 bits, a small update would be rounded away.
+        models.set_dtype(model, "float32")
+        model = model.merge_and_unload()
+    else:
+        models.set_dtype(model, str(dtype).removeprefix("torch."))
+    return models.Loaded(model.eval(), loaded.tokenizer, loaded.kind)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from launcher.stages.library_names import PEFT_CONFIGS
-from launcher.stages.training_settings import LOW_RANK_METHODS, PeftSettings
+from launcher.stages.training_settings import ALL_LINEAR, LOW_RANK_METHODS, PeftSettings
 from launcher.workloads import bottleneck
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.managed_trainer import require_arguments
+from validations.errors import suggest
 
 _TASKS = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
 
@@ -36,12 +37,22 @@ def quantisation(settings: PeftSettings, dtype: torch.dtype, device: torch.devic
     return {"quantization_config": config, "device_map": {"": device}}
 
 
-def attach(model: Any, settings: PeftSettings, base: str, tokenizer: str, task: str | None = None) -> Any:
+def attach(
+    model: Any,
+    settings: PeftSettings,
+    base: str,
+    tokenizer: str,
+    task: str | None = None,
+    revision: str | None = None,
+) -> Any:
     """`base` and `tokenizer` are where those came from. `task` is PEFT's, if not language modelling."""
     if settings.peft_type is None:
         return model
+    _require_targets(model, settings)
     if settings.peft_type == "bottleneck":
-        config = bottleneck.BottleneckConfig(base, settings.rank, settings.dropout, settings.target_modules)
+        config = bottleneck.BottleneckConfig(
+            base, settings.rank, settings.dropout, settings.target_modules, revision
+        )
         return bottleneck.attach(model, config)
     import peft
 
@@ -49,9 +60,21 @@ def attach(model: Any, settings: PeftSettings, base: str, tokenizer: str, task: 
     require_arguments("model.peft.args", settings.args, kind)
     try:
         config = kind(**{"task_type": task or _TASKS[Kind.of(model.config)], **fields, **settings.args})
-        return peft.get_peft_model(model, config)
+        return peft.get_peft_model(model, config, revision=revision)
     except ValueError as error:
         raise WorkloadError(f"model.peft does not fit {type(model).__name__}: {error}") from error
+
+
+def _require_targets(model: Any, settings: PeftSettings) -> None:
+    """PEFT is content if one of the names matches."""
+    layers = [f".{name}" for name, _ in model.named_modules()]
+    for target in settings.target_modules:
+        if target != ALL_LINEAR and not any(name.endswith(f".{target}") for name in layers):
+            known = {name.rpartition(".")[2] for name, own in model.named_modules() if hasattr(own, "weight")}
+            raise WorkloadError(
+                f"model.peft.target_modules: {type(model).__name__} has no layer named {target}. "
+                + suggest(target, known)
+            )
 
 
 def _fields(model: Any, settings: PeftSettings, tokenizer: str) -> dict[str, Any]:
@@ -62,7 +85,7 @@ def _fields(model: Any, settings: PeftSettings, tokenizer: str) -> dict[str, Any
             "r": settings.rank,
             "lora_alpha": settings.alpha or 2 * settings.rank,
             "lora_dropout": settings.dropout,
-            "target_modules": targets or "all-linear",
+            "target_modules": ALL_LINEAR if targets in ([], [ALL_LINEAR]) else targets,
             "use_dora": method == "dora",
             "fan_in_fan_out": transposed,
         }

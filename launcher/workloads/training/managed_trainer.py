@@ -19,7 +19,9 @@ from validations.errors import suggest
 _NEVER = 2**62
 
 
-def trainer_arguments(session: Session, kind: Any = TrainingArguments, *, validates: bool, **own: Any) -> Any:
+def trainer_arguments(
+    session: Session, kind: Any = TrainingArguments, *, validates: bool, max_steps: int, **own: Any
+) -> Any:
     """The recipe as `kind`, such as a TRL config. Call it before loading: ZeRO-3 splits a model then."""
     settings: TrainingSettings = session.run.settings
     trainer, model, optim = settings.trainer, settings.model, settings.model.optim
@@ -30,7 +32,7 @@ def trainer_arguments(session: Session, kind: Any = TrainingArguments, *, valida
         "bf16": session.strategy.precision == "bf16",
         "fp16": session.strategy.precision == "fp16",
         "seed": model.seed,
-        "max_steps": trainer.max_steps or -1,
+        "max_steps": max_steps,
         "num_train_epochs": trainer.max_epochs,
         "per_device_train_batch_size": model.train_batch_size,
         "per_device_eval_batch_size": model.val_batch_size or model.train_batch_size,
@@ -42,7 +44,7 @@ def trainer_arguments(session: Session, kind: Any = TrainingArguments, *, valida
         "adam_beta1": optim.betas[0],
         "adam_beta2": optim.betas[1],
         "lr_scheduler_type": optim.sched.name,
-        "warmup_steps": optim.sched.warmup_steps,
+        "warmup_steps": optim.sched.warmup_in(max_steps),
         "logging_steps": trainer.log_every_n_steps,
         "logging_first_step": True,
         "logging_nan_inf_filter": False,

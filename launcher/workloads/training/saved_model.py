@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from launcher.workloads import bottleneck, models
+from launcher.workloads.provenance import Provenance, config_fields, head_of
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.tensor_files import Tensors, read_weights
 
@@ -28,7 +29,7 @@ def trained_tensors(model: Any) -> Tensors:
 
 def describe(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write all that is needed, beside the trained tensors, to rebuild the model."""
-    _plain_config(model).save_pretrained(folder)
+    plain_config(model).save_pretrained(folder)
     if getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
@@ -42,22 +43,21 @@ def load_checkpoint(
     folder: Path, *, base_model: str | Path | None = None, trust_remote_code: bool = False
 ) -> models.Loaded:
     """The model in a checkpoint of any strategy, in one process. An adapter comes on its base model."""
-    weights = read_weights(folder)
-    config = models.load_config(folder, trust_remote_code=trust_remote_code)
-    adapter = models.find_adapter(folder)
+    weights, adapter, saved = read_weights(folder), models.find_adapter(folder), Provenance.read(folder)
+    config, base = models.load_config(folder, trust_remote_code=trust_remote_code), None
     if adapter is None:
         model = _empty_model(config, trust_remote_code)
         if (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     else:
-        base = base_model or adapter.base_model
-        model = models.load_weights(
-            base, config, _auto_class(config), dtype=torch.float32, trust_remote_code=trust_remote_code
-        )
+        # A checkpoint without a provenance has the config as trained all the same.
+        trained = saved or Provenance(config.architectures[0], config_fields(config), [], [])
+        model, _, base = models.load_base(adapter, trained, base_model, trust_remote_code, dtype="auto")
         model = _with_new_adapter(model, adapter)
     _assign(model, weights)
     tokenizer = models.load_tokenizer(folder, trust_remote_code=trust_remote_code)
-    return models.Loaded(model.eval(), tokenizer, models.Kind.of(config))
+    verified = saved and saved.verify(folder, model.eval(), tokenizer, base)
+    return models.Loaded(model.eval(), tokenizer, models.Kind.of(config), verified)
 
 
 def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
@@ -76,7 +76,7 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
             held[leaf] = torch.nn.Parameter(weight.to(held[leaf].device))
         model.eval().save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
     else:
-        whole = _empty_model(_plain_config(model), trust_remote_code=model.is_remote_code())
+        whole = _empty_model(plain_config(model), trust_remote_code=model.is_remote_code())
         if getattr(model, "generation_config", None) is not None:
             whole.generation_config = model.generation_config
         _assign(whole, weights)
@@ -85,7 +85,7 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
     models.share_per_umask(folder)
 
 
-def _plain_config(model: Any) -> Any:
+def plain_config(model: Any) -> Any:
     """The config without what only served training."""
     config = copy.deepcopy(model.config)
     for name in ("distributed_config", "quantization_config"):
@@ -94,15 +94,10 @@ def _plain_config(model: Any) -> Any:
         config.use_cache = type(config).use_cache
     else:
         vars(config).pop("use_cache", None)
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
-    config.architectures = [type(inner).__name__.removeprefix("FSDP")]
+    if getattr(config, "output_router_logits", False):
+        config.output_router_logits = False
+    config.architectures = [head_of(model)]
     return config
-
-
-def _auto_class(config: Any) -> Any:
-    if config.architectures[0].endswith("ForSequenceClassification"):
-        return transformers.AutoModelForSequenceClassification
-    return models.Kind.of(config).auto_class
 
 
 def _empty_model(config: Any, trust_remote_code: bool) -> Any:
@@ -110,7 +105,7 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        return _auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+        return models.auto_class_of(config).from_config(config, trust_remote_code=trust_remote_code)
 
 
 def _with_new_adapter(model: Any, adapter: models.AdapterFiles) -> Any:
@@ -125,8 +120,9 @@ def _with_new_adapter(model: Any, adapter: models.AdapterFiles) -> Any:
 
 def _assign(model: Any, weights: Mapping[str, torch.Tensor]) -> None:
     unexpected = model.load_state_dict(weights, strict=False, assign=True).unexpected_keys
-    missing = []
-    if not is_adapted(model):
+    if is_adapted(model):
+        missing = [name for name in trained_tensors(model) if name not in weights]
+    else:
         # A shared tensor is saved under one of its names; an untied head keeps its own.
         for target, source in model.all_tied_weights_keys.items():
             for empty, filled in ((target, source), (source, target)):

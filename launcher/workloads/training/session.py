@@ -1,7 +1,7 @@
 """What any training loop needs to be interrupted and lose nothing: seeds, checkpoints, stopping, the output.
 
     session = Session.start(run)
-    ... build the model with session.strategy, then its optimiser ...
+    ... build the model with StartingModel, then its optimiser ...
     session.strategy.verify(model, wrapped)
     session.restore(model, optimizer, scheduler)
     for step in range(session.first_step + 1, total + 1):
@@ -31,11 +31,13 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from launcher.workloads import heartbeats
+from launcher.workloads import heartbeats, models
+from launcher.workloads.provenance import Provenance
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model, tensor_files
 from launcher.workloads.training.checkpoint_store import CheckpointStore
-from launcher.workloads.training.strategies import Strategy, choose_strategy
+from launcher.workloads.training.model_checks import ModelChecks
+from launcher.workloads.training.strategies import Strategy, bit_sum, choose_strategy
 from launcher.workloads.training.world import World, set_numerics
 
 STATE_FILE = "state.json"
@@ -53,6 +55,9 @@ class Session:
     saved: dict[str, Any]
     """The state.json of that checkpoint. What the loop gave to `save` is under `loop`."""
     is_pausing: bool = False
+    checks: ModelChecks = field(init=False)
+    """Whoever builds the model sets this."""
+    _step: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
 
     @classmethod
@@ -89,6 +94,7 @@ class Session:
     def end_step(self, step: int, total_steps: int) -> bool:
         """Whether to take a checkpoint now. Sets `is_pausing`, on all ranks at the same step."""
         self.run.heartbeat()
+        self._step = step
         policy = self.run.settings.exp_manager.checkpoint_callback_params
         is_late = time.monotonic() - self._saved_at >= (policy.train_time_interval or float("inf"))
         warned, late = self.world.sum(self.run.stop_requested(), is_late)
@@ -119,6 +125,7 @@ class Session:
 
         `companions` are further models with their optimisers, each saved in a folder of its name.
         """
+        provenance = self.checks.provenance(model, step)
         snapshot = self.strategy.snapshot(model, optimizer)
         others = {name: self.strategy.snapshot(*pair) for name, pair in (companions or {}).items()}
         state = {
@@ -135,6 +142,7 @@ class Session:
         def write_common(folder: Path) -> None:
             (folder / STATE_FILE).write_text(json.dumps(state, indent=1), encoding="utf-8")
             saved_model.describe(model, tokenizer, folder)
+            provenance.write(folder)
             write_more(folder)
 
         def write_pieces(folder: Path) -> list[Path]:
@@ -149,11 +157,15 @@ class Session:
         self._saved_at = time.monotonic()
 
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
-        """A companion follows the same schedule as the model."""
+        """Call it before the first step, also with no checkpoint. A companion follows the model's schedule."""
+        if not companion:
+            self.checks.before_first_step(model, is_resuming=self.resume_from is not None)
         if self.resume_from is None:
             return
         scalars = self.saved["companions"][companion] if companion else self.saved["optimizer"]
         self.strategy.restore(model, optimizer, self.resume_from / companion, scalars)
+        if not companion:
+            self.checks.after_restoring(model, self.resume_from)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             # A function of the step, so it follows the present settings and any grouping of the parameters.
             scheduler.last_epoch = self.saved["schedule"]["last_epoch"]
@@ -166,15 +178,23 @@ class Session:
             group["lr"] = rate
 
     def finish(self, model: Any, tokenizer: Any) -> None:
-        """Pause, or check that the ranks agree and publish output/ from rank 0."""
+        """Pause, or check the weights, publish output/ from rank 0, and load it as a later stage will."""
         if self.is_pausing:
             self.world.say("paused: the job is about to be ended, and the next attempt goes on from here")
             self.run.mark_paused()
         else:
+            provenance = self.checks.provenance(model, self._step or self.first_step)
+            self.checks.require_change(model)
             weights = self._agreed_weights(model)
-            self.world.together(
-                lambda: self._publish(model, tokenizer, weights) if self.world.rank == 0 else None
-            )
+
+            def publish() -> None:
+                self._publish(model, tokenizer, weights, provenance)
+                weights.clear()
+                # A quantised base would have to be widened whole. The adapter's next load checks it.
+                if not getattr(model, "is_quantized", False):
+                    self._verify_output()
+
+            self.world.together(publish if self.world.rank == 0 else lambda: None)
         self.world.leave()
 
     def _agreed_weights(self, model: Any) -> tensor_files.Tensors:
@@ -182,7 +202,8 @@ class Session:
         weights, digest = {}, hashlib.sha256()
         for name, value in self.strategy.whole_weights(model):
             self.run.heartbeat()
-            digest.update(f"{name} {_bit_sum(value)}".encode())
+            self.checks.require_finite(name, value)
+            digest.update(f"{name} {bit_sum(value)}".encode())
             if self.world.rank == 0:
                 weights[name] = value.cpu()
         report = {"rank": self.world.rank, "host": socket.gethostname(), "local_parameters": local}
@@ -211,7 +232,9 @@ class Session:
             self.world.say(f"all {self.world.size} ranks hold the same weights")
         return weights
 
-    def _publish(self, model: Any, tokenizer: Any, weights: tensor_files.Tensors) -> None:
+    def _publish(
+        self, model: Any, tokenizer: Any, weights: tensor_files.Tensors, provenance: Provenance
+    ) -> None:
         # output/ may be a link or a mount, so its files are moved, not the folder.
         output = self.run.output_dir
         draft = output / f".draft-{self.run.attempt}"
@@ -221,6 +244,7 @@ class Session:
         try:
             with heartbeats.while_growing(self.run, draft):
                 saved_model.save(model, tokenizer, weights, draft)
+            provenance.write(draft)
             self.run.require_newest_attempt()
             for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):
                 shutil.rmtree(output / path.name, ignore_errors=True)
@@ -231,8 +255,10 @@ class Session:
             shutil.rmtree(draft, ignore_errors=True)
         self.world.say(f"wrote {output}")
 
-
-def _bit_sum(value: torch.Tensor) -> int:
-    """Exact, and computed where the tensor lies."""
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.element_size()]
-    return int(value.contiguous().flatten().view(bits).sum(dtype=torch.int64))
+    def _verify_output(self) -> None:
+        output, trust = self.run.output_dir.absolute(), self.run.settings.model.trust_remote_code
+        with heartbeats.while_computing(self.run):
+            verified = models.load(output, trust_remote_code=trust).provenance
+        assert verified
+        self.run.require_newest_attempt()
+        verified.write(output)

@@ -14,8 +14,10 @@ from huggingface_hub.errors import StrictDataclassError
 from launcher.stages.training_rules import head_counts
 from launcher.stages.training_settings import ModelSettings
 from launcher.workloads import models
+from launcher.workloads.provenance import Base
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import adapters, host_memory
+from launcher.workloads.training import adapters, host_memory, starting_weights
+from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.session import Session
 from validations.errors import refuse, suggest
 from validations.parallelism import Layout, check_tensor_degree
@@ -27,19 +29,25 @@ class StartingModel:
     source: str | None
     """A folder or hub name, unless the model is made from `architecture`."""
     config: Any
+    revision: str | None = None
+    """The commit of a hub model."""
+    base: Base | None = None
+    """What the trained model's provenance is to name. A new model has none."""
 
     @classmethod
     def find(cls, session: Session) -> "StartingModel":
-        """Reads only the config."""
+        """Collective. It reads the config, and no weights unless they are to be verified or merged."""
         settings: ModelSettings = session.run.settings.model
-        earlier = session.run.input("model")
-        source = settings.hf_model_name_or_path or (str(earlier) if earlier else None)
+        source, revision, base = settings.hf_model_name_or_path or session.run.input("model"), None, None
         if source is None:
             config = _new_config(settings)
-        elif models.find_adapter(source, settings.revision):
-            raise WorkloadError(f"{source} is an adapter. Merge it first, with the stage conversion.")
         else:
-            config = models.load_config(source, settings.config_overrides, **_hub(settings))
+            source, revision, base = starting_weights.prepare(session, str(source))
+            hub = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
+            config = models.load_config(source, settings.config_overrides, **hub)
+        has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", 0)
+        if has_balancing_loss and "output_router_logits" not in settings.known_config:
+            config.output_router_logits = True
         if (degree := settings.tensor_model_parallel_degree) > 1:
             if not config.base_model_tp_plan:
                 raise WorkloadError(
@@ -54,7 +62,7 @@ class StartingModel:
         if getattr(config, "rescale_every", 0):
             # RWKV would rescale its weights in place for each validation, and they would be saved so.
             config.rescale_every = 0
-        return cls(session, source, config)
+        return cls(session, source, config, revision, base)
 
     @property
     def settings(self) -> ModelSettings:
@@ -66,6 +74,10 @@ class StartingModel:
         return models.Kind.of(self.config)
 
     @property
+    def hub_options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.settings.trust_remote_code, "revision": self.revision}
+
+    @property
     def _drawn_weights(self) -> Path:
         return self.session.run.folder / ".initial-weights"
 
@@ -75,7 +87,7 @@ class StartingModel:
             return models.load_tokenizer(
                 self.settings.tokenizer, trust_remote_code=self.settings.trust_remote_code
             )
-        return models.load_tokenizer(self.source, **_hub(self.settings)) if self.source else None
+        return models.load_tokenizer(self.source, **self.hub_options) if self.source else None
 
     def build(self, tokenizer: Any, auto_class: Any = None, peft_task: str | None = None) -> Any:
         """Collective. `auto_class` and `peft_task` are for heads other than a language model's."""
@@ -88,6 +100,7 @@ class StartingModel:
         transformers.set_seed(settings.seed)
         load = (self._new_model if settings.is_new else self._stored_model)(tokenizer, auto_class, options)
         model = host_memory.distributed(self.session, self.config, lambda: self._adapted(load(), peft_task))
+        self.session.checks = ModelChecks(self.session.run, strategy, tokenizer, self.base)
         self.session.world.any(False)
         if self.session.world.is_writer:
             shutil.rmtree(self._drawn_weights, ignore_errors=True)
@@ -103,13 +116,15 @@ class StartingModel:
             raise WorkloadError(
                 f"{type(model).__name__} cannot do model.activation_checkpointing. Turn it off."
             )
-        return adapters.attach(model, settings.peft, base, settings.tokenizer or base, peft_task)
+        return adapters.attach(
+            model, settings.peft, base, settings.tokenizer or base, peft_task, self.revision
+        )
 
     def _stored_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Callable[[], Any]:
         if len(tokenizer) > (size := self.config.get_text_config().vocab_size):
             raise WorkloadError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {size}")
-        hub = _hub(self.settings)
-        return partial(models.load_weights, str(self.source), self.config, auto_class, **hub, **options)
+        options |= {**self.hub_options, "new_head": auto_class is not self.kind.auto_class}
+        return partial(models.load_weights, str(self.source), self.config, auto_class, **options)
 
     def _new_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Callable[[], Any]:
         config, trust = self.config, self.settings.trust_remote_code
@@ -140,10 +155,6 @@ def _draw_weights(config: Any, auto_class: Any, trust_remote_code: bool, folder:
         model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     model.should_save_on_this_rank = lambda is_main_process: True
     model.save_pretrained(folder)
-
-
-def _hub(settings: ModelSettings) -> dict[str, Any]:
-    return {"trust_remote_code": settings.trust_remote_code, "revision": settings.revision}
 
 
 def _new_config(settings: ModelSettings) -> Any:

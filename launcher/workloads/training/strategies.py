@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from launcher.stages.training_settings import ModelSettings, Precision
+from launcher.workloads.probe import blocks
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.saved_model import trained_tensors
 from launcher.workloads.training.tensor_files import OPTIMIZER, WEIGHTS, Reader, Tensors
@@ -90,20 +91,32 @@ class Strategy:
                 f"{self.name} was asked for, but the model runs as a {type(wrapped).__name__}"
             )
 
+    def reshard(self, model: Any) -> None:
+        """A forward pass with no backward pass leaves some weights gathered."""
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def local_checksum(self, model: Any) -> int:
+        """Of this rank's pieces of the parameters that learn."""
+        self.reshard(model)
+        learning = (getattr(value, "ds_tensor", value) for value in model.parameters() if value.requires_grad)
+        return hash(tuple(bit_sum(v.to_local() if isinstance(v, DTensor) else v) for v in learning))
+
     def parameter_counts(self, model: Any) -> tuple[int, int]:
         """The number that this rank holds, and the whole model's."""
-        _reshard(model)
+        self.reshard(model)
         local = (value.to_local() if isinstance(value, DTensor) else value for value in model.parameters())
         return sum(value.numel() for value in local), sum(value.numel() for value in model.parameters())
 
     def whole_weights(self, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """Collective. The trained tensors as this rank computes with them, whole, one at a time."""
-        _reshard(model)
+        self.reshard(model)
         for name, value in trained_tensors(model).items():
             yield name, (value.full_tensor() if isinstance(value, DTensor) else value).detach()
 
     def snapshot(self, model: Any, optimizer: Any) -> Snapshot:
-        _reshard(model)
+        self.reshard(model)
         snapshot = Snapshot(trained_tensors(model))
         for name, parameter in snapshot.weights.items():
             for key, value in optimizer.state.get(parameter, {}).items():
@@ -116,7 +129,7 @@ class Strategy:
         return snapshot
 
     def restore(self, model: Any, optimizer: Any, folder: Path, scalars: dict[str, Any]) -> None:
-        _reshard(model)
+        self.reshard(model)
         weights = trained_tensors(model)
         reader = Reader(folder / WEIGHTS)
         require_same_model(folder, reader, {name: value.shape for name, value in weights.items()})
@@ -168,7 +181,7 @@ class FullySharded(Strategy):
 
     def distribute(self, model: Any) -> None:
         policy = MixedPrecisionPolicy(param_dtype=self.compute_dtype, reduce_dtype=torch.float32)
-        for unit in (*_layers(model), model):
+        for unit in (*blocks(model), model):
             for value in unit.parameters():
                 if not isinstance(value, DTensor):
                     value.data = value.data.to(torch.float32 if value.requires_grad else self.compute_dtype)
@@ -230,17 +243,7 @@ def require_same_model(folder: Path, saved: Reader, shapes: dict[str, torch.Size
         )
 
 
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of modules, which are a transformer's blocks."""
-    for child in module.children():
-        if isinstance(child, nn.ModuleList):
-            yield from child
-        else:
-            yield from _layers(child)
-
-
-def _reshard(model: nn.Module) -> None:
-    """A forward pass with no backward pass leaves some weights gathered."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+def bit_sum(value: torch.Tensor) -> int:
+    """Exact, and computed where the tensor lies."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.element_size()]
+    return int(value.detach().contiguous().flatten().view(bits).sum(dtype=torch.int64))

@@ -51,13 +51,14 @@ def test_a_trl_trainer_pauses_and_resumes_under_a_session(tmp_path, monkeypatch)
 
     def attempt(folder):
         session = start(
-            folder, tuning(base) | {"trainer.max_steps": 4, "model.config_overrides": {"num_labels": 1}}
+            folder, tuning(base) | {"trainer.max_steps": 4}
         )
         origin = StartingModel.find(session)
         tokenizer = origin.own_tokenizer()
+        origin.config.num_labels = 1
         Reward(
             session=session,
-            args=trainer_arguments(session, RewardConfig, validates=False),
+            args=trainer_arguments(session, RewardConfig, validates=False, max_steps=4),
             model=origin.build(tokenizer, AutoModelForSequenceClassification),
             processing_class=tokenizer,
             train_dataset=Dataset.from_list(

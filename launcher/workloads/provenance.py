@@ -1,0 +1,157 @@
+"""`provenance.json`: where a model came from and what it computes, so that each later load can prove it."""
+
+import hashlib
+import importlib.metadata
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from launcher import __version__
+from launcher.agent.records import write_atomically
+from launcher.workloads import probe
+from launcher.workloads.stage_run import WorkloadError, warn
+
+FILE = "provenance.json"
+_LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "trl", "bitsandbytes", "deepspeed")
+_MODEL_FILES = ("*config.json", "*.safetensors", "*.bin", "weights/*")
+_BLOCK, _BLOCKS_A_FILE = 1 << 14, 256
+_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "architectures", "use_cache")
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that training started from. Of a folder only the last part of its path is kept."""
+
+    name: str
+    commit: str | None = None
+    identity: str | None = None
+
+    @classmethod
+    def of(cls, source: str | Path, commit: str | None) -> "Base":
+        folder = Path(source)
+        return cls(folder.name, identity=identity_of(folder)) if folder.is_dir() else cls(str(source), commit)
+
+    def matches(self, other: "Base") -> bool:
+        return (self.commit, self.identity) == (other.commit, other.identity)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} (commit {self.commit})"
+            if self.commit
+            else f"{self.name} (identity {self.identity})"
+        )
+
+
+def identity_of(folder: Path) -> str:
+    """A digest of the configs and of blocks from all over each weight file. Copying a folder keeps it."""
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()):
+        size = path.stat().st_size
+        digest.update(f"{path.name} {size}".encode(errors="surrogateescape"))
+        with path.open("rb") as file:
+            for start in range(0, size, max(_BLOCK, size // _BLOCKS_A_FILE)):
+                file.seek(start)
+                digest.update(file.read(_BLOCK))
+    return digest.hexdigest()[:16]
+
+
+def versions() -> dict[str, str]:
+    """Of the launcher, and of those libraries that this process has used."""
+    used = (name for name in _LIBRARIES if sys.modules.get(name))
+    return {"recipe-launcher": __version__, **{name: importlib.metadata.version(name) for name in used}}
+
+
+def head_of(model: Any) -> str:
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    return type(inner).__name__.removeprefix("FSDP")
+
+
+def config_fields(config: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(config.to_json_string())
+    return {name: value for name, value in fields.items() if name not in _NOT_OF_THE_MODEL}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    head: str
+    config: dict[str, Any]
+    rows: probe.Rows
+    outputs: probe.Outputs
+    precision: str = "fp32"
+    """Of the arithmetic that gave `outputs`."""
+    base: Base | None = None
+    """None after pre-training, and where the origin is not known."""
+    pretrained: bool = False
+    change: float | None = None
+    """How far tuning moved the outputs. None if the model was not tuned."""
+    quantised: dict[str, Any] | None = None
+    """For QLoRA: the `method`, and the base's `layers` that it was applied to."""
+    data: str | None = None
+    versions: dict[str, str] = field(default_factory=versions)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Provenance | None":
+        file = folder / FILE
+        if not file.exists():
+            return None
+        try:
+            saved = json.loads(file.read_bytes())
+            if saved.pop("format") != 1:
+                raise WorkloadError(f"{file} is from a newer release. Upgrade the launcher.")
+            return cls(**{**saved, "base": saved["base"] and Base(**saved["base"])})
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise WorkloadError(
+                f"{file} is damaged ({error}). Copy it again, or delete it to load the model unchecked."
+            ) from None
+
+    def write(self, folder: Path) -> None:
+        saved = {"format": 1, **asdict(self)}
+        lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in saved.items())
+        write_atomically(folder / FILE, "{\n" + ",\n".join(lines) + "\n}\n")
+
+    def verify(self, source: object, model: Any, tokenizer: Any, base: Base | None = None) -> "Provenance":
+        """Repeat the rows on a model that was loaded from `source`, on the CPU. An adapter is on `base`.
+
+        The answer has the outputs in fp32 arithmetic, which later loads can hold to a closer tolerance.
+        """
+        try:
+            found = probe.exact_outputs(model, self.rows)
+        except (RuntimeError, ImportError) as error:
+            # Some architectures have kernels for GPUs alone, which says nothing against the weights.
+            warn(f"{source} does not run on a CPU, so it was not held against its {FILE}: {error}")
+            return self
+        problem = probe.mismatch(
+            self.outputs, found, self.precision, model, lambda: probe.exact_outputs(model, self.rows)
+        )
+        if problem or probe.made_up_rows(tokenizer) != self.rows:
+            raise WorkloadError(
+                f"{source} is not the model that was trained: {problem or 'it reads text otherwise'}. "
+                f"What differs: {self.differences(model, tokenizer, base)}. Put that back; "
+                f"if the change is on purpose, delete {FILE} from the folder."
+            )
+        # Part of a change that was measured in a narrow precision is that precision's noise.
+        noise = 3 * probe.distance(self.outputs, found) if self.precision != "fp32" else 0.0
+        change = None if self.change is None else max(0.0, self.change - noise)
+        return replace(self, outputs=found, precision="fp32", change=change)
+
+    def differences(self, model: Any, tokenizer: Any, base: Base | None) -> str:
+        found = "; ".join(self._differences(model, tokenizer, base))
+        others = [f"{name} {own}" for name, own in self.versions.items() if versions().get(name, own) != own]
+        return found or "the weights" + (
+            f", or a library (it was made with {', '.join(others)})" if others else ""
+        )
+
+    def _differences(self, model: Any, tokenizer: Any, base: Base | None) -> Iterator[str]:
+        if base and self.base and not base.matches(self.base):
+            yield f"the base model is {base}, but it was trained on {self.base}"
+        if head_of(model) != self.head:
+            yield f"it is a {head_of(model)}, but was trained as a {self.head}"
+        fields = config_fields(model.config)
+        for name in sorted(fields.keys() & self.config.keys()):
+            if fields[name] != self.config[name] and not name.endswith("_token_id"):
+                yield f"the config's {name} is {fields[name]}, but was {self.config[name]}"
+        if probe.made_up_rows(tokenizer) != self.rows:
+            yield "the tokenizer gives other ids"

@@ -1,0 +1,149 @@
+"""What training proves of its model: before the first step, at each checkpoint, and at the end."""
+
+import math
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.agent import records
+from launcher.workloads import probe, quantised
+from launcher.workloads.provenance import Base, Provenance, config_fields, head_of
+from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training import saved_model
+from launcher.workloads.training.strategies import Strategy
+
+_LOWER_THE_RATE = "Lower model.optim.lr, or use a longer warm-up or a higher precision."
+
+
+@dataclass
+class ModelChecks:
+    """Every method is collective."""
+
+    run: StageRun[Any]
+    strategy: Strategy
+    tokenizer: Any
+    base: Base | None
+    _rows: probe.Rows = field(default_factory=list)
+    _outputs_at_start: probe.Outputs = field(default_factory=list)
+    _checksum_at_start: int = 0
+
+    def before_first_step(self, model: Any, is_resuming: bool) -> None:
+        """Note the model as it was built, and try now what could otherwise fail only after the last step."""
+        self._rows = probe.made_up_rows(self.tokenizer)
+        self._outputs_at_start = self._outputs(model)
+        self._checksum_at_start = self.strategy.local_checksum(model)
+        if self.strategy.world.any(not all(map(math.isfinite, self._outputs_at_start))):
+            raise WorkloadError(
+                f"the model's outputs are not finite before the first step, in {self.strategy.precision}. "
+                "Check its weights, or use a higher trainer.precision."
+            )
+        self.strategy.world.on_writers(lambda: self._rehearse_saving(model, is_resuming))
+
+    def after_restoring(self, model: Any, checkpoint: Path) -> None:
+        if not (saved := Provenance.read(checkpoint)):
+            return
+        found = self._outputs(model, saved.rows)
+        problem = probe.mismatch(
+            saved.outputs,
+            found,
+            max(saved.precision, self._precision, key=probe.ROUNDING.__getitem__),
+            model,
+            lambda: self._outputs(model, saved.rows),
+            self.strategy.world.any,
+        )
+        if problem or saved.rows != self._rows:
+            raise WorkloadError(
+                f"the model is no longer the one that {checkpoint} was taken of: "
+                f"{problem or 'it reads text otherwise'}. What differs: "
+                f"{saved.differences(model, self.tokenizer, self.base)}. Put that back, or launch a new run."
+            )
+
+    def provenance(self, model: Any, step: int) -> Provenance:
+        """Of the model as it is now. It is the same on all ranks, since nodes may each write a copy."""
+        world, settings = self.strategy.world, self.run.settings.model
+        found = self._outputs(model)
+        if world.any(not all(map(math.isfinite, found))):
+            raise WorkloadError(
+                f"training has diverged: the model's outputs are not finite after step {step}. {_LOWER_THE_RATE}"
+            )
+        own = {
+            "outputs": found,
+            "change": None if settings.is_new else probe.distance(found, self._outputs_at_start),
+            "data": records.remarks(self.run.folder).get("data", {}).get("identity"),
+        }
+        layers = quantised.describe(model, settings.peft.peft_type)
+        return Provenance(
+            head=head_of(model),
+            config=config_fields(saved_model.plain_config(model)),
+            rows=self._rows,
+            precision=self._precision,
+            base=self.base,
+            pretrained=settings.is_new,
+            quantised=layers and {**layers, "dtype": str(self.strategy.compute_dtype).removeprefix("torch.")},
+            **world.gather(own if world.rank == 0 else {})[0],
+        )
+
+    def require_change(self, model: Any) -> None:
+        if not self.strategy.world.any(self.strategy.local_checksum(model) != self._checksum_at_start):
+            raise WorkloadError(
+                "training has changed no weight: the learning rate or the gradient was 0 in every step, or too "
+                "small for the precision. Check model.optim.lr, its warm-up and the number of steps; with "
+                "rewards, check that the completions of a prompt get different ones."
+            )
+
+    def require_finite(self, name: str, weight: torch.Tensor) -> None:
+        if weight.is_floating_point() and not weight.isfinite().all():
+            raise WorkloadError(f"training has diverged: {name} is not finite. {_LOWER_THE_RATE}")
+
+    @property
+    def _precision(self) -> str:
+        """The coarsest arithmetic that the model's outputs pass through."""
+        settings, strategy = self.run.settings, self.strategy
+        if settings.model.peft.peft_type == "qlora_8bit":
+            return "int8"
+        if settings.model.peft.peft_type == "qlora_4bit":
+            return "bf16"  # On some CPUs bitsandbytes computes so, whatever it is asked for.
+        is_tf32 = (
+            strategy.precision == "fp32" and strategy.world.device.type == "cuda" and settings.trainer.tf32
+        )
+        return "tf32" if is_tf32 else strategy.precision
+
+    def _outputs(self, model: Any, rows: probe.Rows | None = None) -> probe.Outputs:
+        found = probe.outputs(model, rows or self._rows, self.strategy.world.device)
+        self.strategy.reshard(model)
+        return found
+
+    def _rehearse_saving(self, model: Any, is_resuming: bool) -> None:
+        run, policy = self.run, self.run.settings.exp_manager.checkpoint_callback_params
+        try:
+            for folder in (run.output_dir, run.checkpoint_dir):
+                folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".draft-", dir=run.output_dir) as draft:
+                saved_model.describe(model, self.tokenizer, Path(draft))
+            if getattr(model, "generation_config", None) is not None:
+                model.generation_config.validate(strict=True)
+        except (OSError, ValueError) as error:
+            raise WorkloadError(f"the model could not be saved after training: {error}") from error
+        # Only what is certain counts, since a false alarm would stop a run that can finish.
+        count = sum(getattr(w, "ds_numel", w.numel()) for w in saved_model.trained_tensors(model).values())
+        output = count * (self.strategy.compute_dtype.itemsize if run.settings.model.uses_deepspeed else 4)
+        is_adam = run.settings.model.optim.name == "adamw"
+        checkpoint = count * (12 if is_adam else 4) if policy.save_top_k and policy.save_last else 0
+        disks = [folder.stat().st_dev for folder in (run.output_dir, run.checkpoint_dir)]
+        if not self.strategy.world.shared_storage or is_resuming:
+            needs = {run.output_dir: output if self.strategy.world.rank == 0 else 0}
+        elif disks[0] == disks[1]:
+            needs = {run.output_dir: output + checkpoint}
+        else:
+            needs = {run.output_dir: output, run.checkpoint_dir: checkpoint}
+        for folder, size in needs.items():
+            # A mounted bucket may report no size at all.
+            if (disk := shutil.disk_usage(folder)).total and disk.free < size:
+                raise WorkloadError(
+                    f"the disk under {folder} is full: training will write {size / 2**20:,.0f} MiB, and "
+                    f"{disk.free / 2**20:,.0f} MiB are free. Make room, or set exp_manager.exp_dir."
+                )

@@ -1,0 +1,102 @@
+"""Makes the model that a stage takes fit to train from: at one commit, verified, and as plain weights."""
+
+import os
+import shutil
+from pathlib import Path
+
+from launcher.agent.records import write_atomically
+from launcher.stages.model_source import ModelSource
+from launcher.stages.training_settings import TrainingSettings
+from launcher.workloads import (
+    heartbeats,
+    hub_commits,
+    models,
+    provenance,
+    rewriting,
+    taken_model,
+    tensor_parallel_shards,
+)
+from launcher.workloads.provenance import Base, Provenance
+from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.session import Session
+
+_VERIFIED_FILE = ".verified-base"
+
+
+def prepare(session: Session, source: str) -> tuple[str, str | None, Base | None]:
+    """Collective. The folder or hub name to load, its commit, and the base that the result is to name."""
+    run, world, settings = session.run, session.world, session.run.settings.model
+    earlier = Provenance.read(session.resume_from) if session.resume_from else None
+    began_on = earlier.base if earlier else None
+
+    def find() -> tuple[str, str | None]:
+        if began_on and began_on.commit and began_on.name == source:
+            return source, began_on.commit
+        checkpoint = taken_model.locate_checkpoint(Path(source)) if os.path.isabs(source) else None
+        return str(checkpoint or source), hub_commits.pinned(run.folder.parent, source, settings.revision)
+
+    source, commit = world.gather(world.together(find if world.rank == 0 else lambda: (source, None)))[0]
+    if settings.is_new:
+        return source, commit, None
+    base = Base.of(source, commit)
+    # Full supervised tuning is the one method whose checkpoints do not depend on the base.
+    depends_on_base = settings.peft.peft_type or type(run.settings) is not TrainingSettings
+    if began_on and depends_on_base and world.any(not base.matches(began_on)):
+        raise WorkloadError(
+            f"{session.resume_from} was trained on {began_on}, but {source} is now {base}. "
+            "Put that model back, or launch a new run."
+        )
+    reading = ModelSource(revision=commit, trust_remote_code=settings.trust_remote_code)
+    if _is_plain(source, commit):
+        world.on_writers(lambda: _verify(session, source, reading, base))
+        return source, commit, base
+    # An adapter is of no use without its base, so a base that exists nowhere else goes into the output.
+    folder = run.output_dir / models.OWN_BASE if settings.peft.peft_type else run.folder / "merged_base"
+    world.on_writers(lambda: _merge(session, source, reading, folder))
+    return str(folder), None, base
+
+
+def _is_plain(source: str, commit: str | None) -> bool:
+    is_pieces = any(Path(source, name).exists() for name in ("weights", tensor_parallel_shards.INDEX))
+    return not (
+        models.find_adapter(source, commit) or (is_pieces and not Path(source, "model.safetensors").exists())
+    )
+
+
+def _verify(session: Session, source: str, reading: ModelSource, base: Base) -> None:
+    """The ranks load it in their own way, so one of them first loads it as it is stored. A restart need not."""
+    note = session.run.folder / _VERIFIED_FILE
+    if note.exists() and note.read_text(encoding="utf-8") == repr(base):
+        return
+    if models.provenance_of(source, reading.revision):
+        with heartbeats.while_computing(session.run):
+            taken_model.load(source, reading)
+        write_atomically(note, repr(base))
+
+
+def _merge(session: Session, source: str, reading: ModelSource, folder: Path) -> None:
+    if (folder / provenance.FILE).exists():
+        return
+    given = session.run.input("base_model")
+    with heartbeats.while_computing(session.run):
+        result = rewriting.rewrite(
+            lambda: taken_model.load(source, reading, given and str(given)),
+            source,
+            # Full tuning keeps fp32 weights anyway, and a frozen base is cast to the training's precision.
+            "float32",
+        )
+        if result.kept_share is not None and result.kept_share < rewriting.LEAST_KEPT_SHARE:
+            raise WorkloadError(
+                f"merging {source} keeps only {result.kept_share:.0%} of what tuning changed."
+            )
+        # Processes that do not wait for each other, such as PPO's actors, may each get here.
+        draft = folder.with_name(f".{folder.name}-{os.urandom(4).hex()}")
+        try:
+            taken_model.save(result.loaded, draft)
+            draft.rename(folder)
+        except OSError as error:
+            if not (folder / provenance.FILE).exists():
+                raise WorkloadError(f"cannot write {folder}: {error}. Make room, then resume.") from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    session.world.say(f"starting from {source}, merged into {folder}")
