@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
 
 from launcher.stages.base import StageSettings
-from launcher.stages.data_source import DataSource
+from launcher.stages.data_source import DataSource, Fallback
 from launcher.stages.launchers import LauncherSettings
 from validations.secrets import HubToken
 from validations.types import (
@@ -73,7 +73,7 @@ class TrainerSettings(Settings):
     accelerator: Literal["gpu", "cpu"] | None = None
     """What to train on; by default the instance's device. A job that is to use GPUs and finds none fails."""
     max_steps: int | None = Field(None, ge=1)
-    """Optimiser steps. It wins over `max_epochs`."""
+    """Optimiser steps, in place of `max_epochs`."""
     max_epochs: float = Field(1, gt=0)
     """Passes over the data, if there is no `max_steps`."""
     precision: Annotated[Precision | None, BeforeValidator(_precision)] = None
@@ -154,6 +154,10 @@ class TrainingData(DataSource):
     """Join documents into full sequences, where they see each other. By default only in pre-training."""
     loss_on_prompt: bool = False
     """Learn prompts and users' turns too, not only completions and the assistant's turns."""
+    source_language: Line | None = None
+    """For mBART, NLLB and M2M100: the tokenizer's code for the prompts, such as `en_XX`. By default its saved one."""
+    target_language: Line | None = None
+    """Its code for the completions, such as `de_DE`."""
 
 
 class ModelSettings(Settings):
@@ -271,9 +275,10 @@ class TrainingSettings(StageSettings, LauncherSettings):
     fixed_by_checkpoints = (
         *("model.hf_model_name_or_path", "model.revision", "model.do_finetune", "model.architecture"),
         *("model.tokenizer", "model.seed", "model.peft", "model.optim.name", "model.fallback"),
+        *(f"model.data.fallback.{key}" for key in Fallback.model_fields if key != "max_lost_share"),
         *(
             f"model.data.{key}"
             for key in TrainingData.model_fields
-            if key not in ("max_lost_share", "packing")
+            if key not in ("max_lost_share", "packing", "fallback")
         ),
     )

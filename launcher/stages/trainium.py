@@ -10,6 +10,7 @@ from launcher.stages import commands
 from launcher.stages.base import ByDevice
 from launcher.stages.training import CpuTraining, GpuTraining, Training
 from launcher.stages.training_rules import check_training
+from launcher.stages.training_settings import TrainingData
 from validations.errors import Fault
 from validations.memory.architecture import Architecture
 from validations.memory.load import Load
@@ -19,6 +20,7 @@ from validations.parallelism import Layout
 REQUIREMENT = "optimum-neuron[training]==0.4.5"
 
 _MODEL_TYPES = ("granite", "llama", "qwen3")
+_USUAL_VAL_SHARE = TrainingData.model_fields["val_share"].default
 _FLASH_TILE = 2048
 _UNPAIRED_CORES = 8
 
@@ -72,6 +74,7 @@ class TrainiumTraining(Training):
             "model.optim.name": model.optim.name != "adamw" and model.optim.name,
             "model.peft.peft_type": model.peft.peft_type != "lora" and model.peft.peft_type,
             "model.data.val_dir": model.data.val_dir,
+            "model.data.val_share": model.data.val_share != _USUAL_VAL_SHARE and model.data.val_share,
         }
         for key, value in unsupported.items():
             if value:

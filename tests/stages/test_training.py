@@ -102,19 +102,14 @@ def test_what_cannot_work_is_refused_with_its_arithmetic(launcher, overrides, me
     assert message in launcher.refused(*LLAMA, *overrides)
 
 
-@pytest.mark.parametrize(
-    ("override", "warning"),
-    [
-        ("recipes.trainer.max_epochs=3", "max_steps is 30, and wins over max_epochs"),
-        (
-            "recipes.model.peft.target_modules=[v_proj,qproj]",
-            "no linear layer is named qproj. Did you mean q_proj?",
-        ),
-    ],
-)
-def test_a_setting_that_would_go_unheeded_gets_a_warning(launcher, override, warning):
-    [said] = launcher.plan("recipes=smollm2/135m_lora", "cluster=slurm", override).jobs[0].warnings
-    assert warning in said
+def test_a_misspelt_layer_is_refused_beside_a_right_one(launcher):
+    said = launcher.refused("recipes=smollm2/135m_lora", "recipes.model.peft.target_modules=[q_proj,vproj]")
+    assert "no linear layer is named vproj. Did you mean v_proj?" in said
+
+
+def test_a_classifiers_labels_are_refused_where_a_language_model_would_be_trained(launcher):
+    said = launcher.refused("recipes=bert/base_finetune", "recipes.model.config_overrides.num_labels=3")
+    assert "num_labels: is for a classifier" in said
 
 
 def test_a_new_model_is_refused_on_trainium(launcher):

@@ -61,7 +61,7 @@ def test_no_complete_checkpoint_is_a_clear_error(converted, tmp_path):
 @pytest.mark.parametrize("method", ["lora", "ia3"])
 def test_a_merged_adapter_gives_the_adapted_logits(model, converted, tmp_path, method):
     adapter = write_adapter(tmp_path / "adapter", model, method)
-    output = converted(adapter)
+    output = converted(adapter, model={"dtype": "float32"})
     assert not (output / "adapter_config.json").exists()
     torch.testing.assert_close(logits(plain(output)), logits(models.load(adapter).model))
     assert not torch.allclose(logits(plain(output)), logits(plain(model)), atol=1e-3)

@@ -40,7 +40,7 @@ def exported(folder, source, **settings):
 
 
 def test_an_adapter_becomes_a_plain_folder_whose_card_tells_its_story_and_no_secret(run):
-    output = exported(run, run / "peft/output", card={"license": "mit"})
+    output = exported(run, run / "peft/output", card={"license": "mit"}, model={"dtype": "float32"})
     model = transformers.AutoModelForCausalLM.from_pretrained(output)
     torch.testing.assert_close(logits(model), logits(models.load(run / "peft/output").model))
     assert model.config.architectures == ["LlamaForCausalLM"]
@@ -92,7 +92,8 @@ def test_onnx_logits_match_pytorchs_on_an_unseen_shape(tmp_path, model_type):
 
 
 @pytest.mark.slow
-def test_a_graph_outside_the_tolerance_is_not_kept(tmp_path):
+def test_a_graph_outside_the_tolerance_is_set_aside(tmp_path):
     with pytest.raises(WorkloadError, match="differ from PyTorch's"):
         exported(tmp_path, write_model(tmp_path / "model"), formats="onnx", onnx={"tolerance": 1e-12})
     assert not (tmp_path / "export/output/onnx").exists()
+    assert (tmp_path / "export/output/onnx-rejected/model.onnx").exists()

@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch_xla.core.xla_model as xm
 from transformers import TrainerCallback
 
 from launcher.agent import checkpoints
+from launcher.agent.records import DATA_FILE
 from launcher.stages.training_settings import TrainingSettings
 from launcher.workloads.neuron import rank_state
 from launcher.workloads.stage_run import StageRun, WorkloadError
@@ -110,6 +113,8 @@ class Steering(TrainerCallback):
             self.run.require_newest_attempt()
             described = {"format": 1, "step": step, "position": self.position, "layout": self._layout}
             (folder / _STATE_FILE).write_text(json.dumps(described), encoding="utf-8")
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self.run.folder / DATA_FILE, folder / DATA_FILE)
             checkpoints.seal(folder, step)
             if (keep := self.run.settings.exp_manager.checkpoint_callback_params.save_top_k) >= 0:
                 checkpoints.prune(self.run.checkpoint_dir, step, max(keep, 1))

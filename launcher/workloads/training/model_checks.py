@@ -119,10 +119,11 @@ class ModelChecks:
 
     def _rehearse_saving(self, model: Any, is_resuming: bool) -> None:
         run, policy = self.run, self.run.settings.exp_manager.checkpoint_callback_params
+        output_dir, checkpoint_dir = (
+            f if f.exists() else run.folder for f in (run.output_dir, run.checkpoint_dir)
+        )
         try:
-            for folder in (run.output_dir, run.checkpoint_dir):
-                folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".draft-", dir=run.output_dir) as draft:
+            with tempfile.TemporaryDirectory(prefix=".draft-", dir=output_dir) as draft:
                 saved_model.describe(model, self.tokenizer, Path(draft))
             if getattr(model, "generation_config", None) is not None:
                 model.generation_config.validate(strict=True)
@@ -133,13 +134,13 @@ class ModelChecks:
         output = count * (self.strategy.compute_dtype.itemsize if run.settings.model.uses_deepspeed else 4)
         is_adam = run.settings.model.optim.name == "adamw"
         checkpoint = count * (12 if is_adam else 4) if policy.save_top_k and policy.save_last else 0
-        disks = [folder.stat().st_dev for folder in (run.output_dir, run.checkpoint_dir)]
+        disks = [folder.stat().st_dev for folder in (output_dir, checkpoint_dir)]
         if not self.strategy.world.shared_storage or is_resuming:
-            needs = {run.output_dir: output if self.strategy.world.rank == 0 else 0}
+            needs = {output_dir: output if self.strategy.world.rank == 0 else 0}
         elif disks[0] == disks[1]:
-            needs = {run.output_dir: output + checkpoint}
+            needs = {output_dir: output + checkpoint}
         else:
-            needs = {run.output_dir: output, run.checkpoint_dir: checkpoint}
+            needs = {output_dir: output, checkpoint_dir: checkpoint}
         for folder, size in needs.items():
             # A mounted bucket may report no size at all.
             if (disk := shutil.disk_usage(folder)).total and disk.free < size:

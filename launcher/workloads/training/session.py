@@ -23,6 +23,7 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from launcher.agent.records import DATA_FILE
 from launcher.workloads import heartbeats, models
 from launcher.workloads.provenance import Provenance
 from launcher.workloads.stage_run import StageRun, WorkloadError
@@ -143,6 +145,8 @@ class Session:
             (folder / STATE_FILE).write_text(json.dumps(state, indent=1), encoding="utf-8")
             saved_model.describe(model, tokenizer, folder)
             provenance.write(folder)
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self.run.folder / DATA_FILE, folder / DATA_FILE)
             write_more(folder)
 
         def write_pieces(folder: Path) -> list[Path]:

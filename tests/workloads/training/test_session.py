@@ -50,9 +50,7 @@ def test_a_trl_trainer_pauses_and_resumes_under_a_session(tmp_path, monkeypatch)
         pass
 
     def attempt(folder):
-        session = start(
-            folder, tuning(base) | {"trainer.max_steps": 4}
-        )
+        session = start(folder, tuning(base) | {"trainer.max_steps": 4})
         origin = StartingModel.find(session)
         tokenizer = origin.own_tokenizer()
         origin.config.num_labels = 1
