@@ -74,6 +74,7 @@ class StageRun(Generic[S]):
 
     def stop_requested(self) -> bool:
         """Whether this node has been warned. Nodes learn it at different moments, so ranks must agree."""
+        _say_if_heeding(True)
         return os.path.exists(os.environ.get(contract.STOP_FILE, ""))
 
     def mark_paused(self) -> None:
@@ -95,6 +96,13 @@ def warn(message: str) -> None:
             records.add_warning(Path(folder), message)
 
 
+def _say_if_heeding(heeds: bool) -> None:
+    """Tell the agent whether `cancel` should wait for this program."""
+    if path := os.environ.get(contract.HEEDS_STOP_FILE):
+        with suppress(OSError):
+            Path(path).write_text(str(int(heeds)))
+
+
 def _touch(variable: str) -> None:
     if path := os.environ.get(variable):
         Path(path).touch()
@@ -109,6 +117,7 @@ def run_workload(model: type[S], work: Callable[[StageRun[S]], None]) -> None:
     """The whole of a workload's `__main__`."""
     show_stacks_when_hung()
     outlive_the_warning()
+    _say_if_heeding(False)
     try:
         work(StageRun.load(model))
     except LauncherError as error:

@@ -8,7 +8,7 @@ from launcher.agent import checkpoints
 from launcher.stages.model_source import MODEL_KEY, ModelSource
 from launcher.workloads import hub_commits, models, rewriting, tensor_parallel_shards
 from launcher.workloads.models import Loaded
-from launcher.workloads.stage_run import StageRun, WorkloadError, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError
 
 
 def location(run: StageRun[Any]) -> str:
@@ -42,7 +42,7 @@ def locate_checkpoint(folder: Path) -> Path | None:
         checkpoints.numbered(folder) or folder.name == "checkpoints"
     ):
         return None
-    if newest := checkpoints.newest(folder, lambda text: warn(text.removeprefix("warning: "))):
+    if newest := checkpoints.newest(folder):
         return newest
     raise WorkloadError(f"{folder} holds no complete checkpoint. Name a model's folder instead.")
 

@@ -26,7 +26,12 @@ def test_the_real_examples_plan_on_gpus(launcher):
     choices = (f"{stage}=smollm2/135m" for stage in stages)
     plan = launcher.plan(f"stages=[{','.join(stages)}]", *choices, "cluster=slurm", "instance_type=h100x8")
     assert [job.processes_per_node for job in plan.jobs] == [8] * 4
-    assert list(map(sources, plan.jobs)) == [{}, {"reward_model": "rlhf_rm"}, {}, {}]
+    assert list(map(sources, plan.jobs)) == [
+        {},
+        {"reward_model": "rlhf_rm"},
+        {"model": "rlhf_ppo"},
+        {"model": "dpo"},
+    ]
     schedule = Schedule.of(PpoSettings.model_validate(plan.jobs[1].config), 99, 0, 0)
     assert (schedule.rollout_size, schedule.total_steps) == (64, 157)
 

@@ -122,7 +122,7 @@ def test_every_tuning_config_plans(launcher, stage):
         choice = f"{stage}={path.parent.name}/{path.stem}"
         plan = launcher.plan(f"stages=[training,{stage}]", choice, "cluster=slurm", "instance_type=h100x8")
 
-        assert [taken.stage for taken in plan.jobs[1].inputs] == ["training"] * (path.parent.name == "tiny")
+        assert [taken.stage for taken in plan.jobs[1].inputs] == ["training"]
 
 
 @pytest.mark.parametrize(("stage", "method"), [("peft", "lora"), ("ia3_learning", "ia3")])

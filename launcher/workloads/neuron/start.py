@@ -24,7 +24,7 @@ def start(run: StageRun[TrainingSettings]) -> None:
 
     # Here, because the ranks cannot wait for each other while their graphs are only being extracted.
     tokenized(run)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *sys.argv[1:]]
+    torchrun = [sys.executable, "-m", "launcher.workloads.loopback", "torch.distributed.run", *sys.argv[1:]]
     if run.settings.trainer.precompile and subprocess.run([_COMPILER, *torchrun], check=False).returncode:
         raise WorkloadError(
             f"{_COMPILER} failed; its output is above. trainer.precompile=false compiles during training instead."

@@ -1,6 +1,7 @@
 """Pre-training or tuning, from the stage's settings to its output."""
 
 from launcher.stages.training_settings import TrainingSettings
+from launcher.workloads.data.languages import first_target_token
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.batches import Batcher
 from launcher.workloads.training.managed_trainer import trainer_arguments
@@ -17,10 +18,13 @@ def train(run: StageRun[TrainingSettings]) -> None:
     data = load_data(start)
     steps = total_steps(session, len(data.train))
     arguments = trainer_arguments(session, validates=data.validation is not None, max_steps=steps)
+    model = start.build(data.tokenizer)
+    if (first := first_target_token(data.tokenizer)) is not None:
+        model.generation_config.forced_bos_token_id = first
     SupervisedTrainer(
         session=session,
         args=arguments,
-        model=start.build(data.tokenizer),
+        model=model,
         processing_class=data.tokenizer,
         train_dataset=data.train,
         eval_dataset=data.validation,

@@ -2,7 +2,6 @@
 
 import ast
 import json
-import json
 import os
 import subprocess
 import sys
@@ -123,7 +122,18 @@ def test_the_compile_step_runs_the_same_command_before_the_ranks_start(adapted, 
     monkeypatch.setattr(os, "execv", lambda _, command: started.extend(command))
     start(StageRun.load(TrainingSettings))
     compiled = (launcher.folder / "bin/neuron_parallel_compile.called").read_text().split()
-    assert compiled == started == [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "32"]
+    assert (
+        compiled
+        == started
+        == [
+            sys.executable,
+            "-m",
+            "launcher.workloads.loopback",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            "32",
+        ]
+    )
 
 
 def definitions(wheel):

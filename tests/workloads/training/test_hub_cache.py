@@ -10,6 +10,7 @@ def test_the_ranks_of_a_node_download_a_model_once(launcher):
     write_model(launcher.folder / "hub/team/model")
     with serve(launcher.folder / "hub") as hub:
         launcher.online().launch(
+            "recipes=tiny/pretrain",
             *("recipes.model.hf_model_name_or_path=team/model", "recipes.model.max_context_width=32"),
             *(
                 "recipes.trainer.devices=2",

@@ -104,8 +104,8 @@ def test_a_method_lowers_held_out_loss_with_its_own_parameters_alone(base, tmp_p
     settings = tuning(base, peft_type=method) | {"model.optim.lr": RATES[method], "trainer.max_steps": 20}
     run = train(tmp_path, settings)
 
-    # The reloaded base model is not quantised.
-    assert_learnt_and_reloads(run, 0.02 if method.startswith("qlora") else 1e-4)
+    # The reloaded base has the quantised weights, but not bitsandbytes' coarser arithmetic.
+    assert_learnt_and_reloads(run, 0.005 if method.startswith("qlora") else 1e-4)
     marks = ("lora_", "prompt_embeddings", ".bottleneck.", "ia3_")
     assert [name for name in run.weights() if not any(mark in name for mark in marks)] == []
     evaluated = evaluation_of(run, tmp_path / "evaluation")
@@ -133,6 +133,7 @@ def test_a_family_pretrains_on_text(families, family):
 def test_other_families_take_the_methods(families, tmp_path, family, method):
     settings = tuning(families(family), peft_type=method) | {"model.optim.lr": RATES.get(method, 5e-3)}
     settings |= {"trainer.max_steps": 8, "trainer.limit_val_batches": 2, "model.max_context_width": 48}
+    settings |= {"model.data.max_lost_share": 1}
 
     assert_learnt_and_reloads(train(tmp_path, settings), batches=2)
 
@@ -177,7 +178,7 @@ def test_overrides_arguments_and_loggers_reach_the_libraries(base, tmp_path):
             "trainer.args.loging_steps: TrainingArguments has no such field. Did",
         ),
         ({"model.config_overrides": {"atention_dropout": 0}}, "Did you mean attention_dropout?"),
-        ({"model.peft": {"peft_type": "lora", "target_modules": ["nothing"]}}, "model.peft does not fit"),
+        ({"model.peft": {"peft_type": "lora", "target_modules": ["nothing"]}}, "has no layer named nothing"),
         ({"model.max_context_width": 4096}, "max_position_embeddings is 2048"),
         ({"model.hf_model_name_or_path": "/no/such/model"}, "/no/such/model does not exist on this node"),
     ],
