@@ -111,6 +111,7 @@ def is_secret_name(name: str) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)
 def is_secret_value(name: str, value: str) -> bool:
     """Whether this is a secret for standing under that key, flag or variable, and is no switch, path or reference."""
     value = value.strip("\"'\\")
@@ -151,7 +152,7 @@ def holds_credential(text: str) -> bool:
 
 def environment_secrets() -> tuple[tuple[str, str], ...]:
     """The names and values of the secrets in this environment, if no ordinary text could equal them."""
-    named = ((name, os.environ[name]) for name in os.environ if is_secret_name(name))
+    named = ((name, os.environ[name]) for name in filter(is_secret_name, os.environ))
     return tuple(
         (name, value)
         for name, value in named
