@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.agent.privacy import PrivacyError
 from launcher.plan import Plan
 from launcher.runs.run import Run
 from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
@@ -38,6 +39,9 @@ def write_run(
             run = Run.open(folder)
             for stage in run.stage_names:
                 (folder / stage / "logs").mkdir()
+    except PrivacyError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise ConfigError([Fault("base_results_dir", str(error), value=str(folder.parent))]) from error
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise _unwritable(folder, error) from error

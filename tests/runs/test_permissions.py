@@ -2,11 +2,19 @@
 
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
+
+from launcher.agent.records import State
+from launcher.cli.main import main
+from launcher.clusters.ray.cluster import RayCluster
+from launcher.runs.status import Observation
 
 DATA = "recipes.model.data.train_dir"
 TEXT = "".join(f'{{"text": "The secret number {n} is {n * n}."}}\n' for n in range(60))
@@ -119,3 +127,49 @@ def test_all_that_is_made_from_a_private_file_is_private(launcher):
     launcher.cli("report", run, "-o", "copy.html")
     assert (run / "training/output/model.safetensors").exists()
     assert (open_to_others(run), mode(launcher.folder / "copy.html")) == ([], 0o600)
+
+
+def test_the_launchers_folder_follows_what_a_remote_job_has_read(launcher, monkeypatch):
+    """The job runs in a copy of the run folder, as on a volume, and sees data that the launcher did not."""
+    run = without_its_workload(launcher, f"{DATA}={launcher.folder}/volume/a.jsonl", "cluster=ray")
+    remote = shutil.copytree(run, launcher.folder / "volume" / run.name)
+    (remote / "training/run.sh").write_text("true\n")
+    data_file(launcher, "volume/a.jsonl", 0o600)
+    subprocess.run([sys.executable, remote / "runtime.zip", remote / "training"], check=True)
+    assert (mode(run), mode(remote)) == (0o755, 0o700)
+
+    record = json.loads((remote / "training/status.json").read_text())
+    arrived = []
+
+    def fetch(*_):
+        arrived.append(mode(run))
+        (run / "training/metrics.jsonl").write_text("{}\n")
+
+    monkeypatch.setattr(
+        RayCluster, "observe", lambda *_: {"training": Observation(State.SUCCEEDED, record=record)}
+    )
+    monkeypatch.setattr(RayCluster, "fetch", fetch)
+    assert main(["fetch", str(run)]) == 0
+    assert (arrived, open_to_others(run)) == ([0o700], [])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs two users")
+def test_a_job_that_runs_as_root_does_not_lock_the_owner_out(launcher):
+    experiments = launcher.folder / "experiments"
+    data = data_file(launcher, file_mode=0o600)
+    run = without_its_workload(launcher, f"{DATA}={data}", f"recipes.exp_manager.exp_dir={experiments}")
+    for path in (run, *run.rglob("*")):
+        os.chown(path, 4242, 4242)
+    subprocess.run([sys.executable, run / "runtime.zip", run / "training"], check=True)
+    assert [(mode(gate), gate.stat().st_uid) for gate in (run, experiments / run.name)] == [(0o700, 4242)] * 2
+    assert mode(run / "training/status.json") == mode(run / "training/output/result") == 0o644
+
+
+def test_a_disk_that_keeps_no_permissions_is_refused_with_the_key_that_accepts_it(launcher, monkeypatch):
+    given = f"{DATA}={data_file(launcher, file_mode=0o600)}"
+    monkeypatch.setattr(Path, "chmod", lambda *_: None)
+    with tempfile.TemporaryDirectory(dir="/tmp") as results:
+        os.chmod(results, 0o755)
+        assert "permissions=umask" in launcher.refused(given, f"base_results_dir={results}")
+        assert os.listdir(results) == []
+        launcher.dry_run(given, f"base_results_dir={results}", "permissions=umask")
