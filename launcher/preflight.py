@@ -59,7 +59,7 @@ class _Failure:
     problem: str
     cure: str
     """Up to the words on skipping the check."""
-    doubt: str = ""
+    is_certain: bool = True
 
 
 def checks_of(config: Config, plan: Plan) -> list[Check]:
@@ -200,9 +200,10 @@ def _perform(checks: Iterable[Check], secrets: Collection[str], switch: str) -> 
         ):
             continue
         if failure := _failure(check, secrets):
-            problem, cure, doubt = failure.problem, failure.cure, check.doubt or failure.doubt
-            if doubt:
-                warnings.append(str(Fault(check.key, f"{problem}, but {doubt}", "", check.subject)))
+            problem, cure = failure.problem, failure.cure
+            if check.doubt or not failure.is_certain:
+                doubted = f"{problem}, but {check.doubt}" if check.doubt else problem
+                warnings.append(str(Fault(check.key, doubted, "", check.subject)))
             else:
                 faults.append(Fault(check.key, problem, f"{cure}, add {switch}{check.kind}", check.subject))
     refuse(faults)
@@ -246,8 +247,7 @@ def _forecast(details: Mapping[str, Any]) -> _Failure | None:
         return None
     if (problem := problem_in(details["forecast"], details)) is None:
         return None
-    doubt = "" if problem.is_certain else "the rest is too large to read here, so the job decides"
-    return _Failure(problem.text.rstrip("."), "To leave this check to the job", doubt)
+    return _Failure(problem.text.rstrip("."), "To leave this check to the job", problem.is_certain)
 
 
 def _exists(path: str) -> bool:

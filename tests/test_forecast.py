@@ -77,10 +77,11 @@ def test_a_sample_refuses_only_what_chance_cannot_explain(launcher, overrides, m
 def test_the_start_of_data_too_large_to_read_only_warns(launcher, overrides, monkeypatch):
     from launcher.workloads.data import forecast
 
+    monkeypatch.setattr(forecast, "_FIRST_CHARACTERS", 10_000)
     monkeypatch.setattr(forecast, "_MOST_CHARACTERS", 30_000)
     written = launch(launcher, overrides("training", lines("training", 2000, lambda number: number < 100)))
 
-    assert any("the job decides" in warning for warning in written.warnings)
+    assert any("only the job can count" in warning for warning in written.warnings)
 
 
 def test_empty_documents_are_refused_with_no_tokenizer(launcher, tmp_path):

@@ -216,16 +216,15 @@ class Account:
     def _cure(self, allowance: Allowance) -> str:
         if not self.needed_widths:
             return "Mend or remove those records"
-        longest, widest = max(self.needed_widths), allowance.widest
-        if widest is not None and longest > widest:
-            beyond = sum(count for width, count in self.needed_widths.items() if width > widest)
-            cure = f"A width of {longest} would fit every record, but the model takes at most {widest} tokens"
-            if beyond < self.needed_widths.total():
-                cure += f", and {allowance.width_key}={widest} leaves {beyond} too long"
-            return f"{cure}. Shorten the records, or choose a model with a longer context"
-        cure = f"{allowance.width_key}={longest} would fit every record"
+        longest, widest, key = max(self.needed_widths), allowance.widest, allowance.width_key
         enough = self._enough_width(allowance)
-        return f"{cure}, and {enough} would fit enough" if enough and enough < longest else cure
+        if widest is None or longest <= widest:
+            cure = f"{key}={longest} would fit every record"
+            return f"{cure}, and {enough} would fit enough" if enough and enough < longest else cure
+        cure = f"The longest record needs a width of {longest}, but the model takes at most {widest} tokens"
+        if enough and enough <= widest:
+            return f"{cure}. {key}={enough} would fit enough"
+        return f"{cure}. Shorten the records, or choose a model with a longer context"
 
     def _enough_width(self, allowance: Allowance) -> int | None:
         """The least width at which the loss is allowed, if it is not yet."""

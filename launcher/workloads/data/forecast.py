@@ -30,6 +30,8 @@ from launcher.workloads.data.records import Records, Shape, as_text
 from launcher.workloads.data.shapes import as_example, as_pair, as_prompt
 from launcher.workloads.stage_run import WorkloadError
 
+_FIRST_CHARACTERS = 1 << 21
+"""If this much shows no cause for concern, the rest is left to the job."""
 _MOST_CHARACTERS = 1 << 24
 _RECORD_COST = 256
 """Reading a record takes as long as this many characters do."""
@@ -51,14 +53,14 @@ class _EnoughError(Exception):
 
 @dataclass
 class _BoundedAccount(Account):
-    spent: int = 0
+    room: int = 0
+    """The characters that may still be read."""
     entries: list[Entry] = field(default_factory=list)
 
     def read(self, entry: Entry) -> None:
         size = _size(entry)
-        # No width cuts plain text, so it is not worth a long look.
-        self.spent += (size + _RECORD_COST) * (16 if "text" in entry.record else 1)
-        if self.spent > _MOST_CHARACTERS or size > _SAMPLED_CHARACTERS:
+        self.room -= size + _RECORD_COST
+        if self.room < 0 or size > _SAMPLED_CHARACTERS:
             raise _EnoughError
         super().read(entry)
 
@@ -74,16 +76,16 @@ def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
         with redirect_stderr(io.StringIO()):
             if whole:
                 return _change(source, details, whole[-1])
-            return _loss(key, source.model_copy(update={"val_share": 0}), details)
+            return _loss(key, source.model_copy(update={"val_share": 0}), details, _FIRST_CHARACTERS)
     except WorkloadError as error:
         return None if isinstance(error.__context__, ImportError) else Problem(str(error))
     except (ImportError, OSError):
         return None
 
 
-def _read(source: DataSource, details: Mapping[str, Any]) -> tuple[_BoundedAccount, bool]:
+def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_BoundedAccount, bool]:
     """And whether that is all of the data."""
-    as_chat, account = details.get("apply_chat_template", False), _BoundedAccount()
+    as_chat, account = details.get("apply_chat_template", False), _BoundedAccount(room=room)
     shapes: dict[str, Shape] = {
         "text": as_text,
         "example": as_example,
@@ -103,14 +105,14 @@ def _change(source: DataSource, details: Mapping[str, Any], checkpoint: Path) ->
     may_skip_more = details["shape"] == "prompt" and source.skip_broken_lines
     if may_skip_more or not (recorded := recorded_in(checkpoint)):
         return None
-    account, is_all = _read(source, details)
+    account, is_all = _read(source, details, _MOST_CHARACTERS)
     is_changed = is_all and account.identity != recorded["identity"]
     return Problem(changed_data(checkpoint, recorded, account)) if is_changed else None
 
 
-def _loss(key: str, source: DataSource, details: Mapping[str, Any]) -> Problem | None:
+def _loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -> Problem | None:
     share = source.allowed_loss()
-    read, is_all = _read(source, details)
+    read, is_all = _read(source, details, room)
     sample = _sample(read.entries)
     is_exact = is_all and len(sample) == len(read.entries)
     # A sample leaves the broken lines out, so it can only understate the loss.
@@ -124,6 +126,8 @@ def _loss(key: str, source: DataSource, details: Mapping[str, Any]) -> Problem |
     training_records = sum(not entry.is_from_validation_file for entry in sample)
     if account.lost + len(long) <= share * training_records:
         return None
+    if not is_all and room < _MOST_CHARACTERS:
+        return _loss(key, source, details, _MOST_CHARACTERS)
     widest = lengths.measure(long, account) if lengths and long else None
     allowance = Allowance(
         share, f"{key}.max_lost_share", f"{key.removesuffix('.data')}.max_context_width", widest
@@ -135,7 +139,8 @@ def _loss(key: str, source: DataSource, details: Mapping[str, Any]) -> Problem |
         return None
     if is_all:
         return Problem(f"in a random sample of its {read.records} records, {refusal}")
-    return Problem(f"in a sample of its first {read.records} records, {refusal}", is_certain=False)
+    start = f"only the job can count all records, and it will refuse them if they are like the first {read.records}"
+    return Problem(f"{start}. In a sample of those, {refusal}", is_certain=False)
 
 
 def _sample(entries: Sequence[Entry]) -> list[Entry]:

@@ -69,6 +69,8 @@ def _load(
     validates: bool = True,
 ) -> tuple[list[T], list[T]]:
     """Collective. Every record is accounted for, also those beyond what validation takes."""
+    if start.settings.data.source_language or start.settings.data.target_language:
+        raise WorkloadError("only translation models have languages. Remove them from model.data.")
     world, record, account = start.session.world, DataRecord.of(start), Account()
     source = start.settings.data if validates else start.settings.data.model_copy(update={"val_share": 0})
     records = Records.open(source, start.session.run.input("data"), shape=shape)

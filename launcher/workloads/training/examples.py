@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 
 from launcher.stages.training_settings import ModelSettings
 from launcher.workloads.data.account import EMPTY, TOO_LONG, Account, Entry
-from launcher.workloads.data.languages import require_languages
+from launcher.workloads.data.languages import require_languages, set_languages
 from launcher.workloads.data.records import Record
 from launcher.workloads.data.shapes import Message
 from launcher.workloads.data.shards import SPLITS, Split
@@ -39,8 +39,9 @@ class Encoder:
 
     @classmethod
     def of(cls, settings: ModelSettings, tokenizer: Any, kind: Kind, width: int) -> "Encoder":
-        """As a training stage's settings say."""
+        """As a training stage's settings say. The tokenizer is given their languages."""
         data = settings.data
+        set_languages(tokenizer, data.source_language, data.target_language)
         concatenate = settings.is_new if data.concatenate is None else data.concatenate
         return cls(tokenizer, kind, width, concatenate, data.loss_on_prompt)
 

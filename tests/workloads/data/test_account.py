@@ -39,7 +39,8 @@ def test_the_share_itself_may_be_lost_and_a_refusal_names_widths_within_the_mode
     account = with_lengths([1] * 90 + [20] * 7 + [99] * 3)
 
     assert "width=99 would fit every record, and 20 would fit enough" in account.refusal(allowance)
-    assert "width=64 leaves 3 too long" in account.refusal(Allowance(0.05, "share", "width", widest=64))
+    assert "64 tokens. width=20 would fit enough" in account.refusal(Allowance(0.05, "share", "width", 64))
+    assert "16 tokens. Shorten the records" in account.refusal(Allowance(0.05, "share", "width", 16))
 
 
 def test_a_record_with_no_fate_fails_the_stage(tmp_path):
