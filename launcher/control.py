@@ -4,14 +4,17 @@ import os
 import time
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from launcher.agent import cancellation
+from launcher.agent.privacy import PrivacyError
 from launcher.agent.records import State
 from launcher.clusters.registry import cluster_of
+from launcher.runs import sources
 from launcher.runs.run import Run
-from launcher.runs.status import RunStatus, is_settled, run_status
+from launcher.runs.status import Observation, RunStatus, is_settled, run_status
 from validations.errors import ClusterError, UsageError
 
 T = TypeVar("T")
@@ -61,8 +64,20 @@ def follow_earlier_run(run: Run, say: Callable[[str], object]) -> None:
         )
 
 
+def _observe(run: Run) -> Mapping[str, Observation]:
+    return {} if is_settled(run) else cluster_of(run).observe(run)
+
+
 def status(run: Run) -> RunStatus:
-    return run_status(run, {} if is_settled(run) else cluster_of(run).observe(run))
+    observed = _observe(run)
+    with suppress(PrivacyError):  # a colleague may look at a run that only its owner can close
+        sources.follow_jobs(run, observed)
+    return run_status(run, observed)
+
+
+def fetch(run: Run, stages: Sequence[str]) -> None:
+    with sources.fetching(run, {} if cluster_of(run).shares_files else _observe(run)):
+        cluster_of(run).fetch(run, stages)
 
 
 def statuses(runs: Sequence[Run]) -> list[RunStatus]:

@@ -32,6 +32,7 @@ class Ledger:
         self._max_restarts = max_restarts
         self._round = records.round_of(stage_dir)
         self._first_own = 0
+        self.has_private_source = False
         self._written_when_warned: float | None = None
         self.read()
 
@@ -66,6 +67,7 @@ class Ledger:
             "started": self.record.get("started", time.time()),
             "round": self._round,
             "keeper": self._keeper,
+            **({"private": True} if self.has_private_source or self.record.get("private") else {}),
             **more,
             **records.remarks(self._stage_dir),
             "attempts": self.attempts,

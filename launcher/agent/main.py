@@ -16,6 +16,7 @@ from launcher.agent import (
     hangs,
     network,
     preparation,
+    privacy,
     process_tree,
     records,
     saved_work,
@@ -95,8 +96,16 @@ class Agent:
         """Each step's decision holds `exit` once the stage is over."""
         decision = self.group.decide({}, self._open, None)
         end_survivors(self.stage_dir, decision.get("attempts", 0))
-        steps = ((preparation.prepare_node, True), (preparation.prepare_folder, self.group.leads))
-        for step, is_my_turn in (*steps, (preparation.prepare_folder, True), (set_up_node, True)):
+        steps: list[tuple[Callable[[JobSpec, Path, NodeLog], None], bool]] = [
+            (self._protect, True),
+            (preparation.prepare_node, True),
+            (preparation.prepare_folder, self.group.leads),
+            (preparation.prepare_folder, True),
+            (set_up_node, True),
+            # Node set-up may have mounted or fetched the data. A step is done once, so this is another function.
+            (lambda *_: self._protect(), True),
+        ]
+        for step, is_my_turn in steps:
             if "exit" not in decision:
                 decision = self.group.decide(
                     self._prepare(step) if is_my_turn else {}, self._judge_preparation, None
@@ -156,6 +165,10 @@ class Agent:
             return {"error": str(error), "lines": self.log.take_recent()[-12:]}
         self.prepared.add(step)
         return {}
+
+    def _protect(self, *_: object) -> None:
+        """Close the run to whoever cannot read its sources, as they are now."""
+        self.ledger.has_private_source |= privacy.protect(self.stage_dir, thorough=self.group.leads)
 
     def _judge_preparation(self, reports: list[Message]) -> Message:
         for node, report in enumerate(reports):
@@ -217,6 +230,8 @@ class Agent:
             hang = self._watch(attempt)
         finally:
             outcome = attempt.end()
+        with suppress(OSError):  # pre_script may have made a source
+            self._protect()
         notices = self.notices
         outcome |= {"warning": notices.warning, "out_of_time": notices.out_of_time}
         outcome |= {"terminated": notices.terminated, "hang": hang}

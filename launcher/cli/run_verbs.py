@@ -105,7 +105,7 @@ def cancel(arguments: Sequence[str]) -> int:
     options = parser.read(arguments)
     run = run_or_sweep(options, changes_it=True)
     if isinstance(run, Sweep):
-        return sweeps.cancel(run, options.json)
+        return sweeps.cancel(run, options.json, options.now)
     _print_status(run, control.cancel(run, options.now), options.json)
     return 0
 
@@ -122,7 +122,7 @@ def fetch(arguments: Sequence[str]) -> int:
     if isinstance(run, Sweep):
         return sweeps.fetch(run, options.stage, options.json)
     stages = [run.stage(options.stage).name] if options.stage else run.stage_names
-    cluster_of(run).fetch(run, stages)
+    control.fetch(run, stages)
     if options.json:
         print_json({"run_dir": str(run.folder), "stages": stages})
     else:

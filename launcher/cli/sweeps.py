@@ -13,6 +13,7 @@ from launcher.cli.live_view import News
 from launcher.cli.output import command_for, complain, print_json, say, table
 from launcher.cli.status_view import figures
 from launcher.clusters.registry import cluster_of
+from launcher.control import fetch as fetch_run
 from launcher.runs.headline import REWARDS, rank
 from launcher.runs.remarks import summarised
 from launcher.runs.status import RunStatus
@@ -137,7 +138,7 @@ def fetch(sweep: Sweep, stage: str | None, as_json: bool) -> int:
     failures = []
     for run, stages in sent:
         try:
-            cluster_of(run).fetch(run, stages)
+            fetch_run(run, stages)
         except ClusterError as error:
             failures.append(f"{run.folder.name}: {error}")
             # One point must not hold up the others, but a cluster that is away would fail each, and slowly.

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
-from validations.secrets import is_secret_name
 from validations.types import Duration, Items, Line, Passthrough, Settings, Text
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -64,9 +63,7 @@ def _pod_patch(patch: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("is merged into the pod's spec itself, so leave the level `spec` out")
     for container in _listed(patch, "containers", "name") + _listed(patch, "initContainers", "name"):
         _listed(container, "volumeMounts", "name", "mountPath")
-        for variable in _listed(container, "env", "name"):
-            if "value" in variable and is_secret_name(variable["name"]):
-                raise ValueError(f"would write the secret {variable['name']} to a file. Set it in env_vars")
+        _listed(container, "env", "name")
     return patch
 
 

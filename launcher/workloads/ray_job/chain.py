@@ -17,7 +17,7 @@ from typing import Any
 
 import ray
 
-from launcher.agent import cancellation, records
+from launcher.agent import cancellation, privacy, records
 from launcher.agent.records import State
 from launcher.workloads.ray_job.gang import Gang, StageError
 from launcher.workloads.ray_job.layout import (
@@ -150,11 +150,18 @@ def _install(folder: Path) -> None:
     draft = folder.with_name(f".{folder.name}.draft")
     try:
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        unpack(Path(RUN_ARCHIVE).read_bytes(), draft)
-        draft.rename(folder)
+        draft.mkdir(mode=0o700, parents=True)
+        copy = draft / folder.name
+        copy.mkdir()
+        unpack(Path(RUN_ARCHIVE).read_bytes(), copy)
+        for sources in filter(None, map(privacy.Sources.read, filter(Path.is_dir, copy.iterdir()))):
+            privacy.close(copy, sources.elsewhere)
+        copy.rename(folder)
+        draft.rmdir()
     except OSError as error:
-        sys.exit(f"error: the cluster cannot write {folder}: {error.strerror}. Set cluster.results_dir")
+        sys.exit(
+            f"error: the cluster cannot write {folder}: {error.strerror or error}. Set cluster.results_dir"
+        )
 
 
 def _take(uri: str) -> bytes:

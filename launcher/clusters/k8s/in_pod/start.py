@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import cancellation, contract, records
+from launcher.agent import cancellation, contract, privacy, records
 from launcher.clusters.k8s.in_pod import turns
 
 ARCHIVE = "files.tar.gz"
@@ -46,7 +46,12 @@ def lay_out(payload: Path, run_dir: Path) -> None:
     (run_dir / cancellation.FILE).unlink(missing_ok=True)
     _place(run_dir / "runtime.zip", (payload / "runtime.zip").read_bytes(), 0o644)
     with tarfile.open(payload / ARCHIVE) as archive:
-        for member in archive:
+        for member in archive.getmembers():
+            if Path(member.name).parts[1:] == (privacy.SOURCES_FILE,) and (
+                file := archive.extractfile(member)
+            ):
+                privacy.close(run_dir, privacy.Sources.parse(file.read().decode()).elsewhere)
+        for member in archive.getmembers():
             if member.isdir():
                 (run_dir / member.name).mkdir(parents=True, exist_ok=True)
             elif file := archive.extractfile(member):
