@@ -1,6 +1,7 @@
 """Tries out on the model itself whether it can take packed rows, and compute logits only where asked."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,29 +14,45 @@ def takes_argument(model: Any, name: str) -> bool:
     return name in inspect.signature(inner.forward).parameters
 
 
-@torch.no_grad()
 def isolates(model: Any, vocabulary: int, device: torch.device) -> bool:
-    """Whether an example after a restart of `position_ids` is computed as if it were alone.
+    """Whether an example after a restart of `position_ids` is computed as if it were alone. Collective.
 
-    Recurrent layers and older attention code carry the first example into the second.
+    Recurrent layers, convolutions and older attention code carry the first example into the second.
     """
-    if not takes_argument(model, "position_ids"):
+    if not takes_argument(model, "position_ids") or not hasattr(model, "get_input_embeddings"):
         return False
-    first, other, second = torch.randint(
-        vocabulary, (3, 1, _LENGTH), generator=torch.Generator().manual_seed(0)
-    )
-    restarting = torch.arange(_LENGTH).repeat(1, 2)
+    ids = torch.randint(vocabulary, (1, 2 * _LENGTH), generator=torch.Generator().manual_seed(0)).to(device)
+    running = torch.arange(2 * _LENGTH, device=device)[None]
+    restarting = running % _LENGTH
 
-    def logits(before: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        ids = torch.cat([before, second], dim=1).to(device)
-        output = model(input_ids=ids, position_ids=positions.to(device), use_cache=False)
-        return output.logits[0, -_LENGTH:].float()
+    def second_logits(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return model(input_ids=ids, position_ids=positions, use_cache=False).logits[0, -_LENGTH:].float()
 
-    alone = logits(first[:, :0], restarting[:, :_LENGTH])
-    packed, repacked = logits(first, restarting), logits(other, restarting)
-    # What seeing the first example does to the second is the yardstick, whatever the precision.
-    seen = (logits(first, torch.arange(2 * _LENGTH)[None]) - alone).norm()
-    return bool((packed - repacked).norm() < 0.01 * seen and (packed - alone).norm() < 0.25 * seen)
+    with torch.no_grad():
+        alone = second_logits(ids[:, _LENGTH:], running[:, :_LENGTH])
+        # What seeing the first example does to the second is the yardstick, whatever the precision.
+        seen = (second_logits(ids, running) - alone).norm()
+    packed, gradient = _with_input_gradient(model, lambda: second_logits(ids, restarting))
+    # A leak in a new model is smaller than a rounding error, and grows in training. Its gradient is not 0.
+    leaks = gradient[0, :_LENGTH].any()
+    return bool(not leaks and (packed - alone).norm() < 0.25 * seen)
+
+
+@torch.enable_grad()
+def _with_input_gradient(
+    model: Any, forward: Callable[[], torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits, and a gradient of them for each input embedding. No weight gets a gradient."""
+    embeddings: list[torch.Tensor] = []
+
+    def watch(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        embeddings.append(output.detach().requires_grad_())
+        return embeddings[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(watch):
+        logits = forward()
+    (gradient,) = torch.autograd.grad(logits.amax(-1).sum(), embeddings[0])
+    return logits.detach(), gradient
 
 
 @torch.no_grad()
