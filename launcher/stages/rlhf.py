@@ -156,6 +156,10 @@ class Grpo(Reinforcing):
         sampler = self._sampler(architecture, self.global_batch // load.ranks)
         return replace(load, objective="grpo", has_reference=self.sampling.kl_coef > 0, sampler=sampler)
 
+    def _packages(self) -> Iterable[str]:
+        reads_numbers = "number" in self.settings.grpo.rewards
+        return (*super()._packages(), *(("math-verify",) if reads_numbers else ()))
+
     @property
     def _function_file(self) -> Path | None:
         function = self.settings.grpo.function

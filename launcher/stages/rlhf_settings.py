@@ -37,7 +37,13 @@ class RewardModelOptions(Prompting):
     """Pulls the mean score of a pair towards 0, which a preference alone leaves open."""
 
 
-class DpoOptions(Prompting):
+class AgainstReference(Prompting):
+    start_tolerance: float | None = Field(None, gt=0)
+    """Nats a token by which policy and reference may differ before the first update. By default, what rounding
+    at the run's precision explains."""
+
+
+class DpoOptions(AgainstReference):
     beta: float = Field(0.1, gt=0)
     """The higher, the closer the model stays to the one that it started from."""
     loss_type: Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "apo_zero", "apo_down"] = "sigmoid"
@@ -53,7 +59,7 @@ class RewardModelSource(Settings):
     """Run the Python code that the reward model brings with it."""
 
 
-class Sampling(Prompting):
+class Sampling(AgainstReference):
     max_new_tokens: PositiveInt = 256
     """The longest completion. A prompt may take the rest of `model.max_context_width`."""
     temperature: float = Field(1.0, gt=0)

@@ -1,13 +1,17 @@
 """The workload of `dpo`: TRL's trainer, on our data and under our checkpoints."""
 
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from trl import DPOConfig, DPOTrainer
 
 from launcher.stages.rlhf_settings import DpoSettings
+from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import load_pairs
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.stage_run import StageRun
+from launcher.workloads.training.examples import IGNORED
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import Ordered, total_steps
 from launcher.workloads.training.session import Session
@@ -21,6 +25,36 @@ class Dpo(Ordered, DPOTrainer):
         if "ref" in getattr(self.model, "peft_config", ()):
             # TRL's copy of the adapter would be saved. Ours is new, so turning it off gives the same model.
             self.model.delete_adapter("ref")
+        signals.remove_dropout(self.model)
+        self._is_at_start = self.session.first_step == 0
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_at_start and self.model.training:
+            self._is_at_start = False
+            self._check_start(model, inputs)
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    @torch.no_grad()
+    def _check_start(self, policy: Any, inputs: Any) -> None:
+        """The loss shows only a difference of sums, in which errors cancel, so each token is compared."""
+        ids, attended, is_answer = (
+            inputs["input_ids"],
+            inputs["attention_mask"],
+            inputs["completion_mask"] > 0,
+        )
+        labels = ids.masked_fill(~is_answer, IGNORED)
+
+        def log_probs(model: Any) -> Any:
+            found = model(
+                input_ids=ids, attention_mask=attended, labels=labels, use_cache=False, fused_lm_head=True
+            )
+            return found.log_probs[:, 1 - ids.shape[1] :][is_answer[:, 1:]]
+
+        own, is_own_reference = log_probs(policy), self.ref_model is None
+        with self.model.disable_adapter() if is_own_reference else nullcontext():
+            reference = log_probs(self.model if is_own_reference else self.ref_model)
+        logit = signals.largest_logit(policy, ids[0][attended[0] > 0])
+        signals.require_same_start(self.session, "dpo", own - reference, logit)
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         """It is tokenized already."""

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from datasets import Dataset
 from torch.distributed.fsdp import register_fsdp_forward_method
 from trl import GRPOConfig, GRPOTrainer
-from trl.trainer.grpo_trainer import add_fused_lm_head
+from trl.trainer.grpo_trainer import add_fused_lm_head, get_callable_name, is_async_callable
 
 from launcher.stages.rlhf_settings import GrpoOptions, GrpoSettings, Reward
 from launcher.workloads import heartbeats
 from launcher.workloads.data.records import Record, text_in
 from launcher.workloads.data.shapes import Dialogue
-from launcher.workloads.rlhf import rewards
+from launcher.workloads.rlhf import rewards, signals
 from launcher.workloads.rlhf.feedback_data import Prompt, load_prompts
+from launcher.workloads.rlhf.numbers import final_number, same_number
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
 from launcher.workloads.stage_run import StageRun, WorkloadError
@@ -44,7 +46,9 @@ class Groups:
 
 
 class Grpo(Ordered, GRPOTrainer):
-    def __init__(self, *, reference: Any, kl_coef: float, **arguments: Any) -> None:
+    def __init__(
+        self, *, reference: Any, kl_coef: float, reward_names: Sequence[str], **arguments: Any
+    ) -> None:
         # Told of a KL term, TRL would load a reference that is not sharded, and not of our config or revision.
         super().__init__(**arguments)
         self.beta = self.args.beta = kl_coef
@@ -52,6 +56,38 @@ class Grpo(Ordered, GRPOTrainer):
             add_fused_lm_head(reference, self.temperature, self.args.cast_lm_head_to_fp32)
             self.ref_model = reference.to(self.session.world.device)
         self.data_collator = _unpacked
+        signals.remove_dropout(self.model)
+        self._is_at_start = self.session.first_step == 0
+        self._absent = signals.AbsentRewards(reward_names, is_resumed=not self._is_at_start)
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_at_start and self.model.training and self.beta:
+            self._is_at_start = False
+            self._check_start(model, inputs)
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    @torch.no_grad()
+    def _check_start(self, policy: Any, inputs: Any) -> None:
+        ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+        attended = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
+        own, _, _ = self._get_per_token_logps_and_entropies(
+            policy,
+            ids,
+            attended,
+            inputs["completion_ids"].shape[1],
+            sampling_mask=inputs.get("sampling_mask"),
+        )
+        log_ratios = (own - inputs["ref_per_token_logps"])[inputs["completion_mask"] > 0]
+        logit = signals.largest_logit(policy, ids[0][attended[0] > 0])
+        signals.require_same_start(self.session, "grpo", log_ratios, logit)
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL returns those of all ranks, so the ranks stop together."""
+        given = super()._calculate_rewards(*args, **kwargs)
+        self._absent.count(given, len(given) // (self.num_generations if self.model.training else 1))
+        if self.model.training:
+            self._absent.check(is_last_step=self.state.global_step + 1 >= self.state.max_steps)
+        return given
 
     def _epoch_length(self) -> int:
         return len(self.train_dataset) * int(self.num_generations)
@@ -82,7 +118,7 @@ def _checked(options: GrpoOptions, record: Record) -> Record:
     if not {"exact_match", "number"} & set(options.rewards):
         return record
     answer = text_in(record, "answer")
-    if "number" in options.rewards and rewards.last_number(answer) is None:
+    if "number" in options.rewards and final_number(answer) is None:
         raise ValueError("the reward number needs a number in 'answer'")
     return record
 
@@ -96,17 +132,40 @@ def _reward(name: Reward, session: Session) -> Callable[..., Any]:
         device, size = session.world.device, run.settings.model.train_batch_size
         scorer = Scorer(loaded.model.to(device), loaded.tokenizer, device, size)
 
-    def reward(prompts: list[Dialogue], completions: list[Dialogue], **columns: Any) -> list[float]:
+    def reward(prompts: list[Dialogue], completions: list[str], **columns: Any) -> list[float]:
+        texts = list(map(str, completions))
         if name == "model":
-            return list(scorer(prompts, completions))
-        texts = [text if isinstance(text, str) else text[-1]["content"] for text in completions]
+            return list(scorer(prompts, texts))
         if name == "pattern":
             return [rewards.has_pattern(text, options.pattern) for text in texts]
-        rule = rewards.same_number if name == "number" else rewards.exact_match
+        rule = same_number if name == "number" else rewards.exact_match
         return list(map(rule, texts, map(str, columns["answer"])))
 
     reward.__name__ = name
     return reward
+
+
+def _described(name: Reward, run: StageRun[GrpoSettings]) -> str:
+    options = run.settings.grpo
+    if name == "model":
+        return f"the reward model {options.reward_model.hf_model_name_or_path or run.input('reward_model')}"
+    return f"the reward function {options.function}" if name == "function" else f"the reward {name}"
+
+
+def _for_trl(function: Callable[..., Any], description: str) -> Callable[..., Any]:
+    """The function, given its completions as text, and with what it returns checked."""
+
+    def reward(completions: list[Dialogue], **columns: Any) -> list[float | None]:
+        given = function(completions=list(map(rewards.as_text, completions)), **columns)
+        return signals.finite_rewards(description, given, completions)
+
+    async def awaited_reward(completions: list[Dialogue], **columns: Any) -> list[float | None]:
+        given = await function(completions=list(map(rewards.as_text, completions)), **columns)
+        return signals.finite_rewards(description, given, completions)
+
+    wrapper = awaited_reward if is_async_callable(function) else reward
+    wrapper.__name__ = get_callable_name(function)
+    return wrapper
 
 
 def train(run: StageRun[GrpoSettings]) -> None:
@@ -134,7 +193,8 @@ def train(run: StageRun[GrpoSettings]) -> None:
         reward_weights=list(options.reward_weights) or None,
         disable_dropout=True,
     )
-    functions = [_reward(name, session) for name in options.rewards]
+    names = [_described(name, run) for name in options.rewards]
+    functions = [_for_trl(_reward(name, session), _described(name, run)) for name in options.rewards]
     model = start.build(tokenizer)
     if run.settings.model.peft.peft_type:
         # An adapter generates past its own forward call, in which FSDP would gather the outer weights.
@@ -147,6 +207,7 @@ def train(run: StageRun[GrpoSettings]) -> None:
         reference=load_reference(start) if options.kl_coef else None,
         kl_coef=options.kl_coef,
         reward_funcs=functions,
+        reward_names=names,
         processing_class=tokenizer,
         train_dataset=_packed(examples, columns),
         eval_dataset=_packed(held_out, columns) if held_out else None,

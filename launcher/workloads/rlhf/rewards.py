@@ -4,15 +4,51 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from launcher.workloads.data.shapes import Dialogue, Message
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import suggest
 
-# A minus counts only where it cannot be a subtraction or a range.
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+class _Character(str):
+    """The first or last character of a chat's completion, which also serves as its message."""
+
+    message: Message
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.message[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def get(self, key: str, default: object = None) -> Any:
+        return self.message.get(key, default)
+
+
+class ChatCompletion(str):
+    """The text of a chat's completion, so that one reward function serves chats and plain prompts.
+
+    Functions written for TRL's list of messages work too: `completion[0]["content"]`, `prompt + completion`.
+    """
+
+    messages: list[Message]
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in (0, -1):
+            return super().__getitem__(key)
+        character = _Character(super().__getitem__(key) if self else "")
+        character.message = self.messages[key]
+        return character
+
+    def __radd__(self, prompt: Dialogue) -> Dialogue:
+        return prompt + self.messages if isinstance(prompt, list) else prompt + str(self)
+
+
+def as_text(completion: Dialogue) -> str:
+    if isinstance(completion, str):
+        return completion
+    text = ChatCompletion(completion[-1].get("content") or "")
+    text.messages = completion
+    return text
 
 
 def exact_match(completion: str, answer: str) -> float:
@@ -22,16 +58,6 @@ def exact_match(completion: str, answer: str) -> float:
 
 def has_pattern(completion: str, pattern: str) -> float:
     return float(re.search(pattern, completion) is not None)
-
-
-def last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(found[-1].replace(",", "")) if found else None
-
-
-def same_number(completion: str, answer: str) -> float:
-    number = last_number(completion)
-    return float(number is not None and number == last_number(answer))
 
 
 def users_function(spec: str, code_dir: Path) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import torch
 
 from launcher.stages.rlhf_settings import PpoOptions
 from launcher.workloads import heartbeats
+from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import Prompt
 from launcher.workloads.rlhf.policy import load_reference
 from launcher.workloads.rlhf.ppo.rollouts import Episode
@@ -58,6 +59,8 @@ class ExperienceMaker:
             references = self._reference_log_probs(ids, completions)
         texts = list(map(self._text, ids, completions))
         scores = self._scorer([prompt.record["prompt"] for prompt in prompts], texts)
+        source = self._options.reward_model.hf_model_name_or_path or self._session.run.input("reward_model")
+        signals.finite_rewards(f"the reward model {source}", scores, texts)
         return [
             Episode(prompt, completion, own, theirs, score, completion[-1] not in self._end_ids)
             for prompt, (completion, own), theirs, score in zip(ids, sampled, references, scores, strict=True)

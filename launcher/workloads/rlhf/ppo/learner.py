@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.stages.rlhf_settings import PpoSettings
+from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.ppo import objectives
 from launcher.workloads.rlhf.ppo.critic import build_critic
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
@@ -49,7 +50,7 @@ class Trainee:
         settings, strategy = session.run.settings, session.strategy
         self._clip = settings.trainer.gradient_clip_val or math.inf
         self.model = self.wrapped = model.to(session.world.device)
-        _remove_dropout(model)
+        signals.remove_dropout(model)
         if settings.model.activation_checkpointing:
             getattr(model, "body", model).gradient_checkpointing_enable({"use_reentrant": False})
         if session.world.size > 1 and not strategy.owns_gradients:
@@ -109,6 +110,8 @@ class Learner:
         """`episodes` are this rank's share of the rollout. Afterwards, `session.is_pausing` may be set."""
         session, actor, total = self.session, self.actor, self.schedule.total_steps
         session.begin_step(step)
+        if step == 1:
+            self._check_start(episodes)
         rate = actor.optimizer.param_groups[0]["lr"]
         figures = self._describe(episodes) | self._learn(self._lesson(episodes))
         actor.scheduler.step()
@@ -129,6 +132,29 @@ class Learner:
             trainee.wrapped = trainee.model
         gc.collect()
         self.session.finish(self.actor.model, self._tokenizer)
+
+    @torch.no_grad()
+    def _check_start(self, episodes: Sequence[Episode]) -> None:
+        """The weights that sampled, the reference and the weights that learn must all be one model."""
+        session, ppo, policy = self.session, self._settings.ppo, self.actor.model
+        episodes, device = episodes[: self._settings.model.train_batch_size], session.world.device
+        mask = mask_of([e.completion for e in episodes], device)
+        sampled = table([e.log_probs for e in episodes], device)
+        reference = table([e.reference_log_probs for e in episodes], device)
+        policy.train()
+        with self._autocast():
+            own = log_probs(policy, self._batch(episodes), ppo.temperature)
+            logit = signals.largest_logit(policy, torch.tensor(episodes[0].prompt, device=device))
+        dtype = max(session.strategy.compute_dtype, self._makers_dtype(), key=lambda t: torch.finfo(t).eps)
+        for other, theirs in (("its reference", reference), ("the weights that sampled", sampled)):
+            signals.require_same_start(session, "ppo", (own - theirs)[mask], logit, other=other, dtype=dtype)
+
+    def _makers_dtype(self) -> torch.dtype:
+        if self._settings.mode != "detached":
+            return self.session.strategy.compute_dtype
+        usual = "bf16" if self.session.world.device.type == "cuda" else "fp32"
+        dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+        return dtypes[self._settings.ppo.maker_precision or usual]
 
     def _describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
         sums = {
@@ -218,23 +244,13 @@ class Learner:
         }
 
 
-def _remove_dropout(model: Any) -> None:
-    """With dropout, a token's probability would seem to have changed before any update."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
-            if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
-                setattr(module, name, 0.0)
-
-
 def _scheduler(optimizer: Any, optim: Any, total_steps: int) -> Any:
-    name, warmup, least = optim.sched.name, optim.sched.warmup_steps, optim.sched.min_lr
+    name, least = optim.sched.name, optim.sched.min_lr
     try:
         scheduler = transformers.get_scheduler(
             "cosine_with_min_lr" if least else name,
             optimizer,
-            math.ceil(warmup * total_steps if warmup < 1 else warmup),
+            optim.sched.warmup_in(total_steps),
             total_steps,
             {"min_lr_rate": least / optim.lr} if least else None,
         )
