@@ -1,21 +1,35 @@
 """The stage `evaluation`. The family in the config choice picks one of three ways to measure a model."""
 
+import itertools
+import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from launcher.hardware.instance import Device
-from launcher.plan import Artifact, Job
+from launcher.plan import Artifact, Input, Job
 from launcher.stages import commands
 from launcher.stages.base import ByFamily, Need, Stage, StageSettings
 from launcher.stages.data_source import DataLocation, DataSource, Reading, is_hub_name
 from launcher.stages.model_source import MODEL_PACKAGES, ModelSource, with_hub_token
+from launcher.stages.trained_data import (
+    TrainedOn,
+    Trainer,
+    may_share_records,
+    output_of,
+    taken_by,
+    trainers_of,
+)
+from launcher.workloads.data.builtin import PREFIX
 from validations.errors import Fault
 from validations.types import Items, Line, ReadPath, Text
+
+_BUILTIN_TEXT = "builtin:python_reference"
 
 
 class EvaluationSettings(StageSettings):
@@ -27,31 +41,42 @@ class EvaluationSettings(StageSettings):
     batch_size: PositiveInt = 8
     """Examples in one forward pass."""
     max_context_width: int | None = Field(None, ge=4)
-    """Tokens in one example. By default: the prepared length; the model's limit, for loss at most 2048."""
+    """Tokens in one example. By default the model's limit; for the loss, training's width, else at most 2048."""
     limit: PositiveInt | None = None
     """Use only this many examples, from the start of the data or of each task."""
     devices: PositiveInt | None = None
     """GPUs to ask for; the default is the node's. The model spreads over them if it is too large for one."""
+    trained_on: tuple[TrainedOn, ...] | None = None
+    """Data whose trained records are never scored. By default that of the stages which trained the model, where
+    it may share records with what is scored. `[]` scores every record."""
+
+
+class HeldOutData(DataSource):
+    concatenate: bool = False
+    """Join documents into full windows, as pre-training does."""
+    loss_on_prompt: bool = False
+    """Score prompts and users' turns too."""
+    training_width: int | None = Field(None, ge=4)
+    """The width that the model was trained at. It is the loss's window unless `max_context_width` is set."""
 
 
 def _data_or(builtin: str) -> BeforeValidator:
-    return BeforeValidator(lambda data: {"fallback": builtin, **data} if isinstance(data, dict) else data)
+    fallback = {"path": builtin, "max_lost_share": 1}
+    return BeforeValidator(lambda data: {"fallback": fallback, **data} if isinstance(data, dict) else data)
 
 
 class LossSettings(EvaluationSettings):
-    data: Annotated[DataSource, _data_or("builtin:python_reference")] = Field(
-        default_factory=dict, validate_default=True
-    )
-    """All of `val_dir` is used, or else the held-out share of `train_dir` or of an earlier stage's data."""
+    data: Annotated[HeldOutData, _data_or(_BUILTIN_TEXT)] = Field(default_factory=dict, validate_default=True)
+    """All of `val_dir`, or the held-out share of `train_dir`. By default, what the model's training held out."""
 
 
 class GenerationSettings(LossSettings):
-    data: Annotated[DataSource, _data_or("builtin:python_reference_completions")] = Field(
+    data: Annotated[HeldOutData, _data_or("builtin:python_reference_completions")] = Field(
         default_factory=dict, validate_default=True
     )
-    """Prompts and completions, or chats. All of `val_dir` is used, or else the held-out share."""
-    max_new_tokens: PositiveInt = 64
-    """The longest answer to generate."""
+    """Prompts and completions, or chats. By default, what the model's training held out."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest answer to generate. By default somewhat more than the longest reference."""
 
 
 class CustomTask(Reading):
@@ -63,10 +88,10 @@ class CustomTask(Reading):
     """Use only the records that training holds out at this share. By default all are used."""
     skip_broken_lines: bool = False
     """Skip and count the records that cannot be read. Otherwise the first one is an error."""
-    max_new_tokens: PositiveInt = 64
-    """For `generation`: the longest answer."""
-    until: Items[Text] = ("\n",)
-    """For `generation`: what ends an answer."""
+    max_new_tokens: PositiveInt | None = None
+    """For `generation`: the longest answer. By default somewhat more than the longest reference."""
+    until: Items[Text] | None = None
+    """For `generation`: what ends an answer. By default the shortest run of line ends that no reference has."""
 
 
 class HarnessSettings(EvaluationSettings):
@@ -88,6 +113,7 @@ E = TypeVar("E", bound=EvaluationSettings)
 L = TypeVar("L", bound=LossSettings)
 
 
+@dataclass(frozen=True)
 class _Evaluation(Stage[E]):
     workload: ClassVar[str]
     packages: ClassVar[tuple[str, ...]] = ()
@@ -96,46 +122,174 @@ class _Evaluation(Stage[E]):
         return self.settings.model.needs()
 
     def check(self) -> Iterable[Fault]:
-        return self.check_processes("devices", self.settings.devices)
+        yield from self.check_processes("devices", self.settings.devices)
+        corpora = [stage.context.name for stage in self.context.earlier if Artifact.CORPUS in stage.makes()]
+        for source in self.settings.trained_on or ():
+            if source.stage and source.stage not in corpora:
+                problem = "names no earlier stage that makes a corpus"
+                yield self.fault("trained_on", problem, "Give the data's train_dir instead", source.stage)
 
     @abstractmethod
     def reads_from_hub(self) -> bool:
         """Whether its data may come from there."""
 
+    @abstractmethod
+    def locations(self) -> Sequence[str]:
+        """Where the records come from that may be scored."""
+
+    def settled(self) -> Self:
+        return self._leaving_out(trainers_of(self))
+
+    def _leaving_out(self, trainers: Iterable[Trainer]) -> Self:
+        """This stage, told of what the trainers may have learned from its data."""
+        found = [trainer.trained_on() for trainer in trainers if self._shares_records_with(trainer)]
+        if self.settings.trained_on is not None or not taken_by(self, "model"):
+            return self
+        distinct = tuple({source.model_dump_json(): source for source in found}.values())
+        return replace(self, settings=self.settings.model_copy(update={"trained_on": distinct}))
+
+    def _shares_records_with(self, trainer: Trainer) -> bool:
+        return any(may_share_records(own, other) for own in self.locations() for other in trainer.origins())
+
     def job(self, base: Job) -> Job:
+        trained_on = self.settings.trained_on or ()
+        makers = dict.fromkeys(source.stage for source in trained_on if source.stage)
+        corpora = (Input(f"trained_{maker}", Artifact.CORPUS, maker) for maker in makers)
+        readers = [name for source in trained_on for name in source.packages()]
+        readers += ["pyarrow", "zstandard"] if makers else []
         has_gpus = base.device is Device.GPU
-        notes = ("Evaluation runs on the node's CPUs.",) if base.device is Device.TRAINIUM else ()
+        notes = ["Evaluation runs on the node's CPUs."] if base.device is Device.TRAINIUM else []
+        if trained_on:
+            notes.append("Records that the model was trained on are not scored.")
         uses_hub = self.settings.compare_with_base is True or self.reads_from_hub()
         return replace(
             with_hub_token(base, self.settings.model, needed=uses_hub),
             command=commands.python(commands.workload(f"evaluation.{self.workload}")),
             processes_per_node=(self.settings.devices or base.instance.processes) if has_gpus else 1,
-            packages=(*MODEL_PACKAGES, *self.packages),
+            inputs=(*base.inputs, *corpora),
+            packages=tuple(dict.fromkeys((*MODEL_PACKAGES, *self.packages, *readers))),
             notes=(*base.notes, *notes),
         )
 
 
+@dataclass(frozen=True)
 class _OnHeldOutData(_Evaluation[L]):
+    follows: Trainer | None = None
+    """The stage whose held-out records are scored."""
+
     data_kinds: ClassVar[tuple[Artifact, ...]]
 
     def takes(self) -> Sequence[Need]:
         data = self.settings.data
         need = Need("data", self.data_kinds, "data.val_dir", optional=data.fallback is not None)
-        return (*super().takes(), *(() if data.val_dir or data.train_dir else (need,)))
+        is_given = data.val_dir or data.train_dir or self.follows or self._nearest_data_is_feedback
+        return (*super().takes(), *(() if is_given else (need,)))
+
+    @property
+    def _nearest_data_is_feedback(self) -> bool:
+        """Pairs and bare prompts have no text to predict."""
+        makers = (stage for stage in self.context.earlier if set(self.data_kinds) & set(stage.makes()))
+        nearest = [output_of(stage.context.name) for stage in makers][-1:]
+        readers = (
+            Trainer(s) for s in self.context.earlier if getattr(s, "record_shape", "example") != "example"
+        )
+        return any(reader.location in nearest for reader in readers)
+
+    @cached_property
+    def _data_input(self) -> Input | None:
+        if self.follows and not self.settings.data.val_dir:
+            return self.follows.data_input
+        return taken_by(self, "data")
+
+    def locations(self) -> Sequence[str]:
+        data, taken = self.settings.data, self._data_input
+        fallback = data.fallback.path if data.fallback else ""
+        return (data.val_dir or data.train_dir or (output_of(taken.stage) if taken else fallback),)
+
+    def can_score(self, trainer: Trainer) -> bool:
+        return trainer.shape == "example" and trainer.holds_out
+
+    def settled(self) -> Self:
+        data, trainers = self.settings.data, trainers_of(self)
+        fitting = (t for t in trainers if self.can_score(t) and data.train_dir in (None, t.location))
+        if data.val_dir or self.follows or not (trainer := next(fitting, None)):
+            return self._leaving_out(trainers)
+        theirs, own = _held_out_by(trainer), _changed(data)
+        settings = self.settings.model_copy(update={"data": theirs.model_copy(update=own)})
+        splits_alike = all(getattr(theirs, name) == own[name] for name in _SPLITTING & set(own))
+        others = (other for other in trainers if not (splits_alike and other is trainer))
+        return replace(self, settings=settings, follows=trainer)._leaving_out(others)
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        (location,) = self.locations()
+        has_no_splits = location.startswith(PREFIX) or os.path.isfile(location)
+        if self.settings.data.val_dir or not self.settings.trained_on or not has_no_splits:
+            return
+        for trainer in trainers_of(self):
+            if trainer.location == location and not trainer.holds_out:
+                key = self.context.key
+                problem = f"{trainer.name} trains on every record of {location}, so none is left to score"
+                cure = f"Set it to other data, or {key}.trained_on=[] to score trained records"
+                yield Fault(f"{key}.data.val_dir", problem, cure)
 
     def reads_from_hub(self) -> bool:
-        data = self.settings.data
-        return is_hub_name(data.val_dir or data.train_dir or (data.fallback.path if data.fallback else ""))
+        return not self._data_input and is_hub_name(self.locations()[0])
 
     def job(self, base: Job) -> Job:
-        job, data = super().job(base), self.settings.data
-        is_taken = any(taken.name == "data" for taken in job.inputs)
-        if data.fallback and not (data.val_dir or data.train_dir or is_taken):
-            note = f"Evaluates on {data.fallback.path}. Set {self.context.key}.data.val_dir to use your data."
-            job = replace(job, notes=(*job.notes, note))
-        packages = (*job.packages, *data.packages(), *(("pyarrow", "zstandard") if is_taken else ()))
-        records = data.to_check(f"{self.context.key}.data", "example")
-        return replace(job, packages=tuple(dict.fromkeys(packages)), records=records)
+        job, data, taken = super().job(base), self.settings.data, self._data_input
+        packages = (*job.packages, *data.packages(), *(("pyarrow", "zstandard") if taken else ()))
+        return replace(
+            job,
+            inputs=tuple(dict.fromkeys((*job.inputs, *filter(None, [taken])))),
+            notes=(*job.notes, *self._what_is_scored()),
+            packages=tuple(dict.fromkeys(packages)),
+            records={} if self.follows else data.to_check(f"{self.context.key}.data", "example"),
+        )
+
+    def _what_is_scored(self) -> Iterable[str]:
+        data, (location,) = self.settings.data, self.locations()
+        if not self.follows and (data.val_dir or data.train_dir):
+            return
+        for trainer in itertools.takewhile(
+            lambda t: not self.follows or t.name != self.follows.name, trainers_of(self)
+        ):
+            if not self.can_score(trainer):
+                yield f"{trainer.name} holds out no records that this evaluation can score."
+        cure = f"Set {self.context.key}.data.val_dir to score other data."
+        if self.follows:
+            yield f"Scores the records that {self.follows.name} holds out, from {location}."
+        else:
+            yield f"Scores the held-out share of {location}. {cure}"
+
+
+_SPLITTING = frozenset({*Reading.model_fields, "val_share"})
+
+
+def _changed(data: HeldOutData) -> dict[str, Any]:
+    """The keys that the user has set to something other than their default."""
+    usual = HeldOutData()
+    names = set(HeldOutData.model_fields) - {"fallback", "train_dir"}
+    return {name: getattr(data, name) for name in names if getattr(data, name) != getattr(usual, name)}
+
+
+def _held_out_by(trainer: Trainer) -> HeldOutData:
+    """Its data as it validates on it, so that the evaluation's loss is the one that training ended on."""
+    model = trainer.stage.settings.model
+    data = model.data
+    fields = {name: getattr(data, name) for name in DataSource.model_fields}
+    if data.val_dir or data.train_dir or trainer.data_input:
+        fields["fallback"] = None
+    if data.val_dir:
+        fields["train_dir"] = None
+    # Training has judged the loss over all records. Among the few held out, chance could make it larger.
+    fields |= {"val_share": trainer.val_share, "max_lost_share": 1.0}
+    return HeldOutData.model_construct(
+        **fields,
+        concatenate=model.is_new if data.concatenate is None else data.concatenate,
+        loss_on_prompt=data.loss_on_prompt,
+        training_width=model.max_context_width,
+    )
 
 
 class LossEvaluation(_OnHeldOutData[LossSettings]):
@@ -154,6 +308,11 @@ class GenerationEvaluation(_OnHeldOutData[GenerationSettings]):
     packages = ("rouge-score",)
     data_kinds = (Artifact.CORPUS,)
 
+    def can_score(self, trainer: Trainer) -> bool:
+        has_no_prompts = trainer.is_on_prepared_data or trainer.location == _BUILTIN_TEXT
+        has_val_dir = bool(trainer.stage.settings.model.data.val_dir)
+        return super().can_score(trainer) and (has_val_dir or not has_no_prompts)
+
 
 class HarnessEvaluation(_Evaluation[HarnessSettings]):
     """Tasks of lm-evaluation-harness."""
@@ -161,6 +320,9 @@ class HarnessEvaluation(_Evaluation[HarnessSettings]):
     settings_model = HarnessSettings
     workload = "harness"
     packages = ("lm-eval", "datasets", "zstandard")
+
+    def locations(self) -> Sequence[str]:
+        return [task.path for task in self.settings.custom_tasks.values()]
 
     def reads_from_hub(self) -> bool:
         own = self.settings.custom_tasks.values()

@@ -2,14 +2,20 @@
 
 import contextlib
 import json
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
+from lm_eval.api.samplers import ContextSampler
 
-from launcher.stages.evaluation import CustomTask
+from launcher.stages.evaluation import CustomTask, HarnessSettings
+from launcher.workloads.data.account import Account
 from launcher.workloads.data.records import Record, Records, text_in
 from launcher.workloads.data.shards import find_shards
-from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.evaluation.answer_limits import stop_sequence, token_limit
+from launcher.workloads.evaluation.trained_records import TrainedRecords
+from launcher.workloads.stage_run import StageRun, WorkloadError, warn
 
 
 def _question(record: Record) -> Record:
@@ -40,45 +46,113 @@ def _question(record: Record) -> Record:
 
 
 def _pair(record: Record) -> Record:
-    return {"prompt": text_in(record, "prompt"), "completion": text_in(record, "completion").strip()}
+    """As training reads it, so that the same records are held out."""
+    return {"prompt": text_in(record, "prompt"), "completion": text_in(record, "completion")}
 
 
 def _document(record: Record) -> Record:
     return {"text": text_in(record, "text")}
 
 
-def task_config(name: str, task: CustomTask) -> dict[str, Any]:
-    """Reads the records now, so that a broken one is found before a model is loaded."""
-    shape = {"multiple_choice": _question, "generation": _pair, "perplexity": _document}[task.type]
-    records = Records(
-        find_shards(task.path, task, "train"), task.val_share or 0.0, task.skip_broken_lines, shape
-    )
-    rows = list(records.validation() if task.val_share else records)
-    if not rows:
-        raise WorkloadError(f"custom_tasks.{name}: there are no records in {task.path}.")
-    table = datasets.DatasetDict(test=datasets.Dataset.from_list(rows))
-    return {"task": name, "custom_dataset": lambda **_: table, "test_split": "test", **_method(task)}
+@dataclass(frozen=True)
+class OwnTask:
+    name: str
+    settings: CustomTask
+    rows: list[Record]
+    """Those that can be scored. Beyond `limit`, they still serve as solved examples."""
+    account: Account
 
+    @classmethod
+    def read(cls, run: StageRun[HarnessSettings], name: str) -> "OwnTask":
+        """Reads the records now, so that a broken one is found before a model is loaded."""
+        task, account = run.settings.custom_tasks[name], Account()
+        shape = {"multiple_choice": _question, "generation": _pair, "perplexity": _document}[task.type]
+        records = Records(
+            find_shards(task.path, task, "train"), task.val_share or 0.0, task.skip_broken_lines, shape
+        )
+        found = list(records.entries(account, only="validation" if task.val_share else None))
+        trained = TrainedRecords.among(
+            run, task.path, lambda: (entry.record for entry in found), is_whole=not task.val_share
+        )
+        rows = []
+        for entry in trained.left_out_of(found, account):
+            account.keep(replace(entry, side="validation"))
+            rows.append(entry.record)
+        if not rows:
+            raise WorkloadError(f"custom_tasks.{name}: there are no records in {task.path}.")
+        if shots := run.settings.num_fewshot if task.type != "perplexity" else 0:
+            others = len(rows) - max(Counter(row["prompt"] for row in rows).values())
+            if others < shots:
+                raise WorkloadError(
+                    f"num_fewshot is {shots}, but a question of custom_tasks.{name} has only {others} others "
+                    "to take as examples. Lower it, or add records."
+                )
+        return cls(name, task, rows, account)
 
-def _method(task: CustomTask) -> dict[str, Any]:
-    if task.type == "multiple_choice":
-        return {
-            "output_type": "multiple_choice",
+    def config(self, tokenizer: Any, width: int, limit: int | None) -> dict[str, Any]:
+        """For a model with this tokenizer that takes `width` tokens."""
+        rows = [
+            {**row, "completion": row["completion"].strip()} if "completion" in row else row
+            for row in self.rows
+        ]
+        table = datasets.DatasetDict(test=datasets.Dataset.from_list(rows))
+        task = {"task": self.name, "custom_dataset": lambda **_: table, "test_split": "test"}
+        if self.settings.type == "perplexity":
+            return task | {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
+        task |= {
             "doc_to_text": "prompt",
-            "doc_to_choice": "choices",
-            "doc_to_target": "answer",
+            "fewshot_split": "test",
+            "fewshot_config": {"sampler": _OtherQuestions},
         }
-    if task.type == "perplexity":
-        return {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
-    match = {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}
-    return {
-        "output_type": "generate_until",
-        "doc_to_text": "prompt",
-        "doc_to_target": "completion",
-        "generation_kwargs": {
-            "until": list(task.until),
-            "max_gen_toks": task.max_new_tokens,
-            "do_sample": False,
-        },
-        "metric_list": [{**match, "regexes_to_ignore": [r"^\s+", r"\s+$"]}],
-    }
+        if self.settings.type == "multiple_choice":
+            return task | {
+                "output_type": "multiple_choice",
+                "doc_to_choice": "choices",
+                "doc_to_target": "answer",
+            }
+        match = {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}
+        scored, until = self.rows[:limit], self.settings.until
+        return task | {
+            "output_type": "generate_until",
+            "doc_to_target": "completion",
+            "generation_kwargs": {
+                "until": [stop_sequence(row["completion"] for row in scored)]
+                if until is None
+                else list(until),
+                "max_gen_toks": self._new_tokens(scored, tokenizer, width),
+                "do_sample": False,
+            },
+            "metric_list": [{**match, "regexes_to_ignore": [r"^\s+", r"\s+$"]}],
+        }
+
+    def _new_tokens(self, rows: list[Record], tokenizer: Any, width: int) -> int:
+        """The harness cuts every prompt to leave this much room, so it takes no more than the prompts leave."""
+        prompts, answers = (
+            [len(ids) for ids in tokenizer([row[column] for row in rows], verbose=False)["input_ids"]]
+            for column in ("prompt", "completion")
+        )
+        key, asked = f"custom_tasks.{self.name}.max_new_tokens", self.settings.max_new_tokens
+        limit = asked or max(max(answers) + 1, min(token_limit(answers, None, key), width - max(prompts)))
+        if limit >= width:
+            raise WorkloadError(
+                f"custom_tasks.{self.name}: an answer of {limit} tokens leaves no room for a prompt in the "
+                f"model's {width}. Raise max_context_width if it is set, or set {key} lower."
+            )
+        if cut := sum(length > width - limit for length in prompts):
+            warn(
+                f"custom_tasks.{self.name}: {cut} of {len(rows)} prompts lose their start, to leave {limit} of "
+                f"the model's {width} tokens for the answer."
+            )
+        return token_limit(answers, limit, key)
+
+
+class _OtherQuestions(ContextSampler):
+    """The harness would take a record that asks the same question, if it differs in any other way."""
+
+    def sample(self, n: int, eval_doc: Any = None, df: Any = None, **_: Any) -> list[Record]:
+        chosen: dict[int, Record] = {}
+        while len(chosen) < n:
+            position = self.rnd.randrange(len(self.df))
+            if (other := self.df[position])["prompt"] != eval_doc["prompt"]:
+                chosen[position] = other
+        return list(chosen.values())

@@ -1,25 +1,37 @@
 """Greedy answers to held-out prompts, scored by exact match and ROUGE, beside the loss."""
 
+import itertools
 import json
-import sys
+import math
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import regex  # type: ignore[import-untyped, unused-ignore]
 import torch
 from rouge_score.rouge_scorer import RougeScorer
 
 from launcher.stages.evaluation import GenerationSettings
+from launcher.workloads.data.account import Account
 from launcher.workloads.data.atomic import atomic_file
-from launcher.workloads.evaluation.held_out import HeldOut
+from launcher.workloads.data.languages import first_target_token
+from launcher.workloads.evaluation.answer_limits import token_limit
+from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut
 from launcher.workloads.evaluation.loss import batches, held_out_loss
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
-from launcher.workloads.evaluation.subjects import generates_in_batches
+from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
 from launcher.workloads.models import Kind, Loaded, encode
-from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
+_SYMBOL = regex.compile(rf"{_WORD.pattern}|\S")
+# Quotes, marks that end a word, and hyphens within one. In `3.14`, `a != b` and `x-y` the marks carry the meaning.
+_PROSE_MARKS = regex.compile(
+    r"""["\p{Pi}\p{Pf}\u201e\u00bf\u00a1\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f\u0964]"""
+    r"""|[.,;:!?'\u2026\u060c\u061f]+(?=[\s"\p{Pf}]|$)|(?<!\w)'|'(?=\p{L})|(?<=\p{L}{2})-(?=\p{L}{2})"""
+)
 
 
 class _Words:
@@ -33,68 +45,100 @@ _ROUGE = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=_Words())
 
 
 def score(prediction: str, reference: str) -> Metrics:
-    ours, theirs = (_Words().tokenize(text) or text.split() for text in (prediction, reference))
+    ours, theirs = (_symbols(text) or text.split() for text in (prediction, reference))
     rouge = {name: found.fmeasure for name, found in _ROUGE.score(reference, prediction).items()}
     return {"exact_match": float(ours == theirs), **rouge}
 
 
+def _symbols(text: str) -> list[str]:
+    """The words and signs of a text, without its case, its spacing and the punctuation of prose."""
+    return list(_SYMBOL.findall(_PROSE_MARKS.sub(" ", unicodedata.normalize("NFC", text.casefold()))))
+
+
+@dataclass(frozen=True)
+class _Question:
+    prompt: str
+    reference: str
+    ids: list[int]
+    new_tokens: int
+
+
+def _questions(loaded: Loaded, data: HeldOut, asked: int | None) -> list[_Question]:
+    """A prompt loses its start only if the reference would not fit behind all of it."""
+    tokenizer, encoder, is_causal = loaded.tokenizer, data.encoder(loaded), loaded.kind is Kind.CAUSAL
+    width = context_width(loaded.model, data.settings.max_context_width, ANY_WIDTH)
+    records = (entry.record for entry in data.entries(Account()))
+    pairs = [encoder.prompt_and_answer(record) for record in records if "text" not in record]
+    lengths = [len(tokenizer(reference, verbose=False)["input_ids"]) for _, reference in pairs]
+    limit, questions = token_limit(lengths, asked, "max_new_tokens"), []
+    for (prompt, reference), length in zip(pairs, lengths, strict=True):
+        if is_causal:
+            whole = encode(tokenizer, [prompt])[0] or [tokenizer.pad_token_id]
+            ids = whole[-max(1, width - min(limit, length + 1)) :]
+        else:
+            whole, end = tokenizer(prompt, verbose=False)["input_ids"], tokenizer.eos_token_id
+            whole = whole if end is None or end in whole[-2:] else [*whole, end]
+            ids = whole[:width]
+        room = width - len(ids) if is_causal else width - 1
+        questions.append(_Question(prompt, reference, ids, min(limit, room)))
+    return questions
+
+
 @torch.no_grad()
-def _answers(loaded: Loaded, data: HeldOut, max_new_tokens: int) -> Iterator[dict[str, str]]:
-    tokenizer, encoder = loaded.tokenizer, data.encoder(loaded)
-    is_causal = loaded.kind is Kind.CAUSAL
-    room = encoder.max_length - max_new_tokens if is_causal else encoder.max_length
-    if room < 1:
-        raise WorkloadError(
-            f"max_new_tokens={max_new_tokens} leaves no room for a prompt in {encoder.max_length} tokens. "
-            "Lower it."
-        )
+def _answers(loaded: Loaded, questions: Sequence[_Question], batch_size: int) -> Iterator[str]:
+    tokenizer, is_causal = loaded.tokenizer, loaded.kind is Kind.CAUSAL
     ends = loaded.model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-    pairs = (encoder.prompt_and_answer(record) for record in data.records() if "text" not in record)
-    for batch in batches(pairs, data.settings.batch_size if generates_in_batches(loaded.model) else 1):
-        prompts = [prompt for prompt, _ in batch]
-        if is_causal:
-            ids = [row[-room:] or [tokenizer.pad_token_id] for row in encode(tokenizer, prompts)]
-        else:
-            ids = tokenizer(prompts, verbose=False)["input_ids"]
-            end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-            ids = [(row if row[-1:] == end else row + end)[:room] for row in ids]
-        inputs = tokenizer.pad(
-            {"input_ids": ids},
-            padding_side="left" if is_causal else "right",
-            return_attention_mask=True,
-            return_tensors="pt",
-        ).to(loaded.model.device)
-        written = loaded.model.generate(
-            **inputs,
-            max_new_tokens=max_new_tokens,
-            do_sample=False,
-            pad_token_id=tokenizer.pad_token_id,
-            eos_token_id=sorted(ends) or None,
-        )
-        new = written[:, inputs["input_ids"].shape[1] :] if is_causal else written
-        texts = tokenizer.batch_decode(new, skip_special_tokens=True)
-        for (prompt, reference), text in zip(batch, texts, strict=True):
-            yield {"prompt": prompt, "reference": reference, "prediction": text}
+    language = first_target_token(tokenizer)
+    for new_tokens, alike in itertools.groupby(questions, lambda question: question.new_tokens):
+        for batch in batches(alike, batch_size if generates_in_batches(loaded.model) else 1):
+            inputs = tokenizer.pad(
+                {"input_ids": [question.ids for question in batch]},
+                padding_side="left" if is_causal else "right",
+                return_attention_mask=True,
+                return_tensors="pt",
+            ).to(loaded.model.device)
+            written = loaded.model.generate(
+                **inputs,
+                max_new_tokens=new_tokens,
+                do_sample=False,
+                pad_token_id=tokenizer.pad_token_id,
+                eos_token_id=sorted(ends) or None,
+                **({} if language is None else {"forced_bos_token_id": language}),
+            )
+            new = written[:, inputs["input_ids"].shape[1] :] if is_causal else written
+            yield from tokenizer.batch_decode(new, skip_special_tokens=True)
 
 
 def evaluate(run: StageRun[GenerationSettings]) -> None:
-    data = HeldOut.open(run)
+    data, settings = HeldOut.open(run), run.settings
 
     def measure(loaded: Loaded, prefix: str) -> Metrics:
         if loaded.kind is Kind.MASKED:
             raise WorkloadError("a masked model generates nothing. Use evaluation=generic/loss.")
+        if not prefix:
+            data.settle(run, loaded)
         loss = held_out_loss(loaded, data)
+        if not math.isfinite(loss["loss"]):
+            return loss
+        questions = _questions(loaded, data, settings.max_new_tokens)
         sums: Counter[str] = Counter()
-        count = 0
         with atomic_file(run.output_dir / f"{prefix}predictions.jsonl") as file:
-            for answer in _answers(loaded, data, run.settings.max_new_tokens):
-                scores = score(answer["prediction"], answer["reference"])
-                file.write(json.dumps(answer | scores, ensure_ascii=False).encode() + b"\n")
+            for question, text in zip(
+                questions, _answers(loaded, questions, settings.batch_size), strict=True
+            ):
+                scores = score(text, question.reference)
+                line = {
+                    "prompt": question.prompt,
+                    "reference": question.reference,
+                    "prediction": text,
+                    **scores,
+                }
+                file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
                 sums.update(scores)
-                count += 1
-        if not count:
-            print(f"warning: {data.location} has no prompts, so only the loss is measured", file=sys.stderr)
+        count = len(questions)
+        if not count and not prefix:
+            warn(f"{data.location} has no prompts, so only the loss is measured.")
         return {**loss, **{name: total / count for name, total in sums.items()}, "answers": count}
 
     measure_and_report(run, [data.location], measure)

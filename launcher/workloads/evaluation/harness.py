@@ -10,8 +10,9 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import handle_non_serializable
 
 from launcher.stages.evaluation import HarnessSettings
+from launcher.workloads.data.account import Account
 from launcher.workloads.data.atomic import atomic_file
-from launcher.workloads.evaluation.custom_tasks import task_config
+from launcher.workloads.evaluation.custom_tasks import OwnTask
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
 from launcher.workloads.heartbeats import while_computing
@@ -34,11 +35,23 @@ class _Model(HFLM):
             self.batch_size_per_gpu = usual
 
 
+class _Tasks(TaskManager):
+    def load(self, task_list: Any) -> Any:
+        """A task with only a test split draws its examples there. Told so, the harness leaves the question out."""
+        found = super().load(task_list)
+        for task in found["tasks"].values():
+            examples = getattr(task, "fewshot_cfg", None)
+            has_other_splits = task.has_training_docs() or task.has_validation_docs()
+            if examples and examples.split is None and examples.samples is None and not has_other_splits:
+                examples.split = task.config.test_split
+        return found
+
+
 def _task_manager(settings: HarnessSettings) -> Any:
     # Indexing the harness's own tasks takes ten seconds, so it is done only if a name may be among them.
-    manager = TaskManager(include_path=settings.include_path, include_defaults=False)
+    manager = _Tasks(include_path=settings.include_path, include_defaults=False)
     if not set(settings.tasks) <= set(manager.all_subtasks):
-        manager = TaskManager(include_path=settings.include_path)
+        manager = _Tasks(include_path=settings.include_path)
     for name in settings.tasks:
         if name not in manager.all_tasks:
             cure = suggest(name, manager.all_tasks) or "`lm-eval ls tasks` lists them."
@@ -81,7 +94,9 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
     with while_computing(run):
         manager = _task_manager(settings)
         _fetch_tasks(settings, manager)
-        own = [task_config(name, task) for name, task in settings.custom_tasks.items()]
+        own = [OwnTask.read(run, name) for name in settings.custom_tasks]
+    if own:
+        Account.total(task.account for task in own).write(run.folder)
 
     def measure(loaded: Loaded, prefix: str) -> Metrics:
         if loaded.kind is Kind.MASKED:
@@ -94,10 +109,10 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             backend=loaded.kind.value,
             batch_size=settings.batch_size,
         )
-        model._max_length = context_width(loaded.model, settings.max_context_width, model.max_length)
+        width = model._max_length = context_width(loaded.model, settings.max_context_width, model.max_length)
         found = simple_evaluate(
             model,
-            tasks=[*settings.tasks, *map(dict, own)],
+            tasks=[*settings.tasks, *(task.config(loaded.tokenizer, width, settings.limit) for task in own)],
             task_manager=manager,
             num_fewshot=settings.num_fewshot,
             limit=settings.limit,
@@ -108,7 +123,7 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
         kept = {"format": 1, **{name: found[name] for name in _KEPT if name in found}}
         with atomic_file(run.output_dir / f"{prefix}lm_eval.json") as file:
             file.write(json.dumps(kept, indent=2, default=handle_non_serializable).encode())
-        return _figures(found["results"])
+        return {**_figures(found["results"]), "window": width}
 
     data = [*settings.tasks, *(task.path for task in settings.custom_tasks.values())]
     measure_and_report(run, data, measure)

@@ -1,18 +1,24 @@
 """The held-out data of an evaluation, as examples for a model."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.stages.evaluation import LossSettings
 from launcher.workloads import models
+from launcher.workloads.data.account import Account, Allowance, Entry
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared
-from launcher.workloads.data.records import Record, Records
+from launcher.workloads.data.records import Records
 from launcher.workloads.data.shapes import as_example
 from launcher.workloads.evaluation.subjects import context_width
+from launcher.workloads.evaluation.trained_records import TrainedRecords
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.examples import Encoder, Example
+
+ANY_WIDTH = 2**30
+"""Asks `context_width` for all that the model takes."""
 
 _USUAL_WIDTH = 2048
 
@@ -22,34 +28,50 @@ class HeldOut:
     settings: LossSettings
     location: str
     source: PreparedDataset | Records
+    trained: TrainedRecords = field(default_factory=TrainedRecords)
 
     @classmethod
     def open(cls, run: StageRun[Any]) -> "HeldOut":
+        """It finds what is wrong with the data before any model is loaded, which can take long."""
         data, earlier = run.settings.data, run.input("data")
         location = str(data.val_dir or data.train_dir or earlier or data.fallback.path)
         if is_prepared(location):
             return cls(run.settings, location, PreparedDataset.load(location))
-        held_out = cls(run.settings, location, Records.open(data, earlier, shape=as_example))
-        # Before any model is loaded, which can take long.
-        if next(held_out.records(), None) is None:
+        if data.val_dir:
+            data, earlier = data.model_copy(update={"train_dir": None, "fallback": None}), None
+        records = Records.open(data, earlier, shape=as_example)
+        if next(records.validation(), None) is None:
             raise WorkloadError(
                 f"{location} has no held-out record. Set data.val_dir, or raise data.val_share."
             )
-        return held_out
+        trained = TrainedRecords.among(run, location, records.validation, is_whole=bool(data.val_dir))
+        return cls(run.settings, location, records, trained)
 
-    def records(self) -> Iterator[Record]:
-        """Prepared data has none."""
-        found = self.source.validation() if isinstance(self.source, Records) else ()
-        return itertools.islice(found, self.settings.limit)
+    def entries(self, account: Account) -> Iterator[Entry]:
+        """The records to score. Prepared data has none."""
+        found = self.source.entries(account, only="validation") if isinstance(self.source, Records) else ()
+        return itertools.islice(self.trained.left_out_of(found, account), self.settings.limit)
 
     def encoder(self, loaded: models.Loaded) -> Encoder:
+        data = self.settings.data
         usual = self.source.sequence_length if isinstance(self.source, PreparedDataset) else _USUAL_WIDTH
-        width = context_width(loaded.model, self.settings.max_context_width, usual)
-        return Encoder(loaded.tokenizer, loaded.kind, width)
+        width = context_width(loaded.model, self.settings.max_context_width, data.training_width or usual)
+        return Encoder(loaded.tokenizer, loaded.kind, width, data.concatenate, data.loss_on_prompt)
+
+    def settle(self, run: StageRun[Any], loaded: models.Loaded) -> None:
+        """Say what becomes of each record, and refuse to score what is left if too much is cut or dropped."""
+        if isinstance(self.source, Records):
+            account = Account()
+            deque(self.encoder(loaded).accounted(self.entries(account), account), maxlen=0)
+            widest = context_width(loaded.model, None, ANY_WIDTH)
+            allowance = Allowance(
+                self.source.max_lost_share, "data.max_lost_share", "max_context_width", widest
+            )
+            account.settle(run.folder, allowance)
 
     def examples(self, encoder: Encoder) -> Iterable[Example]:
         if isinstance(self.source, Records):
-            return encoder.examples(self.records())
+            return encoder.examples(entry.record for entry in self.entries(Account()))
         theirs = models.load_tokenizer(self.source.tokenizer_dir).get_vocab()
         if not theirs.items() <= encoder.tokenizer.get_vocab().items():
             raise WorkloadError(

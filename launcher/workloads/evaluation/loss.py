@@ -1,7 +1,6 @@
 """Held-out loss and perplexity, with the same examples and the same loss as training uses."""
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -25,15 +24,13 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 @torch.no_grad()
 def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
-    """The mean is over target tokens, so it does not depend on the batch size."""
+    """The mean is over target tokens, so it does not depend on the batch size. It does on the `window`."""
     encoder, batcher = data.encoder(loaded), Batcher(loaded.tokenizer, loaded.kind)
     total, targets = 0.0, 0
     for examples in batches(data.examples(encoder), data.settings.batch_size):
         batch = {name: tensor.to(loaded.model.device) for name, tensor in batcher(examples).items()}
         total += float(summed_loss(loaded.model, batch, loaded.kind))
         targets += int(batch["targets"])
-    for fate, count in encoder.counts.items():
-        print(f"warning: {count} records over {encoder.max_length} tokens were {fate}", file=sys.stderr)
     if not targets:
         raise WorkloadError(
             f"{data.location} has no token to predict in {encoder.max_length}. Raise max_context_width."
@@ -43,12 +40,19 @@ def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
         "loss": loss,
         "perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),
         "tokens": targets,
+        "window": encoder.max_length,
     }
 
 
 def evaluate(run: StageRun[LossSettings]) -> None:
     data = HeldOut.open(run)
-    measure_and_report(run, [data.location], lambda loaded, _: held_out_loss(loaded, data))
+
+    def measure(loaded: Loaded, prefix: str) -> Metrics:
+        if not prefix:
+            data.settle(run, loaded)
+        return held_out_loss(loaded, data)
+
+    measure_and_report(run, [data.location], measure)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from launcher.workloads import heartbeats
 from launcher.workloads.data.atomic import write_json
 from launcher.workloads.evaluation import subjects
 from launcher.workloads.models import Loaded
-from launcher.workloads.stage_run import StageRun
+from launcher.workloads.stage_run import StageRun, WorkloadError
 
 Metrics = dict[str, float]
 Measure = Callable[[Loaded, str], Metrics]
@@ -27,6 +26,7 @@ def measure_and_report(run: StageRun[Any], data: Sequence[str], measure: Measure
     report["metrics"] = _as_json(figures)
     # Saved now, so that a base model that fails to load costs nothing that was measured.
     _save(run, report)
+    _require_finite(figures, subject)
     base_figures: Metrics = {}
     if run.settings.compare_with_base and (base := subjects.base(run, loaded)):
         del loaded
@@ -34,6 +34,7 @@ def measure_and_report(run: StageRun[Any], data: Sequence[str], measure: Measure
         torch.cuda.empty_cache()
         base_figures = measure(_load(run, base), "base_")
         _save(run, report | {"base": {"model": base.name, "metrics": _as_json(base_figures)}})
+        _require_finite(base_figures, base)
     run.log_metrics(0, **figures, **{f"base_{name}": value for name, value in base_figures.items()})
     width = max(map(len, figures), default=0)
     for name, value in figures.items():
@@ -48,9 +49,18 @@ def _load(run: StageRun[Any], subject: subjects.Subject) -> Loaded:
     return loaded
 
 
+def _require_finite(figures: Metrics, subject: subjects.Subject) -> None:
+    """A standard error may be undefined, as that of a single sample is."""
+    if wrong := [
+        name for name, value in figures.items() if not math.isfinite(value) and "_stderr" not in name
+    ]:
+        raise WorkloadError(
+            f"{subject.name} has scores that are not finite: {', '.join(wrong)}. Its weights have diverged, or "
+            "overflow at their precision; for the latter, set model.dtype=float32."
+        )
+
+
 def _as_json(figures: Metrics) -> Mapping[str, float | None]:
-    if wrong := [name for name, value in figures.items() if not math.isfinite(value)]:
-        print(f"warning: not finite, and saved as null: {', '.join(wrong)}", file=sys.stderr)
     return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
 

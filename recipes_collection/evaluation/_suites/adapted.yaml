@@ -1,3 +1,2 @@
-# What tuning gained: loss, exact match and ROUGE on data.val_dir, beside the base model.
+# What tuning gained: loss, exact match and ROUGE on held-out records, beside the base model.
 compare_with_base: true
-max_new_tokens: 128

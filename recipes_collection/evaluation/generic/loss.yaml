@@ -1,2 +1,2 @@
-# Loss and perplexity on the held-out part of an earlier stage's data, or on data.val_dir.
+# Loss and perplexity on the records that the model's training held out, or on data.val_dir.
 compare_with_base: false

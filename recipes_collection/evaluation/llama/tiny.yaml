@@ -8,5 +8,4 @@ custom_tasks:
     path: builtin:python_reference_completions
     type: generation
     val_share: 0.05
-    max_new_tokens: 16
 limit: 8

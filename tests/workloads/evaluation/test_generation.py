@@ -41,6 +41,27 @@ def test_scores_agree_with_cases_worked_out_in_any_script(prediction, reference,
 
 
 @pytest.mark.parametrize(
+    ("prediction", "reference", "matches"),
+    [
+        *(
+            (a, b, 0)
+            for a, b in [("3/14", "3.14"), ("x < 2", "x > 2"), ("-5", "5"), (".5", "5"), ("C", "C++")]
+        ),
+        *((a, b, 0) for a, b in [("a != b", "a = b"), ("f(x)", "f[x]"), ("$5", "5%"), ("1,5", "1.5")]),
+        *((a, b, 1) for a, b in [("x<2", "x < 2"), ("3.14.", "3.14"), ('"Yes, it is!"', "yes it is")]),
+        *(
+            (a, b, 1)
+            for a, b in [("well-known", "well known"), ("猫在睡。", "猫在睡"), ("it\u2019s", "it's")]
+        ),
+    ],
+)
+def test_an_exact_match_forgives_the_punctuation_of_prose_and_no_other_sign(prediction, reference, matches):
+    from launcher.workloads.evaluation.generation import score
+
+    assert score(prediction, reference)["exact_match"] == matches
+
+
+@pytest.mark.parametrize(
     ("model_type", "method"),
     [
         *(("t5", method) for method in (None, "prompt", "bottleneck", "ia3")),

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from launcher.stages.evaluation import HarnessSettings
-from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from tests.support.finished_models import results, run_stage, write_adapter, write_lines, write_model
 
 pytestmark = pytest.mark.slow
@@ -116,15 +116,17 @@ def test_other_adapters_run_on_texts_longer_than_the_context(measure, tmp_path, 
 
 
 def test_an_answer_may_be_a_position_or_the_choice_itself(tmp_path):
-    from launcher.stages.evaluation import CustomTask
-    from launcher.workloads.evaluation.custom_tasks import task_config
+    from launcher.workloads.evaluation.custom_tasks import OwnTask
+
+    def read(path, **keys):
+        task = {"path": path, "type": "multiple_choice", **keys}
+        return OwnTask.read(StageRun(HarnessSettings(custom_tasks={"sums": task}), tmp_path), "sums").rows
 
     def positions(*answers, **keys):
         records = [
             {"Prompt": "1 + 1 =", "choices": ["2", "1", "three"], "answer": answer} for answer in answers
         ]
-        task = CustomTask(path=write_lines(tmp_path / "task.jsonl", records), type="multiple_choice", **keys)
-        return list(task_config("sums", task)["custom_dataset"]()["test"]["answer"])
+        return [row["answer"] for row in read(write_lines(tmp_path / "task.jsonl", records), **keys)]
 
     assert positions(0, 2, "three", "2") == [0, 2, 2, 0]
     assert positions(1, 3, skip_broken_lines=True) == [1]
@@ -132,7 +134,7 @@ def test_an_answer_may_be_a_position_or_the_choice_itself(tmp_path):
         positions(0, 3)
     (tmp_path / "task.csv").write_text('prompt,choices,answer\n1 + 1 =,"[2, 1, 0]",2\n')
     with pytest.raises(WorkloadError, match="could be a choice or a position"):
-        task_config("sums", CustomTask(path=str(tmp_path / "task.csv"), type="multiple_choice"))
+        read(str(tmp_path / "task.csv"))
 
 
 def test_a_misspelt_task_is_found_before_any_model_is_loaded(measure):

@@ -1,0 +1,148 @@
+"""What the model of an evaluation was trained on, as the plan tells it.
+
+A record's content decides whether it is held out, so the same data and settings give the same split in any job.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, Literal
+
+from launcher.hardware.instance import Device
+from launcher.plan import Artifact, Input
+from launcher.stages.base import Stage
+from launcher.stages.data_source import DataSource
+from launcher.stages.training_settings import TrainingSettings
+from validations.types import Line
+
+
+class TrainedOn(DataSource):
+    """Data that a model was trained on, apart from what these settings hold out."""
+
+    shape: Literal["example", "text", "pair", "prompt"] = "example"
+    """How its records were read: by supervised training, data preparation, DPO, or GRPO and PPO."""
+    apply_chat_template: bool = False
+    """Whether pairs or prompts were read as chats."""
+    stage: Line | None = None
+    """The earlier stage whose output the data is, in place of `train_dir`."""
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A stage that trained the model."""
+
+    stage: Stage[TrainingSettings]
+
+    @property
+    def name(self) -> str:
+        return self.stage.context.name
+
+    @property
+    def data_input(self) -> Input | None:
+        return taken_by(self.stage, "data")
+
+    @property
+    def shape(self) -> str:
+        return str(getattr(self.stage, "record_shape", "example"))
+
+    @property
+    def location(self) -> str:
+        """Where its records come from, in words."""
+        return _location(self.stage.settings.model.data, self.data_input)
+
+    @property
+    def val_share(self) -> float:
+        """PPO and Trainium validate on nothing, and so train on every record."""
+        has_no_validation = self.stage.context.instance.device is Device.TRAINIUM or hasattr(
+            self.stage.settings, "ppo"
+        )
+        return 0.0 if has_no_validation else self.stage.settings.model.data.val_share
+
+    @property
+    def is_on_prepared_data(self) -> bool:
+        return self.data_input is not None and self.data_input.kind is Artifact.DATASET
+
+    @property
+    def holds_out(self) -> bool:
+        data = self.stage.settings.model.data
+        reading = data if data.train_dir or self.data_input else data.fallback or data
+        return bool(self.val_share or data.val_dir or reading.val_split or self.is_on_prepared_data)
+
+    def trained_on(self) -> TrainedOn:
+        """Prepared data has no records, so the stage that prepared it says which were held out."""
+        settings, taken = self.stage.settings, self.data_input
+        section = getattr(settings, str(getattr(self.stage, "section", "")), None)
+        data: DataSource = settings.model.data
+        own: dict[str, Any] = {"shape": self.shape, "val_share": self.val_share}
+        if taken and self.is_on_prepared_data:
+            maker = _named(self.stage, taken.stage)
+            data, taken, own = _data_of(maker) or DataSource(), taken_by(maker, "corpus"), {"shape": "text"}
+        if data.val_dir:
+            own |= {"val_dir": None, "val_share": 0.0}
+        if data.train_dir or taken:
+            own["fallback"] = None
+        return TrainedOn.model_construct(
+            **{name: getattr(data, name) for name in DataSource.model_fields} | own,
+            apply_chat_template=getattr(section, "apply_chat_template", False),
+            stage=taken.stage if taken else None,
+        )
+
+    def origins(self) -> Iterator[str]:
+        """Where its records come from, then where the stages that prepared them took theirs."""
+        yield self.location
+        taken = self.data_input
+        while taken:
+            maker = _named(self.stage, taken.stage)
+            taken = taken_by(maker, "corpus")
+            yield _location(_data_of(maker) or DataSource(), taken)
+
+
+def trainers_of(stage: Stage[Any]) -> list[Trainer]:
+    """The stages of this run that trained the model which `stage` takes, the latest first."""
+    trainers = []
+    while taken := taken_by(stage, "model"):
+        stage = _named(stage, taken.stage)
+        if isinstance(stage.settings, TrainingSettings):
+            trainers.append(Trainer(stage))
+    return trainers
+
+
+def taken_by(stage: Stage[Any], name: str) -> Input | None:
+    """What the planner connects to the stage's need of this name."""
+    for need in (need for need in stage.takes() if need.name == name):
+        for earlier in (s for s in reversed(stage.context.earlier) if s.context.name not in need.passes_over):
+            for kind in (kind for kind in need.kinds if kind in earlier.makes()):
+                return Input(name, kind, earlier.context.name, need.folder)
+    return None
+
+
+def output_of(stage: str) -> str:
+    return f"the output of {stage}"
+
+
+def may_share_records(first: str, second: str) -> bool:
+    """Whether two locations are the same, or one is a folder or a pattern that may hold the other."""
+    if not (first.startswith("/") and second.startswith("/")):
+        return bool(first) and first == second
+    one, other = (PurePosixPath(os.path.realpath(_before_pattern(path))) for path in (first, second))
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
+def _before_pattern(path: str) -> str:
+    return re.sub(r"/[^/]*[*?[].*", "", path) or "/"
+
+
+def _location(data: DataSource, taken: Input | None) -> str:
+    fallback = data.fallback.path if data.fallback else ""
+    return data.train_dir or (output_of(taken.stage) if taken else fallback)
+
+
+def _data_of(stage: Stage[Any]) -> DataSource | None:
+    data = getattr(stage.settings, "data", None)
+    return data if isinstance(data, DataSource) else None
+
+
+def _named(stage: Stage[Any], name: str) -> Stage[Any]:
+    return next(earlier for earlier in stage.context.earlier if earlier.context.name == name)

@@ -1,0 +1,119 @@
+"""Finds the records of an evaluation's data that the model was trained on, so that they are not scored."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from launcher.stages.data_source import DataSource
+from launcher.stages.trained_data import TrainedOn, may_share_records
+from launcher.workloads import history
+from launcher.workloads.data.account import Account, Entry
+from launcher.workloads.data.prepared import is_prepared
+from launcher.workloads.data.records import Record, Records, Shape, as_text
+from launcher.workloads.data.shapes import as_example, as_pair, as_prompt
+from launcher.workloads.stage_run import StageRun, WorkloadError, warn
+
+
+@dataclass(frozen=True)
+class TrainedRecords:
+    digests: frozenset[bytes] = frozenset()
+    """Only of records that the evaluation has, so memory does not grow with the training data."""
+
+    @classmethod
+    def among(
+        cls, run: StageRun[Any], location: str, records: Callable[[], Iterable[Record]], *, is_whole: bool
+    ) -> "TrainedRecords":
+        """`is_whole` says that the user asked for all records of `location`, not for a held-out share."""
+        sources = run.settings.trained_on
+        sources = list(_from_history(run, location)) if sources is None else sources
+        if not sources:
+            return cls()
+        own = [_digests(record) for record in records()]
+        wanted = set[bytes]().union(*own)
+        found = frozenset(
+            digest for source in sources for digest in _trained(run, source) if digest in wanted
+        )
+        count = sum(not found.isdisjoint(digests) for digests in own)
+        if 0 < count < len(own):
+            warn(f"{count} of {len(own)} records of {location} were trained on, and are not scored.")
+        elif count and is_whole:
+            warn(f"every record of {location} was trained on, so its scores show what the model remembers.")
+            return cls()
+        elif count:
+            raise WorkloadError(
+                f"the model was trained on every record that would be scored of {location}. Name other data, "
+                "or set trained_on=[] to score trained records."
+            )
+        return cls(found)
+
+    def __contains__(self, record: Record) -> bool:
+        return bool(self.digests) and not self.digests.isdisjoint(_digests(record))
+
+    def left_out_of(self, entries: Iterable[Entry], account: Account) -> Iterator[Entry]:
+        """The other entries. `account` counts these records as trained on."""
+        for entry in entries:
+            if entry.record in self:
+                account.keep(replace(entry, side="train"))
+            else:
+                yield entry
+
+
+def _from_history(run: StageRun[Any], location: str) -> Iterator[TrainedOn]:
+    """For a model of another run, whose stage folders say what it was trained on."""
+    for stage in history.lineage(run.settings.model.hf_model_name_or_path or ""):
+        data = stage.setting("model.data") or {}
+        path = data.get("train_dir") or ""
+        is_supervised = not any(map(stage.setting, ("dpo", "grpo", "ppo", "rm")))
+        is_gone = path.startswith("/") and not os.path.exists(path)
+        if is_supervised and may_share_records(location, path) and not is_gone:
+            fields = {name: data[name] for name in DataSource.model_fields if name in data}
+            # A validation file means that no share was held out. The file itself may be gone.
+            yield TrainedOn.model_validate(
+                fields | ({"val_dir": None, "val_share": 0} if data.get("val_dir") else {})
+            )
+
+
+def _trained(run: StageRun[Any], source: TrainedOn) -> Iterator[bytes]:
+    corpus = run.input(f"trained_{source.stage}") if source.stage else None
+    if source.train_dir and is_prepared(source.train_dir):
+        return
+    shapes: dict[str, Shape] = {
+        "example": as_example,
+        "text": as_text,
+        "pair": partial(as_pair, as_chat=source.apply_chat_template),
+        "prompt": partial(as_prompt, as_chat=source.apply_chat_template),
+    }
+    for record in Records.open(source, corpus, shape=shapes[source.shape]).train():
+        if source.shape in ("pair", "prompt"):
+            yield _digest(record["prompt"] or "")
+        else:
+            yield _digest(record["text"]) if "text" in record else _digest(*_question_and_answer(record))
+
+
+def _digests(record: Record) -> set[bytes]:
+    """Of all of it, and of its prompt alone, which is what preference and reinforcement training see."""
+    if "text" in record:
+        return {_digest(record["text"])}
+    question, answer = _question_and_answer(record)
+    return {_digest(question, answer), _digest(question)}
+
+
+def _question_and_answer(record: Record) -> tuple[Any, Any]:
+    if "messages" in record:
+        return record["messages"][:-1], record["messages"][-1:]
+    return record["prompt"], record["completion"] if "completion" in record else record["choices"][
+        record["answer"]
+    ]
+
+
+def _digest(*dialogues: Any) -> bytes:
+    """A chat and plain text with the same words are alike."""
+    texts = (
+        text.strip()
+        for dialogue in dialogues
+        for text in ([dialogue] if isinstance(dialogue, str) else (turn["content"] for turn in dialogue))
+    )
+    return hashlib.blake2b("\0".join(texts).encode(), digest_size=16).digest()
