@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from launcher import launching, preflight
+from launcher import inspection, launching, preflight
 from launcher.agent import checkpoints, records
 from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
@@ -21,6 +21,7 @@ from launcher.clusters.registry import cluster_of
 from launcher.config.changes import Change, changes, refused_changes
 from launcher.config.compose import Collection
 from launcher.config.dotted import get
+from launcher.config.hyperpod import our_path
 from launcher.config.overrides import Override
 from launcher.config.saving import saved_config
 from launcher.config.schema import Config
@@ -28,11 +29,13 @@ from launcher.config.validate import Draft
 from launcher.launching import Written
 from launcher.plan import After, Job, LocalCode, Plan
 from launcher.rendering import to_json
+from launcher.runs import sources
 from launcher.runs.edits import edits_to_keep
 from launcher.runs.run import RECORD_FILE, Run, RunRecord
 from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
 from launcher.runs.status import RunStatus, run_status
 from launcher.stages.registry import SCRIPT_KEY, config_key
+from validations import signed_urls
 from validations.errors import ConfigError, Fault, UsageError, refuse
 from validations.parallelism import divisors
 
@@ -65,11 +68,14 @@ def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Writte
     typed = _typed(run, arguments)
     config, plan = _plan(run, saved, typed)
     if same_batch := list(_keeping_batches(run, plan, status, typed)):
-        with suppress(
-            ConfigError
-        ):  # the stage's own arithmetic may not allow it, and then there is a warning
+        # The stage's own arithmetic may not allow it, and then there is a warning.
+        with suppress(ConfigError):
             config, plan = _plan(run, saved, [*typed, *same_batch])
-    found = [c for c in changes(saved, saved_config(config), typed) if not _is_pinned(c, typed)]
+    found = [
+        change
+        for change in changes(saved, saved_config(config), typed)
+        if not _is_pinned(change, typed) and not signed_urls.is_renewal(change.old, change.new)
+    ]
     finished = {stage.name for stage in config.stages} - (set(run.stage_names) - kept)
     refuse(
         [
@@ -97,23 +103,21 @@ def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Writte
     renewed = {
         s.name for s in config.stages for o in typed if o.path[0] == s.key and o.path[-1] in _CODE_KEYS
     }
-    snapshots = {
-        job.name: Snapshot.of(job.code)
-        for job in plan.to_run
-        if job.name in renewed and isinstance(job.code, LocalCode)
-    }
+    snapshots = inspection.snapshots_of(job for job in plan.to_run if job.name in renewed)
     doubts = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
     doubts = [*doubts, *_batch_warnings(run, plan, status), *_code_warnings(plan, saved, renewed)]
-    rendered = launching.render(config, plan, command, datetime.now(UTC), snapshots, doubts)
+    plan = inspection.completed(config, plan, snapshots, doubts)
+    rendered = launching.render(config, plan, command, datetime.now(UTC))
     files = {name: text for name, text in rendered.items() if name.partition("/")[0] not in kept}
     for name in edits_to_keep(run.folder, files):
         del files[name]
-    warnings = [*launching.warnings_of(config, plan, snapshots), *doubts]
     try:
-        _rewrite(run, plan, files, snapshots, told)
+        # A new source may be more private than those of the launch.
+        with sources.closed(run.folder, sources.readers_for([plan])):
+            _rewrite(run, plan, files, snapshots, told)
     except OSError as error:
         raise _unwritable(run, error) from error
-    return Written(config, plan, Run.open(run.folder), warnings)
+    return Written(config, plan, Run.open(run.folder), inspection.warnings_in(plan))
 
 
 def _ended(run: Run) -> tuple[RunStatus, dict[str, Mapping[str, Any]]]:
@@ -168,7 +172,8 @@ def _plan(run: Run, saved: Mapping[str, Any], typed: Sequence[Override]) -> tupl
     for key in {override.path[0] for override in typed if override.path[-1] in _CODE_KEYS} & set(tree):
         if Path(tree[key].get("code_dir") or "/").is_relative_to(run.folder):
             tree[key]["code_dir"] = None
-    return launching.plan_draft(Draft(composed, typed), "", run_id=run.record.run_id)
+    keys = [".".join(our_path(override.path)) for override in typed]
+    return launching.plan_draft(Draft(composed, typed), "", run_id=run.record.run_id, renewed=keys)
 
 
 def _snapshot_keys(section: Mapping[str, Any], stage_dir: Path) -> dict[str, str]:

@@ -5,12 +5,14 @@ import json
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
+from launcher.agent.privacy import SOURCES_FILE
 from launcher.agent.records import WARNINGS_FILE
 from launcher.agent.spec import SPEC_FILE
 from validations.errors import Fault, refuse
 
 DIGESTS_FILE = "rendered.json"
 
+_RECORDS = (SOURCES_FILE, SPEC_FILE, WARNINGS_FILE)
 _COMMAND_LOG = "launcher_cmd.log"
 _CLOCK_SLACK_SECONDS = 1
 
@@ -49,7 +51,7 @@ def edits_to_keep(folder: Path, files: Mapping[str, str]) -> set[str]:
 
 def _is_for_editing(name: str) -> bool:
     path = PurePosixPath(name)
-    return name == "submit.sh" or (len(path.parts) > 1 and path.name not in (SPEC_FILE, WARNINGS_FILE))
+    return name == "submit.sh" or (len(path.parts) > 1 and path.name not in _RECORDS)
 
 
 def _recorded(folder: Path) -> dict[str, str]:

@@ -1,3 +1,2 @@
-# The earlier stage's adapter added into its base model, in the dtype that most servers use.
-model:
-  dtype: bfloat16
+# The earlier stage's adapter added into its base model, in the narrowest precision that keeps what tuning changed.
+merge_adapter: true
