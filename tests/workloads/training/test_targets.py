@@ -123,6 +123,7 @@ def test_the_balancing_loss_is_that_of_transformers_and_ignores_padding(pack):
     torch.manual_seed(0)
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.7, "initializer_range": 0.5}
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**EXPERTS, **options)).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     examples = [{"input_ids": torch.randint(1, 300, (length,)).tolist()} for length in (1500, 1100, 20, 9)]
     tokenizer = SimpleNamespace(pad_token_id=0)
     padded, batch = (Batcher(tokenizer, Kind.CAUSAL, packs)(examples) for packs in (False, pack))
