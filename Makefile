@@ -8,7 +8,7 @@ TEST_EXTRAS := $(if $(filter true,$(CI)),ci,test)
 demo: .venv/has-train
 	$(BIN)/python main.py pipeline=tiny
 
-test: .venv/has-train .venv/has-$(TEST_EXTRAS)
+test: .venv/has-train .venv/has-$(TEST_EXTRAS) $(if $(filter true,$(CI)),.venv/transformers4)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --max-worker-restart 0 $(PYTEST_ARGS)
 
 lint: .venv/has-train .venv/has-ci
@@ -28,6 +28,11 @@ bench: .venv/has-train .venv/torchx/bin/torchx
 .venv/torchx/bin/torchx: | $(BIN)/python
 	$(PYTHON) -m venv .venv/torchx
 	.venv/torchx/bin/python -m pip install --quiet torchx==0.7.0
+
+# The older release that exports must load in. It shares torch and the rest with our own.
+.venv/transformers4: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		transformers==4.57.1 tokenizers==0.22.1 huggingface-hub==0.36.0
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'

@@ -7,20 +7,10 @@ from functools import partial
 import pytest
 
 from launcher.config import catalogue
+from tests.support.shrunken import shrunken_config
 
 pytestmark = pytest.mark.slow
 
-SMALL = {
-    **dict.fromkeys(
-        ("hidden_size", "n_embd", "d_model", "intermediate_size", "moe_intermediate_size", "d_ff"), 64
-    ),
-    **dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers", "num_key_value_heads", "num_kv_heads"), 2),
-    **dict.fromkeys(("num_attention_heads", "n_head", "num_heads"), 4),
-    **dict.fromkeys(("head_dim", "d_kv"), 16),
-    "num_local_experts": 3,
-    "num_experts": 3,
-    "num_experts_per_tok": 2,
-}
 DATA = {"pretrain": "", "dpo": "_preferences", "grpo": "_prompts"}
 FAMILIES = [f"{family}/{list(catalogue.models_of(family))[-1]}_finetune" for family in catalogue.families()]
 METHODS = [f"llama3/8b_{method}" for method in catalogue.METHODS if method != "finetune"]
@@ -45,8 +35,6 @@ def tokenizer(tmp_path_factory):
 
 
 def run(launcher, tokenizer, name, *overrides, folder="stage"):
-    import transformers
-
     from launcher.workloads.data.builtin import BUILTINS
     from launcher.workloads.models import Kind
     from launcher.workloads.rlhf.__main__ import main
@@ -56,10 +44,9 @@ def run(launcher, tokenizer, name, *overrides, folder="stage"):
     model, method = launcher.folder / "model", name.rpartition("_")[2]
     if not model.exists():
         full = catalogue.recipe(name)[1]["model"]["architecture"]
-        fields = {key: SMALL.get(key, value) for key, value in full.items() if key != "name_or_path"}
-        fields |= {"vocab_size": len(tokenizer) + 8, "decoder_start_token_id": tokenizer.pad_token_id}
+        fields = {"vocab_size": len(tokenizer) + 8, "decoder_start_token_id": tokenizer.pad_token_id}
         fields |= {key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
-        config = transformers.AutoConfig.for_model(**fields)
+        config = shrunken_config(full, **fields)
         Kind.of(config).auto_class.from_config(config).save_pretrained(model)
         tokenizer.save_pretrained(model)
     records = list(BUILTINS["python_reference" + DATA.get(method, "_completions")]())[:16]
@@ -93,6 +80,17 @@ def test_a_shrunken_model_takes_real_steps(launcher, tokenizer, name):
     assert all(map(math.isfinite, trained.figures("loss")))
     assert max(trained.figures("grad_norm")) > 0
     assert trained.weights()
+
+
+@pytest.mark.parametrize(("precision", "ranks"), [("bf16", 1), ("fp32", 2), ("bf16", 2)])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_checks_stay_quiet_in_bf16_and_sharded(launcher, tokenizer, name, precision, ranks):
+    from launcher.workloads.training.saved_model import load_checkpoint
+
+    trained = run(launcher, tokenizer, name, f"trainer.precision={precision}", f"trainer.devices={ranks}")
+    assert ("running fsdp" in trained.log) == (ranks > 1)
+    assert "was not held against" not in trained.log
+    assert load_checkpoint(trained.folder / "checkpoints/checkpoint-3").provenance.precision == "fp32"
 
 
 def test_experts_that_the_ranks_do_not_divide_are_shared_evenly(launcher, tokenizer):
