@@ -23,6 +23,7 @@ docs: .venv/has-test
 bench: .venv/has-train .venv/torchx/bin/torchx
 	$(BIN)/python benchmarks/launch.py --torchx .venv/torchx/bin/torchx
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/checks.py
 
 # A peer to measure against, kept apart from our pinned packages.
 .venv/torchx/bin/torchx: | $(BIN)/python

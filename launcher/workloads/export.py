@@ -15,8 +15,7 @@ def export(run: StageRun[ExportSettings]) -> None:
         output = taken_model.fresh_output(run)
         (output / "README.md").write_text(model_card.compose(run, result.loaded), encoding="utf-8")
         if is_folder:
-            taken_model.save(result.loaded, output)
-            older_transformers.add_older_spellings(output)
+            older_transformers.save(result.loaded, output)
         taken_model.require_kept(run, result)
         if is_folder:
             del result

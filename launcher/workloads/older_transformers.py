@@ -1,17 +1,38 @@
-"""Adds the spellings that transformers 4.57 reads to a folder that a later release wrote.
+"""Writes a model's folder with the spellings that transformers 4.57 reads, beside those of later releases.
 
 Servers and converters lag behind. Without these, 4.57 takes defaults in silence, or cannot load the tokenizer.
 """
 
+import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from launcher.workloads import taken_model
+from launcher.workloads.models import Loaded
+
 Fields = dict[str, Any]
+_T5_FAMILIES = ("t5", "mt5", "umt5", "longt5")
 
 
-def add_older_spellings(folder: Path) -> None:
+def save(loaded: Loaded, folder: Path) -> None:
+    model, config = loaded.model, loaded.model.config
+    # Fields that are now saved under another name, such as Qwen's `num_experts`.
+    older = {
+        f.name: getattr(config, f.name) for f in dataclasses.fields(config) if f.name in config.attribute_map
+    }
+    if config.model_type in _T5_FAMILIES and not getattr(config, "scale_decoder_outputs", False):
+        # 4.57 scales the decoder's output exactly if the head is tied, so this head needs weights of its own.
+        older["tie_word_embeddings"] = False
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    if getattr(config, "attn_logit_softcapping", None):
+        # Its default attention would leave the capping out.
+        older["_attn_implementation"] = "eager"
+    taken_model.save(loaded, folder)
+    _edit(folder / "config.json", lambda fields: fields.update(older))
     _edit(folder / "config.json", _config)
     _edit(folder / "tokenizer_config.json", _tokenizer_config)
 

@@ -1,5 +1,6 @@
 """Runs a model on a few fixed, made-up rows, and decides whether two such runs came from the same model."""
 
+import copy
 import itertools
 import os
 import statistics
@@ -165,11 +166,29 @@ def _in_float32(model: Any) -> Iterator[None]:
 
     with ExitStack() as undo:
         undo.callback(narrow, stored)
+        for buffer, exact in _unrounded_buffers(model):
+            undo.callback(setattr, buffer, "data", buffer.data)
+            buffer.data = exact
         widen(stored.keys() - set(itertools.chain(*inside.values())))
         for block in inside if stored else ():
             undo.enter_context(block.register_forward_pre_hook(lambda own, _: widen(inside[own])))
             undo.enter_context(block.register_forward_hook(lambda own, *_: narrow(inside[own])))
         yield
+
+
+def _unrounded_buffers(model: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Constants that no file holds, such as Gemma's embedding scale, are rounded to the type of a load."""
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    saved = inner.state_dict().keys()
+    rounded = {n: value for n, value in inner.named_buffers() if value.dtype in _NARROW and n not in saved}
+    if not rounded:
+        return []
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        exact = dict(type(inner)(copy.deepcopy(inner.config)).named_buffers())
+    names = {name: name.replace(".base_layer", "") for name in rounded}
+    return [(rounded[name], exact[plain]) for name, plain in names.items() if plain in exact]
 
 
 @contextmanager

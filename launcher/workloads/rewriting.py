@@ -94,7 +94,7 @@ def _in_dtype(loaded: Loaded, trained: Provenance, dtype: str, source: str) -> R
     if trained.change is not None:
         kept = _kept_share(trained, outputs)
         # Where tuning changed next to nothing, even fp32's own rounding is more than a tenth of it.
-        if kept < 1 and not probe.mismatch(
+        if model.dtype is torch.float32 and not probe.mismatch(
             trained.outputs, outputs, "fp32", model, lambda: probe.exact_outputs(model, trained.rows)
         ):
             kept = 1.0

@@ -36,7 +36,7 @@ def test_each_stage_takes_what_the_one_before_made(launcher):
     )
     *_, conversion, evaluation, export = plan.jobs
     assert inputs(conversion) == {"model": "peft/checkpoints", "base_model": "training/output"}
-    assert inputs(evaluation) == {"model": "conversion/output", "data": "data_preparation/output"}
+    assert inputs(evaluation) == {"model": "conversion/output"}
     assert inputs(export) == {"model": "conversion/output"}
     assert [job.devices_per_node for job in (conversion, evaluation, export)] == [0, 8, 0]
 
