@@ -117,7 +117,8 @@ class Section:
     """Called only where a rule may apply, since it imports the stage."""
 
     def settle(self) -> Iterator[Fault]:
-        for rule in _GIT if self.key == "git" else (*_BELONGINGS, *_RIVALS):
+        rules: Sequence[Belongings | Rivals] = _GIT if self.key == "git" else (*_BELONGINGS, *_RIVALS)
+        for rule in rules:
             if isinstance(rule, Rivals):
                 yield from self._settle_rivals(rule)
             else:
