@@ -24,12 +24,11 @@ pytestmark = pytest.mark.slow
 HANDED_ON = {
     # Into the pod's manifest.
     "Toleration": {"key", "effect", "tolerationSeconds"},
-    # Into the settings of the function or workload that does the work.
-    "Nvme": {"device", "sudo"},
+    # Into the settings of the workload that does the work.
     "FetchDataset": {"sequence_length"},
-    "DatasetFiles": {"subset", "split", "val_split"},
-    # Read through a variable of no known type, in `Session.end_step`.
+    # Read through a variable of no known type, in training/session.py and rlhf/signals.py.
     "CheckpointSettings": {"save_last"},
+    **{name: {"start_tolerance"} for name in ("DpoOptions", "GrpoOptions", "PpoOptions")},
 }
 """Keys that are read, though not as an attribute that mypy can place."""
 
@@ -76,7 +75,7 @@ def sections(models):
             visit(argument, key)
 
     for model in models:
-        visit(model, "")
+        visit(model, "settings")
     return found
 
 

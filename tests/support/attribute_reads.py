@@ -25,6 +25,14 @@ def classes_in(kind):
     return [kind.type.fullname] if isinstance(kind, types.Instance) else []
 
 
+def dumped_by_name(call):
+    """The keys that `model_dump(include={...})` hands on."""
+    chosen = dict(zip(call.arg_names, call.args, strict=True)).get("include")
+    if call.callee.name != "model_dump" or not isinstance(chosen, nodes.SetExpr):
+        return []
+    return [item.value for item in chosen.items if isinstance(item, nodes.StrExpr)]
+
+
 def reads(paths):
     options = Options()
     options.export_types = options.preserve_asts = True
@@ -38,6 +46,9 @@ def reads(paths):
             yield from ((name, expression.name) for name in classes_in(kind))
             if isinstance(kind, types.AnyType) and isinstance(owner, nodes.MemberExpr):
                 yield f".{owner.name}", expression.name
+        elif isinstance(expression, nodes.CallExpr) and isinstance(expression.callee, nodes.MemberExpr):
+            owners = classes_in(found.get(expression.callee.expr))
+            yield from ((owner, name) for owner in owners for name in dumped_by_name(expression))
 
 
 if __name__ == "__main__":
