@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from launcher import preflight
 from launcher.agent import records
@@ -23,7 +22,6 @@ from launcher.runs.edits import DIGESTS_FILE, digests
 from launcher.runs.files import stage_files
 from launcher.runs.names import random_suffix
 from launcher.runs.run import RECORD_FILE, Run, RunRecord, find_runs
-from launcher.runs.snapshot import Snapshot
 from launcher.runs.writing import write_run
 from validations.errors import ConfigError, Fault, UsageError, refuse
 
@@ -90,15 +88,8 @@ def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] 
         return Written(config, plan, run, warnings_in(plan))
 
 
-def warnings_of(config: Config, plan: Plan, snapshots: Mapping[str, Snapshot]) -> list[str]:
-    return warnings_in(completed(config, plan, snapshots))
-
-
-def render(
-    config: Config, plan: Plan, command: Sequence[str], now: datetime, *further: Any
-) -> Mapping[str, str]:
+def render(config: Config, plan: Plan, command: Sequence[str], now: datetime) -> Mapping[str, str]:
     """Every file of the run but the code, by path within its folder. The plan is a `completed` one."""
-    plan = completed(config, plan, *further) if further else plan
     record = RunRecord.of(plan, config.cluster_name, config.cluster.settings, now.isoformat())
     files = {
         **stage_files(plan),
