@@ -91,6 +91,7 @@ def test_the_value_of_a_secret_in_the_environment_is_known_anywhere(launcher, mo
     assert VALUE not in launcher.refused(f"recipes.trainer.num_nodes={VALUE}")
 
 
+@pytest.mark.slow
 def test_the_way_that_a_refusal_names_works(launcher):
     cure = launcher.refused(SCRIPT, f"{ARGS}=[{{--hub_token:hf_x123}}]").split("'")[-2]
     proof = launcher.folder / "proof"
@@ -146,6 +147,7 @@ def test_a_message_keeps_the_place_of_a_signed_url():
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_over_signed_urls_stores_none_and_one_over_secrets_is_refused(launcher):
     urls = ",".join(f"'https://host/get.jsonl?id={n}&X-Amz-Signature={VALUE}{n}'" for n in (1, 2))
     done = launcher.cli("-m", f"{DATA}={urls}", "dry_run=true", "json=true")
@@ -155,6 +157,7 @@ def test_a_sweep_over_signed_urls_stores_none_and_one_over_secrets_is_refused(la
     assert "one value for the whole sweep" in refused and VALUE not in refused
 
 
+@pytest.mark.slow
 def test_a_run_that_holds_a_secret_in_clear_resumes_is_closed_and_says_so(launcher):
     """Releases that looked only at a few names stored such runs."""
     proof = launcher.folder / "proof"

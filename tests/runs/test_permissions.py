@@ -83,6 +83,7 @@ def test_data_of_a_group_gives_a_run_of_that_group(launcher):
     assert mode(launcher.dry_run(f"{DATA}={train}", f"recipes.model.data.val_dir={val}")) == 0o700
 
 
+@pytest.mark.slow
 def test_a_sweep_is_as_private_as_its_most_private_point(launcher):
     files = f"{data_file(launcher, 'open.jsonl')},{data_file(launcher, 'private.jsonl', 0o600)}"
     printed = launcher.cli("-m", f"{DATA}={files}", "dry_run=true", "json=true").stdout
@@ -91,6 +92,7 @@ def test_a_sweep_is_as_private_as_its_most_private_point(launcher):
     assert [mode(launcher.results / name) for name in folders] == [0o755, 0o700, 0o700]
 
 
+@pytest.mark.slow
 def test_a_resume_that_names_a_private_script_closes_the_run(launcher):
     run = launcher.launch(*launcher.script("exit(1)"), "max_restarts=0", expect=1)
     assert mode(run) == 0o755

@@ -88,6 +88,7 @@ def test_kubernetes_sends_the_same_copy(launcher):
     assert sent == set(CODE)
 
 
+@pytest.mark.slow
 def test_a_script_beside_too_many_files_is_refused_until_they_are_named(launcher):
     write_all(launcher, {"train.py": "", "images/0": ""})
     for number in range(1, 5001):
