@@ -26,9 +26,10 @@ while True:
 
 
 @pytest.fixture
-def cluster(request):
+def cluster(request, monkeypatch):
     if request.param == "slurm":
-        request.getfixturevalue("slurm")
+        # A fixture that is asked for within a test loses its variables when that test ends.
+        monkeypatch.setenv("SLURM_CONF", str(request.getfixturevalue("slurm").folder / "slurm.conf"))
     return f"cluster={request.param}"
 
 
