@@ -51,7 +51,9 @@ def _named(model: dict[str, object]) -> str | None:
 def _data(job: Job) -> str | None:
     data = get(job.config, "model.data") or job.config.get("data")
     data = data if isinstance(data, dict) else {}
-    taken = next((found for found in job.inputs if found.kind in _DATA), None)
+    # An evaluation reads the inputs `trained_<stage>` only to leave their records out.
+    own_inputs = (found for found in job.inputs if not found.name.startswith("trained_"))
+    taken = next((found for found in own_inputs if found.kind in _DATA), None)
     fallback, held_out = get(data, "fallback.path"), data.get("val_dir")
     if own := data.get("train_dir"):
         source = _shown(own)
