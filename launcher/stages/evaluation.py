@@ -248,7 +248,8 @@ class _OnHeldOutData(_Evaluation[L]):
         )
 
     def _what_is_scored(self) -> Iterable[str]:
-        data, (location,) = self.settings.data, self.locations()
+        # A URL's query may hold a signature.
+        data, location = self.settings.data, self.locations()[0].partition("?")[0]
         if not self.follows and (data.val_dir or data.train_dir):
             return
         for trainer in itertools.takewhile(

@@ -103,7 +103,7 @@ def test_a_score_that_is_not_finite_fails_the_stage_and_is_kept(tmp_path):
 
     folder = write_model(tmp_path / "model")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    model.lm_head.weight.data[0] = torch.nan
+    model.lm_head.weight.data.fill_(3e38)
     model.save_pretrained(folder)
     with pytest.raises(WorkloadError, match="not finite: loss, perplexity"):
         run_stage(evaluate, LossSettings, tmp_path / "stage", folder, limit=1)

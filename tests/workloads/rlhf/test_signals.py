@@ -142,11 +142,12 @@ def test_an_awaited_reward_that_applies_to_some_completions_only_is_learned_from
 
 
 @pytest.mark.parametrize("section", ["grpo", "ppo"])
-def test_a_reward_model_that_gives_no_number_is_named(run, launcher, section):
-    broken = write_reward_model(launcher.folder / "broken", math.nan)
+def test_a_reward_model_that_overflows_is_named(run, launcher, section):
+    broken = write_reward_model(launcher.folder / "broken", 3e38)
     settings = {f"{section}.reward_model.hf_model_name_or_path": broken}
     stage, more = ("grpo", {"grpo.rewards": "[model]"}) if section == "grpo" else ("rlhf_ppo", {})
-    assert f"the reward model {broken} returned nan" in run(stage, settings | more, fails=True).log
+    log = run(stage, settings | more, fails=True).log
+    assert re.search(f"the reward model {re.escape(str(broken))} returned (nan|-?inf)", log)
 
 
 def test_a_reward_function_gets_text_under_a_chat_template_and_can_still_ask_for_the_message(run, launcher):
