@@ -258,13 +258,10 @@ def load_weights(
         model.base_model_prefix
     }
     missing, unused = (
-        sorted(
-            name
-            for name in report[kind]
-            if not _SPARE_WEIGHTS.search(name) and (not new_head or name.partition(".")[0] in body)
-        )
+        sorted(name for name in report[kind] if not new_head or name.partition(".")[0] in body)
         for kind in ("missing_keys", "unexpected_keys")
     )
+    unused = [name for name in unused if not _SPARE_WEIGHTS.search(name)]
     if missing or unused:
         problems = [f"{_some(missing)} would be random"] if missing else []
         problems += [f"{_some(unused)} would go unused"] if unused else []

@@ -41,7 +41,6 @@ def made_up_rows(tokenizer: Any) -> Rows:
     return [start + list(itertools.islice(ids, _LENGTH - len(start))) for _ in range(_ROWS)]
 
 
-@torch.no_grad()
 def outputs(model: Any, rows: Rows, device: torch.device | str = "cpu") -> Outputs:
     """A classifier's logits, or a language model's log-probabilities of the next few tokens of each row.
 
@@ -51,7 +50,7 @@ def outputs(model: Any, rows: Rows, device: torch.device | str = "cpu") -> Outpu
     is_classifier = hasattr(model, "num_labels")
     # Without a pad token, transformers' classifiers take one row at a time.
     is_single = is_classifier and model.config.get_text_config().pad_token_id is None
-    with _in_eval_mode(model):
+    with torch.no_grad(), _in_eval_mode(model):
         logits = torch.cat([_logits(model, part) for part in ids.split(1 if is_single else len(ids))]).float()
     if logits.dim() == 3:
         following = torch.stack([ids.roll(-1 - n, 1) for n in range(_TOKENS_A_POSITION)], dim=2)

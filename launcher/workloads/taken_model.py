@@ -47,7 +47,7 @@ def locate_checkpoint(folder: Path) -> Path | None:
     raise WorkloadError(f"{folder} holds no complete checkpoint. Name a model's folder instead.")
 
 
-def load(source: str, settings: ModelSource, base: str | None = None) -> Loaded:
+def load(source: str, settings: ModelSource, base: str | Path | None = None) -> Loaded:
     """A model, an adapter, a checkpoint or tensor-parallel shards. On the CPU."""
     trust = settings.trust_remote_code
     checkpoint = locate_checkpoint(Path(source)) if source.startswith("/") else None

@@ -16,6 +16,7 @@ from launcher.workloads.conversion import convert
 from launcher.workloads.evaluation.loss import evaluate
 from launcher.workloads.export import export
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.saved_model import load_checkpoint
 from tests.support.finished_models import results, run_stage, write_model
 from tests.support.trained_here import distance, outputs, tune
 
@@ -195,3 +196,11 @@ def test_a_slight_adapter_on_a_narrow_base_of_any_family_is_exported(tmp_path, f
 
     weights = load_file(exported(tmp_path, live.output) / "model.safetensors")
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(("method", "reward"), [("lora", True), ("bottleneck", False), (None, False)])
+def test_folders_without_a_provenance_load_all_the_same(base, tmp_path, method, reward):
+    live = tune(tmp_path / "training", base, method, reward=reward)
+    for folder, load in ((live.output, models.load), (live.checkpoint, load_checkpoint)):
+        (folder / "provenance.json").unlink()
+        assert live.lost_share(load(folder).model) < 1e-3

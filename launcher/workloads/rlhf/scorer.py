@@ -38,7 +38,7 @@ def load_reward_model(
     source = settings.hf_model_name_or_path or str(run.input("reward_model"))
     own = ModelSource(revision=settings.revision, trust_remote_code=settings.trust_remote_code)
     base = run.input("reward_base_model")
-    loaded = taken_model.load(source, taken_model.pinned_settings(run, source, own), base and str(base))
+    loaded = taken_model.load(source, taken_model.pinned_settings(run, source, own), base)
     model = loaded.model
     if not (
         models.is_classifier(model.config)

@@ -113,7 +113,9 @@ class ModelChecks:
         return "tf32" if is_tf32 else strategy.precision
 
     def _outputs(self, model: Any, rows: probe.Rows | None = None) -> probe.Outputs:
-        found = probe.outputs(model, rows or self._rows, self.strategy.world.device)
+        device, dtype = self.strategy.world.device, self.strategy.compute_dtype
+        with torch.autocast(device.type, dtype, enabled=dtype is not torch.float32):
+            found = probe.outputs(model, rows or self._rows, device)
         self.strategy.reshard(model)
         return found
 

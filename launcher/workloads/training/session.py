@@ -44,6 +44,8 @@ from launcher.workloads.training.world import World, set_numerics
 
 STATE_FILE = "state.json"
 RANKS_FILE = "ranks.json"
+MERGED_BASE = "merged_base"
+"""In the stage's folder, until it has finished: the adapter that it started from, merged."""
 
 
 @dataclass
@@ -199,6 +201,8 @@ class Session:
                     self._verify_output()
 
             self.world.together(publish if self.world.rank == 0 else lambda: None)
+            if self.world.is_writer:
+                shutil.rmtree(self.run.folder / MERGED_BASE, ignore_errors=True)
         self.world.leave()
 
     def _agreed_weights(self, model: Any) -> tensor_files.Tensors:

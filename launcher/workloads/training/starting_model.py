@@ -45,7 +45,7 @@ class StartingModel:
             source, revision, base = starting_weights.prepare(session, str(source))
             hub = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
             config = models.load_config(source, settings.config_overrides, **hub)
-        has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", 0)
+        has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", None)
         if has_balancing_loss and "output_router_logits" not in settings.known_config:
             config.output_router_logits = True
         if (degree := settings.tensor_model_parallel_degree) > 1:

@@ -8,7 +8,6 @@ from launcher.agent.records import write_atomically
 from launcher.stages.model_source import ModelSource
 from launcher.stages.training_settings import TrainingSettings
 from launcher.workloads import (
-    heartbeats,
     hub_commits,
     models,
     provenance,
@@ -18,7 +17,7 @@ from launcher.workloads import (
 )
 from launcher.workloads.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training.session import Session
+from launcher.workloads.training.session import MERGED_BASE, Session
 
 _VERIFIED_FILE = ".verified-base"
 
@@ -51,7 +50,7 @@ def prepare(session: Session, source: str) -> tuple[str, str | None, Base | None
         world.on_writers(lambda: _verify(session, source, reading, base))
         return source, commit, base
     # An adapter is of no use without its base, so a base that exists nowhere else goes into the output.
-    folder = run.output_dir / models.OWN_BASE if settings.peft.peft_type else run.folder / "merged_base"
+    folder = run.output_dir / models.OWN_BASE if settings.peft.peft_type else run.folder / MERGED_BASE
     world.on_writers(lambda: _merge(session, source, reading, folder))
     return str(folder), None, base
 
@@ -69,8 +68,7 @@ def _verify(session: Session, source: str, reading: ModelSource, base: Base) -> 
     if note.exists() and note.read_text(encoding="utf-8") == repr(base):
         return
     if models.provenance_of(source, reading.revision):
-        with heartbeats.while_computing(session.run):
-            taken_model.load(source, reading)
+        taken_model.load(source, reading)
         write_atomically(note, repr(base))
 
 
@@ -78,25 +76,22 @@ def _merge(session: Session, source: str, reading: ModelSource, folder: Path) ->
     if (folder / provenance.FILE).exists():
         return
     given = session.run.input("base_model")
-    with heartbeats.while_computing(session.run):
-        result = rewriting.rewrite(
-            lambda: taken_model.load(source, reading, given and str(given)),
-            source,
-            # Full tuning keeps fp32 weights anyway, and a frozen base is cast to the training's precision.
-            "float32",
-        )
-        if result.kept_share is not None and result.kept_share < rewriting.LEAST_KEPT_SHARE:
-            raise WorkloadError(
-                f"merging {source} keeps only {result.kept_share:.0%} of what tuning changed."
-            )
-        # Processes that do not wait for each other, such as PPO's actors, may each get here.
-        draft = folder.with_name(f".{folder.name}-{os.urandom(4).hex()}")
-        try:
-            taken_model.save(result.loaded, draft)
-            draft.rename(folder)
-        except OSError as error:
-            if not (folder / provenance.FILE).exists():
-                raise WorkloadError(f"cannot write {folder}: {error}. Make room, then resume.") from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    result = rewriting.rewrite(
+        lambda: taken_model.load(source, reading, given),
+        source,
+        # Full tuning keeps fp32 weights anyway, and a frozen base is cast to the training's precision.
+        "float32",
+    )
+    if result.kept_share is not None and result.kept_share < rewriting.LEAST_KEPT_SHARE:
+        raise WorkloadError(f"merging {source} keeps only {result.kept_share:.0%} of what tuning changed.")
+    # Processes that do not wait for each other, such as PPO's actors, may each get here.
+    draft = folder.with_name(f".draft-base-{os.urandom(4).hex()}")
+    try:
+        taken_model.save(result.loaded, draft)
+        draft.rename(folder)
+    except OSError as error:
+        if not (folder / provenance.FILE).exists():
+            raise WorkloadError(f"cannot write {folder}: {error}. Make room, then resume.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     session.world.say(f"starting from {source}, merged into {folder}")
