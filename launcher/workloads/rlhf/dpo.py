@@ -27,6 +27,13 @@ class Dpo(Ordered, DPOTrainer):
             self.model.delete_adapter("ref")
         signals.remove_dropout(self.model)
         self._is_at_start = self.session.first_step == 0
+        if self.session.run.settings.model.strategy == "zero3":
+            from deepspeed import zero
+
+            # TRL reads the head's weights without calling the head. After a pass that did call it, as our checks
+            # do, ZeRO would be prefetching them at that moment.
+            for weight in self.model.get_output_embeddings().parameters():
+                zero.register_external_parameter(self.model, weight)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_at_start and self.model.training:

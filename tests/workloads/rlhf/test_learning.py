@@ -179,7 +179,7 @@ def test_grpo_sums_an_adapted_reward_model_a_rule_and_the_users_function_on_chat
     trained = run("grpo", brief | settings)
     parts = (trained.figures(f"rewards/{name}/mean")[0] for name in ("model", "number"))
     assert trained.figures("reward")[0] == pytest.approx(sum(parts) + 2 * 7, abs=1e-4)
-    assert "dropped 1 prompts" in trained.log
+    assert "1 dropped (too long" in trained.log
     assert [path.name for path in trained.output.rglob("*.safetensors")] == ["adapter_model.safetensors"]
 
 
