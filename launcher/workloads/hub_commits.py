@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from launcher.agent.records import write_atomically
-from launcher.workloads import models
+from launcher.workloads import model_files
 
 FOLDER = "hub_commits"
 
@@ -18,7 +18,7 @@ def pinned(run_dir: Path, source: str, revision: str | None) -> str | None:
     note = run_dir / FOLDER / quote(f"{source}@{revision or 'main'}", safe="@")
     if note.exists():
         return note.read_text(encoding="utf-8").strip()
-    commit = models.folder_of(source, revision).name
+    commit = model_files.folder_of(source, revision).name
     with suppress(OSError):  # A stage may see the run's folder read-only.
         note.parent.mkdir(exist_ok=True)
         write_atomically(note, commit + "\n")

@@ -13,7 +13,7 @@ import yaml
 
 from launcher.stages.data_source import is_hub_name
 from launcher.stages.export import ExportSettings
-from launcher.workloads import history, models, taken_model
+from launcher.workloads import history, model_files, models, taken_model
 from launcher.workloads.history import PastStage
 from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import StageRun
@@ -72,7 +72,7 @@ def _origin(run: StageRun[ExportSettings], source: str, came_through: list[PastS
     if came_through:
         oldest = came_through[-1]
         return oldest.model_taken() or oldest.downloaded("model")
-    adapter = models.find_adapter(source, run.settings.model.revision)
+    adapter = model_files.find_adapter(source, run.settings.model.revision)
     named = run.settings.model.base_model_name_or_path or (adapter.base_model if adapter else None)
     return named or (source if is_hub_name(source) else None)
 

@@ -3,11 +3,9 @@
 Ranks that ask for the same hub file wait on the cache's lock, so a node downloads it once.
 """
 
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -16,16 +14,20 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
 
-from launcher.workloads import bottleneck, provenance, quantised
+from launcher.workloads import bottleneck, generation_config, quantised
+from launcher.workloads.model_files import (
+    OWN_BASE,
+    AdapterFiles,
+    explained,
+    find_adapter,
+    folder_of,
+    provenance_of,
+)
 from launcher.workloads.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import suggest
 
-PEFT_CONFIG_FILE = "adapter_config.json"
-OWN_BASE = "base"
-"""The folder within an adapter's that holds its base, if that was merged for it."""
 # Published models hold these beside the language model: BERT's second objective, and encoders of images or sound.
 _SPARE_WEIGHTS = re.compile(r"(^|\.)(pooler|seq_relationship|\w*(vision|visual|audio|multi_modal|mm_)\w*)\.")
 
@@ -55,16 +57,6 @@ class Loaded:
     kind: Kind
     provenance: Provenance | None = None
     """What the folder says of the model, once that has been verified."""
-
-
-@dataclass(frozen=True)
-class AdapterFiles:
-    folder: Path
-    base_model: str
-    is_bottleneck: bool
-    revision: str | None = None
-    """Of the base."""
-    task: str | None = None
 
 
 def load(
@@ -149,7 +141,7 @@ def _with_adapter(model: Any, adapter: AdapterFiles, source: str | Path, revisio
         return bottleneck.load(model, adapter.folder)
     import peft
 
-    with _explained(source):
+    with explained(source):
         adapted = peft.PeftModel.from_pretrained(model, str(source), revision=revision)
         stored = peft.load_peft_weights(str(source), device="cpu", revision=revision).keys()
     held = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
@@ -164,53 +156,9 @@ def _with_adapter(model: Any, adapter: AdapterFiles, source: str | Path, revisio
     return adapted
 
 
-def folder_of(source: str | Path, revision: str | None = None) -> Path:
-    """The folder itself, or the one in the hub's cache, whose name is the commit."""
-    if os.path.isdir(source):
-        return Path(source)
-    with _explained(source):
-        found = _hub_file(source, PEFT_CONFIG_FILE, revision)
-        return (found or Path(cached_file(str(source), "config.json", revision=revision))).parent
-
-
-def _hub_file(source: str | Path, name: str, revision: str | None) -> Path | None:
-    with _explained(source):
-        found = cached_file(
-            str(source),
-            name,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-    return Path(found) if found else None
-
-
-def provenance_of(source: str | Path, revision: str | None = None) -> Provenance | None:
-    """What a folder or a hub model says of itself, not yet verified."""
-    if os.path.isdir(source):
-        return Provenance.read(Path(source))
-    found = _hub_file(source, provenance.FILE, revision)
-    return Provenance.read(found.parent) if found else None
-
-
-def find_adapter(source: str | Path, revision: str | None = None) -> AdapterFiles | None:
-    """What `source` holds if it is an adapter; None if it is a whole model."""
-    folder = Path(source)
-    if not folder.is_dir():
-        if (found := _hub_file(source, PEFT_CONFIG_FILE, revision)) is None:
-            return None
-        folder = found.parent
-    for name in (PEFT_CONFIG_FILE, bottleneck.CONFIG_FILE):
-        if (folder / name).exists():
-            saved = json.loads((folder / name).read_text(encoding="utf-8"))
-            base, is_bottleneck = saved["base_model_name_or_path"], name == bottleneck.CONFIG_FILE
-            return AdapterFiles(folder, base, is_bottleneck, saved.get("revision"), saved.get("task_type"))
-    return None
-
-
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, **hub: Any) -> Any:
     hub.setdefault("trust_remote_code", False)
-    with _explained(source):
+    with explained(source):
         config = transformers.AutoConfig.from_pretrained(str(source), **hub)
         if overrides:
             require_fields(config, overrides)
@@ -250,7 +198,7 @@ def load_weights(
 ) -> Any:
     """Every weight of the model must be in the files, and every one there be used, but for a `new_head`."""
     options.setdefault("trust_remote_code", False)
-    with _explained(source):
+    with explained(source):
         model, report = (auto_class or auto_class_of(config)).from_pretrained(
             str(source), config=config, output_loading_info=True, **options
         )
@@ -269,35 +217,12 @@ def load_weights(
             f"the weights of {source} do not fit a {type(model).__name__}: {', and '.join(problems)}. "
             "Name a model of that kind, and check its config.json and any model.config_overrides."
         )
-    _settle_generation_config(model)
+    generation_config.settle(model)
     return model
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _settle_generation_config(model: Any) -> None:
-    """Drop what has no effect, such as a temperature without sampling. transformers refuses to save that."""
-    if (config := getattr(model, "generation_config", None)) is None or _is_consistent(config):
-        return
-    fields = config.to_diff_dict()
-    model.generation_config = settled = type(config)()
-    for name in sorted(
-        fields, key=lambda name: name not in ("do_sample", "num_beams", "return_dict_in_generate")
-    ):
-        usual = getattr(settled, name, None)
-        setattr(settled, name, getattr(config, name))
-        if not _is_consistent(settled):
-            setattr(settled, name, usual)
-
-
-def _is_consistent(generation_config: Any) -> bool:
-    try:
-        generation_config.validate(strict=True)
-    except ValueError:
-        return False
-    return True
 
 
 def set_dtype(model: Any, dtype: str) -> None:
@@ -317,7 +242,7 @@ def set_dtype(model: Any, dtype: str) -> None:
 def load_tokenizer(source: str | Path, **hub: Any) -> Any:
     """The tokenizer, with a pad token. Padding is masked by position, so it may double as another token."""
     hub.setdefault("trust_remote_code", False)
-    with _explained(source):
+    with explained(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(str(source), **hub)
     # Given a config but no tokenizer files, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -346,26 +271,3 @@ def share_per_umask(folder: Path) -> None:
     os.umask(umask)
     for path in folder.rglob("*.safetensors"):
         path.chmod(0o666 & ~umask)
-
-
-@contextmanager
-def _explained(source: str | Path) -> Iterator[None]:
-    if os.path.isabs(source) and not os.path.isdir(source):
-        raise WorkloadError(
-            f"the model folder {source} does not exist on this node. Check the path and mounts."
-        )
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = " ".join(str(error).split())
-        if "gated" in reason.lower():
-            cure = (
-                f"It is a gated model: accept its terms at https://huggingface.co/{source} and set HF_TOKEN."
-            )
-        elif "trust_remote_code" in reason:
-            cure = "It brings its own code; set trust_remote_code=true if you trust that code."
-        elif os.path.isdir(source):
-            cure = "The folder needs config.json, the weights and the tokenizer's files."
-        else:
-            cure = "Check the name, set HF_TOKEN if it is private, or give a folder if the node is offline."
-        raise WorkloadError(f"cannot load the model {source}: {reason} {cure}") from error

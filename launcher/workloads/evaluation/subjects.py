@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from launcher.stages.model_source import ModelSource
-from launcher.workloads import history, models, taken_model
+from launcher.workloads import history, model_files, models, taken_model
 from launcher.workloads.models import Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError, warn
 
@@ -29,10 +29,14 @@ def base(run: StageRun[Any], measured: Loaded) -> Subject | None:
     """The model that `measured` was trained from. Holds on to none of its weights."""
     source, settings = taken_model.location(run), run.settings.model
     trainer = next((stage for stage in history.lineage(source) if stage.trains), None)
-    adapter, saved = models.find_adapter(source, settings.revision), measured.provenance
+    adapter, saved = model_files.find_adapter(source, settings.revision), measured.provenance
     on_hub = saved.base if saved and saved.base and saved.base.commit else None
     start = (
-        (adapter and (adapter.folder / models.OWN_BASE).is_dir() and adapter.folder / models.OWN_BASE)
+        (
+            adapter
+            and (adapter.folder / model_files.OWN_BASE).is_dir()
+            and adapter.folder / model_files.OWN_BASE
+        )
         or taken_model.given_base(run)
         or (adapter and adapter.base_model)
         or (on_hub and on_hub.name)

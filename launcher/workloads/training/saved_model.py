@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from launcher.workloads import bottleneck, models
+from launcher.workloads import bottleneck, model_files, models
 from launcher.workloads.provenance import Provenance, config_fields, head_of
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.tensor_files import Tensors, read_weights
@@ -43,7 +43,7 @@ def load_checkpoint(
     folder: Path, *, base_model: str | Path | None = None, trust_remote_code: bool = False
 ) -> models.Loaded:
     """The model in a checkpoint of any strategy, in one process. An adapter comes on its base model."""
-    weights, adapter, saved = read_weights(folder), models.find_adapter(folder), Provenance.read(folder)
+    weights, adapter, saved = read_weights(folder), model_files.find_adapter(folder), Provenance.read(folder)
     config, base = models.load_config(folder, trust_remote_code=trust_remote_code), None
     if adapter is None:
         model = _empty_model(config, trust_remote_code)
@@ -108,7 +108,7 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
         return models.auto_class_of(config).from_config(config, trust_remote_code=trust_remote_code)
 
 
-def _with_new_adapter(model: Any, adapter: models.AdapterFiles) -> Any:
+def _with_new_adapter(model: Any, adapter: model_files.AdapterFiles) -> Any:
     if adapter.is_bottleneck:
         return bottleneck.attach(model, bottleneck.BottleneckConfig.read(adapter.folder))
     import peft

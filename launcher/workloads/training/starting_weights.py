@@ -9,7 +9,7 @@ from launcher.stages.model_source import ModelSource
 from launcher.stages.training_settings import TrainingSettings
 from launcher.workloads import (
     hub_commits,
-    models,
+    model_files,
     provenance,
     rewriting,
     taken_model,
@@ -50,7 +50,7 @@ def prepare(session: Session, source: str) -> tuple[str, str | None, Base | None
         world.on_writers(lambda: _verify(session, source, reading, base))
         return source, commit, base
     # An adapter is of no use without its base, so a base that exists nowhere else goes into the output.
-    folder = run.output_dir / models.OWN_BASE if settings.peft.peft_type else run.folder / MERGED_BASE
+    folder = run.output_dir / model_files.OWN_BASE if settings.peft.peft_type else run.folder / MERGED_BASE
     world.on_writers(lambda: _merge(session, source, reading, folder))
     return str(folder), None, base
 
@@ -58,7 +58,8 @@ def prepare(session: Session, source: str) -> tuple[str, str | None, Base | None
 def _is_plain(source: str, commit: str | None) -> bool:
     is_pieces = any(Path(source, name).exists() for name in ("weights", tensor_parallel_shards.INDEX))
     return not (
-        models.find_adapter(source, commit) or (is_pieces and not Path(source, "model.safetensors").exists())
+        model_files.find_adapter(source, commit)
+        or (is_pieces and not Path(source, "model.safetensors").exists())
     )
 
 
@@ -67,7 +68,7 @@ def _verify(session: Session, source: str, reading: ModelSource, base: Base) -> 
     note = session.run.folder / _VERIFIED_FILE
     if note.exists() and note.read_text(encoding="utf-8") == repr(base):
         return
-    if models.provenance_of(source, reading.revision):
+    if model_files.provenance_of(source, reading.revision):
         taken_model.load(source, reading)
         write_atomically(note, repr(base))
 

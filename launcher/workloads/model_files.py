@@ -1,0 +1,95 @@
+"""Finds the files of a model or an adapter, in a folder or on the hub, and explains why they cannot be read."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers.utils import cached_file
+
+from launcher.workloads import bottleneck, provenance
+from launcher.workloads.provenance import Provenance
+from launcher.workloads.stage_run import WorkloadError
+
+PEFT_CONFIG_FILE = "adapter_config.json"
+OWN_BASE = "base"
+"""The folder within an adapter's that holds its base, if that was merged for it."""
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    folder: Path
+    base_model: str
+    is_bottleneck: bool
+    revision: str | None = None
+    """Of the base."""
+    task: str | None = None
+
+
+def folder_of(source: str | Path, revision: str | None = None) -> Path:
+    """The folder itself, or the one in the hub's cache, whose name is the commit."""
+    if os.path.isdir(source):
+        return Path(source)
+    with explained(source):
+        found = _hub_file(source, PEFT_CONFIG_FILE, revision)
+        return (found or Path(cached_file(str(source), "config.json", revision=revision))).parent
+
+
+def _hub_file(source: str | Path, name: str, revision: str | None) -> Path | None:
+    with explained(source):
+        found = cached_file(
+            str(source),
+            name,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+    return Path(found) if found else None
+
+
+def provenance_of(source: str | Path, revision: str | None = None) -> Provenance | None:
+    """What a folder or a hub model says of itself, not yet verified."""
+    if os.path.isdir(source):
+        return Provenance.read(Path(source))
+    found = _hub_file(source, provenance.FILE, revision)
+    return Provenance.read(found.parent) if found else None
+
+
+def find_adapter(source: str | Path, revision: str | None = None) -> AdapterFiles | None:
+    """What `source` holds if it is an adapter; None if it is a whole model."""
+    folder = Path(source)
+    if not folder.is_dir():
+        if (found := _hub_file(source, PEFT_CONFIG_FILE, revision)) is None:
+            return None
+        folder = found.parent
+    for name in (PEFT_CONFIG_FILE, bottleneck.CONFIG_FILE):
+        if (folder / name).exists():
+            saved = json.loads((folder / name).read_text(encoding="utf-8"))
+            base, is_bottleneck = saved["base_model_name_or_path"], name == bottleneck.CONFIG_FILE
+            return AdapterFiles(folder, base, is_bottleneck, saved.get("revision"), saved.get("task_type"))
+    return None
+
+
+@contextmanager
+def explained(source: str | Path) -> Iterator[None]:
+    if os.path.isabs(source) and not os.path.isdir(source):
+        raise WorkloadError(
+            f"the model folder {source} does not exist on this node. Check the path and mounts."
+        )
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = " ".join(str(error).split())
+        if "gated" in reason.lower():
+            cure = (
+                f"It is a gated model: accept its terms at https://huggingface.co/{source} and set HF_TOKEN."
+            )
+        elif "trust_remote_code" in reason:
+            cure = "It brings its own code; set trust_remote_code=true if you trust that code."
+        elif os.path.isdir(source):
+            cure = "The folder needs config.json, the weights and the tokenizer's files."
+        else:
+            cure = "Check the name, set HF_TOKEN if it is private, or give a folder if the node is offline."
+        raise WorkloadError(f"cannot load the model {source}: {reason} {cure}") from error
