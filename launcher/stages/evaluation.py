@@ -1,24 +1,28 @@
 """The stage `evaluation`. The family in the config choice picks one of three ways to measure a model."""
 
-import itertools
 import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
-
-from pydantic import BeforeValidator, Field, PositiveInt
+from typing import Any, ClassVar, Self, TypeVar
 
 from launcher.hardware.instance import Device
 from launcher.plan import Artifact, Input, Job
 from launcher.stages import commands
-from launcher.stages.base import ByFamily, Need, Stage, StageSettings
-from launcher.stages.data_source import DataLocation, DataSource, Reading, is_hub_name
-from launcher.stages.model_source import MODEL_PACKAGES, ModelSource, with_hub_token
+from launcher.stages.base import ByFamily, Need, Stage
+from launcher.stages.data_source import DataSource, Reading, is_hub_name
+from launcher.stages.evaluation_settings import (
+    BUILTIN_TEXT,
+    EvaluationSettings,
+    GenerationSettings,
+    HarnessSettings,
+    HeldOutData,
+    LossSettings,
+)
+from launcher.stages.model_source import MODEL_PACKAGES, with_hub_token
 from launcher.stages.trained_data import (
-    TrainedOn,
     Trainer,
     may_share_records,
     output_of,
@@ -27,88 +31,8 @@ from launcher.stages.trained_data import (
 )
 from launcher.workloads.data.builtin import PREFIX
 from validations.errors import Fault
-from validations.types import Items, Line, ReadPath, Text
 
-_BUILTIN_TEXT = "builtin:python_reference"
-
-
-class EvaluationSettings(StageSettings):
-    model: ModelSource = ModelSource()
-    """What to evaluate."""
-    compare_with_base: bool | Literal["untrained"] = False
-    """Also measure the model that it was trained from, which after pre-training is one with random weights.
-    `untrained` asks for that one in any case."""
-    batch_size: PositiveInt = 8
-    """Examples in one forward pass."""
-    max_context_width: int | None = Field(None, ge=4)
-    """Tokens in one example. By default the model's limit; for the loss, training's width, else at most 2048."""
-    limit: PositiveInt | None = None
-    """Use only this many examples, from the start of the data or of each task."""
-    devices: PositiveInt | None = None
-    """GPUs to ask for; the default is the node's. The model spreads over them if it is too large for one."""
-    trained_on: tuple[TrainedOn, ...] | None = None
-    """Data whose trained records are never scored. By default that of the stages which trained the model, where
-    it may share records with what is scored. `[]` scores every record."""
-
-
-class HeldOutData(DataSource):
-    concatenate: bool = False
-    """Join documents into full windows, as pre-training does."""
-    loss_on_prompt: bool = False
-    """Score prompts and users' turns too."""
-    training_width: int | None = Field(None, ge=4)
-    """The width that the model was trained at. It is the loss's window unless `max_context_width` is set."""
-
-
-def _data_or(builtin: str) -> BeforeValidator:
-    fallback = {"path": builtin, "max_lost_share": 1}
-    return BeforeValidator(lambda data: {"fallback": fallback, **data} if isinstance(data, dict) else data)
-
-
-class LossSettings(EvaluationSettings):
-    data: Annotated[HeldOutData, _data_or(_BUILTIN_TEXT)] = Field(default_factory=dict, validate_default=True)
-    """All of `val_dir`, or the held-out share of `train_dir`. By default, what the model's training held out."""
-
-
-class GenerationSettings(LossSettings):
-    data: Annotated[HeldOutData, _data_or("builtin:python_reference_completions")] = Field(
-        default_factory=dict, validate_default=True
-    )
-    """Prompts and completions, or chats. By default, what the model's training held out."""
-    max_new_tokens: PositiveInt | None = None
-    """The longest answer to generate. By default somewhat more than the longest reference."""
-
-
-class CustomTask(Reading):
-    path: DataLocation
-    """The task's records: a JSONL file, or any other form that `train_dir` takes."""
-    type: Literal["multiple_choice", "generation", "perplexity"]
-    """Its columns are `prompt`, `choices` and `answer`; `prompt` and `completion`; or `text`."""
-    val_share: float | None = Field(None, gt=0, lt=1)
-    """Use only the records that training holds out at this share. By default all are used."""
-    skip_broken_lines: bool = False
-    """Skip and count the records that cannot be read. Otherwise the first one is an error."""
-    max_new_tokens: PositiveInt | None = None
-    """For `generation`: the longest answer. By default somewhat more than the longest reference."""
-    until: Items[Text] | None = None
-    """For `generation`: what ends an answer. By default the shortest run of line ends that no reference has."""
-
-
-class HarnessSettings(EvaluationSettings):
-    tasks: Items[Line] = ()
-    """Tasks, groups or tags of lm-evaluation-harness, or of `include_path`."""
-    custom_tasks: dict[Line, CustomTask] = Field(default_factory=dict)
-    """Tasks on your own records, by a name of your choice."""
-    include_path: ReadPath | None = None
-    """A folder of task files in the harness's own YAML format."""
-    num_fewshot: int | None = Field(None, ge=0)
-    """Solved examples before each question. The default is each task's own."""
-    apply_chat_template: bool = False
-    """Put the questions in the model's chat format."""
-    allow_code_execution: bool = False
-    """Let tasks such as humaneval run the code that the model writes."""
-
-
+_SPLITTING = frozenset({*Reading.model_fields, "val_share"})
 E = TypeVar("E", bound=EvaluationSettings)
 L = TypeVar("L", bound=LossSettings)
 
@@ -142,9 +66,9 @@ class _Evaluation(Stage[E]):
 
     def _leaving_out(self, trainers: Iterable[Trainer]) -> Self:
         """This stage, told of what the trainers may have learned from its data."""
-        found = [trainer.trained_on() for trainer in trainers if self._shares_records_with(trainer)]
         if self.settings.trained_on is not None or not taken_by(self, "model"):
             return self
+        found = [trainer.trained_on() for trainer in trainers if self._shares_records_with(trainer)]
         distinct = tuple({source.model_dump_json(): source for source in found}.values())
         return replace(self, settings=self.settings.model_copy(update={"trained_on": distinct}))
 
@@ -252,9 +176,9 @@ class _OnHeldOutData(_Evaluation[L]):
         data, location = self.settings.data, self.locations()[0].partition("?")[0]
         if not self.follows and (data.val_dir or data.train_dir):
             return
-        for trainer in itertools.takewhile(
-            lambda t: not self.follows or t.name != self.follows.name, trainers_of(self)
-        ):
+        for trainer in trainers_of(self):
+            if self.follows and trainer.name == self.follows.name:
+                break
             if not self.can_score(trainer):
                 yield f"{trainer.name} holds out no records that this evaluation can score."
         cure = f"Set {self.context.key}.data.val_dir to score other data."
@@ -262,9 +186,6 @@ class _OnHeldOutData(_Evaluation[L]):
             yield f"Scores the records that {self.follows.name} holds out, from {location}."
         else:
             yield f"Scores the held-out share of {location}. {cure}"
-
-
-_SPLITTING = frozenset({*Reading.model_fields, "val_share"})
 
 
 def _changed(data: HeldOutData) -> dict[str, Any]:
@@ -283,7 +204,7 @@ def _held_out_by(trainer: Trainer) -> HeldOutData:
         fields["fallback"] = None
     if data.val_dir:
         fields["train_dir"] = None
-    # Training has judged the loss over all records. Among the few held out, chance could make it larger.
+    # Training has judged the share of cut records. Among the few held out, chance could make it larger.
     fields |= {"val_share": trainer.val_share, "max_lost_share": 1.0}
     return HeldOutData.model_construct(
         **fields,
@@ -310,7 +231,7 @@ class GenerationEvaluation(_OnHeldOutData[GenerationSettings]):
     data_kinds = (Artifact.CORPUS,)
 
     def can_score(self, trainer: Trainer) -> bool:
-        has_no_prompts = trainer.is_on_prepared_data or trainer.location == _BUILTIN_TEXT
+        has_no_prompts = trainer.is_on_prepared_data or trainer.location == BUILTIN_TEXT
         has_val_dir = bool(trainer.stage.settings.model.data.val_dir)
         return super().can_score(trainer) and (has_val_dir or not has_no_prompts)
 

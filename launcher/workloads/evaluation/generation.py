@@ -12,7 +12,7 @@ import regex  # type: ignore[import-untyped, unused-ignore]
 import torch
 from rouge_score.rouge_scorer import RougeScorer
 
-from launcher.stages.evaluation import GenerationSettings
+from launcher.stages.evaluation_settings import GenerationSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.data.languages import first_target_token
@@ -24,6 +24,8 @@ from launcher.workloads.evaluation.subjects import context_width, generates_in_b
 from launcher.workloads.models import Kind, Loaded, encode
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
 
+# A model's own generation config may ask for any of these.
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
 _SYMBOL = regex.compile(rf"{_WORD.pattern}|\S")
@@ -101,7 +103,7 @@ def _answers(loaded: Loaded, questions: Sequence[_Question], batch_size: int) ->
             written = loaded.model.generate(
                 **inputs,
                 max_new_tokens=new_tokens,
-                do_sample=False,
+                **_GREEDY,
                 pad_token_id=tokenizer.pad_token_id,
                 eos_token_id=sorted(ends) or None,
                 **({} if language is None else {"forced_bos_token_id": language}),
