@@ -120,7 +120,7 @@ def evaluate(run: StageRun[GenerationSettings]) -> None:
             raise WorkloadError("a masked model generates nothing. Use evaluation=generic/loss.")
         if not prefix:
             data.settle(run, loaded)
-        loss = held_out_loss(loaded, data)
+        loss: Metrics = held_out_loss(loaded, data)
         if not math.isfinite(loss["loss"]):
             return loss
         questions = _questions(loaded, data, settings.max_new_tokens)

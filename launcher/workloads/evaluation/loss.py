@@ -50,7 +50,8 @@ def evaluate(run: StageRun[LossSettings]) -> None:
     def measure(loaded: Loaded, prefix: str) -> Metrics:
         if not prefix:
             data.settle(run, loaded)
-        return held_out_loss(loaded, data)
+        figures: Metrics = held_out_loss(loaded, data)
+        return figures
 
     measure_and_report(run, [data.location], measure)
 

@@ -39,7 +39,7 @@ class ChatCompletion(str):
         character.message = self.messages[key]
         return character
 
-    def __radd__(self, prompt: Dialogue) -> Dialogue:
+    def __radd__(self, prompt: Any) -> Any:
         return prompt + self.messages if isinstance(prompt, list) else prompt + str(self)
 
 

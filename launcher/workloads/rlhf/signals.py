@@ -21,7 +21,7 @@ from launcher.workloads.training.session import Session
 _NOISE_RATE = re.compile(r"dropout|drop(_rate|_prob)?$|^(input_)?jitter_noise$|^moe_jitter_eps$")
 _PROBE_TOKENS = 32
 # Sums run in fp32 at any precision, and their error grows with the root of their up to 2**20 terms.
-_ERROR_OF_SUMS = 2**10 * torch.finfo(torch.float32).eps
+_ERROR_OF_SUMS: float = 2**10 * torch.finfo(torch.float32).eps
 _PROMPTS_TO_A_FIRST_REWARD = 32
 _PROMPTS_BETWEEN_REWARDS = 2048
 
@@ -63,7 +63,7 @@ def rounding_allowance(dtype: torch.dtype, device: torch.device, logit: float, t
     few tokens gets more room, since rounding can send a single token to another expert.
     """
     uses_tf32 = device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
-    step = torch.finfo(torch.float16 if dtype is torch.float32 and uses_tf32 else dtype).eps
+    step = float(torch.finfo(torch.float16 if dtype is torch.float32 and uses_tf32 else dtype).eps)
     return 2 * max(step, _ERROR_OF_SUMS) * max(1.0, logit) * (1 + 4 / math.sqrt(tokens))
 
 
