@@ -25,10 +25,10 @@ def serve_store(address: str, port: int) -> int:
     from torch.distributed import TCPStore
 
     listener = network.listen(address, port)
-    port = listener.getsockname()[1]
+    port = int(listener.getsockname()[1])
     options = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
     try:
-        _STORES.append(TCPStore(address, port, master_listen_fd=listener.fileno(), **options))  # type: ignore[arg-type]
+        _STORES.append(TCPStore(address, port, master_listen_fd=listener.fileno(), **options))
     except TypeError:
         listener.close()
         _warn("PyTorch before 2.1 cannot keep its store on loopback, so it listens on every interface")

@@ -47,8 +47,8 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
     def warnings(self, plan: Plan) -> Iterator[str]:
         storage = Storage(self.settings, plan)
         if loss := storage.unaccepted_loss:
-            yield f"submission will be refused: {loss}"
-        elif not storage.lasts and not self.settings.allow_ephemeral_results and plan.jobs[0].code:
+            yield f"{loss} Until then, submission is refused."
+        elif not storage.lasts and not self.settings.allow_ephemeral_results:
             yield f"no volume holds the results, so outputs and checkpoints go with the pods. Add {ADD_A_CLAIM}."
         for job in plan.jobs if plan.jobs[0].container == DEFAULT_IMAGE else ():
             if accelerator(job) not in (None, "nvidia.com/gpu"):

@@ -33,10 +33,11 @@ def take(looks: Sequence[tuple[Site, Results, Observed]]) -> list[Observed]:
     def records() -> Iterator[Mapping[str, Any] | None]:
         for index in {index for (index, _), record in told.items() if cancellation.is_at_work(record)}:
             latest[index] = Look(*looks[index][:2]).stages()
-        for (index, stage), record in told.items():
+        for index, stage in told:
             seen = latest[index].get(stage)
             # A pod that is just ending can be read neither from within nor by its status.
-            told[index, stage] = seen and (seen.record or (record if seen.state is State.RUNNING else None))
+            if not seen or seen.record or seen.state is not State.RUNNING:
+                told[index, stage] = seen.record if seen else None
             yield told[index, stage]
 
     cancellation.wait_for_checkpoints(records, longest, pause=0.5)

@@ -60,10 +60,16 @@ class Submitted:
                     observed[stage] = Observation(seen[stage].state, seen[stage].reason, record)
                 elif record:
                     observed[stage] = Observation(State.FAILED, "SageMaker no longer knows its job", record)
-        if is_over and all(observation.state.is_over for observation in observed.values()):
+        if is_over and all(self._is_done_with_secret(stage, seen) for stage, seen in observed.items()):
             with suppress(AwsError, OSError):
                 self.journal.discard_secret(self.run.folder)
         return observed
+
+    def _is_done_with_secret(self, stage: str, seen: Observation) -> bool:
+        """Hosts cannot meet without it, so their success counts only once their own record confirms it."""
+        if seen.state is State.SUCCEEDED and self.run.stage(stage).nodes > 1:
+            return records.is_final(seen.record)
+        return seen.state.is_over
 
     def _stages(self, job_id: str, whole: jobs.Seen, written: Mapping[str, Any]) -> dict[str, jobs.Seen]:
         """What SageMaker says of the stages that have no final record."""

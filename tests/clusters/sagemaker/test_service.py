@@ -359,7 +359,7 @@ def test_doctor_names_each_miss_with_its_cure(launcher, capsys, monkeypatch):
             answering(
                 "iam",
                 ("get_role", {"Role": role["Role"] | {"AssumeRolePolicyDocument": json.dumps(TRUST)}}),
-                *[judged] * 3,
+                *[judged] * 5,
             ),
             answering("service-quotas", ("list_service_quotas", quotas)),
         ):
