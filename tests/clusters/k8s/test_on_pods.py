@@ -309,7 +309,9 @@ def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s,
 
 
 def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(k8s, write):
-    runs = [submit(write(SAVES_WHEN_ASKED, f"training_cfg.run.nodes={nodes}")) for nodes in (2, 1)]
+    runs = [write(SAVES_WHEN_ASKED, "training_cfg.run.nodes=2"), submit(write(SAVES_WHEN_ASKED))]
+    # The script makes the two pods' secret, and `resume` makes another.
+    subprocess.run(["bash", runs[0] / "submit.sh"], check=True)
     patient, hurried = (Victim(outputs(k8s, run).parent) for run in runs)
     until(lambda: patient.steps() and hurried.steps())
     [stage] = control.cancel(Run.open(runs[0])).stages

@@ -35,7 +35,11 @@ def test_a_bare_launch_renders_without_the_client_and_warns_that_nothing_lasts(l
     job = objects(run)["Job"]["spec"]
     assert (job["completionMode"], job["completions"], job.get("suspend")) == ("Indexed", 2, None)
     assert pod(run)["containers"][0]["image"] == DEFAULT_IMAGE
-    assert sorted(file.name for file in run.glob("k8s/*.yaml")) == ["files.yaml", "runtime.yaml"]
+    assert sorted(file.name for file in run.glob("k8s/*.yaml")) == [
+        "files.yaml",
+        "runtime.yaml",
+        "secrets.yaml",
+    ]
 
 
 def test_the_default_and_the_baked_image_have_the_tested_torch():
