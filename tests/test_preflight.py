@@ -135,3 +135,9 @@ def test_a_gated_model_needs_a_token_from_somewhere(launcher, checked, monkeypat
         checked(GATED[0], "cluster=k8s")
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
     assert not any("gated" in warning for warning in checked(GATED[0], "cluster=k8s"))
+
+
+def test_validating_on_the_training_file_is_refused_before_the_queue(launcher, checked):
+    launcher.write("all.jsonl", "".join(json.dumps({"text": f"line {n}"}) + "\n" for n in range(30)))
+    with pytest.raises(ConfigError, match=r"30 of 60 records.*also trained on"):
+        checked(f"{DATA}=all.jsonl", "recipes.model.data.val_dir=all.jsonl")

@@ -63,6 +63,13 @@ _CAUSES = (
         tries=1,
     ),
     Cause(
+        "failed_check",
+        r"is not the model that was trained|is no longer the one that|would be cut or dropped"
+        r"|the data has changed since",
+        "Do what the message says, then resume.",
+        tries=1,
+    ),
+    Cause(
         "missing_package",
         r"ModuleNotFoundError|No module named|exited with status 12[67]$",
         "Install it where the job runs, or set `python`, `container` or `pre_script` to a place that has it.",

@@ -58,7 +58,7 @@ def launch(arguments: Sequence[str]) -> int:
     else:
         secrets = f"export {', '.join(written.plan.secrets)}, then " if written.plan.secrets else ""
         say(
-            f"Dry run: nothing was submitted. To submit, {secrets}run: {command_for('submit', written.run.folder)}"
+            f"Dry run: nothing was submitted, and no data was read. To check it and submit, {secrets}run: {command_for('submit', written.run.folder)}"
         )
     return 0
 

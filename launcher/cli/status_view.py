@@ -12,13 +12,14 @@ from launcher.runs.status import RunStatus, StageStatus
 from validations.types import format_duration
 
 _BOOKKEEPING = {"step", "total_steps", "time", "attempt", "epoch", "learning_rate", "grad_norm"}
+_NEXT_BEST = ("exact_match", "rougeL", "perplexity")
 _MOST_ATTEMPTS = 10
 
 
 def figures(metrics: Mapping[str, Any], most: int = 3) -> str:
     """Such as `step 40/200, loss 3.21`."""
     names = [name for name in metrics if name not in _BOOKKEEPING]
-    names.sort(key=lambda name: (rank(name, metrics), name != "perplexity"))
+    names.sort(key=lambda name: (rank(name, metrics), [*_NEXT_BEST, name].index(name)))
     parts = [f"{name} {metrics[name]:.4g}" for name in names if isinstance(metrics.get(name), int | float)][
         :most
     ]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -12,7 +12,7 @@ from launcher.config.conditions import Scope, unheeded
 from launcher.config.data_flow import data_maker, reads_builtin, unplaced
 from launcher.config.dotted import Tree, get, put
 from launcher.config.hyperpod import RECIPE_OVERRIDES, Rewriter, our_path
-from launcher.config.keys import defaults_of, is_list, is_mapping, parts_in_last_name, value_kind
+from launcher.config.keys import defaults_of, is_list, is_mapping, parts_in_last_name, types_at, value_kind
 from launcher.config.layers import Layer, Layers, Source, paths_to
 from launcher.config.overrides import Override, merge
 from launcher.config.precedence import Section, saved_limits
@@ -171,6 +171,7 @@ class Draft:
         top = {key: value for key, value in self.tree.items() if key not in (*stage_keys, "cluster")}
         groups = ["cluster", "pipeline", SCRIPT_KEY, *map(config_key, STAGES.built_in)]
         launch: LaunchSettings | None = self._validate(LaunchSettings, top, "", groups)
+        self.faults = [self._with_section(fault, top, stage_keys) for fault in self.faults]
         at_fault = self._faulty_sections()
         if launch is None and not at_fault & {"instance", "instance_type", "git", "container"}:
             launch, _ = validate_section(
@@ -210,6 +211,15 @@ class Draft:
         complete = all(stages) and cluster_settings is not None and "stages" not in self._faulty_sections()
         return Checked(config, tuple(faults), complete)
 
+    def _with_section(self, fault: Fault, top: Tree, stage_keys: Sequence[str]) -> Fault:
+        """Messages and docs name a key within its stage, and users type it so."""
+        typed = next((key for key in sorted(self._typed) if f"{key}.".startswith(f"{fault.key}.")), None)
+        if fault.problem != "unknown key" or fault.key not in top or not typed:
+            return fault
+        models = ((key, self._model(key)) for key in stage_keys if self.tree[key])
+        full = [f"{key}.{typed}" for key, model in models if model and types_at(model, typed.split("."))]
+        return replace(fault, cure=f"Did you mean {' or '.join(full)}?") if full else fault
+
     def _faulty_sections(self) -> set[str]:
         return {fault.key.partition(".")[0] for fault in self.faults}
 
@@ -248,7 +258,7 @@ class Draft:
                 f"Remove it, or {SCRIPT_KEY}, which runs alone. In a pipeline, a script is the stage `custom`"
             )
         else:
-            cure = f"Remove it, or list the stage: stages=[{stage}] or stages=[{','.join([*wanted, stage])}]"
+            cure = f"Remove it, or list the stage: stages=[{stage}], or beside {', '.join(wanted)}"
         fault = Fault(key, "is configured, but no stage of this run uses it", cure)
         is_preset = self.choices.get("pipeline") or (key == "recipes" and self._has_default_recipe)
         if key in self._selected or self._typed_tree.get(key):

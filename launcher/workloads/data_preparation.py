@@ -121,7 +121,16 @@ def _open_records(run: Run) -> tuple[Records, bool]:
             public = corpora.pile_shards(settings.pile, settings.data)
         elif isinstance(settings, MC4Settings):
             public = corpora.mc4_shards(settings.mc4, settings.data)
-    return Records.open(settings.data, corpus, shape=as_text, default=public), public is not None
+    records = Records.open(settings.data, corpus, shape=as_text, default=public)
+    # Shards are prepared apart from each other, so their records cannot be compared as in training.
+    training = {str(shard) for shard in records.shards if shard.split == "train"}
+    for shard in records.shards:
+        if shard.split == "validation" and str(shard) in training and not is_hub_name(shard.location):
+            raise WorkloadError(
+                f"{shard} is both training and validation data. Leave it out of data.train_dir, "
+                "or remove data.val_dir to hold out a share."
+            )
+    return records, public is not None
 
 
 def _pinned(records: Records, node: Node) -> Records:
@@ -136,7 +145,7 @@ def _pinned(records: Records, node: Node) -> Records:
 def _settle(run: Run, node: Node, account: Account, share: float) -> None:
     """A node that shares no disk answers for its own shards."""
     run.require_newest_attempt()
-    account.settle(run.folder, Allowance(share, "data.max_lost_share"))
+    account.settle(run.folder, Allowance(share, run.key("data.max_lost_share")))
     name = ACCOUNT if node.sees_all else f"{ACCOUNT}-node{node.rank}"
     write_json(run.output_dir / f"{name}.json", account.saved())
 

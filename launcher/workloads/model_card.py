@@ -119,7 +119,7 @@ def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
     yield "## Evaluation"
     yield f"Measured on {_public(report['model'])}, with {', '.join(map(_public, report['data']))}{limit}."
     rows = [(name, value, *([base.get(name)] if base else [])) for name, value in report["metrics"].items()]
-    yield _table(("Metric", "This model", *["Base model"] * bool(base)), rows)
+    yield _table(("Metric", "This model", *([_public(report["base"]["model"])] if base else [])), rows)
 
 
 def _weights_of(source: str) -> object:

@@ -74,6 +74,13 @@ def config_fields(config: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _NOT_OF_THE_MODEL}
 
 
+def vocabulary_of(tokenizer: Any) -> str:
+    """A digest of the tokens and their ids. Added tokens are left out, since a user may name spare ones."""
+    added = tokenizer.get_added_vocab()
+    own = sorted(pair for pair in tokenizer.get_vocab().items() if pair[0] not in added)
+    return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
 class Provenance:
     head: str
@@ -90,6 +97,7 @@ class Provenance:
     quantised: dict[str, Any] | None = None
     """For QLoRA: the `method`, and the base's `layers` that it was applied to."""
     data: str | None = None
+    vocabulary: str | None = None
     versions: dict[str, str] = field(default_factory=versions)
 
     @classmethod
@@ -126,7 +134,7 @@ class Provenance:
         problem = probe.mismatch(
             self.outputs, found, self.precision, model, lambda: probe.exact_outputs(model, self.rows)
         )
-        if problem or probe.made_up_rows(tokenizer) != self.rows:
+        if problem or self._reads_otherwise(tokenizer):
             raise WorkloadError(
                 f"{source} is not the model that was trained: {problem or 'it reads text otherwise'}. "
                 f"What differs: {self.differences(model, tokenizer, base)}. Put that back; "
@@ -153,5 +161,9 @@ class Provenance:
         for name in sorted(fields.keys() & self.config.keys()):
             if fields[name] != self.config[name] and not name.endswith("_token_id"):
                 yield f"the config's {name} is {fields[name]}, but was {self.config[name]}"
-        if probe.made_up_rows(tokenizer) != self.rows:
+        if self._reads_otherwise(tokenizer):
             yield "the tokenizer gives other ids"
+
+    def _reads_otherwise(self, tokenizer: Any) -> bool:
+        is_other = self.vocabulary is not None and self.vocabulary != vocabulary_of(tokenizer)
+        return is_other or probe.made_up_rows(tokenizer) != self.rows

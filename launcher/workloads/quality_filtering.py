@@ -193,7 +193,7 @@ def _check_losses(node: Node, total: Tally, account: Account, most_broken: float
     """The output stays, so a resume with a looser key has nothing to do again. A lone node answers for its own."""
     if broken := account.reasons.get(("dropped", BROKEN)):
         unread = Account(account.records, reasons={("dropped", BROKEN): broken})
-        unread.judge(Allowance(most_broken, "data.max_lost_share"))
+        unread.judge(Allowance(most_broken, node.run.key("data.max_lost_share")))
     cure = (
         "Loosen the filters that output/report.json names, and check `language`; "
         "for text files, see data.text_unit, which makes each line a document"
@@ -207,7 +207,7 @@ def _check_losses(node: Node, total: Tally, account: Account, most_broken: float
         raise WorkloadError(
             f"only {kept} of {read} documents are kept, and min_kept_share asks for {least:g} of them; "
             f"{reason} dropped {count}. {cure}. To accept it, resume with "
-            f"{node.run.folder.name}.min_kept_share={math.floor(10_000 * kept / read) / 10_000:g}."
+            f"{node.run.key('min_kept_share')}={math.floor(10_000 * kept / read) / 10_000:g}."
         )
 
 

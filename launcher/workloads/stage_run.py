@@ -54,6 +54,10 @@ class StageRun(Generic[S]):
     def shared_storage(self) -> bool:
         return os.environ.get(contract.SHARED_STORAGE) != "0"
 
+    def key(self, name: str) -> str:
+        """A key of these settings as it is typed on the command line."""
+        return f"{'recipes' if self.folder.name == 'training' else self.folder.name}.{name}"
+
     def input(self, name: str) -> Path | None:
         """The folder that an earlier stage made for the `Need` of this name."""
         path = os.environ.get(contract.INPUT_PREFIX + name.upper())

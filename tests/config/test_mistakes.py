@@ -109,3 +109,7 @@ def test_bad_yaml_is_refused_with_file_and_line(launcher, text, line, said):
     message = launcher.refused("recipes=own", config_dirs=(launcher.folder / "mine",))
     assert f"{file}, line {line}:" in message
     assert said in message
+
+
+def test_a_key_without_its_stage_is_answered_with_the_whole_key(launcher):
+    assert "Did you mean recipes.model.max_context_width?" in launcher.refused("model.max_context_width=64")

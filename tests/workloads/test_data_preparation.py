@@ -82,6 +82,12 @@ def test_a_rerun_does_only_what_is_broken_changed_or_missing(tmp_path, config, c
     assert contents(output) == contents(run(tmp_path / "fresh", config))
 
 
+def test_a_training_file_is_refused_as_validation_data(tmp_path, config):
+    config["data"]["val_dir"] = str(write_texts(tmp_path / "corpus/3.jsonl", TEXTS[22:26]))
+    with pytest.raises(WorkloadError, match=r"3\.jsonl is both training and validation data"):
+        run(tmp_path / "stage", config)
+
+
 def test_a_stop_request_pauses_and_publishes_nothing(tmp_path, config):
     (tmp_path / "stop").touch()
     signals = {"LAUNCHER_STOP_FILE": tmp_path / "stop", "LAUNCHER_PAUSED_FILE": tmp_path / "paused"}

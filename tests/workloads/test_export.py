@@ -31,7 +31,7 @@ def run(tmp_path):
 def evaluated(run, model):
     (run / "evaluation/output").mkdir(parents=True, exist_ok=True)
     report = {"model": str(model), "data": [str(run / "private/held.jsonl")], "metrics": {"perplexity": 7.5}}
-    report["base"] = {"metrics": {"perplexity": 300.0}}
+    report["base"] = {"model": "owner/base", "metrics": {"perplexity": 300.0}}
     (run / "evaluation/output/results.json").write_text(json.dumps(report))
 
 
@@ -60,7 +60,7 @@ def test_an_adapter_becomes_a_plain_folder_whose_card_tells_its_story_and_no_sec
         "pairs.jsonl at data.example",
     ):
         assert fact in card
-    assert "| perplexity | 7.5 | 300 |" in card
+    assert "| Metric | This model | owner/base |" in card and "| perplexity | 7.5 | 300 |" in card
     assert "hunter" not in card
     assert str(run) not in card
 

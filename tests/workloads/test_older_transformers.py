@@ -56,7 +56,12 @@ OTHERS = {
         },
     ),
 }
-ON_THE_HUB = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "google-t5/t5-small", "google/flan-t5-small"]
+ON_THE_HUB = [
+    "HuggingFaceTB/SmolLM2-135M",
+    "distilbert/distilgpt2",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+]
 NAMES = [*catalogue.families(), *OTHERS, *ON_THE_HUB]
 
 

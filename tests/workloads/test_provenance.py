@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import launcher
+from launcher.agent.causes import cause_of
 from launcher.workloads import models, probe
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import WorkloadError
@@ -79,6 +80,17 @@ def test_another_config_or_tokenizer_is_named(copy):
     train_tokenizer(["the ferry and the keeper and the lamp"] * 9, 280, copy)
     with pytest.raises(WorkloadError, match="the tokenizer gives other ids"):
         models.load(copy)
+
+
+@pytest.mark.slow
+def test_two_swapped_tokens_that_the_rows_do_not_hold_are_noticed(copy):
+    saved = json.loads((copy / "tokenizer.json").read_text())
+    vocabulary = saved["model"]["vocab"]
+    vocabulary["{"], vocabulary["}"] = vocabulary["}"], vocabulary["{"]
+    edit_json(copy / "tokenizer.json", **saved)
+    with pytest.raises(WorkloadError, match="the tokenizer gives other ids") as refusal:
+        models.load(copy)
+    assert cause_of(str(refusal.value)).tries == 1
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ BROKEN = "broken"
 EMPTY = "empty"
 EQUAL_SIDES = "equal sides"
 TOO_LONG = "too long"
+ALSO_TRAINED_ON = "validation record that is also trained on"
 
 
 @dataclass(frozen=True, slots=True)

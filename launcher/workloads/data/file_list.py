@@ -3,9 +3,9 @@
 import os
 
 from launcher.stages.data_source import DataSource
-from launcher.workloads.data import folders
+from launcher.workloads.data import folders, formats
 from launcher.workloads.data.prepared import is_prepared
-from launcher.workloads.data.splits import Division
+from launcher.workloads.data.splits import UNKNOWN_FORMAT, Division
 from launcher.workloads.stage_run import WorkloadError
 
 _MOST_FILES = 2000
@@ -40,5 +40,8 @@ def _divide(location: str, split: str) -> Division:
     if not os.path.isfile(location):
         return folders.divide(location, split, _MOST_FILES)[1]
     division = Division()
-    division.add(os.path.basename(location), split)
+    if formats.format_of(location) or folders.is_bare_text(location):
+        division.add(os.path.basename(location), split)
+    else:
+        division.left_out[os.path.basename(location)] = UNKNOWN_FORMAT
     return division

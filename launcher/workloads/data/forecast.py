@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ _RECORD_COST = 256
 """Reading a record takes as long as this many characters do."""
 _SAMPLED_CHARACTERS = 1 << 20
 _LEAST_SAMPLED = 20
+_MOST_COMPARED = 2000
 _CHANCE = 1e-9
 """The most likely that a random sample may be to refuse data that the job would accept."""
 
@@ -92,8 +93,9 @@ def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_B
         "pair": partial(as_pair, as_chat=as_chat),
         "prompt": partial(as_prompt, as_chat=as_chat),
     }
+    records = replace(Records.open(source, shape=shapes[details["shape"]]), most_compared=_MOST_COMPARED)
     try:
-        for entry in Records.open(source, shape=shapes[details["shape"]]).entries(account):
+        for entry in records.entries(account):
             account.entries.append(entry)
     except _EnoughError:
         return account, False

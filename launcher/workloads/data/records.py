@@ -16,7 +16,7 @@ from functools import cached_property
 from pathlib import Path
 
 from launcher.stages.data_source import MAX_LOST_SHARE, DataSource, Reading
-from launcher.workloads.data.account import BROKEN, Account, Entry
+from launcher.workloads.data.account import ALSO_TRAINED_ON, BROKEN, Account, Entry
 from launcher.workloads.data.builtin import Record
 from launcher.workloads.data.formats import Broken, column_name
 from launcher.workloads.data.shards import SPLITS, Shard, Split, find_shards
@@ -68,6 +68,8 @@ class Records:
     skipped: Counter[str] = field(default_factory=Counter)
     """Broken lines by shard, of the shards that were read to their end."""
     max_lost_share: float = MAX_LOST_SHARE
+    most_compared: int | None = None
+    """How many records of validation files are looked for in the training data. By default all."""
 
     @classmethod
     def open(
@@ -120,13 +122,25 @@ class Records:
         return ((self._side_of(record, shard), record) for record in self.read(shard))
 
     def entries(self, account: Account, only: Split | None = None) -> Iterator[Entry]:
-        """Both sides in one pass, or `only` one. The caller tells `account` the fate of each entry."""
-        found = set[Split]()
-        for shard in self.shards:
+        """Both sides in one pass, or `only` one. The caller tells `account` the fate of each entry.
+
+        A record that validation files repeat from the training data is dropped from them.
+        """
+        found, held_out, repeated = (
+            set[Split](),
+            set[float]() if only else self._validation_draws(),
+            set[float](),
+        )
+        for shard in sorted(self.shards, key=lambda shard: shard.split == "validation"):
             if only in (None, shard.split) or self.threshold:
                 for entry in self.entries_of(shard, account, only):
                     found.add(entry.side)
-                    yield entry
+                    if entry.side == "train" and held_out and (draw := _draw(entry.record)) in held_out:
+                        repeated.add(draw)
+                    if entry.side == "validation" and repeated and _draw(entry.record) in repeated:
+                        account.drop(entry, ALSO_TRAINED_ON)
+                    else:
+                        yield entry
         for side in (only,) if only else SPLITS:
             if side not in found:
                 self._refuse_empty(side)
@@ -169,7 +183,9 @@ class Records:
                 continue
             problem = f"{shard}, line {number}: {record.problem}."
             if not self.skip_broken_lines:
-                raise WorkloadError(f"{problem} To skip and count such lines, set skip_broken_lines=true.")
+                raise WorkloadError(
+                    f"{problem} If only a few lines are so, skip_broken_lines=true skips and counts them."
+                )
             skipped += 1
             first_problem = first_problem or problem
             if skipped <= _SKIPS_SHOWN and str(shard) not in self.skipped:
@@ -194,6 +210,13 @@ class Records:
         if len(first) == limit:
             return max(self.val_share, draws[1])
         return draws[min(max(1, round(len(draws) * self.val_share)), len(draws) - 1)]
+
+    def _validation_draws(self) -> set[float]:
+        files = [shard for shard in self.shards if shard.split == "validation"]
+        if len(files) == len(self.shards):
+            return set()
+        records = itertools.chain.from_iterable(map(self.read, files))
+        return set(map(_draw, itertools.islice(records, self.most_compared)))
 
     def _side_of(self, record: Record, shard: Shard) -> Split:
         return "validation" if self.threshold and _draw(record) < self.threshold else shard.split

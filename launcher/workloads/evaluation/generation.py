@@ -26,6 +26,7 @@ from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, 
 
 # A model's own generation config may ask for any of these.
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+_PROGRESS_LINES = 20
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
 _SYMBOL = regex.compile(rf"{_WORD.pattern}|\S")
@@ -124,11 +125,13 @@ def evaluate(run: StageRun[GenerationSettings]) -> None:
         if not math.isfinite(loss["loss"]):
             return loss
         questions = _questions(loaded, data, settings.max_new_tokens)
-        sums: Counter[str] = Counter()
+        sums, empty, count = Counter[str](), 0, len(questions)
+        answers = _answers(loaded, questions, settings.batch_size)
         with atomic_file(run.output_dir / f"{prefix}predictions.jsonl") as file:
-            for question, text in zip(
-                questions, _answers(loaded, questions, settings.batch_size), strict=True
-            ):
+            for number, (question, text) in enumerate(zip(questions, answers, strict=True), 1):
+                if number % max(settings.batch_size, count // _PROGRESS_LINES) == 0:
+                    print(f"answered {number} of {count} prompts", flush=True)
+                empty += not text.strip()
                 scores = score(text, question.reference)
                 line = {
                     "prompt": question.prompt,
@@ -138,7 +141,8 @@ def evaluate(run: StageRun[GenerationSettings]) -> None:
                 }
                 file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
                 sums.update(scores)
-        count = len(questions)
+        if empty and not prefix:
+            warn(f"{empty} of {count} answers are empty, and score 0. See predictions.jsonl.")
         if not count and not prefix:
             warn(f"{data.location} has no prompts, so only the loss is measured.")
         return {**loss, **{name: total / count for name, total in sums.items()}, "answers": count}

@@ -65,7 +65,10 @@ class HeldOut:
             deque(self.encoder(loaded).accounted(self.entries(account), account), maxlen=0)
             widest = context_width(loaded.model, None, ANY_WIDTH)
             allowance = Allowance(
-                self.source.max_lost_share, "data.max_lost_share", "max_context_width", widest
+                self.source.max_lost_share,
+                run.key("data.max_lost_share"),
+                run.key("max_context_width"),
+                widest,
             )
             account.settle(run.folder, allowance)
 

@@ -73,9 +73,9 @@ class DataRecord:
         if accepted > share:
             # The run began before there was a limit, and must be able to end.
             share = more["accepted_lost_share"] = accepted
-        keys = "model.data.max_lost_share", "model.max_context_width"
+        key, width_key = map(start.session.run.key, ("model.data.max_lost_share", "model.max_context_width"))
         whole.write(start.session.run.folder, **more)
-        account.judge(Allowance(share, *keys, widest(start.settings, start.config)))
+        account.judge(Allowance(share, key, width_key, widest(start.settings, start.config)))
         if whole.held_out and not validates:
             warn(
                 f"this trainer has no validation, so the data's {whole.held_out} validation records are only "

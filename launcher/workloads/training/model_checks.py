@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from launcher.agent import records
-from launcher.workloads import probe, quantised
-from launcher.workloads.provenance import Base, Provenance, config_fields, head_of
+from launcher.workloads import models, probe, quantised
+from launcher.workloads.provenance import Base, Provenance, config_fields, head_of, vocabulary_of
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model
 from launcher.workloads.training.strategies import Strategy
@@ -30,6 +30,8 @@ class ModelChecks:
     _rows: probe.Rows = field(default_factory=list)
     _outputs_at_start: probe.Outputs = field(default_factory=list)
     _checksum_at_start: int = 0
+    _vocabulary: str | None = None
+    """Of the tokenizer as a later load will find it."""
 
     def before_first_step(self, model: Any, is_resuming: bool) -> None:
         """Note the model as it was built, and try now what could otherwise fail only after the last step."""
@@ -42,6 +44,7 @@ class ModelChecks:
                 "Check its weights, or use a higher trainer.precision."
             )
         self.strategy.world.on_writers(lambda: self._rehearse_saving(model, is_resuming))
+        self._vocabulary = self.strategy.world.gather(self._vocabulary)[0]
 
     def after_restoring(self, model: Any, checkpoint: Path) -> None:
         if not (saved := Provenance.read(checkpoint)):
@@ -55,7 +58,7 @@ class ModelChecks:
             lambda: self._outputs(model, saved.rows),
             self.strategy.world.any,
         )
-        if problem or saved.rows != self._rows:
+        if problem or saved.rows != self._rows or saved.vocabulary not in (None, self._vocabulary):
             raise WorkloadError(
                 f"the model is no longer the one that {checkpoint} was taken of: "
                 f"{problem or 'it reads text otherwise'}. What differs: "
@@ -82,6 +85,7 @@ class ModelChecks:
             rows=self._rows,
             precision=self._precision,
             base=self.base,
+            vocabulary=self._vocabulary,
             pretrained=settings.is_new,
             quantised=layers and {**layers, "dtype": str(self.strategy.compute_dtype).removeprefix("torch.")},
             **world.gather(own if world.rank == 0 else {})[0],
@@ -127,6 +131,8 @@ class ModelChecks:
         try:
             with tempfile.TemporaryDirectory(prefix=".draft-", dir=output_dir) as draft:
                 saved_model.describe(model, self.tokenizer, Path(draft))
+                saved = models.load_tokenizer(draft, trust_remote_code=run.settings.model.trust_remote_code)
+                self._vocabulary = vocabulary_of(saved)
             if getattr(model, "generation_config", None) is not None:
                 model.generation_config.validate(strict=True)
         except (OSError, ValueError) as error:

@@ -128,9 +128,21 @@ def test_an_accepted_loss_is_counted_by_reason_and_again_from_the_cached_tokens(
 def test_a_large_validation_file_does_not_hide_a_loss_of_training_records(attempt, tmp_path):
     same = {"prompt": "a", "chosen": " b", "rejected": " b"}
     data = write(tmp_path / "data.jsonl", [*short("dpo", 5), *[same] * 5])
-    held_out = {"model.data.val_dir": write(tmp_path / "held.jsonl", short("dpo", 200))}
+    held_out = {"model.data.val_dir": write(tmp_path / "held.jsonl", short("dpo", 200, start=5))}
 
     assert re.search("5 of 10 training records.*equal sides", attempt("dpo", data, held_out, fails=True).log)
+
+
+def test_trained_records_are_not_validated_on(attempt, tmp_path):
+    data = write(tmp_path / "data.jsonl", short("training", 40))
+
+    refused = attempt("training", data, {"model.data.val_dir": data}, fails=True)
+    assert re.search(
+        r"40 of 80 records.*also trained on.*stage\.model\.data\.max_lost_share=0.5", refused.log
+    )
+
+    held_out = write(tmp_path / "held.jsonl", short("training", 10, start=38))
+    assert counts(attempt("training", data, {"model.data.val_dir": held_out}).folder) == [50, 40, 8, 2, 0]
 
 
 def test_ppo_says_that_it_does_not_use_validation_files(attempt, tmp_path):
