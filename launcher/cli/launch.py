@@ -57,8 +57,9 @@ def launch(arguments: Sequence[str]) -> int:
         print_json(written.run.summary())
     else:
         secrets = f"export {', '.join(written.plan.secrets)}, then " if written.plan.secrets else ""
+        submit = command_for("submit", written.run.folder)
         say(
-            f"Dry run: nothing was submitted, and no data was read. To check it and submit, {secrets}run: {command_for('submit', written.run.folder)}"
+            f"Dry run: nothing was submitted, and no data was read. To check it and submit, {secrets}run: {submit}"
         )
     return 0
 
