@@ -14,6 +14,7 @@ test: .venv/has-train .venv/has-$(TEST_EXTRAS) $(if $(filter true,$(CI)),.venv/t
 lint: .venv/has-train .venv/has-ci
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 docs: .venv/has-test

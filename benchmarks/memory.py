@@ -18,10 +18,10 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from launcher import launching
 from launcher.config.compose import Collection
-from launcher.planner import Planner
-from launcher.stages.training import Training
+from launcher.planning.planner import Planner
+from launcher.stages.training.stage import Training
+from launcher.verbs import launching
 
 _SHORT = {
     "nodes": "trainer.num_nodes",
@@ -172,7 +172,7 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     from launcher.workloads.training.managed_trainer import trainer_arguments
     from launcher.workloads.training.session import Session
     from launcher.workloads.training.starting_model import StartingModel
-    from launcher.workloads.training.strategies import choose_strategy
+    from launcher.workloads.training.strategy_choice import choose_strategy
     from launcher.workloads.training.supervised import SupervisedTrainer
     from launcher.workloads.training.world import World
 

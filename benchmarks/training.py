@@ -52,7 +52,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from launcher.agent.group import free_port  # noqa: E402
-from launcher.workloads.data.builtin import BUILTINS  # noqa: E402
+from launcher.settings.builtin_data import BUILTINS  # noqa: E402
 from launcher.workloads.data.tokenizer import train_tokenizer  # noqa: E402
 from launcher.workloads.training.data_order import Stream  # noqa: E402
 

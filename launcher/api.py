@@ -9,11 +9,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher import control, launching, preflight, resuming
 from launcher.agent.records import State
 from launcher.config.compose import Collection
+from launcher.planning import preflight
 from launcher.runs.run import Run, find_runs
 from launcher.runs.status import RunStatus, StageStatus
+from launcher.verbs import control, launching, resuming
 from validations.errors import ClusterError, ConfigError, LauncherError, UsageError
 
 __all__ = [

@@ -3,23 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher.hardware.instance import Device, Instance
+from launcher.hardware.instance import Instance
+from launcher.settings.kinds import Artifact as Artifact
+from launcher.settings.kinds import Device
 
 Dependency = Literal["afterany", "afterok"]
-
-
-class Artifact(StrEnum):
-    """What a stage's `output/` holds."""
-
-    CORPUS = "corpus"
-    DATASET = "dataset"
-    MODEL = "model"
-    ADAPTER = "adapter"
-    REWARD_MODEL = "reward model"
 
 
 @dataclass(frozen=True)

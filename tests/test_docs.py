@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.arguments import Parser
-from launcher.cli.main import VERBS, main
+from launcher.cli.main import main
+from launcher.cli.registry import VERBS
 from tests.support.driver import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,9 +8,10 @@ from contextlib import chdir
 
 import pytest
 
-from launcher import api, launching, resuming
+from launcher import api
 from launcher.agent import records
 from launcher.config.compose import Collection
+from launcher.verbs import launching, resuming
 from tests.support.driver import ROOT
 from tests.workloads.data.test_accounting import LONG, RECORDS, write
 from validations.errors import ConfigError
@@ -66,7 +67,7 @@ def test_95_long_records_of_100_are_refused_before_the_queue(launcher, overrides
 
 
 def test_a_sample_refuses_only_what_chance_cannot_explain(launcher, overrides, monkeypatch):
-    from launcher.workloads.data import forecast
+    from launcher.planning.data import forecast
 
     monkeypatch.setattr(forecast, "_SAMPLED_CHARACTERS", 5000)
     launch(launcher, overrides("training", lines("training", 2000, lambda number: number < 100)))
@@ -75,7 +76,7 @@ def test_a_sample_refuses_only_what_chance_cannot_explain(launcher, overrides, m
 
 
 def test_the_start_of_data_too_large_to_read_only_warns(launcher, overrides, monkeypatch):
-    from launcher.workloads.data import forecast
+    from launcher.planning.data import forecast
 
     monkeypatch.setattr(forecast, "_FIRST_CHARACTERS", 10_000)
     monkeypatch.setattr(forecast, "_MOST_CHARACTERS", 30_000)

@@ -3,9 +3,10 @@ from contextlib import chdir
 
 import pytest
 
-from launcher import launching, preflight
 from launcher.config.compose import Collection
+from launcher.planning import preflight
 from launcher.runs.run import Run
+from launcher.verbs import launching
 from validations.errors import ConfigError
 
 DATA = "recipes.model.data.train_dir"

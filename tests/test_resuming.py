@@ -6,8 +6,9 @@ import shutil
 import pytest
 import yaml
 
-from launcher import api, resuming
+from launcher import api
 from launcher.agent import records
+from launcher.verbs import resuming
 from tests.support.faults import STEPPER, submitted
 
 NEEDS_A_VARIABLE = "import os; print('version 1 sees', os.environ['WANTED'])"

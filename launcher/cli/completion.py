@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from launcher.cli.arguments import Parser
-from launcher.cli.main import VERBS
 from launcher.cli.output import PROGRAM
+from launcher.cli.registry import VERBS
 from launcher.reference.completions import completions
 from launcher.rendering import render_template, shell_word
 from validations.errors import UsageError

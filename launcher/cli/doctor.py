@@ -5,12 +5,12 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from launcher import launching
 from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
 from launcher.cli.output import complain, print_json, say
 from launcher.clusters.base import Finding
 from launcher.plan import Plan
+from launcher.verbs import launching
 from validations.errors import ClusterError
 
 _LIST_MISSING = """

@@ -6,16 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from launcher import launching
 from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
 from launcher.cli.output import print_json, say, table
+from launcher.config.catalogue import model_named
 from launcher.config.validate import Draft
-from launcher.planner import Planner
-from launcher.stages.data_source import is_hub_name
-from launcher.stages.fitting import Proposal
-from launcher.stages.training import Training
-from launcher.stages.training_memory import search_for
+from launcher.planning.planner import Planner
+from launcher.settings.data_source import is_hub_name
+from launcher.stages.training.fitting import Proposal
+from launcher.stages.training.memory import search_for
+from launcher.stages.training.stage import Training
+from launcher.verbs import launching
 from validations.errors import UsageError, refuse
 from validations.memory.verdict import in_units
 
@@ -47,7 +48,7 @@ def stages_to_fit(drafted: Draft, *, fetches: bool = False) -> tuple[list[Traini
     """The stages that train, and whether `json=true` was set. Without a cluster, on the recipe's own hardware."""
     checked = drafted.validate()
     config, faults = checked.config, list(checked.faults)
-    planner = Planner(config, faults, prefers_defaults=not drafted.cluster_was_chosen)
+    planner = Planner(config, model_named, faults, prefers_defaults=not drafted.cluster_was_chosen)
     if fetches:
         for stage in replace(planner, faults=[]).stages():
             if isinstance(stage, Training) and stage.model_config.fields is None:

@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from launcher import launching
 from launcher.cli import startup
 from launcher.cli.arguments import Parser
 from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
@@ -13,6 +12,7 @@ from launcher.config.compose import Collection
 from launcher.config.saving import shown_config
 from launcher.config.validate import Draft
 from launcher.rendering import to_yaml
+from launcher.verbs import launching
 from validations.errors import UsageError, refuse
 
 

@@ -8,7 +8,7 @@ from launcher.cli.output import PROGRAM, command_for, complain, say, short_path,
 from launcher.cli.plan_view import describe_plan
 from launcher.cli.sweeps import cells_of, header_of, print_records, submit
 from launcher.config.compose import Collection
-from launcher.sweeps.writing import WrittenSweep, write_sweep
+from launcher.verbs.sweep_writing import WrittenSweep, write_sweep
 
 _MOST_ROWS = 20
 

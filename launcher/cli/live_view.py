@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from launcher import control
 from launcher.agent.records import State
 from launcher.cli.logs import LogReader
 from launcher.cli.output import complain, printable, say
 from launcher.cli.status_view import elapsed, figures
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus
+from launcher.verbs import control
 from validations.types import format_duration
 
 _SECONDS_BETWEEN_LINES = 5

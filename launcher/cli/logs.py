@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from launcher import control
 from launcher.cli.arguments import Parser
 from launcher.cli.lookup import one_run
 from launcher.cli.output import complain, print_json
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
+from launcher.verbs import control
 from validations.errors import UsageError
 
 

@@ -4,7 +4,7 @@ import argparse
 
 from launcher.cli.output import complain
 from launcher.runs.run import Run, find_runs
-from launcher.sweeps.sweep import Sweep, find_sweeps
+from launcher.runs.sweep import Sweep, find_sweeps
 from validations.errors import UsageError
 
 

@@ -4,35 +4,14 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from launcher import __version__
 from launcher.cli import startup
 from launcher.cli.output import PROGRAM, complain
-from launcher.registry import Registry
+from launcher.cli.registry import VERBS
 from validations.errors import LauncherError, UsageError, suggest
-
-VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
-    "recipe_launcher.verbs",
-    {
-        "cancel": "launcher.cli.run_verbs:cancel",
-        "completion": "launcher.cli.completion:completion",
-        "doctor": "launcher.cli.doctor:doctor",
-        "fetch": "launcher.cli.run_verbs:fetch",
-        "fit": "launcher.cli.fit:fit",
-        "logs": "launcher.cli.logs:logs",
-        "on-nodes": "launcher.cli.on_nodes:on_nodes",
-        "recipes": "launcher.cli.recipes:recipes",
-        "report": "launcher.cli.report:report",
-        "resume": "launcher.cli.resume:resume",
-        "runs": "launcher.cli.run_verbs:runs",
-        "schema": "launcher.cli.schema:schema",
-        "status": "launcher.cli.run_verbs:status",
-        "submit": "launcher.cli.run_verbs:submit",
-        "wait": "launcher.cli.run_verbs:wait",
-    },
-)
 
 HELP = f"""\
 Turns a recipe into a checked chain of training jobs.

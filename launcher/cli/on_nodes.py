@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from launcher import control, launching
 from launcher.agent.node_setup import VERDICT
 from launcher.agent.records import State
 from launcher.cli.arguments import Parser
@@ -17,12 +16,13 @@ from launcher.cli.logs import LogReader
 from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
 from launcher.config.keys import is_list, value_kind
 from launcher.config.overrides import Override
-from launcher.config.schema import StageConfig
 from launcher.config.validate import Checked, Draft
+from launcher.planning.schema import StageConfig
 from launcher.runs.run import Run
 from launcher.runs.status import StageStatus
 from launcher.stages.node_setup import STEPS, OnNodes, OnNodesSettings
 from launcher.stages.registry import entry_for
+from launcher.verbs import control, launching
 from validations.errors import ClusterError, Fault, LauncherError, UsageError, refuse, suggest
 
 _STAGE = "on_nodes"

@@ -2,8 +2,8 @@
 
 from launcher.cli.output import short_path, table
 from launcher.cli.source_view import describe_sources
-from launcher.hardware.instance import Device
 from launcher.plan import Job, Plan
+from launcher.settings.kinds import Device
 from validations.types import format_duration
 
 _CLUSTER_FILES = ("job.sbatch", "manifest.yaml", "request.json", "run.sh")

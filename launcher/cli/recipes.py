@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from launcher import launching
 from launcher.cli.arguments import Parser
 from launcher.cli.fit import stages_to_fit
 from launcher.cli.launch import collection_of
@@ -12,6 +11,7 @@ from launcher.cli.output import print_json, say, table
 from launcher.config.compose import Collection, Composed
 from launcher.config.overrides import Override
 from launcher.config.validate import Draft
+from launcher.verbs import launching
 from validations.errors import UsageError
 from validations.memory.verdict import in_units, in_words
 

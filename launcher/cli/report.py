@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher import control
 from launcher.agent import privacy
 from launcher.agent.records import write_atomically
 from launcher.cli.arguments import Parser
@@ -13,8 +12,8 @@ from launcher.clusters.registry import cluster_of
 from launcher.report.page import run_page, sweep_page
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, is_settled
-from launcher.sweeps import control as sweep_control
-from launcher.sweeps.sweep import Sweep
+from launcher.runs.sweep import Sweep
+from launcher.verbs import control, sweep_control
 from validations.errors import UsageError
 
 

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from launcher import resuming
 from launcher.cli.arguments import Parser
 from launcher.cli.lookup import run_or_sweep
 from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
 from launcher.cli.run_verbs import submit_and_follow
-from launcher.sweeps.sweep import Sweep
+from launcher.runs.sweep import Sweep
+from launcher.verbs import resuming
 from validations.errors import UsageError
 
 

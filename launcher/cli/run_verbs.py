@@ -8,7 +8,6 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from launcher import control, preflight
 from launcher.agent.records import State
 from launcher.cli import sweeps
 from launcher.cli.arguments import Parser
@@ -18,9 +17,11 @@ from launcher.cli.lookup import run_or_sweep
 from launcher.cli.output import command_for, complain, print_json, say, short_path, table
 from launcher.cli.status_view import describe_status
 from launcher.clusters.registry import cluster_of
+from launcher.planning import preflight
 from launcher.runs.run import Run, list_runs
 from launcher.runs.status import RunStatus
-from launcher.sweeps.sweep import Sweep
+from launcher.runs.sweep import Sweep
+from launcher.verbs import control
 from validations.errors import LauncherError
 
 

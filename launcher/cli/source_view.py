@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.cli.output import short_path
-from launcher.config.dotted import get
 from launcher.plan import Artifact, Job
-from launcher.stages.data_source import DataSource
+from launcher.settings.data_source import DataSource
+from launcher.settings.dotted import get
 
 _DATA = (Artifact.CORPUS, Artifact.DATASET)
 
@@ -16,7 +16,7 @@ def describe_sources(job: Job) -> Iterator[str]:
     if said := "; ".join(f"{what}: {source}" for what, source in parts.items() if source):
         yield f"{said[0].upper()}{said[1:]}."
     for entry in job.records.values():
-        from launcher.workloads.data.file_list import describe_files
+        from launcher.planning.data.file_list import describe_files
 
         use = "trained on" if "trainer" in job.config else "read"
         yield from describe_files(DataSource.model_validate(entry["source"]), use)

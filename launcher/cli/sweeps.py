@@ -13,13 +13,13 @@ from launcher.cli.live_view import News
 from launcher.cli.output import command_for, complain, print_json, say, table
 from launcher.cli.status_view import figures
 from launcher.clusters.registry import cluster_of
-from launcher.control import fetch as fetch_run
 from launcher.runs.headline import REWARDS, rank
 from launcher.runs.remarks import summarised
 from launcher.runs.status import RunStatus
-from launcher.sweeps import control
-from launcher.sweeps.control import SweepStatus
-from launcher.sweeps.sweep import Point, Sweep
+from launcher.runs.sweep import Point, Sweep
+from launcher.verbs import sweep_control as control
+from launcher.verbs.control import fetch as fetch_run
+from launcher.verbs.sweep_control import SweepStatus
 from validations.errors import ClusterError, UsageError
 
 

@@ -14,11 +14,12 @@ from launcher.agent.attempt import end_survivors
 from launcher.agent.records import State
 from launcher.clusters.base import Cluster, Finding, wait_for_last_checkpoints
 from launcher.hardware.detection import detect_instance
-from launcher.hardware.instance import Device, Instance
+from launcher.hardware.instance import Instance
 from launcher.plan import Plan
 from launcher.rendering import render_template
 from launcher.runs.run import Run
 from launcher.runs.status import Observation, is_settled
+from launcher.settings.kinds import Device
 from validations.errors import ClusterError, Fault, UsageError
 from validations.types import Duration, Settings
 

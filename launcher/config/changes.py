@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.config.overrides import Override
-from launcher.config.schema import Config
+from launcher.planning.schema import Config
 from validations.errors import Fault
 
 _OF_THE_RUN = (

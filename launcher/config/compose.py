@@ -25,7 +25,6 @@ from omegaconf import OmegaConf
 
 from launcher.bundle import COLLECTION
 from launcher.clusters.registry import CLUSTERS
-from launcher.config.dotted import get
 from launcher.config.hyperpod import TYPE_KEYS, back_end, cluster_to_select
 from launcher.config.layers import Layer, Source, paths_to
 from launcher.config.overrides import Override, merge, parse_value
@@ -33,8 +32,10 @@ from launcher.config.resolvers import register_resolvers
 from launcher.config.scalars import EMPTY, from_omegaconf
 from launcher.config.source import CollectionSource
 from launcher.runs.run import RECORD_FILE
+from launcher.settings.base import config_key
+from launcher.settings.dotted import get
 from launcher.stages.base import ByFamily
-from launcher.stages.registry import STAGES, config_key, entry_for
+from launcher.stages.registry import STAGES, entry_for
 from validations.errors import ConfigError, Fault, UsageError, suggest
 
 _PRIMARY = "recipe_launcher_primary"

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.config.data_flow import data_maker, data_of
-from launcher.config.dotted import Tree, get
 from launcher.config.keys import defaults_of, types_at
 from launcher.config.layers import Layers, Source
-from launcher.config.schema import LaunchSettings
+from launcher.planning.schema import LaunchSettings
+from launcher.settings.data_source import Reading, is_hub_name
+from launcher.settings.dotted import Tree, get
 from launcher.stages.base import Stage
-from launcher.stages.data_source import Reading, is_hub_name
 from validations.errors import Fault
 from validations.types import Settings, unspell
 

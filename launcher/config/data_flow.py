@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.config.schema import StageConfig
 from launcher.hardware.instance import CPU
 from launcher.plan import Artifact
+from launcher.planning.schema import StageConfig
+from launcher.settings.builtin_data import PREFIX
+from launcher.settings.data_source import DataSource
 from launcher.stages.base import ByDevice, Context, Stage
-from launcher.stages.data_source import DataSource
-from launcher.workloads.data.builtin import PREFIX
 
 
 def unplaced(configs: Sequence[StageConfig]) -> list[Stage[Any]]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from launcher.agent import contract
 from launcher.clusters.registry import CLUSTERS
-from launcher.config.dotted import Tree, extend, get, has, items, put
 from launcher.config.overrides import Override, merge
-from launcher.stages.registry import EXTERNAL_KEY
+from launcher.settings.base import EXTERNAL_KEY
+from launcher.settings.dotted import Tree, extend, get, has, items, put
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import unspell
 
@@ -52,7 +52,7 @@ def trainer_of(recipe: object, typed: Mapping[str, Override]) -> str | None:
 
 def describe_call(tree: Tree, name: str, recipe_name: str, entry: Tree, default_repository: bool) -> None:
     """Fills in `recipes.external_trainer` and `git`. `entry` is the user's choice of script or module, if any."""
-    from launcher.stages.external import TRAINERS
+    from launcher.stages.external.trainers import TRAINERS
 
     recipe, trainer = tree["recipes"], TRAINERS.get(name)
     how = recipe[EXTERNAL_KEY] = merge({"name": name}, recipe.get(EXTERNAL_KEY) or {})
@@ -91,7 +91,7 @@ def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[F
     if tree.get("container") or cluster not in CLUSTERS or not CLUSTERS[cluster].default_image:
         return []
     if name == "hyperpod_adapter" and CLUSTERS[cluster].name == "sm_jobs":
-        from launcher.clusters.sagemaker.layout import OPEN_REGION
+        from launcher.bootstrap.sagemaker.layout import OPEN_REGION
 
         tree["container"] = _ADAPTER_IMAGE.format(get(tree, "cluster.sm_jobs_config.region") or OPEN_REGION)
         return [f"container is not set, so the job runs in AWS's {_ADAPTER_IMAGE.rpartition('/')[2]}."]

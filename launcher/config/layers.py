@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from launcher.config.dotted import Tree, get, has
+from launcher.settings.dotted import Tree, get, has
 
 
 class Source(Enum):

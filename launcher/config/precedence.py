@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.config.dotted import Tree, get, pop
 from launcher.config.keys import defaults_of, types_at
 from launcher.config.layers import Layers, Source
-from launcher.workloads.data.builtin import PREFIX
+from launcher.settings.builtin_data import PREFIX
+from launcher.settings.dotted import Tree, get, pop
 from validations.errors import Fault
 from validations.types import Settings, unspell
 

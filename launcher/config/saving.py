@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from launcher.config.scalars import map_leaves
-from launcher.config.schema import Config
 from launcher.config.screening import flag_before, is_secret_under, sets_secret_variable
+from launcher.planning.schema import Config
 from launcher.rendering import to_yaml
-from launcher.stages.registry import SCRIPT_KEY
+from launcher.settings.base import SCRIPT_KEY
 from validations import signed_urls
 from validations.secret_forms import HIDDEN, is_secret_name, redact
 from validations.secrets import Secret

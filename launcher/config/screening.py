@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.dotted import items
-from launcher.config.schema import Config
-from launcher.stages.registry import EXTERNAL_KEY, SCRIPT_KEY
+from launcher.planning.schema import Config
+from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY
+from launcher.settings.dotted import items
 from validations import signed_urls
 from validations.errors import Fault
 from validations.secret_forms import (

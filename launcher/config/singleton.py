@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.agent import records
-from launcher.config.dotted import Tree, get, put
 from launcher.runs.run import Run, list_runs
+from launcher.settings.dotted import Tree, get, put
 from validations.errors import Fault
 from validations.types import absolute_path, spell
 

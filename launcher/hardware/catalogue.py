@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from launcher.hardware.instance import CPU, Device, Instance
+from launcher.hardware.instance import CPU, Instance
+from launcher.settings.kinds import Device
 from validations.errors import suggest
 from validations.types import Settings
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-from launcher.hardware.instance import Device, Instance
+from launcher.hardware.instance import Instance
+from launcher.settings.kinds import Device
 
 
 def detect_instance(environment: Mapping[str, str] = os.environ) -> Instance:

@@ -1,13 +1,8 @@
 """One node's hardware."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
-
-class Device(StrEnum):
-    GPU = "gpu"
-    TRAINIUM = "trainium"
-    CPU = "cpu"
+from launcher.settings.kinds import Device
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from launcher.config.compose import Collection
 from launcher.config.keys import fields_of, is_model, types_at
-from launcher.config.schema import LaunchSettings
 from launcher.hardware.catalogue import aws_instances
+from launcher.planning.schema import LaunchSettings
 from launcher.reference.sections import section_keys, values_of, variants_of
 from launcher.stages.registry import STAGES
 

@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from launcher.config.schema import LaunchSettings
+from launcher.planning.schema import LaunchSettings
 from launcher.reference.descriptions import description_of
 from launcher.reference.sections import section_keys, selector_of, variants_of
 from validations.errors import UsageError, suggest

@@ -11,11 +11,12 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from launcher.config.keys import alternatives, is_model
-from launcher.config.schema import LaunchSettings
+from launcher.planning.schema import LaunchSettings
 from launcher.reference.descriptions import declaring_class, description_of
 from launcher.reference.sections import section_keys, selector_of, values_of, variants_of
-from launcher.stages.external_settings import ExternalTrainer
-from launcher.stages.registry import EXTERNAL_KEY, STAGES
+from launcher.settings.base import EXTERNAL_KEY
+from launcher.settings.external import ExternalTrainer
+from launcher.stages.registry import STAGES
 from validations.types import Settings
 
 _INTRODUCTION = """\

@@ -6,8 +6,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.keys import alternatives
+from launcher.settings.base import SCRIPT_KEY, config_key
 from launcher.stages.base import ByDevice, ByFamily
-from launcher.stages.registry import SCRIPT_KEY, STAGES, config_key, entry_for
+from launcher.stages.registry import STAGES, entry_for
 from validations.types import Settings
 
 Variants = dict[type[Settings], list[str]]

@@ -16,8 +16,8 @@ from launcher.report.stage_view import stage_views, whole_span
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus
-from launcher.sweeps.control import SweepStatus
-from launcher.sweeps.sweep import Sweep
+from launcher.runs.sweep import Sweep
+from launcher.verbs.sweep_control import SweepStatus
 from validations.types import format_duration
 
 _POINTS_OF_A_CURVE = 3000

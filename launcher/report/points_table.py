@@ -7,7 +7,7 @@ from launcher.agent.records import State
 from launcher.report.stage_view import StageView, whole_span
 from launcher.runs.headline import HEADLINE, HIGHER_IS_BETTER, rank
 from launcher.runs.status import RunStatus
-from launcher.sweeps.sweep import Point
+from launcher.runs.sweep import Point
 
 _MOST_COLUMNS = 16
 

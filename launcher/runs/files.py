@@ -4,9 +4,9 @@ import os
 from dataclasses import asdict
 
 from launcher.agent.spec import SPEC_FILE, JobSpec
-from launcher.hardware.instance import Device
 from launcher.plan import GitCode, Job, Plan
 from launcher.rendering import render_template, to_json, to_yaml
+from launcher.settings.kinds import Device
 
 
 def stage_files(plan: Plan) -> dict[str, str]:

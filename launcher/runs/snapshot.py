@@ -28,10 +28,11 @@ _SUBMITTING_SIDE = (
     "launcher/bundled",
     "launcher/cli",
     "launcher/config",
+    "launcher/planning",
     "launcher/reference",
     "launcher/report",
     "launcher/runs",
-    "launcher/sweeps",
+    "launcher/verbs",
 )
 _MOST_NAMED = 12
 _MAY_NAME_FILES = frozenset({".py", ".sh", ".yaml", ".yml"})

@@ -5,31 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from launcher.hardware.instance import Device, Instance
+from launcher.hardware.instance import Instance
 from launcher.plan import Artifact, GitCode, Job
+from launcher.settings.base import StageSettings
+from launcher.settings.kinds import Device
 from validations.errors import Fault
-from validations.types import Duration, Line, Settings
 
-
-class RunSettings(Settings):
-    name: Line | None = None
-    """Names the run. The training stage's name wins, then the first stage's that has one."""
-    time_limit: Duration | None = None
-    """Such as `90m`, `4h` or `2-00:00:00`. Without one, the cluster's default holds."""
-    instance_type: Line | None = None
-    """This stage's hardware, in place of the run's `instance_type`."""
-    default_instance_type: Line | None = None
-    """The run's hardware when the user names none and the cluster cannot tell."""
-    runs_on: tuple[Device, ...] = tuple(Device)
-    """The devices that this config is fit for. Others are refused."""
-
-
-class StageSettings(Settings):
-    run: RunSettings = RunSettings()
-
-    fixed_by_checkpoints: ClassVar[tuple[str, ...]] = ()
-    """Keys that `resume` cannot change once the stage has a checkpoint."""
-
+__all__ = ["ByDevice", "ByFamily", "Context", "Need", "Stage", "StageClass", "StageSettings"]
 
 S = TypeVar("S", bound=StageSettings)
 

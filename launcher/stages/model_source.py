@@ -1,47 +1,23 @@
 """Which model a stage works on: the user's, or the nearest earlier model or adapter."""
 
 from dataclasses import replace
-from typing import Literal
-
-from pydantic import Field
 
 from launcher.plan import Artifact, Job
-from launcher.stages.base import Context, Need, StageSettings
-from launcher.stages.training_settings import PROMPT_METHODS, TrainingSettings
+from launcher.settings.model_source import MODEL_KEY, ModelSource
+from launcher.settings.training import PROMPT_METHODS, TrainingSettings
+from launcher.stages.base import Context, Need
 from validations.errors import ConfigError, Fault
-from validations.secrets import HubToken
-from validations.types import Line, Location, Settings
 
-MODEL_KEY = "model.hf_model_name_or_path"
 MODEL_OR_ADAPTER = (Artifact.MODEL, Artifact.ADAPTER)
 MODEL_PACKAGES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
 
 _UNMERGEABLE = (*PROMPT_METHODS, "bottleneck")
 
 
-class ModelSource(Settings):
-    hf_model_name_or_path: Location | None = None
-    """A model or an adapter, as a folder or a hub name. Else the nearest earlier stage's."""
-    base_model_name_or_path: Location | None = None
-    """The model that it was trained from, where that has moved or is not recorded."""
-    revision: Line | None = None
-    """The branch, tag or commit of a hub model."""
-    hf_access_token: HubToken = None
-    """For a gated or private model. `HF_TOKEN` in the environment does the same."""
-    trust_remote_code: bool = False
-    """Let a model run the Python code that it brings."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of the weights. `auto` is the stored one; a tuned model is written in the narrowest that keeps its tuning."""
-
-    def needs(
-        self, kinds: tuple[Artifact, ...] = MODEL_OR_ADAPTER, folder: str = "output"
-    ) -> tuple[Need, ...]:
-        return () if self.hf_model_name_or_path else (Need("model", kinds, MODEL_KEY, folder=folder),)
-
-
-class RewritingSettings(StageSettings):
-    min_kept_share: float = Field(0.9, ge=0, le=1)
-    """The stage fails if its result keeps less than this share of the change that tuning made."""
+def model_needs(
+    model: ModelSource, kinds: tuple[Artifact, ...] = MODEL_OR_ADAPTER, folder: str = "output"
+) -> tuple[Need, ...]:
+    return () if model.hf_model_name_or_path else (Need("model", kinds, MODEL_KEY, folder=folder),)
 
 
 def with_hub_token(job: Job, model: ModelSource, *, needed: bool = False) -> Job:

@@ -12,10 +12,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from launcher.agent.node_setup import STEPS_FILE
 from launcher.plan import Job
-from launcher.stages.base import Stage, StageSettings
-from launcher.stages.data_preparation import TokenizerSettings
-from launcher.stages.data_source import DataSource
-from launcher.stages.download import Download, DownloadSettings, Files
+from launcher.settings.base import StageSettings
+from launcher.settings.data_preparation import TokenizerSettings
+from launcher.settings.data_source import DataSource
+from launcher.settings.download import DownloadSettings, Files
+from launcher.stages.base import Stage
+from launcher.stages.data.download import Download
 from validations.errors import Fault, suggest
 from validations.types import InputPath, Items, Line, Settings, Text
 

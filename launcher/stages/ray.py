@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from launcher.hardware.instance import Device
 from launcher.plan import Job, Word
+from launcher.settings.kinds import Device
 from launcher.stages import commands
 
 

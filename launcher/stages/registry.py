@@ -4,6 +4,7 @@ from collections.abc import Container
 from typing import cast
 
 from launcher.registry import Registry
+from launcher.settings.base import SCRIPT_KEY
 from launcher.stages.base import ByDevice, ByFamily, StageClass
 
 StageEntry = StageClass | ByFamily | ByDevice
@@ -11,40 +12,29 @@ StageEntry = StageClass | ByFamily | ByDevice
 STAGES: Registry[StageEntry] = Registry(
     "recipe_launcher.stages",
     {
-        "adapter_learning": "launcher.stages.tuning:AdapterLearning",
-        "conversion": "launcher.stages.conversion:Conversion",
-        "custom": "launcher.stages.script:CUSTOM",
-        "data_preparation": "launcher.stages.data_preparation:DATA_PREPARATION",
-        "download": "launcher.stages.download:Download",
-        "dpo": "launcher.stages.rlhf:Dpo",
-        "evaluation": "launcher.stages.evaluation:EVALUATION",
-        "export": "launcher.stages.export:Export",
-        "fine_tuning": "launcher.stages.tuning:FineTuning",
-        "grpo": "launcher.stages.rlhf:Grpo",
-        "ia3_learning": "launcher.stages.tuning:IA3Learning",
-        "peft": "launcher.stages.tuning:Peft",
-        "prompt_learning": "launcher.stages.tuning:PromptLearning",
-        "quality_filtering": "launcher.stages.quality_filtering:QualityFiltering",
-        "rlhf_ppo": "launcher.stages.ppo:Ppo",
-        "rlhf_rm": "launcher.stages.rlhf:RewardModel",
-        "training": "launcher.stages.trainium:TRAINING",
+        "adapter_learning": "launcher.stages.training.tuning:AdapterLearning",
+        "conversion": "launcher.stages.evaluation.conversion:Conversion",
+        "custom": "launcher.stages.external.script:CUSTOM",
+        "data_preparation": "launcher.stages.data.preparation:DATA_PREPARATION",
+        "download": "launcher.stages.data.download:Download",
+        "dpo": "launcher.stages.rlhf.stages:Dpo",
+        "evaluation": "launcher.stages.evaluation.stages:EVALUATION",
+        "export": "launcher.stages.evaluation.export:Export",
+        "fine_tuning": "launcher.stages.training.tuning:FineTuning",
+        "grpo": "launcher.stages.rlhf.stages:Grpo",
+        "ia3_learning": "launcher.stages.training.tuning:IA3Learning",
+        "peft": "launcher.stages.training.tuning:Peft",
+        "prompt_learning": "launcher.stages.training.tuning:PromptLearning",
+        "quality_filtering": "launcher.stages.data.quality_filtering:QualityFiltering",
+        "rlhf_ppo": "launcher.stages.rlhf.ppo:Ppo",
+        "rlhf_rm": "launcher.stages.rlhf.stages:RewardModel",
+        "training": "launcher.stages.training.trainium:TRAINING",
     },
 )
 
-SCRIPT_KEY = "training_cfg"
-"""Setting any key under this one turns the stage `training` into the user's script."""
-
-EXTERNAL_KEY = "external_trainer"
-"""A recipe with this section is written for another trainer, and `external_stage` serves it."""
-
-
-def config_key(stage: str) -> str:
-    """The top-level key, and Hydra group, that holds a stage's settings."""
-    return "recipes" if stage == "training" else stage
-
 
 def external_stage() -> StageClass:
-    from launcher.stages.external import ExternalTraining
+    from launcher.stages.external.trainers import ExternalTraining
 
     return ExternalTraining
 

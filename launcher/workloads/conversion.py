@@ -1,9 +1,9 @@
 """Rewrites a checkpoint, an adapter, shards or a model as one safetensors model, an adapter, or shards."""
 
-from launcher.stages.conversion import ConversionSettings
-from launcher.workloads import taken_model, tensor_parallel_shards
+from launcher.settings.export import ConversionSettings
 from launcher.workloads.heartbeats import while_computing
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from launcher.workloads.training import taken_model, tensor_parallel_shards
 from launcher.workloads.training.saved_model import is_adapted
 
 

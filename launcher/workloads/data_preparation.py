@@ -15,13 +15,13 @@ from typing import Any
 import yaml
 
 from launcher.agent import contract
-from launcher.stages.data_preparation import (
+from launcher.settings.data_preparation import (
     DEFAULT_VOCAB_SIZE,
     DataPreparationSettings,
     MC4Settings,
     PileSettings,
 )
-from launcher.stages.data_source import is_hub_name
+from launcher.settings.data_source import is_hub_name
 from launcher.workloads.data import commits, corpora
 from launcher.workloads.data.account import EMPTY, Account, Allowance, Entry
 from launcher.workloads.data.atomic import atomic_file, write_json

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from launcher.stages.data_source import Reading
-from launcher.stages.download import (
+from launcher.settings.data_source import Reading
+from launcher.settings.download import (
     SPLIT_FILES_CURE,
     DatasetFiles,
     DownloadSettings,
@@ -18,7 +18,8 @@ from launcher.stages.download import (
     is_archive,
     without_archive_extension,
 )
-from launcher.workloads.data import corpus, folders, hub, splits
+from launcher.settings.files import splits
+from launcher.workloads.data import corpus, folders, hub
 from launcher.workloads.data.fetching import fetch, unpack
 from launcher.workloads.data.hub import RemotePath
 from launcher.workloads.data.records import Records

@@ -1,9 +1,10 @@
 """Writes a model for others to use: a Hugging Face folder with a model card, and ONNX."""
 
-from launcher.stages.export import ExportSettings
-from launcher.workloads import model_card, older_transformers, taken_model
+from launcher.settings.export import ExportSettings
+from launcher.workloads import model_card, older_transformers
 from launcher.workloads.heartbeats import while_computing
 from launcher.workloads.stage_run import StageRun, run_workload
+from launcher.workloads.training import taken_model
 
 
 def export(run: StageRun[ExportSettings]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from launcher.stages.training_settings import ModelSettings
+from launcher.settings.training import ModelSettings
 
 
 def read_json(file: Path) -> dict[str, Any]:

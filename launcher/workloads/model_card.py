@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from launcher.stages.data_source import is_hub_name
-from launcher.stages.export import ExportSettings
-from launcher.workloads import history, model_files, models, taken_model
+from launcher.settings.data_source import is_hub_name
+from launcher.settings.export import ExportSettings
+from launcher.workloads import history, model_files, models
 from launcher.workloads.history import PastStage
 from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import StageRun
+from launcher.workloads.training import taken_model
 
 _RECIPE = {
     "Method": "model.peft.peft_type",

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from launcher.workloads import taken_model
 from launcher.workloads.models import Loaded
+from launcher.workloads.training import taken_model
 
 Fields = dict[str, Any]
 _T5_FAMILIES = ("t5", "mt5", "umt5", "longt5")

@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
 
-from launcher.stages.export import OnnxSettings
+from launcher.settings.export import OnnxSettings
 from launcher.workloads.data.atomic import write_json
 from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import WorkloadError

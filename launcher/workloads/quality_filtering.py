@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.stages.quality_filtering import QualityFilteringSettings
+from launcher.settings.quality_filtering import QualityFilteringSettings
 from launcher.workloads.data import corpus, duplicates
 from launcher.workloads.data.account import BROKEN, Account, Allowance, Entry, Reason
 from launcher.workloads.data.atomic import atomic_file

@@ -16,6 +16,7 @@ from typing import Generic, TypeVar
 import yaml
 
 from launcher.agent import contract, records
+from launcher.settings.base import config_key
 from launcher.workloads.warned_end import outlive_the_warning
 from validations.errors import LauncherError
 from validations.types import Settings
@@ -56,7 +57,7 @@ class StageRun(Generic[S]):
 
     def key(self, name: str) -> str:
         """A key of these settings as it is typed on the command line."""
-        return f"{'recipes' if self.folder.name == 'training' else self.folder.name}.{name}"
+        return f"{config_key(self.folder.name)}.{name}"
 
     def input(self, name: str) -> Path | None:
         """The folder that an earlier stage made for the `Need` of this name."""

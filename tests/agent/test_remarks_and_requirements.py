@@ -3,7 +3,7 @@
 import json
 
 from launcher import api
-from launcher.clusters.k8s.in_pod.start import as_message
+from launcher.bootstrap.k8s.start import as_message
 from tests.support.faults import submitted
 
 REMARKS = """

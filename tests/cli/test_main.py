@@ -3,7 +3,7 @@ import re
 import subprocess
 import sys
 
-from launcher.cli.main import VERBS
+from launcher.cli.registry import VERBS
 from tests.support.driver import ROOT
 
 

@@ -12,7 +12,7 @@ from launcher.agent.records import State
 from launcher.cli.main import main
 from launcher.runs.run import Run
 from launcher.runs.status import Observation, run_status
-from launcher.sweeps.sweep import Sweep
+from launcher.runs.sweep import Sweep
 
 WARNING = "left out <b>a.pdf</b>"
 COUNTS = {"records": 1200, "trained": 1130, "held_out": 60, "dropped": 10, "cut": 7}

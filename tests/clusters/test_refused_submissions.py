@@ -23,7 +23,7 @@ def no_cluster(monkeypatch):
 
     monkeypatch.setattr(urllib.request, "urlopen", contact)
     monkeypatch.setattr(site, "Api", contact)
-    monkeypatch.setattr("launcher.preflight.before_submit", lambda *_: [])
+    monkeypatch.setattr("launcher.planning.preflight.before_submit", lambda *_: [])
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
 
 

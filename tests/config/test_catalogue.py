@@ -3,11 +3,11 @@ from functools import cache
 
 import pytest
 
-from launcher import launching
 from launcher.config import catalogue
 from launcher.config.compose import Collection, Composed
 from launcher.config.overrides import Override
 from launcher.config.validate import Draft
+from launcher.verbs import launching
 
 NAMES = [name for name in catalogue.names() if not name.startswith("generic/")]
 CLUSTERS = {"slurm": "job.sbatch", "k8s": "manifest.yaml", "sm_jobs": "request.json"}

@@ -11,10 +11,10 @@ from typing import get_args
 import pytest
 
 from launcher.config.keys import alternatives, is_model
-from launcher.config.schema import LaunchSettings
+from launcher.planning.schema import LaunchSettings
 from launcher.reference.sections import section_keys, variants_of
-from launcher.stages.external_settings import ExternalSettings
-from launcher.stages.quality_filtering import Filters
+from launcher.settings.external import ExternalSettings
+from launcher.settings.quality_filtering import Filters
 from launcher.stages.registry import STAGES
 from tests.support.driver import ROOT
 from validations.secrets import Secret

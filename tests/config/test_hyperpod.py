@@ -7,10 +7,10 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from launcher import launching
 from launcher.agent import records
 from launcher.config.compose import Collection
 from launcher.runs.run import Run
+from launcher.verbs import launching
 from tests.support import hyperpod
 
 KEY = "0123456789abcdef-wandb"

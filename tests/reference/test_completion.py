@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cli.main import VERBS, main
+from launcher.cli.main import main
+from launcher.cli.registry import VERBS
 from launcher.reference.completions import completions
 from tests.support.driver import ROOT
 from tests.support.testbeds import unavailable

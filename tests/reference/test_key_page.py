@@ -1,7 +1,7 @@
 from launcher.config.keys import all_keys
-from launcher.config.schema import LaunchSettings
+from launcher.planning.schema import LaunchSettings
 from launcher.reference.key_page import key_page, sections
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from tests.support.driver import ROOT
 
 

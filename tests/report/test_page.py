@@ -8,7 +8,7 @@ import pytest
 
 from launcher.agent import records
 from launcher.cli.main import main
-from launcher.sweeps.sweep import Sweep
+from launcher.runs.sweep import Sweep
 from tests.support.browser import chromium
 from tests.support.waiting import until
 

@@ -6,9 +6,9 @@ from contextlib import chdir
 
 import pytest
 
-from launcher import launching
 from launcher.config.compose import Collection
 from launcher.runs.names import dns_label
+from launcher.verbs import launching
 
 NAMES = ["My_Run.v1", "x" * 200, "7b", "実験", "語" * 200, "a/b c", "../up", "-"]
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher import api, resuming
+from launcher import api
+from launcher.verbs import resuming
 from tests.support.driver import ROOT, metrics
 
 pytestmark = pytest.mark.slow

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.bundle import COLLECTION
-from launcher.stages.evaluation import EVALUATION
+from launcher.stages.evaluation.stages import EVALUATION
 
 CLUSTER = ("cluster=slurm", "instance_type=h100x8")
 

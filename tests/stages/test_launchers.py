@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launcher.hardware.instance import CPU, Device, Instance
+from launcher.hardware.instance import CPU, Instance
 from launcher.plan import Job, Variable
-from launcher.stages import accelerate_flags, commands
-from launcher.stages.launchers import LauncherSettings, check_launcher, with_launcher
+from launcher.settings.kinds import Device
+from launcher.settings.launchers import LauncherSettings
+from launcher.stages import commands
+from launcher.stages.launchers import accelerate_flags
+from launcher.stages.launchers.choice import check_launcher, with_launcher
 
 ROOT = Path(__file__).parents[2]
 GPUS = Instance("h100x8", Device.GPU, 8)

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from launcher.stages import library_names
+from launcher.stages.training import library_names
 from tests.support.driver import ROOT
 from validations.memory.model_types import READERS
 
@@ -76,7 +76,7 @@ def test_the_lists_are_those_of_the_installed_libraries():
     lines = [f" {json.dumps(kind)}: {json.dumps(sorted(names))}" for kind, names in found.items()]
     text = "{\n" + ",\n".join(lines) + "\n}\n"
 
-    file = ROOT / "launcher/stages" / library_names.FILE
+    file = ROOT / "launcher/stages/training" / library_names.FILE
     if os.environ.get("UPDATE_GOLDEN"):
         file.write_text(text)
     assert file.read_text() == text

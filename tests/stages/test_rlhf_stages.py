@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.stages.rlhf_settings import PpoSettings
+from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.ppo.rollouts import Schedule
 
 PIPELINE = ("pipeline=tiny_rlhf", "cluster=slurm")

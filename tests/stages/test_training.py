@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from tests.support.driver import ROOT, metrics
 
 LLAMA = ("recipes=llama/7b_finetune", "cluster=slurm")

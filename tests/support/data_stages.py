@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from launcher.stages.sharded import ShardedSettings
-from launcher.workloads.data.builtin import BUILTINS
+from launcher.settings.builtin_data import BUILTINS
+from launcher.settings.sharded import ShardedSettings
 from launcher.workloads.data.sharing import on_this_node
 from launcher.workloads.stage_run import StageRun
 from tests.support.file_server import FileServer, serve

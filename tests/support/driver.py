@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher import launching
 from launcher.agent import process_tree
 from launcher.config.compose import Collection
+from launcher.verbs import launching
 from validations.errors import UsageError
 
 ROOT = Path(__file__).parents[2]

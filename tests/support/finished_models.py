@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from launcher.workloads.data.builtin import BUILTINS
+from launcher.settings.builtin_data import BUILTINS
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import StageRun
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher import control
 from launcher.runs.run import Run
+from launcher.verbs import control
 from tests.support.driver import ROOT
 from tests.support.testbeds import running
 from tests.support.waiting import until

@@ -3,7 +3,7 @@
 from functools import partial
 from statistics import mean
 
-from launcher.workloads.data.builtin import BUILTINS, PREFERRED_WORDS
+from launcher.settings.builtin_data import BUILTINS, PREFERRED_WORDS
 from launcher.workloads.rlhf.__main__ import main
 from tests.support.driver import metrics
 from tests.support.training_runs import attempt

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from launcher.agent import process_tree
-from launcher.clusters.sagemaker import aws
+from launcher.bootstrap.sagemaker import aws
 from tests.support.testbeds import unavailable
 
 REGION = "us-west-2"

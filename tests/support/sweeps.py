@@ -4,8 +4,8 @@ import json
 from contextlib import chdir
 
 from launcher.config.compose import Collection
-from launcher.sweeps import control
-from launcher.sweeps.writing import write_sweep
+from launcher.verbs import sweep_control as control
+from launcher.verbs.sweep_writing import write_sweep
 from tests.support.waiting import until
 
 TAKES_THE_DATASET = """

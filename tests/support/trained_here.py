@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 import yaml
 
-from launcher.stages.rlhf_settings import RewardModelSettings
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.rlhf import RewardModelSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.rlhf import reward_training
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training import train

@@ -16,9 +16,9 @@ import yaml
 from launcher.agent import contract
 from launcher.hardware.instance import CPU
 from launcher.plan import Job
+from launcher.settings.training import TrainingSettings
 from launcher.stages.base import Context
-from launcher.stages.training import CpuTraining
-from launcher.stages.training_settings import TrainingSettings
+from launcher.stages.training.stage import CpuTraining
 from launcher.workloads.stage_run import run_workload
 from validations.errors import refuse
 

@@ -6,12 +6,12 @@ from urllib.parse import unquote
 
 import pytest
 
+from launcher.bootstrap.ray.layout import BOARD
 from launcher.clusters import closer_look
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.names import Names
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.ray.dashboard import Dashboard
-from launcher.workloads.ray_job.layout import BOARD
 from tests.support.sweeps import states, written_sweep
 
 pytestmark = pytest.mark.slow

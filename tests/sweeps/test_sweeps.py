@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from launcher.config.compose import Collection
+from launcher.config.grid import Grid
 from launcher.config.resolvers import register_resolvers
-from launcher.sweeps.grid import Grid
-from launcher.sweeps.planning import Drafter
+from launcher.verbs.sweep_planning import Drafter
 from tests.support import awkward
 from tests.support.testbeds import slurm_cluster
 from tests.support.waiting import until

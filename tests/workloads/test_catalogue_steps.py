@@ -26,8 +26,8 @@ UNUSUAL_PAIRS += [
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
+    from launcher.settings.builtin_data import BUILTINS
     from launcher.workloads import models
-    from launcher.workloads.data.builtin import BUILTINS
     from launcher.workloads.data.tokenizer import train_tokenizer
 
     texts = (record["text"] for record in BUILTINS["python_reference"]())
@@ -35,7 +35,7 @@ def tokenizer(tmp_path_factory):
 
 
 def run(launcher, tokenizer, name, *overrides, folder="stage"):
-    from launcher.workloads.data.builtin import BUILTINS
+    from launcher.settings.builtin_data import BUILTINS
     from launcher.workloads.models import Kind
     from launcher.workloads.rlhf.__main__ import main
     from tests.support.finished_models import write_lines

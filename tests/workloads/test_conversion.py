@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 from launcher.agent import checkpoints
-from launcher.stages.conversion import ConversionSettings
+from launcher.settings.export import ConversionSettings
 from launcher.workloads import models
 from launcher.workloads.conversion import convert
 from launcher.workloads.stage_run import WorkloadError

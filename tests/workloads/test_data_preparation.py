@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from tokenizers import Tokenizer
 
-from launcher.stages.data_preparation import DataPreparationSettings, MC4Settings, PileSettings
+from launcher.settings.data_preparation import DataPreparationSettings, MC4Settings, PileSettings
 from launcher.workloads.data.prepared import PreparedDataset
 from launcher.workloads.data_preparation import prepare
 from launcher.workloads.stage_run import WorkloadError

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.stages.download import DownloadSettings
+from launcher.settings.download import DownloadSettings
 from launcher.workloads.data import transfer
 from launcher.workloads.data.records import Records
 from launcher.workloads.download import download

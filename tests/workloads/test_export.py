@@ -5,7 +5,7 @@ import torch
 import transformers
 import yaml
 
-from launcher.stages.export import ExportSettings
+from launcher.settings.export import ExportSettings
 from launcher.workloads import models
 from launcher.workloads.export import export
 from launcher.workloads.stage_run import WorkloadError

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from launcher.config import catalogue
-from launcher.stages.export import ExportSettings
+from launcher.settings.export import ExportSettings
 from launcher.workloads.export import export
 from tests.support.finished_models import run_stage, write_model
 from tests.support.shrunken import shrunken_config

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from launcher.stages.quality_filtering import QualityFilteringSettings
+from launcher.settings.quality_filtering import QualityFilteringSettings
 from launcher.workloads.data.records import Records
 from launcher.workloads.quality_filtering import filter_corpus
 from launcher.workloads.stage_run import WorkloadError

@@ -8,9 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from launcher.stages.conversion import ConversionSettings
-from launcher.stages.evaluation import LossSettings
-from launcher.stages.export import ExportSettings
+from launcher.settings.export import ConversionSettings, ExportSettings
+from launcher.stages.evaluation.stages import LossSettings
 from launcher.workloads import models
 from launcher.workloads.conversion import convert
 from launcher.workloads.evaluation.loss import evaluate

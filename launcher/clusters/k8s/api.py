@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlencode
 
-from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.names import POD, Resource
 from validations.errors import ClusterError, suggest
 

@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
+from launcher.bootstrap.k8s.start import OUT_OF_MEMORY
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.api import Api, RefusalError
-from launcher.clusters.k8s.in_pod.start import OUT_OF_MEMORY
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import EVENT
 
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Finding
 from launcher.clusters.k8s import names
 from launcher.clusters.k8s.api import Api, RefusalError
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.manifests import Manifests
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.submission import try_out, try_out_pod

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import cast
 
 from launcher.agent import records
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.api import Api, RefusalError
 from launcher.clusters.k8s.diagnosis import is_running
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import EVENT, RUN_LABEL, Resource
 from launcher.clusters.k8s.observing import Look, Record
 from launcher.clusters.k8s.results import Results

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from launcher.bootstrap.k8s import turns
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s import names, payload
-from launcher.clusters.k8s.in_pod import turns
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.kinds.base import Workload, seconds_to_live
 from launcher.clusters.k8s.kinds.job import failure_policy

@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
 from launcher.runs.names import dns_label
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.doctor import admits
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.runs.names import random_suffix

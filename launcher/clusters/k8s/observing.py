@@ -7,9 +7,9 @@ from typing import Any
 
 from launcher.agent import records
 from launcher.agent.records import State
+from launcher.bootstrap.k8s import turns
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s import diagnosis
-from launcher.clusters.k8s.in_pod import turns
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import JOB
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.site import Site

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from launcher.agent.spec import SPEC_FILE
-from launcher.clusters.k8s.in_pod.start import ARCHIVE
+from launcher.bootstrap.k8s.start import ARCHIVE
 from launcher.clusters.k8s.storage import MOST_BYTES, Storage
 from launcher.plan import LocalCode
 from launcher.runs.run import RECORD_FILE

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.agent import contract
-from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.bootstrap.k8s.turns import Object
+from launcher.bundle import PACKAGE
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import Names, without_empty
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage, Volume
-from launcher.hardware.instance import Device
 from launcher.plan import Job, Plan
 from launcher.runs.snapshot import RUNTIME_FILE
+from launcher.settings.kinds import Device
 
 PORT = 29500
 PAYLOAD_DIR = "/.launcher"
@@ -26,7 +27,7 @@ _SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "
 
 
 def reader_source() -> str:
-    return (Path(__file__).parent / "in_pod" / "reader.py").read_text(encoding="utf-8")
+    return (PACKAGE / "bootstrap/k8s/reader.py").read_text(encoding="utf-8")
 
 
 def literal(text: str) -> str:
@@ -110,7 +111,7 @@ class Pods:
     def _entry(self, module: str, *arguments: str) -> list[str]:
         code = (
             f"import sys; sys.path.insert(0, '{PAYLOAD_DIR}/{RUNTIME_FILE}'); "
-            f"from launcher.clusters.k8s.in_pod.{module} import main; main()"
+            f"from launcher.bootstrap.k8s.{module} import main; main()"
         )
         return [self.plan.python, "-c", code, *arguments]
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
+from launcher.bootstrap.k8s import turns
+from launcher.bootstrap.k8s.start import LAID_OUT
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import LogChunk
 from launcher.clusters.k8s import diagnosis
 from launcher.clusters.k8s.api import RefusalError
-from launcher.clusters.k8s.in_pod import turns
-from launcher.clusters.k8s.in_pod.start import LAID_OUT
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.names import POD
 from launcher.clusters.k8s.pods import reader_source
 from launcher.clusters.k8s.site import Site

@@ -7,8 +7,8 @@ from pathlib import Path
 import yaml
 
 from launcher.agent import records
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.api import Api
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.kinds import KINDS
 from launcher.clusters.k8s.manifests import STAGE_FILE
 from launcher.clusters.k8s.names import POD, RUN_LABEL, STAGE_LABEL, Names, Resource

@@ -10,8 +10,8 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.image import DEFAULT_IMAGE
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.plan import Job, Plan
 from validations.errors import Fault

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from launcher.agent import cancellation, contract
 from launcher.agent.group_secret import new_secret
+from launcher.bootstrap.k8s import turns
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s import names, payload
 from launcher.clusters.k8s.api import Api, RefusalError
-from launcher.clusters.k8s.in_pod import turns
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.kinds import parse_job_id
 from launcher.clusters.k8s.manifests import REFUSAL_FILE
 from launcher.clusters.k8s.names import Resource

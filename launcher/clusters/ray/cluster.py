@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from launcher.agent.records import RECORD_FILE, State
+from launcher.bootstrap.ray.layout import CHAIN_FILE, PROGRESS_FILE
 from launcher.clusters import closer_look
 from launcher.clusters.base import Cluster, Finding, LogChunk
 from launcher.clusters.ray import listing, submission
@@ -17,7 +18,6 @@ from launcher.clusters.ray.settings import RaySettings
 from launcher.plan import Plan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
-from launcher.workloads.ray_job.layout import CHAIN_FILE, PROGRESS_FILE
 from validations.errors import ClusterError, Fault
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from launcher.agent import cancellation
 from launcher.agent.records import State
+from launcher.bootstrap.ray.layout import BOARD, hurry_uri
 from launcher.clusters.closer_look import Observed, verdict
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
-from launcher.workloads.ray_job.layout import BOARD, hurry_uri
 from validations.errors import ClusterError
 
 ALIVE = ("PENDING", "RUNNING")

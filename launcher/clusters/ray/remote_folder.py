@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from launcher.bootstrap.ray.layout import link_name
 from launcher.clusters.ray.dashboard import Dashboard
-from launcher.workloads.ray_job.layout import link_name
 from validations.errors import ClusterError
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
+from launcher.bootstrap.ray.layout import CHAIN_FILE
+from launcher.clusters.ray.resources import devices_of
 from launcher.clusters.ray.settings import RaySettings
 from launcher.clusters.ray.submission import REQUEST_FILE
 from launcher.plan import Job, Plan
 from launcher.rendering import render_template, to_json
 from launcher.runs.names import dns_label
-from launcher.workloads.ray_job.layout import CHAIN_FILE, devices_of
 
 _STOP_SECONDS = 75
 """Between Ray's SIGTERM and its SIGKILL, beside the grace period: time for the agents to end their processes."""
@@ -54,7 +55,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
     }
     request = {
         "submission_id": job_id,
-        "entrypoint": 'PYTHONPATH="$PWD/runtime.zip:$PYTHONPATH" exec python -m launcher.workloads.ray_job.chain',
+        "entrypoint": 'PYTHONPATH="$PWD/runtime.zip:$PYTHONPATH" exec python -m launcher.bootstrap.ray.chain',
         "runtime_env": {
             "working_dir": f"gcs://_ray_pkg_{job_id}.zip",
             "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(settings.grace_period + _STOP_SECONDS)},

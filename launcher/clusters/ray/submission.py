@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launcher.agent import records
+from launcher.bootstrap.ray.layout import CHAIN_FILE, RUN_ARCHIVE
 from launcher.clusters.ray.dashboard import Dashboard, token
-from launcher.workloads.ray_job.layout import CHAIN_FILE, RUN_ARCHIVE
 from validations.errors import LauncherError, UsageError
 
 REQUEST_FILE = "request.json"

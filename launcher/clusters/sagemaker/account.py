@@ -7,9 +7,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.clusters.sagemaker import images, layout
-from launcher.clusters.sagemaker.aws import AwsError, client, session, trying_to
-from launcher.clusters.sagemaker.layout import Manifest
+from launcher.bootstrap.sagemaker import layout
+from launcher.bootstrap.sagemaker.aws import AwsError, client, session, trying_to
+from launcher.bootstrap.sagemaker.layout import Manifest
+from launcher.clusters.sagemaker import images
 from validations.errors import UsageError
 
 ROLE_VARIABLE = "SAGEMAKER_ROLE_ARN"

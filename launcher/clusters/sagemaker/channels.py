@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from launcher.clusters.sagemaker import images, layout
+from launcher.bootstrap.sagemaker import layout
+from launcher.clusters.sagemaker import images
 from launcher.clusters.sagemaker.local_data import files_of
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.plan import Job, Plan

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from launcher.bootstrap.sagemaker import layout
+from launcher.bootstrap.sagemaker.aws import AwsError
 from launcher.clusters import closer_look
 from launcher.clusters.base import Cluster, Finding, LogChunk
-from launcher.clusters.sagemaker import images, layout, listing, pipeline, requests
-from launcher.clusters.sagemaker.aws import AwsError
+from launcher.clusters.sagemaker import images, listing, pipeline, requests
 from launcher.clusters.sagemaker.channels import check_data
 from launcher.clusters.sagemaker.settings import SageMakerSettings
 from launcher.clusters.sagemaker.submitted import Submitted

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
+from launcher.bootstrap.sagemaker.layout import OPEN_ROLE, Manifest
 from launcher.clusters.base import Finding
 from launcher.clusters.sagemaker import account, images, limits, requests
-from launcher.clusters.sagemaker.aws import AwsError, client, paged, trying_to
-from launcher.clusters.sagemaker.layout import OPEN_ROLE, Manifest
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.plan import Plan
 from validations.errors import LauncherError, UsageError

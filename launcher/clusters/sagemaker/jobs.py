@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.agent.records import State
-from launcher.clusters.sagemaker.aws import AwsError, client, paged, trying_to
+from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 
 _STATES = {
     "Starting": State.PENDING,

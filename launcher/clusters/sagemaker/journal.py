@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from launcher.agent import records
+from launcher.bootstrap.sagemaker.aws import client, delete_secret, trying_to
+from launcher.bootstrap.sagemaker.layout import Manifest
+from launcher.bootstrap.sagemaker.s3 import S3Folder
 from launcher.clusters.sagemaker.account import Place
-from launcher.clusters.sagemaker.aws import client, trying_to
-from launcher.clusters.sagemaker.layout import Manifest
-from launcher.clusters.sagemaker.s3 import S3Folder
 
 JOURNAL = "submission.json"
 
@@ -58,8 +58,3 @@ class Journal:
             delete_secret(self.secret, self.place.region)
             self.secret = None
             self.write(run_dir)
-
-
-def delete_secret(name: str, region: str) -> None:
-    with trying_to(f"delete the secret {name}", absent_ok=True):
-        client("secretsmanager", region).delete_secret(SecretId=name, ForceDeleteWithoutRecovery=True)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
-from launcher.clusters.sagemaker import layout
+from launcher.bootstrap.sagemaker import layout
 from validations.errors import UsageError, suggest
 
 _REQUEST = "CreateTrainingJobRequest"

@@ -9,12 +9,13 @@ from functools import cached_property
 
 from launcher.agent import records
 from launcher.agent.records import State
+from launcher.bootstrap.sagemaker import layout
+from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
+from launcher.bootstrap.sagemaker.s3 import S3Folder
 from launcher.clusters.closer_look import Observed, verdict
-from launcher.clusters.sagemaker import jobs, layout
+from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.account import Place
-from launcher.clusters.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.clusters.sagemaker.journal import Journal
-from launcher.clusters.sagemaker.s3 import S3Folder
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 

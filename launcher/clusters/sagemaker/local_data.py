@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.clusters.sagemaker.s3 import files_under
+from launcher.bootstrap.sagemaker.s3 import files_under
 
 
 def files_of(target: str, source: str) -> Iterator[tuple[str, Path]]:

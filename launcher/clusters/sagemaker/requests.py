@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.clusters.sagemaker import images, layout, limits
+from launcher.bootstrap.sagemaker import layout
+from launcher.clusters.sagemaker import images, limits
 from launcher.clusters.sagemaker.channels import channels, sweep_folder, uploads
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.hardware.catalogue import aws_instances
@@ -17,7 +18,7 @@ _LONGEST_NAME = 59
 """Of 63: a later submission of the same run adds its number."""
 _START = (
     f"import sys; sys.path.insert(0, '{layout.CHANNELS}/{layout.CODE_CHANNEL}/{layout.RUNTIME}'); "
-    "from launcher.clusters.sagemaker.container.entry import main; main()"
+    "from launcher.bootstrap.sagemaker.entry import main; main()"
 )
 _HAS_NVME = re.compile(r"ml\.(g|trn|i|p[4-9]|p3dn|[a-z]\d[a-z]*d)")
 _KEYS = {

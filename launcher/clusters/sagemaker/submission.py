@@ -21,13 +21,14 @@ from typing import Any
 from launcher.agent import contract, records
 from launcher.agent.group_secret import new_secret
 from launcher.agent.records import State
-from launcher.clusters.sagemaker import jobs, layout, limits, pipeline
+from launcher.bootstrap.sagemaker import layout
+from launcher.bootstrap.sagemaker.aws import AwsError, client, trying_to
+from launcher.bootstrap.sagemaker.layout import Manifest
+from launcher.bootstrap.sagemaker.s3 import S3Folder
+from launcher.clusters.sagemaker import jobs, limits, pipeline
 from launcher.clusters.sagemaker.account import Caller, empty_channels
-from launcher.clusters.sagemaker.aws import AwsError, client, trying_to
 from launcher.clusters.sagemaker.journal import Journal
-from launcher.clusters.sagemaker.layout import Manifest
 from launcher.clusters.sagemaker.local_data import files_of
-from launcher.clusters.sagemaker.s3 import S3Folder
 from validations.errors import LauncherError, UsageError
 
 _POLL_SECONDS = 30

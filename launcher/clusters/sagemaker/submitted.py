@@ -8,11 +8,12 @@ from typing import Any
 
 from launcher.agent import cancellation, records
 from launcher.agent.records import State
+from launcher.bootstrap.sagemaker import layout
+from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
+from launcher.bootstrap.sagemaker.s3 import S3Folder
 from launcher.clusters.base import LogChunk
-from launcher.clusters.sagemaker import jobs, layout
-from launcher.clusters.sagemaker.aws import AwsError, client, paged, trying_to
+from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.journal import Journal
-from launcher.clusters.sagemaker.s3 import S3Folder
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import UsageError

@@ -18,10 +18,10 @@ from launcher.clusters.slurm.doctor import examine
 from launcher.clusters.slurm.nodes import every_node
 from launcher.clusters.slurm.scripts import job_name, render_scripts
 from launcher.clusters.slurm.settings import SlurmSettings
-from launcher.hardware.instance import Device
 from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
+from launcher.settings.kinds import Device
 from validations.errors import ClusterError, Fault, UsageError
 
 

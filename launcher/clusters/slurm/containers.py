@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 
 from launcher.agent import contract
 from launcher.clusters.slurm.settings import SlurmSettings
-from launcher.hardware.instance import Device
 from launcher.plan import GitCode, Job, Mount, Plan, Variable, Word
+from launcher.settings.kinds import Device
 
 _FOR_THE_AGENT = (
     *("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", contract.GROUP, contract.ECHO_LOG),

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 
 from launcher.clusters.slurm.containers import container_commands
 from launcher.clusters.slurm.settings import SlurmSettings
-from launcher.hardware.instance import Device
 from launcher.plan import Job, Plan
 from launcher.rendering import render_template
 from launcher.runs.snapshot import RUNTIME_FILE
+from launcher.settings.kinds import Device
 
 Options = dict[str, str | int | bool]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher.stages.data_source import is_hub_name
+from launcher.settings.data_source import is_hub_name
 from launcher.workloads.data.shards import Shard, hub_errors
 from launcher.workloads.stage_run import WorkloadError
 

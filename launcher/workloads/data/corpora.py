@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from launcher.stages.data_preparation import MC4, Pile
-from launcher.stages.data_source import Reading, is_hub_name
+from launcher.settings.data_preparation import MC4, Pile
+from launcher.settings.data_source import Reading, is_hub_name
 from launcher.workloads.data import hub
 from launcher.workloads.data.shards import Shard
 from launcher.workloads.stage_run import WorkloadError

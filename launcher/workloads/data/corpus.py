@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+from launcher.settings.builtin_data import Record
 from launcher.workloads.data.atomic import atomic_file
-from launcher.workloads.data.builtin import Record
 from launcher.workloads.data.shards import SPLITS, Split
 from launcher.workloads.stage_run import WorkloadError
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.stages.quality_filtering import Deduplication
+from launcher.settings.quality_filtering import Deduplication
 
 REASONS = {1: "duplicate/exact", 2: "duplicate/minhash"}
 """By a document's verdict. 0 keeps it."""

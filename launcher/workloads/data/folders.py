@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from launcher.workloads.data import formats, splits
-from launcher.workloads.data.splits import Division
+from launcher.settings.files import formats, splits
+from launcher.settings.files.splits import Division
 from launcher.workloads.stage_run import WorkloadError
 
 FORMATS = "Use .jsonl, .json, .csv, .tsv, .parquet, .txt, .md or .rst, plain or as .gz, .zst, .bz2 or .xz"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launcher.stages.quality_filtering import QualityFilteringSettings, known_language
+from launcher.settings.quality_filtering import QualityFilteringSettings, known_language
 from launcher.workloads.stage_run import WorkloadError
 
 _FILTERS = {

@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from launcher.stages.data_source import MAX_LOST_SHARE, DataSource, Reading
+from launcher.settings.builtin_data import Record
+from launcher.settings.data_source import MAX_LOST_SHARE, DataSource, Reading
+from launcher.settings.files.formats import Broken
+from launcher.settings.files.table_header import column_name
 from launcher.workloads.data.account import ALSO_TRAINED_ON, BROKEN, Account, Entry
-from launcher.workloads.data.builtin import Record
-from launcher.workloads.data.formats import Broken, column_name
 from launcher.workloads.data.shards import SPLITS, Shard, Split, find_shards
 from launcher.workloads.stage_run import WorkloadError
 

@@ -12,9 +12,10 @@ from functools import cache
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from launcher.stages.data_source import Reading, is_hub_name
-from launcher.workloads.data import folders, formats
-from launcher.workloads.data.builtin import BUILTINS, PREFIX
+from launcher.settings.builtin_data import BUILTINS, PREFIX
+from launcher.settings.data_source import Reading, is_hub_name
+from launcher.settings.files import formats
+from launcher.workloads.data import folders
 from launcher.workloads.stage_run import WorkloadError, warn
 
 Split = Literal["train", "validation"]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from launcher.stages.sharded import ShardedSettings
+from launcher.settings.sharded import ShardedSettings
 from launcher.workloads.data.atomic import remove_partial_files, write_json
 from launcher.workloads.stage_run import StageRun, WorkloadError
 

@@ -3,8 +3,8 @@
 import os
 import re
 
+from launcher.settings.files.splits import SPLIT_WORDS
 from launcher.workloads.data import folders
-from launcher.workloads.data.splits import SPLIT_WORDS
 from launcher.workloads.stage_run import WorkloadError
 
 _WAS_READ = re.compile(

@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 from lm_eval.api.samplers import ContextSampler
 
-from launcher.stages.evaluation_settings import CustomTask, HarnessSettings
+from launcher.settings.evaluation import CustomTask, HarnessSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.records import Record, Records, text_in
 from launcher.workloads.data.shards import find_shards

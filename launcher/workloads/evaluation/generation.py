@@ -12,7 +12,7 @@ import regex  # type: ignore[import-untyped, unused-ignore]
 import torch
 from rouge_score.rouge_scorer import RougeScorer
 
-from launcher.stages.evaluation_settings import GenerationSettings
+from launcher.settings.evaluation import GenerationSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.data.languages import first_target_token

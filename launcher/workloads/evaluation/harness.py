@@ -9,7 +9,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import handle_non_serializable
 
-from launcher.stages.evaluation_settings import HarnessSettings
+from launcher.settings.evaluation import HarnessSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.evaluation.custom_tasks import OwnTask

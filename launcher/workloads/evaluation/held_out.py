@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.stages.evaluation_settings import LossSettings
+from launcher.settings.evaluation import LossSettings
 from launcher.workloads import models
 from launcher.workloads.data.account import Account, Allowance, Entry
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from launcher.stages.evaluation_settings import LossSettings
+from launcher.settings.evaluation import LossSettings
 from launcher.workloads.evaluation.held_out import HeldOut
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.models import Loaded

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from launcher.stages.model_source import ModelSource
-from launcher.workloads import history, model_files, models, taken_model
+from launcher.settings.model_source import ModelSource
+from launcher.workloads import history, model_files, models
 from launcher.workloads.models import Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError, warn
+from launcher.workloads.training import taken_model
 
 # The rest of a GPU's memory is for activations and logits.
 _SHARE_FOR_WEIGHTS = 0.7

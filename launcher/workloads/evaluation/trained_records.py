@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from launcher.stages.data_source import DataSource
-from launcher.stages.trained_data import TrainedOn, may_share_records
+from launcher.settings.data_source import DataSource
+from launcher.settings.trained_on import TrainedOn, may_share_records
 from launcher.workloads import history
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.prepared import is_prepared

@@ -1,6 +1,6 @@
 """`python -m launcher.workloads.neuron`, on every rank."""
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.neuron.train import train
 from launcher.workloads.stage_run import run_workload
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.batches import Batcher

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
 _COMPILER = "neuron_parallel_compile"

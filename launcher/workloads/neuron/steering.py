@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from launcher.agent import checkpoints
 from launcher.agent.records import DATA_FILE
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.neuron import rank_state
 from launcher.workloads.stage_run import StageRun, WorkloadError
 

@@ -17,7 +17,7 @@ from optimum.neuron.peft import get_peft_model
 from peft import LoraConfig
 
 from launcher.agent import records
-from launcher.stages.training_settings import PeftSettings, TrainingSettings
+from launcher.settings.training import PeftSettings, TrainingSettings
 from launcher.workloads import heartbeats, models, probe, rewriting
 from launcher.workloads.neuron.examples import FixedBatcher, Remaining, tokenized
 from launcher.workloads.neuron.steering import Steering, is_extracting, rank

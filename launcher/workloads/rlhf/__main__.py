@@ -4,8 +4,8 @@ import importlib
 import sys
 from typing import Any
 
-from launcher.stages.rlhf_settings import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.rlhf import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
 from launcher.workloads.training.imports import hide_unused_deepspeed, without_collecting
 

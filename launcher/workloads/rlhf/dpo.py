@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from trl import DPOConfig, DPOTrainer
 
-from launcher.stages.rlhf_settings import DpoSettings
+from launcher.settings.rlhf import DpoSettings
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import load_pairs
 from launcher.workloads.rlhf.policy import find_start, load_reference

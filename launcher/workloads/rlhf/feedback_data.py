@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from launcher.stages.rlhf_settings import Prompting, Sampling
+from launcher.settings.rlhf import Prompting, Sampling
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.records import Record, Records, Shape
 from launcher.workloads.data.shapes import as_pair, as_prompt

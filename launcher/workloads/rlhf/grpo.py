@@ -12,7 +12,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.grpo_trainer import add_fused_lm_head, get_callable_name, is_async_callable
 
-from launcher.stages.rlhf_settings import GrpoOptions, GrpoSettings, Reward
+from launcher.settings.rlhf import GrpoOptions, GrpoSettings, Reward
 from launcher.workloads import heartbeats
 from launcher.workloads.data.records import Record, text_in
 from launcher.workloads.data.shapes import Dialogue

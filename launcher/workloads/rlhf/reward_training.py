@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from launcher.stages.rlhf_settings import RewardModelSettings
+from launcher.settings.rlhf import RewardModelSettings
 from launcher.workloads.data.atomic import write_json
 from launcher.workloads.rlhf.feedback_data import load_pairs
 from launcher.workloads.rlhf.policy import find_start

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from launcher.stages.model_source import ModelSource
-from launcher.stages.rlhf_settings import RewardModelSource
-from launcher.stages.training_rules import position_limit
-from launcher.workloads import models, taken_model
+from launcher.settings.model_source import ModelSource
+from launcher.settings.rlhf import RewardModelSource
+from launcher.settings.training_rules import position_limit
+from launcher.workloads import models
 from launcher.workloads.data.shapes import Dialogue, answered
 from launcher.workloads.rlhf.dialogues import finished_ids
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training import taken_model
 
 
 def with_one_output(config: Any, tokenizer: Any) -> Any:

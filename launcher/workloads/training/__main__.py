@@ -1,6 +1,6 @@
 """`python -m launcher.workloads.training`, on every rank."""
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
 from launcher.workloads.training.imports import hide_unused_deepspeed, without_collecting
 

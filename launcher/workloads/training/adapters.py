@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from launcher.stages.library_names import PEFT_CONFIGS
-from launcher.stages.training_settings import ALL_LINEAR, LOW_RANK_METHODS, PeftSettings
+from launcher.settings.training import ALL_LINEAR, LOW_RANK_METHODS, PEFT_CONFIGS, PeftSettings
 from launcher.workloads import bottleneck
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import WorkloadError

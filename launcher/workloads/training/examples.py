@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from launcher.stages.training_settings import ModelSettings
+from launcher.settings.training import ModelSettings
 from launcher.workloads.data.account import EMPTY, TOO_LONG, Account, Entry
 from launcher.workloads.data.languages import require_languages, set_languages
 from launcher.workloads.data.records import Record

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 
 
 def hide_unused_deepspeed(settings: TrainingSettings) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.session import Session
 from validations.errors import suggest

@@ -39,7 +39,8 @@ from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model, tensor_files
 from launcher.workloads.training.checkpoint_store import CheckpointStore
 from launcher.workloads.training.model_checks import ModelChecks
-from launcher.workloads.training.strategies import Strategy, bit_sum, choose_strategy
+from launcher.workloads.training.strategies import Strategy, bit_sum
+from launcher.workloads.training.strategy_choice import choose_strategy
 from launcher.workloads.training.world import World, set_numerics
 
 STATE_FILE = "state.json"

@@ -11,8 +11,8 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
-from launcher.stages.training_rules import head_counts
-from launcher.stages.training_settings import ModelSettings
+from launcher.settings.training import ModelSettings
+from launcher.settings.training_rules import head_counts
 from launcher.workloads import models
 from launcher.workloads.provenance import Base
 from launcher.workloads.stage_run import WorkloadError

@@ -5,18 +5,12 @@ import shutil
 from pathlib import Path
 
 from launcher.agent.records import write_atomically
-from launcher.stages.model_source import ModelSource
-from launcher.stages.training_settings import TrainingSettings
-from launcher.workloads import (
-    hub_commits,
-    model_files,
-    provenance,
-    rewriting,
-    taken_model,
-    tensor_parallel_shards,
-)
+from launcher.settings.model_source import ModelSource
+from launcher.settings.training import TrainingSettings
+from launcher.workloads import hub_commits, model_files, provenance, rewriting
 from launcher.workloads.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training import taken_model, tensor_parallel_shards
 from launcher.workloads.training.session import MERGED_BASE, Session
 
 _VERIFIED_FILE = ".verified-base"

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from launcher.stages.training_settings import ModelSettings, Precision
+from launcher.settings.training import ModelSettings, Precision
 from launcher.workloads.probe import blocks
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.saved_model import trained_tensors
@@ -223,16 +223,6 @@ class TensorParallel(FullySharded):
         return model.tp_size == self.settings.tensor_model_parallel_degree and super().is_running(
             model, wrapped
         )
-
-
-def choose_strategy(settings: ModelSettings, world: World, precision: Precision) -> Strategy:
-    if settings.uses_deepspeed:
-        from launcher.workloads.training.zero import Zero
-
-        return Zero(settings, world, precision)
-    if settings.tensor_model_parallel_degree > 1:
-        return TensorParallel(settings, world, precision)
-    return (FullySharded if settings.strategy == "fsdp" else Strategy)(settings, world, precision)
 
 
 def require_same_model(folder: Path, saved: Reader, shapes: dict[str, torch.Size]) -> None:

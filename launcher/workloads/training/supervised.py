@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from launcher.stages.training_settings import PROMPT_METHODS
+from launcher.settings.training import PROMPT_METHODS
 from launcher.workloads.models import Kind
 from launcher.workloads.training import packing
 from launcher.workloads.training.batches import Batch, Batcher, summed_loss

@@ -1,6 +1,6 @@
 """Pre-training or tuning, from the stage's settings to its output."""
 
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.data.languages import first_target_token
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.batches import Batcher

@@ -14,11 +14,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from launcher.stages.data_source import is_hub_name
+from launcher.settings.builtin_data import PREFIX
+from launcher.settings.data_source import is_hub_name
 from launcher.workloads import models
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.atomic import atomic_file, write_json
-from launcher.workloads.data.builtin import PREFIX
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared, train_tokenizer
 from launcher.workloads.data.records import Record, Records
 from launcher.workloads.data.shapes import as_example

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from launcher.stages.training_rules import DEFAULT_WIDTH, check_context_width, position_limit
-from launcher.stages.training_settings import PROMPT_METHODS, ModelSettings
+from launcher.settings.training import PROMPT_METHODS, ModelSettings
+from launcher.settings.training_rules import DEFAULT_WIDTH, check_context_width, position_limit
 from validations.errors import refuse
 
 

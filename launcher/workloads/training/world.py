@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.agent import network
-from launcher.stages.training_settings import Precision, TrainerSettings
+from launcher.settings.training import Precision, TrainerSettings
 from launcher.workloads.loopback import serve_store
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.collectives import gather_json

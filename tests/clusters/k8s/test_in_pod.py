@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from launcher.bootstrap.k8s import sequencer, start
+from launcher.bootstrap.k8s.turns import TURN
 from launcher.clusters.k8s import payload
-from launcher.clusters.k8s.in_pod import sequencer, start
-from launcher.clusters.k8s.in_pod.turns import TURN
 
 
 def test_many_pods_lay_out_one_folder_and_a_later_payload_keeps_the_records(launcher, tmp_path):

@@ -8,8 +8,9 @@ import subprocess
 import pytest
 import yaml
 
-from launcher import api, control
+from launcher import api
 from launcher.runs.run import Run
+from launcher.verbs import control
 from tests.support.driver import SET_UP
 from tests.support.faults import SAVES_WHEN_ASKED, Victim
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from launcher.agent import process_tree
+from launcher.bootstrap.k8s.start import ARCHIVE
 from launcher.clusters import closer_look
-from launcher.clusters.k8s.in_pod.start import ARCHIVE
 from launcher.clusters.k8s.payload import packed
 from launcher.clusters.k8s.pods import PAYLOAD_DIR
 from launcher.clusters.ray import listing

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from launcher.clusters.k8s.in_pod import turns
+from launcher.bootstrap.k8s import turns
 from tests.support import awkward
 
 

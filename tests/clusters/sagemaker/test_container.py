@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from launcher import control
 from launcher.clusters.registry import cluster_of
 from launcher.clusters.sagemaker import jobs
 from launcher.runs.run import Run
+from launcher.verbs import control
 from tests.support import awkward
 from tests.support.driver import SET_UP, metrics
 from tests.support.faults import SAVES_WHEN_ASKED

@@ -8,12 +8,12 @@ from contextlib import chdir
 
 import pytest
 
-from launcher import launching
+from launcher.bootstrap.sagemaker.host import cuda_compatibility
 from launcher.bundle import CONSTRAINTS
 from launcher.clusters.sagemaker import images, limits
 from launcher.clusters.sagemaker.account import Place
-from launcher.clusters.sagemaker.container.host import cuda_compatibility
 from launcher.config.compose import Collection
+from launcher.verbs import launching
 from tests.support import awkward
 from tests.support.driver import ROOT
 from tests.support.sagemaker import ACCOUNT, CONFIG, IMAGE, REGION, ROLE

@@ -12,10 +12,10 @@ import pytest
 from botocore.awsrequest import AWSResponse
 from botocore.stub import Stubber
 
-from launcher import control
 from launcher.cli.main import main
 from launcher.clusters.sagemaker import submission
 from launcher.runs.run import Run
+from launcher.verbs import control
 from tests.support.sagemaker import ACCOUNT, BUCKET, CONFIG, REGION, ROLE, client, forget_clients, objects
 from validations.errors import ClusterError, UsageError
 

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.agent import records
+from launcher.bootstrap.sagemaker import layout
 from launcher.cli.main import main
 from launcher.clusters import closer_look
-from launcher.clusters.sagemaker import layout
 from launcher.clusters.sagemaker.account import Place
 from launcher.clusters.sagemaker.journal import Journal
-from launcher.sweeps import control
+from launcher.verbs import sweep_control as control
 from tests.support.sagemaker import (
     ACCOUNT,
     BUCKET,

@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.stages.data_source import DataSource
+from launcher.settings.data_source import DataSource
 from launcher.workloads.data.account import Account, Allowance, Entry
 from launcher.workloads.data.records import Records
 from launcher.workloads.stage_run import WorkloadError

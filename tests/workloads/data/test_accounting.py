@@ -224,7 +224,7 @@ def test_data_at_an_address_is_read_again_and_not_missed_once_it_is_gone(attempt
 
 
 def test_a_hub_data_set_stays_at_the_commit_that_was_read_first(tmp_path):
-    from launcher.stages.data_source import DataSource
+    from launcher.settings.data_source import DataSource
     from launcher.workloads.data import commits
     from launcher.workloads.data.records import Records
 
@@ -240,7 +240,7 @@ def test_a_hub_data_set_stays_at_the_commit_that_was_read_first(tmp_path):
 
 
 def prepare(folder, data, **keys):
-    from launcher.stages.data_preparation import DataPreparationSettings
+    from launcher.settings.data_preparation import DataPreparationSettings
     from launcher.workloads import data_preparation
 
     config = {

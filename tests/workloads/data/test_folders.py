@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.stages.data_source import DataSource
+from launcher.settings.data_source import DataSource
 from launcher.workloads.data.records import Records
 from launcher.workloads.stage_run import WorkloadError
 from tests.support.data_stages import jsonl
@@ -23,7 +23,7 @@ def sides(location, **options):
 
 
 def described(location, **options):
-    from launcher.workloads.data.file_list import describe_files
+    from launcher.planning.data.file_list import describe_files
 
     return describe_files(DataSource(train_dir=str(location), **options))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from launcher.stages.data_source import DataSource
-from launcher.workloads.data.builtin import BUILTINS
+from launcher.settings.builtin_data import BUILTINS
+from launcher.settings.data_source import DataSource
 from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shapes import as_example
 from launcher.workloads.stage_run import WorkloadError

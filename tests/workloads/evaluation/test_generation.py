@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from launcher.stages.evaluation import GenerationSettings
+from launcher.stages.evaluation.stages import GenerationSettings
 from launcher.workloads import models
 from tests.support.finished_models import results, run_stage, write_adapter, write_lines, write_model
 

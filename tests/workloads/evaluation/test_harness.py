@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from launcher.stages.evaluation import HarnessSettings
+from launcher.stages.evaluation.stages import HarnessSettings
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from tests.support.finished_models import results, run_stage, write_adapter, write_lines, write_model
 

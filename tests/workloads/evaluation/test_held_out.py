@@ -16,7 +16,7 @@ BOTH = "stages=[training,evaluation]"
 
 def evaluated(job, folder, monkeypatch, **inputs):
     """Runs the planned job here. As on SageMaker, it sees copies of its inputs and no other stage's files."""
-    from launcher.stages.evaluation import EVALUATION
+    from launcher.stages.evaluation.stages import EVALUATION
     from launcher.workloads.evaluation import generation, harness, loss
 
     stage = next(kind for kind in EVALUATION.classes.values() if kind.__name__ == job.stage_class)

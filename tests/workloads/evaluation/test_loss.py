@@ -6,7 +6,7 @@ import torch
 import transformers
 import yaml
 
-from launcher.stages.evaluation import LossSettings
+from launcher.stages.evaluation.stages import LossSettings
 from launcher.workloads.data.atomic import write_json
 from launcher.workloads.evaluation import subjects
 from launcher.workloads.evaluation.loss import evaluate

@@ -7,7 +7,7 @@ import torch
 import transformers
 import yaml
 
-from launcher.stages.evaluation import GenerationSettings, HarnessSettings, LossSettings
+from launcher.stages.evaluation.stages import GenerationSettings, HarnessSettings, LossSettings
 from launcher.workloads.stage_run import WorkloadError
 from tests.support.finished_models import results, run_stage, tokenizer, write_lines, write_model
 

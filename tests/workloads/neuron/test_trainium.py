@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from launcher.agent import contract
-from launcher.stages.trainium import REQUIREMENT
+from launcher.stages.training.trainium import REQUIREMENT
 from tests.support.driver import ROOT
 
 RECIPE = "recipes=llama3/8b_lora_trn1"
@@ -109,7 +109,7 @@ def test_extracting_graphs_records_nothing(on_stand_in):
 
 @pytest.mark.slow
 def test_the_compile_step_runs_the_same_command_before_the_ranks_start(adapted, launcher, monkeypatch):
-    from launcher.stages.training_settings import TrainingSettings
+    from launcher.settings.training import TrainingSettings
     from launcher.workloads.neuron.start import start
     from launcher.workloads.stage_run import StageRun
 

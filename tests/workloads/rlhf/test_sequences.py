@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.stages.rlhf_settings import Sampling
+from launcher.settings.rlhf import Sampling
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from launcher.agent import contract
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
 from tests.support.training_runs import attempt, stage_config, train, tuning
 from tests.support.waiting import until

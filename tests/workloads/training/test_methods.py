@@ -90,7 +90,7 @@ def assert_learnt_and_reloads(run, tolerance=1e-4, batches=None):
 
 def evaluation_of(run, folder):
     """What the stage `evaluation` makes of a tuning stage's output."""
-    from launcher.stages.evaluation import LossSettings
+    from launcher.stages.evaluation.stages import LossSettings
     from launcher.workloads.evaluation.loss import evaluate
     from tests.support.finished_models import results, run_stage
 

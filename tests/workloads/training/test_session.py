@@ -5,7 +5,7 @@ import time
 import pytest
 
 from launcher.agent import checkpoints, contract
-from launcher.stages.training_settings import TrainingSettings
+from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.session import Session
 from tests.support.training_runs import CHECKPOINTS, stage_config

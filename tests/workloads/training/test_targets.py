@@ -16,7 +16,7 @@ EXPERTS = {**SIZES, "num_key_value_heads": 2, "num_local_experts": 4, "vocab_siz
 def test_bert_on_prepared_data_has_one_first_token_and_no_special_target(tmp_path):
     import transformers
 
-    from launcher.stages.data_preparation import DataPreparationSettings
+    from launcher.settings.data_preparation import DataPreparationSettings
     from launcher.workloads.data.prepared import PreparedDataset
     from launcher.workloads.data_preparation import prepare
     from launcher.workloads.models import Kind

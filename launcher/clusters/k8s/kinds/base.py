@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from launcher.clusters.k8s.in_pod.start import POD_INDEX
-from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.bootstrap.k8s.start import POD_INDEX
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.settings import KubernetesSettings

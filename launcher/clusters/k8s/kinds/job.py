@@ -1,7 +1,7 @@
 """An Indexed Job and a headless Service: nothing to install."""
 
 from launcher.agent import records
-from launcher.clusters.k8s.in_pod.turns import EXIT_REPLACE_ME, Object
+from launcher.bootstrap.k8s.turns import EXIT_REPLACE_ME, Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload, seconds_to_live
 from launcher.clusters.k8s.names import JOB, RUN_LABEL, SERVICE, STAGE_LABEL, without_empty
 

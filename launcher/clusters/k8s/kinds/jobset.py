@@ -1,6 +1,6 @@
 """A JobSet of one Indexed Job. Its controller adds the Service."""
 
-from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload, seconds_to_live
 from launcher.clusters.k8s.kinds.job import indexed_spec
 from launcher.clusters.k8s.names import Resource, without_empty

@@ -1,7 +1,7 @@
 """A PyTorchJob of Kubeflow's Training Operator: one master, and workers."""
 
-from launcher.clusters.k8s.in_pod.start import FIRST_RANK
-from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.bootstrap.k8s.start import FIRST_RANK
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import Resource, without_empty

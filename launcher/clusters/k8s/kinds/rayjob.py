@@ -5,18 +5,19 @@ import shlex
 from collections.abc import Iterable
 from copy import deepcopy
 
+from launcher.bootstrap.k8s import start
+from launcher.bootstrap.k8s.turns import Object
+from launcher.bootstrap.ray.layout import GANG_VARIABLE
 from launcher.clusters.image import DEFAULT_IMAGE
-from launcher.clusters.k8s.in_pod import start
-from launcher.clusters.k8s.in_pod.turns import Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload
 from launcher.clusters.k8s.names import Resource, without_empty
 from launcher.clusters.k8s.pods import literal
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import ADD_A_CLAIM, Storage
-from launcher.workloads.ray_job.layout import GANG_VARIABLE, devices_of
+from launcher.clusters.ray.resources import devices_of
 from validations.errors import Fault
 
-_ENTRY_MODULE = "launcher.workloads.ray_job.kuberay"
+_ENTRY_MODULE = "launcher.bootstrap.ray.kuberay"
 _OLDEST_RAY = "2.52.0"
 """KubeRay turns token authentication on only if told that the image has this version or a later one."""
 

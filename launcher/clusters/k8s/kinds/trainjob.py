@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from launcher.clusters.k8s.in_pod.turns import Object
+from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload
 from launcher.clusters.k8s.kinds.jobset import REPLICATED_JOB, first_host
 from launcher.clusters.k8s.names import Resource, without_empty

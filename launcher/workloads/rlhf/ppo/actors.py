@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from launcher.agent.group import free_port
-from launcher.stages.rlhf_settings import PpoSettings
+from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 from launcher.workloads.stage_run import StageRun, show_stacks_when_hung
 from launcher.workloads.training.imports import hide_unused_deepspeed

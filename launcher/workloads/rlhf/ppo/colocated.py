@@ -1,6 +1,6 @@
 """Colocated PPO: each rank samples with the weights that it trains."""
 
-from launcher.stages.rlhf_settings import PpoSettings
+from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.feedback_data import load_prompts
 from launcher.workloads.rlhf.policy import find_start
 from launcher.workloads.rlhf.ppo.experience import ExperienceMaker

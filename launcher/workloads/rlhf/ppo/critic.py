@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 import transformers
 
-from launcher.stages.rlhf_settings import PpoOptions
+from launcher.settings.rlhf import PpoOptions
 from launcher.workloads import models
 from launcher.workloads.rlhf.policy import load_like
 from launcher.workloads.rlhf.ppo.sequences import Batch, model_inputs

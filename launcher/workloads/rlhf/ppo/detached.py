@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from launcher.stages.rlhf_settings import PpoSettings
+from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.ppo.actors import Made, Maker, Place, Trainer
 from launcher.workloads.rlhf.ppo.buffer import Buffer, Order
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload

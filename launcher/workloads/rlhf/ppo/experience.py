@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from launcher.stages.rlhf_settings import PpoOptions
+from launcher.settings.rlhf import PpoOptions
 from launcher.workloads import heartbeats
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import Prompt

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.stages.rlhf_settings import PpoSettings
+from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.ppo import objectives
 from launcher.workloads.rlhf.ppo.critic import build_critic

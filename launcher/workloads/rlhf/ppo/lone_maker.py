@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from launcher.stages.rlhf_settings import PpoSettings
+from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.feedback_data import load_prompts
 from launcher.workloads.rlhf.policy import find_start
 from launcher.workloads.rlhf.ppo.experience import ExperienceMaker

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from launcher.stages.rlhf_settings import PpoSettings
+from launcher.settings.rlhf import PpoSettings
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from launcher.stages.rlhf_settings import Sampling
+from launcher.settings.rlhf import Sampling
 
 
 def table(rows: Sequence[Sequence[float]], device: torch.device, side: str = "right") -> Tensor:

@@ -1,0 +1,152 @@
+"""Inside the cluster: reserves all of a stage's nodes at once, and runs an agent on each."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from launcher.agent import contract, records
+from launcher.agent.records import State
+from launcher.bootstrap.ray import node_actor
+
+_TICK_SECONDS = 0.5
+_ENDING_SECONDS = 45
+
+ray.cloudpickle.register_pickle_by_value(node_actor)
+_Actor = ray.remote(node_actor.NodeActor)
+
+
+class StageError(Exception):
+    """A failure that no agent could record."""
+
+
+@dataclass(frozen=True)
+class Gang:
+    stage_dir: Path
+    nodes: int
+    bundle: Mapping[str, float]
+    """What to reserve on each node."""
+    python: str | None
+    variables: Mapping[str, str]
+    """For the agents, secrets among them."""
+    report: Callable[[State, str], None]
+    """Called at every tick. It raises to end the stage."""
+
+    def run(self, max_restarts: int) -> bool:
+        """Whether the stage succeeded. Agents restart after a crash; after a lost node, the gang is placed anew."""
+        for placement in range(max_restarts + 1):
+            if not self._place_and_run(placement):
+                return (records.read_record(self.stage_dir) or {}).get("state") == State.SUCCEEDED
+        raise StageError("a node was lost; no restart is left")
+
+    def _actor(self, strategy: object, bundle: Mapping[str, float]) -> Any:
+        others = dict(bundle)
+        return _Actor.options(
+            scheduling_strategy=strategy,
+            num_cpus=others.pop("CPU", 0),
+            num_gpus=others.pop("GPU", 0),
+            memory=others.pop("memory", None),
+            resources=others,
+        ).remote(self.python, {**self.variables, contract.ECHO_LOG: "0", contract.ENFORCE_TIME_LIMIT: "1"})
+
+    def _place_and_run(self, placement: int) -> bool:
+        """Whether a node was lost on the way."""
+        group = ray.util.placement_group([dict(self.bundle)] * self.nodes, strategy="STRICT_SPREAD")
+        wanted = ", ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
+        waiting = f"waiting for {self.nodes} node{'s' * (self.nodes > 1)} with {wanted} free"
+        actors = []
+        try:
+            while not group.wait(_TICK_SECONDS):
+                self.report(State.PENDING, waiting)
+            places = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(self.nodes))
+            actors += [self._actor(place, self.bundle) for place in places]
+            self._start(actors, group, placement)
+            return self._was_lost(self._exit_statuses(actors))
+        except ray.exceptions.RayTaskError as error:
+            raise StageError(f"an agent could not be started: {error.cause}") from error
+        except RayError as error:
+            print(f"{self.stage_dir.name} lost a node: {error}", flush=True)
+            return not records.is_final(records.read_record(self.stage_dir))
+        finally:
+            self._end(actors)
+            ray.util.remove_placement_group(group)
+
+    def _start(self, actors: Sequence[Any], group: Any, placement: int) -> None:
+        seen = self._get([actor.look.remote(str(self.stage_dir)) for actor in actors], State.PENDING)
+        if blind := [host for host, _, sees in seen if not sees]:
+            raise StageError(
+                f"the node {blind[0]} does not see {self.stage_dir.parent}. Set cluster.results_dir to a "
+                "folder that all nodes share"
+            )
+        first = ray.util.placement_group_table(group)["bundles_to_node_id"][0]
+        variables = {
+            "NNODES": str(self.nodes),
+            "MASTER_ADDR": next(
+                node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == first
+            ),
+            "MASTER_PORT": str(seen[0][1]),
+            contract.GROUP: str(placement),
+        }
+        starts = [
+            actor.start.remote(str(self.stage_dir), variables, rank) for rank, actor in enumerate(actors)
+        ]
+        self._get(starts, State.RUNNING)
+
+    def _exit_statuses(self, actors: Sequence[Any]) -> list[int | None]:
+        """Agents end together. If one is gone alone, it could not start, and the others would wait long for it."""
+        deadline = math.inf
+        while True:
+            statuses = self._get([actor.exit_status.remote() for actor in actors], State.RUNNING)
+            if None not in statuses or time.monotonic() > deadline:
+                return statuses
+            if any(statuses):
+                deadline = min(deadline, time.monotonic() + _ENDING_SECONDS)
+            time.sleep(_TICK_SECONDS)
+
+    def _was_lost(self, statuses: Sequence[int | None]) -> bool:
+        record = records.read_record(self.stage_dir) or {}
+        if records.is_final(record):
+            return False
+        if {126, 127} & set(statuses):
+            raise StageError(f"a node cannot run {self.python}. Check the key `python`")
+        killed = any(status and status > 128 for status in statuses)
+        return killed or [attempt.get("outcome") for attempt in record.get("attempts", [])][-1:] == ["lost"]
+
+    def _get(self, calls: list[Any], state: State) -> list[Any]:
+        while True:
+            self.report(state, "")
+            with suppress(ray.exceptions.GetTimeoutError):
+                return list(ray.get(calls, timeout=_TICK_SECONDS))
+
+    def _end(self, actors: Sequence[Any]) -> None:
+        if actors:
+            ray.wait(
+                [actor.end.remote() for actor in actors], num_returns=len(actors), timeout=_ENDING_SECONDS
+            )
+        for actor in actors:
+            ray.kill(actor)
+
+    def visit(self, node_ids: Sequence[str], run_archive: bytes) -> bool:
+        """Run the stage on each of these nodes by itself, busy or not, and gather the logs here."""
+        archive = ray.put(run_archive)
+        actors = [self._actor(NodeAffinitySchedulingStrategy(node, soft=False), {}) for node in node_ids]
+        calls = [actor.visit.remote(archive, self.stage_dir.name) for actor in actors]
+        failed = []
+        for rank, call in enumerate(calls):
+            try:
+                [(status, log)] = self._get([call], State.RUNNING)
+            except RayError as error:
+                status, log = 1, f"{error}\n".encode()
+            records.log_file(self.stage_dir, rank).write_bytes(log)
+            failed += [f"{rank} ({node_ids[rank][:8]})"] if status else []
+        if failed:
+            raise StageError(f"failed on node {', '.join(failed)}")
+        records.write_record(self.stage_dir, {"state": State.SUCCEEDED.value, "attempts": []})
+        return True

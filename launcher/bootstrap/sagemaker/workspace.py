@@ -1,0 +1,153 @@
+"""The run folder in the container: laid out from the channels and S3, and sent back there."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tarfile
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.agent import contract, records
+from launcher.agent.spec import JobSpec
+from launcher.bootstrap.sagemaker import layout
+from launcher.bootstrap.sagemaker.aws import AwsError, client, trying_to
+from launcher.bootstrap.sagemaker.host import MODEL, SCRATCH
+from launcher.bootstrap.sagemaker.layout import Manifest
+from launcher.bootstrap.sagemaker.s3 import Mirror, S3Folder
+
+_CODE = Path(layout.CHANNELS, layout.CODE_CHANNEL)
+_METRICS = "metrics.jsonl"
+
+
+class Workspace:
+    def __init__(self, stage: str, leads: bool) -> None:
+        """Unpacks the code. Asks nothing of AWS."""
+        SCRATCH.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=SCRATCH))
+        with tarfile.open(_CODE / layout.STAGE_FILES) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(draft)
+        shutil.copy(_CODE / layout.RUNTIME, draft)
+        self.manifest = manifest = Manifest.read(draft)
+        # The path is the same in every job of the run, so that one which a stage records holds in the next.
+        self.run_dir = SCRATCH / manifest.run_id
+        shutil.rmtree(self.run_dir, ignore_errors=True)
+        draft.rename(self.run_dir)
+
+        self.stage, self.stage_dir, self._leads = stage, self.run_dir / stage, leads
+        self.spec = JobSpec.read(self.stage_dir)
+        self.region = os.environ[layout.REGION_VARIABLE]
+        self.secret_name = (_CODE / layout.SECRET_NAME).read_text().strip()
+        self._folder = S3Folder(os.environ[layout.FOLDER_VARIABLE], self.region, manifest.kms_key)
+        # SageMaker merges the hosts' model folders, and equal names must not meet there.
+        is_artifact = leads and stage not in manifest.data_stages
+        links = {
+            "output": MODEL if is_artifact else Path(tempfile.mkdtemp(dir=SCRATCH, prefix="output-")),
+            "checkpoints": Path(layout.CHECKPOINTS),
+            **({"tensorboard": Path(manifest.tensorboard_dir)} if manifest.tensorboard_dir else {}),
+        }
+        for name, target in links.items():
+            target.mkdir(parents=True, exist_ok=True)
+            (self.stage_dir / name).symlink_to(target)
+        not_mine = (
+            () if leads else (_METRICS, contract.ATTEMPT_FILE, records.WARNINGS_FILE, records.DATA_FILE)
+        )
+        left_out = ("code", "checkpoints", records.RECORD_FILE, *not_mine)
+        self.results = Mirror(self.stage_dir, self._folder / stage, left_out)
+        self.checkpoints = Mirror(Path(layout.CHECKPOINTS), self._folder / stage / "checkpoints")
+        self._published: dict[str, object] = {}
+
+    def bring_state(self) -> None:
+        """Find out whether the stage has anything left to do."""
+        self._bring(f"{self.stage}/{records.RECORD_FILE}")
+        self.bring_cancellation()
+
+    def bring_cancellation(self) -> None:
+        self._bring(layout.CANCELLED)
+
+    @property
+    def has_work(self) -> bool:
+        is_over = records.is_final(records.read_record(self.stage_dir))
+        return not is_over and not (self.run_dir / layout.CANCELLED).exists()
+
+    def fill(self) -> None:
+        """Bring in what earlier stages made, and what earlier jobs of this stage left."""
+        makers = {needed["stage"] for needed in self.spec.inputs} | set(self.spec.requires)
+        for maker in makers:
+            self._bring(f"{maker}/{records.RECORD_FILE}")
+        self.results.pull()
+        self.checkpoints.assume_in_step()
+        states = {(records.read_record(self.run_dir / maker) or {}).get("state") for maker in makers}
+        if states <= {"succeeded"}:
+            for name in {f"{needed['stage']}/{needed['folder']}" for needed in self.spec.inputs}:
+                remote = self._remote(name) / name
+                remote.download(remote.listing(), self.run_dir / name)
+        if (uploaded := Path(layout.CHANNELS, layout.DATA_CHANNEL)).is_dir():
+            _graft(uploaded, Path("/"))
+
+    def _remote(self, name: str) -> S3Folder:
+        """The folder of the run that has this file: a sweep's shared stages lie in one beside ours."""
+        other = self.manifest.borrowed.get(name.partition("/")[0])
+        return self._beside(other) if other else self._folder
+
+    def _beside(self, other: str) -> S3Folder:
+        output_path = os.environ[layout.FOLDER_VARIABLE].rpartition("/")[0]
+        return S3Folder(f"{output_path}/{other}", self.region, self.manifest.kms_key)
+
+    def _bring(self, name: str) -> None:
+        if (data := self._remote(name).read(name)) is not None:
+            (self.run_dir / name).parent.mkdir(exist_ok=True)
+            records.write_atomically(self.run_dir / name, data.decode())
+
+    def secrets(self, hosts: int) -> dict[str, str]:
+        wanted = (
+            *self.spec.secrets,
+            *self.spec.optional_secrets,
+            *([contract.GROUP_SECRET] if hosts > 1 else []),
+        )
+        # A stage that has nothing left to do must not fail for a secret that has been cleared away.
+        if not wanted or not self.secret_name or not self.has_work:
+            return {}
+        with trying_to(f"read the secret {self.secret_name} with the execution role"):
+            answer = client("secretsmanager", self.region).get_secret_value(SecretId=self.secret_name)
+        return {name: value for name, value in json.loads(answer["SecretString"]).items() if name in wanted}
+
+    def publish(self, *, outcome_too: bool) -> None:
+        """The record and the metrics, from the first host. An outcome must wait until all files are in S3."""
+        record = records.read_record(self.stage_dir)
+        if not self._leads or not record or (records.is_final(record) and not outcome_too):
+            return
+        remote, metrics = self._folder / self.stage, self.stage_dir / _METRICS
+        if metrics.exists() and self._published.get(_METRICS) != (size := metrics.stat().st_size):
+            remote.write(_METRICS, metrics.read_bytes())
+            self._published[_METRICS] = size
+        record["metrics"] = records.latest_metrics(self.stage_dir)
+        record.update(records.remarks(self.stage_dir))
+        record["training_job"] = os.environ.get("TRAINING_JOB_NAME")
+        if record != self._published.get(records.RECORD_FILE):
+            remote.write(records.RECORD_FILE, json.dumps(record, indent=1).encode())
+            self._published[records.RECORD_FILE] = record
+        self._mark(record["state"] if records.is_final(record) else records.State.RUNNING.value)
+
+    def _mark(self, state: str) -> None:
+        manifest = self.manifest
+        if manifest.sweep and self._published.get(layout.BOARD) != state:
+            board = self._beside(manifest.sweep) / layout.BOARD
+            # The record is in place, and `status` turns to it for a job that ended without a mark.
+            with suppress(AwsError):
+                board.write(layout.mark(manifest.name, self.stage, self.spec.round, state), b"")
+                self._published[layout.BOARD] = state
+
+
+def _graft(source: Path, target: Path) -> None:
+    """Link everything in `source` into `target`, going down through the folders that both have."""
+    for child in source.iterdir():
+        place = target / child.name
+        if child.is_dir() and place.is_dir():
+            _graft(child, place)
+        elif place.resolve() != child.resolve():
+            place.unlink(missing_ok=True)
+            place.symlink_to(child)

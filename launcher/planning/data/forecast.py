@@ -1,0 +1,183 @@
+"""Reads local data as its job will, to tell before submission that the job would refuse it.
+
+Time and memory are bounded. transformers is imported only where a rough count finds too many long records.
+"""
+
+import io
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from launcher.agent import checkpoints
+from launcher.planning.data.lengths import Lengths, texts_in
+from launcher.settings.data_source import DataSource
+from launcher.workloads.data.account import (
+    EMPTY,
+    EQUAL_SIDES,
+    Account,
+    Allowance,
+    Entry,
+    changed_data,
+    recorded_in,
+)
+from launcher.workloads.data.prepared import is_prepared
+from launcher.workloads.data.records import Records, Shape, as_text
+from launcher.workloads.data.shapes import as_example, as_pair, as_prompt
+from launcher.workloads.stage_run import WorkloadError
+
+_FIRST_CHARACTERS = 1 << 21
+"""If this much shows no cause for concern, the rest is left to the job."""
+_MOST_CHARACTERS = 1 << 24
+_RECORD_COST = 256
+"""Reading a record takes as long as this many characters do."""
+_SAMPLED_CHARACTERS = 1 << 20
+_LEAST_SAMPLED = 20
+_MOST_COMPARED = 2000
+_CHANCE = 1e-9
+"""The most likely that a random sample may be to refuse data that the job would accept."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    is_certain: bool = True
+
+
+class _EnoughError(Exception):
+    """As much has been read as a launch can wait for."""
+
+
+@dataclass
+class _BoundedAccount(Account):
+    room: int = 0
+    """The characters that may still be read."""
+    entries: list[Entry] = field(default_factory=list)
+
+    def read(self, entry: Entry) -> None:
+        size = _size(entry)
+        self.room -= size + _RECORD_COST
+        if self.room < 0 or size > _SAMPLED_CHARACTERS:
+            raise _EnoughError
+        super().read(entry)
+
+
+def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
+    """`key` is where the data's settings lie. Data that cannot be read here has no problem."""
+    source = DataSource.model_validate({**details["source"], **details["here"]})
+    if any(is_prepared(place) for place in details["here"].values()):
+        return None
+    whole = checkpoints.complete(Path(details["checkpoints"])) if "checkpoints" in details else []
+    try:
+        # The readers' remarks belong in the job's log.
+        with redirect_stderr(io.StringIO()):
+            if whole:
+                return _change(source, details, whole[-1])
+            return _loss(key, source.model_copy(update={"val_share": 0}), details, _FIRST_CHARACTERS)
+    except WorkloadError as error:
+        return None if isinstance(error.__context__, ImportError) else Problem(str(error))
+    except (ImportError, OSError):
+        return None
+
+
+def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_BoundedAccount, bool]:
+    """And whether that is all of the data."""
+    as_chat, account = details.get("apply_chat_template", False), _BoundedAccount(room=room)
+    shapes: dict[str, Shape] = {
+        "text": as_text,
+        "example": as_example,
+        "pair": partial(as_pair, as_chat=as_chat),
+        "prompt": partial(as_prompt, as_chat=as_chat),
+    }
+    records = replace(Records.open(source, shape=shapes[details["shape"]]), most_compared=_MOST_COMPARED)
+    try:
+        for entry in records.entries(account):
+            account.entries.append(entry)
+    except _EnoughError:
+        return account, False
+    return account, True
+
+
+def _change(source: DataSource, details: Mapping[str, Any], checkpoint: Path) -> Problem | None:
+    # GRPO also skips the lines that its rewards cannot use, which only its job can tell.
+    may_skip_more = details["shape"] == "prompt" and source.skip_broken_lines
+    if may_skip_more or not (recorded := recorded_in(checkpoint)):
+        return None
+    account, is_all = _read(source, details, _MOST_CHARACTERS)
+    is_changed = is_all and account.identity != recorded["identity"]
+    return Problem(changed_data(checkpoint, recorded, account)) if is_changed else None
+
+
+def _loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -> Problem | None:
+    share = source.allowed_loss()
+    read, is_all = _read(source, details, room)
+    sample = _sample(read.entries)
+    is_exact = is_all and len(sample) == len(read.entries)
+    # A sample leaves the broken lines out, so it can only understate the loss.
+    account = read if is_exact else Account(len(sample))
+    lengths = Lengths.of(details) if "model" in details else None
+    sure = {id(entry): reason for entry in sample if (reason := _sure_loss(entry))}
+    long = lengths.suspects([entry for entry in sample if id(entry) not in sure]) if lengths else []
+    for entry in sample:
+        if id(entry) in sure:
+            account.drop(entry, sure[id(entry)])
+    training_records = sum(not entry.is_from_validation_file for entry in sample)
+    if account.lost + len(long) <= share * training_records:
+        return None
+    if not is_all and room < _MOST_CHARACTERS:
+        return _loss(key, source, details, _MOST_CHARACTERS)
+    widest = lengths.measure(long, account) if lengths and long else None
+    allowance = Allowance(
+        share, f"{key}.max_lost_share", f"{key.removesuffix('.data')}.max_context_width", widest
+    )
+    refusal = account.refusal(allowance)
+    if refusal is None or is_exact:
+        return Problem(refusal) if refusal else None
+    if not _is_beyond_chance(account.lost, len(sample), share):
+        return None
+    if is_all:
+        return Problem(f"in a random sample of its {read.records} records, {refusal}")
+    start = f"only the job can count all records, and it will refuse them if they are like the first {read.records}"
+    return Problem(f"{start}. In a sample of those, {refusal}", is_certain=False)
+
+
+def _sample(entries: Sequence[Entry]) -> list[Entry]:
+    """As many as can be tokenized in a moment, drawn at random, in their order."""
+
+    def drawn() -> Iterator[int]:
+        size = 0
+        for count, index in enumerate(random.Random(0).sample(range(len(entries)), len(entries))):
+            if size > _SAMPLED_CHARACTERS and count >= _LEAST_SAMPLED:
+                return
+            size += _size(entries[index])
+            yield index
+
+    return [entries[index] for index in sorted(drawn())]
+
+
+def _sure_loss(entry: Entry) -> str | None:
+    """Why the record is dropped whatever the tokenizer, if it is."""
+    record = entry.record
+    if "prompt" in record:
+        is_pair = record.keys() == {"prompt", "chosen", "rejected"}
+        return EQUAL_SIDES if is_pair and record["chosen"] == record["rejected"] else None
+    return EMPTY if "text" in record and not record["text"].strip() else None
+
+
+def _size(entry: Entry) -> int:
+    return sum(map(len, texts_in(entry.record)))
+
+
+def _is_beyond_chance(lost: int, count: int, share: float) -> bool:
+    """By Chernoff's bound on drawing `lost` of `count` from data that loses only `share`."""
+    if lost <= share * count:
+        return False
+    if share == 0:
+        return True
+    pairs = ((lost, share), (count - lost, 1 - share))
+    surprise = sum(seen * math.log(seen / (count * expected)) for seen, expected in pairs if seen)
+    return surprise > -math.log(_CHANCE)

@@ -1,0 +1,285 @@
+"""From a typed config to a Plan: picks hardware and classes, connects inputs, and asks each stage for its Job."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.clusters.image import for_device
+from launcher.hardware.catalogue import UnknownInstanceError, find_instance
+from launcher.hardware.instance import CPU, Instance
+from launcher.plan import After, Artifact, GitCode, Input, Job, Mount, Plan
+from launcher.planning.fabric import fabric_variables
+from launcher.planning.schema import Config, StageConfig, secrets_in
+from launcher.runs.names import folder_name
+from launcher.settings.kinds import Device
+from launcher.stages.base import ByDevice, Context, Need, Stage
+from launcher.stages.model_source import MODEL_OR_ADAPTER
+from launcher.stages.node_setup import check_steps, with_node_setup
+from validations.errors import Fault, refuse
+from validations.types import InputPath, absolute_path
+
+_DEVICE_NAMES = {Device.GPU: "GPUs", Device.TRAINIUM: "Trainium", Device.CPU: "CPUs"}
+_EXAMPLE_TYPES = {Device.GPU: "p5.48xlarge or h100x8", Device.TRAINIUM: "trn1.32xlarge", Device.CPU: "cpu"}
+
+
+@dataclass
+class Planner:
+    config: Config
+    catalogued: Callable[[str], Mapping[str, Any] | None]
+    """Finds a model of the catalogue by its hub name."""
+    faults: list[Fault] = field(default_factory=list)
+    """Faults found so far. They are reported together with the planner's own."""
+    git: GitCode | None = None
+    prefers_defaults: bool = False
+    """Plan for the recipe's own hardware rather than for this machine."""
+
+    def stages(self) -> list[Stage[Any]]:
+        """Each stage on its hardware, checked by itself. One whose hardware is unknown is left out."""
+        instance = self._run_instance()
+        stages: list[Stage[Any]] = []
+        for config in self.config.stages:
+            stages += filter(None, [self._stage(config, instance, tuple(stages))])
+        return stages
+
+    def plan(self, suffix: str, after: After | None, run_id: str | None = None) -> Plan:
+        launch, cluster = self.config.launch, self.config.cluster
+        stages = self.stages()
+        inputs = self._connect(stages) if len(stages) == len(self.config.stages) else {}
+        self.faults += check_steps(launch.node_setup, stages) if inputs else ()
+        if inputs and run_id is None:
+            self.faults += self._discarded_models(stages, inputs)
+        refuse(self.faults)
+
+        by_precedence = sorted(stages, key=lambda stage: stage.context.name != "training")
+        name = next(filter(None, (stage.run_name() for stage in by_precedence)), stages[0].context.name)
+        run_id = run_id or folder_name(name, suffix)
+        names = [stage.context.name for stage in stages]
+        jobs = [self._job(s, inputs[s.context.name], names[:i], run_id) for i, s in enumerate(stages)]
+        plan = Plan(
+            name=name,
+            run_id=run_id,
+            run_dir=Path(launch.base_results_dir, run_id),
+            jobs=tuple(jobs),
+            python=launch.python or (sys.executable if self._sees_these_files else "python3"),
+            python_is_default=launch.python is None,
+            install_packages=bool(cluster.default_image) and not launch.container and not launch.python,
+            dependency=launch.dependency,
+            after=after,
+            pre_script=launch.pre_script,
+            post_script=launch.post_script,
+            max_restarts=launch.max_restarts,
+            hang_timeout=launch.hang_timeout,
+            templates_dir=launch.templates_dir,
+        )
+        if self.git and not any(job.code == self.git for job in jobs):
+            cure = "Name a script in it with training_cfg.entry_script, or remove git.*"
+            self.faults.append(
+                Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)
+            )
+        refuse([*self.faults, *cluster.check(plan)])
+        return plan
+
+    @property
+    def _sees_these_files(self) -> bool:
+        return self.config.cluster.shares_files and not self.config.launch.container
+
+    @property
+    def _leaves_this_machine(self) -> bool:
+        runs = (stage.settings.run for stage in self.config.stages)
+        return self.prefers_defaults and bool(
+            self.config.launch.instance_type or any(run.default_instance_type for run in runs)
+        )
+
+    def _find(self, key: str, instance_type: str) -> Instance | None:
+        try:
+            instance = find_instance(instance_type, self.config.launch.instance)
+        except UnknownInstanceError as cure:
+            self.faults.append(Fault(key, "unknown instance type", str(cure), instance_type))
+            return None
+        unpaired = self.config.launch.env_vars.get("NEURON_LOGICAL_NC_CONFIG") == "1"
+        if unpaired and instance.device_name in ("Trainium2", "Trainium3"):
+            return replace(instance, cores_per_device=8)
+        return instance
+
+    def _run_instance(self) -> Instance | None:
+        if self.config.launch.instance_type:
+            return self._find("instance_type", self.config.launch.instance_type)
+        if not self._leaves_this_machine and (detected := self.config.cluster.detect_instance()):
+            return detected
+        for stage in self.config.stages:
+            if default := stage.settings.run.default_instance_type:
+                return self._find(f"{stage.key}.run.default_instance_type", default)
+        return CPU
+
+    def _stage(
+        self, config: StageConfig, instance: Instance | None, earlier: tuple[Stage[Any], ...]
+    ) -> Stage[Any] | None:
+        run, serves = config.settings.run, config.serves
+        cpu_only = not isinstance(serves, ByDevice) and serves.cpu_only
+        if run.instance_type:
+            instance = self._find(f"{config.key}.run.instance_type", run.instance_type)
+        elif cpu_only and instance and instance.device is not Device.CPU:
+            instance = CPU
+        if instance is None:
+            return None
+        if cpu_only:
+            instance = replace(instance, device=Device.CPU, device_count=0, cores_per_device=1)
+        devices = [d for d in run.runs_on if not isinstance(serves, ByDevice) or d in serves.classes]
+        if instance.device not in devices:
+            self.faults.append(self._wrong_device(config, instance, devices))
+            return None
+        stage_class = serves.classes[instance.device] if isinstance(serves, ByDevice) else serves
+        context = Context(
+            name=config.name,
+            key=config.key,
+            instance=instance,
+            single_machine=self.config.cluster.single_machine and not self._leaves_this_machine,
+            sees_these_files=self._sees_these_files,
+            git=self.git,
+            earlier=earlier,
+            checks_memory="memory" not in self.config.launch.skip_checks,
+            checks_names="names" not in self.config.launch.skip_checks,
+            catalogued=self.catalogued,
+        )
+        stage = stage_class(config.settings, context).settled()
+        self.faults += stage.check()
+        return stage
+
+    def _wrong_device(self, config: StageConfig, instance: Instance, devices: Sequence[Device]) -> Fault:
+        detected = self.config.cluster.single_machine and not self.config.launch.instance_type
+        return Fault(
+            "instance_type",
+            f"{self.config.choices.get(config.key) or config.key} runs on "
+            f"{' or '.join(f'{_DEVICE_NAMES[d]} ({d})' for d in devices) or 'no device'}, but "
+            f"{'this machine' if detected else instance.name} trains on {_DEVICE_NAMES[instance.device]}",
+            f"Choose {'another cluster (cluster=slurm) and ' * detected}an instance_type such as "
+            f"{_EXAMPLE_TYPES[devices[0] if devices else Device.GPU]}",
+            instance.name,
+        )
+
+    def _connect(self, stages: Sequence[Stage[Any]]) -> dict[str, tuple[Input, ...]]:
+        inputs: dict[str, tuple[Input, ...]] = {}
+        by_name = {stage.context.name: stage for stage in stages}
+        for position, stage in enumerate(stages):
+            found: list[Input] = []
+            for need in stage.takes():
+                taken = next(_offers(stages[:position], need), None)
+                if taken:
+                    found.append(taken)
+                elif not need.optional:
+                    self.faults.append(_unmet(stage, need, stages[position + 1 :]))
+                if taken and by_name[taken.stage].makes_an_adapter:
+                    found += _base_of(taken, by_name[taken.stage], inputs[taken.stage])
+            inputs[stage.context.name] = tuple(found)
+        return inputs
+
+    def _discarded_models(
+        self, stages: Sequence[Stage[Any]], inputs: Mapping[str, Sequence[Input]]
+    ) -> Iterator[Fault]:
+        """A recipe's file must not make a stage throw away the model of the stage before it."""
+        taken = {found.stage for own in inputs.values() for found in own if found.kind in MODEL_OR_ADAPTER}
+        for position, stage in enumerate(stages):
+            name, section = stage.context.name, stage.context.key
+            offer = next(_offers(stages[:position], Need("model", MODEL_OR_ADAPTER, "")), None)
+            if not (offer and offer.stage not in taken and (own := stage.own_model_key())):
+                continue
+            key = f"{section}.{own}"
+            is_typed = any(f"{key}.".startswith(f"{typed}.") for typed in self.config.typed)
+            if self.config.choices.get(section) and not is_typed:
+                yield Fault(
+                    key,
+                    f"{self.config.choices[section]} does not start from the model of {offer.stage}, and no other "
+                    "stage takes that",
+                    f"To go on from it, give {name} a config that names its model as model.fallback, such as "
+                    f"generic/finetune. To keep the config's own start, set {key} on the command line",
+                )
+
+    def _job(self, stage: Stage[Any], inputs: tuple[Input, ...], earlier: Sequence[str], run_id: str) -> Job:
+        launch, context = self.config.launch, stage.context
+        reads: dict[str, tuple[str, ...]] = {}
+        for key, value in stage.settings.leaves(context.key):
+            if isinstance(value, InputPath):
+                reads[key] = (*reads.get(key, ()), str(value))
+        secrets = [*secrets_in(stage.settings), *launch.secret_env]
+        job = stage.job(
+            Job(
+                name=context.name,
+                stage_class=type(stage).__name__,
+                instance=context.instance,
+                time_limit=stage.settings.run.time_limit,
+                config=stage.settings.saved(),
+                secrets=tuple(secret.variable for secret in secrets),
+                inputs=inputs,
+                reads=reads,
+                container=launch.container
+                or for_device(self.config.cluster.default_image, context.instance.device),
+                mounts=tuple(map(_mount, launch.container_mounts)),
+                depends_on=tuple(earlier),
+            )
+        )
+        job = with_node_setup(job, launch.node_setup)
+        git_secrets = (
+            [launch.git.token.variable] if launch.git.token and isinstance(job.code, GitCode) else []
+        )
+        required = tuple(dict.fromkeys([*job.secrets, *git_secrets]))
+        defaults = fabric_variables(job.instance) | dict(job.default_env)
+        unused = job.device is Device.CPU and job.instance.device_name and not stage.cpu_only
+        note = f"{job.instance.name} has {job.instance.device_name} devices, which cannot train here; it runs on CPUs."
+        return replace(
+            job,
+            # A script can write anywhere, so a path that a later stage reads may be its unfinished work.
+            requires=tuple(s.context.name for s in context.earlier if job.reads and s.writes_anywhere),
+            env={**job.env, **launch.plain_env},
+            default_env={name: value for name, value in defaults.items() if name not in launch.env_vars},
+            secrets=required,
+            optional_secrets=tuple(name for name in job.optional_secrets if name not in required),
+            storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
+            notes=(*job.notes, note) if unused else job.notes,
+        )
+
+
+def _offers(earlier: Sequence[Stage[Any]], need: Need) -> Iterator[Input]:
+    """Nearest first."""
+    for stage in reversed(earlier):
+        for kind in need.kinds:
+            if kind in stage.makes() and stage.context.name not in need.passes_over:
+                yield Input(need.name, kind, stage.context.name, need.folder)
+
+
+def _base_of(adapter: Input, maker: Stage[Any], makers_inputs: Sequence[Input]) -> list[Input]:
+    """A stage that trained on a merged adapter keeps that base in its own output."""
+    name = "base_model" if adapter.name == "model" else "reward_base_model"
+    if maker.merges_adapters and any(found.kind is Artifact.ADAPTER for found in makers_inputs):
+        return []
+    return [replace(base, name=name) for base in makers_inputs if base.kind is Artifact.MODEL][:1]
+
+
+def as_first_planned(job: Job, stored: Sequence[Mapping[str, str]]) -> Job:
+    """A resumed stage keeps the model that it began with. `stored` are the inputs of its job.json."""
+    first = next((found for found in stored if found["kind"] in MODEL_OR_ADAPTER), None)
+    now = next((found for found in job.inputs if found.name == "model"), None)
+    if not (first and now) or first["stage"] == now.stage:
+        return job
+    model = Input("model", Artifact(first["kind"]), first["stage"], first["folder"])
+    return replace(job, inputs=(model, *(i for i in job.inputs if i.name not in ("model", "base_model"))))
+
+
+def _unmet(stage: Stage[Any], need: Need, later: Sequence[Stage[Any]]) -> Fault:
+    name, key = stage.context.name, f"{stage.context.key}.{need.key}"
+    too_late = next(_offers(later, need), None)
+    reorder = f"put {too_late.stage} before {name}" if too_late else "list a stage that makes one before it"
+    kinds = " or ".join(need.kinds)
+    return Fault(
+        key,
+        f"{name} needs a {kinds}, and no earlier stage makes one",
+        f"Set {key}, choose a config of {name} that has one, or {reorder} in `stages`",
+    )
+
+
+def _mount(text: str) -> Mount:
+    parts = text.split(":")
+    mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "rw"
+    source = absolute_path(parts[0])
+    return Mount(source, parts[1] if len(parts) > 1 else source, read_only=mode == "ro")

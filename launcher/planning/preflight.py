@@ -1,0 +1,261 @@
+"""What can be seen from here before a real submission: paths, the records, and a gated model's token.
+
+A dry run looks only for the paths, and notes all checks in the run's folder, for the verb `submit`.
+"""
+
+import glob
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from launcher.plan import Job, Plan
+from launcher.planning.schema import Config
+from launcher.rendering import to_json
+from launcher.runs.run import Run
+from launcher.settings import dotted
+from launcher.settings.data_source import is_hub_name
+from launcher.settings.kinds import Device
+from launcher.stages.model_configs import cached_snapshot, hub_home
+from launcher.stages.node_setup import Command
+from validations.errors import Fault, UsageError, refuse
+
+CHECKS_FILE = "checks.json"
+KINDS = ("paths", "data", "token")
+
+_PATHS_OR_HUB_NAMES = (
+    *("data.train_dir", "data.val_dir", "model.data.train_dir", "model.data.val_dir"),
+    "model.hf_model_name_or_path",
+)
+_SHAPING_THE_TOKENS = (
+    *(
+        "hf_model_name_or_path",
+        "revision",
+        "trust_remote_code",
+        "do_finetune",
+        "config_overrides",
+        "tokenizer",
+    ),
+    *("max_context_width", "peft", "data"),
+)
+_OTHER_WAYS_TO_THE_HUB = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH", "HF_ENDPOINT")
+
+
+@dataclass(frozen=True)
+class Check:
+    kind: str
+    key: str
+    subject: str
+    """The path, or the model's name."""
+    doubt: str = ""
+    """Why the job may find things otherwise. A failure is then only a warning."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    problem: str
+    cure: str
+    """Up to the words on skipping the check."""
+    is_certain: bool = True
+
+
+def checks_of(config: Config, plan: Plan) -> list[Check]:
+    checks = (check for job in plan.jobs for check in _checks_of_job(config, plan, job))
+    return [check for check in checks if check.kind not in config.launch.skip_checks]
+
+
+def saved(checks: Iterable[Check]) -> dict[str, str]:
+    listed = list(map(asdict, checks))
+    return {CHECKS_FILE: to_json({"format": 1, "checks": listed})} if listed else {}
+
+
+def before_launch(planned: Iterable[tuple[Config, Plan]]) -> list[str]:
+    """Raises the faults together, and returns the warnings."""
+    secrets, checks = set[str](), list[Check]()
+    for config, plan in planned:
+        secrets.update(secret.variable for secret in config.secrets())
+        found = checks_of(config, plan)
+        checks += _for_a_dry_run(config, found) if config.launch.dry_run else found
+    return _perform(checks, secrets, "skip_checks=")
+
+
+def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[str]:
+    """The same, for what a dry run wrote."""
+    checks: list[Check] = []
+    for file in (run.folder / CHECKS_FILE for run in runs):
+        try:
+            listed = json.loads(file.read_bytes())["checks"] if file.exists() else []
+            checks += (Check(**check) for check in listed)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UsageError(
+                f"{file} is damaged ({error}). Delete it to submit without its checks."
+            ) from None
+    return _perform((check for check in checks if check.kind not in skipped), (), "--skip-checks ")
+
+
+def _for_a_dry_run(config: Config, checks: Iterable[Check]) -> Iterator[Check]:
+    """Only paths are looked for, which takes no time. On this machine, missing data is refused."""
+    for check in checks:
+        if check.kind != "paths":
+            continue
+        if config.cluster_name != "local":
+            yield replace(check, doubt=check.doubt or "it may exist only on the cluster")
+        elif check.key.endswith((".train_dir", ".val_dir")):
+            yield check
+        else:
+            yield replace(check, doubt=check.doubt or "it is needed only once the run is submitted")
+
+
+def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
+    launch, shares_files = config.launch, config.cluster.shares_files
+    # Back ends that do not share this machine's files check for themselves what they ship or mount.
+    for key, paths in job.reads.items() if shares_files else ():
+        for path in paths:
+            place = {"here": _on_host(job, path), "is_model": key in job.model_folders}
+            yield Check("paths", key, path, _who_may_make(config, plan, job, path), place)
+    section = next(stage.key for stage in config.stages if stage.name == job.name)
+    for key in _PATHS_OR_HUB_NAMES:
+        # `data/a.cvs` has the form of a hub name. With a folder `data` here, it is more likely a slip.
+        name = dotted.get(job.config, key)
+        if isinstance(name, str) and is_hub_name(name) and os.path.isdir(os.path.dirname(name)):
+            here = {"here": os.path.abspath(name)}
+            yield Check("paths", f"{section}.{key}", name, "it will be looked for on the hub", here)
+    for key, records in job.records.items():
+        for name in ("train_dir", "val_dir"):
+            path = records["source"][name]
+            if path in job.reads.get(f"{key}.{name}", ()):
+                details = {**records, "here": _on_host(job, path), "side": name}
+                yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), details)
+        if forecast := _forecast_details(config, plan, job, key):
+            path = records["source"]["train_dir"]
+            yield Check("data", f"{key}.train_dir", path, _who_may_write(config, plan, job), forecast)
+    for key, name in job.gated.items():
+        has_own_way = any(variable in job.env for variable in _OTHER_WAYS_TO_THE_HUB)
+        if not has_own_way and "HF_TOKEN" not in json.dumps(config.cluster.settings.saved()):
+            doubt = "pre_script may give it one" if launch.pre_script else ""
+            yield Check("token", key, name, doubt, {"shares_files": shares_files})
+
+
+def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[str, Any] | None:
+    """What decides the fates of a stage's records, if they all lie in files. Equal points of a sweep share it."""
+    records, trains = job.records[key], key.endswith(".model.data")
+    source = dict(records["source"])
+    places = {name: source[name] for name in ("train_dir", "val_dir") if source[name]}
+    is_local = all(path in job.reads.get(f"{key}.{name}", ()) for name, path in places.items())
+    if not is_local or "train_dir" not in places or not (trains or records.get("drops_empty_text")):
+        return None
+    if plan.round and not config.cluster.shares_files:
+        return None  # The stage may have a checkpoint, which cannot be seen from here.
+    here = {name: _on_host(job, path) for name, path in places.items()}
+    details: dict[str, Any] = {"forecast": key, "shape": records["shape"], "source": source, "here": here}
+    if not trains:
+        return details
+    if "ppo" in job.config or job.device is Device.TRAINIUM:
+        source["val_share"] = 0
+    model = {name: value for name, value in job.config["model"].items() if name in _SHAPING_THE_TOKENS}
+    for name in ("hf_model_name_or_path", "tokenizer"):
+        model[name] = model.get(name) and _on_host(job, model[name])
+    for options in (job.config.get(section, {}) for section in ("rm", "dpo", "grpo", "ppo")):
+        details |= {
+            name: options[name] for name in ("apply_chat_template", "max_new_tokens") if name in options
+        }
+    if plan.round:
+        details["checkpoints"] = str(plan.run_dir / job.name / "checkpoints")
+    return {**details, "model": model}
+
+
+def _on_host(job: Job, path: str) -> str:
+    for mount in sorted(job.mounts, key=lambda mount: -len(mount.target)) if job.container else ():
+        if PurePosixPath(path).is_relative_to(mount.target):
+            return str(PurePosixPath(mount.source, PurePosixPath(path).relative_to(mount.target)))
+    return path
+
+
+def _who_may_make(config: Config, plan: Plan, job: Job, path: str) -> str:
+    is_mounted = any(PurePosixPath(path).is_relative_to(mount.target) for mount in job.mounts)
+    in_image = "the image may hold it" if job.container and not is_mounted else ""
+    return _who_may_write(config, plan, job) or in_image
+
+
+def _who_may_write(config: Config, plan: Plan, job: Job) -> str:
+    launch = config.launch
+    makers = {
+        "the stage custom": "custom" in job.depends_on,
+        "the job that this one waits for": plan.after,
+        "pre_script": launch.pre_script,
+        "node_setup": any(isinstance(step, Command) for step in launch.node_setup),
+        "post_script": launch.post_script and job.depends_on,
+    }
+    return next((f"{name} may make it" for name, is_there in makers.items() if is_there), "")
+
+
+def _perform(checks: Iterable[Check], secrets: Collection[str], switch: str) -> list[str]:
+    faults, warnings = list[Fault](), []
+    for check in {repr(check): check for check in checks}.values():
+        if "forecast" in check.details and any(
+            fault.key.startswith(check.details["forecast"]) for fault in faults
+        ):
+            continue
+        if failure := _failure(check, secrets):
+            problem, cure = failure.problem, failure.cure
+            if check.doubt or not failure.is_certain:
+                doubted = f"{problem}, but {check.doubt}" if check.doubt else problem
+                warnings.append(str(Fault(check.key, doubted, "", check.subject)))
+            else:
+                faults.append(Fault(check.key, problem, f"{cure}, add {switch}{check.kind}", check.subject))
+    refuse(faults)
+    return list(dict.fromkeys(warnings))
+
+
+def _failure(check: Check, secrets: Collection[str]) -> _Failure | None:
+    if "forecast" in check.details:
+        return _forecast(check.details)
+    if check.kind == "token":
+        if "HF_TOKEN" in secrets or _reaches_gated(check.subject, check.details["shares_files"]):
+            return None
+        terms = f"Accept its terms at https://huggingface.co/{check.subject} and export HF_TOKEN"
+        return _Failure(
+            "is gated, and the job has no token", f"{terms}. If the nodes have the model or a token"
+        )
+    path = check.details["here"]
+    exists = _exists(path)
+    if check.kind == "paths":
+        where = "here" if path == check.subject else f"here, as {path}"
+        if exists and check.details.get("is_model") and not os.path.exists(os.path.join(path, "config.json")):
+            cure = "Name a model's folder, such as a run's training/output; `conversion` merges an adapter"
+            return _Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")
+        return (
+            None
+            if exists
+            else _Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
+        )
+    from launcher.planning.data.first_records import problem_in
+
+    problem = exists and problem_in(
+        path, check.details["side"], check.details["source"], check.details["shape"]
+    )
+    return _Failure(problem.rstrip("."), "To submit all the same") if problem else None
+
+
+def _forecast(details: Mapping[str, Any]) -> _Failure | None:
+    from launcher.planning.data.forecast import problem_in
+
+    if not all(map(_exists, details["here"].values())):
+        return None
+    if (problem := problem_in(details["forecast"], details)) is None:
+        return None
+    return _Failure(problem.text.rstrip("."), "To leave this check to the job", problem.is_certain)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
+
+
+def _reaches_gated(name: str, shares_files: bool) -> bool:
+    if os.environ.get("HF_TOKEN"):
+        return True
+    token_file = os.environ.get("HF_TOKEN_PATH") or hub_home() / "token"
+    return shares_files and bool(os.path.isfile(token_file) or cached_snapshot(name, None))

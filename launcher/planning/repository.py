@@ -1,0 +1,105 @@
+"""Checks `git.*` before a job queues for it, and pins a branch to its commit."""
+
+import os
+import re
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from launcher.agent.git import TOKEN, git_environment
+from launcher.plan import GitCode
+from launcher.planning.schema import Config
+from validations.errors import Fault, suggest
+from validations.types import absolute_path
+
+_KEY = "git.repo_url_or_path"
+
+
+class References:
+    """Asks a repository once, so that all points of a sweep get the same commit."""
+
+    def __init__(self) -> None:
+        self.of = cache(_references)
+        self.uncommitted = cache(_uncommitted)
+
+
+def git_code(config: Config, faults: list[Fault], references: References) -> GitCode | None:
+    git = config.launch.git
+    url = git.repo_url_or_path
+    if not url:
+        if git.branch or git.commit:
+            faults.append(Fault(_KEY, "needs a value, since a branch or commit is given", f"Add {_KEY}=URL"))
+        return None
+    if re.match(r"https?://([^/@]*:[^/@]*|[^/@]{20,})@", url):
+        faults.append(Fault(_KEY, "holds a password or token, which would be saved", "Move it to git.token"))
+        return None
+    is_local = ":" not in url or os.path.exists(url)
+    code = GitCode(absolute_path(url) if is_local else url, git.branch, git.commit)
+    # A dry run needs no network. And a remote cluster may reach a server that this machine cannot.
+    if (config.launch.dry_run and not is_local) or not shutil.which("git"):
+        return code
+    refs, complaint = references.of(code.url, git.token.value if git.token else None)
+    if complaint:
+        if config.cluster.shares_files:
+            faults.append(Fault(_KEY, f"cannot be read: {complaint}", "Check the address and git.token", url))
+        return code
+    wanted = (f"refs/heads/{git.branch}", f"refs/tags/{git.branch}^{{}}", f"refs/tags/{git.branch}")
+    commit = next((refs[name] for name in (wanted if git.branch else ("HEAD",)) if name in refs), None)
+    if git.branch and not commit:
+        names = {re.sub(r"^refs/\w+/|\^\{\}$", "", name) for name in refs if name != "HEAD"}
+        faults.append(
+            Fault("git.branch", f"{url} has no such branch or tag", suggest(git.branch, names), git.branch)
+        )
+    is_here = is_local or url.startswith("file://")
+    if is_here and not git.commit and commit and commit == refs.get("HEAD"):
+        folder = code.url.removeprefix("file://")
+        if files := references.uncommitted(folder, git.branch, config.launch.base_results_dir):
+            some = ", ".join(files[:5]) + (f" and {len(files) - 5} more" if len(files) > 5 else "")
+            problem = f"has changes that are not committed, and the job gets a clone without them: {some}"
+            cure = "Commit them, or add git.commit=HEAD to launch the last commit as it is"
+            faults.append(Fault(_KEY, problem, cure, url))
+    return GitCode(code.url, git.branch, refs.get("HEAD") if git.commit == "HEAD" else git.commit or commit)
+
+
+def _uncommitted(folder: str, branch: str | None, results: str) -> list[str]:
+    """The edited files and new programs of a working tree, unless `branch` is not the one that it is on."""
+    command = ["git", "--no-optional-locks", "-C", folder, "status", "--porcelain", "-z", "--no-renames"]
+    done = subprocess.run(
+        [*command, "--branch", "--untracked-files=all"],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    heading, *entries = done.stdout.split("\0")
+    # A bare repository has no working tree, and there git fails.
+    if done.returncode or branch not in (None, heading.removeprefix("## ").partition("...")[0]):
+        return []
+    return [
+        name
+        for state, name in ((entry[:2], entry[3:]) for entry in entries if entry)
+        if state != "??" or (name.endswith((".py", ".sh")) and not Path(folder, name).is_relative_to(results))
+    ]
+
+
+def _references(url: str, token: str | None) -> tuple[dict[str, str], str]:
+    """Commits by reference, or git's complaint."""
+    command = ["git", "ls-remote", "--", url, "HEAD", "refs/heads/*", "refs/tags/*"]
+    environment = git_environment(url, {**os.environ, TOKEN: token or ""})
+    try:
+        done = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=30,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return {}, "no answer in 30 seconds"
+    if done.returncode:
+        return {}, done.stderr.strip().partition("\n")[0].removeprefix("fatal: ") or "git failed"
+    return {name: commit for commit, name in (line.split("\t") for line in done.stdout.splitlines())}, ""

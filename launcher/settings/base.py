@@ -1,0 +1,37 @@
+"""The settings that every stage has, and the keys under which they lie."""
+
+from typing import ClassVar
+
+from launcher.settings.kinds import Device
+from validations.types import Duration, Line, Settings
+
+
+class RunSettings(Settings):
+    name: Line | None = None
+    """Names the run. The training stage's name wins, then the first stage's that has one."""
+    time_limit: Duration | None = None
+    """Such as `90m`, `4h` or `2-00:00:00`. Without one, the cluster's default holds."""
+    instance_type: Line | None = None
+    """This stage's hardware, in place of the run's `instance_type`."""
+    default_instance_type: Line | None = None
+    """The run's hardware when the user names none and the cluster cannot tell."""
+    runs_on: tuple[Device, ...] = tuple(Device)
+    """The devices that this config is fit for. Others are refused."""
+
+
+class StageSettings(Settings):
+    run: RunSettings = RunSettings()
+
+    fixed_by_checkpoints: ClassVar[tuple[str, ...]] = ()
+    """Keys that `resume` cannot change once the stage has a checkpoint."""
+
+
+SCRIPT_KEY = "training_cfg"
+"""Setting any key under this one turns the stage `training` into the user's script."""
+EXTERNAL_KEY = "external_trainer"
+"""A recipe with this section is written for another trainer, and `external_stage` serves it."""
+
+
+def config_key(stage: str) -> str:
+    """The top-level key, and Hydra group, that holds a stage's settings."""
+    return "recipes" if stage == "training" else stage

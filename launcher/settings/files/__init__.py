@@ -1,0 +1,1 @@
+"""The formats of data files, and how their names divide them into splits."""

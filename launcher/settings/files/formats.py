@@ -1,0 +1,304 @@
+"""Parsers for data files, as people and spreadsheets save them. Only Parquet and zstd need a library."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any, TextIO, cast
+
+from launcher.settings.data_source import Reading
+from launcher.settings.files.table_header import AmbiguousHeaderError, column_name, find_header
+from launcher.settings.files.zstd import ZstdReader
+
+USUAL_COLUMNS = frozenset(
+    {"text", "prompt", "completion", "messages", "chosen", "rejected", "choices", "answer"}
+)
+
+_RECORD_FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet")
+_TEXT_FORMATS = ("txt", "text", "md", "markdown", "rst", "adoc", "tex")
+_NAME = re.compile(
+    rf"\.({'|'.join(_RECORD_FORMATS + _TEXT_FORMATS)})(\.(gz|zst|zstd|bz2|xz))?$", re.IGNORECASE
+)
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_SEPARATORS = re.compile(r"[\s,]*")
+_LFS_POINTER = b"version https://git-lfs"
+_BLOCK = 1 << 16
+_LONGEST_RECORD = 1 << 27
+_LONGEST_DOCUMENT = 1 << 20
+_TITLE_LINES = 20
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(ZstdReader(file)),
+    b"\xfd7zXZ\x00": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+
+
+@dataclass(frozen=True)
+class Broken:
+    """In place of a record that cannot be read, where the next one still can."""
+
+    problem: str
+
+
+class UnreadableError(Exception):
+    """The rest of the file cannot be read, so skipping would drop an unknown number of records."""
+
+
+Rows = Iterator[tuple[int, object]]
+"""Each with its line; in Parquet, its row."""
+
+
+def format_of(name: str) -> str | None:
+    match = _NAME.search(name)
+    return match[1].lower() if match else None
+
+
+def holds_records(name: str) -> bool:
+    return format_of(name) in _RECORD_FORMATS
+
+
+def without_extension(name: str) -> str:
+    return _NAME.sub("", name)
+
+
+def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
+    # By content, since browsers and servers often unpack a file and leave its name.
+    for magic, decompress in _DECOMPRESSORS.items():
+        if file.peek(len(magic)).startswith(magic):
+            file = decompress(file)
+            break
+    if kind == "parquet":
+        return _parquet(file)
+    start = file.peek(4)[:4]
+    if start == b"PK\x03\x04":
+        raise UnreadableError("this is a zip archive or a workbook. Unpack it, or save it as CSV")
+    if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+        raise UnreadableError("this is a pointer of Git LFS, not the data. Run `git lfs pull`")
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+    # Bytes that do not decode are kept, so that the error can name their line.
+    text = io.TextIOWrapper(file, next(marked, reading.encoding), errors="surrogateescape")
+    wanted = USUAL_COLUMNS.union(map(column_name, reading.columns.values()))
+    if kind in ("csv", "tsv"):
+        return _table(text, "\t,;|" if kind == "tsv" else ",;\t|", wanted)
+    return _json(text, kind, wanted) if "json" in kind else _plain_text(text, reading.text_unit)
+
+
+def _undecodable(text: str) -> Broken | None:
+    if "\0" in text:
+        return Broken("holds a NUL character. Remove it; or, if the file is UTF-16, set `encoding`")
+    if not text.isascii() and _UNDECODED.search(text):
+        return Broken(
+            "not text in the expected encoding. Save the file as UTF-8, or set `encoding` (cp1252, say)"
+        )
+    return None
+
+
+def _plain_text(file: TextIO, unit: str) -> Rows:
+    start, size, lines = 0, 0, list[str]()
+    for number, line in enumerate(file, 1):
+        if broken := _undecodable(line):
+            yield number, broken
+            continue
+        blank = line.isspace()
+        if not blank or (lines and unit == "file"):
+            start = start if lines else number
+            size += len(line)
+            lines.append(line)
+        if lines and (unit == "line" or (blank and unit == "paragraph") or size > _LONGEST_DOCUMENT):
+            yield start, {"text": "".join(lines).rstrip()}
+            size, lines = 0, []
+    if lines:
+        yield start, {"text": "".join(lines).rstrip()}
+
+
+class _RepeatedKeyError(Exception):
+    """JSON's parsers would keep the last value, and drop the others."""
+
+    def __str__(self) -> str:
+        return f"an object has the key {self.args[0]!r} twice. Keep one"
+
+
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    made = dict(pairs)
+    if len(made) < len(pairs):
+        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return made
+
+
+# pandas writes a missing cell as NaN, which must not become the text "nan".
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_constant=lambda name: None if name == "NaN" else float(name)
+)
+
+
+def _json(file: TextIO, kind: str, wanted: frozenset[str]) -> Rows:
+    number = 1
+    while (first := file.readline(_BLOCK)).isspace():
+        number += first.endswith("\n")
+    if first.lstrip().startswith("["):
+        yield from _json_values(file, first.lstrip()[1:], number, in_list=True)
+        return
+    if first.strip() == "{":
+        rows = _json_values(file, first, number, in_list=False)
+    else:
+        rows = _json_lines(
+            itertools.chain([first if first.endswith("\n") else first + file.readline()], file), number
+        )
+    head = list(itertools.islice(rows, 2))
+    if kind == "json" and len(head) == 1 and (inner := _wrapped_records(head[0][1], wanted)):
+        head = [(number, record) for record in inner]
+    yield from itertools.chain(head, rows)
+
+
+def _wrapped_records(value: object, wanted: frozenset[str]) -> list[object]:
+    """The list in a file that is one object, such as `{"version": 2, "data": [...]}`."""
+    if not isinstance(value, dict) or wanted & set(map(column_name, value)):
+        return []
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    return lists[0] if len(lists) == 1 and "role" not in lists[0][0] else []
+
+
+def _json_lines(lines: Iterable[str], first_number: int) -> Rows:
+    for number, line in enumerate(lines, first_number):
+        # Files that were joined with `cat` have byte-order marks in the middle.
+        if line := line.strip().lstrip("\ufeff"):
+            try:
+                yield number, _undecodable(line) or _DECODER.decode(line)
+            except _RepeatedKeyError as error:
+                yield number, Broken(str(error))
+            except json.JSONDecodeError as error:
+                yield number, Broken(f"not JSON ({error.msg}, column {error.colno})")
+            except (ValueError, RecursionError):
+                yield number, Broken("JSON that is nested too deeply, or has too long a number")
+
+
+def _json_values(file: TextIO, buffer: str, number: int, *, in_list: bool) -> Rows:
+    """Values that may span lines, without holding the whole file."""
+    position = 0
+    while True:
+        start = cast(re.Match[str], _SEPARATORS.match(buffer, position)).end()
+        number += buffer.count("\n", position, start)
+        position = start
+        if in_list and buffer.startswith("]", start):
+            if buffer[start + 1 :].strip() or any(map(str.strip, iter(partial(file.read, _BLOCK), ""))):
+                raise UnreadableError(
+                    f"line {number}: more follows the list. Write one object a line, or one list"
+                )
+            return
+        try:
+            value, position = _DECODER.raw_decode(buffer, start)
+        except _RepeatedKeyError as error:
+            raise UnreadableError(f"line {number}: {error}") from None
+        except RecursionError:
+            raise UnreadableError(f"line {number}: JSON that is nested too deeply") from None
+        except json.JSONDecodeError as error:
+            rest = buffer[start:]
+            if len(rest) < _LONGEST_RECORD and (more := file.read(max(_BLOCK, len(rest)))):
+                buffer, position = rest + more, 0
+                continue
+            if not rest and not in_list:
+                return
+            number += buffer.count("\n", start, error.pos)
+            raise UnreadableError(
+                f"line {number}: not JSON ({error.msg if rest else 'no closing ]'})"
+            ) from None
+        yield number, _undecodable(buffer[start:position]) or value
+        number += buffer.count("\n", start, position)
+
+
+def _table(file: TextIO, delimiters: str, wanted: frozenset[str]) -> Rows:
+    csv.field_size_limit(_LONGEST_RECORD)
+    head = list(itertools.islice(file, _TITLE_LINES))
+    try:
+        above, delimiter = find_header(head, delimiters, wanted)
+    except AmbiguousHeaderError as error:
+        raise UnreadableError(str(error)) from None
+    padded = any(f"{delimiter} " in line for line in head[above : above + 1])
+    lines = itertools.chain(head[above:], file)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    header: list[str] = []
+    while True:
+        number = above + reader.line_num + 1
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            problem = (
+                f"a quote is misplaced or never closed ({error}). Quote the whole cell and double its quotes"
+            )
+            if above + reader.line_num > number or not header:
+                raise UnreadableError(f"line {number}: {problem}") from None
+            yield number, Broken(problem)
+            continue
+        joined = "".join(row)
+        if not header:
+            header = _header(row, number)
+        elif joined.strip() and not _repeats(header, row):
+            yield number, _undecodable(joined) or _table_record(header, row)
+
+
+def _header(row: list[str], number: int) -> list[str]:
+    if broken := _undecodable("".join(row)):
+        raise UnreadableError(f"line {number}: {broken.problem}")
+    header = [column_name(cell) for cell in row]
+    for name in filter(None, header):
+        if header.count(name) > 1:
+            raise UnreadableError(f"line {number}: two columns are named {name!r}. Rename one")
+    return header
+
+
+def _repeats(header: list[str], row: list[str]) -> bool:
+    """Joined files repeat their header. Under a single column, the same word may as well be a record."""
+    return sum(map(bool, header)) > 1 and [column_name(cell) for cell in row] == header
+
+
+def _table_record(header: list[str], row: list[str]) -> dict[str, str] | Broken:
+    named = max((index for index, name in enumerate(header, 1) if name), default=0)
+    # Under a single column, a delimiter at the end of a line is part of the text.
+    if len(row) < named or "".join(row[named:]).strip() or len(row) > len(header) == 1:
+        return Broken(
+            f"{len(row)} cells under {named} columns. Put quotes around a cell that holds the delimiter"
+        )
+    return {name: cell for name, cell in zip(header, row, strict=False) if name}
+
+
+def _parquet(file: IO[bytes]) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
+
+    with ExitStack() as stack:
+        if not file.seekable():
+            # Parquet's index is at its end.
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            file = copy
+        try:
+            table = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+            names = table.schema_arrow.names
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise UnreadableError(f"two columns are named {repeated[0]!r}. Rename one")
+            batches = table.iter_batches(256, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        except pyarrow.ArrowException as error:
+            raise UnreadableError(f"not a whole Parquet file ({error})") from None

@@ -1,0 +1,19 @@
+"""The kinds of device that a stage runs on, and the kinds of output that it makes."""
+
+from enum import StrEnum
+
+
+class Device(StrEnum):
+    GPU = "gpu"
+    TRAINIUM = "trainium"
+    CPU = "cpu"
+
+
+class Artifact(StrEnum):
+    """What a stage's `output/` holds."""
+
+    CORPUS = "corpus"
+    DATASET = "dataset"
+    MODEL = "model"
+    ADAPTER = "adapter"
+    REWARD_MODEL = "reward model"

@@ -1,0 +1,170 @@
+"""The combinations of training settings that cannot work. Keys here are relative to the stage's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from launcher.settings.training import PROMPT_METHODS, ModelSettings, Strategy, TrainingSettings
+from validations import parallelism
+from validations.errors import Fault
+from validations.parallelism import Layout
+
+DEFAULT_WIDTH = 2048
+
+_HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "n_head", "num_heads")
+_CLASSIFIER_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
+_CHECKPOINTS = "exp_manager.checkpoint_callback_params"
+
+OWNED_ARGUMENTS = {
+    "output_dir": "exp_manager.exp_dir",
+    "max_steps": "trainer.max_steps",
+    "num_train_epochs": "trainer.max_epochs",
+    "per_device_train_batch_size": "model.train_batch_size",
+    "per_device_eval_batch_size": "model.val_batch_size",
+    "auto_find_batch_size": "model.train_batch_size",
+    "gradient_accumulation_steps": "trainer.accumulate_grad_batches",
+    "train_sampling_strategy": "model.data.packing",
+    "seed": "model.seed",
+    "bf16": "trainer.precision",
+    "fp16": "trainer.precision",
+    "use_cpu": "trainer.accelerator",
+    "ddp_timeout": "trainer.process_group_timeout",
+    "deepspeed": "model.deepspeed_config",
+    **dict.fromkeys(("fsdp", "fsdp_config", "parallelism_config"), "model.strategy"),
+    **dict.fromkeys(("save_strategy", "save_steps", "save_total_limit", "save_only_model"), _CHECKPOINTS),
+    **dict.fromkeys(
+        ("resume_from_checkpoint", "enable_jit_checkpoint", "load_best_model_at_end"), _CHECKPOINTS
+    ),
+}
+"""Trainer arguments that the launcher's arithmetic or checkpoints depend on, and the key that sets each."""
+
+
+def strategy_of(model: ModelSettings, layout: Layout) -> tuple[Strategy, int]:
+    """The strategy that will run, and its FSDP shard degree."""
+    if model.strategy not in (None, "fsdp"):
+        return model.strategy or "ddp", 1
+    degree = model.shard_degree or (layout.data_parallel if model.strategy else 1)
+    return ("fsdp" if degree > 1 else "ddp"), degree
+
+
+def head_counts(config: Mapping[str, Any]) -> dict[str, int]:
+    return {name: config[name] for name in _HEAD_FIELDS if isinstance(config.get(name), int)}
+
+
+def position_limit(config: Mapping[str, Any]) -> int | None:
+    limit = config.get("max_position_embeddings") or config.get("n_positions")
+    return limit if isinstance(limit, int) else None
+
+
+def check_context_width(width: int | None, config: Mapping[str, Any]) -> Iterator[Fault]:
+    limit = position_limit(config)
+    if width and limit and width > limit:
+        cure = (
+            f"Use at most {limit}, or raise that field in model.config_overrides if the positions are rotary"
+        )
+        yield Fault("model.max_context_width", f"the model's max_position_embeddings is {limit}", cure, width)
+
+
+def check_training(settings: TrainingSettings, layout: Layout, on_gpu: bool) -> Iterator[Fault]:
+    model, trainer = settings.model, settings.trainer
+    yield from _check_arithmetic(settings, layout)
+    yield from _check_model(model)
+    yield from _check_strategy(model, layout)
+    if trainer.precision == "fp16" and not on_gpu:
+        yield Fault("trainer.precision", "needs a GPU", "Use bf16 or fp32", "fp16")
+    elif trainer.precision == "fp16" and (
+        strategy_of(model, layout)[0] == "fsdp" or layout.tensor_degree > 1
+    ):
+        problem = "FSDP and tensor parallelism have no loss scaling here"
+        yield Fault("trainer.precision", problem, "Use bf16 or fp32, or model.strategy=zero3", "fp16")
+    if not on_gpu and (model.attn_implementation or "").startswith("flash_attention"):
+        yield Fault("model.attn_implementation", "needs a GPU", "Use sdpa", model.attn_implementation)
+    schedule = model.optim.sched
+    if schedule.min_lr and (schedule.name != "cosine" or schedule.min_lr > model.optim.lr):
+        problem = f"must be at most lr ({model.optim.lr}), and needs the schedule cosine"
+        yield Fault("model.optim.sched.min_lr", problem, "Lower it, or set it to 0", schedule.min_lr)
+    for name in (name for name in trainer.args if name in OWNED_ARGUMENTS):
+        yield Fault(f"trainer.args.{name}", "the launcher sets this", f"Use {OWNED_ARGUMENTS[name]}")
+
+
+def _check_arithmetic(settings: TrainingSettings, layout: Layout) -> Iterator[Fault]:
+    model = settings.model
+    heads = head_counts(model.known_config)
+    yield from parallelism.check_tensor_degree("model.tensor_model_parallel_degree", layout, heads)
+    if layout.processes % layout.tensor_degree:
+        return
+    yield from parallelism.check_shard_degree("model.shard_degree", layout, model.shard_degree or 1)
+    if model.global_batch_size:
+        yield from parallelism.check_global_batch(
+            "model.global_batch_size",
+            layout,
+            model.global_batch_size,
+            model.train_batch_size,
+            settings.trainer.accumulate_grad_batches,
+        )
+
+
+def _check_model(model: ModelSettings) -> Iterator[Fault]:
+    method = model.peft.peft_type
+    yield from check_context_width(model.max_context_width, model.known_config)
+    yield from _check_heads(model)
+    if model.is_new and not model.hf_model_name_or_path and "model_type" not in model.architecture:
+        cure = "Set model_type and the sizes there, or name a model in model.hf_model_name_or_path"
+        yield Fault("model.architecture", "a new model needs one", cure)
+    for name in (name for name in _CLASSIFIER_FIELDS if name in model.config_overrides):
+        problem = (
+            "is for a classifier, but this stage trains a language model on the text and learns no label"
+        )
+        cure = "Remove it. Write each label as a completion, or train a classifier with training_cfg.entry_script"
+        yield Fault(f"model.config_overrides.{name}", problem, cure)
+    if model.is_new and method:
+        cure = "Name a trained model in model.hf_model_name_or_path, or add the stage peft after this one"
+        yield Fault("model.peft.peft_type", "would adapt random weights that are never saved", cure, method)
+    if method == "prefix_tuning" and model.activation_checkpointing:
+        yield Fault(
+            "model.activation_checkpointing", "cannot recompute a learned prefix", "Turn it off", True
+        )
+    if model.peft.init_text is not None and method != "prompt_tuning":
+        yield Fault("model.peft.init_text", "only prompt_tuning starts from text", "Remove it")
+    if model.peft.args and method in (None, "bottleneck"):
+        yield Fault("model.peft.args", "only the methods of the PEFT library take these", "Remove them")
+
+
+def _check_heads(model: ModelSettings) -> Iterator[Fault]:
+    config = model.known_config
+    multiples = [("num_key_value_heads", "num_attention_heads")]
+    # In other families a head's width is free.
+    multiples += [("num_attention_heads", "hidden_size")] * (
+        config.get("model_type") in ("bert", "llama", "opt")
+    )
+    for part, whole in multiples:
+        count, total = config.get(part), config.get(whole)
+        if type(count) is int and type(total) is int and min(count, total) > 0 and total % count:
+            section = "config_overrides" if {part, whole} & set(model.config_overrides) else "architecture"
+            cure = f"Use {parallelism.nearest(count, parallelism.divisors(total))}, or change that"
+            yield Fault(f"model.{section}.{part}", f"does not divide {whole} = {total}", cure, count)
+
+
+def _check_strategy(model: ModelSettings, layout: Layout) -> Iterator[Fault]:
+    strategy, _ = strategy_of(model, layout)
+    method, tensor = model.peft.peft_type, layout.tensor_degree
+    is_deepspeed = model.uses_deepspeed
+    if (model.shard_degree or 1) > 1 and strategy != "fsdp":
+        cure = "Set model.strategy=fsdp, or remove the degree"
+        yield Fault("model.shard_degree", f"is for FSDP, not {strategy}", cure, model.shard_degree)
+    if model.deepspeed_config and not is_deepspeed:
+        cure = "Set model.strategy to zero1, zero2 or zero3, whichever is the file's stage"
+        yield Fault("model.deepspeed_config", f"{strategy} would ignore it", cure, model.deepspeed_config)
+    if (
+        is_deepspeed
+        and not model.optim.name.startswith(("adamw_torch", "adamw_apex"))
+        and model.optim.name != "adamw"
+    ):
+        yield Fault("model.optim.name", "ZeRO's checkpoints hold Adam's state", "Use adamw", model.optim.name)
+    if tensor > 1 and (is_deepspeed or method):
+        problem = f"does not work together with {method or strategy}"
+        yield Fault("model.tensor_model_parallel_degree", problem, "Use 1, with model.strategy=fsdp", tensor)
+    if method in ("qlora_4bit", "qlora_8bit") and strategy in ("fsdp", "zero3"):
+        cure = "Use model.strategy=ddp, or peft_type=lora"
+        yield Fault("model.strategy", "cannot shard quantised weights", cure, strategy)
+    if method in PROMPT_METHODS and strategy == "zero3":
+        yield Fault("model.strategy", f"cannot shard the encoder of {method}", "Use fsdp or zero2", strategy)

@@ -1,0 +1,1 @@
+"""The stages that fetch, filter and tokenize data."""

@@ -1,0 +1,51 @@
+"""The stage `conversion`: a checkpoint, an adapter or shards to one model, or a model to shards."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from launcher.plan import Artifact, Job
+from launcher.settings.export import ConversionSettings
+from launcher.stages import commands
+from launcher.stages.base import Need, Stage
+from launcher.stages.model_source import (
+    MODEL_OR_ADAPTER,
+    MODEL_PACKAGES,
+    model_needs,
+    require_mergeable,
+    with_hub_token,
+)
+from validations.errors import Fault
+
+
+class Conversion(Stage[ConversionSettings]):
+    settings_model = ConversionSettings
+    cpu_only = True
+
+    def takes(self) -> Sequence[Need]:
+        kinds = MODEL_OR_ADAPTER if self.settings.merge_adapter else (Artifact.ADAPTER,)
+        return model_needs(
+            self.settings.model, kinds, "output" if self.settings.take == "output" else "checkpoints"
+        )
+
+    def makes(self) -> Sequence[Artifact]:
+        if self.settings.tensor_parallel_size > 1:
+            return ()
+        return (Artifact.MODEL if self.settings.merge_adapter else Artifact.ADAPTER,)
+
+    def check(self) -> Iterable[Fault]:
+        if not self.settings.merge_adapter and (size := self.settings.tensor_parallel_size) > 1:
+            cure = f"Set {self.context.key}.merge_adapter=true"
+            yield self.fault("tensor_parallel_size", "an adapter alone cannot be split", cure, size)
+
+    def job(self, base: Job) -> Job:
+        if self.settings.merge_adapter:
+            require_mergeable(
+                base,
+                self.context,
+                f"Set {self.context.key}.merge_adapter=false, or convert before that stage",
+            )
+        return replace(
+            with_hub_token(base, self.settings.model),
+            command=commands.python(commands.workload("conversion")),
+            packages=MODEL_PACKAGES,
+        )

@@ -1,0 +1,271 @@
+"""The stage `evaluation`. The family in the config choice picks one of three ways to measure a model."""
+
+import os
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
+
+from launcher.plan import Artifact, Input, Job
+from launcher.settings.builtin_data import PREFIX
+from launcher.settings.data_source import DataSource, Reading, is_hub_name
+from launcher.settings.evaluation import (
+    BUILTIN_TEXT,
+    EvaluationSettings,
+    GenerationSettings,
+    HarnessSettings,
+    HeldOutData,
+    LossSettings,
+)
+from launcher.settings.kinds import Device
+from launcher.settings.trained_on import may_share_records
+from launcher.stages import commands
+from launcher.stages.base import ByFamily, Need, Stage
+from launcher.stages.evaluation.trained_data import Trainer, output_of, taken_by, trainers_of
+from launcher.stages.model_source import MODEL_PACKAGES, model_needs, with_hub_token
+from validations.errors import Fault
+
+_SPLITTING = frozenset({*Reading.model_fields, "val_share"})
+E = TypeVar("E", bound=EvaluationSettings)
+L = TypeVar("L", bound=LossSettings)
+
+
+@dataclass(frozen=True)
+class _Evaluation(Stage[E]):
+    workload: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]] = ()
+
+    def takes(self) -> Sequence[Need]:
+        return model_needs(self.settings.model)
+
+    def check(self) -> Iterable[Fault]:
+        yield from self.check_processes("devices", self.settings.devices)
+        corpora = [stage.context.name for stage in self.context.earlier if Artifact.CORPUS in stage.makes()]
+        for source in self.settings.trained_on or ():
+            if source.stage and source.stage not in corpora:
+                problem = "names no earlier stage that makes a corpus"
+                yield self.fault("trained_on", problem, "Give the data's train_dir instead", source.stage)
+
+    @abstractmethod
+    def reads_from_hub(self) -> bool:
+        """Whether its data may come from there."""
+
+    @abstractmethod
+    def locations(self) -> Sequence[str]:
+        """Where the records come from that may be scored."""
+
+    def settled(self) -> Self:
+        return self._leaving_out(trainers_of(self))
+
+    def _leaving_out(self, trainers: Iterable[Trainer]) -> Self:
+        """This stage, told of what the trainers may have learned from its data."""
+        if self.settings.trained_on is not None or not taken_by(self, "model"):
+            return self
+        found = [trainer.trained_on() for trainer in trainers if self._shares_records_with(trainer)]
+        distinct = tuple({source.model_dump_json(): source for source in found}.values())
+        return replace(self, settings=self.settings.model_copy(update={"trained_on": distinct}))
+
+    def _shares_records_with(self, trainer: Trainer) -> bool:
+        return any(may_share_records(own, other) for own in self.locations() for other in trainer.origins())
+
+    def job(self, base: Job) -> Job:
+        trained_on = self.settings.trained_on or ()
+        makers = dict.fromkeys(source.stage for source in trained_on if source.stage)
+        corpora = (Input(f"trained_{maker}", Artifact.CORPUS, maker) for maker in makers)
+        readers = [name for source in trained_on for name in source.packages()]
+        readers += ["pyarrow", "zstandard"] if makers else []
+        has_gpus = base.device is Device.GPU
+        notes = ["Evaluation runs on the node's CPUs."] if base.device is Device.TRAINIUM else []
+        if trained_on:
+            notes.append("Records that the model was trained on are not scored.")
+        uses_hub = self.settings.compare_with_base is True or self.reads_from_hub()
+        return replace(
+            with_hub_token(base, self.settings.model, needed=uses_hub),
+            command=commands.python(commands.workload(f"evaluation.{self.workload}")),
+            processes_per_node=(self.settings.devices or base.instance.processes) if has_gpus else 1,
+            inputs=(*base.inputs, *corpora),
+            packages=tuple(dict.fromkeys((*MODEL_PACKAGES, *self.packages, *readers))),
+            notes=(*base.notes, *notes),
+        )
+
+
+@dataclass(frozen=True)
+class _OnHeldOutData(_Evaluation[L]):
+    follows: Trainer | None = None
+    """The stage whose held-out records are scored."""
+
+    data_kinds: ClassVar[tuple[Artifact, ...]]
+
+    def takes(self) -> Sequence[Need]:
+        data = self.settings.data
+        need = Need("data", self.data_kinds, "data.val_dir", optional=data.fallback is not None)
+        is_given = data.val_dir or data.train_dir or self.follows or self._nearest_data_is_feedback
+        return (*super().takes(), *(() if is_given else (need,)))
+
+    @property
+    def _nearest_data_is_feedback(self) -> bool:
+        """Pairs and bare prompts have no text to predict."""
+        makers = (stage for stage in self.context.earlier if set(self.data_kinds) & set(stage.makes()))
+        nearest = [output_of(stage.context.name) for stage in makers][-1:]
+        readers = (
+            Trainer(s) for s in self.context.earlier if getattr(s, "record_shape", "example") != "example"
+        )
+        return any(reader.location in nearest for reader in readers)
+
+    @cached_property
+    def _data_input(self) -> Input | None:
+        if self.follows and not self.settings.data.val_dir:
+            return self.follows.data_input
+        return taken_by(self, "data")
+
+    def locations(self) -> Sequence[str]:
+        data, taken = self.settings.data, self._data_input
+        fallback = data.fallback.path if data.fallback else ""
+        return (data.val_dir or data.train_dir or (output_of(taken.stage) if taken else fallback),)
+
+    def can_score(self, trainer: Trainer) -> bool:
+        return trainer.shape == "example" and trainer.holds_out
+
+    def settled(self) -> Self:
+        data, trainers = self.settings.data, trainers_of(self)
+        fitting = (t for t in trainers if self.can_score(t) and data.train_dir in (None, t.location))
+        if data.val_dir or self.follows or not (trainer := next(fitting, None)):
+            return self._leaving_out(trainers)
+        theirs, own = _held_out_by(trainer), _changed(data)
+        settings = self.settings.model_copy(update={"data": theirs.model_copy(update=own)})
+        splits_alike = all(getattr(theirs, name) == own[name] for name in _SPLITTING & set(own))
+        others = (other for other in trainers if not (splits_alike and other is trainer))
+        return replace(self, settings=settings, follows=trainer)._leaving_out(others)
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        (location,) = self.locations()
+        has_no_splits = location.startswith(PREFIX) or os.path.isfile(location)
+        if self.settings.data.val_dir or not self.settings.trained_on or not has_no_splits:
+            return
+        for trainer in trainers_of(self):
+            if trainer.location == location and not trainer.holds_out:
+                key = self.context.key
+                problem = f"{trainer.name} trains on every record of {location}, so none is left to score"
+                cure = f"Set it to other data, or {key}.trained_on=[] to score trained records"
+                yield Fault(f"{key}.data.val_dir", problem, cure)
+
+    def reads_from_hub(self) -> bool:
+        return not self._data_input and is_hub_name(self.locations()[0])
+
+    def job(self, base: Job) -> Job:
+        job, data, taken = super().job(base), self.settings.data, self._data_input
+        packages = (*job.packages, *data.packages(), *(("pyarrow", "zstandard") if taken else ()))
+        return replace(
+            job,
+            inputs=tuple(dict.fromkeys((*job.inputs, *filter(None, [taken])))),
+            notes=(*job.notes, *self._what_is_scored()),
+            packages=tuple(dict.fromkeys(packages)),
+            records={} if self.follows else data.to_check(f"{self.context.key}.data", "example"),
+        )
+
+    def _what_is_scored(self) -> Iterable[str]:
+        # A URL's query may hold a signature.
+        data, location = self.settings.data, self.locations()[0].partition("?")[0]
+        if not self.follows and (data.val_dir or data.train_dir):
+            return
+        for trainer in trainers_of(self):
+            if self.follows and trainer.name == self.follows.name:
+                break
+            if not self.can_score(trainer):
+                yield f"{trainer.name} holds out no records that this evaluation can score."
+        cure = f"Set {self.context.key}.data.val_dir to score other data."
+        if self.follows:
+            yield f"Scores the records that {self.follows.name} holds out, from {location}."
+        else:
+            yield f"Scores the held-out share of {location}. {cure}"
+
+
+def _changed(data: HeldOutData) -> dict[str, Any]:
+    """The keys that the user has set to something other than their default."""
+    usual = HeldOutData()
+    names = set(HeldOutData.model_fields) - {"fallback", "train_dir"}
+    return {name: getattr(data, name) for name in names if getattr(data, name) != getattr(usual, name)}
+
+
+def _held_out_by(trainer: Trainer) -> HeldOutData:
+    """Its data as it validates on it, so that the evaluation's loss is the one that training ended on."""
+    model = trainer.stage.settings.model
+    data = model.data
+    fields = {name: getattr(data, name) for name in DataSource.model_fields}
+    if data.val_dir or data.train_dir or trainer.data_input:
+        fields["fallback"] = None
+    if data.val_dir:
+        fields["train_dir"] = None
+    # Training has judged the share of cut records. Among the few held out, chance could make it larger.
+    fields |= {"val_share": trainer.val_share, "max_lost_share": 1.0}
+    return HeldOutData.model_construct(
+        **fields,
+        concatenate=model.is_new if data.concatenate is None else data.concatenate,
+        loss_on_prompt=data.loss_on_prompt,
+        training_width=model.max_context_width,
+    )
+
+
+class LossEvaluation(_OnHeldOutData[LossSettings]):
+    """Held-out loss and perplexity."""
+
+    settings_model = LossSettings
+    workload = "loss"
+    data_kinds = (Artifact.DATASET, Artifact.CORPUS)
+
+
+class GenerationEvaluation(_OnHeldOutData[GenerationSettings]):
+    """Held-out loss, and exact match and ROUGE of generated answers."""
+
+    settings_model = GenerationSettings
+    workload = "generation"
+    packages = ("rouge-score",)
+    data_kinds = (Artifact.CORPUS,)
+
+    def can_score(self, trainer: Trainer) -> bool:
+        has_no_prompts = trainer.is_on_prepared_data or trainer.location == BUILTIN_TEXT
+        has_val_dir = bool(trainer.stage.settings.model.data.val_dir)
+        return super().can_score(trainer) and (has_val_dir or not has_no_prompts)
+
+
+class HarnessEvaluation(_Evaluation[HarnessSettings]):
+    """Tasks of lm-evaluation-harness."""
+
+    settings_model = HarnessSettings
+    workload = "harness"
+    packages = ("lm-eval", "datasets", "zstandard")
+
+    def locations(self) -> Sequence[str]:
+        return [task.path for task in self.settings.custom_tasks.values()]
+
+    def reads_from_hub(self) -> bool:
+        own = self.settings.custom_tasks.values()
+        return bool(self.settings.tasks) or any(is_hub_name(task.path) for task in own)
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        names = Counter([*self.settings.tasks, *self.settings.custom_tasks])
+        if not names:
+            cure = "Name a task of the harness, such as hellaswag, or add one under custom_tasks"
+            yield self.fault("tasks", "there is no task to run", cure, [])
+        for name, count in names.items():
+            if count > 1:
+                yield self.fault("tasks", "names a task twice", "Give each task a name of its own", name)
+
+
+_HARNESS_FAMILIES = """
+    gpt3 prompt_gpt3 llama prompt_llama llama3
+    bloom deepseek falcon gemma gpt2 gpt_oss mistral mixtral opt qwen rwkv smollm2
+"""
+_GENERATION_FAMILIES = "t5 mt5 prompt_t5 prompt_mt5 adapter_t5 adapter_gpt3 ia3_t5 ia3_gpt3 peft_llama"
+
+EVALUATION = ByFamily(
+    {
+        "generic": LossEvaluation,
+        **dict.fromkeys(_HARNESS_FAMILIES.split(), HarnessEvaluation),
+        **dict.fromkeys(_GENERATION_FAMILIES.split(), GenerationEvaluation),
+    }
+)

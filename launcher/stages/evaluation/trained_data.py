@@ -1,0 +1,122 @@
+"""What the model of an evaluation was trained on, as the plan tells it.
+
+A record's content decides whether it is held out, so the same data and settings give the same split in any job.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.plan import Artifact, Input
+from launcher.settings.data_source import DataSource
+from launcher.settings.kinds import Device
+from launcher.settings.trained_on import TrainedOn
+from launcher.settings.training import TrainingSettings
+from launcher.stages.base import Stage
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A stage that trained the model."""
+
+    stage: Stage[TrainingSettings]
+
+    @property
+    def name(self) -> str:
+        return self.stage.context.name
+
+    @property
+    def data_input(self) -> Input | None:
+        return taken_by(self.stage, "data")
+
+    @property
+    def shape(self) -> str:
+        return str(getattr(self.stage, "record_shape", "example"))
+
+    @property
+    def location(self) -> str:
+        """Where its records come from, in words."""
+        return _location(self.stage.settings.model.data, self.data_input)
+
+    @property
+    def val_share(self) -> float:
+        """PPO and Trainium validate on nothing, and so train on every record."""
+        has_no_validation = self.stage.context.instance.device is Device.TRAINIUM or hasattr(
+            self.stage.settings, "ppo"
+        )
+        return 0.0 if has_no_validation else self.stage.settings.model.data.val_share
+
+    @property
+    def is_on_prepared_data(self) -> bool:
+        return self.data_input is not None and self.data_input.kind is Artifact.DATASET
+
+    @property
+    def holds_out(self) -> bool:
+        data = self.stage.settings.model.data
+        reading = data if data.train_dir or self.data_input else data.fallback or data
+        return bool(self.val_share or data.val_dir or reading.val_split or self.is_on_prepared_data)
+
+    def trained_on(self) -> TrainedOn:
+        """Prepared data has no records, so the stage that prepared it says which were held out."""
+        settings, taken = self.stage.settings, self.data_input
+        section = getattr(settings, str(getattr(self.stage, "section", "")), None)
+        data: DataSource = settings.model.data
+        own: dict[str, Any] = {"shape": self.shape, "val_share": self.val_share}
+        if taken and self.is_on_prepared_data:
+            maker = _named(self.stage, taken.stage)
+            data, taken, own = _data_of(maker) or DataSource(), taken_by(maker, "corpus"), {"shape": "text"}
+        if data.val_dir:
+            own |= {"val_dir": None, "val_share": 0.0}
+        if data.train_dir or taken:
+            own["fallback"] = None
+        return TrainedOn.model_construct(
+            **{name: getattr(data, name) for name in DataSource.model_fields} | own,
+            apply_chat_template=getattr(section, "apply_chat_template", False),
+            stage=taken.stage if taken else None,
+        )
+
+    def origins(self) -> Iterator[str]:
+        """Where its records come from, then where the stages that prepared them took theirs."""
+        yield self.location
+        taken = self.data_input
+        while taken:
+            maker = _named(self.stage, taken.stage)
+            taken = taken_by(maker, "corpus")
+            yield _location(_data_of(maker) or DataSource(), taken)
+
+
+def trainers_of(stage: Stage[Any]) -> list[Trainer]:
+    """The stages of this run that trained the model which `stage` takes, the latest first."""
+    trainers = []
+    while taken := taken_by(stage, "model"):
+        stage = _named(stage, taken.stage)
+        if isinstance(stage.settings, TrainingSettings):
+            trainers.append(Trainer(stage))
+    return trainers
+
+
+def taken_by(stage: Stage[Any], name: str) -> Input | None:
+    """What the planner connects to the stage's need of this name."""
+    for need in (need for need in stage.takes() if need.name == name):
+        for earlier in (s for s in reversed(stage.context.earlier) if s.context.name not in need.passes_over):
+            for kind in (kind for kind in need.kinds if kind in earlier.makes()):
+                return Input(name, kind, earlier.context.name, need.folder)
+    return None
+
+
+def output_of(stage: str) -> str:
+    return f"the output of {stage}"
+
+
+def _location(data: DataSource, taken: Input | None) -> str:
+    fallback = data.fallback.path if data.fallback else ""
+    return data.train_dir or (output_of(taken.stage) if taken else fallback)
+
+
+def _data_of(stage: Stage[Any]) -> DataSource | None:
+    data = getattr(stage.settings, "data", None)
+    return data if isinstance(data, DataSource) else None
+
+
+def _named(stage: Stage[Any], name: str) -> Stage[Any]:
+    return next(earlier for earlier in stage.context.earlier if earlier.context.name == name)

@@ -1,0 +1,1 @@
+"""The programs that start a stage's ranks: torchrun, accelerate, DeepSpeed and Ray."""

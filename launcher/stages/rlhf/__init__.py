@@ -1,0 +1,1 @@
+"""The stages that train on preferences and rewards."""

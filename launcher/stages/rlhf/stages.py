@@ -1,0 +1,198 @@
+"""The stages `rlhf_rm`, `dpo` and `grpo`, and what they share with `rlhf_ppo`."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from launcher.plan import Artifact, Job, LocalCode
+from launcher.settings.data_source import is_hub_name
+from launcher.settings.rlhf import DpoSettings, GrpoSettings, RewardModelSettings, Sampling
+from launcher.settings.training import Strategy
+from launcher.stages import commands
+from launcher.stages.base import Need
+from launcher.stages.model_configs import config_of
+from launcher.stages.training.stage import Training
+from launcher.stages.training.tuning import Tuning
+from validations.errors import Fault
+from validations.memory.architecture import Architecture
+from validations.memory.load import Load, Sampler
+from validations.parallelism import divisors, nearest
+
+
+class Aligning(Tuning):
+    methods = (None, "lora")
+    record_shape = "pair"
+    section: ClassVar[str]
+    """The key of the stage's own settings."""
+    strategies: ClassVar[tuple[Strategy, ...]] = ("ddp", "fsdp", "zero1", "zero2", "zero3")
+    libraries: ClassVar[tuple[str, ...]] = ("datasets", "trl")
+    owned_arguments: ClassVar[Mapping[str, str]] = {}
+    """Fields of TRL's config that `trainer.args` may not set, and what to do instead."""
+
+    def takes(self) -> Sequence[Need]:
+        # A tokenized data set holds neither pairs nor prompts.
+        return [replace(n, kinds=(Artifact.CORPUS,)) if n.name == "data" else n for n in super().takes()]
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        model, cannot = self.settings.model, f"{self.section.upper()} cannot use it"
+        if model.strategy and model.strategy not in self.strategies:
+            yield self.fault("model.strategy", cannot, f"Use {', '.join(self.strategies)}", model.strategy)
+        if (degree := model.tensor_model_parallel_degree) > 1:
+            yield self.fault("model.tensor_model_parallel_degree", cannot, "Use model.strategy=fsdp", degree)
+        for name in ("concatenate", "loss_on_prompt"):
+            if getattr(model.data, name):
+                yield self.fault(f"model.data.{name}", "is for supervised training", "Remove it", True)
+        for name, value in self.settings.trainer.args.items():
+            if cure := self.owned_arguments.get(name):
+                yield self.fault(f"trainer.args.{name}", "the launcher depends on this", cure, value)
+
+    def _packages(self) -> Iterable[str]:
+        return (*super()._packages(), *self.libraries)
+
+
+class Reinforcing(Aligning):
+    """Learns from completions that it samples."""
+
+    record_shape = "prompt"
+
+    @property
+    def sampling(self) -> Sampling:
+        options: Sampling = getattr(self.settings, self.section)
+        return options
+
+    @property
+    def uses_reward_model(self) -> bool:
+        return True
+
+    def takes(self) -> Sequence[Need]:
+        key = f"{self.section}.reward_model.hf_model_name_or_path"
+        is_needed = self.uses_reward_model and not self.sampling.reward_model.hf_model_name_or_path
+        return [*super().takes(), *[Need("reward_model", (Artifact.REWARD_MODEL,), key)] * is_needed]
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        width, new = self.settings.model.max_context_width, self.sampling.max_new_tokens
+        if width and new >= width:
+            problem = f"leaves no room for a prompt in model.max_context_width = {width}"
+            yield self.fault(f"{self.section}.max_new_tokens", problem, "Lower it, or raise that", new)
+
+    def _sampler(self, policy: Architecture, sequences: int) -> Sampler:
+        """A reward model whose config is not at hand counts as one of the policy's size."""
+        source, maker = self.sampling.reward_model, self.context.maker_of(Artifact.REWARD_MODEL)
+        found = maker.model_config if isinstance(maker, Training) else None
+        if source.hf_model_name_or_path:
+            found = config_of(source.hf_model_name_or_path, source.revision, self.context)
+        reward = ((found and found.read_if_known()) or policy) if self.uses_reward_model else None
+        return Sampler(sequences, self.sampling.max_new_tokens, reward)
+
+    def _uses_hub(self, base: Job) -> bool:
+        return super()._uses_hub(base) or is_hub_name(self.sampling.reward_model.hf_model_name_or_path or "")
+
+    def _packages(self) -> Iterable[str]:
+        # The reward model may be an adapter.
+        return (*super()._packages(), *["peft"] * self.uses_reward_model)
+
+
+class RewardModel(Aligning):
+    settings_model: ClassVar[type[RewardModelSettings]] = RewardModelSettings
+    section = "rm"
+    program = (*commands.workload("rlhf"), section)
+    libraries = ("datasets",)
+
+    def makes(self) -> Sequence[Artifact]:
+        return (Artifact.REWARD_MODEL,)
+
+    def load(self, architecture: Architecture) -> Load:
+        load = super().load(architecture)
+        return replace(load, objective="rm", rows=2 * load.rows)
+
+
+_FIXED_REFERENCE = "Remove it: a resumed run takes the starting model as its reference"
+
+
+class Dpo(Aligning):
+    settings_model: ClassVar[type[DpoSettings]] = DpoSettings
+    section = "dpo"
+    arguments_class = "DPOConfig"
+    program = (*commands.workload("rlhf"), section)
+    owned_arguments: ClassVar[Mapping[str, str]] = {
+        "max_length": "Use model.max_context_width",
+        "sync_ref_model": _FIXED_REFERENCE,
+    }
+
+    def load(self, architecture: Architecture) -> Load:
+        load = super().load(architecture)
+        return replace(load, objective="dpo", rows=2 * load.rows, has_reference=True)
+
+
+class Grpo(Reinforcing):
+    settings: GrpoSettings
+    settings_model: ClassVar[type[GrpoSettings]] = GrpoSettings
+    section = "grpo"
+    arguments_class = "GRPOConfig"
+    program = (*commands.workload("rlhf"), section)
+    strategies = ("ddp", "fsdp", "zero1", "zero2")
+    owned_arguments: ClassVar[Mapping[str, str]] = {
+        "beta": "Use grpo.kl_coef",
+        "num_generations": "Use grpo.num_generations",
+        "max_completion_length": "Use grpo.max_new_tokens",
+        "sync_ref_model": _FIXED_REFERENCE,
+        **dict.fromkeys(
+            ("generation_batch_size", "steps_per_generation", "num_iterations"),
+            "Use model.global_batch_size: each step samples its own completions",
+        ),
+        **dict.fromkeys(("use_vllm", "use_adaptive_entropy"), "Remove it: checkpoints do not cover it"),
+    }
+
+    @property
+    def uses_reward_model(self) -> bool:
+        return "model" in self.settings.grpo.rewards
+
+    def load(self, architecture: Architecture) -> Load:
+        load = super().load(architecture)
+        sampler = self._sampler(architecture, self.global_batch // load.ranks)
+        return replace(load, objective="grpo", has_reference=self.sampling.kl_coef > 0, sampler=sampler)
+
+    def _packages(self) -> Iterable[str]:
+        reads_numbers = "number" in self.settings.grpo.rewards
+        return (*super()._packages(), *(("math-verify",) if reads_numbers else ()))
+
+    @property
+    def _function_file(self) -> Path | None:
+        function = self.settings.grpo.function
+        return Path(function.rpartition(":")[0]) if function else None
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        grpo, batch = self.settings.grpo, self.global_batch
+        if batch % grpo.num_generations:
+            working = nearest(grpo.num_generations, divisors(batch)[1:])
+            cure = f"Use {working}, or change" if working else "Raise"
+            problem = f"does not divide the global batch of {batch} completions"
+            yield self.fault(
+                "grpo.num_generations", problem, f"{cure} model.global_batch_size", grpo.num_generations
+            )
+        if len(set(grpo.rewards)) < len(grpo.rewards):
+            yield self.fault("grpo.rewards", "names one twice", "Use reward_weights", list(grpo.rewards))
+        if len(grpo.reward_weights) not in (0, len(grpo.rewards)):
+            cure = f"Give one for each of {', '.join(grpo.rewards)}"
+            yield self.fault("grpo.reward_weights", "does not match rewards", cure, list(grpo.reward_weights))
+        for name, value in (("pattern", grpo.pattern), ("function", grpo.function)):
+            if name in grpo.rewards and not value:
+                yield self.fault(f"grpo.{name}", f"the reward {name} needs one", "Set it", value)
+        given = {
+            "function": ("function", grpo.function),
+            "model": ("reward_model.hf_model_name_or_path", grpo.reward_model.hf_model_name_or_path),
+        }
+        for name, (key, value) in given.items():
+            if value and name not in grpo.rewards:
+                yield self.fault(f"grpo.{key}", "would be ignored", f"Add {name} to grpo.rewards", value)
+        if (file := self._function_file) and not os.path.isfile(file):
+            yield self.fault("grpo.function", f"there is no file {file}", "Check the path", grpo.function)
+
+    def job(self, base: Job) -> Job:
+        file = self._function_file
+        return replace(super().job(base), code=LocalCode(file.parent, file) if file else None)

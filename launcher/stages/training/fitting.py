@@ -1,0 +1,168 @@
+"""Searches for the smallest change of a training stage's settings with which it fits its devices."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, TypeVar
+
+from launcher.hardware.catalogue import aws_instances
+from launcher.hardware.instance import Instance
+from launcher.settings.kinds import Device
+from launcher.settings.training import AutoNodes
+from launcher.stages.training.sized import SizedStage
+from validations.memory.architecture import Architecture
+from validations.memory.verdict import Fit
+from validations.parallelism import divisors
+from validations.types import Settings, spell
+
+S = TypeVar("S", bound=Settings)
+Changes = Mapping[str, Any]
+
+_NODES = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_MOST_NODES_WITHOUT_FABRIC = 4
+_USUAL_TYPES = {
+    Device.GPU: (
+        *("g5.xlarge", "g6e.xlarge", "p5.4xlarge", "g5.12xlarge", "g6e.12xlarge", "g5.48xlarge"),
+        *(
+            "p4d.24xlarge",
+            "g6e.48xlarge",
+            "p4de.24xlarge",
+            "p5.48xlarge",
+            "p5en.48xlarge",
+            "p6-b200.48xlarge",
+        ),
+    ),
+    Device.TRAINIUM: ("trn1.32xlarge", "trn2.48xlarge"),
+}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    stage: SizedStage
+    """With the changes made."""
+    overrides: tuple[str, ...]
+    fit: Fit
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.stage.settings.trainer.num_nodes} x {self.stage.context.instance.name}"
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.overrides)}   # {self.fit.need}, global batch {self.stage.global_batch}"
+
+
+@dataclass(frozen=True)
+class Search:
+    stage: SizedStage
+    model: Architecture
+    batch: int
+    """The global batch to keep."""
+
+    def on(
+        self, instance: Instance, nodes: Sequence[int] = _NODES, *, may_grow: bool = True, method: str = ""
+    ) -> Proposal | None:
+        """The fewest nodes. The batch grows only if no number of nodes can share it out and fit."""
+        start: dict[str, Any] = {"model.peft.peft_type": method} if method else {}
+        if instance != self.stage.context.instance:
+            start["trainer.devices"] = None
+        for grows, count in itertools.product((False, True)[: 1 + may_grow], nodes):
+            changes = {**start, "trainer.num_nodes": count}
+            ranks = self._changed(instance, changes).layout.data_parallel
+            is_new = ranks and bool(self.batch % ranks) == grows
+            if is_new and (found := self._on_ranks(instance, changes, ranks)):
+                return found
+        return None
+
+    def for_auto(self) -> Proposal | None:
+        context = self.stage.context
+        nodes = (1,) if context.single_machine else _NODES
+        return self.on(context.instance, nodes, may_grow=not self.stage.settings.model.global_batch_size)
+
+    def here(self, *, fewest: bool = False) -> Proposal | None:
+        """On the stage's own instance type. Unless `fewest`, with no fewer nodes than it has."""
+        context, now = self.stage.context, self.stage.settings.trainer.num_nodes
+        most = _NODES[-1] if context.instance.processes >= 8 else _MOST_NODES_WITHOUT_FABRIC
+        counts = {int(now), *(count for count in _NODES if count <= most and (fewest or count > now))}
+        return self.on(context.instance, (1,) if context.single_machine else sorted(counts))
+
+    def elsewhere(self) -> list[Proposal]:
+        """On other instance types: the fewest nodes first, then the least memory."""
+        own, found = self.stage.context.instance, []
+        for name in _USUAL_TYPES.get(own.device, ()):
+            instance = aws_instances()[name]
+            nodes = _NODES if instance.efa_interfaces >= 4 else (1,)
+            if name != own.name and (proposal := self.on(instance, nodes)):
+                found.append(proposal)
+        return sorted(found, key=lambda proposal: proposal.stage.settings.trainer.num_nodes)
+
+    def lighter(self) -> Proposal | None:
+        """An adapter, or a quantised one, on the hardware as it is."""
+        settings, methods = self.stage.settings, {None: ("lora", "qlora_4bit"), "lora": ("qlora_4bit",)}
+        tries = (
+            self.on(self.stage.context.instance, [int(settings.trainer.num_nodes)], method=method)
+            for method in methods.get(settings.model.peft.peft_type, ())
+        )
+        return next(filter(None, tries), None)
+
+    def _on_ranks(self, instance: Instance, start: Changes, ranks: int) -> Proposal | None:
+        """A smaller micro-batch is tried first, then recomputing, then sharding."""
+        model, each = self.stage.settings.model, math.ceil(self.batch / ranks)
+        sizes = [size for size in divisors(each) if size <= model.train_batch_size]
+        recomputing = dict.fromkeys((model.activation_checkpointing, True))
+        for sharding, recomputes in itertools.product(self._shardings(), recomputing):
+            found = None
+            for size in sizes:
+                changes = {**start, **sharding, "model.activation_checkpointing": recomputes}
+                changes |= self._batch_changes(size, each // size, ranks)
+                candidate = self._changed(instance, changes)
+                fit = candidate.fit_of(self.model)
+                if fit.verdict in ("near miss", "overflow"):
+                    break
+                found = Proposal(candidate, self._overrides(instance, changes), fit)
+            if found and not any(found.stage.check()):
+                return found
+        return None
+
+    def _shardings(self) -> Iterator[Changes]:
+        model = self.stage.settings.model
+        yield {}
+        if model.uses_deepspeed:
+            yield from ({"model.strategy": more} for more in ("zero2", "zero3") if more > str(model.strategy))
+        elif model.strategy != "fsdp" or model.shard_degree:
+            yield {"model.strategy": "fsdp", "model.shard_degree": None}
+
+    def _batch_changes(self, size: int, passes: int, ranks: int) -> Changes:
+        settings = self.stage.settings
+        changes = {"model.train_batch_size": size}
+        if settings.model.global_batch_size:
+            changes["model.global_batch_size"] = size * passes * ranks
+        if settings.trainer.accumulate_grad_batches or (passes > 1 and not settings.model.global_batch_size):
+            changes["trainer.accumulate_grad_batches"] = passes
+        return changes
+
+    def _changed(self, instance: Instance, changes: Changes) -> SizedStage:
+        settings = self.stage.settings
+        for key, value in changes.items():
+            settings = _with(settings, key, value)
+        context = replace(self.stage.context, instance=instance, checks_memory=False)
+        if instance != self.stage.context.instance:
+            context = replace(context, single_machine=False)
+        return replace(self.stage, settings=settings, context=context)
+
+    def _overrides(self, instance: Instance, changes: Changes) -> tuple[str, ...]:
+        settings, context, words = self.stage.settings, self.stage.context, []
+        if instance != context.instance:
+            section = f"{context.key}.run." * bool(settings.run.instance_type)
+            words += ["cluster=slurm"] * context.single_machine + [f"{section}instance_type={instance.name}"]
+        for key, value in changes.items():
+            now: Any = reduce(getattr, key.split("."), settings)
+            if value != now or isinstance(now, AutoNodes):
+                words.append(f"{context.key}.{key}={'null' if value is None else spell(value)}")
+        return tuple(words)
+
+
+def _with(settings: S, key: str, value: object) -> S:
+    name, _, rest = key.partition(".")
+    return settings.model_copy(update={name: _with(getattr(settings, name), rest, value) if rest else value})

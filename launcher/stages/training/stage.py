@@ -1,0 +1,281 @@
+"""The stage `training`: a recipe, run by our own workload. The tuning stages build on it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Any, ClassVar, Self
+
+from launcher.plan import Artifact, Job, Word
+from launcher.settings.data_source import is_hub_name
+from launcher.settings.kinds import Device
+from launcher.settings.model_source import MODEL_KEY
+from launcher.settings.training import AutoNodes, TrainingSettings
+from launcher.settings.training_rules import check_training, strategy_of
+from launcher.stages import commands
+from launcher.stages.base import Need, Stage
+from launcher.stages.data.download import Download
+from launcher.stages.data.preparation import DataPreparation
+from launcher.stages.launchers.choice import check_launcher, with_launcher
+from launcher.stages.model_configs import ModelConfig, config_of
+from launcher.stages.model_source import MODEL_OR_ADAPTER, require_mergeable
+from launcher.stages.training import memory
+from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
+from launcher.stages.training.sized import SizedStage
+from validations.errors import Fault
+from validations.memory.architecture import Architecture
+from validations.memory.load import Load
+from validations.memory.verdict import Fit
+
+DERIVED_NAME = "auto"
+"""A `run.name` that stands for one made of the model, the data and the main hyperparameters."""
+
+
+@dataclass(frozen=True)
+class Training(SizedStage):
+    picked: tuple[str, ...] = ()
+    """What `num_nodes=auto` came to, as overrides."""
+
+    settings_model: ClassVar[type[TrainingSettings]] = TrainingSettings
+    program: ClassVar[tuple[Word, ...]] = commands.workload("training")
+    merges_adapters: ClassVar[bool] = True
+    record_shape: ClassVar[str] = "example"
+    arguments_class: ClassVar[str | None] = "TrainingArguments"
+    """The library's class that takes `trainer.args`."""
+
+    def takes(self) -> Sequence[Need]:
+        model, needs = self.settings.model, []
+        if model.hf_model_name_or_path is None and not model.is_new:
+            needs.append(Need("model", MODEL_OR_ADAPTER, MODEL_KEY, passes_over=self.alternatives))
+        if model.data.train_dir is None:
+            kinds = (Artifact.DATASET, Artifact.CORPUS)
+            needs.append(
+                Need("data", kinds, "model.data.train_dir", optional=model.data.fallback is not None)
+            )
+        return needs
+
+    @property
+    def alternatives(self) -> tuple[str, ...]:
+        """Earlier stages that tried another method on the same model. This one does not build on them."""
+        return ()
+
+    @property
+    def _model_maker(self) -> Stage[Any] | None:
+        earlier = (s for s in reversed(self.context.earlier) if s.context.name not in self.alternatives)
+        return next((stage for stage in earlier if set(stage.makes()) & set(MODEL_OR_ADAPTER)), None)
+
+    @property
+    def makes_an_adapter(self) -> bool:
+        return self.settings.model.peft.peft_type is not None
+
+    def own_model_key(self) -> str | None:
+        model, maker = self.settings.model, self._model_maker
+        if model.is_new:
+            # A download holds no work, and may be there for its tokenizer.
+            return None if isinstance(maker, Download) else "model.do_finetune"
+        return MODEL_KEY if model.hf_model_name_or_path and maker else None
+
+    def makes(self) -> Sequence[Artifact]:
+        return (Artifact.ADAPTER if self.settings.model.peft.peft_type else Artifact.MODEL,)
+
+    @cached_property
+    def model_config(self) -> ModelConfig:
+        model, maker = self.settings.model, self._model_maker
+        name = model.hf_model_name_or_path
+        if "model_type" in model.known_config:
+            found = ModelConfig(model.known_config)
+        elif name:
+            found = config_of(name, model.revision, self.context)
+        elif isinstance(maker, Training):
+            found = maker.model_config
+        elif maker:
+            found = ModelConfig(None, "the model's config is known only once an earlier stage has run")
+        else:
+            found = ModelConfig(None, f"{self.context.key}.model.hf_model_name_or_path names no model")
+        return found.overridden(model.config_overrides)
+
+    def load(self, architecture: Architecture) -> Load:
+        return memory.load_of(self, architecture)
+
+    def doubt(self, load: Load) -> str:
+        """Why the estimate is too rough to refuse a launch on, if it is."""
+        return memory.doubt_about(self, load)
+
+    def fit_of(self, architecture: Architecture) -> Fit:
+        return memory.fit_of(self, architecture)
+
+    @cached_property
+    def fit(self) -> Fit:
+        return memory.own_fit(self)
+
+    def settled(self) -> Self:
+        model = self.settings.model
+        if model.fallback and not model.hf_model_name_or_path and (model.is_new or not self._model_maker):
+            named = model.model_copy(update={"hf_model_name_or_path": model.fallback})
+            return replace(self, settings=self.settings.model_copy(update={"model": named})).settled()
+        is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
+        search = memory.search_for(self) if is_auto else None
+        found = search and search.for_auto()
+        return replace(self, settings=found.stage.settings, picked=found.overrides) if found else self
+
+    def check(self) -> Iterable[Fault]:
+        # If `auto` is still there, no layout was found, and the batch has none to be held against.
+        is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
+        faults = [f for f in self._check_workload() if not (is_auto and f.key.endswith("global_batch_size"))]
+        yield from faults
+        yield from self._check_tokenizer()
+        if not faults and (self.context.checks_memory or is_auto):
+            yield from memory.refusals(self)
+
+    def _tokenizers(self) -> tuple[str, DataPreparation[Any]] | None:
+        """The hub name of this model's tokenizer, and the stage whose tokens it is to train on."""
+        model, maker = self.settings.model, self.context.maker_of(Artifact.DATASET)
+        ours = model.tokenizer or model.hf_model_name_or_path
+        reads_it = any(need.name == "data" and Artifact.DATASET in need.kinds for need in self.takes())
+        return (
+            (ours, maker)
+            if ours and is_hub_name(ours) and reads_it and isinstance(maker, DataPreparation)
+            else None
+        )
+
+    def _check_tokenizer(self) -> Iterable[Fault]:
+        for ours, maker in filter(None, [self._tokenizers()]):
+            if maker.trains_a_tokenizer:
+                key = f"{maker.context.key}.tokenizer.name_or_path"
+                problem = f"the data would get a new tokenizer, but {self.context.name} needs that of {ours}"
+                yield Fault(key, problem, f"Set {key}={ours}")
+
+    def _tokenizer_warnings(self) -> Iterable[str]:
+        """Two names may stand for one tokenizer, as with the sizes of a family. Only the job can tell."""
+        for ours, maker in filter(None, [self._tokenizers()]):
+            if (theirs := maker.settings.tokenizer.name_or_path) not in (None, ours):
+                yield (
+                    f"the data gets the tokenizer of {theirs}. If that is not the same as {ours}'s, training will "
+                    f"refuse it; {maker.context.key}.tokenizer.name_or_path={ours} is sure to work."
+                )
+
+    def _check_workload(self) -> Iterable[Fault]:
+        trainer, instance = self.settings.trainer, self.context.instance
+        if instance.device is Device.TRAINIUM:
+            problem = f"{self.context.key} trains on GPUs and CPUs, not on Trainium"
+            cure = "Choose another instance, or a recipe such as llama3/8b_lora_trn1"
+            yield Fault("instance_type", problem, cure, instance.name)
+            return
+        if self.on_gpu and instance.device is not Device.GPU:
+            yield self.fault("trainer.accelerator", f"{instance.name} has no GPU", "Set instance_type", "gpu")
+        yield from self.check_processes("trainer.devices", trainer.devices)
+        yield from check_launcher(self.settings, self.context.key, trainer.devices)
+        faults = list(check_training(self.settings, self.layout, self.on_gpu))
+        if self.context.checks_names:
+            faults += check_names(self.settings, self.arguments_class)
+            faults += check_config_names(self.settings.model, self.model_config.fields or {})
+            faults += check_target_modules(self.settings.model.peft, self.model_config.read_if_known)
+        yield from (replace(fault, key=f"{self.context.key}.{fault.key}") for fault in faults)
+
+    def run_name(self) -> str | None:
+        if self.settings.run.name != DERIVED_NAME:
+            return self.settings.run.name
+        model, data = self.settings.model, self.settings.model.data
+        source = data.train_dir or (data.fallback.path if data.fallback else "")
+        parts = (
+            PurePosixPath(model.hf_model_name_or_path or str(model.architecture.get("model_type", ""))).name,
+            PurePosixPath(source.rpartition(":")[2]).name.partition(".")[0],
+            model.peft.peft_type or ("pretrain" if model.is_new else "finetune"),
+            f"lr{model.optim.lr:g}",
+            f"bs{self.global_batch}",
+            f"seed{model.seed}",
+        )
+        return "-".join(filter(None, parts))
+
+    def job(self, base: Job) -> Job:
+        model, layout, experiment = self.settings.model, self.layout, self.settings.exp_manager
+        require_mergeable(base, self.context, f"Put {self.context.name} before that stage, or name a model")
+        takes_adapter = any(taken.kind is Artifact.ADAPTER for taken in base.inputs)
+        for_merging = ("peft", "bitsandbytes") if takes_adapter else ()
+        secrets = ["HF_TOKEN"] * (takes_adapter or self._uses_hub(base)) + [
+            "WANDB_API_KEY"
+        ] * experiment.create_wandb_logger
+        secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"] * experiment.create_mlflow_logger
+        notes = [*base.notes, str(self.fit)]
+        if self.picked:
+            notes.append(
+                f"num_nodes=auto chose {' '.join(self.picked)}, for a global batch of {self.global_batch}."
+            )
+        if name := self._gated_model():
+            notes.append(
+                f"{name} is gated: accept its terms at https://huggingface.co/{name}, then export HF_TOKEN "
+                f"or set {self.context.key}.model.hf_access_token."
+            )
+        job = replace(
+            base,
+            nodes=layout.nodes,
+            processes_per_node=layout.processes_per_node,
+            config=self._resolved(base),
+            storage=experiment.exp_dir,
+            packages=tuple(dict.fromkeys((*base.packages, *self._packages(), *for_merging))),
+            optional_secrets=(
+                *base.optional_secrets,
+                *(name for name in secrets if name not in base.secrets),
+            ),
+            notes=tuple(notes),
+            warnings=(
+                *base.warnings,
+                *memory.warnings(self),
+                *self._tokenizer_warnings(),
+            ),
+            records=model.data.to_check(f"{self.context.key}.model.data", self.record_shape),
+            model_folders=(f"{self.context.key}.model.hf_model_name_or_path",),
+            gated={f"{self.context.key}.model.hf_model_name_or_path": name} if name else {},
+        )
+        return with_launcher(job, self.settings, self.program)
+
+    def _resolved(self, base: Job) -> dict[str, Any]:
+        """The settings with every choice of layout made, for the workload to hold itself to."""
+        layout, model = self.layout, self.settings.model
+        strategy, shard_degree = strategy_of(model, layout)
+        trainer = {
+            "devices": layout.processes_per_node,
+            "accelerator": "gpu" if self.on_gpu else "cpu",
+            "accumulate_grad_batches": self.global_batch // (layout.data_parallel * model.train_batch_size),
+        }
+        chosen = {"strategy": strategy, "shard_degree": shard_degree, "global_batch_size": self.global_batch}
+        return {
+            **base.config,
+            "trainer": {**base.config["trainer"], **trainer},
+            "model": {**base.config["model"], **chosen},
+        }
+
+    def _gated_model(self) -> str | None:
+        model = self.settings.model
+        name = model.hf_model_name_or_path
+        if name is None or name in model.gated_models:
+            return name
+        is_other = is_hub_name(name) and name != model.architecture.get("name_or_path")
+        return name if is_other and (self.context.catalogued(name) or {}).get("gated") else None
+
+    def _uses_hub(self, base: Job) -> bool:
+        model, data = self.settings.model, self.settings.model.data
+        places = [model.hf_model_name_or_path, model.tokenizer, data.train_dir, data.val_dir]
+        if data.fallback and not data.train_dir and not any(found.name == "data" for found in base.inputs):
+            places.append(data.fallback.path)
+        return any(is_hub_name(place) for place in places if place)
+
+    def _packages(self) -> Iterable[str]:
+        model = self.settings.model
+        method = model.peft.peft_type or ""
+        yield from ("torch", "transformers", "accelerate", "pyarrow", *model.data.packages())
+        yield from self.settings.exp_manager.loggers
+        if method not in ("", "bottleneck"):
+            yield "peft"
+        if method.startswith("qlora") or "8bit" in model.optim.name:
+            yield "bitsandbytes"
+        if model.uses_deepspeed:
+            yield "deepspeed"
+
+
+class GpuTraining(Training):
+    """A process for each GPU, over NCCL."""
+
+
+class CpuTraining(Training):
+    """One process a node unless more are asked for, over Gloo."""

@@ -1,1 +1,0 @@
-"""Sweeps: `-m` makes a run for each point."""

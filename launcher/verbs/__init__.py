@@ -1,0 +1,1 @@
+"""The actions on runs, each written once. The command line and the Python API both call them."""

@@ -1,0 +1,325 @@
+"""Reopens a run that has ended: plans it again from its saved config, and rewrites the stages that are left."""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.agent import checkpoints, records
+from launcher.agent.records import State
+from launcher.agent.spec import JobSpec
+from launcher.clusters.registry import cluster_of
+from launcher.config.changes import Change, changes, refused_changes
+from launcher.config.compose import Collection
+from launcher.config.hyperpod import our_path
+from launcher.config.overrides import Override
+from launcher.config.saving import saved_config
+from launcher.config.validate import Draft
+from launcher.plan import After, Job, LocalCode, Plan
+from launcher.planning import inspection, preflight
+from launcher.planning.schema import Config
+from launcher.rendering import to_json
+from launcher.runs import sources
+from launcher.runs.edits import edits_to_keep
+from launcher.runs.run import RECORD_FILE, Run, RunRecord
+from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
+from launcher.runs.status import RunStatus, run_status
+from launcher.settings.base import SCRIPT_KEY, config_key
+from launcher.settings.dotted import get
+from launcher.verbs import launching
+from launcher.verbs.launching import Written
+from validations import signed_urls
+from validations.errors import ConfigError, Fault, UsageError, refuse
+from validations.parallelism import divisors
+
+_CODE_KEYS = ("entry_script", "entry_module", "code_dir")
+_BATCH_KEYS = ("global_batch_size", "train_batch_size", "accumulate_grad_batches")
+_WINDING_DOWN_SECONDS = 90
+
+
+@contextmanager
+def alone(run: Run) -> Iterator[None]:
+    """Hold this from `reopen` until the run is submitted, so that two at once cannot both go ahead."""
+    try:
+        lock = (run.folder / "resume.lock").open("w")
+    except OSError as error:
+        raise _unwritable(run, error) from error
+    with lock:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Written | None:
+    """Leaves the run ready for `submit`. None if every stage has succeeded. A refusal changes nothing."""
+    run = Run.open(run.folder)
+    status, told = _ended(run)
+    kept = frozenset(stage.name for stage in status.stages if stage.state is State.SUCCEEDED)
+    if len(kept) == len(status.stages) and not arguments:
+        return None
+    saved = _load(run.folder / "config.yaml")
+    typed = _typed(run, arguments)
+    config, plan = _plan(run, saved, typed)
+    if same_batch := list(_keeping_batches(run, plan, status, typed)):
+        # The stage's own arithmetic may not allow it, and then there is a warning.
+        with suppress(ConfigError):
+            config, plan = _plan(run, saved, [*typed, *same_batch])
+    found = [
+        change
+        for change in changes(saved, saved_config(config), typed)
+        if not _is_pinned(change, typed) and not signed_urls.is_renewal(change.old, change.new)
+    ]
+    finished = {stage.name for stage in config.stages} - (set(run.stage_names) - kept)
+    refuse(
+        [
+            *refused_changes(found, config, finished, _with_checkpoints(run, status)),
+            *_moved(run, plan, status),
+        ]
+    )
+    if len(kept) == len(status.stages):
+        return None
+
+    first = JobSpec.read(run.folder / run.stage_names[0])
+    plan = replace(
+        plan,
+        jobs=tuple(
+            replace(job, depends_on=run.stage(job.name).depends_on)
+            for job in plan.jobs
+            if job.name in run.stage_names
+        ),
+        kept=kept,
+        round=1 + max(records.round_of(run.folder / stage) for stage in run.stage_names),
+        after=plan.after or _still_awaited(run, status),
+        sweep=run.record.sweep,
+        borrowed=first.borrowed,
+    )
+    renewed = {
+        s.name for s in config.stages for o in typed if o.path[0] == s.key and o.path[-1] in _CODE_KEYS
+    }
+    snapshots = inspection.snapshots_of(job for job in plan.to_run if job.name in renewed)
+    doubts = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
+    doubts = [*doubts, *_batch_warnings(run, plan, status), *_code_warnings(plan, saved, renewed)]
+    plan = inspection.completed(config, plan, snapshots, doubts)
+    rendered = launching.render(config, plan, command, datetime.now(UTC))
+    files = {name: text for name, text in rendered.items() if name.partition("/")[0] not in kept}
+    for name in edits_to_keep(run.folder, files):
+        del files[name]
+    try:
+        # A new source may be more private than those of the launch.
+        with sources.closed(run.folder, sources.readers_for([plan])):
+            _rewrite(run, plan, files, snapshots, told)
+    except OSError as error:
+        raise _unwritable(run, error) from error
+    return Written(config, plan, Run.open(run.folder), inspection.warnings_in(plan))
+
+
+def _ended(run: Run) -> tuple[RunStatus, dict[str, Mapping[str, Any]]]:
+    """Also the records that only the cluster has. The scheduler is always asked: a job outlives its record."""
+    deadline = time.monotonic() + _WINDING_DOWN_SECONDS
+    while True:
+        observed = cluster_of(run).observe(run)
+        status = run_status(run, observed)
+        done = {stage.name for stage in status.stages if stage.state is State.SUCCEEDED}
+        if all(
+            s.state.is_over or (name in done and s.state is State.PENDING) for name, s in observed.items()
+        ):
+            return status, {name: seen.record for name, seen in observed.items() if seen.record}
+        if not (status.state.is_over or run.cancelled) or time.monotonic() > deadline:
+            stage = next((s for s in status.stages if not s.state.is_over), None)
+            detail = (
+                f": {stage.name} is {stage.state}{f' ({stage.reason})' * bool(stage.reason)}" if stage else ""
+            )
+            raise UsageError(f"{run.folder.name} is still going{detail}. Use `wait` or `cancel` first.")
+        time.sleep(0.3)
+
+
+def _load(file: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load(file.read_text(encoding="utf-8")))
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read {file}: {error}") from error
+
+
+def _typed(run: Run, arguments: Sequence[str]) -> list[Override]:
+    typed = [Override.parse(word) for word in arguments if word != f"cluster={run.record.cluster}"]
+    cure = "Set single keys, such as cluster.partition or recipes.trainer.num_nodes, or launch a new run"
+    refuse(
+        Fault(override.key, "chooses a whole config, and a run keeps its own", cure, override.text)
+        for override in typed
+        if Collection().selects_group(override)
+    )
+    return typed
+
+
+def _plan(run: Run, saved: Mapping[str, Any], typed: Sequence[Override]) -> tuple[Config, Plan]:
+    composed = replace(Collection(run.folder).compose(()), resumes=True)
+    tree = composed.tree
+    tree.update(base_results_dir=_literal(run.folder.parent), after=None)
+    for stage in run.stage_names:
+        key = SCRIPT_KEY if saved.get(SCRIPT_KEY) else config_key(stage)
+        if not any(override.path[0] == key and override.path[-1] in _CODE_KEYS for override in typed):
+            tree[key].update(_snapshot_keys(saved[key], run.folder / stage))
+        if git := JobSpec.read(run.folder / stage).git:
+            tree["git"]["commit"] = git["commit"]
+    # A new script replaces the snapshot that an earlier `resume` pointed the config at.
+    for key in {override.path[0] for override in typed if override.path[-1] in _CODE_KEYS} & set(tree):
+        if Path(tree[key].get("code_dir") or "/").is_relative_to(run.folder):
+            tree[key]["code_dir"] = None
+    keys = [".".join(our_path(override.path)) for override in typed]
+    return launching.plan_draft(Draft(composed, typed), "", run_id=run.record.run_id, renewed=keys)
+
+
+def _snapshot_keys(section: Mapping[str, Any], stage_dir: Path) -> dict[str, str]:
+    """Point a script's settings at its snapshot: the original may be gone, or relative to another folder."""
+    code = stage_dir / "code"
+    if not code.is_dir() or JobSpec.read(stage_dir).git:
+        return {}
+    if section.get("entry_module"):
+        return {"code_dir": _literal(code)}
+    parts = [part for part in Path(section.get("entry_script") or "").parts if part not in ("/", "..")]
+    starts = range(len(parts)) if section.get("code_dir") else range(len(parts))[-1:]
+    script = next(filter(Path.is_file, (code.joinpath(*parts[start:]) for start in starts)), None)
+    return {"code_dir": _literal(code), "entry_script": _literal(script)} if script else {}
+
+
+def _literal(path: Path) -> str:
+    return str(path).replace("${", "\\${")
+
+
+def _is_pinned(change: Change, typed: Sequence[Override]) -> bool:
+    """Whether `_plan` made this change, and not the user."""
+    ours = change.key in ("base_results_dir", "git.commit") or change.key.partition(".")[2] in _CODE_KEYS
+    return ours and all(override.key != change.key for override in typed)
+
+
+def _with_checkpoints(run: Run, status: RunStatus) -> set[str]:
+    return {
+        stage.name
+        for stage in status.stages
+        if any(attempt["checkpoint"] is not None for attempt in stage.history)
+        or checkpoints.complete(run.folder / stage.name / "checkpoints")
+    }
+
+
+def _moved(run: Run, plan: Plan, status: RunStatus) -> Iterator[Fault]:
+    if run.folder.name != run.record.run_id:
+        yield Fault(
+            "RUN", "its folder has been renamed", f"Name it {run.record.run_id} again", run.folder.name
+        )
+    begun = {stage.name for stage in status.stages if stage.attempts}
+    for job in plan.jobs:
+        if job.name in begun and job.storage != JobSpec.read(run.folder / job.name).storage:
+            cure = "To use another disk, move the stage's checkpoints/ there and leave a link in its place"
+            yield Fault("exp_manager.exp_dir", f"{job.name} has its folders already", cure)
+
+
+def _still_awaited(run: Run, status: RunStatus) -> After | None:
+    after = run.record.after
+    if after and after.run_dir and not any(stage.attempts for stage in status.stages):
+        return After((), Path(after.run_dir), after.cluster)
+    return None
+
+
+def _changed_batches(run: Run, plan: Plan, status: RunStatus) -> Iterator[tuple[Job, int, int]]:
+    """The unfinished jobs whose checkpoints were made with another global batch, with the old and the new one."""
+    begun = _with_checkpoints(run, status) - {s.name for s in status.stages if s.state is State.SUCCEEDED}
+    for job in plan.jobs:
+        if job.name in begun and (file := run.folder / job.name / "config.yaml").exists():
+            old, new = (get(config, "model.global_batch_size") for config in (_load(file), job.config))
+            if old and new and old != new:
+                yield job, old, new
+
+
+def _keeping_batches(
+    run: Run, plan: Plan, status: RunStatus, typed: Sequence[Override]
+) -> Iterator[Override]:
+    """On other hardware a stage goes on with the batch that it had, unless the user asks for another."""
+    for job, old, new in _changed_batches(run, plan, status):
+        key, size = config_key(job.name), get(job.config, "model.train_batch_size")
+        passes = get(job.config, "trainer.accumulate_grad_batches")
+        is_asked_for = any(override.path[0] == key and override.path[-1] in _BATCH_KEYS for override in typed)
+        if size and passes and not is_asked_for and old % (ranks := new // (size * passes)) == 0:
+            fitting = max(divisor for divisor in divisors(old // ranks) if divisor <= size)
+            yield Override("", f"{key}.model.global_batch_size", str(old))
+            yield Override("", f"{key}.model.train_batch_size", str(fitting))
+
+
+def _batch_warnings(run: Run, plan: Plan, status: RunStatus) -> Iterator[str]:
+    for job, old, new in _changed_batches(run, plan, status):
+        yield f"the global batch of {job.name} goes from {old} to {new}; no example is skipped or repeated."
+
+
+def _code_warnings(plan: Plan, saved: Mapping[str, Any], renewed: Container[str]) -> Iterator[str]:
+    """A user who has mended the original script may expect the resume to run that."""
+    for job in plan.to_run:
+        key = SCRIPT_KEY if saved.get(SCRIPT_KEY) else config_key(job.name)
+        given = get(saved, f"{key}.entry_script")
+        if given and job.name not in renewed and isinstance(job.code, LocalCode) and job.code.entry:
+            with suppress(OSError):
+                if Path(given).expanduser().read_bytes() != job.code.entry.read_bytes():
+                    yield (
+                        f"{key}.entry_script: {given} differs from the run's own copy, and the copy is what runs. "
+                        f"To take it anew, resume with {key}.entry_script={given}."
+                    )
+
+
+def _rewrite(
+    run: Run,
+    plan: Plan,
+    files: Mapping[str, str],
+    snapshots: Mapping[str, Snapshot],
+    told: Mapping[str, Mapping[str, Any]],
+) -> None:
+    """If this is cut short, the run cannot be submitted yet, and can be resumed again."""
+    folder = run.folder
+    for stage, record in told.items():
+        if not records.is_final(records.read_record(folder / stage)):
+            records.write_record(folder / stage, record)
+    run.mark_cancelled()
+    for stage, snapshot in snapshots.items():
+        _replace_code(snapshot, folder / stage / "code")
+    # The files that are rendered now go with this release's agent.
+    _replace(folder / RUNTIME_FILE, runtime_archive())
+    for name, text in files.items():
+        if name not in (RECORD_FILE, "launcher_cmd.log"):
+            _replace(folder / name, text.encode(errors="surrogateescape"))
+    with (folder / "launcher_cmd.log").open("a", encoding="utf-8", errors="surrogateescape") as log:
+        log.write(files["launcher_cmd.log"])
+    new = RunRecord.model_validate_json(files[RECORD_FILE])
+    stages = tuple(run.stage(stage.name) if stage.name in plan.kept else stage for stage in new.stages)
+    new = new.model_copy(update={"stages": stages, "created": run.record.created})
+    records.write_atomically(folder / RECORD_FILE, to_json(new.saved()))
+    for name in (*(f"{job.name}/job_id" for job in plan.to_run), "submitted", "host"):
+        (folder / name).unlink(missing_ok=True)
+    run.unmark_cancelled()
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """Not in place: the runs of a sweep share one runtime, by hard links."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    mode = 0o777 if data.startswith(b"#!") else 0o666
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(data)
+    draft.replace(path)
+
+
+def _replace_code(snapshot: Snapshot, code: Path) -> None:
+    """Over the old copy: a script runs in it, and may have left its work there."""
+    draft = code.with_name(".code.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    snapshot.copy_to(draft)
+    shutil.copytree(draft, code, dirs_exist_ok=True, copy_function=os.replace)
+    shutil.rmtree(draft)
+
+
+def _unwritable(run: Run, error: OSError) -> UsageError:
+    return UsageError(f"cannot write to {run.folder}: {error}. Mend that, then resume again.")

@@ -1,0 +1,120 @@
+"""Plans every point of a sweep before anything is written, and takes out the stages that all have in common."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from launcher.config.compose import Collection, Composed
+from launcher.config.grid import Grid
+from launcher.config.overrides import Override
+from launcher.config.saving import holds_a_secret
+from launcher.config.validate import Draft
+from launcher.plan import After, Job, Plan
+from launcher.planning.repository import References
+from launcher.planning.schema import Config
+from launcher.runs.names import folder_name
+from launcher.verbs.launching import plan_draft
+from validations.errors import ConfigError, UsageError
+
+_MOST_FAULTS = 20
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    config: Config
+    plan: Plan
+    overrides: Sequence[Override]
+    varying: Sequence[Override] = ()
+
+
+class Drafter:
+    """Hydra composes once for each choice of groups. Values are then set on a copy."""
+
+    def __init__(self, collection: Collection) -> None:
+        self._selects = cache(collection.selects_group)
+        self._compose: Callable[[tuple[Override, ...]], Composed] = cache(collection.compose)
+
+    def draft(self, point: Sequence[Override]) -> Draft:
+        selections = tuple(override for override in point if self._selects(override))
+        return Draft(
+            self._compose(selections), [override for override in point if not self._selects(override)]
+        )
+
+
+def plan_points(grid: Grid, collection: Collection, new_suffix: Callable[[], str]) -> list[PlannedRun]:
+    drafter, references = Drafter(collection), References()
+    planned: dict[str, PlannedRun] = {}
+    faulty: dict[str, list[Sequence[Override]]] = defaultdict(list)
+    for point in grid.points():
+        try:
+            config, plan = plan_draft(drafter.draft(point), new_suffix(), references)
+            while plan.run_id in planned or plan.run_dir.exists():
+                config, plan = plan_draft(drafter.draft(point), new_suffix(), references)
+            planned[plan.run_id] = PlannedRun(config, plan, point, grid.varying(point))
+        except ConfigError as error:
+            for fault in error.faults:
+                faulty[str(fault)].append(grid.varying(point))
+            if len(faulty) >= _MOST_FAULTS:
+                break
+    if faulty:
+        lines = "".join(f"\n  - {fault}{_where(points)}" for fault, points in faulty.items())
+        raise UsageError(f"the sweep has faults, so none of it was written:{lines}")
+    return list(planned.values())
+
+
+def _where(points: Sequence[Sequence[Override]]) -> str:
+    typed = " ".join(o.key if holds_a_secret(o.key) else str(o) for o in points[0])
+    return f" (at {typed}{f' and {len(points) - 1} more' * (len(points) > 1)})" if typed else ""
+
+
+def split_shared(points: Sequence[PlannedRun], suffix: str) -> tuple[PlannedRun | None, list[PlannedRun]]:
+    """The leading stages that are the same in all points become a run of their own, which the points follow.
+
+    Each point keeps at least its last stage. A later stage may rely on an earlier one in ways that it does not
+    declare, so nothing after the first difference is shared.
+    """
+    first = points[0]
+    if len(points) < 2 or any(_setting(point) != _setting(first) for point in points):
+        return None, list(points)
+    count = 0
+    while all(
+        count < len(point.plan.jobs) - 1 and _work(point.plan, count) == _work(first.plan, count)
+        for point in points
+    ):
+        count += 1
+    if not count:
+        return None, list(points)
+
+    name = f"{first.plan.name}-shared"
+    run_id = folder_name(name, suffix)
+    jobs = tuple(
+        replace(job, storage=job.storage and job.storage.replace(first.plan.run_id, run_id))
+        for job in first.plan.jobs[:count]
+    )
+    plan = replace(
+        first.plan, name=name, run_id=run_id, run_dir=first.plan.run_dir.with_name(run_id), jobs=jobs
+    )
+    shared = PlannedRun(replace(first.config, stages=first.config.stages[:count]), plan, first.overrides)
+    return shared, [replace(point, plan=_borrowing(point.plan, shared)) for point in points]
+
+
+def _setting(point: PlannedRun) -> object:
+    """All but the jobs and the names."""
+    plan = point.plan
+    return point.config.cluster, replace(plan, name="", run_id="", run_dir=plan.run_dir.parent, jobs=())
+
+
+def _work(plan: Plan, index: int) -> Job:
+    job = plan.jobs[index]
+    return replace(job, storage=job.storage.replace(plan.run_id, "")) if job.storage else job
+
+
+def _borrowing(plan: Plan, shared: PlannedRun) -> Plan:
+    borrowed = {job.name: shared.plan.run_id for job in shared.plan.jobs}
+    jobs = tuple(
+        replace(job, depends_on=tuple(name for name in job.depends_on if name not in borrowed))
+        for job in plan.jobs[len(borrowed) :]
+    )
+    after = After((), shared.plan.run_dir, shared.config.cluster_name)
+    return replace(plan, jobs=jobs, borrowed=borrowed, after=after)
