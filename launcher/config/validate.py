@@ -27,6 +27,7 @@ from validations.types import Settings
 
 _LAUNCH_KEYS = {field.alias or name for name, field in LaunchSettings.model_fields.items()}
 _MODEL = "model.hf_model_name_or_path"
+_USUAL_PLACE = {"download": -3, "quality_filtering": -2, "data_preparation": -1, "evaluation": 1, "export": 2}
 
 
 @dataclass(frozen=True)
@@ -258,7 +259,8 @@ class Draft:
                 f"Remove it, or {SCRIPT_KEY}, which runs alone. In a pipeline, a script is the stage `custom`"
             )
         else:
-            cure = f"Remove it, or list the stage: stages=[{stage}], or beside {', '.join(wanted)}"
+            listed = sorted([*wanted, stage], key=lambda name: _USUAL_PLACE.get(name, 0))
+            cure = f"Remove it, or list the stage: stages=[{stage}] or stages=[{','.join(listed)}]"
         fault = Fault(key, "is configured, but no stage of this run uses it", cure)
         is_preset = self.choices.get("pipeline") or (key == "recipes" and self._has_default_recipe)
         if key in self._selected or self._typed_tree.get(key):

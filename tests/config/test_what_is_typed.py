@@ -160,6 +160,7 @@ def test_a_file_that_contradicts_itself_is_refused(own, text, said):
         ([*SMOL, f"{MODEL}=null", "recipes.model.do_finetune=true"], f"Set {MODEL}"),
         (["dpo=smollm2/135m"], "dpo: is configured, but no stage of this run uses it. Remove it, or list"),
         (["evaluation.limit=3"], "stages=[training,evaluation]"),
+        (["evaluation.limit=3", "stages=[training,export]"], "stages=[training,evaluation,export]"),
         (
             ["pipeline=tiny", "stages=[data_preparation]", "recipes.trainer.max_steps=3"],
             "recipes: is configured",

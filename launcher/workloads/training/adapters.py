@@ -49,6 +49,7 @@ def attach(
     if settings.peft_type is None:
         return model
     _require_targets(model, settings)
+    _keep_differentiable(model)
     if settings.peft_type == "bottleneck":
         config = bottleneck.BottleneckConfig(
             base, settings.rank, settings.dropout, settings.target_modules, revision
@@ -63,6 +64,16 @@ def attach(
         return peft.get_peft_model(model, config, revision=revision)
     except ValueError as error:
         raise WorkloadError(f"model.peft does not fit {type(model).__name__}: {error}") from error
+
+
+def _keep_differentiable(model: Any) -> None:
+    """Stops bitsandbytes from repacking 4-bit weights at their first use in eval mode, on a CPU with AVX-512.
+
+    The kernel for repacked weights has no gradient, so the rest of the run would learn through none of them.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _require_targets(model: Any, settings: PeftSettings) -> None:

@@ -188,3 +188,32 @@ def test_what_only_the_job_can_see_is_a_plain_error(base, tmp_path, settings, me
 
     assert message in log
     assert "Traceback" not in log
+
+
+@pytest.mark.slow
+def test_qlora_has_the_same_gradients_after_a_validation_on_any_cpu(tmp_path, monkeypatch):
+    import bitsandbytes
+    import torch
+    import transformers
+
+    from launcher.stages.training_settings import PeftSettings
+    from launcher.workloads.training import adapters
+    from tests.support.finished_models import write_model
+
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)
+    folder, settings = (
+        str(write_model(tmp_path, hidden_size=64)),
+        PeftSettings(peft_type="qlora_4bit", dropout=0),
+    )
+    options = adapters.quantisation(settings, torch.float32, torch.device("cpu"))
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    model, ids = adapters.attach(base, settings, folder, folder), torch.arange(16)[None]
+
+    def gradients():
+        loss = model.train()(input_ids=ids, labels=ids).loss
+        return torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
+
+    before = gradients()
+    with torch.no_grad():
+        model.eval()(input_ids=ids)
+    assert all(map(torch.equal, before, gradients()))
