@@ -196,7 +196,7 @@ def test_qlora_has_the_same_gradients_after_a_validation_on_any_cpu(tmp_path, mo
     import torch
     import transformers
 
-    from launcher.stages.training_settings import PeftSettings
+    from launcher.settings.training import PeftSettings
     from launcher.workloads.training import adapters
     from tests.support.finished_models import write_model
 
