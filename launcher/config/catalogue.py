@@ -5,9 +5,8 @@ from functools import cache, reduce
 from typing import Any
 
 from launcher.bundle import CATALOGUE
-from launcher.config.overrides import merge
 from launcher.config.yaml_files import parse_yaml, read_text
-from launcher.settings.dotted import Tree, get, put
+from launcher.settings.dotted import Tree, get, merge, put
 from validations.memory.model_types import read_architecture
 
 METHODS = ("pretrain", "finetune", "lora", "qlora", "dpo", "grpo")

@@ -27,13 +27,13 @@ from launcher.bundle import COLLECTION
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.hyperpod import TYPE_KEYS, back_end, cluster_to_select
 from launcher.config.layers import Layer, Source, paths_to
-from launcher.config.overrides import Override, merge, parse_value
+from launcher.config.overrides import Override, parse_value
 from launcher.config.resolvers import register_resolvers
 from launcher.config.scalars import EMPTY, from_omegaconf
 from launcher.config.source import CollectionSource
 from launcher.runs.run import RECORD_FILE
 from launcher.settings.base import config_key
-from launcher.settings.dotted import get
+from launcher.settings.dotted import get, merge
 from launcher.stages.base import ByFamily
 from launcher.stages.registry import STAGES, entry_for
 from validations.errors import ConfigError, Fault, UsageError, suggest

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from launcher.agent import contract
 from launcher.clusters.registry import CLUSTERS
-from launcher.config.overrides import Override, merge
+from launcher.config.overrides import Override
 from launcher.settings.base import EXTERNAL_KEY
-from launcher.settings.dotted import Tree, extend, get, has, items, put
+from launcher.settings.dotted import Tree, extend, get, has, items, merge, put
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import unspell
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.external_recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
-from launcher.config.overrides import Override, merge
+from launcher.config.overrides import Override
 from launcher.config.singleton import apply_dependency
 from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY
-from launcher.settings.dotted import Tree, extend, get, has, items, pop, put
+from launcher.settings.dotted import Tree, extend, get, has, items, merge, pop, put
 from launcher.stages.registry import STAGES
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import absolute_path, unspell

@@ -14,6 +14,7 @@ from hydra.grammar.gen.OverrideLexer import CommonTokenStream, InputStream, Over
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
 from launcher.config.scalars import read_scalar
+from launcher.settings.dotted import merge
 from validations.errors import UsageError
 
 _OVERRIDE = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[^=]+)(=(?P<text>.*))?", re.DOTALL)
@@ -94,26 +95,12 @@ class Override:
             node = child
         slot = _slot(node, last, grow=not self.deletes)
         if not self.deletes:
-            node[slot] = _typed_over(
-                node.get(slot) if isinstance(node, dict) else node[slot], self.value(kind)
-            )
+            present = node.get(slot) if isinstance(node, dict) else node[slot]
+            node[slot] = merge(present, self.value(kind), empty_clears=True)
         elif isinstance(node, list) or slot in node:
             del node[slot]
         else:
             raise ValueError("cannot be deleted, since the config does not set it")
-
-
-def merge(under: Any, over: Any) -> Any:
-    if not (isinstance(under, dict) and isinstance(over, dict)):
-        return over
-    return under | {key: merge(under.get(key), value) for key, value in over.items()}
-
-
-def _typed_over(under: Any, over: Any) -> Any:
-    """As `merge`, except that `{}` clears a mapping."""
-    if not (isinstance(under, dict) and isinstance(over, dict) and over):
-        return over
-    return under | {key: _typed_over(under.get(key), value) for key, value in over.items()}
 
 
 def _slot(node: Any, name: str, *, grow: bool) -> Any:

@@ -13,14 +13,14 @@ from launcher.config.data_flow import data_maker, reads_builtin, unplaced
 from launcher.config.hyperpod import RECIPE_OVERRIDES, Rewriter, our_path
 from launcher.config.keys import defaults_of, is_list, is_mapping, parts_in_last_name, types_at, value_kind
 from launcher.config.layers import Layer, Layers, Source, paths_to
-from launcher.config.overrides import Override, merge
+from launcher.config.overrides import Override
 from launcher.config.precedence import Section, saved_limits
 from launcher.config.resolvers import interpolations, resolve
 from launcher.config.scalars import map_leaves
 from launcher.config.sections import validate_section
 from launcher.planning.schema import Config, GitSettings, LaunchSettings, StageConfig
 from launcher.settings.base import SCRIPT_KEY, config_key
-from launcher.settings.dotted import Tree, get, put
+from launcher.settings.dotted import Tree, get, merge, put
 from launcher.stages.base import ByDevice, ByFamily, StageClass
 from launcher.stages.registry import STAGES, entry_for, external_stage, feedback_stage
 from validations.errors import ConfigError, Fault, suggest

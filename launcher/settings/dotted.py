@@ -1,5 +1,7 @@
 """Reads and changes plain config data by dotted key, before anything is known of its shape."""
 
+from collections.abc import Callable, Hashable
+from copy import deepcopy
 from typing import Any
 
 Tree = dict[str, Any]
@@ -41,3 +43,41 @@ def items(value: object) -> list[Any]:
 def extend(tree: Tree, key: str, more: list[Any]) -> None:
     if more:
         put(tree, key, items(get(tree, key)) + more)
+
+
+def merge(
+    under: Any,
+    over: Any,
+    *,
+    empty_clears: bool = False,
+    identity: Callable[[Any], Hashable] | None = None,
+) -> Any:
+    """Return `under` with `over` laid on it. Mappings merge key by key, and any other value replaces.
+
+    With `empty_clears`, `{}` replaces a mapping too. With `identity`, `over` is a patch in the manner of Kubernetes:
+    null removes a key, and a list of mappings grows, except that items with the same identity merge.
+    """
+
+    def visit(under: Any, over: Any) -> Any:
+        if isinstance(under, dict) and isinstance(over, dict) and (over or not empty_clears):
+            both = under | {key: visit(under.get(key), value) for key, value in over.items()}
+            return {key: value for key, value in both.items() if value is not None} if identity else both
+        if not identity:
+            return over
+        if isinstance(under, list) and isinstance(over, list) and all(isinstance(one, dict) for one in over):
+            by_identity = {identity(item): item for item in under}
+            for item in over:
+                by_identity[identity(item)] = visit(by_identity.get(identity(item)), item)
+            return list(by_identity.values())
+        # One patch serves many manifests, which must not share its parts.
+        return deepcopy(over)
+
+    return visit(under, over)
+
+
+def without_nulls(tree: Tree) -> Tree:
+    return {
+        key: without_nulls(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value is not None
+    }

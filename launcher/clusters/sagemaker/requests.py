@@ -1,7 +1,7 @@
 """Builds each stage's CreateTrainingJob request, and names the key behind what SageMaker would refuse in it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from launcher.bootstrap.sagemaker import layout
@@ -11,6 +11,7 @@ from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.hardware.catalogue import aws_instances
 from launcher.plan import Artifact, Job, Plan
 from launcher.runs.names import dns_label
+from launcher.settings.dotted import merge, without_nulls
 from validations.errors import Fault
 
 _ONE_DAY = 86400
@@ -114,7 +115,7 @@ def request(config: JobsConfig, plan: Plan, job: Job) -> dict[str, Any]:
         },
         "Tags": _tags(config) or None,
     }
-    return _merged(_merged({}, built), config.patch)
+    return without_nulls(merge(without_nulls(built), config.patch))
 
 
 def instance_type_of(config: JobsConfig, job: Job) -> str:
@@ -136,18 +137,6 @@ def _tags(config: JobsConfig) -> list[dict[str, str]]:
 def _tensorboard_dir(config: JobsConfig) -> str | None:
     settings = config.tensorboard_config
     return settings.output_path and (settings.container_logs_path or "/opt/ml/output/tensorboard")
-
-
-def _merged(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in patch.items():
-        if value is None:
-            merged.pop(key, None)
-        elif isinstance(value, dict):
-            merged[key] = _merged(base[key] if isinstance(base.get(key), dict) else {}, value)
-        else:
-            merged[key] = value
-    return merged
 
 
 def check_request(config: JobsConfig, plan: Plan, job: Job) -> Iterator[Fault]:
