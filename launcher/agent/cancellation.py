@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
+from launcher.agent.files import write_atomically
 
 FILE = "cancelled"
 REASON = "cancelled by the user"
@@ -22,7 +23,7 @@ _ANSWER_SECONDS = 15
 
 def mark(run_dir: Path, grace: int) -> None:
     """Cancel the run, and give its programs this many seconds to checkpoint."""
-    records.write_atomically(run_dir / FILE, f"{grace}\n")
+    write_atomically(run_dir / FILE, f"{grace}\n")
 
 
 def grace_of(run_dir: Path) -> int | None:

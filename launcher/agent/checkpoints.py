@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from launcher.agent import contract, records
+from launcher.agent.files import write_atomically
 from validations.errors import LauncherError
 
 MANIFEST = "manifest.json"
@@ -195,16 +196,11 @@ def settle(folder: Path, paths: Iterable[Path]) -> dict[str, Entry]:
 
 def seal(folder: Path, step: int, entries: Mapping[str, Entry] | None = None) -> None:
     """Write the manifest, by default of every file in the folder. Call it once all ranks have written."""
-    draft = folder / f".{MANIFEST}.draft"
     if entries is None:
-        files = [path for path in folder.rglob("*") if path.is_file()]
-        entries = settle(folder, [path for path in files if path not in (draft, folder / MANIFEST)])
+        own = {folder / MANIFEST, *folder.glob(f".{MANIFEST}.*")}
+        entries = settle(folder, [path for path in folder.rglob("*") if path.is_file() and path not in own])
     listed = {name: vars(entry) for name, entry in sorted(entries.items())}
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump({"format": 1, "step": step, "files": listed}, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(folder / MANIFEST)
+    write_atomically(folder / MANIFEST, json.dumps({"format": 1, "step": step, "files": listed}, indent=1))
 
 
 def remove(folder: Path) -> None:

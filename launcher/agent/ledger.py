@@ -13,6 +13,7 @@ from typing import Any
 
 from launcher.agent import contract, records, saved_work
 from launcher.agent.causes import cause_of
+from launcher.agent.files import write_atomically
 from launcher.agent.notices import notices_for
 from launcher.agent.records import State
 
@@ -117,7 +118,7 @@ class Ledger:
             }
         )
         self._save(State.RUNNING, f"attempt {number}" if number > 1 else "")
-        records.write_atomically(self._stage_dir / contract.ATTEMPT_FILE, f"{number}\n")
+        write_atomically(self._stage_dir / contract.ATTEMPT_FILE, f"{number}\n")
         return number
 
     def note(self, name: str, value: object) -> None:

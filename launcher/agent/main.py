@@ -23,6 +23,7 @@ from launcher.agent import (
 )
 from launcher.agent.attempt import Attempt, end_survivors
 from launcher.agent.checkpoints import CheckpointError
+from launcher.agent.files import write_atomically
 from launcher.agent.group import Group, GroupError, Message, free_port
 from launcher.agent.group_secret import GroupSecret, SecretError
 from launcher.agent.ledger import Ledger, SupersededError
@@ -133,7 +134,7 @@ class Agent:
         if path := os.environ.get(contract.GO_ON_FILE):
             with suppress(OSError):
                 if wanted:
-                    records.write_atomically(Path(path), "if-preempted\n" if unless_cancelled else "always\n")
+                    write_atomically(Path(path), "if-preempted\n" if unless_cancelled else "always\n")
                 else:
                     os.unlink(path)
 

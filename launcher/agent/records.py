@@ -11,16 +11,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from launcher.agent.files import write_atomically
 from launcher.agent.spec import SPEC_FILE
 
 RECORD_FILE = "status.json"
-DRAFT_SUFFIX = ".partial"
 WARNINGS_FILE = "warnings.txt"
 """In the stage's folder: one warning a line, from the launch and from the job."""
 DATA_FILE = "data.json"
@@ -57,26 +57,6 @@ def exit_status(record: Mapping[str, Any]) -> int:
 
 def is_final(record: Mapping[str, Any] | None) -> bool:
     return bool(record and State(record["state"]).is_over and not record.get("interrupted"))
-
-
-@contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """The file gets its name only if the block ends well. Until then it is hidden from readers."""
-    # Not named by process id: pods that share a volume have the same ones.
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    with whole_file(path) as file:
-        file.write(text.encode())
 
 
 def write_record(stage_dir: Path, record: Mapping[str, Any]) -> None:

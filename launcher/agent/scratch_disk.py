@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
@@ -10,6 +9,8 @@ import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+from launcher.agent.files import file_lock
 
 LABEL = "launcher-scratch"
 """Marks a file system as made here, so that it is mounted again and never formatted again."""
@@ -39,9 +40,7 @@ def prepare_scratch(device: str, path: str, sudo: bool, erase: bool = False) -> 
         raise StepError(f"{device} is not a block device here. `lsblk` lists this node's")
     device, path = os.path.realpath(device), os.path.realpath(path)
     # Two jobs on one node take turns. Every user can open /dev, and the lock ends with the process.
-    lock = os.open("/dev", os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(Path("/dev")):
         [disk] = json.loads(run("lsblk", "--json", "--output", "NAME,MOUNTPOINT", device))["blockdevices"]
         if os.path.ismount(path) and os.stat(path).st_dev == os.stat(device).st_rdev:
             return f"{device} is mounted at {path} already"
@@ -72,8 +71,6 @@ def prepare_scratch(device: str, path: str, sudo: bool, erase: bool = False) -> 
         run("mount", "-o", "noatime", device, path)
         run("chmod", "1777", path)
         return f"{'mounted' if found else 'formatted and mounted'} {device} at {path}"
-    finally:
-        os.close(lock)
 
 
 def _is_known_scratch(device: str, run: Callable[..., str]) -> bool:

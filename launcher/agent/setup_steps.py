@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
@@ -12,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import contract, records
+from launcher.agent import contract
+from launcher.agent.files import file_lock, write_atomically
 from launcher.agent.node_setup import CURRENT_STEP_FILE, STEPS_FILE
 from launcher.agent.scratch_disk import StepError, prepare_scratch
 
@@ -46,8 +46,7 @@ def fill_folder(path: str, workload: str, config: dict[str, Any]) -> str:
     target = Path(path)
     stage = target.with_name(f".{target.name}.node-setup")
     stage.mkdir(parents=True, exist_ok=True)
-    with (stage / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(stage / "lock"):
         saved = stage / "config.yaml"
         is_ours = saved.exists() and json.loads(saved.read_bytes()) == config
         if not is_ours and target.exists() and any(target.iterdir()):
@@ -55,7 +54,7 @@ def fill_folder(path: str, workload: str, config: dict[str, Any]) -> str:
         target.mkdir(exist_ok=True)
         if not (stage / "output").is_symlink():
             (stage / "output").symlink_to(Path("..", target.name))
-        records.write_atomically(saved, json.dumps(config, ensure_ascii=False))
+        write_atomically(saved, json.dumps(config, ensure_ascii=False))
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LAUNCHER_")}
         environment |= {contract.STAGE_DIR: str(stage), "NNODES": "1", "NODE_RANK": "0"}
         command = [sys.executable, "-m", f"launcher.workloads.{workload}"]

@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 from launcher.agent import contract
+from launcher.agent.files import write_atomically
 
 _OPEN_FILES = 65535
 
@@ -37,14 +38,6 @@ def _set_import_path(checkout: Path, wanted: bool) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join([*first, *others])
 
 
-def _copy_config(source: Path, target: Path) -> None:
-    # Nodes that share the checkout all do this at once, and none may read half a file.
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.environ['NODE_RANK']}")
-    shutil.copyfile(source, draft)
-    draft.replace(target)
-
-
 def _allow_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
@@ -64,7 +57,8 @@ def main() -> None:
     if options.install and subprocess.run(pip, check=False).returncode:
         sys.exit(f"error: {', '.join(options.install)} could not be installed. Use an image that has it.")
     if options.config_copy:
-        _copy_config(stage_dir / "config.yaml", Path(options.config_copy))
+        # Nodes that share the checkout all do this at once, and none may read half a file.
+        write_atomically(Path(options.config_copy), (stage_dir / "config.yaml").read_bytes(), parents=True)
     _set_import_path(stage_dir / "code", options.import_checkout)
     _allow_open_files()
     os.chdir(options.folder)

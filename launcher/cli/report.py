@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.agent import privacy
-from launcher.agent.records import write_atomically
+from launcher.agent.files import write_atomically
 from launcher.cli.arguments import Parser
 from launcher.cli.lookup import run_or_sweep
 from launcher.cli.output import command_for, complain, print_json, say, short_path

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from launcher.agent import records
+from launcher.agent.files import write_atomically
 from launcher.agent.records import State
 from launcher.runs.run import Run
 from launcher.runs.status import Observation, run_status
@@ -41,7 +42,7 @@ def observe_many(
             stages = {name: asdict(stage) for name, stage in told.items()}
             with suppress(OSError):  # somebody else's run can be looked at too
                 text = json.dumps({"format": 1, "submission": submission, "stages": stages})
-                records.write_atomically(run.folder / _FILE, text)
+                write_atomically(run.folder / _FILE, text)
     return [seen[run.folder] or {} for run in runs]
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import Field
 
-from launcher.agent import privacy, records
+from launcher.agent import privacy
+from launcher.agent.files import write_atomically
 from launcher.plan import Dependency, Plan
 from validations.errors import UsageError, suggest
 from validations.types import Settings
@@ -125,7 +126,7 @@ class Run:
         return {stage: job_id for stage in self.stage_names if (job_id := self.job_id(stage))}
 
     def set_job_id(self, stage: str, job_id: str) -> None:
-        records.write_atomically(self.folder / stage / "job_id", job_id + "\n")
+        write_atomically(self.folder / stage / "job_id", job_id + "\n")
 
     def with_job_ids(self) -> "Run":
         """Bring `run.json` up to date with the ids that submission noted."""
@@ -135,7 +136,7 @@ class Run:
         run = Run(self.folder, self.record.model_copy(update={"stages": stages}))
         if run != self:
             with privacy.as_private_as([self.folder], file := self.folder / RECORD_FILE):
-                records.write_atomically(file, json.dumps(run.record.saved(), indent=2) + "\n")
+                write_atomically(file, json.dumps(run.record.saved(), indent=2) + "\n")
         return run
 
     def summary(self) -> dict[str, Any]:

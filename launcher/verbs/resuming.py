@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from launcher.agent import checkpoints, records
+from launcher.agent.files import write_atomically
 from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
 from launcher.clusters.registry import cluster_of
@@ -296,7 +297,7 @@ def _rewrite(
     new = RunRecord.model_validate_json(files[RECORD_FILE])
     stages = tuple(run.stage(stage.name) if stage.name in plan.kept else stage for stage in new.stages)
     new = new.model_copy(update={"stages": stages, "created": run.record.created})
-    records.write_atomically(folder / RECORD_FILE, to_json(new.saved()))
+    write_atomically(folder / RECORD_FILE, to_json(new.saved()))
     for name in (*(f"{job.name}/job_id" for job in plan.to_run), "submitted", "host"):
         (folder / name).unlink(missing_ok=True)
     run.unmark_cancelled()
@@ -304,12 +305,7 @@ def _rewrite(
 
 def _replace(path: Path, data: bytes) -> None:
     """Not in place: the runs of a sweep share one runtime, by hard links."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    mode = 0o777 if data.startswith(b"#!") else 0o666
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-        file.write(data)
-    draft.replace(path)
+    write_atomically(path, data, parents=True, mode=0o777 if data.startswith(b"#!") else 0o666)
 
 
 def _replace_code(snapshot: Snapshot, code: Path) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from launcher.agent import contract
+from launcher.agent.files import atomic_file, write_json
 from launcher.settings.data_preparation import (
     DEFAULT_VOCAB_SIZE,
     DataPreparationSettings,
@@ -24,7 +25,6 @@ from launcher.settings.data_preparation import (
 from launcher.settings.data_source import is_hub_name
 from launcher.workloads.data import commits, corpora
 from launcher.workloads.data.account import EMPTY, Account, Allowance, Entry
-from launcher.workloads.data.atomic import atomic_file, write_json
 from launcher.workloads.data.prepared import (
     ACCOUNT,
     DESCRIPTION,
@@ -204,7 +204,7 @@ def _tokenize(run: Run, records: Records, name: str, encoder: Encoder) -> Result
     counts = Counter({f"{side}_{unit}": 0 for side in SPLITS for unit in ("documents", "tokens")})
     account = Account()
     with ExitStack() as stack:
-        files = {side: stack.enter_context(atomic_file(path)) for side, path in paths.items()}
+        files = {side: stack.enter_context(atomic_file(path, parents=True)) for side, path in paths.items()}
         for batch in _batches(beating(run, records.entries_of(records.shards[0], account))):
             filled = []
             for entry in batch:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from launcher.agent.records import write_atomically
+from launcher.agent.files import write_atomically
 from launcher.workloads import model_files
 
 FOLDER = "hub_commits"

@@ -8,8 +8,8 @@ import onnxruntime
 import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
 
+from launcher.agent.files import write_json
 from launcher.settings.export import OnnxSettings
-from launcher.workloads.data.atomic import write_json
 from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import WorkloadError
 

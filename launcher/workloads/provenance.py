@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import __version__
-from launcher.agent.records import write_atomically
+from launcher.agent.files import write_atomically
 from launcher.workloads import probe
 from launcher.workloads.stage_run import WorkloadError, warn
 

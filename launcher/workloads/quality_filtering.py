@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from launcher.agent.files import atomic_file
 from launcher.settings.quality_filtering import QualityFilteringSettings
 from launcher.workloads.data import corpus, duplicates
 from launcher.workloads.data.account import BROKEN, Account, Allowance, Entry, Reason
-from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.data.judging import Judge
 from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shards import SPLITS, Split, name_shards
@@ -115,7 +115,11 @@ def _judge(run: Run, records: Records, name: str) -> Result:
         return Result(files, {**tally.figures(), "account": account.saved()})
     files = [_scratch(run, name, "gz"), _scratch(run, name, "keys")]
     signer, checksum = duplicates.Signer(run.settings.deduplication, run.checkpoint_dir), hashlib.sha256()
-    with atomic_file(files[0]) as raw, gzip.open(raw, "wb", 1) as lines, atomic_file(files[1]) as key_file:
+    with (
+        atomic_file(files[0], parents=True) as raw,
+        gzip.open(raw, "wb", 1) as lines,
+        atomic_file(files[1], parents=True) as key_file,
+    ):
         for entry, text, line in passing():
             # Each line starts with the number of its side, and its line in the source.
             lines.write(b"%d %d %b" % (SPLITS.index(entry.side), entry.line, line))
@@ -132,7 +136,7 @@ def _find_duplicates(run: Run, names: list[str]) -> Result:
         search.search(column)
     checksums = {}
     for name, verdicts in zip(names, search.verdicts(), strict=True):
-        with atomic_file(_scratch(run, name, "verdicts")) as file:
+        with atomic_file(_scratch(run, name, "verdicts"), parents=True) as file:
             file.write(verdicts)
         checksums[name] = hashlib.sha256(verdicts).hexdigest()
     return Result([_scratch(run, name, "verdicts") for name in names], checksums)

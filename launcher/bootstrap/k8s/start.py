@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import cancellation, contract, privacy, records
+from launcher.agent.files import atomic_file
 from launcher.bootstrap.k8s import turns
 
 ARCHIVE = "files.tar.gz"
@@ -63,12 +64,9 @@ def _place(path: Path, data: bytes, mode: int) -> None:
     # The volume may hold the launcher's own run folder, whose run.json has gained job ids since.
     if path.exists() and (path.name == "run.json" or path.read_bytes() == data):
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
-    with open(descriptor, "wb") as file:
+    with atomic_file(path, parents=True, mode=0o600) as file:
         file.write(data)
-    os.chmod(draft, mode)
-    os.replace(draft, path)
+        os.fchmod(file.fileno(), mode)
 
 
 def _environment(run_dir: Path) -> dict[str, str]:

@@ -18,6 +18,7 @@ from typing import Any
 import ray
 
 from launcher.agent import cancellation, privacy, records
+from launcher.agent.files import write_atomically
 from launcher.agent.records import State
 from launcher.bootstrap.ray.gang import Gang, StageError
 from launcher.bootstrap.ray.layout import BOARD, CHAIN_FILE, PROGRESS_FILE, RUN_ARCHIVE, hurry_uri, link_name
@@ -118,7 +119,7 @@ class Chain:
         if text != self._published:
             # A disk that is full for a moment must not end the stage.
             with suppress(OSError):
-                records.write_atomically(self._folder / PROGRESS_FILE, text)
+                write_atomically(self._folder / PROGRESS_FILE, text)
                 self._published = text
         self._mark(stage, state)
 

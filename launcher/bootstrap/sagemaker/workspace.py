@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.agent import contract, records
+from launcher.agent.files import write_atomically
 from launcher.agent.spec import JobSpec
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, trying_to
@@ -100,7 +101,7 @@ class Workspace:
     def _bring(self, name: str) -> None:
         if (data := self._remote(name).read(name)) is not None:
             (self.run_dir / name).parent.mkdir(exist_ok=True)
-            records.write_atomically(self.run_dir / name, data.decode())
+            write_atomically(self.run_dir / name, data.decode())
 
     def secrets(self, hosts: int) -> dict[str, str]:
         wanted = (

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
+from launcher.agent.files import atomic_file, write_atomically
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.start import LAID_OUT
 from launcher.bootstrap.k8s.turns import Object
@@ -195,7 +196,7 @@ class Results:
     def keep_pod_logs(self, stage: str) -> None:
         for node in range(self._site.run.stage(stage).nodes):
             if (chunk := self._pod_log(stage, node, None, 0)) and chunk.text:
-                records.write_atomically(records.log_file(self._site.run.folder / stage, node), chunk.text)
+                write_atomically(records.log_file(self._site.run.folder / stage, node), chunk.text)
 
     def fetch(self, stage: str) -> None:
         if self._are_here:
@@ -222,23 +223,19 @@ class Results:
                 os.utime(target, (changed, changed))
 
     def _copy(self, stage: str, name: str, size: int, target: Path) -> None:
-        draft, problem = target.with_name(f".{target.name}.part"), "it changed on the way"
+        problem = changed = "it changed on the way"
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
             for pod in self._pods_to_try(stage):
                 try:
-                    with draft.open("wb") as file:
+                    with atomic_file(target, parents=True) as file:
                         file.writelines(self._stream(pod, "read", stage, name, 0, size))
+                        if file.tell() != size:
+                            raise ClusterError(changed)
+                    return
                 except ClusterError as error:
                     problem = str(error)
-                    continue
-                if draft.stat().st_size == size:
-                    draft.replace(target)
-                    return
         except OSError as error:
             problem = str(error)
-        finally:
-            draft.unlink(missing_ok=True)
         raise ClusterError(f"cannot fetch {stage}/{name}: {problem}. Fetch again; finished files are kept.")
 
 

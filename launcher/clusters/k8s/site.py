@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from launcher.agent import records
+from launcher.agent.files import write_atomically
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
@@ -55,7 +55,7 @@ class Site:
 
     def note_place(self) -> None:
         for name in _PLACE:
-            records.write_atomically(self.run.folder / "k8s" / name, f"{getattr(self.api, name) or ''}\n")
+            write_atomically(self.run.folder / "k8s" / name, f"{getattr(self.api, name) or ''}\n")
 
     def forget_place(self) -> None:
         for name in _PLACE:

@@ -5,13 +5,13 @@ So a stage with no id has not started in this submission, and whatever bears its
 """
 
 import base64
-import fcntl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from launcher.agent import cancellation, contract
+from launcher.agent.files import file_lock
 from launcher.agent.group_secret import new_secret
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
@@ -36,9 +36,7 @@ def submit(site: Site, secrets: Mapping[str, str]) -> None:
             raise UsageError(refusal)
     if any(stage.nodes > 1 for stage in run.record.stages):
         secrets = {**secrets, contract.GROUP_SECRET: new_secret()}
-    with (run.folder / "submit.lock").open("w") as lock:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(run.folder / "submit.lock", required=False):
         fresh = [stage for stage in run.stage_names if not run.job_id(stage)]
         if not fresh and site.submitted_file.exists():
             raise UsageError(f"{run.folder.name} has been submitted already.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from launcher.agent.files import atomic_file
 from launcher.bootstrap.ray.layout import link_name
 from launcher.clusters.ray.dashboard import Dashboard
 from validations.errors import ClusterError
@@ -29,12 +30,5 @@ class RemoteFolder:
             raise ClusterError(
                 f"the cluster lists {name}, which lies outside the run. Check cluster.address."
             )
-        target = folder / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.partial")
-        try:
-            with draft.open("wb") as file:
-                file.writelines(self.dashboard.read(self.node_id, f"{link_name(self.job_id)}/{name}"))
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic_file(folder / name, parents=True) as file:
+            file.writelines(self.dashboard.read(self.node_id, f"{link_name(self.job_id)}/{name}"))

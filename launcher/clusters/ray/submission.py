@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launcher.agent import records
+from launcher.agent.files import write_atomically
 from launcher.bootstrap.ray.layout import CHAIN_FILE, RUN_ARCHIVE
 from launcher.clusters.ray.dashboard import Dashboard, token
 from validations.errors import LauncherError, UsageError
@@ -61,7 +62,7 @@ def plaintext_problem(secrets: Sequence[str], address: str) -> str:
 
 def _note(files: list[Path], job_id: str) -> None:
     for file in files:
-        records.write_atomically(file, job_id + "\n")
+        write_atomically(file, job_id + "\n")
 
 
 def _unless_a_result(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from launcher.agent import records
+from launcher.agent.files import write_atomically
 from launcher.bootstrap.sagemaker.aws import client, delete_secret, trying_to
 from launcher.bootstrap.sagemaker.layout import Manifest
 from launcher.bootstrap.sagemaker.s3 import S3Folder
@@ -35,7 +35,7 @@ class Journal:
         return cls(**{**data, "place": Place(**data["place"])})
 
     def write(self, run_dir: Path) -> None:
-        records.write_atomically(run_dir / JOURNAL, json.dumps(asdict(self), indent=2) + "\n")
+        write_atomically(run_dir / JOURNAL, json.dumps(asdict(self), indent=2) + "\n")
 
     def folder(self, manifest: Manifest) -> S3Folder:
         return S3Folder(self.place.output_path, self.place.region, manifest.kms_key) / manifest.name

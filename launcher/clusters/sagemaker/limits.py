@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import records
+from launcher.agent.files import write_atomically
 from launcher.bootstrap.sagemaker import layout
 from validations.errors import UsageError, suggest
 
@@ -80,7 +80,7 @@ def _shapes() -> Mapping[str, Any]:
                 described.pop("documentation", None)
     with suppress(OSError):
         kept.parent.mkdir(parents=True, exist_ok=True)
-        records.write_atomically(kept, json.dumps(shapes))
+        write_atomically(kept, json.dumps(shapes))
     return shapes
 
 

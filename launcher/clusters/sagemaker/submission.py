@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import importlib.util
 import json
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import contract, records
+from launcher.agent.files import file_lock, write_atomically
 from launcher.agent.group_secret import new_secret
 from launcher.agent.records import State
 from launcher.bootstrap.sagemaker import layout
@@ -43,9 +43,7 @@ _RESULTS = {"output", "checkpoints", "logs", "tensorboard", "metrics.jsonl", "jo
 def submit(run_dir: Path, secrets: Mapping[str, str], after: Sequence[str] = ()) -> None:
     """Sends the stages that have no job id, or finishes a submission that was cut short."""
     manifest = Manifest.read(run_dir)
-    with (run_dir / "submit.lock").open("w") as lock:
-        with suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(run_dir / "submit.lock", required=False):
         journal = Journal.read(run_dir)
         job_id = journal.started() if journal else None
         if not (journal and job_id):
@@ -58,7 +56,7 @@ def submit(run_dir: Path, secrets: Mapping[str, str], after: Sequence[str] = ())
                 )
             job_id = _Submission(run_dir, manifest, journal, stages).send(secrets, after)
         for stage in journal.sending:
-            records.write_atomically(run_dir / stage / "job_id", job_id + "\n")
+            write_atomically(run_dir / stage / "job_id", job_id + "\n")
         journal.sending, journal.finished = [], journal.finished + 1
         journal.write(run_dir)
 

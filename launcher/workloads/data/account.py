@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from launcher.agent.files import write_json
 from launcher.agent.records import DATA_FILE
 from launcher.settings.builtin_data import Record
-from launcher.workloads.data.atomic import write_json
 from launcher.workloads.data.shards import Split
 from launcher.workloads.stage_run import WorkloadError, warn
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+from launcher.agent.files import atomic_file
 from launcher.settings.builtin_data import Record
-from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.data.shards import SPLITS, Split
 from launcher.workloads.stage_run import WorkloadError
 
@@ -35,7 +35,7 @@ def write_shard(folder: Path, name: str, lines: Iterable[tuple[Split, bytes]]) -
     with ExitStack() as stack:
         for side, line in lines:
             if side not in files:
-                raw = stack.enter_context(atomic_file(paths[side]))
+                raw = stack.enter_context(atomic_file(paths[side], parents=True))
                 files[side] = stack.enter_context(gzip.GzipFile("", "wb", _FAST_COMPRESSION, raw, mtime=0))
             files[side].write(line)
     for side in paths.keys() - files.keys():

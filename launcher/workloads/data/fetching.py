@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.workloads.data.atomic import write_json
+from launcher.agent.files import write_json
 from launcher.workloads.data.hub import RemotePath
 from launcher.workloads.data.sharing import beating
 from launcher.workloads.data.transfer import ChangedError, RemoteFile

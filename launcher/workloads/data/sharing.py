@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from launcher.agent.files import remove_partial_files, write_json
 from launcher.settings.sharded import ShardedSettings
-from launcher.workloads.data.atomic import remove_partial_files, write_json
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from launcher.workloads.data.atomic import atomic_file
+from launcher.agent.files import atomic_file
 from launcher.workloads.stage_run import WorkloadError
 
 SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "mask_token": "<mask>"}
@@ -46,7 +46,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, sent
         ("tokenizer_config.json", json.dumps(config, indent=2)),
         ("tokenizer.json", tokenizer.to_str()),
     ):
-        with atomic_file(folder / name) as file:
+        with atomic_file(folder / name, parents=True) as file:
             file.write(content.encode())
     return folder
 
@@ -74,6 +74,6 @@ def copy_tokenizer(name_or_path: str, folder: Path, revision: str | None, *, tru
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         for path in filter(Path.is_file, Path(scratch).rglob("*")):
-            with atomic_file(folder / path.relative_to(scratch)) as file:
+            with atomic_file(folder / path.relative_to(scratch), parents=True) as file:
                 file.write(path.read_bytes())
     return int(end_id)

@@ -12,9 +12,9 @@ import regex  # type: ignore[import-untyped, unused-ignore]
 import torch
 from rouge_score.rouge_scorer import RougeScorer
 
+from launcher.agent.files import atomic_file
 from launcher.settings.evaluation import GenerationSettings
 from launcher.workloads.data.account import Account
-from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.data.languages import first_target_token
 from launcher.workloads.evaluation.answer_limits import token_limit
 from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut
@@ -127,7 +127,7 @@ def evaluate(run: StageRun[GenerationSettings]) -> None:
         questions = _questions(loaded, data, settings.max_new_tokens)
         sums, empty, count = Counter[str](), 0, len(questions)
         answers = _answers(loaded, questions, settings.batch_size)
-        with atomic_file(run.output_dir / f"{prefix}predictions.jsonl") as file:
+        with atomic_file(run.output_dir / f"{prefix}predictions.jsonl", parents=True) as file:
             for number, (question, text) in enumerate(zip(questions, answers, strict=True), 1):
                 if number % max(settings.batch_size, count // _PROGRESS_LINES) == 0:
                     print(f"answered {number} of {count} prompts", flush=True)

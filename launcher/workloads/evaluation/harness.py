@@ -9,9 +9,9 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import handle_non_serializable
 
+from launcher.agent.files import atomic_file
 from launcher.settings.evaluation import HarnessSettings
 from launcher.workloads.data.account import Account
-from launcher.workloads.data.atomic import atomic_file
 from launcher.workloads.evaluation.custom_tasks import OwnTask
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
@@ -121,7 +121,7 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             log_samples=False,
         )
         kept = {"format": 1, **{name: found[name] for name in _KEPT if name in found}}
-        with atomic_file(run.output_dir / f"{prefix}lm_eval.json") as file:
+        with atomic_file(run.output_dir / f"{prefix}lm_eval.json", parents=True) as file:
             file.write(json.dumps(kept, indent=2, default=handle_non_serializable).encode())
         return {**_figures(found["results"]), "window": width}
 

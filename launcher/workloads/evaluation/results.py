@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from launcher.agent.files import write_json
 from launcher.workloads import heartbeats
-from launcher.workloads.data.atomic import write_json
 from launcher.workloads.evaluation import subjects
 from launcher.workloads.models import Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from launcher.agent.files import write_json
 from launcher.settings.rlhf import RewardModelSettings
-from launcher.workloads.data.atomic import write_json
 from launcher.workloads.rlhf.feedback_data import load_pairs
 from launcher.workloads.rlhf.policy import find_start
 from launcher.workloads.rlhf.scorer import padded, with_one_output

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from launcher.agent.records import write_atomically
+from launcher.agent.files import write_atomically
 from launcher.settings.model_source import ModelSource
 from launcher.settings.training import TrainingSettings
 from launcher.workloads import hub_commits, model_files, provenance, rewriting

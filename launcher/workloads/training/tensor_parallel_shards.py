@@ -14,8 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from launcher.agent.files import write_json
 from launcher.workloads import models
-from launcher.workloads.data.atomic import write_json
 from launcher.workloads.provenance import Provenance
 from launcher.workloads.stage_run import WorkloadError
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from launcher.agent.files import atomic_file, write_json
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import is_hub_name
 from launcher.workloads import models
 from launcher.workloads.data.account import Account
-from launcher.workloads.data.atomic import atomic_file, write_json
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared, train_tokenizer
 from launcher.workloads.data.records import Record, Records
 from launcher.workloads.data.shapes import as_example
@@ -61,7 +61,7 @@ class ExampleFile:
     def writing(path: Path) -> Iterator[Callable[[Example], None]]:
         """Gives the function that adds an example. The file appears once the block has ended."""
         rows: list[Example] = []
-        with atomic_file(path) as file, pa.ipc.new_file(file, _SCHEMA) as writer:
+        with atomic_file(path, parents=True) as file, pa.ipc.new_file(file, _SCHEMA) as writer:
 
             def add(example: Example) -> None:
                 rows.append(example)

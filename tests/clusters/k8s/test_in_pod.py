@@ -30,7 +30,7 @@ def test_many_pods_lay_out_one_folder_and_a_later_payload_keeps_the_records(laun
     lay_out()
     assert (folder / "training/status.json").read_text() == "the pod's"
     assert (folder / "training/run.sh").read_text() == "edited"
-    assert not list(folder.rglob(".draft-*"))
+    assert not list(folder.rglob("*.partial"))
 
 
 def test_a_long_record_is_cut_to_fit_a_termination_message_and_keeps_the_verdict():

@@ -33,7 +33,7 @@ def _on_event(event, arguments):
     if path.endswith("/metrics.jsonl"):
         time.sleep(0.3 * os.path.exists(f"{os.environ['PACING']}/slow"))
         _hold(f"step-{_last_step(path) + 1}")
-    elif path.endswith("/.manifest.json.draft"):
+    elif "/.manifest.json." in path:
         time.sleep(0.2 * os.path.exists(f"{os.environ['PACING']}/slow"))
         _hold(f"seal-{path.split('/')[-2].split('-')[1]}")
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 import yaml
 
+from launcher.agent.files import write_json
 from launcher.stages.evaluation.stages import LossSettings
-from launcher.workloads.data.atomic import write_json
 from launcher.workloads.evaluation import subjects
 from launcher.workloads.evaluation.loss import evaluate
 from launcher.workloads.stage_run import WorkloadError
