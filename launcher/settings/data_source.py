@@ -33,6 +33,8 @@ def _known_encoding(name: str) -> str:
 DataLocation = Annotated[Location, AfterValidator(_readable)]
 
 MAX_LOST_SHARE = 0.05
+FILE_PACKAGES = ("pyarrow", "xopen")
+"""Reading Parquet and zstd files imports these."""
 
 
 class Reading(Settings):
@@ -101,7 +103,7 @@ class DataSource(Reading):
 def _packages(location: str | None) -> Iterable[str]:
     if location is None or location.startswith(PREFIX):
         return ()
-    return ("datasets", "zstandard") if is_hub_name(location) else ("pyarrow", "zstandard")
+    return ("datasets", "zstandard") if is_hub_name(location) else FILE_PACKAGES
 
 
 def is_hub_name(location: str) -> bool:

@@ -20,7 +20,6 @@ from typing import IO, Any, TextIO, cast
 
 from launcher.settings.data_source import Reading
 from launcher.settings.files.table_header import AmbiguousHeaderError, column_name, find_header
-from launcher.settings.files.zstd import ZstdReader
 
 USUAL_COLUMNS = frozenset(
     {"text", "prompt", "completion", "messages", "chosen", "rejected", "choices", "answer"}
@@ -45,9 +44,19 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+
+
+def _open_zstd(file: IO[bytes]) -> IO[bytes]:
+    """Unlike zstandard's reader, xopen raises on a truncated file. It also takes the Pile's long windows."""
+    from xopen import xopen
+
+    return xopen(file, "rb", format="zst", threads=0)
+
+
+# xopen's own detection trusts the name, and would make plain and gzipped files need it too.
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(ZstdReader(file)),
+    b"\x28\xb5\x2f\xfd": _open_zstd,
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
@@ -83,12 +92,11 @@ def without_extension(name: str) -> str:
 
 def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
     # By content, since browsers and servers often unpack a file and leave its name.
-    for magic, decompress in _DECOMPRESSORS.items():
-        if file.peek(len(magic)).startswith(magic):
-            file = decompress(file)
-            break
+    magic = next(filter(file.peek().startswith, _DECOMPRESSORS), None)
+    if magic:
+        file = _DECOMPRESSORS[magic](file)
     if kind == "parquet":
-        return _parquet(file)
+        return _parquet(file, can_seek=not magic and file.seekable())
     start = file.peek(4)[:4]
     if start == b"PK\x03\x04":
         raise UnreadableError("this is a zip archive or a workbook. Unpack it, or save it as CSV")
@@ -283,12 +291,12 @@ def _table_record(header: list[str], row: list[str]) -> dict[str, str] | Broken:
     return {name: cell for name, cell in zip(header, row, strict=False) if name}
 
 
-def _parquet(file: IO[bytes]) -> Rows:
+def _parquet(file: IO[bytes], *, can_seek: bool) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
     with ExitStack() as stack:
-        if not file.seekable():
+        if not can_seek:
             # Parquet's index is at its end.
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file, copy)

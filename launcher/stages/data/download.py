@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from launcher.plan import Artifact, Job
+from launcher.settings.data_source import FILE_PACKAGES
 from launcher.settings.download import (
     SPLIT_FILES_CURE,
     DownloadSettings,
@@ -48,8 +49,10 @@ class Download(Stage[DownloadSettings]):
     def job(self, base: Job) -> Job:
         dataset = self.settings.dataset
         packages = ["huggingface_hub"] if any(files.hub_name for files in self._parts().values()) else []
-        packages += ["datasets"] if dataset.by_split else []
-        packages += ["pyarrow", "zstandard"] if dataset.by_split or dataset.sample_size else []
+        if dataset.by_split:
+            packages += ["datasets", "zstandard"]
+        elif dataset.sample_size:
+            packages += FILE_PACKAGES
         return sharded_job(base, self.settings, "download", packages)
 
     def _parts(self) -> dict[str, Files]:

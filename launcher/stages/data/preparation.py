@@ -64,7 +64,7 @@ class DataPreparation(Stage[P]):
                 notes.append(f"Reads {settings.data.train_dir or 'the earlier corpus'} in place of {corpus}.")
             else:
                 notes.append(f"Streams {corpus}.")
-                packages += ["huggingface_hub", "zstandard"]
+                packages += ["huggingface_hub", "xopen"]
         if (settings.tokenizer.name_or_path or "").startswith("meta-llama/") and not settings.hf_access_token:
             notes.append("The tokenizer is gated: accept its licence on the hub, and export HF_TOKEN.")
         job = sharded_job(base, settings, "data_preparation", packages)

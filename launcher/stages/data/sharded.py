@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from launcher.plan import Artifact, Job
-from launcher.settings.data_source import DataSource
+from launcher.settings.data_source import FILE_PACKAGES, DataSource
 from launcher.settings.sharded import ShardedSettings
 from launcher.stages import commands
 from launcher.stages.base import Need
@@ -31,4 +31,4 @@ def reads_corpus(base: Job) -> bool:
 
 
 def reading_packages(base: Job, data: DataSource) -> tuple[str, ...]:
-    return (*data.packages(), *(("pyarrow", "zstandard") if reads_corpus(base) else ()))
+    return (*data.packages(), *(FILE_PACKAGES if reads_corpus(base) else ()))

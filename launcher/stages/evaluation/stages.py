@@ -75,7 +75,7 @@ class _Evaluation(Stage[E]):
         makers = dict.fromkeys(source.stage for source in trained_on if source.stage)
         corpora = (Input(f"trained_{maker}", Artifact.CORPUS, maker) for maker in makers)
         readers = [name for source in trained_on for name in source.packages()]
-        readers += ["pyarrow", "zstandard"] if makers else []
+        readers += ["pyarrow", "xopen"] if makers else []
         has_gpus = base.device is Device.GPU
         notes = ["Evaluation runs on the node's CPUs."] if base.device is Device.TRAINIUM else []
         if trained_on:
@@ -157,7 +157,7 @@ class _OnHeldOutData(_Evaluation[L]):
 
     def job(self, base: Job) -> Job:
         job, data, taken = super().job(base), self.settings.data, self._data_input
-        packages = (*job.packages, *data.packages(), *(("pyarrow", "zstandard") if taken else ()))
+        packages = (*job.packages, *data.packages(), *(("pyarrow", "xopen") if taken else ()))
         return replace(
             job,
             inputs=tuple(dict.fromkeys((*job.inputs, *filter(None, [taken])))),

@@ -1,10 +1,8 @@
 """Turns a location into shards: the files, or parts of a hub data set, that can be read apart."""
 
 import io
-import lzma
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,7 +67,9 @@ class Shard:
                 yield from formats.parse(file, kind or "txt", self.reading)
         except formats.UnreadableError as error:
             raise WorkloadError(f"{self}: {error}.") from None
-        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        except (WorkloadError, ImportError):
+            raise
+        except Exception as error:  # Each decompressor has its own type of error.
             raise WorkloadError(
                 f"{self} cannot be read to its end ({error}). Fetch or save it again."
             ) from None

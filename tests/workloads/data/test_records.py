@@ -33,6 +33,13 @@ def texts(records):
     return [record["text"] for record in records]
 
 
+def with_long_window(content):
+    """Compresses as `zstd --long=31` does."""
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return stream.compress(content) + stream.flush()
+
+
 AWKWARD = {
     "clean.jsonl": LINES,
     "windows.jsonl": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
@@ -47,6 +54,7 @@ AWKWARD = {
     "packed.jsonl.bz2": bz2.compress(LINES.encode()),
     "packed.jsonl.xz": lzma.compress(LINES.encode()),
     "frames.jsonl.zst": b"".join(zstandard.compress(line) for line in LINES.encode().splitlines(True)),
+    "long.jsonl.zst": with_long_window(LINES.encode()),
     "unpacked.jsonl.gz": LINES,
     "clean.csv": TABLE,
     "excel.csv": "\ufeff" + SEMICOLONS.replace("prompt", "Prompt").replace("\n", "\r\n") + ";\r\n\r\n",
@@ -69,6 +77,16 @@ def test_parquet_reads_from_a_file_and_from_a_server(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PAIRS), tmp_path / "a.parquet")
     with serve(tmp_path) as server:
         assert list(opened(f"{server.url}/a.parquet")) == list(opened(tmp_path / "a.parquet")) == PAIRS
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("zst", zstandard.compress)])
+def test_compressed_parquet_reads_from_a_server(tmp_path, suffix, compress):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PAIRS), tmp_path / "a.parquet")
+    with serve(tmp_path) as server:
+        url = server.put(f"a.parquet.{suffix}", compress((tmp_path / "a.parquet").read_bytes()))
+        assert list(opened(url)) == PAIRS
 
 
 def test_a_json_list_reads_whole_wherever_its_blocks_end(tmp_path):
@@ -149,6 +167,8 @@ def test_a_broken_line_is_named_or_skipped_and_counted(tmp_path, name, content, 
 UNREADABLE = {
     "cut.jsonl.gz": (gzip.compress(jsonl(TEXTS[:9]))[:-20], "to its end"),
     "cut.jsonl.zst": (zstandard.compress(jsonl(TEXTS[:9]))[:-20], "to its end"),
+    "cut-frame.jsonl.zst": ((zstandard.compress(jsonl(TEXTS[:9])) * 2)[:-1], "to its end"),
+    "damaged.jsonl.zst": (zstandard.compress(jsonl(TEXTS[:9])) + b"not a frame", "to its end"),
     "cut.json": ('[{"text": "a"},\n{"text": "b"}', "line 2: .*no closing"),
     "cut.parquet": (b"PAR1 and no more", "not a whole Parquet"),
     "quote.csv": ('text\n"a\nb\nc\n', "line 2: a quote"),
@@ -221,7 +241,7 @@ def test_reading_text_formats_imports_no_training_stack(tmp_path):
         (tmp_path / name).write_text(AWKWARD[name], encoding="utf-8")
     program = (
         "import sys; from launcher.workloads.data.records import Records; list(Records.at(sys.argv[1]));"
-        "print({'numpy', 'pyarrow', 'datasets', 'torch', 'zstandard', 'huggingface_hub'} & set(sys.modules))"
+        "print({'numpy', 'pyarrow', 'datasets', 'torch', 'xopen', 'huggingface_hub'} & set(sys.modules))"
     )
     root = Path(__file__).parents[3]
     assert (
