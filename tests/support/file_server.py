@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0" * 20
+_LINKED_FILE = {"X-Repo-Commit": COMMIT, "X-Linked-Etag": '"stored"'}
 
 
 @dataclass
@@ -95,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             files.transfers.append(Transfer(path, start, self.headers.get("Authorization")))
         if path in files.redirects:
-            return self._send(302, b"", {"Location": files.redirects[path]})
+            return self._send(302, b"", {"Location": files.redirects[path], **_LINKED_FILE})
         if not (files.root / path).is_file():
             return self._send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         content = files.alter((files.root / path).read_bytes())

@@ -5,14 +5,17 @@ import random
 import subprocess
 import sys
 import tarfile
+import threading
 import zipfile
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from launcher.agent import contract
 from launcher.settings.download import DownloadSettings
 from launcher.workloads.data import transfer
+from launcher.workloads.data.hub import HubFile
 from launcher.workloads.data.records import Records
 from launcher.workloads.download import download
 from launcher.workloads.stage_run import WorkloadError
@@ -161,10 +164,44 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, hub):
 
 def test_the_token_goes_to_the_hub_and_not_to_its_storage(tmp_path, hub):
     hub.put("owner/model/config.json", "{}")
+    hub.put("owner/model/tokenizer.json", "{}")
     with serve(tmp_path / "storage") as storage:
         hub.redirects["owner/model/config.json"] = storage.put("blob", "{}")
         run(tmp_path / "stage", {"model": {"source": "owner/model"}})
-    assert [sent.authorization for sent in hub.transfers + storage.transfers] == ["Bearer hf_made_up", None]
+        hub.redirects["data.jsonl"] = storage.put("data.jsonl", jsonl(["a"]))
+        run(tmp_path / "by-url", {"dataset": {"source": f"{hub.url}/data.jsonl"}})
+    assert [(sent.path, sent.authorization) for sent in hub.transfers] == [
+        ("owner/model/tokenizer.json", "Bearer hf_made_up"),
+        ("data.jsonl", "Bearer hf_made_up"),
+    ]
+    assert [sent.authorization for sent in storage.transfers] == [None, None]
+
+
+def test_a_broken_transfer_from_the_hub_is_retried(tmp_path, hub):
+    hub.put("owner/files/blob.bin", BLOB)
+    hub.cuts = [None, 50_000]  # The first request only asks for the headers.
+    output = run(tmp_path / "stage", {"repository": {"source": "owner/files"}})
+    assert names(output) == {"repository/blob.bin"} and len(hub.transfers) == 2
+    assert (output / "repository/blob.bin").read_bytes() == BLOB
+
+
+def test_a_stop_request_does_not_wait_for_a_transfer_from_the_hub(tmp_path, hub, monkeypatch):
+    hub.put("owner/files/blob.bin", BLOB)
+    config, released = {"repository": {"source": "owner/files"}}, threading.Event()
+    signals = {contract.STOP_FILE: tmp_path / "stop", contract.PAUSED_FILE: tmp_path / "paused"}
+
+    def stall(self, folder):
+        folder.mkdir()
+        (folder / "unfinished").write_bytes(BLOB[:9])
+        (tmp_path / "stop").touch()
+        released.wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(HubFile, "download", stall)
+        output = run(tmp_path / "stage", config, **signals)
+    released.set()
+    assert (tmp_path / "paused").exists() and not (output / "repository/blob.bin").exists()
+    assert names(run(tmp_path / "stage", config)) == {"repository/blob.bin"}
 
 
 def test_a_damaged_file_is_never_published(tmp_path, hub):

@@ -1,28 +1,79 @@
-"""Brings a remote file or archive to disk, going on from where an earlier attempt stopped."""
+"""Downloads files from the hub and from URLs, and unpacks archives."""
 
 import hashlib
 import json
 import os
 import shutil
 import tarfile
+import threading
 import zipfile
 import zlib
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from launcher.agent.files import write_json
-from launcher.workloads.data.hub import RemotePath
-from launcher.workloads.data.sharing import beating
+from launcher.workloads.data.hub import HubFile, RemotePath
+from launcher.workloads.data.sharing import beating, raise_if_stop_requested
 from launcher.workloads.data.transfer import ChangedError, RemoteFile
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
 _BLOCK = 1 << 20
+_POLL_SECONDS = 1.0
 
 
 def fetch(run: StageRun[Any], remote: RemotePath, target: Path) -> None:
-    part, note = (target.with_name(f".{target.name}.{suffix}") for suffix in ("part", "version"))
+    """Downloads a file, which gets the name `target` only once it is complete."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(remote, HubFile):
+        _fetch_from_hub(run, remote, target)
+    else:
+        _fetch_url(run, remote, target)
+
+
+def _fetch_from_hub(run: StageRun[Any], remote: HubFile, target: Path) -> None:
+    scratch = target.with_name(f".{target.name}.download")
+    # The client cannot resume what a killed attempt left.
+    shutil.rmtree(scratch, ignore_errors=True)
+    path = _download_with_heartbeat(run, remote, scratch)
+    with path.open("r+b") as file:
+        # The client checks only the size.
+        if remote.sha256 and _sha256(run, file) != remote.sha256:
+            shutil.rmtree(scratch)
+            raise WorkloadError(f"{remote.path} arrived damaged: its checksum is not the hub's. Resume the run.")
+        os.fsync(file.fileno())
+    run.require_newest_attempt()
+    path.replace(target)
+    shutil.rmtree(scratch)
+
+
+def _download_with_heartbeat(run: StageRun[Any], remote: HubFile, folder: Path) -> Path:
+    """The client blocks until the file is whole, so it runs in a thread that a stop request need not wait for."""
+    outcome = Future[Path]()
+
+    def download() -> None:
+        try:
+            outcome.set_result(remote.download(folder))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=download, daemon=True).start()
+    size = None
+    while not wait([outcome], _POLL_SECONDS).done:
+        raise_if_stop_requested(run)
+        # Only progress sends a heartbeat, so that the agent notices a stalled transfer.
+        with suppress(FileNotFoundError):
+            before, size = size, sum(path.stat().st_size for path in folder.rglob("*"))
+            if size != before:
+                run.heartbeat()
+    return outcome.result()
+
+
+def _fetch_url(run: StageRun[Any], remote: RemotePath, target: Path) -> None:
+    """Resumes at the byte where an earlier attempt stopped, unless the file has changed."""
+    part, note = (target.with_name(f".{target.name}.{suffix}") for suffix in ("part", "version"))
     version = json.loads(note.read_bytes())["version"] if note.exists() and part.exists() else None
     try:
         _transfer(run, RemoteFile(remote.url, part.stat().st_size if version else 0, version), part, note)
@@ -30,9 +81,6 @@ def fetch(run: StageRun[Any], remote: RemotePath, target: Path) -> None:
         print(f"{remote.path} has changed on the server; starting it again", flush=True)
         part.unlink(missing_ok=True)
         _transfer(run, RemoteFile(remote.url), part, note)
-    if remote.sha256 and _sha256(run, part) != remote.sha256:
-        part.unlink()
-        raise WorkloadError(f"{remote.path} arrived damaged: its checksum is not the hub's. Resume the run.")
     run.require_newest_attempt()
     part.replace(target)
     note.unlink(missing_ok=True)
@@ -53,11 +101,10 @@ def _transfer(run: StageRun[Any], source: RemoteFile, part: Path, note: Path) ->
         os.fsync(file.fileno())
 
 
-def _sha256(run: StageRun[Any], path: Path) -> str:
+def _sha256(run: StageRun[Any], file: BinaryIO) -> str:
     checksum = hashlib.sha256()
-    with path.open("rb") as file:
-        for block in beating(run, iter(partial(file.read, _BLOCK), b"")):
-            checksum.update(block)
+    for block in beating(run, iter(partial(file.read, _BLOCK), b"")):
+        checksum.update(block)
     return checksum.hexdigest()
 
 

@@ -14,6 +14,7 @@ from launcher.settings.builtin_data import BUILTINS, PREFIX
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.files import formats
 from launcher.workloads.data import folders
+from launcher.workloads.data.sharing import is_disk_full
 from launcher.workloads.stage_run import WorkloadError, warn
 
 Split = Literal["train", "validation"]
@@ -98,6 +99,8 @@ def hub_errors(name: str) -> Iterator[None]:
     except (WorkloadError, ImportError):
         raise
     except Exception as error:
+        if is_disk_full(error):
+            raise
         reason = " ".join(str(error).split())[:400]
         raise WorkloadError(
             f"{name} is no local path, and the hub did not serve it ({type(error).__name__}: {reason}). "

@@ -56,9 +56,13 @@ def beating(run: StageRun[Any], items: Iterable[T]) -> Iterator[T]:
         if time.monotonic() >= due:
             due = time.monotonic() + _BEAT_SECONDS
             run.heartbeat()
-            if run.stop_requested():
-                raise StopRequestedError
+            raise_if_stop_requested(run)
         yield item
+
+
+def raise_if_stop_requested(run: StageRun[Any]) -> None:
+    if run.stop_requested():
+        raise StopRequestedError
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,10 @@ def _perform(tasks: Sequence[Task], workers: int | None) -> Iterator[tuple[Task,
             raise
 
 
+def is_disk_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def on_this_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) -> None:
     """Run a data stage's work, which ends early and cleanly if the agent asks."""
     try:
@@ -168,6 +176,6 @@ def on_this_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) ->
         print("stopping as asked; finished shards are kept", flush=True)
         run.mark_paused()
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
         raise WorkloadError(f"the disk under {run.output_dir} is full. Make room, then resume.") from None
