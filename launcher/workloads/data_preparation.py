@@ -113,7 +113,7 @@ def prepare(run: Run, node: Node) -> None:
 
 
 def _open_records(run: Run) -> tuple[Records, bool]:
-    """And whether they are the family's public corpus."""
+    """Returns the records, and whether they are the family's public corpus."""
     settings, corpus = run.settings, run.input("corpus")
     public = None
     if not settings.data.train_dir and not corpus:
@@ -134,7 +134,7 @@ def _open_records(run: Run) -> tuple[Records, bool]:
 
 
 def _pinned(records: Records, node: Node) -> Records:
-    """Every node and attempt reads the same commit of a data set on the hub."""
+    """Pins each data set on the hub to one commit, which every node and attempt then reads."""
     named = [[str(shard), shard.reading.revision] for shard in records.shards if is_hub_name(shard.location)]
     if not named:
         return records
@@ -143,7 +143,7 @@ def _pinned(records: Records, node: Node) -> Records:
 
 
 def _settle(run: Run, node: Node, account: Account, share: float) -> None:
-    """A node that shares no disk answers for its own shards."""
+    """Saves the account and checks its losses. A node with no shared disk does so for its own shards."""
     run.require_newest_attempt()
     account.settle(run.folder, Allowance(share, run.key("data.max_lost_share")))
     name = ACCOUNT if node.sees_all else f"{ACCOUNT}-node{node.rank}"
@@ -167,7 +167,7 @@ def _make_tokenizer(run: Run, records: Records, shards: list[Shard], existing: s
 
 
 def _sample(records: Records, shards: list[Shard], characters: int) -> Iterator[str]:
-    """Training text from all over the corpus. What a short shard leaves of its share goes to the rest."""
+    """Yields training text from all over the corpus. Later shards make up for one that is too short."""
     shards = [shard for shard in shards if shard.split == "train"]
     shards = shards[:: len(shards) // _MOST_SAMPLED_SHARDS + 1]
     for index, shard in enumerate(shards):
@@ -248,7 +248,7 @@ def _check_size(totals: Counter[str], length: int) -> None:
 
 
 def _settings_model() -> type[DataPreparationSettings]:
-    """Every family runs this module; its own section in the saved config tells which it is."""
+    """Returns the settings class of the stage's family, which has its own section in the saved config."""
     saved = yaml.safe_load(Path(os.environ[contract.STAGE_DIR], "config.yaml").read_bytes())
     return PileSettings if "pile" in saved else MC4Settings if "mc4" in saved else DataPreparationSettings
 

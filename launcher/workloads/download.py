@@ -1,4 +1,4 @@
-"""Fetches a model into `output/`, a data set into `output/train/` and so on, and any other repository."""
+"""Downloads a model into `output/`, a data set into `output/train/` and so on, and any other repository."""
 
 import itertools
 import shutil
@@ -76,7 +76,7 @@ def _listed(files: Files, repo_type: str, *, is_model: bool = False) -> list[Rem
 
 
 def _what_transformers_loads(files: list[RemotePath]) -> list[RemotePath]:
-    """Repositories hold the same weights in several formats."""
+    """Returns the config, the tokenizer and one of the several formats in which a repository has its weights."""
     files = [file for file in files if "/" not in file.path or _matches(file.path, ["*chat_templates/"])]
     unwanted = [*_OTHER_WEIGHTS, ".*"]
     if any(_matches(file.path, ["model*.safetensors"]) for file in files):
@@ -110,7 +110,7 @@ def _choices(dataset: DatasetFiles) -> dict[str, object]:
 
 
 def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict[str, str]:
-    """The folder of `output/` for each file. `alone` says that the data set has no further files."""
+    """Returns the folder of `output/` for each file. `is_complete` says that the data set has no other files."""
     archives = {file_name(url) for url in dataset.source if is_archive(url)}.intersection(paths)
     files, left_out = splits.sift(
         (path for path in paths if path not in archives), lambda _: not dataset.sample_size
@@ -144,7 +144,7 @@ def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict
 
 
 def _require_each_split(dataset: DatasetFiles, found: Collection[str]) -> None:
-    """With a slip in one pattern, the files that it meant would fall to another."""
+    """Raises if a pattern matches nothing, since the files that it meant would silently land in another split."""
     if missing := [side for side in dataset.split_files if side not in found]:
         raise WorkloadError(f"dataset.split_files.{missing[0]} matches no data file. Mend or remove it.")
 
@@ -184,7 +184,7 @@ def _file_tasks(run: Run, part: str, listed: list[RemotePath]) -> Iterator[Task]
 
 
 def _target(run: Run, folder: str, path: str) -> Path:
-    """An earlier attempt may have put the file in another split, where it must not stay."""
+    """Returns where the file belongs, and deletes a copy that an earlier attempt put in another split."""
     if folder in _DATASET_FOLDERS:
         for other in _DATASET_FOLDERS - {folder}:
             (run.output_dir / other / path).unlink(missing_ok=True)
@@ -221,7 +221,7 @@ def _sizes(files: list[Path]) -> dict[str, int]:
 
 
 def _check_output(run: Run) -> None:
-    """Better to fail here than on the accelerators that wait for this stage."""
+    """Checks the output, since it is cheaper to fail here than on the accelerators that wait for it."""
     settings, output = run.settings, run.output_dir
     if settings.model.source and not settings.model.include and not (output / "config.json").exists():
         raise WorkloadError("the model has no config.json. Add it to model.source, or use repository.source.")

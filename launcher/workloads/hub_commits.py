@@ -12,7 +12,7 @@ FOLDER = "hub_commits"
 
 
 def pinned(run_dir: Path, source: str, revision: str | None) -> str | None:
-    """The commit that the run's first stage to ask found. A folder has none."""
+    """Returns the commit that the first stage of the run to ask has found, or None for a local folder."""
     if os.path.isabs(source):
         return None
     note = run_dir / FOLDER / quote(f"{source}@{revision or 'main'}", safe="@")

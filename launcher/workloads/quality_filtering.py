@@ -1,4 +1,4 @@
-"""Filters a corpus in three steps: judge each shard, find duplicates across shards, write what is left."""
+"""Filters a corpus in three steps: filter each shard, find duplicates across shards, write what is left."""
 
 import gzip
 import hashlib
@@ -25,7 +25,7 @@ Run = StageRun[QualityFilteringSettings]
 
 _EXAMPLE_CHARACTERS = 400
 _METHOD = 2
-"""Raised when the same settings give other verdicts, so that no corpus is judged in two ways."""
+"""Increase this when the same settings give other results, so that a resumed stage does not mix both."""
 
 
 @dataclass
@@ -164,7 +164,7 @@ def _write(run: Run, name: str, source: str) -> Result:
 
 
 def _account(collected: list[dict[str, Any]]) -> Account:
-    """What the filters kept, less the duplicates that were found later."""
+    """Returns the account of what the filters kept, less the duplicates that were found later."""
     account = Account.total(Account.load(figures["account"]) for figures in collected if "account" in figures)
     for repeats in (figures["repeats"] for figures in collected if "repeats" in figures):
         account.trained -= repeats["sides"].get("train", 0)
@@ -194,7 +194,7 @@ def _report(node: Node, total: Tally, account: Account) -> None:
 
 
 def _check_losses(node: Node, total: Tally, account: Account, most_broken: float) -> None:
-    """The output stays, so a resume with a looser key has nothing to do again. A lone node answers for its own."""
+    """Raises if too much was dropped. The output stays, so a resume with a looser limit repeats no work."""
     if broken := account.reasons.get(("dropped", BROKEN)):
         unread = Account(account.records, reasons={("dropped", BROKEN): broken})
         unread.judge(Allowance(most_broken, node.run.key("data.max_lost_share")))

@@ -1,4 +1,4 @@
-"""Tells, for the plan, which of the user's files are trained on, held out and left out."""
+"""Lists, for the plan, which of the user's files are trained on, held out and left out."""
 
 import os
 
@@ -13,7 +13,7 @@ _MOST_FILES = 2000
 
 
 def describe_files(source: DataSource, use: str = "trained on") -> list[str]:
-    """A few lines, whatever the size of a folder. A place that this machine cannot see gives none."""
+    """Returns a few lines, however large a folder is, and none for a location that this machine cannot see."""
     lines = []
     for location, split in ((source.train_dir, "train"), (source.val_dir, "validation")):
         if not location or not location.startswith("/") or is_prepared(location):

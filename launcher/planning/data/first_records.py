@@ -32,7 +32,7 @@ class _Start(Shard):
 
 
 def problem_in(path: str, side: str, settings: Mapping[str, Any], shape: str) -> str | None:
-    """`side` is `train_dir` or `val_dir`. A format whose library is not installed here passes."""
+    """Returns the first error in `path`, which is the `train_dir` or the `val_dir`, as `side` says."""
     source = DataSource.model_validate(settings)
     try:
         if is_prepared(path):

@@ -1,4 +1,4 @@
-"""Reads local data as its job will, to tell before submission that the job would refuse it.
+"""Reads local data as its job will, to predict before submission whether the job would refuse it.
 
 Time and memory are bounded. transformers is imported only where a rough count finds too many long records.
 """
@@ -39,7 +39,7 @@ _SAMPLED_CHARACTERS = 1 << 20
 _LEAST_SAMPLED = 20
 _MOST_COMPARED = 2000
 _CHANCE = 1e-9
-"""The most likely that a random sample may be to refuse data that the job would accept."""
+"""This bounds the probability that a random sample refuses data that the job would accept."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _EnoughError(Exception):
 @dataclass
 class _BoundedAccount(Account):
     room: int = 0
-    """The characters that may still be read."""
+    """This many characters may still be read."""
     entries: list[Entry] = field(default_factory=list)
 
     def read(self, entry: Entry) -> None:
@@ -67,7 +67,7 @@ class _BoundedAccount(Account):
 
 
 def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
-    """`key` is where the data's settings lie. Data that cannot be read here has no problem."""
+    """Returns why the job would refuse the data whose settings are at `key`, if that can be told here."""
     source = DataSource.model_validate({**details["source"], **details["here"]})
     if any(is_prepared(place) for place in details["here"].values()):
         return None
@@ -85,7 +85,7 @@ def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
 
 
 def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_BoundedAccount, bool]:
-    """And whether that is all of the data."""
+    """Reads up to `room` characters. Returns their account, and whether they are all of the data."""
     as_chat, account = details.get("apply_chat_template", False), _BoundedAccount(room=room)
     shapes: dict[str, Shape] = {
         "text": as_text,
@@ -146,7 +146,7 @@ def _loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -
 
 
 def _sample(entries: Sequence[Entry]) -> list[Entry]:
-    """As many as can be tokenized in a moment, drawn at random, in their order."""
+    """Returns a random sample, in the original order, that is small enough to tokenize in a moment."""
 
     def drawn() -> Iterator[int]:
         size = 0
@@ -160,7 +160,7 @@ def _sample(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _sure_loss(entry: Entry) -> str | None:
-    """Why the record is dropped whatever the tokenizer, if it is."""
+    """Returns why the record is dropped with any tokenizer, or None if it may be kept."""
     record = entry.record
     if "prompt" in record:
         is_pair = record.keys() == {"prompt", "chosen", "rejected"}
@@ -173,7 +173,7 @@ def _size(entry: Entry) -> int:
 
 
 def _is_beyond_chance(lost: int, count: int, share: float) -> bool:
-    """By Chernoff's bound on drawing `lost` of `count` from data that loses only `share`."""
+    """Says whether, by Chernoff's bound, `lost` of `count` is too many for data that loses only `share`."""
     if lost <= share * count:
         return False
     if share == 0:

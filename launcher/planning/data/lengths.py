@@ -31,7 +31,7 @@ class Lengths:
 
     @classmethod
     def of(cls, details: Mapping[str, Any]) -> "Lengths | None":
-        """None unless the model's config and tokenizer are here, and bring no code of their own."""
+        """Returns None unless the model's config and tokenizer are on this machine and need no remote code."""
         settings = ModelSettings.model_validate(details["model"])
         model = _folder(settings.hf_model_name_or_path, settings.revision)
         tokenizer = _folder(settings.tokenizer, None) if settings.tokenizer else model
@@ -41,7 +41,7 @@ class Lengths:
         return cls(settings, model, tokenizer, details["shape"], details.get("max_new_tokens", 0), width)
 
     def suspects(self, entries: Sequence[Entry]) -> list[Entry]:
-        """The records that may be too long, found without transformers."""
+        """Returns the records that may be too long, without importing transformers."""
         room = self.rough_width - self.new_tokens
         # A token holds a byte at least, so short records need no tokenizer.
         long = [
@@ -55,7 +55,7 @@ class Lengths:
         return list({id(entry): entry for entry, _, _ in long}.values())
 
     def measure(self, entries: Iterable[Entry], account: Account) -> int | None:
-        """Enter their fates by the job's own code. Returns the most tokens that the model takes."""
+        """Tokenizes with the job's own code, noting losses in `account`. Returns the model's context length."""
         try:
             from launcher.workloads import models
             from launcher.workloads.rlhf.dialogues import tokenized_pairs, tokenized_prompts
@@ -79,7 +79,7 @@ class Lengths:
         return widest(self.settings, config)
 
     def _sequences(self, record: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
-        """The text of each sequence that the record gives, and the tokens that may be added to it."""
+        """Yields the text of each sequence in the record, and how many tokens a template may add to it."""
         if self.shape == "pair":
             dialogues = [record["chosen"], record["rejected"]]
         elif self.shape == "prompt":

@@ -1,1 +1,1 @@
-"""The formats of data files, and how their names divide them into splits."""
+"""Parses data files, and divides them into splits by their names."""

@@ -1,4 +1,4 @@
-"""Parsers for data files, as people and spreadsheets save them. Only Parquet and zstd need a library."""
+"""Parses data files as people and spreadsheets save them. Only Parquet and zstd need a library."""
 
 import bz2
 import codecs
@@ -64,7 +64,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Broken:
-    """In place of a record that cannot be read, where the next one still can."""
+    """Stands in for a record that cannot be read, in a file whose next record still can."""
 
     problem: str
 
@@ -74,7 +74,7 @@ class UnreadableError(Exception):
 
 
 Rows = Iterator[tuple[int, object]]
-"""Each with its line; in Parquet, its row."""
+"""Each row comes with its line number, or in Parquet with its row number."""
 
 
 def format_of(name: str) -> str | None:
@@ -140,7 +140,7 @@ def _plain_text(file: TextIO, unit: str) -> Rows:
 
 
 class _RepeatedKeyError(Exception):
-    """JSON's parsers would keep the last value, and drop the others."""
+    """An object has a key twice. A JSON parser would silently keep only the last value."""
 
     def __str__(self) -> str:
         return f"an object has the key {self.args[0]!r} twice. Keep one"
@@ -179,7 +179,7 @@ def _json(file: TextIO, kind: str, wanted: frozenset[str]) -> Rows:
 
 
 def _wrapped_records(value: object, wanted: frozenset[str]) -> list[object]:
-    """The list in a file that is one object, such as `{"version": 2, "data": [...]}`."""
+    """Returns the list of records in a file that is one object, such as `{"version": 2, "data": [...]}`."""
     if not isinstance(value, dict) or wanted & set(map(column_name, value)):
         return []
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
@@ -201,7 +201,7 @@ def _json_lines(lines: Iterable[str], first_number: int) -> Rows:
 
 
 def _json_values(file: TextIO, buffer: str, number: int, *, in_list: bool) -> Rows:
-    """Values that may span lines, without holding the whole file."""
+    """Streams values that may span lines. ijson would reject NaN, alter lone surrogates and give no line numbers."""
     position = 0
     while True:
         start = cast(re.Match[str], _SEPARATORS.match(buffer, position)).end()
@@ -277,7 +277,7 @@ def _header(row: list[str], number: int) -> list[str]:
 
 
 def _repeats(header: list[str], row: list[str]) -> bool:
-    """Joined files repeat their header. Under a single column, the same word may as well be a record."""
+    """Says whether a row repeats the header, as in joined files. With one column, it may as well be a record."""
     return sum(map(bool, header)) > 1 and [column_name(cell) for cell in row] == header
 
 

@@ -26,7 +26,7 @@ _MAY_DESCRIBE = re.compile(r"(licen[sc]e|copying|notice|changelog)(\.\w+)?", re.
 
 
 class AmbiguousSplitError(Exception):
-    """The names suggest splits, but do not follow a convention. The caller adds the cure."""
+    """The names suggest splits, but follow no convention. The caller adds how to fix that."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Division:
     train: list[str] = field(default_factory=list)
     validation: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
-    """The reason for each file."""
+    """Maps each file that is left out to the reason."""
 
     def add(self, path: str, split: str) -> None:
         if split == "test":
@@ -45,7 +45,7 @@ class Division:
 
 @dataclass(frozen=True)
 class _Hint:
-    """A split's word inside a longer name."""
+    """Describes a split's name, such as `train`, that is only a part of a file's or folder's name."""
 
     word: str
     rest: tuple[str, ...]
@@ -53,7 +53,7 @@ class _Hint:
 
 
 def sift(paths: Iterable[str], is_text: Callable[[str], bool]) -> tuple[list[str], dict[str, str]]:
-    """The data files, and why each other file is none. `is_text` judges a file that has no extension."""
+    """Returns the data files, and why each other file is left out. `is_text` checks a file with no extension."""
     names = {path: path.rpartition("/")[2] for path in paths}
     left_out = {path: DESCRIPTION for path, name in names.items() if _ALWAYS_DESCRIBES.fullmatch(name)}
     # Among documents, any text is one more. Beside records or `train.txt`, a licence is not.
@@ -73,7 +73,7 @@ def sift(paths: Iterable[str], is_text: Callable[[str], bool]) -> tuple[list[str
 
 
 def named_splits(paths: Sequence[str]) -> dict[str, str]:
-    """The split of each path that names one: `test/a.txt`, `test.jsonl`, `test-00000-of-00002.parquet`."""
+    """Returns the split of each path that names one: `test/a.txt`, `test.jsonl`, `test-00000-of-00002.parquet`."""
     splits: dict[str, str] = {}
     hints: dict[str, _Hint] = {}
     for path in paths:
@@ -97,13 +97,13 @@ def named_splits(paths: Sequence[str]) -> dict[str, str]:
 
 
 def split_folder(path: str) -> str | None:
-    """The split that a path's first part names."""
+    """Returns the split that the first part of a path names, if any."""
     first, slash, _ = path.lower().partition("/")
     return _whole_name(first if slash else _stem(first))
 
 
 def _require_no_doubt(splits: dict[str, str], hints: dict[str, _Hint]) -> None:
-    """`squad_test.jsonl` beside `squad_train.jsonl` may be test data. `blood_test.txt` is a document."""
+    """Raises for `squad_test.jsonl` beside `squad_train.jsonl`, but not for a document like `blood_test.txt`."""
     training = {path: hint for path, hint in hints.items() if SPLIT_WORDS[hint.word] == "train"}
     twins = {hint.rest: path for path, hint in training.items()}
     plain = next((path for path in training if _plainly_trains(path, hints[path], splits)), None)
@@ -115,7 +115,7 @@ def _require_no_doubt(splits: dict[str, str], hints: dict[str, _Hint]) -> None:
 
 
 def _plainly_trains(path: str, hint: _Hint, splits: dict[str, str]) -> bool:
-    """True of `train.txt`, `training.csv` and `my_train.csv`; not of `training.md` or `train_times.txt`."""
+    """Accepts `train.txt`, `training.csv` and `my_train.csv`, but not `training.md` or `train_times.txt`."""
     is_whole = splits.get(path) == "train"
     if formats.holds_records(path):
         return is_whole or hint.word == "train"

@@ -14,7 +14,7 @@ class AmbiguousHeaderError(Exception):
 @dataclass(frozen=True)
 class _Row:
     index: int
-    """Of its first line."""
+    """This is the index of the row's first line, since a quoted cell may span several."""
     cells: list[str]
     follows_blank: bool
 
@@ -28,7 +28,7 @@ def column_name(name: str) -> str:
 
 
 def find_header(lines: list[str], delimiters: str, wanted: frozenset[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter. `wanted` has the names of known columns."""
+    """Returns the number of lines above the header, and the delimiter. `wanted` names the known columns."""
     hint = re.fullmatch(r"sep=(.)\n", lines[0]) if lines else None
     delimiters = hint[1] if hint else delimiters
     blank = delimiters + ' \n"'
@@ -70,7 +70,7 @@ def _rows(lines: list[str], start: int, delimiter: str) -> list[_Row]:
 
 
 def _is_below_a_title(rows: list[_Row], place: int, wanted: frozenset[str]) -> bool:
-    """In a table of one column, any line can be data."""
+    """Says whether the rows above `place` can only be a title. With one column, any line can be data."""
     header, above, below = rows[place], rows[:place], rows[place + 1 : place + 2]
     if len(header.filled) < 2 or any(map(_NUMBER.fullmatch, header.cells)):
         return False

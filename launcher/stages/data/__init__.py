@@ -1,1 +1,1 @@
-"""The stages that fetch, filter and tokenize data."""
+"""These stages download, filter and tokenize data."""

@@ -1,4 +1,4 @@
-"""The stage that fetches a model, a data set or a repository, so that later stages need no network."""
+"""This stage downloads a model, a data set or a repository, so that later stages need no network."""
 
 from collections.abc import Iterable, Sequence
 

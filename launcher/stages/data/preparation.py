@@ -1,4 +1,4 @@
-"""The stage that tokenizes and packs text: the user's own, the Pile, mC4 or the RedPajama sample."""
+"""This stage tokenizes and packs text: the user's own, the Pile, mC4 or the RedPajama sample."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ class DataPreparation(Stage[P]):
     cpu_only = True
 
     def public_corpus(self) -> str | None:
-        """In words, what this family reads when it is given no other data."""
+        """Describes the corpus that this family reads when it is given no other data."""
         return None
 
     def takes(self) -> Sequence[Need]:

@@ -1,4 +1,4 @@
-"""The stage that drops poor and repeated documents. Thresholds carry datatrove's names and defaults."""
+"""This stage drops poor and repeated documents. Its thresholds have datatrove's names and defaults."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What the data stages share: CPU nodes whose workers divide a list of shards."""
+"""Builds the data stages' jobs, which run on CPU nodes whose workers divide a list of shards."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

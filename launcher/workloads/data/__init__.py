@@ -1,1 +1,1 @@
-"""Reading, fetching and storing data. Importing these modules needs no training stack."""
+"""Reads, downloads and stores data. Importing these modules needs no training stack."""

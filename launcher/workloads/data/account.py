@@ -1,4 +1,4 @@
-"""What became of each record that a stage read, and whether too many were lost.
+"""Counts what became of each record that a stage read, and checks whether too many were lost.
 
 account = Account()
 for entry in records.entries(account):
@@ -32,7 +32,7 @@ ALSO_TRAINED_ON = "validation record that is also trained on"
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A record, and where it stands."""
+    """Holds a record with its split, its file and its line."""
 
     record: Record
     side: Split
@@ -48,7 +48,7 @@ class Reason:
     count: int
     file: str
     line: int | None
-    """Of the first such record."""
+    """`file` and `line` locate the first such record."""
 
     def __str__(self) -> str:
         place = self.file if self.line is None else f"{self.file}, line {self.line}"
@@ -57,24 +57,24 @@ class Reason:
 
 @dataclass(frozen=True)
 class Allowance:
-    """How much may be lost, and the keys that a refusal names."""
+    """Holds the share of records that may be lost, and the config keys that the error names."""
 
     share: float
     key: str
     width_key: str = ""
     widest: int | None = None
-    """The most tokens that the model takes."""
+    """The model takes at most this many tokens."""
 
 
 @dataclass
 class Account:
     records: int = 0
-    """Counted as they are read, apart from their fates, so that a record with no fate shows."""
+    """Records are counted as they are read, so that one that is neither kept nor dropped is noticed."""
     trained: int = 0
     held_out: int = 0
     reasons: dict[tuple[Fate, str], Reason] = field(default_factory=dict)
     needed_widths: Counter[int] = field(default_factory=Counter)
-    """How many of the lost records would be whole at each width."""
+    """Counts, for each context width, the lost records that need exactly that width."""
     validation_records: int = 0
     validation_lost: int = 0
     """These two count what validation files hold, which must not dilute a loss of training data."""
@@ -94,7 +94,7 @@ class Account:
             self.held_out += 1
 
     def cut(self, entry: Entry, needed_width: int) -> None:
-        """The record is used, but not to its end."""
+        """Counts a record that is used, but truncated."""
         self.keep(entry)
         self._lose(entry, "cut", TOO_LONG, needed_width)
 
@@ -114,16 +114,16 @@ class Account:
 
     @property
     def lost_share(self) -> float:
-        """Of all records, or of those in the training files if that is more."""
+        """Returns the lost share of all records, or that of the training files if it is larger."""
         return max(lost / max(records, 1) for lost, records in self._losses())
 
     @property
     def identity(self) -> str:
-        """A digest of the records and their sides. File names, times and formats do not enter it."""
+        """Returns a digest of the records and their splits. File names, times and formats do not affect it."""
         return self._identity or str(self._digest.hexdigest())
 
     def refusal(self, allowance: Allowance) -> str | None:
-        """The problem and its cures, if more is lost than may be."""
+        """Returns an error message with the ways to fix it, if more is lost than is allowed."""
         if self.lost_share <= allowance.share:
             return None
         lost, records = max(self._losses(), key=lambda loss: loss[0] / max(loss[1], 1))
@@ -136,12 +136,12 @@ class Account:
         )
 
     def settle(self, folder: Path, allowance: Allowance) -> None:
-        """Write the stage's data.json first, so that `status` shows what a refusal is about."""
+        """Writes the stage's data.json and then checks the losses, so that `status` can explain a refusal."""
         self.write(folder)
         self.judge(allowance)
 
     def judge(self, allowance: Allowance) -> None:
-        """Refuse a large loss, and warn of a small one."""
+        """Raises for a large loss, and warns of a small one."""
         if refusal := self.refusal(allowance):
             raise WorkloadError(refusal)
         if self.lost:
@@ -168,7 +168,7 @@ class Account:
         }
 
     def saved(self) -> dict[str, Any]:
-        """JSON from which `load` makes the account again."""
+        """Returns the JSON from which `load` restores the account."""
         return {
             **self.summary(),
             "needed_widths": sorted(self.needed_widths.items()),
@@ -186,7 +186,7 @@ class Account:
 
     @classmethod
     def total(cls, parts: Iterable["Account"], *identities: str) -> "Account":
-        """The parts together. `identities` stand for further content that the whole depends on."""
+        """Returns the sum of the parts. `identities` are digests of other content that the sum depends on."""
         whole = cls()
         whole._digest.update(" ".join(identities).encode())
         for part in parts:
@@ -228,7 +228,7 @@ class Account:
         return f"{cure}. Shorten the records, or choose a model with a longer context"
 
     def _enough_width(self, allowance: Allowance) -> int | None:
-        """The least width at which the loss is allowed, if it is not yet."""
+        """Returns the least width at which the loss would be allowed, or None if it already is."""
         if self.lost_share <= allowance.share:
             return None
         lost, records = self.lost, (self.records - self.validation_records) or self.records
@@ -240,13 +240,13 @@ class Account:
 
 
 def recorded_in(checkpoint: Path) -> dict[str, Any]:
-    """The account of the data that a checkpoint was trained on, or nothing if it has none."""
+    """Returns the account of the data that a checkpoint was trained on, which is empty if it has none."""
     file = checkpoint / DATA_FILE
     return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
 def changed_data(checkpoint: Path | None, recorded: Mapping[str, Any], account: Account) -> str:
-    """The refusal of data whose identity is not the `recorded` one."""
+    """Returns the error message for data that differs from what was `recorded`."""
     then, now = recorded["records"], account.records
     if then == now:
         difference = f"it still has {now} records, but not the same ones, or not the same held out"

@@ -1,4 +1,4 @@
-"""Holds a data set on the hub to one commit, so that a push cannot change it between attempts or nodes."""
+"""Pins a data set on the hub to one commit, so that a push cannot change it between attempts or nodes."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -10,7 +10,7 @@ from launcher.workloads.stage_run import WorkloadError
 
 
 def resolve(shards: Iterable[Shard], known: Mapping[str, str]) -> dict[str, str]:
-    """The commit of each hub data set, by `name@revision`. One that the hub does not tell is left out."""
+    """Returns the commit of each hub data set by `name@revision`, omitting any that the hub does not report."""
     commits = {}
     for name, shard in {_name(shard): shard for shard in shards if is_hub_name(shard.location)}.items():
         if commit := known.get(name) or _commit(shard):

@@ -1,4 +1,4 @@
-"""Where the shards of the Pile and mC4 lie."""
+"""Locates the shards of the Pile and mC4."""
 
 import re
 from pathlib import Path

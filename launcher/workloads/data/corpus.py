@@ -29,7 +29,7 @@ def json_line(record: Record) -> bytes:
 
 
 def write_shard(folder: Path, name: str, lines: Iterable[tuple[Split, bytes]]) -> list[Path]:
-    """A side with no line gets no file, since even an empty one would count as validation data."""
+    """Writes a file for each split that has lines. Even an empty file would count as validation data."""
     paths = {side: folder / side / f"{name}{_SUFFIX}" for side in SPLITS}
     files: dict[Split, gzip.GzipFile] = {}
     with ExitStack() as stack:
@@ -44,7 +44,7 @@ def write_shard(folder: Path, name: str, lines: Iterable[tuple[Split, bytes]]) -
 
 
 def remove_other_shards(folder: Path, names: Iterable[str]) -> None:
-    """What an earlier attempt made of shards that the data no longer has."""
+    """Deletes what an earlier attempt made of shards that the data no longer has."""
     wanted = {f"{name}{_SUFFIX}" for name in names}
     for side in SPLITS:
         for path in (folder / side).glob(f"{'[0-9]' * 5}-*{_SUFFIX}"):

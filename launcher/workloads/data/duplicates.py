@@ -10,7 +10,7 @@ from typing import Any
 from launcher.settings.quality_filtering import Deduplication
 
 REASONS = {1: "duplicate/exact", 2: "duplicate/minhash"}
-"""By a document's verdict. 0 keeps it."""
+"""Maps a document's verdict to the reason for dropping it. Verdict 0 keeps it."""
 
 _KEY_BYTES = 8
 # A signature takes a kilobyte for each phrase in hand.
@@ -26,7 +26,7 @@ def _key(content: bytes) -> bytes:
 
 
 def _layout(wanted: Deduplication) -> Any:
-    """What is kept of a document: a key for its text, one for each bucket, and a byte of each MinHash value."""
+    """Returns a signature's dtype: a key for the text, one for each bucket, and a byte of each MinHash value."""
     import numpy
 
     buckets = wanted.num_buckets if wanted.minhash else 0
@@ -36,7 +36,7 @@ def _layout(wanted: Deduplication) -> Any:
 
 
 class Signer:
-    """Needs no language: in a script without spaces, each character counts as a word."""
+    """Computes signatures in any language. In a script without spaces, each character counts as a word."""
 
     def __init__(self, wanted: Deduplication, scratch: Path) -> None:
         import regex
@@ -50,7 +50,7 @@ class Signer:
         self._word = regex.compile(_WORD)
 
     def sign(self, text: str) -> bytes:
-        """One item of `_layout`. Duplicates share at least one key."""
+        """Returns the text's signature, as `_layout` describes it. Duplicates share at least one key."""
         import numpy
 
         whole, size = _key(text.encode()), self._wanted.n_grams
@@ -68,7 +68,7 @@ class Signer:
 
 
 class DuplicateSearch:
-    """Marks each document that is like an earlier one. Holds one column of keys at a time."""
+    """Marks each document that is like an earlier one. It holds one column of keys in memory at a time."""
 
     def __init__(self, files: Sequence[Path], wanted: Deduplication) -> None:
         import numpy
@@ -101,7 +101,7 @@ class DuplicateSearch:
             self._verdicts[later[similarity >= self._least_similarity]] = 2
 
     def verdicts(self) -> list[bytes]:
-        """For each file, a byte a document."""
+        """Returns the verdicts of each file, as one byte for each document."""
         return [self._verdicts[start:end].tobytes() for start, end in itertools.pairwise(self._starts)]
 
     def _mapped(self, file: Path) -> Any:

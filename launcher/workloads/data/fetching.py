@@ -109,7 +109,7 @@ def _sha256(run: StageRun[Any], file: BinaryIO) -> str:
 
 
 def unpack(run: StageRun[Any], archive: Path, folder: Path) -> dict[Path, Path]:
-    """The files, now under `folder`, by their paths in the archive less a top folder that all share."""
+    """Unpacks into `folder`. Returns the files by their paths in the archive, less a top folder that all share."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     try:

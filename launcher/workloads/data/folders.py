@@ -1,4 +1,4 @@
-"""Finds the files of a folder or a pattern, and gives each a side or a reason to be left out."""
+"""Finds the files of a folder or a pattern, and gives each a split or a reason to be left out."""
 
 import codecs
 import glob
@@ -27,7 +27,7 @@ class TooManyFilesError(Exception):
 
 
 def divide(location: str, split: str, most_files: int | None = None) -> tuple[str, Division]:
-    """A folder, and the files of a folder or pattern by their paths in it. `split` is the side asked for."""
+    """Returns the base folder of `location`, and its files by split. `split` is the one that the user asked for."""
     is_folder = os.path.isdir(location)
     folder = location if is_folder else os.path.dirname(re.split(r"[*?[]", location)[0])
     matches = [] if is_folder else _at_most(glob.iglob(location, recursive=True), most_files)
@@ -95,7 +95,7 @@ def _at_most(paths: Iterator[str], most: int | None) -> list[str]:
 
 
 def _walk(root: str, path: str, seen: set[str]) -> Iterator[str]:
-    """Files in the order of their names. A folder is entered once, however many links lead to it."""
+    """Yields files in the order of their names. It enters a folder once, however many links lead to it."""
     whole = os.path.join(root, path)
     if not os.path.isdir(whole):
         yield path
@@ -111,7 +111,7 @@ def _walk(root: str, path: str, seen: set[str]) -> Iterator[str]:
 
 
 def is_bare_text(path: str) -> bool:
-    """Whether a file that has no extension starts as plain text, and not as JSON, which needs its own."""
+    """Says whether a file with no extension starts as plain text. JSON needs its extension."""
     if "." in os.path.basename(path) or not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
@@ -129,7 +129,7 @@ def holds_data(folder: Path) -> bool:
 
 
 def some_of(paths: Sequence[str]) -> str:
-    """A list of bounded length."""
+    """Joins the first few paths, and counts the rest."""
     shown = ", ".join(paths[:_NAMES_SHOWN])
     return shown if len(paths) <= _NAMES_SHOWN else f"{shown} and {len(paths) - _NAMES_SHOWN:,} more"
 
@@ -142,6 +142,6 @@ def left_out_lines(left_out: Mapping[str, str]) -> list[str]:
 
 
 def left_out_warnings(left_out: Mapping[str, str]) -> list[str]:
-    """Nobody means to train on hidden files or a README, or to validate on training data."""
+    """Returns warnings of the files that are left out, except where nobody would mind, as with a README."""
     harmless = (_HIDDEN, splits.DESCRIPTION, splits.TRAINING_DATA)
     return left_out_lines({path: reason for path, reason in left_out.items() if reason not in harmless})

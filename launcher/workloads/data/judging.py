@@ -1,4 +1,4 @@
-"""Judges documents with datatrove's filters, set up for their language."""
+"""Applies datatrove's quality filters, set up for the documents' language."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class Judge:
                 self._filters[name] = getattr(filters, _FILTERS[name])(language=words, **options)
 
     def filter(self, text: str) -> tuple[str, str | None]:
-        """The text as the filters leave it, and the reason to drop it, if any."""
+        """Returns the text as the filters leave it, and the reason to drop it, if any."""
         if not text.strip():
             return text, "empty"
         document = self._document(text, "")
@@ -44,7 +44,7 @@ class Judge:
 
 
 def _word_tokenizer(language: str) -> Any:
-    """For a code that names no script, datatrove may choose the tokenizer of another language."""
+    """Returns spaCy's tokenizer if it is known, since datatrove may take a bare code for another language."""
     from datatrove.utils.word_tokenizers import SpaCyTokenizer, load_word_tokenizer
 
     try:
@@ -60,7 +60,7 @@ def _word_tokenizer(language: str) -> Any:
 
 
 def _stop_words(language: str) -> list[str] | None:
-    """None stands for Gopher's own, which are English."""
+    """Returns the language's stop words, or None for Gopher's own, which are English."""
     from spacy.util import get_lang_class
 
     code = known_language(language)

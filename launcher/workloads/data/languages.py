@@ -1,4 +1,4 @@
-"""The languages of a translation model, whose tokenizer marks each text with a code: mBART, NLLB, M2M100."""
+"""Sets the languages of a translation model whose tokenizer marks each text with a code: mBART, NLLB, M2M100."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def has_languages(tokenizer: Any) -> bool:
 
 
 def set_languages(tokenizer: Any, source: str | None, target: str | None) -> None:
-    """A language that is not given stays the one that the tokenizer was saved with."""
+    """Sets the languages that are given. Any other stays as the tokenizer was saved."""
     if not source and not target:
         return
     if not has_languages(tokenizer):
@@ -34,7 +34,7 @@ def set_languages(tokenizer: Any, source: str | None, target: str | None) -> Non
 
 
 def require_languages(tokenizer: Any) -> None:
-    """Without a target language, transformers would mark the target as the source's language."""
+    """Raises if no target language is set, since transformers would then use the source language's code."""
     if has_languages(tokenizer) and not tokenizer.tgt_lang:
         raise WorkloadError(
             f"the model translates, and its tokenizer does not say between which languages. Set {_KEYS} "
@@ -43,7 +43,7 @@ def require_languages(tokenizer: Any) -> None:
 
 
 def first_target_token(tokenizer: Any) -> int | None:
-    """The code that generation must be forced to start with, if the tokenizer starts a target with one."""
+    """Returns the language code that generation must start with, if the tokenizer starts targets with one."""
     if not has_languages(tokenizer) or not tokenizer.tgt_lang:
         return None
     first: int = tokenizer(text_target="")["input_ids"][0]

@@ -1,4 +1,4 @@
-"""The DATASET artifact: packed tokens, their tokenizer and a description.
+"""Reads the DATASET artifact, which holds packed tokens, their tokenizer and a description.
 
 dataset.json                          format, sequence_length, dtype, vocab_size, eos_token_id, shards
 account.json                          what became of each record
@@ -32,12 +32,12 @@ _SAMPLED_BYTES = 1 << 16
 
 
 def is_prepared(location: str | Path) -> bool:
-    """Whether a `train_dir` is the output of data preparation, rather than raw data."""
+    """Says whether a `train_dir` is the output of data preparation, rather than raw data."""
     return Path(location, DESCRIPTION).is_file() and Path(location, TOKENIZER).is_dir()
 
 
 def account_of_figures(figures: Mapping[str, int], place: str) -> Account:
-    """From a report's totals, which is all that data prepared by an early release has."""
+    """Builds an account from a report's totals, for prepared data that has no account.json."""
     account = Account(trained=figures["train_documents"], held_out=figures["validation_documents"])
     for reason, name in ((EMPTY, "empty_documents"), (BROKEN, "broken_lines")):
         if count := figures.get(name):
@@ -47,7 +47,7 @@ def account_of_figures(figures: Mapping[str, int], place: str) -> Account:
 
 
 class PackedSequences:
-    """Token files as one stream, cut into equal sequences: a map-style data set of `{"input_ids": [...]}`.
+    """Cuts token files, as one stream, into equal sequences: a map-style data set of `{"input_ids": [...]}`.
 
     Only the sequence asked for is read. The last tokens, too few for a sequence, are left out.
     """
@@ -83,7 +83,7 @@ class PackedSequences:
 
 
 class WeightedSequences(PackedSequences):
-    """Groups of sequences in given shares. Small groups repeat, so that one pass sees all of every group."""
+    """Mixes groups of sequences by weight. Small groups repeat, so that one pass sees all of every group."""
 
     def __init__(self, groups: Sequence[tuple[PackedSequences, float]]) -> None:
         self.sequence_length = groups[0][0].sequence_length
@@ -129,7 +129,7 @@ class PreparedDataset:
         return int(self.description["vocab_size"])
 
     def account(self) -> Account:
-        """What preparation made of its records. The identity also covers the tokens' files and shares."""
+        """Returns the account of the preparation. Its identity also covers the token files and their weights."""
         parts = [Account.load(saved) for saved in self._written_by_nodes(ACCOUNT)]
         parts = parts or [
             account_of_figures(report, str(self.folder)) for report in self._written_by_nodes("report")
@@ -141,18 +141,18 @@ class PreparedDataset:
         return Account.total(parts, mixture, *(_sampled_digest(file) for file in files if file.is_file()))
 
     def _written_by_nodes(self, name: str) -> list[dict[str, Any]]:
-        """Nodes that share no disk write a file each."""
+        """Loads every node's file of this name. Nodes that share no disk write one each."""
         return [json.loads(file.read_bytes()) for file in sorted(self.folder.glob(f"{name}*.json"))]
 
     def split(self, name: Split, sequence_length: int | None = None) -> PackedSequences:
-        """`train` or `validation`. Any `sequence_length` works; by default it is the prepared one."""
+        """Returns a split's sequences. Any `sequence_length` works; by default it is the prepared one."""
         if name == "train" and (weights := self.weights()):
             groups = self._groups(sequence_length)
             return WeightedSequences([(groups[group], weight) for group, weight in weights.items()])
         return self._sequences(name, self.description["shards"], sequence_length)
 
     def weights(self) -> dict[str, float]:
-        """Each language's share of the training sequences, if the data is a mixture."""
+        """Returns each language's share of the training sequences, if the data is a mixture."""
         if not (mixture := self.description.get("mixture")):
             return {}
         sizes = {name: group.tokens for name, group in self._groups(None).items()}
@@ -178,7 +178,7 @@ class PreparedDataset:
 
 
 def _sampled_digest(path: Path) -> str:
-    """Of a file's size and both ends. Reading terabytes of tokens at each start would take hours."""
+    """Hashes only a file's size and both ends, since reading terabytes of tokens at each start would take hours."""
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(_SAMPLED_BYTES)

@@ -1,4 +1,4 @@
-"""The one place that reads data: records from any location, divided into training and validation.
+"""Reads records from any location, and divides them into training and validation data.
 
 data = Records.open(settings.data, run.input("corpus"), shape=as_text)
 for record in data.train(): ...
@@ -26,7 +26,7 @@ from launcher.workloads.stage_run import WorkloadError
 __all__ = ["Record", "Records", "Shape", "as_text", "text_in"]
 
 Shape = Callable[[Record], Record]
-"""Checks a record and gives the form that its reader wants. A ValueError makes it a broken line."""
+"""A shape checks a record and converts it for its reader. A ValueError marks the line as broken."""
 
 _SKIPS_SHOWN = 3
 # With this many held-out records expected, chance will not leave none.
@@ -35,7 +35,7 @@ _MOST_LOOKED_AHEAD = 20_000
 
 
 def text_in(record: Record, column: str) -> str:
-    """For a `Shape`: the text in a column. A number counts as text."""
+    """Returns the text in a column, or raises the ValueError of a `Shape`. A number counts as text."""
     if column not in record:
         raise ValueError(
             f"no column {column!r}, only {', '.join(map(repr, record)) or 'an empty record'}. "
@@ -56,7 +56,7 @@ def text_in(record: Record, column: str) -> str:
 
 
 def as_text(record: Record) -> Record:
-    """The shape of a document: it has `text`. Other columns stay."""
+    """Is the `Shape` of a document, which must have `text`. Other columns are kept."""
     return {**record, "text": text_in(record, "text")}
 
 
@@ -67,10 +67,10 @@ class Records:
     skip_broken_lines: bool = False
     shape: Shape | None = None
     skipped: Counter[str] = field(default_factory=Counter)
-    """Broken lines by shard, of the shards that were read to their end."""
+    """Counts the broken lines of each shard that was read to its end."""
     max_lost_share: float = MAX_LOST_SHARE
     most_compared: int | None = None
-    """How many records of validation files are looked for in the training data. By default all."""
+    """At most this many validation records are looked for in the training data. None means all."""
 
     @classmethod
     def open(
@@ -81,7 +81,7 @@ class Records:
         shape: Shape | None = None,
         default: list[Shard] | None = None,
     ) -> "Records":
-        """From `train_dir`, else `corpus` (an earlier stage's output), else `default`, else the fallback."""
+        """Opens `train_dir`, else `corpus` (an earlier stage's output), else `default`, else the fallback."""
         reads_fallback = False
         if location := source.train_dir or (corpus and str(corpus.absolute())):
             shards = find_shards(location, source, "train")
@@ -111,19 +111,19 @@ class Records:
         return self._side("train")
 
     def validation(self) -> Iterator[Record]:
-        """Empty only if `val_share` is 0, or there is just one distinct record."""
+        """Yields the validation records. There are none only if `val_share` is 0 or all records are equal."""
         return self._side("validation")
 
     def __iter__(self) -> Iterator[Record]:
-        """Both sides. It reads no further than it is asked to, so it suits a look at the first records."""
+        """Yields the records of both splits lazily, which suits a look at the first few."""
         return itertools.chain.from_iterable(map(self.read, self.shards))
 
     def divide(self, shard: Shard) -> Iterator[tuple[Split, Record]]:
-        """The shard's records, each with its side. Equal texts share a side, whatever their shard."""
+        """Yields the shard's records, each with its split. Equal texts share a split, whatever their shard."""
         return ((self._side_of(record, shard), record) for record in self.read(shard))
 
     def entries(self, account: Account, only: Split | None = None) -> Iterator[Entry]:
-        """Both sides in one pass, or `only` one. The caller tells `account` the fate of each entry.
+        """Yields both splits in one pass, or `only` one. The caller must keep, cut or drop each entry in `account`.
 
         A record that validation files repeat from the training data is dropped from them.
         """
@@ -147,7 +147,7 @@ class Records:
                 self._refuse_empty(side)
 
     def entries_of(self, shard: Shard, account: Account, only: Split | None = None) -> Iterator[Entry]:
-        """One shard's. A broken line that may be skipped goes straight into the account."""
+        """Yields one shard's entries. A broken line that may be skipped is dropped in `account` instead."""
         file, is_validation = str(shard), shard.split == "validation"
         for line, record in self._numbered(shard):
             if isinstance(record, Broken):
@@ -159,13 +159,13 @@ class Records:
                 yield entry
 
     def only(self, shard: Shard) -> "Records":
-        """One shard for a worker, divided as it is in the whole."""
+        """Returns the records of one shard, for a worker. They are split just as they are in the whole."""
         part = Records([shard], self.val_share, self.skip_broken_lines, self.shape)
         part.threshold = self.threshold
         return part
 
     def identity(self, shard: Shard) -> object:
-        """JSON that changes when the shard's records or their sides may have."""
+        """Returns JSON that changes whenever the shard's records or their splits may have changed."""
         reading = shard.reading.model_dump(include=set(Reading.model_fields))
         stat = os.stat(shard.location) if os.path.isfile(shard.location) else None
         return [str(shard), shard.split, reading, self.threshold, stat and (stat.st_size, stat.st_mtime_ns)]
@@ -200,7 +200,7 @@ class Records:
 
     @cached_property
     def threshold(self) -> float:
-        """A record is held out if its draw is below this. Small data gets its exact share, one at least."""
+        """Returns the draw below which a record is held out. Small data gets its exact share, and at least one."""
         if not self.val_share or any(shard.split == "validation" for shard in self.shards):
             return 0.0
         limit = int(min(_SAFE_HELD_OUT / self.val_share, _MOST_LOOKED_AHEAD))
@@ -264,7 +264,7 @@ class Records:
 
 
 def _draw(record: Record) -> float:
-    """A number in [0, 1) that only the record's content decides."""
+    """Returns a number in [0, 1) that depends only on the record's content."""
     text = record.get("text")
     content = text if isinstance(text, str) else json.dumps(record, sort_keys=True, default=str)
     digest = hashlib.blake2b(content.encode(errors="surrogatepass"), digest_size=6).digest()

@@ -1,4 +1,4 @@
-"""The shapes of records that training takes: examples, prompts and preference pairs. Imports no torch."""
+"""Checks and converts the records that training takes: examples, prompts and preference pairs."""
 
 import json
 from contextlib import suppress
@@ -11,7 +11,7 @@ Dialogue = str | list[Message]
 
 
 def as_example(record: Record) -> Record:
-    """The `Shape` of training data: `messages`, or `prompt` and `completion`, or `text`."""
+    """Returns a training example, which has `messages`, or `prompt` and `completion`, or `text`."""
     if record.get("messages") is not None:
         return {"messages": _conversation(record["messages"])}
     prompt, completion = record.get("prompt"), record.get("completion")
@@ -58,7 +58,7 @@ def _conversation(messages: object) -> list[Message]:
 
 
 def as_prompt(record: Record, *, as_chat: bool) -> Record:
-    """The `Shape` of a prompt. Other columns stay. A chat's last answer is left for the model to give."""
+    """Returns the record with a `prompt`. A chat's last answer is removed, for the model to give."""
     column = "messages" if record.get("prompt") is None and "messages" in record else "prompt"
     prompt = _dialogue_in(record, column)
     if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
@@ -70,7 +70,7 @@ def as_prompt(record: Record, *, as_chat: bool) -> Record:
 
 
 def as_pair(record: Record, *, as_chat: bool) -> Record:
-    """The `Shape` of a preference: `chosen` and `rejected` as whole dialogues, and the `prompt`, if known."""
+    """Returns a preference pair: `chosen` and `rejected` as whole dialogues, and the `prompt` if it is known."""
     sides = [_dialogue_in(record, name) for name in ("chosen", "rejected")]
     prompt = None if record.get("prompt") in (None, "") else _dialogue_in(record, "prompt")
     if any(isinstance(side, list) and (not side or side[-1]["role"] != "assistant") for side in sides):

@@ -1,4 +1,4 @@
-"""Turns a location into shards: the files, or parts of a hub data set, that can be read apart."""
+"""Turns a location into shards: the files, or parts of a hub data set, that can be read independently."""
 
 import io
 import os
@@ -26,9 +26,9 @@ class Shard:
     location: str
     reading: Reading
     split: Split = "train"
-    """For a hub data set, whether `reading.split` or `reading.val_split` is meant."""
+    """For a hub data set, this chooses between `reading.split` and `reading.val_split`."""
     part: tuple[int, int] = (0, 1)
-    """For a hub data set: which of how many."""
+    """For a hub data set, these are the part's index and the number of parts."""
 
     def __str__(self) -> str:
         # A signed address holds its credentials in the query.
@@ -41,7 +41,7 @@ class Shard:
         return self._hub_rows() if is_hub_name(self.location) else self._file_rows()
 
     def parts(self) -> list["Shard"]:
-        """The smallest pieces that workers can share."""
+        """Returns the smallest pieces that workers can divide among them."""
         if not is_hub_name(self.location):
             return [self]
         with hub_errors(self.location):
@@ -85,7 +85,7 @@ class Shard:
 
 @cache
 def _open_on_hub(name: str, subset: str | None, split: str, revision: str | None) -> Any:
-    """Cached, since listing a data set for each of a thousand parts would meet the hub's rate limit."""
+    """Opens a streaming data set once, since listing it for each of a thousand parts would hit the rate limit."""
     import datasets
 
     return datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
@@ -93,7 +93,7 @@ def _open_on_hub(name: str, subset: str | None, split: str, revision: str | None
 
 @contextmanager
 def hub_errors(name: str) -> Iterator[None]:
-    """The hub's libraries raise many types, from several packages, for the same few mistakes."""
+    """Turns the many errors that the hub's libraries raise for the same few mistakes into one message."""
     try:
         yield
     except (WorkloadError, ImportError):
@@ -110,7 +110,7 @@ def hub_errors(name: str) -> Iterator[None]:
 
 
 def find_shards(location: str, reading: Reading, split: Split) -> list[Shard]:
-    """For `train`, this includes the validation data that the location brings along."""
+    """Returns the shards at `location`. For `train`, these include any validation data that it has."""
     if is_hub_name(location):
         both = split == "train" and reading.val_split
         return [Shard(location, reading, side) for side in (SPLITS if both else (split,))]
@@ -128,7 +128,7 @@ _warn_once = cache(warn)
 
 
 def name_shards(shards: Iterable[Shard]) -> dict[str, Shard]:
-    """The smallest parts, by names that suit files and that every node gives alike."""
+    """Returns the smallest parts, by names that are valid file names and equal on every node."""
     parts = (part for shard in shards for part in shard.parts())
     return {f"{index:05}-{_stem(part.location)}": part for index, part in enumerate(parts)}
 

@@ -1,4 +1,4 @@
-"""Divides tasks among nodes and workers. A finished task leaves a receipt, and a rerun passes it by."""
+"""Divides tasks among nodes and workers. A finished task leaves a receipt, so that a rerun skips it."""
 
 import errno
 import hashlib
@@ -31,18 +31,18 @@ class StopRequestedError(Exception):
 @dataclass(frozen=True)
 class Result:
     files: Sequence[Path]
-    """What the task wrote. If one goes missing, the task is done again."""
+    """The task wrote these files. If one goes missing, the task runs again."""
     figures: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
-    """Unique in the stage, and fit for a file name."""
+    """The name must be unique in the stage, and valid as a file name."""
     work: Callable[[], Result]
-    """Goes to a worker process, so a `partial` of a module's function."""
+    """This is pickled for a worker process, so it must be a `partial` of a module-level function."""
     depends_on: object = None
-    """JSON for whatever decides the result. A receipt for other values is void."""
+    """This JSON holds whatever decides the result. When it changes, the task runs again."""
 
 
 def digest(value: object) -> str:
@@ -50,7 +50,7 @@ def digest(value: object) -> str:
 
 
 def beating(run: StageRun[Any], items: Iterable[T]) -> Iterator[T]:
-    """The items, with signs of life to the agent as they pass. Raises when the agent asks for a stop."""
+    """Yields the items while it sends heartbeats to the agent. Raises when the agent asks for a stop."""
     due = 0.0
     for item in items:
         if time.monotonic() >= due:
@@ -77,7 +77,7 @@ class Node:
 
     @property
     def reports(self) -> bool:
-        """Whether `collect` and `write_report` fall to this node."""
+        """Says whether this node is one that calls `collect` and `write_report`."""
         return self.rank == 0 or not self.sees_all
 
     def require_shared_storage(self, purpose: str, cure: str) -> None:
@@ -85,7 +85,7 @@ class Node:
             raise WorkloadError(f"{purpose} needs nodes that share a disk. Set run.nodes=1, or {cure}.")
 
     def share(self, tasks: Sequence[Task], *, workers: int | None = None) -> None:
-        """Do this node's part of the tasks. `workers` is the stage's default for `run.workers`."""
+        """Runs this node's part of the tasks. `workers` is the stage's default for `run.workers`."""
         mine = tasks[self.rank :: self.count]
         pending = [task for task in mine if self._figures(task) is None]
         done = len(mine) - len(pending)
@@ -99,13 +99,13 @@ class Node:
                 self.run.log_metrics(done, total_steps=len(mine))
 
     def once(self, task: Task) -> dict[str, Any]:
-        """A task whose result every node needs: the first does it, and the others wait."""
+        """Runs a task whose result every node needs. The first node runs it, and the others wait."""
         if self.reports and self._figures(task) is None:
             self._write_receipt(task, task.work())
         return self._wait_for(task)
 
     def collect(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
-        """Wait for the figures of all tasks; without a shared disk, only of this node's."""
+        """Waits for the results of all tasks, or of this node's if the nodes share no disk."""
         return [self._wait_for(task) for task in (tasks if self.sees_all else tasks[self.rank :: self.count])]
 
     def write_report(self, content: dict[str, object]) -> Path:
@@ -169,7 +169,7 @@ def is_disk_full(error: Exception) -> bool:
 
 
 def on_this_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) -> None:
-    """Run a data stage's work, which ends early and cleanly if the agent asks."""
+    """Runs a data stage's work, which ends early and cleanly if the agent asks."""
     try:
         work(run, Node(run, int(os.environ.get("NODE_RANK", "0")), int(os.environ.get("NNODES", "1"))))
     except StopRequestedError:

@@ -1,4 +1,4 @@
-"""Guards a run that began when any word in a file's name could choose its split, and has no record of its files."""
+"""Checks the splits of a run whose checkpoint has no data.json. It chose them by any word in a file's name."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _WAS_READ = re.compile(
 
 
 def require_same_files(location: str, split: str) -> None:
-    """Call before such a run reads a folder again to go on from a checkpoint."""
+    """Raises if a file of the folder would now be in another split than when such a run began."""
     if not os.path.isdir(location):
         return
     _, now = folders.divide(location, split)

@@ -9,7 +9,7 @@ from launcher.agent.files import atomic_file
 from launcher.workloads.stage_run import WorkloadError
 
 SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "mask_token": "<mask>"}
-"""In the order of their ids."""
+"""The special tokens are listed in the order of their ids."""
 END_OF_TEXT_ID = list(SPECIAL_TOKENS).index("eos_token")
 
 CHAT_TEMPLATE = (
@@ -22,7 +22,7 @@ CHAT_TEMPLATE = (
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, sentinels: int = 0) -> Path:
-    """Write a byte-level BPE tokenizer into `folder`, for `AutoTokenizer.from_pretrained`.
+    """Writes a byte-level BPE tokenizer into `folder`, for `AutoTokenizer.from_pretrained`.
 
     It encodes any text, adds no token by itself, and has a plain chat template. Little text may give fewer
     than `vocab_size` tokens. `sentinels` is the number of T5's `<extra_id_N>` tokens among them.
@@ -52,7 +52,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, sent
 
 
 def copy_tokenizer(name_or_path: str, folder: Path, revision: str | None, *, trust_remote_code: bool) -> int:
-    """Save an existing tokenizer into `folder`, with a tokenizer.json. Returns its end-of-text id."""
+    """Saves an existing tokenizer into `folder`, with a tokenizer.json. Returns its end-of-text id."""
     from transformers import AutoTokenizer
 
     try:

@@ -1,4 +1,4 @@
-"""Reads an HTTP address as a stream that goes on where it broke off."""
+"""Reads a URL as a stream that retries, and resumes at the byte where the connection broke."""
 
 import http.client
 import io
@@ -28,7 +28,7 @@ class ChangedError(WorkloadError):
 
 
 class _HubLogin(urllib.request.BaseHandler):
-    """Sees every step of a redirect, so the token goes to the hub and never to its storage hosts."""
+    """Adds the token at each step of a redirect, so that it goes to the hub and never to its storage hosts."""
 
     def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
         if (token := os.environ.get("HF_TOKEN")) and request.full_url.startswith(hub_endpoint() + "/"):
@@ -40,7 +40,7 @@ class _HubLogin(urllib.request.BaseHandler):
 
 class RemoteFile(io.RawIOBase):
     def __init__(self, url: str, position: int = 0, version: str | None = None) -> None:
-        """To go on from an earlier transfer, give its `position` and `version`."""
+        """Opens the URL. To resume an earlier transfer, give its `position` and `version`."""
         self.position = position
         self.version = version
         self.size: int | None = None
