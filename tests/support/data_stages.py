@@ -72,6 +72,11 @@ def local_hub(root: Path) -> Iterator[FileServer]:
     with (
         serve(root) as server,
         mock.patch.dict(os.environ, HF_ENDPOINT=server.url, HF_TOKEN="hf_made_up"),
-        mock.patch.multiple(constants, ENDPOINT=server.url, HF_HUB_DISABLE_TELEMETRY=True),
+        mock.patch.multiple(
+            constants,
+            ENDPOINT=server.url,
+            HUGGINGFACE_CO_URL_TEMPLATE=server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            HF_HUB_DISABLE_TELEMETRY=True,
+        ),
     ):
         yield server

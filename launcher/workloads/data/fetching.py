@@ -42,7 +42,9 @@ def _fetch_from_hub(run: StageRun[Any], remote: HubFile, target: Path) -> None:
         # The client checks only the size.
         if remote.sha256 and _sha256(run, file) != remote.sha256:
             shutil.rmtree(scratch)
-            raise WorkloadError(f"{remote.path} arrived damaged: its checksum is not the hub's. Resume the run.")
+            raise WorkloadError(
+                f"{remote.path} arrived damaged: its checksum is not the hub's. Resume the run."
+            )
         os.fsync(file.fileno())
     run.require_newest_attempt()
     path.replace(target)

@@ -54,7 +54,10 @@ def list_files(name: str, repo_type: str, revision: str | None) -> list[RemotePa
         info = client.repo_info(name, repo_type=repo_type, revision=revision, files_metadata=True)
     checksums = {file.rfilename: file.lfs and file.lfs.sha256 for file in info.siblings or ()}
     hub_file = partial(HubFile, repository=name, repo_type=repo_type, commit=info.sha)
-    return [hub_file(path, hub_url(name, repo_type, info.sha, path), checksums[path]) for path in sorted(checksums)]
+    return [
+        hub_file(path, hub_url(name, repo_type, info.sha, path), checksums[path])
+        for path in sorted(checksums)
+    ]
 
 
 def list_folder(name: str, revision: str, folder: str) -> list[str]:
