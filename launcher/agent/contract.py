@@ -1,5 +1,8 @@
 """What the agent and the program that it runs tell each other. docs/resuming.md lists it for users."""
 
+RUNTIME_FILE = "runtime.zip"
+"""This file in the run's folder holds the agent and the workloads."""
+
 RUN_DIR = "LAUNCHER_RUN_DIR"
 STAGE_DIR = "LAUNCHER_STAGE_DIR"
 OUTPUT_DIR = "LAUNCHER_OUTPUT_DIR"

@@ -1,7 +1,7 @@
 """The cluster interface: render a Plan to files, submit those files, observe, cancel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -15,6 +15,9 @@ from validations.errors import Fault, UsageError
 from validations.types import Settings
 
 S = TypeVar("S", bound=Settings)
+
+Observed = Mapping[str, Observation]
+"""What a scheduler knows of a run, by stage."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,17 @@ class Finding:
     ok: bool
     detail: str = ""
     cure: str = ""
+
+
+def awaited_jobs(plan: Plan, cluster: str) -> tuple[str, ...]:
+    """Returns the ids of the jobs on that back end which the plan's first stage waits for."""
+    return plan.after.job_ids if plan.after and plan.after.cluster in (None, cluster) else ()
+
+
+def check_after(plan: Plan, is_job_id: Callable[[str], object], job_id_is: str) -> Iterator[Fault]:
+    """Yields a fault if `after` names no run, and does not look like a job of this back end either."""
+    if plan.after and not plan.after.run_dir and not is_job_id(job := plan.after.job_ids[0]):
+        yield Fault("after", f"is neither a run nor {job_id_is}", "`runs` lists the runs", job)
 
 
 def wait_for_last_checkpoints(stages: Iterable[tuple[Run, str]]) -> None:

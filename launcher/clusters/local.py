@@ -12,7 +12,7 @@ from pydantic import Field
 from launcher.agent import contract, process_tree, records
 from launcher.agent.attempt import end_survivors
 from launcher.agent.records import State
-from launcher.clusters.base import Cluster, Finding, wait_for_last_checkpoints
+from launcher.clusters.base import Cluster, Finding, awaited_jobs, check_after, wait_for_last_checkpoints
 from launcher.hardware.detection import detect_instance
 from launcher.hardware.instance import Instance
 from launcher.plan import Plan
@@ -45,10 +45,7 @@ class LocalCluster(Cluster[LocalSettings]):
         if container := plan.jobs[0].container:
             cure = "Remove it, start the launcher inside that container, or choose another cluster"
             yield Fault("container", "cluster=local runs no containers", cure, container)
-        if plan.after and not plan.after.run_dir and not plan.after.job_ids[0].isdigit():
-            yield Fault(
-                "after", "is neither a run nor a process id", "`runs` lists the runs", plan.after.job_ids[0]
-            )
+        yield from check_after(plan, str.isdigit, "a process id")
         for job in plan.jobs:
             # On CPUs, several nodes are several agents, which is a way to try a multi-node job.
             if job.nodes > (_MOST_PRETENDED_NODES if job.device is Device.CPU else 1):
@@ -67,8 +64,7 @@ class LocalCluster(Cluster[LocalSettings]):
         return int(not gpus_only or detect_instance().device is Device.GPU), {}
 
     def render(self, plan: Plan) -> Mapping[str, str]:
-        after = plan.after
-        pids = set(after.job_ids) if after and after.cluster in (None, self.name) else ()
+        pids = set(awaited_jobs(plan, self.name))
         script = render_template(
             "local/submit.sh.j2", plan.templates_dir, plan=plan, secrets=plan.secrets, after_pids=pids
         )

@@ -1,8 +1,11 @@
 """What would lose a result or leak a secret is rendered, and not submitted unless a key accepts it."""
 
 import os
+import re
 import subprocess
+import sys
 import urllib.request
+import zipfile
 
 import pytest
 
@@ -35,11 +38,35 @@ def test_a_recipe_without_a_volume_is_rendered_and_then_refused(launcher):
     with pytest.raises(api.UsageError, match=key):
         api.submit(with_secrets(folder))
     assert key in done.stderr
-    # With no kubectl on its PATH, the script can reach no cluster whatever it does.
-    (launcher.folder / "dirname").symlink_to("/usr/bin/dirname")
-    env = {"PATH": str(launcher.folder), "HF_TOKEN": "x"}
-    script = subprocess.run(["/bin/bash", folder / "submit.sh"], env=env, capture_output=True, text=True)
+    script = submit_sh(launcher, folder, HF_TOKEN="x")
     assert (script.returncode, key in script.stderr) == (2, True)
+
+
+def submit_sh(launcher, folder, flags="", **variables):
+    """Runs the script with a kubeconfig that does not exist, so that it can reach no cluster whatever it does."""
+    for name in ("hydra", "jinja2", "omegaconf", "pathspec", "rich", "filelock"):
+        launcher.write(f"bare/{name}.py", "raise ImportError")
+    line = f'PYTHONPATH=$PYTHONPATH:{launcher.folder}/bare exec {sys.executable} {flags} "$@"'
+    python = launcher.write("python", f"#!/bin/sh\n{line}")
+    python.chmod(0o755)
+    env = {"PATH": "/usr/bin:/bin", "PYTHON": python, "KUBECONFIG": launcher.folder / "absent", **variables}
+    return subprocess.run(["bash", folder / "submit.sh"], env=env, capture_output=True, text=True)
+
+
+def test_the_script_for_kubernetes_needs_two_packages_and_no_launcher(launcher):
+    folder = launcher.dry_run("cluster=k8s", "training_cfg.run.name=check")
+    script = submit_sh(launcher, folder)
+    assert (script.returncode, "no cluster to talk to" in script.stderr) == (3, True), script.stderr
+    script = submit_sh(launcher, folder, flags="-S")
+    assert (script.returncode, "lacks kubernetes and pydantic" in script.stderr) == (2, True)
+
+
+def test_the_runtime_holds_little_of_the_launching_side(launcher):
+    with zipfile.ZipFile(launcher.dry_run(*launcher.script("")) / "runtime.zip") as archive:
+        names = archive.namelist()
+    assert {"launcher/agent/main.py", "launcher/clusters/ray/submission.py"} < set(names)
+    left_out = r"launcher/(cli|config|planning|report|stages|verbs|rendering|clusters/slurm|.*/cluster\.py)"
+    assert [name for name in names if re.match(left_out, name)] == []
 
 
 def with_secrets(folder):

@@ -55,6 +55,19 @@ def forgotten(slurm, run):
     return api.status(run).stages[0]
 
 
+def test_status_works_after_slurm_has_forgotten_the_jobs(launcher, slurm, limited):
+    chain = "stages=[custom,fine_tuning,evaluation]", "fine_tuning=tiny/default", "custom.makes=model"
+    script = launcher.script("raise OSError('disk')", "custom")
+    run = api.find(launcher.launch("cluster=slurm", *chain, *script, "dependency=afterok"))
+    forgotten(slurm, run)
+    assert [stage["state"] for stage in launcher.status(run.folder)["stages"]] == [
+        "failed",
+        "skipped",
+        "skipped",
+    ]
+    assert "OSError: disk" in launcher.cli("status", run.folder).stdout
+
+
 def test_a_week_goes_on_over_short_jobs_while_later_stages_wait(slurm, limited):
     run, victim = limited["a week"]
     victim.at_work(2)

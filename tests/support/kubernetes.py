@@ -131,6 +131,7 @@ def kubernetes_cluster():
     with running("k8s.sh", env=_PROGRAMS) as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("KUBECONFIG", str(folder / "state" / "kubeconfig"))
         patch.setenv("KUBECACHEDIR", str(folder / "state" / "cache"))
+        patch.setenv("PYTHON", sys.executable)
         patch.setenv("PATH", str(folder / "state" / "bin"), prepend=os.pathsep)
         cluster = Kubernetes(folder)
         cluster.volume.mkdir()

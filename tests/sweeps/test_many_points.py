@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pytest
 
 from launcher.bootstrap.ray.layout import BOARD
-from launcher.clusters import closer_look
+from launcher.clusters import listing
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.names import Names
 from launcher.clusters.k8s.settings import KubernetesSettings
@@ -102,5 +102,5 @@ def test_ray_is_asked_for_two_lists_and_a_few_points(launcher, monkeypatch):
 
     for _ in range(2):
         assert states(sweep) == [*STATES * EACH, *["pending"] * EACH]
-    assert len(calls) == 2 * (2 + 3 * closer_look.MOST_READ)
+    assert len(calls) == 2 * (2 + 3 * listing.MOST_READ)
     assert {path for path, count in Counter(calls).items() if count > 1} == set(calls[:2])

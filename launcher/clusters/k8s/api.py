@@ -4,28 +4,21 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlencode
 
 from launcher.bootstrap.k8s.turns import Object
-from launcher.clusters.k8s.names import POD, Resource
+from launcher.clusters.errors import RefusalError
+from launcher.clusters.k8s.names import EVENT, POD, Resource
 from validations.errors import ClusterError, suggest
 
-_PASSING = (429, 500, 502, 503, 504)
+_TRANSIENT = (429, 500, 502, 503, 504)
 _OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
-class RefusalError(ClusterError):
-    """The server answered, with a no."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class Api:
-    pauses: Sequence[float] = (0.5, 1, 2, 4, 8)
+    retry_pauses: Sequence[float] = (0.5, 1, 2, 4, 8)
     """Seconds between tries while the API is away."""
 
     def __init__(self, context: str | None, namespace: str | None) -> None:
@@ -45,7 +38,7 @@ class Api:
         from urllib3.exceptions import HTTPError
 
         url = f"{self._configuration.host}{path}?{urlencode(query)}"
-        for pause in (*self.pauses, None):
+        for pause in (*self.retry_pauses, None):
             try:
                 headers = self._headers() | {"Content-Type": "application/json"}
                 data = json.dumps(body).encode() if body else None
@@ -58,7 +51,7 @@ class Api:
                 if response.status < 300:
                     return bytes(response.data)
                 problem = _message(response.status, response.data)
-                if response.status not in _PASSING:
+                if response.status not in _TRANSIENT:
                     raise RefusalError(response.status, problem)
             if pause is not None:
                 time.sleep(pause)
@@ -71,22 +64,23 @@ class Api:
         return dict(json.loads(self.send(method, path, body, **query)))
 
     def get(self, resource: Resource, name: str) -> Object | None:
-        try:
+        with _unless_status(404):
             return self.call("GET", resource.path(name, self.namespace))
-        except RefusalError as refusal:
-            if refusal.status == 404:
-                return None
-            raise
+        return None
 
     def find(self, resource: Resource, **query: object) -> list[Object]:
-        """Oldest first. A kind that the server does not know has none."""
-        try:
+        """Returns the objects that match, oldest first. A kind that the server does not know has none."""
+        with _unless_status(404):
             items = self.call("GET", resource.path("", self.namespace), None, **query)["items"]
-        except RefusalError as refusal:
-            if refusal.status == 404:
-                return []
-            raise
-        return sorted(items, key=lambda item: item["metadata"]["creationTimestamp"])
+            return sorted(items, key=lambda item: item["metadata"]["creationTimestamp"])
+        return []
+
+    def warnings(self, item: Object | None = None) -> list[Object]:
+        """Returns the warning events of one object or of all, and none to a user who may not list events."""
+        about = f"involvedObject.uid={item['metadata']['uid']}," if item else ""
+        with suppress(RefusalError):
+            return self.find(EVENT, fieldSelector=f"{about}type=Warning")
+        return []
 
     def create(self, item: Object, *, dry_run: bool = False) -> Object:
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
@@ -94,20 +88,14 @@ class Api:
 
     def delete(self, resource: Resource, name: str, grace: int | None = None) -> None:
         options = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
-        try:
+        with _unless_status(404):
             self.send("DELETE", resource.path(name, self.namespace), options)
-        except RefusalError as refusal:
-            if refusal.status != 404:
-                raise
 
     def pod_log(self, pod: Object) -> bytes:
         path = POD.path(pod["metadata"]["name"], self.namespace) + "/log"
-        try:
+        with _unless_status(400, 404):  # not started yet, or just gone
             return self.send("GET", path, container=pod["spec"]["containers"][0]["name"])
-        except RefusalError as refusal:
-            if refusal.status in (400, 404):  # not started yet, or just gone
-                return b""
-            raise
+        return b""
 
     def execute(self, pod: Object, command: Sequence[str]) -> Iterator[bytes]:
         """The command's output as it comes. The client's own wrapper would gather it all in memory."""
@@ -137,6 +125,16 @@ class Api:
         if b'"Success"' not in said[3]:
             problem = (said[2] or said[3]).decode(errors="replace").strip().rpartition("\n")[2]
             raise ClusterError(f"reading through the pod {name} failed: {problem}")
+
+
+@contextmanager
+def _unless_status(*statuses: int) -> Iterator[None]:
+    """Ends the block quietly if the server answers with one of these statuses."""
+    try:
+        yield
+    except RefusalError as refusal:
+        if refusal.status not in statuses:
+            raise
 
 
 def _message(status: int, body: bytes) -> str:

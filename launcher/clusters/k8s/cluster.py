@@ -1,21 +1,19 @@
 """The Kubernetes back end."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
-from launcher.clusters.base import Cluster, Finding, LogChunk
+from launcher.clusters.base import Cluster, Finding, LogChunk, check_after
 from launcher.clusters.image import DEFAULT_IMAGE
-from launcher.clusters.k8s import last_checkpoint, listing, payload, submission
-from launcher.clusters.k8s.doctor import examine
+from launcher.clusters.k8s import cancelling, observing, payload, submission
+from launcher.clusters.k8s.doctor import diagnose
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
 from launcher.clusters.k8s.names import CONFIG_MAP
 from launcher.clusters.k8s.nodes import every_node
-from launcher.clusters.k8s.observing import Look
 from launcher.clusters.k8s.pods import accelerator
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.settings import KubernetesSettings
@@ -40,9 +38,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         yield from list(storage.faults()) or payload.too_large(storage)
         yield from KINDS[self.settings.kind].check(self.settings)
         yield from KINDS[self.settings.kind].check_storage(storage)
-        if plan.after and not plan.after.run_dir and not parse_job_id(plan.after.job_ids[0]):
-            problem = "is neither a run nor the name of a Job"
-            yield Fault("after", problem, "`runs` lists the runs", plan.after.job_ids[0])
+        yield from check_after(plan, parse_job_id, "the name of a Job")
 
     def warnings(self, plan: Plan) -> Iterator[str]:
         storage = Storage(self.settings, plan)
@@ -60,7 +56,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
                 )
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
-        return examine(Manifests(self.settings, plan))
+        return diagnose(Manifests(self.settings, plan))
 
     def follows_itself(self) -> bool:
         return True
@@ -75,44 +71,36 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         submission.submit(Site(self.settings, run), secrets)
 
     def observe(self, run: Run) -> Mapping[str, Observation]:
-        site, results = _connected(run.folder)
-        return Look(site, results).stages() if site.was_sent else {}
+        return self.observe_many([run])[0]
+
+    def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
+        return observing.observe(self._sites(runs))
+
+    def _sites(self, runs: Sequence[Run]) -> list[Site]:
+        return [_site(runs[0].folder)] if len(runs) == 1 else [Site(self.settings, run) for run in runs]
 
     def grace_period(self) -> int:
         return self.settings.grace_period
 
     def cancel(self, run: Run) -> None:
-        site, results = _connected(run.folder)
-        if not site.was_sent:
-            return
-        [observed] = last_checkpoint.take([(site, results, Look(site, results).stages())])
-        _rescue(run, results, observed)
-        submission.remove(site)
-
-    def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
-        return listing.observe([Site(self.settings, run) for run in runs])
+        if (site := _site(run.folder)).was_sent:
+            cancelling.cancel([site])
 
     def cancel_many(self, runs: Sequence[Run]) -> None:
-        """All pods are told to go before any is waited for."""
-        sites = [site for run in runs if (site := Site(self.settings, run)).was_sent]
-        looks = list(zip(sites, map(Results, sites), listing.observe(sites), strict=True))
-        for (site, results, _), observed in zip(looks, last_checkpoint.take(looks), strict=True):
-            _rescue(site.run, results, observed)
-            submission.stop(site)
-        for site in sites:
-            submission.remove(site)
+        sites = [site for site in self._sites(runs) if site.was_sent]
+        cancelling.cancel(sites)
         # Only a whole sweep is cancelled this way, so nothing needs its runtime any more.
         for site in sites[:1]:
             for item in site.shared("runtime"):
                 site.api.delete(CONFIG_MAP, item["metadata"]["name"])
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
-        site, results = _connected(run.folder)
+        site = _site(run.folder)
         if not site.was_sent or isinstance(cursor, int):
             return super().logs(run, stage, node, cursor)
         has_copy = not cursor and records.log_file(run.folder / stage, node).exists()
         try:
-            chunk = results.log(stage, node, cursor)
+            chunk = Results(site).log(stage, node, cursor)
         except ClusterError:
             # A copy that `fetch` made serves when the cluster is no more.
             if not (has_copy and records.is_final(records.read_record(run.folder / stage))):
@@ -121,26 +109,14 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         return chunk or (super().logs(run, stage, node) if has_copy else LogChunk("", cursor))
 
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
-        site, results = _connected(run.folder)
+        site = _site(run.folder)
         if site.was_sent:
             self.observe(run)
             for stage in stages:
-                results.fetch(stage)
-
-
-def _rescue(run: Run, results: Results, observed: Mapping[str, Observation]) -> None:
-    """Brings here what only the pods know, before they go."""
-    for stage, seen in observed.items():
-        if seen.record and not records.read_record(run.folder / stage):
-            records.write_record(run.folder / stage, seen.record)
-        if not results.are_on_a_volume:
-            with suppress(ClusterError):
-                results.keep_pod_logs(stage)
+                Results(site).fetch(stage)
 
 
 @cache
-def _connected(folder: Path) -> tuple[Site, Results]:
-    """One connection, and at most one reader pod, for each run or sweep in a process."""
-    run = Run.open(folder)
-    site = Site(KubernetesSettings.model_validate(run.record.cluster_settings), run)
-    return site, Results(site)
+def _site(folder: Path) -> Site:
+    """Returns the same Site each time, so that a process connects once for each run."""
+    return Site.open(folder)

@@ -1,11 +1,12 @@
 """Says why a pod is stuck or died. Its Job shows none of this."""
 
-from contextlib import suppress
+from collections.abc import Callable
 
 from launcher.bootstrap.k8s.start import OUT_OF_MEMORY
 from launcher.bootstrap.k8s.turns import Object
-from launcher.clusters.k8s.api import Api, RefusalError
-from launcher.clusters.k8s.names import EVENT
+
+Warnings = Callable[[Object], list[Object]]
+"""A function that returns an object's warning events, oldest first."""
 
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _CURES = {
@@ -47,7 +48,7 @@ def _with_cure(problem: str) -> str:
     return f"{problem.rstrip('. ')}. {cure}" if cure else problem
 
 
-def obstacle(api: Api, pod: Object) -> str:
+def diagnose_pending(warnings: Warnings, pod: Object) -> str:
     """What keeps a pod from starting, if anything does."""
     for condition in pod["status"].get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
@@ -56,19 +57,16 @@ def obstacle(api: Api, pod: Object) -> str:
     for waiting in filter(None, (state.get("waiting") for state in _states(pod))):
         if waiting.get("reason") not in _ON_ITS_WAY:
             return _with_cure(f"{waiting.get('reason')}: {waiting.get('message', '')}")
-    return last_warning(api, pod) if is_yet_to_start(pod) else ""
+    return last_warning(warnings, pod) if is_yet_to_start(pod) else ""
 
 
-def last_warning(api: Api, item: Object) -> str:
+def last_warning(warnings: Warnings, item: Object) -> str:
     """A failed mount, or a pod that could not be made, shows only as an event."""
-    with suppress(RefusalError):
-        events = api.find(EVENT, fieldSelector=f"involvedObject.uid={item['metadata']['uid']},type=Warning")
-        if events := [event for event in events if event["reason"] != "FailedScheduling"]:
-            return _with_cure(f"{events[-1]['reason']}: {events[-1]['message']}")
-    return ""
+    events = [event for event in warnings(item) if event["reason"] != "FailedScheduling"]
+    return _with_cure(f"{events[-1]['reason']}: {events[-1]['message']}") if events else ""
 
 
-def death(pod: Object) -> str:
+def diagnose_failure(pod: Object) -> str:
     """Why a pod failed, where that was not the agent's verdict."""
     if pod["status"].get("reason") == "Evicted":
         return f"evicted: {pod['status'].get('message', '')}"

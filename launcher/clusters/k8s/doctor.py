@@ -5,11 +5,12 @@ from functools import partial
 
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Finding
+from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import names
-from launcher.clusters.k8s.api import Api, RefusalError
+from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.manifests import Manifests
 from launcher.clusters.k8s.names import Resource
-from launcher.clusters.k8s.submission import try_out, try_out_pod
+from launcher.clusters.k8s.submission import dry_run, dry_run_pod
 from launcher.plan import Job
 from validations.errors import ClusterError
 
@@ -18,7 +19,7 @@ _QUEUES = [Resource(f"kueue.x-k8s.io/{version}", "LocalQueue") for version in ("
 _REVIEW = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
-def examine(manifests: Manifests) -> Iterator[Finding]:
+def diagnose(manifests: Manifests) -> Iterator[Finding]:
     settings = manifests.settings
     try:
         api = Api(settings.context, settings.namespace)
@@ -82,8 +83,8 @@ def _permissions(api: Api, manifests: Manifests) -> tuple[bool, str, str]:
 def _accepted(api: Api, manifests: Manifests, job: Job) -> tuple[bool, str, str]:
     objects = manifests.stage(job)
     for item in objects:
-        try_out(api, item)
-    try_out_pod(api, manifests.kind.pod_template(objects[-1]))
+        dry_run(api, item)
+    dry_run_pod(api, manifests.kind.pod_template(objects[-1]))
     return True, "passes a dry run on the server", ""
 
 

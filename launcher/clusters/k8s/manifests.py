@@ -8,21 +8,19 @@ import yaml
 
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
+from launcher.clusters.base import awaited_jobs
 from launcher.clusters.k8s import names, payload
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.kinds.base import Workload, seconds_to_live
 from launcher.clusters.k8s.kinds.job import failure_policy
 from launcher.clusters.k8s.merging import merged
-from launcher.clusters.k8s.names import Names, Resource, without_empty
+from launcher.clusters.k8s.names import REFUSAL_FILE, STAGE_FILE, Names, Resource, without_empty
 from launcher.clusters.k8s.pods import Pods
 from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job, Plan
 from launcher.rendering import FastDumper, render_template
 
-STAGE_FILE = "manifest.yaml"
-REFUSAL_FILE = "k8s/refusal.txt"
-"""Why the run must not be submitted as it is. Empty if it may be."""
 _SEQUENCER_RESTARTS = 1000
 
 
@@ -48,30 +46,16 @@ class Manifests:
         self.settings, self.plan, self.kind = settings, plan, KINDS[settings.kind]
         self.names, self.storage = Names(plan.run_id), Storage(settings, plan)
         self.pods = Pods(self.storage)
-        self.after = plan.after.job_ids if plan.after and plan.after.cluster in (None, "k8s") else ()
+        self.after = awaited_jobs(plan, "k8s")
         self.is_sequenced = len(plan.jobs) > 1 or bool(self.after)
         self.has_groups = any(job.nodes > 1 for job in plan.jobs)
 
     def files(self) -> Mapping[str, str]:
-        shared = self.shared()
         files = {f"{job.name}/{STAGE_FILE}": _documents(self.stage(job)) for job in self.plan.jobs}
-        files |= {f"k8s/{name}.yaml": _documents(objects) for name, objects in shared.items()}
-        resources = {Resource.of(item) for name in shared if name != "reader" for item in shared[name]}
+        files |= {f"k8s/{name}.yaml": _documents(objects) for name, objects in self.shared().items()}
+        plan = self.plan
         files["submit.sh"] = render_template(
-            "k8s/submit.sh.j2",
-            self.plan.templates_dir,
-            plan=self.plan,
-            settings=self.settings,
-            secrets=self.plan.secrets,
-            parts=shared,
-            has_groups=self.has_groups,
-            job_ids=[self.kind.job_id(self.names.of(job.name)) for job in self.plan.to_run],
-            selector=self.names.selector,
-            resources=",".join(sorted({r.plural for r in (*resources, self.kind.resource, names.SERVICE)})),
-            awaited=[job_id if "/" in job_id else f"job/{job_id}" for job_id in self.after]
-            if self.plan.after and not self.plan.after.run_dir
-            else [],
-            queue_label=QUEUE_LABEL,
+            "k8s/submit.sh.j2", plan.templates_dir, plan=plan, secrets=plan.secrets
         )
         loss = self.storage.unaccepted_loss
         files[REFUSAL_FILE] = f"nothing was submitted: {loss}\n" if loss else ""

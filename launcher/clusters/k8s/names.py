@@ -11,6 +11,12 @@ from launcher.runs.names import dns_label
 RUN_LABEL = "recipe-launcher/run"
 STAGE_LABEL = "recipe-launcher/stage"
 
+STAGE_FILE = "manifest.yaml"
+REFUSAL_FILE = "k8s/refusal.txt"
+"""This file says why the run must not be submitted as it is, and is empty if it may be."""
+SHARED_PARTS = ("runtime", "files", "secrets", "role", "binding")
+"""These manifests in k8s/ are submitted before the stages'."""
+
 # A JobSet's pod is <run>-<stage>-node-0-<index>-<5 characters>, and must fit 63 with a four-digit index.
 _LONGEST_RUN, _LONGEST_STAGE = 24, 20
 
@@ -23,6 +29,11 @@ class Resource:
     @classmethod
     def of(cls, item: Object) -> "Resource":
         return cls(item["apiVersion"], item["kind"])
+
+    @classmethod
+    def locate(cls, item: Object) -> tuple["Resource", str]:
+        """Returns an object's kind and name, as `Api.get` and `Api.delete` take them."""
+        return cls.of(item), item["metadata"]["name"]
 
     @property
     def group(self) -> str:

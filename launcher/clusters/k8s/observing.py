@@ -1,43 +1,142 @@
 """Each stage's state, from its object, its pods and the agent's record."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from launcher.agent import records
 from launcher.agent.records import State
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
+from launcher.clusters.base import Observed
 from launcher.clusters.k8s import diagnosis
-from launcher.clusters.k8s.names import JOB
+from launcher.clusters.k8s.api import Api
+from launcher.clusters.k8s.names import JOB, POD, RUN_LABEL, Resource
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.site import Site
 from launcher.runs.status import Observation
+from validations.errors import ClusterError
 
 _CUT_SHORT = "its submission is not complete; if that was cut short, `submit` finishes it"
+_NAMES_A_REQUEST = 200
+"""No request holds more, since the names travel in its URL."""
 
 Record = dict[str, Any]
 
 
-class Look:
-    """One look at a run. The record of a stage that is over is kept in the run folder here, and outlives the pods."""
+def observe(sites: Sequence[Site]) -> list[Observed]:
+    """Returns each run's stages. Each kind of object is listed once for all runs that share a connection."""
+    groups: dict[Api, list[Site]] = defaultdict(list)
+    for site in filter(lambda site: site.was_sent, sites):
+        groups[site.api].append(site)
+    seen: dict[Site, Observed] = {}
+    for api, group in groups.items():
+        listing = _Listing(api, group)
+        seen |= {site: _Observer(site, listing).stages() for site in group}
+    return [seen.get(site, {}) for site in sites]
 
-    def __init__(self, site: Site, results: Results) -> None:
-        self._site, self._results, self._run = site, results, site.run
-        self._is_whole = site.submitted_file.exists()
-        self._objects = {item["metadata"]["name"]: item for item in site.find(site.kind.resource)}
-        self._pods = site.pods()
+
+class _Listing:
+    """Lists the objects, events and records of several runs together, each when it is first needed."""
+
+    def __init__(self, api: Api, sites: Sequence[Site]) -> None:
+        self._api, self._sites = api, sites
+        # Noted before anything is listed, since the objects of the other runs may come into being meanwhile.
+        self.submitted = {site for site in sites if site.submitted_file.exists()}
+        named = f"{RUN_LABEL} in ({','.join(site.names.run for site in sites)})"
+        self._selector = named if len(sites) <= _NAMES_A_REQUEST else RUN_LABEL
+        self._objects: dict[Resource, dict[str, list[Object]]] = {}
+        self._records: dict[str, dict[str, Record]] = {}
+        self._tried_a_stage_pod: set[str] = set()
+
+    def find(self, site: Site, resource: Resource) -> list[Object]:
+        if resource not in self._objects:
+            by_run = self._objects[resource] = defaultdict(list)
+            for item in self._api.find(resource, labelSelector=self._selector):
+                by_run[item["metadata"]["labels"][RUN_LABEL]].append(item)
+        return self._objects[resource][site.names.run]
+
+    def get(self, site: Site, resource: Resource, part: str) -> Object | None:
+        name = site.names.of(part)
+        return next((item for item in self.find(site, resource) if item["metadata"]["name"] == name), None)
+
+    @cached_property
+    def _all_warnings(self) -> dict[str, list[Object]]:
+        by_uid = defaultdict(list)
+        for event in self._api.warnings():
+            by_uid[event["involvedObject"].get("uid")].append(event)
+        return by_uid
+
+    def warnings(self, item: Object) -> list[Object]:
+        return (
+            self._all_warnings[item["metadata"]["uid"]] if len(self._sites) > 1 else self._api.warnings(item)
+        )
+
+    def record(self, results: Results, stage: str, running_pod: Object | None = None) -> Record | None:
+        """Reads a stage's record. Those of a whole sweep are read along with it, through any point's pod."""
+        site, family = results.site, results.site.family
+        if len(self._sites) == 1 or results.are_here or site not in self.submitted:
+            return results.record(stage, running_pod)
+        if not results.are_on_a_volume:
+            return None
+        if family not in self._tried_a_stage_pod:
+            self._tried_a_stage_pod.add(family)
+            with suppress(ClusterError):  # it may just have ended
+                if pod := next(self._running_pods(family), None):
+                    self._records[family] = self._read_records(results, family, stage, pod)
+        # A reader pod is made only for a stage that is over.
+        if family not in self._records and not running_pod:
+            self._records[family] = {}
+            with suppress(ClusterError):
+                self._records[family] = self._read_records(results, family, stage, None)
+        return self._records.get(family, {}).get(results.folder_of(stage))
+
+    def _running_pods(self, family: str) -> Iterator[Object]:
+        for site in (site for site in self._sites if site.family == family):
+            pods = site.by_stage(self.find(site, POD))
+            yield from (
+                pod for stage in site.run.stage_names for pod in pods[stage] if diagnosis.is_running(pod)
+            )
+
+    def _read_records(
+        self, results: Results, family: str, stage: str, pod: Object | None
+    ) -> dict[str, Record]:
+        folders = [
+            Results(site).folder_of(name)
+            for site in self._sites
+            for name in site.run.stage_names
+            if site.family == family and not records.is_final(records.read_record(site.run.folder / name))
+        ]
+        found: dict[str, Record] = {}
+        for start in range(0, len(folders), _NAMES_A_REQUEST):
+            found |= results.records_in(folders[start : start + _NAMES_A_REQUEST], stage, pod)
+        return found
+
+
+class _Observer:
+    """Judges one run's stages. A finished stage's record is kept in the local run folder, and outlives the pods."""
+
+    def __init__(self, site: Site, listing: _Listing) -> None:
+        self._site, self._listing, self._run, self._results = site, listing, site.run, Results(site)
+        self._is_whole = site in listing.submitted
+        self._objects = {
+            stage: listing.get(site, site.kind.resource, stage) for stage in site.run.stage_names
+        }
+        self._pods = site.by_stage(listing.find(site, POD))
         # A volume that attaches to one node only must be free for a pod that is to start.
         if any(diagnosis.is_yet_to_start(pod) for pods in self._pods.values() for pod in pods):
-            results.dismiss_reader()
+            self._results.dismiss_reader()
 
     def stages(self) -> dict[str, Observation]:
         observed = {stage: self._stage(stage) for stage in self._run.stage_names}
         return {stage: seen for stage, seen in observed.items() if seen}
 
     def _stage(self, stage: str) -> Observation | None:
-        item, pods = self._objects.get(self._site.names.of(stage)), self._pods[stage]
+        item, pods = self._objects[stage], self._pods[stage]
         if not self._run.job_id(stage):
             return Observation(State.PENDING, _CUT_SHORT) if item else None
         if not item:
@@ -62,46 +161,48 @@ class Look:
         return None
 
     def _waiting(self) -> Observation:
-        site, pods = self._site, self._pods["sequencer"]
-        sequencer = site.api.get(JOB, site.names.of("sequencer"))
+        pods, warnings = self._pods["sequencer"], self._listing.warnings
+        sequencer = self._listing.get(self._site, JOB, "sequencer")
         if not sequencer:
             if self._is_whole:
                 return Observation(
                     State.CANCELLED, "the sequencer's Job was deleted before this stage's turn"
                 )
             return Observation(State.PENDING, _CUT_SHORT)
-        last_death = diagnosis.death(pods[-1]) if pods else ""
+        last_failure = diagnosis.diagnose_failure(pods[-1]) if pods else ""
         if turns.is_over(sequencer) and not turns.succeeded(sequencer):
-            return Observation(State.FAILED, f"the sequencer failed: {last_death}")
+            return Observation(State.FAILED, f"the sequencer failed: {last_failure}")
         problem = (
-            diagnosis.obstacle(site.api, pods[-1]) if pods else diagnosis.last_warning(site.api, sequencer)
+            diagnosis.diagnose_pending(warnings, pods[-1])
+            if pods
+            else diagnosis.last_warning(warnings, sequencer)
         )
-        if problem := problem or last_death:
+        if problem := problem or last_failure:
             return Observation(State.PENDING, f"the sequencer is stuck: {problem}")
         return Observation(State.PENDING, "waits for its turn")
 
     def _active(self, stage: str, item: Object, pods: list[Object]) -> Observation:
-        site = self._site
+        site, warnings = self._site, self._listing.warnings
         running = sorted(filter(diagnosis.is_running, pods), key=site.kind.node_of)
-        record = self._results.record(stage, running[0]) if running else _carried(pods)
+        record = self._listing.record(self._results, stage, running[0]) if running else _carried(pods)
         if running and record and records.is_final(record) and record["state"] == State.FAILED:
             # Only a pod that has ended tells whether it ran out of memory.
             record = {**record, "state": State.RUNNING.value, "reason": "stopping"}
         if records.is_final(record):
             self._keep(stage, record)
         stuck = filter(diagnosis.is_yet_to_start, pods)
-        problem = next(filter(None, (diagnosis.obstacle(site.api, pod) for pod in stuck)), "")
+        problem = next(filter(None, (diagnosis.diagnose_pending(warnings, pod) for pod in stuck)), "")
         if running:
-            lost = next(filter(None, map(diagnosis.death, pods)), "")
+            lost = next(filter(None, map(diagnosis.diagnose_failure, pods)), "")
             note = f"a pod was replaced: {lost}" if lost else ""
             return Observation(State.RUNNING, problem or note, record)
         if not pods:
             queue = site.settings.queue
-            problem = diagnosis.last_warning(site.api, item) or (
+            problem = diagnosis.last_warning(warnings, item) or (
                 f"waits in the queue {queue}" if queue else ""
             )
         elif not problem and any(map(diagnosis.terminations, pods)):
-            return Observation(State.RUNNING, diagnosis.death(pods[-1]), record)
+            return Observation(State.RUNNING, diagnosis.diagnose_failure(pods[-1]), record)
         return Observation(State.PENDING, problem or "starting", record)
 
     def _ended(self, stage: str, ending: Object, pods: list[Object]) -> Observation:
@@ -111,9 +212,9 @@ class Look:
         said = f"{ending.get('reason', '')} {ending.get('message', '')}".strip()
         if "deadline" in said.lower():
             saved = "saved its work" in (seen.record or {}).get("reason", "")
-            reason = "reached its time limit" + ", and saved its work" * saved
+            reason = "reached its time limit, and saved its work" if saved else "reached its time limit"
         else:
-            reason = next(filter(None, map(diagnosis.death, reversed(pods))), "")
+            reason = next(filter(None, map(diagnosis.diagnose_failure, reversed(pods))), "")
             reason = reason or (seen.record or {}).get("reason") or said
         return replace(seen, state=State.FAILED, reason=reason)
 
@@ -123,7 +224,7 @@ class Look:
             return kept
         record = _carried(self._pods[stage])
         if not records.is_final(record) and self._results.are_on_a_volume:
-            record = self._results.record(stage) or record
+            record = self._listing.record(self._results, stage) or record
         if record and State(record["state"]).is_over:
             self._keep(stage, record)
         return record

@@ -11,7 +11,6 @@ from launcher.bootstrap.k8s.start import ARCHIVE
 from launcher.clusters.k8s.storage import MOST_BYTES, Storage
 from launcher.plan import LocalCode
 from launcher.runs.run import RECORD_FILE
-from launcher.runs.snapshot import Snapshot
 from validations.errors import Fault, UsageError
 
 _LIST, _INPUTS = "k8s/files.txt", "k8s/inputs"
@@ -26,7 +25,9 @@ def rendered(storage: Storage) -> dict[str, str]:
     """The list of what to pack, and copies of the small inputs."""
     members = [RECORD_FILE, "config.yaml", "launcher_cmd.log"]
     for job in storage.plan.jobs:
-        own = ["run.sh", "config.yaml", SPEC_FILE, *job.files, *["code"] * isinstance(job.code, LocalCode)]
+        own = ["run.sh", "config.yaml", SPEC_FILE, *job.files]
+        if isinstance(job.code, LocalCode):
+            own.append("code")
         members += [f"{job.name}/{name}" for name in dict.fromkeys(own)]
     inputs = {
         f"{_INPUTS}/{key}": file.read_bytes().decode(errors="surrogateescape")
@@ -53,6 +54,8 @@ def packed(folder: Path) -> dict[str, bytes]:
 
 
 def too_large(storage: Storage) -> Iterator[Fault]:
+    from launcher.runs.snapshot import Snapshot  # submit.sh imports this module, and has no need of that one
+
     room = MOST_BYTES - _FOR_OUR_FILES - sum(file.stat().st_size for file in storage.shipped_keys)
     snapshots = [Snapshot.of(job.code) for job in storage.plan.jobs if isinstance(job.code, LocalCode)]
     files = [snapshot.folder / file for snapshot in snapshots for file in snapshot.files]

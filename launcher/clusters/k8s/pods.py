@@ -14,7 +14,6 @@ from launcher.clusters.k8s.names import Names, without_empty
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage, Volume
 from launcher.plan import Job, Plan
-from launcher.runs.snapshot import RUNTIME_FILE
 from launcher.settings.kinds import Device
 
 PORT = 29500
@@ -110,7 +109,7 @@ class Pods:
 
     def _entry(self, module: str, *arguments: str) -> list[str]:
         code = (
-            f"import sys; sys.path.insert(0, '{PAYLOAD_DIR}/{RUNTIME_FILE}'); "
+            f"import sys; sys.path.insert(0, '{PAYLOAD_DIR}/{contract.RUNTIME_FILE}'); "
             f"from launcher.bootstrap.k8s.{module} import main; main()"
         )
         return [self.plan.python, "-c", code, *arguments]

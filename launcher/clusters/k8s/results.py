@@ -17,8 +17,8 @@ from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.start import LAID_OUT
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import LogChunk
+from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import diagnosis
-from launcher.clusters.k8s.api import RefusalError
 from launcher.clusters.k8s.names import POD
 from launcher.clusters.k8s.pods import reader_source
 from launcher.clusters.k8s.site import Site
@@ -26,9 +26,9 @@ from launcher.clusters.k8s.storage import ADD_A_CLAIM
 from validations.errors import ClusterError
 
 _LOG_BYTES = 4 * 2**20
-_PATIENCE_SECONDS = 600
+_READER_START_SECONDS = 600
 """For a reader pod, whose image may have to be pulled."""
-_BRIEFLY_SECONDS = 30
+_STATUS_SECONDS = 30
 
 
 _READERS: dict[tuple[object, ...], tuple[str, float]] = {}
@@ -39,49 +39,50 @@ class Results:
     """Through a pod of the run while one lives, else through a reader pod that lasts as long as this process."""
 
     def __init__(self, site: Site) -> None:
-        self._site = site
+        self.site = site
 
     @cached_property
     def _reader_key(self) -> tuple[object, ...]:
         """The runs of a sweep share a reader where they have the same volumes."""
-        spec = next((pod["spec"] for pod in self._site.shared("reader")), None)
+        spec = next((pod["spec"] for pod in self.site.shared("reader")), None)
         mounts = spec and json.dumps([spec["volumes"], spec["containers"][0]["volumeMounts"]])
-        return self._site.family, self._site.api.context, self._site.api.namespace, mounts
+        return self.site.family, self.site.api.context, self.site.api.namespace, mounts
 
     @cached_property
     def are_on_a_volume(self) -> bool:
-        return bool(self._site.shared("reader"))
+        return bool(self.site.shared("reader"))
 
     @property
-    def _are_here(self) -> bool:
+    def are_here(self) -> bool:
         """Whether the pods write to this very run folder. A copy would then replace files that they hold open."""
-        return any(self._site.run.folder.glob(f"{LAID_OUT}*"))
+        return any(self.site.run.folder.glob(f"{LAID_OUT}*"))
 
     @cached_property
     def _python_and_folder(self) -> tuple[str, str]:
-        stage = self._site.stage(self._site.run.stage_names[0])[-1]
-        command = self._site.kind.pod_template(stage)["spec"]["containers"][0]["command"]
+        stage = self.site.stage(self.site.run.stage_names[0])[-1]
+        command = self.site.kind.pod_template(stage)["spec"]["containers"][0]["command"]
         return command[0].replace("$$", "$"), posixpath.dirname(command[-1].replace("$$", "$"))
 
     def _living_pod(self, stage: str) -> Object | None:
-        pods = self._site.pods()
+        pods = self.site.pods()
         if self.are_on_a_volume:
-            able = [pod for name in (stage, *self._site.run.stage_names) for pod in pods[name]]
+            able = [pod for name in (stage, *self.site.run.stage_names) for pod in pods[name]]
         else:
-            able = [pod for pod in pods[stage] if self._site.kind.node_of(pod) == 0]
+            able = [pod for pod in pods[stage] if self.site.kind.node_of(pod) == 0]
         return next(filter(diagnosis.is_running, able), None)
 
-    def _reader_pod(self, patience: float) -> Object:
-        api = self._site.api
+    def _reader_pod(self, timeout: float) -> Object:
+        api = self.site.api
         name, started = _READERS.get(self._reader_key, ("", 0.0))
         pod = api.get(POD, name) if name else None
         if not pod or pod["status"]["phase"] not in ("Pending", "Running"):
-            pod = api.create(self._site.shared("reader")[0])
+            pod = api.create(self.site.shared("reader")[0])
             name, started = _READERS[self._reader_key] = pod["metadata"]["name"], time.monotonic()
             atexit.register(self._leave)
         while pod and not diagnosis.is_running(pod):
-            waited, why = time.monotonic() - started, diagnosis.obstacle(api, pod) or diagnosis.death(pod)
-            if waited > patience or (why and waited > _BRIEFLY_SECONDS / 2):
+            waited = time.monotonic() - started
+            why = diagnosis.diagnose_pending(api.warnings, pod) or diagnosis.diagnose_failure(pod)
+            if waited > timeout or (why and waited > _STATUS_SECONDS / 2):
                 raise ClusterError(
                     f"the pod that reads the results volume does not start: {why or 'timed out'}"
                 )
@@ -94,27 +95,29 @@ class Results:
     def dismiss_reader(self) -> None:
         if _READERS and (reader := _READERS.pop(self._reader_key, None)):
             with suppress(ClusterError):  # it also ends by itself
-                self._site.api.delete(POD, reader[0])
+                self.site.api.delete(POD, reader[0])
 
     def _leave(self) -> None:
-        self._site.api.pauses = ()
+        self.site.api.retry_pauses = ()
         self.dismiss_reader()
 
     def _stream(self, pod: Object, verb: str, stage: str, *arguments: object) -> Iterator[bytes]:
         python, folder = self._python_and_folder
         command = [python, "-IS", "-c", reader_source(), verb, f"{folder}/{stage}", *map(str, arguments)]
-        return self._site.api.execute(pod, command)
+        return self.site.api.execute(pod, command)
 
-    def _pods_to_try(self, stage: str, patience: float = _PATIENCE_SECONDS) -> Iterator[Object]:
+    def _pods_to_try(self, stage: str, timeout: float = _READER_START_SECONDS) -> Iterator[Object]:
         """A stage's pod may end in the middle of a reading."""
         if pod := self._living_pod(stage):
             yield pod
         if self.are_on_a_volume:
-            yield self._reader_pod(patience)
+            yield self._reader_pod(timeout)
 
-    def _ask(self, verb: str, stage: str, *arguments: object, patience: float = _PATIENCE_SECONDS) -> bytes:
+    def _ask(
+        self, verb: str, stage: str, *arguments: object, timeout: float = _READER_START_SECONDS
+    ) -> bytes:
         failure = None
-        for pod in self._pods_to_try(stage, patience):
+        for pod in self._pods_to_try(stage, timeout):
             try:
                 return b"".join(self._stream(pod, verb, stage, *arguments))
             except ClusterError as error:
@@ -127,13 +130,13 @@ class Results:
 
     def record(self, stage: str, through: Object | None = None) -> dict[str, Any] | None:
         """None if there is none, or it cannot be had soon."""
-        if self._are_here:
-            return records.read_record(self._site.run.folder / stage)
+        if self.are_here:
+            return records.read_record(self.site.run.folder / stage)
         try:
             if through:
                 answer = b"".join(self._stream(through, "record", stage))
             else:
-                answer = self._ask("record", stage, patience=_BRIEFLY_SECONDS)
+                answer = self._ask("record", stage, timeout=_STATUS_SECONDS)
         except ClusterError:
             return None
         record: dict[str, Any] | None = json.loads(answer or "null")
@@ -141,7 +144,7 @@ class Results:
 
     def cancel(self, stage: str, grace: int) -> dict[str, Any] | None:
         """Tell the stage's first agent that the run is cancelled. Returns its record, if it has a living pod."""
-        if self._are_here:
+        if self.are_here:
             return self.record(stage)
         pod = self._living_pod(stage)
         record: dict[str, Any] | None = pod and json.loads(
@@ -155,13 +158,13 @@ class Results:
 
     def records_in(self, folders: Sequence[str], stage: str, through: Object | None) -> dict[str, Any]:
         """By stage folder, of any runs on this volume."""
-        pod = through or self._reader_pod(_BRIEFLY_SECONDS)
+        pod = through or self._reader_pod(_STATUS_SECONDS)
         return dict(json.loads(b"".join(self._stream(pod, "records_in", stage, *folders))))
 
     def log(self, stage: str, node: int, cursor: Any) -> LogChunk | None:
         """None if only the run folder here can have it. The cursor is a source and an offset in it."""
         source, start = cursor or (None, 0)
-        if not source and self._are_here:
+        if not source and self.are_here:
             return None
         if not source and self._is_yet_to_start(stage):
             return LogChunk("", None)
@@ -178,28 +181,28 @@ class Results:
         return self._pod_log(stage, node, source, start)
 
     def _is_yet_to_start(self, stage: str) -> bool:
-        site = self._site
+        site = self.site
         item = site.api.get(site.kind.resource, site.names.of(stage))
         if not item or turns.ending(item) or (item.get("status") or {}).get("failed"):
             return False
         return all(map(diagnosis.is_yet_to_start, site.pods()[stage]))
 
     def _pod_log(self, stage: str, node: int, source: str | None, start: int) -> LogChunk | None:
-        pods = [pod for pod in self._site.pods()[stage] if self._site.kind.node_of(pod) == node]
+        pods = [pod for pod in self.site.pods()[stage] if self.site.kind.node_of(pod) == node]
         if not pods:
             return None
         name = pods[-1]["metadata"]["name"]
         start = start if name == source else 0
-        data = self._site.api.pod_log(pods[-1])[start:]
+        data = self.site.api.pod_log(pods[-1])[start:]
         return _whole_lines(data, name, start) if data or source else LogChunk("", None)
 
     def keep_pod_logs(self, stage: str) -> None:
-        for node in range(self._site.run.stage(stage).nodes):
+        for node in range(self.site.run.stage(stage).nodes):
             if (chunk := self._pod_log(stage, node, None, 0)) and chunk.text:
-                write_atomically(records.log_file(self._site.run.folder / stage, node), chunk.text)
+                write_atomically(records.log_file(self.site.run.folder / stage, node), chunk.text)
 
     def fetch(self, stage: str) -> None:
-        if self._are_here:
+        if self.are_here:
             return
         if not self.are_on_a_volume and not self._living_pod(stage):
             self.keep_pod_logs(stage)
@@ -211,7 +214,7 @@ class Results:
             name, size, changed = json.loads(line)
             if os.path.isabs(name) or ".." in Path(name).parts:
                 raise ClusterError(f"the pod lists {name}, which lies outside the folder of {stage}.")
-            target = self._site.run.folder / stage / name
+            target = self.site.run.folder / stage / name
             if name == records.RECORD_FILE and not target.exists():
                 continue  # the stage is not over, and a record here is taken for its last
             if (

@@ -1,6 +1,8 @@
 """A written run together with the cluster that it goes to."""
 
 import os
+import time
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -10,8 +12,7 @@ from launcher.agent.files import write_atomically
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
-from launcher.clusters.k8s.manifests import STAGE_FILE
-from launcher.clusters.k8s.names import POD, RUN_LABEL, STAGE_LABEL, Names, Resource
+from launcher.clusters.k8s.names import POD, RUN_LABEL, STAGE_FILE, STAGE_LABEL, Names, Resource
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.runs.run import Run
 from validations.errors import UsageError
@@ -36,6 +37,11 @@ class Site:
         self.settings, self.run = settings, run
         self.kind, self.names = KINDS[settings.kind], Names(run.record.run_id)
         self.submitted_file = run.folder / "submitted"
+
+    @classmethod
+    def open(cls, folder: Path) -> "Site":
+        run = Run.open(folder)
+        return cls(KubernetesSettings.model_validate(run.record.cluster_settings), run)
 
     @cached_property
     def api(self) -> Api:
@@ -77,13 +83,21 @@ class Site:
         return self.api.find(resource, labelSelector=self.names.selector)
 
     def pods(self) -> dict[str, list[Object]]:
-        """By stage, with the sequencer's too; oldest first."""
-        found = self.find(POD)
+        return self.by_stage(self.find(POD))
+
+    def by_stage(self, pods: Sequence[Object]) -> dict[str, list[Object]]:
+        """Groups the run's pods by stage, and keeps their order. The sequencer counts as a stage."""
         return {
-            part: [pod for pod in found if pod["metadata"]["labels"].get(STAGE_LABEL) == label]
+            part: [pod for pod in pods if pod["metadata"]["labels"].get(STAGE_LABEL) == label]
             for part in (*self.run.stage_names, "sequencer")
             for label in [self.names.stage_label(part)]
         }
+
+    def wait_until(self, are_gone: Callable[[], bool]) -> None:
+        """Waits for deleted objects to go, but not for ever: a pod on a lost node is never confirmed gone."""
+        deadline = time.monotonic() + self.settings.grace_period + 30
+        while not are_gone() and time.monotonic() < deadline:
+            time.sleep(0.5)
 
 
 def _read(file: Path) -> list[Object]:

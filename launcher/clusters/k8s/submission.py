@@ -1,38 +1,37 @@
-"""Sends a run to the cluster, all or nothing, and takes it out again.
+"""Sends a run to the cluster, all or nothing. The verb `submit` and the run's `submit.sh` both run this.
 
 Nothing runs before the last object is in: the sequencer, or a lone stage. Job ids are noted just before that one.
 So a stage with no id has not started in this submission, and whatever bears its name can be replaced.
 """
 
 import base64
-import time
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import cancellation, contract
+from launcher.agent import contract
+from launcher.agent.contract import RUNTIME_FILE
 from launcher.agent.files import file_lock
 from launcher.agent.group_secret import new_secret
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
+from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import names, payload
-from launcher.clusters.k8s.api import Api, RefusalError
+from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import parse_job_id
-from launcher.clusters.k8s.manifests import REFUSAL_FILE
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.settings import QUEUE_LABEL
 from launcher.clusters.k8s.site import Site, noted_place
-from launcher.runs.snapshot import RUNTIME_FILE
 from validations.errors import ClusterError, UsageError
 
 _NO_SUCH_QUEUE = "waiting-for-its-turn"
-_SHARED = ("runtime", "files", "secrets", "role", "binding")
 
 
 def submit(site: Site, secrets: Mapping[str, str]) -> None:
     run = site.run
     with suppress(FileNotFoundError):
-        if refusal := (run.folder / REFUSAL_FILE).read_text(encoding="utf-8").strip():
+        if refusal := (run.folder / names.REFUSAL_FILE).read_text(encoding="utf-8").strip():
             raise UsageError(refusal)
     if any(stage.nodes > 1 for stage in run.record.stages):
         secrets = {**secrets, contract.GROUP_SECRET: new_secret()}
@@ -48,9 +47,9 @@ def submit(site: Site, secrets: Mapping[str, str]) -> None:
         ]
         _check_awaited(site)
         for item in objects:
-            _hold_against_kueue(site, item, try_out(site.api, item))
+            _hold_against_kueue(site, item, dry_run(site.api, item))
         for stage in stages:
-            try_out_pod(site.api, site.kind.pod_template(stage[-1]))
+            dry_run_pod(site.api, site.kind.pod_template(stage[-1]))
         if fresh:
             _make_room(site, objects)
         _create(site, objects, fresh)
@@ -68,9 +67,9 @@ def _filled(site: Site, secrets: Mapping[str, str]) -> list[Object]:
         ),
     }
     objects = []
-    for part in _SHARED:
+    for part in names.SHARED_PARTS:
         for item in site.shared(part):
-            if not site.owns(item) and site.api.get(Resource.of(item), item["metadata"]["name"]):
+            if not site.owns(item) and site.api.get(*Resource.locate(item)):
                 continue
             if part in content:
                 field, data = content[part]
@@ -99,7 +98,7 @@ def _check_awaited(site: Site) -> None:
         )
 
 
-def try_out(api: Api, item: Object) -> Object:
+def dry_run(api: Api, item: Object) -> Object:
     """A dry run on the server. Returns the object as it would be stored."""
     try:
         return api.create(item, dry_run=True)
@@ -110,7 +109,7 @@ def try_out(api: Api, item: Object) -> Object:
         raise _explained(item, refusal) from refusal
 
 
-def try_out_pod(api: Api, template: Object) -> None:
+def dry_run_pod(api: Api, template: Object) -> None:
     """Pod Security, accounts and priority classes judge only pods, and operators' schemas judge little."""
     pod = names.POD.new({**template["metadata"], "generateName": "trial-"}, spec=template["spec"])
     try:
@@ -150,25 +149,22 @@ def _hold_against_kueue(site: Site, item: Object, stored: Object) -> None:
 
 def _make_room(site: Site, objects: Sequence[Object]) -> None:
     api = site.api
-    there = [
-        item for item in filter(site.owns, objects) if api.get(Resource.of(item), item["metadata"]["name"])
-    ]
+    there = [item for item in filter(site.owns, objects) if api.get(*Resource.locate(item))]
     if not there:
         return
     for job in (job for resource in {site.kind.resource, names.JOB} for job in site.find(resource)):
         if turns.turn(job) == turns.RELEASED and not turns.is_over(job):
             raise UsageError(f"{site.run.folder.name} is running already, as {job['metadata']['name']}.")
     for item in reversed(there):
-        api.delete(Resource.of(item), item["metadata"]["name"])
+        api.delete(*Resource.locate(item))
     replaced = {item["metadata"]["labels"].get(names.STAGE_LABEL) for item in there}
-    _until(
+    site.wait_until(
         lambda: (
-            not any(api.get(Resource.of(item), item["metadata"]["name"]) for item in there)
+            not any(api.get(*Resource.locate(item)) for item in there)
             and not any(
                 pod["metadata"]["labels"].get(names.STAGE_LABEL) in replaced for pod in site.find(names.POD)
             )
-        ),
-        site,
+        )
     )
 
 
@@ -194,43 +190,15 @@ def _create(site: Site, objects: Sequence[Object], fresh: Sequence[str]) -> None
 
 def _undo(site: Site, created: Sequence[Object], fresh: Sequence[str]) -> None:
     for item in filter(site.owns, reversed(created)):
-        site.api.delete(Resource.of(item), item["metadata"]["name"])
+        site.api.delete(*Resource.locate(item))
     for stage in fresh:
         (site.run.folder / stage / "job_id").unlink(missing_ok=True)
     if not site.run.job_ids():
         site.forget_place()
 
 
-def stop(site: Site) -> None:
-    """Ends the stages, and does not wait for their pods."""
-    # The sequencer goes first, or it would release the stage after the one that ends.
-    site.api.delete(names.JOB, site.names.of("sequencer"))
-    _remove_all(site, site.kind.resource, names.JOB)
-    with suppress(RefusalError):  # their owners' end takes them along, if more slowly
-        # 0 would not wait for the kubelet to confirm that they have ended.
-        _remove_all(site, names.POD, grace=None if cancellation.grace_of(site.run.folder) else 1)
-
-
-def _remove_all(site: Site, *resources: Resource, grace: int | None = None) -> None:
-    for resource in dict.fromkeys(resources):
-        for item in site.find(resource):
-            site.api.delete(resource, item["metadata"]["name"], grace)
-
-
-def remove(site: Site) -> None:
-    """Every object with the run's label. Pods keep their Service and Secret while they checkpoint."""
-    stop(site)
-    try:
-        _until(lambda: not site.find(names.POD), site)
-    finally:
-        _remove_all(site, names.SERVICE)
-        for item in (item for part in _SHARED for item in site.shared(part) if site.owns(item)):
-            # By name: a user who may create Secrets need not be allowed to list them.
-            site.api.delete(Resource.of(item), item["metadata"]["name"])
-
-
-def _until(condition: Callable[[], bool], site: Site) -> None:
-    """A pod on a lost node is never confirmed gone, so this gives up after the grace period."""
-    deadline = time.monotonic() + site.settings.grace_period + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.5)
+def submit_from_script(folder: Path) -> str:
+    site = Site.open(folder)
+    wanted = (*site.run.record.secrets, *site.run.record.optional_secrets)
+    submit(site, {name: os.environ[name] for name in wanted if os.environ.get(name)})
+    return "\n".join(f"{stage}: {job_id}" for stage, job_id in site.run.job_ids().items())

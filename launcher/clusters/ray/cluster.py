@@ -1,16 +1,15 @@
 """The Ray back end, as the submitting machine sees it."""
 
 import json
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from launcher.agent.records import RECORD_FILE, State
 from launcher.bootstrap.ray.layout import CHAIN_FILE, PROGRESS_FILE
-from launcher.clusters import closer_look
+from launcher.clusters import listing
 from launcher.clusters.base import Cluster, Finding, LogChunk
-from launcher.clusters.ray import listing, submission
+from launcher.clusters.ray import jobs, submission
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.clusters.ray.remote_folder import RemoteFolder
 from launcher.clusters.ray.request import bundle, render_request
@@ -76,32 +75,26 @@ class RayCluster(Cluster[RaySettings]):
         stages = published["stages"] if published.get("job_id") == chain["job_id"] else {}
         observed = {}
         for name in (stage["name"] for stage in chain["stages"]):
-            told = stages.get(name, {})
-            state = State(told.get("state", State.PENDING))
-            record = None if self._is_shared(run) else told.get("record")
-            if state.is_over or (job and job["status"] in listing.ALIVE):
-                observed[name] = Observation(state, told.get("reason", ""), record)
+            entry = stages.get(name, {})
+            state = State(entry.get("state", State.PENDING))
+            record = None if self._is_shared(run) else entry.get("record")
+            if state.is_over or (job and job["status"] in jobs.ALIVE):
+                observed[name] = Observation(state, entry.get("reason", ""), record)
             elif job:
-                observed[name] = Observation(*listing.ending(job), record)
+                observed[name] = Observation(*jobs.ending(job), record)
         return observed
 
     def grace_period(self) -> int:
         return self.settings.grace_period
 
     def cancel(self, run: Run) -> None:
-        deadline = 0.0
-        while (job := self._job(run)) and job["status"] in listing.ALIVE:
-            deadline = deadline or listing.prepare_stop(self._dashboard, [run], [job["submission_id"]])
-            if time.monotonic() > deadline:
-                raise ClusterError(f"Ray has not stopped the job {job['submission_id']} yet. Cancel again.")
-            self._dashboard.stop(job["submission_id"])
-            time.sleep(0.5)
+        self.cancel_many([run])
 
     def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
-        return closer_look.observe_many(runs, partial(listing.observe, self._dashboard), self.observe)
+        return listing.observe_many(runs, partial(jobs.list_states, self._dashboard), self.observe)
 
     def cancel_many(self, runs: Sequence[Run]) -> None:
-        listing.cancel(self._dashboard, runs)
+        jobs.cancel(self._dashboard, runs)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         remote = None if self._is_shared(run) else self._remote(self._job(run))

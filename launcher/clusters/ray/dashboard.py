@@ -13,17 +13,12 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from launcher.agent.network import is_loopback
+from launcher.clusters.errors import RefusalError
 from validations.errors import ClusterError
 
 _TIMEOUT_SECONDS = 60
 _TRANSFER_SECONDS = 86400
 _TOKEN_CURE = "Export its token as RAY_AUTH_TOKEN; if it has none, export RAY_AUTH_MODE=disabled"
-
-
-class RefusalError(ClusterError):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def token() -> str:
@@ -107,7 +102,7 @@ class Dashboard:
             if error.code in (401, 403):
                 detail = f"authentication failed. {_TOKEN_CURE}"
             message = f"the Ray cluster at {self.address} answered {error.code}: {detail}."
-            raise RefusalError(message, error.code) from None
+            raise RefusalError(error.code, message) from None
         except (OSError, HTTPException) as error:
             raise ClusterError(
                 f"no Ray dashboard answers at {self.address}: {getattr(error, 'reason', error)}. Set "

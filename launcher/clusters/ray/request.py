@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from launcher.bootstrap.ray.layout import CHAIN_FILE
+from launcher.clusters.base import awaited_jobs
 from launcher.clusters.ray.resources import devices_of
 from launcher.clusters.ray.settings import RaySettings
 from launcher.clusters.ray.submission import REQUEST_FILE
@@ -23,8 +24,7 @@ def cluster_folder(settings: RaySettings, plan: Plan) -> str:
 
 
 def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
-    job_id = dns_label(plan.run_id, 63) + f"-{plan.round + 1}" * (plan.round > 0)
-    after = plan.after if plan.after and plan.after.cluster in (None, "ray") else None
+    job_id = dns_label(plan.run_id, 63) + (f"-{plan.round + 1}" if plan.round else "")
     folder = cluster_folder(settings, plan)
     if settings.visit_nodes and not settings.results_dir:
         folder = f"/tmp/launcher-{job_id}"
@@ -35,8 +35,8 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "folder": folder,
         "python": None if plan.python_is_default else plan.python,
         "dependency": plan.dependency,
-        "after": sorted(set(after.job_ids)) if after else [],
-        "after_must_exist": bool(after and not after.run_dir),
+        "after": sorted(set(awaited_jobs(plan, "ray"))),
+        "after_must_exist": bool(plan.after and not plan.after.run_dir),
         "max_restarts": plan.max_restarts,
         "secrets": [*plan.secrets, *plan.optional_secrets],
         "secrets_uri": f"gcs://_ray_pkg_{job_id}-handover.zip",

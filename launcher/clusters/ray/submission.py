@@ -5,13 +5,12 @@ from __future__ import annotations
 import io
 import json
 import os
-import sys
 import tarfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from launcher.agent import records
+from launcher.agent import contract, records
 from launcher.agent.files import write_atomically
 from launcher.bootstrap.ray.layout import CHAIN_FILE, RUN_ARCHIVE
 from launcher.clusters.ray.dashboard import Dashboard, token
@@ -79,7 +78,7 @@ def _package(folder: Path) -> bytes:
         archive.add(folder, ".", filter=_unless_a_result)
     with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as outer:
         outer.writestr(RUN_ARCHIVE, run.getvalue())
-        for name in ("runtime.zip", CHAIN_FILE):
+        for name in (contract.RUNTIME_FILE, CHAIN_FILE):
             outer.writestr(name, (folder / name).read_bytes())
     if package.tell() > _LARGEST_UPLOAD:
         raise UsageError(
@@ -89,9 +88,5 @@ def _package(folder: Path) -> bytes:
     return package.getvalue()
 
 
-if __name__ == "__main__":
-    try:
-        print(f"Submitted {submit(Path.cwd(), os.environ)}.")
-    except LauncherError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+def submit_from_script(folder: Path) -> str:
+    return f"Submitted {submit(folder, os.environ)}."

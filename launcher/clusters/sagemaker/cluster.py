@@ -7,9 +7,9 @@ from typing import Any
 
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError
-from launcher.clusters import closer_look
-from launcher.clusters.base import Cluster, Finding, LogChunk
-from launcher.clusters.sagemaker import images, listing, pipeline, requests
+from launcher.clusters import listing
+from launcher.clusters.base import Cluster, Finding, LogChunk, check_after
+from launcher.clusters.sagemaker import images, pipeline, requests, sweep_states
 from launcher.clusters.sagemaker.channels import check_data
 from launcher.clusters.sagemaker.settings import SageMakerSettings
 from launcher.clusters.sagemaker.submitted import Submitted
@@ -18,6 +18,8 @@ from launcher.rendering import render_template, to_json
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import Fault, UsageError
+
+_JOB_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}")
 
 
 class SageMakerCluster(Cluster[SageMakerSettings]):
@@ -29,14 +31,7 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
     fixed_keys = ("sm_jobs_config.role", "sm_jobs_config.output_path", "sm_jobs_config.region")
 
     def check(self, plan: Plan) -> Iterable[Fault]:
-        after = plan.after
-        if (
-            after
-            and not after.run_dir
-            and not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}", after.job_ids[0])
-        ):
-            problem = "is neither a run nor the name of a training job"
-            yield Fault("after", problem, "`runs` lists the runs", after.job_ids[0])
+        yield from check_after(plan, _JOB_NAME.fullmatch, "the name of a training job")
         for job in plan.jobs:
             yield from check_data(self.settings.sm_jobs_config, job)
             yield from requests.check_request(self.settings.sm_jobs_config, plan, job)
@@ -70,16 +65,16 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
         return self.settings.sm_jobs_config.wait
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
-        from launcher.clusters.sagemaker.doctor import examine
+        from launcher.clusters.sagemaker.doctor import diagnose
 
-        return examine(self.settings.sm_jobs_config, plan)
+        return diagnose(self.settings.sm_jobs_config, plan)
 
     def observe(self, run: Run) -> Mapping[str, Observation]:
         submitted = Submitted.find(run)
         return submitted.observe() if submitted else {}
 
     def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
-        return closer_look.observe_many(runs, listing.observe, self.observe)
+        return listing.observe_many(runs, sweep_states.list_states, self.observe)
 
     def is_full(self, refusal: Exception) -> bool:
         return isinstance(refusal, AwsError) and refusal.code == "ResourceLimitExceeded"

@@ -14,7 +14,7 @@ from launcher.plan import Plan
 from validations.errors import LauncherError, UsageError
 
 
-def examine(config: JobsConfig, plan: Plan) -> Iterator[Finding]:
+def diagnose(config: JobsConfig, plan: Plan) -> Iterator[Finding]:
     manifest = requests.manifest(config, plan)
     try:
         caller = account.Caller.find(manifest)

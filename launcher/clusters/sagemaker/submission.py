@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import json
 import os
 import sys
@@ -29,7 +28,7 @@ from launcher.clusters.sagemaker import jobs, limits, pipeline
 from launcher.clusters.sagemaker.account import Caller, empty_channels
 from launcher.clusters.sagemaker.journal import Journal
 from launcher.clusters.sagemaker.local_data import files_of
-from validations.errors import LauncherError, UsageError
+from validations.errors import UsageError
 
 _POLL_SECONDS = 30
 _SENT_DATA: set[S3Folder] = set()
@@ -222,21 +221,10 @@ class _Submission:
                 client("sagemaker", self.region).delete_pipeline(PipelineName=self.journal.name)
 
 
-def main() -> int:
-    run_dir = Path.cwd()
+def submit_from_script(run_dir: Path, *after: str) -> str:
     manifest = Manifest.read(run_dir)
     names = (*manifest.secrets, *manifest.optional_secrets)
-    try:
-        if not importlib.util.find_spec("boto3"):
-            raise UsageError(f"{sys.executable} lacks boto3. Install it, or set PYTHON to one that has it.")
-        submit(run_dir, {name: os.environ[name] for name in names if os.environ.get(name)}, sys.argv[1:])
-    except LauncherError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
-    for stage in manifest.stages:
-        print(f"{stage}: {(run_dir / stage / 'job_id').read_text().strip()}")
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    submit(run_dir, {name: os.environ[name] for name in names if os.environ.get(name)}, after)
+    return "\n".join(
+        f"{stage}: {(run_dir / stage / 'job_id').read_text().strip()}" for stage in manifest.stages
+    )

@@ -3,7 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from launcher.clusters.slurm.scripts import Options, job_name, overruled_variables, sbatch_options
+from launcher.clusters.slurm.scripts import (
+    Options,
+    dependency_ids,
+    job_name,
+    overruled_variables,
+    sbatch_options,
+)
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.plan import Plan, SweepPlan
 from launcher.rendering import render_template
@@ -41,7 +47,6 @@ def render_arrays(settings: SlurmSettings, sweep: SweepPlan) -> Mapping[str, str
                 options=options,
                 must_have_succeeded=[name for name, _ in shape[:position] if first.dependency == "afterok"],
             )
-    after = first.after if first.after and first.after.cluster in (None, "slurm") else None
     files["submit.sh"] = render_template(
         "slurm/submit_sweep.sh.j2",
         first.templates_dir,
@@ -52,7 +57,7 @@ def render_arrays(settings: SlurmSettings, sweep: SweepPlan) -> Mapping[str, str
         ),
         job_names=",".join(dict.fromkeys(str(options["job-name"]) for options in all_options)),
         dependency=first.dependency,
-        after="".join(f":{job_id}" for job_id in after.job_ids) if after else "",
+        after=dependency_ids(first),
         overruled=overruled_variables(all_options),
     )
     return files

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from launcher.agent import cancellation, records
-from launcher.clusters.base import Cluster, Finding, wait_for_last_checkpoints
+from launcher.clusters.base import Cluster, Finding, check_after, wait_for_last_checkpoints
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.arrays import render_arrays
 from launcher.clusters.slurm.containers import mounts_of
-from launcher.clusters.slurm.doctor import examine
+from launcher.clusters.slurm.doctor import diagnose
 from launcher.clusters.slurm.nodes import every_node
 from launcher.clusters.slurm.scripts import job_name, render_scripts
 from launcher.clusters.slurm.settings import SlurmSettings
@@ -34,10 +34,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
         if "\\" in str(plan.run_dir):
             problem = "Slurm cannot write logs to a path with a backslash"
             yield Fault("base_results_dir", problem, "Choose another folder", str(plan.run_dir.parent))
-        if plan.after and not plan.after.run_dir and not re.fullmatch(r"\d+(_\d+)?", plan.after.job_ids[0]):
-            yield Fault(
-                "after", "is neither a run nor a Slurm job id", "`runs` lists the runs", plan.after.job_ids[0]
-            )
+        yield from check_after(plan, re.compile(r"\d+(_\d+)?").fullmatch, "a Slurm job id")
         export = settings.sbatch_options.get("export", "ALL")
         if plan.secrets and not str(export).startswith("ALL"):
             problem = f"would keep the secrets {', '.join(plan.secrets)} from the job"
@@ -57,7 +54,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
                     yield Fault("container", problem, "Rename it, or mount a folder above it", job.container)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
-        return examine(self.settings, plan)
+        return diagnose(self.settings, plan)
 
     def follows_itself(self) -> bool:
         return True
@@ -89,8 +86,9 @@ class SlurmCluster(Cluster[SlurmSettings]):
         if done.returncode == 2:
             raise UsageError(message)
         if done.returncode:
-            cure = "\nCheck the cluster.* keys, instance_type and the nodes against `sinfo`."
-            raise ClusterError(message + cure * ("refused" in message))
+            if "refused" in message:
+                message += "\nCheck the cluster.* keys, instance_type and the nodes against `sinfo`."
+            raise ClusterError(message)
         sys.stderr.writelines(notes)
 
     def _job_name(self, run: Run, stage: str) -> str:

@@ -14,7 +14,7 @@ from launcher.plan import Job, Plan
 from validations.errors import ClusterError
 
 
-def examine(settings: SlurmSettings, plan: Plan) -> Iterator[Finding]:
+def diagnose(settings: SlurmSettings, plan: Plan) -> Iterator[Finding]:
     missing = [
         tool
         for tool in ("sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo")

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from launcher.agent.contract import RUNTIME_FILE
+from launcher.clusters.base import awaited_jobs
 from launcher.clusters.slurm.containers import container_commands
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.plan import Job, Plan
 from launcher.rendering import render_template
-from launcher.runs.snapshot import RUNTIME_FILE
 from launcher.settings.kinds import Device
 
 Options = dict[str, str | int | bool]
@@ -25,20 +26,24 @@ def render_scripts(settings: SlurmSettings, plan: Plan) -> Mapping[str, str]:
     files = {
         f"{job.name}/job.sbatch": _job_script(settings, plan, job, options[job.name]) for job in plan.jobs
     }
-    in_slurm = plan.after and plan.after.cluster in (None, "slurm")
     files["submit.sh"] = render_template(
         "slurm/submit.sh.j2",
         plan.templates_dir,
         plan=plan,
         secrets=plan.secrets,
         job_names=[options[job.name]["job-name"] for job in plan.to_run],
-        after="".join(f":{job_id}" for job_id in plan.after.job_ids) if plan.after and in_slurm else "",
+        after=dependency_ids(plan),
         overruled=overruled_variables(options.values()),
         namesakes=f"{settings.job_name_prefix or ''}{plan.run_id.rpartition('-')[0]}-"
         if settings.singleton
         else "",
     )
     return files
+
+
+def dependency_ids(plan: Plan) -> str:
+    """Returns the jobs that the run waits for, as they follow `afterany` in sbatch's --dependency."""
+    return "".join(f":{job_id}" for job_id in awaited_jobs(plan, "slurm"))
 
 
 def overruled_variables(all_options: Iterable[Options]) -> list[str]:

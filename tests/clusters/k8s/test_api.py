@@ -34,7 +34,7 @@ def answers(tmp_path, monkeypatch):
         }
         (tmp_path / "config").write_text(json.dumps(config))
         monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
-        monkeypatch.setattr(Api, "pauses", (0, 0, 0))
+        monkeypatch.setattr(Api, "retry_pauses", (0, 0, 0))
         yield statuses
         server.shutdown()
 

@@ -8,17 +8,18 @@ import sys
 import pytest
 import yaml
 
+from launcher import api
 from launcher.agent import process_tree
 from launcher.bootstrap.k8s.start import ARCHIVE
-from launcher.clusters import closer_look
+from launcher.clusters import listing
 from launcher.clusters.k8s.payload import packed
 from launcher.clusters.k8s.pods import PAYLOAD_DIR
-from launcher.clusters.ray import listing
+from launcher.clusters.ray import jobs
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.runs.run import Run
 from launcher.runs.status import run_status
 from tests.support.driver import SET_UP, metrics
-from tests.support.faults import SAVES_WHEN_ASKED, Victim
+from tests.support.faults import SAVES_WHEN_ASKED, Victim, submitted
 from tests.support.ray import ray_testbed
 from tests.support.sweeps import go_through_the_verbs
 from tests.support.waiting import until
@@ -33,6 +34,11 @@ seen = {"pid": os.getpid(), "node": env["TESTBED_NODE"], "gpus": env.get("CUDA_V
 (output / f".{os.getpid()}").rename(output / f"{env['LAUNCHER_ATTEMPT']}-{env['NODE_RANK']}.json")
 while env["LAUNCHER_ATTEMPT"] == "1":
     time.sleep(0.2)
+"""
+FAILS_UNTIL_ASKED = """
+import os, pathlib
+pathlib.Path(os.environ["LAUNCHER_OUTPUT_DIR"], os.environ["LAUNCHER_ATTEMPT"]).touch()
+os.environ["WANTED"]
 """
 
 
@@ -99,7 +105,7 @@ def test_a_failure_or_a_time_limit_skips_what_depends_on_it(launcher, ray):
         first, second = json.loads(launcher.cli("wait", run, "--json", expect=1).stdout)["stages"]
         assert (first["state"], second["state"]) == ("failed", "skipped")
         assert "time limit" in first["reason"]
-        [listed] = listing.observe(Dashboard(ray.address), [Run.open(run)])
+        [listed] = jobs.list_states(Dashboard(ray.address), [Run.open(run)])
         assert [stage.state for stage in run_status(Run.open(run), listed).stages] == ["failed", "skipped"]
         reasons[run] = second["reason"]
     assert "needs the model from custom" in reasons[released]
@@ -132,9 +138,21 @@ def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(la
     assert (victim.saved_steps(), victim.processes()) == ([last], [])
 
 
+def test_a_failed_stage_runs_again_in_a_new_job_with_its_history(launcher, ray):
+    first = "data_preparation.run.workers=1", "data_preparation=generic/tiny"
+    chain = "stages=[data_preparation,custom]", *first, *launcher.script(FAILS_UNTIL_ASKED, "custom")
+    with submitted(launcher, *ray.on, "max_restarts=0", *chain) as (run, _):
+        before = api.wait(run).stages
+        after = api.wait(api.resume(run, "env_vars.WANTED=1")).stages
+    assert [stage.state for stage in before] == ["succeeded", "failed"]
+    assert [(stage.state, stage.attempts) for stage in after] == [("succeeded", 1), ("succeeded", 2)]
+    assert [stage.job_id for stage in after] == [before[0].job_id, f"{before[1].job_id}-2"]
+    assert sorted(os.listdir(ray.shared / run.folder.name / "custom/output")) == ["1", "2"]
+
+
 def test_a_sweep_shares_its_first_stage_and_keeps_to_its_cap(launcher, ray, monkeypatch):
     # The states must be right from the listings alone.
-    monkeypatch.setattr(closer_look, "MOST_READ", 0)
+    monkeypatch.setattr(listing, "MOST_READ", 0)
     go_through_the_verbs(launcher, *ray.on)
 
 

@@ -11,7 +11,7 @@ import pytest
 from launcher.agent import records
 from launcher.bootstrap.sagemaker import layout
 from launcher.cli.main import main
-from launcher.clusters import closer_look
+from launcher.clusters import listing
 from launcher.clusters.sagemaker.account import Place
 from launcher.clusters.sagemaker.journal import Journal
 from launcher.verbs import sweep_control as control
@@ -71,7 +71,7 @@ def test_points_take_the_output_of_the_shared_stage_and_status_tells_a_skipped_o
     assert order == sweep.runs
     # moto calls every job completed, so only the board can tell that the last was skipped.
     with monkeypatch.context() as patch:
-        patch.setattr(closer_look, "MOST_READ", 0)
+        patch.setattr(listing, "MOST_READ", 0)
         assert [point.stages[0].state for point in control.status(sweep).points] == ["succeeded", "skipped"]
     assert "needs the dataset from data_preparation" in control.status(sweep).points[1].stages[0].reason
     assert [main([verb, str(sweep.folder)]) for verb in ("wait", "cancel", "fetch")] == [1, 0, 0]
@@ -163,7 +163,7 @@ def test_status_of_many_points_reads_listings(launcher, monkeypatch, is_pipeline
             {"TrainingJobName": job_id, "TrainingJobStatus": status, "PipelineExecution": execution}
         )
 
-    monkeypatch.setattr(closer_look, "MOST_READ", 0)
+    monkeypatch.setattr(listing, "MOST_READ", 0)
     with watching(
         ListTrainingJobs=lambda _: {"TrainingJobSummaries": listed}, Search=lambda _: {"Results": listed}
     ) as calls:

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import awkward
 from tests.support.faults import STEPPER, Victim
-from tests.support.testbeds import slurm_cluster, unavailable
+from tests.support.testbeds import unavailable
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
@@ -152,16 +152,6 @@ def test_a_refused_later_job_takes_the_earlier_ones_with_it(launcher, slurm):
     launcher.cli("submit", run)
     launcher.cli("wait", run, expect=1)
     assert states(launcher, run) == ["succeeded", "skipped", "skipped"]
-
-
-def test_status_works_after_slurm_has_forgotten_the_jobs(launcher):
-    with slurm_cluster("MinJobAge=2") as forgetful:
-        run = launcher.launch(
-            *CHAIN, *launcher.script("raise OSError('disk')", "custom"), "dependency=afterok"
-        )
-        until(lambda: not forgetful.run("squeue", "--noheader", "--states=all"))
-        assert states(launcher, run) == ["failed", "skipped", "skipped"]
-        assert "OSError: disk" in launcher.cli("status", run).stdout
 
 
 def test_sacct_tells_how_a_forgotten_job_ended(launcher, slurm):

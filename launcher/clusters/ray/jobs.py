@@ -7,7 +7,8 @@ from typing import Any
 from launcher.agent import cancellation
 from launcher.agent.records import State
 from launcher.bootstrap.ray.layout import BOARD, hurry_uri
-from launcher.clusters.closer_look import Observed, verdict
+from launcher.clusters.base import Observed
+from launcher.clusters.listing import final_observation
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
@@ -18,7 +19,7 @@ _CANCEL_SECONDS = 120
 _CUT_SHORT = "is being submitted; if that was cut short, `submit` of this run finishes it"
 
 
-def observe(dashboard: Dashboard, runs: Sequence[Run]) -> list[Observed]:
+def list_states(dashboard: Dashboard, runs: Sequence[Run]) -> list[Observed]:
     # The ids first, then the jobs, then the board: each is written before the next, and final once a job has ended.
     ids = [run.job_ids() for run in runs]
     is_whole = [(run.folder / "submitted").exists() for run in runs]
@@ -36,7 +37,7 @@ def observe(dashboard: Dashboard, runs: Sequence[Run]) -> list[Observed]:
         if state in (State.SUCCEEDED, State.SKIPPED) or (
             state is State.FAILED and job["status"] != "STOPPED"
         ):
-            return verdict(run, name, state)
+            return final_observation(run, name, state)
         return Observation(state) if state.is_over or job["status"] in ALIVE else Observation(*ending(job))
 
     return [
@@ -45,28 +46,27 @@ def observe(dashboard: Dashboard, runs: Sequence[Run]) -> list[Observed]:
     ]
 
 
-def prepare_stop(dashboard: Dashboard, runs: Sequence[Run], alive: Collection[str]) -> float:
-    """Tell the drivers that are to take no last checkpoint. Returns when all jobs should have stopped."""
+def cancel(dashboard: Dashboard, runs: Sequence[Run]) -> None:
+    """Stops the jobs of all runs before it waits for any."""
+    ids, deadline = [run.job_ids() for run in runs], 0.0
+    while alive := [job_id for job_id, job in _jobs(dashboard, ids).items() if job["status"] in ALIVE]:
+        deadline = deadline or _prepare_stop(dashboard, runs, alive)
+        if time.monotonic() > deadline:
+            which = f"{len(alive)} jobs, such as" if len(alive) > 1 else "the job"
+            raise ClusterError(f"Ray has not yet stopped {which} {alive[0]}. Cancel again.")
+        for job_id in alive:
+            dashboard.stop(job_id)
+        time.sleep(0.5)
+
+
+def _prepare_stop(dashboard: Dashboard, runs: Sequence[Run], alive: Collection[str]) -> float:
+    """Tells the drivers that are to take no last checkpoint, and returns when all jobs should have stopped."""
     for run in runs:
         if not cancellation.grace_of(run.folder):
             for job_id in set(run.job_ids().values()).intersection(alive):
                 dashboard.upload(hurry_uri(job_id), b"now")
     grace = max(cancellation.grace_of(run.folder) or 0 for run in runs)
     return time.monotonic() + grace + _CANCEL_SECONDS
-
-
-def cancel(dashboard: Dashboard, runs: Sequence[Run]) -> None:
-    """All are told to stop before any is waited for."""
-    ids, deadline = [run.job_ids() for run in runs], 0.0
-    while alive := [job_id for job_id, job in _jobs(dashboard, ids).items() if job["status"] in ALIVE]:
-        deadline = deadline or prepare_stop(dashboard, runs, alive)
-        if time.monotonic() > deadline:
-            raise ClusterError(
-                f"Ray has not stopped {len(alive)} jobs yet, such as {alive[0]}. Cancel again."
-            )
-        for job_id in alive:
-            dashboard.stop(job_id)
-        time.sleep(1)
 
 
 def ending(job: Mapping[str, Any]) -> tuple[State, str]:
@@ -79,5 +79,5 @@ def ending(job: Mapping[str, Any]) -> tuple[State, str]:
 
 def _jobs(dashboard: Dashboard, ids: Sequence[Mapping[str, str]]) -> dict[str, dict[str, Any]]:
     wanted = {job_id for its in ids for job_id in its.values()}
-    listed = dashboard.jobs() if wanted else []
+    listed = dashboard.jobs() if wanted and len(ids) > 1 else filter(None, map(dashboard.job, wanted))
     return {job["submission_id"]: job for job in listed if job.get("submission_id") in wanted}

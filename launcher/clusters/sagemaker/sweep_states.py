@@ -12,7 +12,8 @@ from launcher.agent.records import State
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.bootstrap.sagemaker.s3 import S3Folder
-from launcher.clusters.closer_look import Observed, verdict
+from launcher.clusters.base import Observed
+from launcher.clusters.listing import final_observation
 from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.account import Place
 from launcher.clusters.sagemaker.journal import Journal
@@ -32,7 +33,7 @@ class _Sent:
     job_ids: Mapping[str, str]
 
 
-def observe(runs: Sequence[Run]) -> list[Observed | None]:
+def list_states(runs: Sequence[Run]) -> list[Observed | None]:
     """None for a run that must be looked at by itself."""
     seen: dict[object, Observed | None] = {}
     groups: dict[tuple[Place, str], list[_Sent]] = {}
@@ -112,7 +113,7 @@ class _Listings:
         for position, (stage, mark) in enumerate(marks.items()):
             job_id = sent.job_ids[stage]
             if mark and mark.is_over:
-                observed[stage] = verdict(sent.run, stage, mark)
+                observed[stage] = final_observation(sent.run, stage, mark)
                 continue
             whole = self._known.get(job_id)
             # A job that failed and left no mark may have been skipped.

@@ -1,0 +1,11 @@
+"""The error that the back ends' HTTP clients share."""
+
+from validations.errors import ClusterError
+
+
+class RefusalError(ClusterError):
+    """The server answered with this HTTP error status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status

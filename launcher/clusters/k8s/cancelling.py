@@ -1,0 +1,94 @@
+"""Cancels runs: their stages take a last checkpoint, their records are copied here, and their objects are removed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from launcher.agent import cancellation, records
+from launcher.agent.records import State
+from launcher.clusters.base import Observed
+from launcher.clusters.errors import RefusalError
+from launcher.clusters.k8s.names import JOB, POD, SERVICE, SHARED_PARTS, Resource
+from launcher.clusters.k8s.observing import observe
+from launcher.clusters.k8s.results import Results
+from launcher.clusters.k8s.site import Site
+from validations.errors import ClusterError
+
+
+def cancel(sites: Sequence[Site]) -> None:
+    """Deletes the pods of all runs before it waits for any."""
+    for site, observed in zip(sites, _take_last_checkpoints(sites), strict=True):
+        _copy_records_and_logs(site, observed)
+        _stop(site)
+    for site in sites:
+        _remove(site)
+
+
+def _take_last_checkpoints(sites: Sequence[Site]) -> list[Observed]:
+    """Returns how each run stands afterwards. A pod that cannot be reached checkpoints when it is deleted."""
+    latest = dict(zip(sites, observe(sites), strict=True))
+    saving: dict[tuple[Site, str], Mapping[str, Any] | None] = {}
+    longest = 0
+    for site, observed in latest.items():
+        grace = cancellation.grace_of(site.run.folder) or 0
+        for stage in (stage for stage, seen in observed.items() if seen.state is State.RUNNING):
+            _delete_sequencer(site)
+            with suppress(ClusterError):
+                if record := Results(site).cancel(stage, grace):
+                    saving[site, stage], longest = record, max(longest, grace)
+
+    def read_records() -> Iterator[Mapping[str, Any] | None]:
+        for site in {site for (site, _), record in saving.items() if cancellation.is_at_work(record)}:
+            [latest[site]] = observe([site])
+        for site, stage in saving:
+            seen = latest[site].get(stage)
+            # A pod that is just ending can be read neither from within nor by its status.
+            if not seen or seen.record or seen.state is not State.RUNNING:
+                saving[site, stage] = seen.record if seen else None
+            yield saving[site, stage]
+
+    cancellation.wait_for_checkpoints(read_records, longest, pause=0.5)
+    return list(latest.values())
+
+
+def _copy_records_and_logs(site: Site, observed: Observed) -> None:
+    """Keeps what only the pods know, before they go."""
+    results = Results(site)
+    for stage, seen in observed.items():
+        if seen.record and not records.read_record(site.run.folder / stage):
+            records.write_record(site.run.folder / stage, seen.record)
+        if not results.are_on_a_volume:
+            with suppress(ClusterError):
+                results.keep_pod_logs(stage)
+
+
+def _delete_sequencer(site: Site) -> None:
+    """The sequencer must go first, or it would release the stage after the one that ends."""
+    site.api.delete(JOB, site.names.of("sequencer"))
+
+
+def _stop(site: Site) -> None:
+    """Ends the stages, and does not wait for their pods."""
+    _delete_sequencer(site)
+    _delete_all(site, site.kind.resource, JOB)
+    with suppress(RefusalError):  # their owners' end takes them along, if more slowly
+        # 0 would not wait for the kubelet to confirm that they have ended.
+        _delete_all(site, POD, grace=None if cancellation.grace_of(site.run.folder) else 1)
+
+
+def _delete_all(site: Site, *resources: Resource, grace: int | None = None) -> None:
+    for resource in dict.fromkeys(resources):
+        for item in site.find(resource):
+            site.api.delete(resource, item["metadata"]["name"], grace)
+
+
+def _remove(site: Site) -> None:
+    """Deletes every object with the run's label. Pods keep their Service and Secret while they checkpoint."""
+    _stop(site)
+    try:
+        site.wait_until(lambda: not site.find(POD))
+    finally:
+        _delete_all(site, SERVICE)
+        for item in (item for part in SHARED_PARTS for item in site.shared(part) if site.owns(item)):
+            # By name: a user who may create Secrets need not be allowed to list them.
+            site.api.delete(*Resource.locate(item))
