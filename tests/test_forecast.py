@@ -94,7 +94,7 @@ def test_empty_documents_are_refused_with_no_tokenizer(launcher, tmp_path):
 def test_data_that_fits_is_checked_without_transformers(launcher, overrides):
     arguments = overrides("training", [{"prompt": "the " * 6, "completion": "the " * 6}] * 50)
     code = (
-        "import sys; from launcher import launching; from launcher.config.compose import Collection;"
+        "import sys; from launcher.verbs import launching; from launcher.config.compose import Collection;"
         "launching.write(launching.draft(sys.argv[1:], Collection()), []);"
         "print({'torch', 'transformers', 'tokenizers'} & set(sys.modules))"
     )

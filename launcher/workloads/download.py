@@ -55,7 +55,7 @@ def download(run: Run, node: Node) -> None:
 
 
 def _matches(path: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(path, pattern + "*" * pattern.endswith("/")) for pattern in patterns)
+    return any(fnmatchcase(path, f"{pattern}*" if pattern.endswith("/") else pattern) for pattern in patterns)
 
 
 def _listed(files: Files, repo_type: str, *, is_model: bool = False) -> list[RemotePath]:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.agent.files import atomic_file
+from launcher.agent.files import atomic_file, write_atomically
 from launcher.settings.quality_filtering import QualityFilteringSettings
 from launcher.workloads.data import corpus, duplicates
 from launcher.workloads.data.account import BROKEN, Account, Allowance, Entry, Reason
@@ -136,8 +136,7 @@ def _find_duplicates(run: Run, names: list[str]) -> Result:
         search.search(column)
     checksums = {}
     for name, verdicts in zip(names, search.verdicts(), strict=True):
-        with atomic_file(_scratch(run, name, "verdicts"), parents=True) as file:
-            file.write(verdicts)
+        write_atomically(_scratch(run, name, "verdicts"), verdicts, parents=True)
         checksums[name] = hashlib.sha256(verdicts).hexdigest()
     return Result([_scratch(run, name, "verdicts") for name in names], checksums)
 

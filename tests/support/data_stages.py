@@ -10,7 +10,9 @@ from typing import Any
 from unittest import mock
 
 from launcher.settings.builtin_data import BUILTINS
+from launcher.settings.data_source import DataSource
 from launcher.settings.sharded import ShardedSettings
+from launcher.workloads.data.records import Records, Shape
 from launcher.workloads.data.sharing import on_this_node
 from launcher.workloads.stage_run import StageRun
 from tests.support.file_server import FileServer, serve
@@ -31,6 +33,11 @@ def write_texts(path: Path, texts: Iterable[str]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
     return path
+
+
+def records_at(location: str, shape: Shape | None = None) -> Records:
+    """Opens one location with the default settings, and holds nothing out."""
+    return Records.open(DataSource(train_dir=location, val_share=0), shape=shape)
 
 
 def run_stage(

@@ -16,10 +16,9 @@ from launcher.agent import contract
 from launcher.settings.download import DownloadSettings
 from launcher.workloads.data import transfer
 from launcher.workloads.data.hub import HubFile
-from launcher.workloads.data.records import Records
 from launcher.workloads.download import download
 from launcher.workloads.stage_run import WorkloadError
-from tests.support.data_stages import jsonl, local_hub, report, run_stage
+from tests.support.data_stages import jsonl, local_hub, records_at, report, run_stage
 from tests.support.file_server import serve
 
 run = partial(run_stage, download, DownloadSettings)
@@ -38,7 +37,7 @@ def names(output):
 
 
 def sides(output):
-    records = Records.at(str(output))
+    records = records_at(str(output))
     return [[record["text"] for record in side] for side in (records.train(), records.validation())]
 
 

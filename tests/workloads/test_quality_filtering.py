@@ -6,10 +6,9 @@ from functools import partial
 import pytest
 
 from launcher.settings.quality_filtering import QualityFilteringSettings
-from launcher.workloads.data.records import Records
 from launcher.workloads.quality_filtering import filter_corpus
 from launcher.workloads.stage_run import WorkloadError
-from tests.support.data_stages import TEXTS, report, run_on_two_nodes, run_stage, write_texts
+from tests.support.data_stages import TEXTS, records_at, report, run_on_two_nodes, run_stage, write_texts
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +50,7 @@ def deduplicated(folder, texts, **config):
 
 
 def sides(output):
-    records = Records.at(str(output))
+    records = records_at(str(output))
     return [[record["text"] for record in side] for side in (records.train(), records.validation())]
 
 
@@ -151,7 +150,7 @@ def test_the_web_rules_edit_lines_and_other_columns_stay(tmp_path):
         "filters": {"c4_quality": {"enabled": True}, "fineweb_quality": {"enabled": True}},
     }
     output = run(tmp_path / "stage", config)
-    assert list(Records.at(str(output))) == [{"id": "7", "text": PROSE}]
+    assert list(records_at(str(output))) == [{"id": "7", "text": PROSE}]
     assert report(output)["dropped"] == {"c4_quality/curly_bracket": 1}
 
 

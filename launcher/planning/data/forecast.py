@@ -9,7 +9,6 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,8 @@ from launcher.workloads.data.account import (
     recorded_in,
 )
 from launcher.workloads.data.prepared import is_prepared
-from launcher.workloads.data.records import Records, Shape, as_text
-from launcher.workloads.data.shapes import as_example, as_pair, as_prompt
+from launcher.workloads.data.records import Records
+from launcher.workloads.data.shapes import shape_named
 from launcher.workloads.stage_run import WorkloadError
 
 _FIRST_CHARACTERS = 1 << 21
@@ -86,14 +85,9 @@ def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
 
 def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_BoundedAccount, bool]:
     """Reads up to `room` characters. Returns their account, and whether they are all of the data."""
-    as_chat, account = details.get("apply_chat_template", False), _BoundedAccount(room=room)
-    shapes: dict[str, Shape] = {
-        "text": as_text,
-        "example": as_example,
-        "pair": partial(as_pair, as_chat=as_chat),
-        "prompt": partial(as_prompt, as_chat=as_chat),
-    }
-    records = replace(Records.open(source, shape=shapes[details["shape"]]), most_compared=_MOST_COMPARED)
+    shape = shape_named(details["shape"], as_chat=details.get("apply_chat_template", False))
+    records = replace(Records.open(source, shape=shape), most_compared=_MOST_COMPARED)
+    account = _BoundedAccount(room=room)
     try:
         for entry in records.entries(account):
             account.entries.append(entry)

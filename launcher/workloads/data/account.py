@@ -11,7 +11,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -102,7 +102,7 @@ class Account:
         self._lose(entry, "dropped", reason, needed_width)
 
     def add_reason(self, found: Reason) -> None:
-        known = self.reasons.setdefault((found.fate, found.reason), Reason(**{**asdict(found), "count": 0}))
+        known = self.reasons.setdefault((found.fate, found.reason), replace(found, count=0))
         known.count += found.count
 
     def count(self, fate: Fate) -> int:

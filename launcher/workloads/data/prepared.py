@@ -18,10 +18,7 @@ from typing import Any
 
 from launcher.workloads.data.account import BROKEN, EMPTY, Account, Reason
 from launcher.workloads.data.shards import SPLITS, Split
-from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import WorkloadError
-
-__all__ = ["DESCRIPTION", "PackedSequences", "PreparedDataset", "is_prepared", "train_tokenizer"]
 
 DESCRIPTION = "dataset.json"
 TOKENIZER = "tokenizer"

@@ -56,7 +56,7 @@ def text_in(record: Record, column: str) -> str:
 
 
 def as_text(record: Record) -> Record:
-    """Is the `Shape` of a document, which must have `text`. Other columns are kept."""
+    """Returns the record as a document, which must have `text`. Other columns are kept."""
     return {**record, "text": text_in(record, "text")}
 
 
@@ -102,11 +102,6 @@ class Records:
         allowed = source.allowed_loss(reads_fallback=reads_fallback)
         return cls(shards, source.val_share, source.skip_broken_lines, shape, max_lost_share=allowed)
 
-    @classmethod
-    def at(cls, location: str, *, shape: Shape | None = None) -> "Records":
-        """One location with the default settings, and nothing held out."""
-        return cls(find_shards(location, Reading(), "train"), shape=shape)
-
     def train(self) -> Iterator[Record]:
         return self._side("train")
 
@@ -127,11 +122,8 @@ class Records:
 
         A record that validation files repeat from the training data is dropped from them.
         """
-        found, held_out, repeated = (
-            set[Split](),
-            set[float]() if only else self._validation_draws(),
-            set[float](),
-        )
+        found, repeated = set[Split](), set[float]()
+        held_out = set[float]() if only else self._validation_draws()
         for shard in sorted(self.shards, key=lambda shard: shard.split == "validation"):
             if only in (None, shard.split) or self.threshold:
                 for entry in self.entries_of(shard, account, only):
@@ -242,10 +234,10 @@ class Records:
             return row
         if not isinstance(row, dict):
             return Broken('not an object such as {"text": "..."}')
-        record = {}
-        for name, value in row.items():
-            # Of `Text` and `text`, the second is ours, and the first keeps its name.
-            record[name if column_name(name) in row else column_name(name)] = value
+        # Of `Text` and `text`, the second is ours, and the first keeps its name.
+        record = {
+            name if column_name(name) in row else column_name(name): value for name, value in row.items()
+        }
         if columns:
             renames = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
             # An earlier stage may have renamed the columns already.

@@ -2,12 +2,24 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from launcher.workloads.data.records import Record, text_in
+from launcher.workloads.data.records import Record, Shape, as_text, text_in
 
 Message = dict[str, Any]
 Dialogue = str | list[Message]
+
+
+def shape_named(name: str, *, as_chat: bool = False) -> Shape:
+    """Returns the shape that `Job.records` calls `text`, `example`, `pair` or `prompt`."""
+    shapes: dict[str, Shape] = {
+        "text": as_text,
+        "example": as_example,
+        "pair": partial(as_pair, as_chat=as_chat),
+        "prompt": partial(as_prompt, as_chat=as_chat),
+    }
+    return shapes[name]
 
 
 def as_example(record: Record) -> Record:

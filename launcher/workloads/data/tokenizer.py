@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from launcher.agent.files import atomic_file
+from launcher.agent.files import write_atomically
 from launcher.workloads.stage_run import WorkloadError
 
 SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "mask_token": "<mask>"}
@@ -42,12 +42,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, sent
     # T5 counts its sentinels down from the end of the vocabulary.
     tokenizer.add_special_tokens([f"<extra_id_{number}>" for number in reversed(range(sentinels))])
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **SPECIAL_TOKENS, "chat_template": CHAT_TEMPLATE}
-    for name, content in (
-        ("tokenizer_config.json", json.dumps(config, indent=2)),
-        ("tokenizer.json", tokenizer.to_str()),
-    ):
-        with atomic_file(folder / name, parents=True) as file:
-            file.write(content.encode())
+    write_atomically(folder / "tokenizer_config.json", json.dumps(config, indent=2), parents=True)
+    write_atomically(folder / "tokenizer.json", tokenizer.to_str())
     return folder
 
 
@@ -74,6 +70,5 @@ def copy_tokenizer(name_or_path: str, folder: Path, revision: str | None, *, tru
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         for path in filter(Path.is_file, Path(scratch).rglob("*")):
-            with atomic_file(folder / path.relative_to(scratch), parents=True) as file:
-                file.write(path.read_bytes())
+            write_atomically(folder / path.relative_to(scratch), path.read_bytes(), parents=True)
     return int(end_id)

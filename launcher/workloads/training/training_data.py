@@ -19,10 +19,11 @@ from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import is_hub_name
 from launcher.workloads import models
 from launcher.workloads.data.account import Account
-from launcher.workloads.data.prepared import PreparedDataset, is_prepared, train_tokenizer
+from launcher.workloads.data.prepared import PreparedDataset, is_prepared
 from launcher.workloads.data.records import Record, Records
 from launcher.workloads.data.shapes import as_example
 from launcher.workloads.data.shards import SPLITS, Shard, Split
+from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import WorkloadError, warn
 from launcher.workloads.training.data_order import Examples
 from launcher.workloads.training.data_record import DataRecord

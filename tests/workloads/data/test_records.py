@@ -14,7 +14,7 @@ from launcher.settings.data_source import DataSource
 from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shapes import as_example
 from launcher.workloads.stage_run import WorkloadError
-from tests.support.data_stages import TEXTS, jsonl, write_texts
+from tests.support.data_stages import TEXTS, jsonl, records_at, write_texts
 from tests.support.file_server import serve
 
 PAIRS = [{"prompt": "Café, then?", "completion": 'Say "hi"\nagain'}, {"prompt": "007", "completion": "1.10"}]
@@ -240,7 +240,7 @@ def test_reading_text_formats_imports_no_training_stack(tmp_path):
     for name in ("clean.jsonl", "clean.csv"):
         (tmp_path / name).write_text(AWKWARD[name], encoding="utf-8")
     program = (
-        "import sys; from launcher.workloads.data.records import Records; list(Records.at(sys.argv[1]));"
+        "import sys; from tests.support.data_stages import records_at; list(records_at(sys.argv[1]));"
         "print({'numpy', 'pyarrow', 'datasets', 'torch', 'xopen', 'huggingface_hub'} & set(sys.modules))"
     )
     root = Path(__file__).parents[3]
@@ -259,4 +259,4 @@ def test_chats_are_read_from_a_sheet_and_from_sharegpt_and_other_files_are_passe
     (tmp_path / "train.jsonl").write_text(json.dumps({"messages": shared}))
 
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    assert list(Records.at(str(tmp_path), shape=as_example)) == [{"messages": chat}] * 2
+    assert list(records_at(str(tmp_path), shape=as_example)) == [{"messages": chat}] * 2

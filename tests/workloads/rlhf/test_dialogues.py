@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 from launcher.workloads.data.account import Account, Entry
-from launcher.workloads.data.records import Records
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import WorkloadError
+from tests.support.data_stages import records_at
 
 pytestmark = pytest.mark.slow
 
@@ -70,8 +70,8 @@ def test_prompts_read_the_same_from_csv_jsonl_and_parquet(tmp_path):
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "p.parquet")
     shape = partial(as_prompt, as_chat=False)
-    assert [list(Records.at(str(file), shape=shape)) for file in tmp_path.iterdir()] == [rows] * 3
+    assert [list(records_at(str(file), shape=shape)) for file in tmp_path.iterdir()] == [rows] * 3
     assert shape({"messages": [ASK, YES]}) == {"prompt": [ASK]}
     (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n{"prompt": " "}\n')
     with pytest.raises(WorkloadError, match="line 2: the prompt is empty"):
-        list(Records.at(str(tmp_path / "p.jsonl"), shape=shape))
+        list(records_at(str(tmp_path / "p.jsonl"), shape=shape))
