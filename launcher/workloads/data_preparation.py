@@ -35,7 +35,7 @@ from launcher.workloads.data.prepared import (
 )
 from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shards import SPLITS, Shard, name_shards
-from launcher.workloads.data.sharing import Node, Result, Task, beating, on_this_node
+from launcher.workloads.data.tasks import Node, Result, Task, run_on_node, with_heartbeat
 from launcher.workloads.data.tokenizer import END_OF_TEXT_ID, copy_tokenizer, train_tokenizer
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
 
@@ -62,12 +62,14 @@ def prepare(run: Run, node: Node) -> None:
     records = _pinned(records, node)
     shards = name_shards(records.shards)
     # Outputs of nodes with no shared disk are merged, so only the first may hold the tokenizer.
-    home = run.output_dir if node.sees_all or node.rank == 0 else run.checkpoint_dir / f"node{node.rank}"
+    home = (
+        run.output_dir if node.sees_all_shards or node.rank == 0 else run.checkpoint_dir / f"node{node.rank}"
+    )
     folder = home / TOKENIZER
-    learnt_from = None if existing else [records.identity(shard) for shard in shards.values()]
+    trained_on = None if existing else [records.identity(shard) for shard in shards.values()]
     make = partial(_make_tokenizer, run, records, list(shards.values()), existing, folder)
     found = node.once(
-        Task(f"tokenizer-{home.name}", make, [settings.tokenizer.model_dump(), existing, learnt_from])
+        Task(f"tokenizer-{home.name}", make, [settings.tokenizer.model_dump(), existing, trained_on])
     )
     dtype = "uint16" if found["vocab_size"] <= 1 << 16 else "uint32"
     encoder = Encoder(folder / "tokenizer.json", found["eos_token_id"], dtype)
@@ -80,7 +82,7 @@ def prepare(run: Run, node: Node) -> None:
         for name, shard in shards.items()
     ]
     node.share(tasks)
-    if not node.reports:
+    if not node.writes_report:
         return
     totals, parts = Counter[str](), []
     for figures in node.collect(tasks):
@@ -89,7 +91,7 @@ def prepare(run: Run, node: Node) -> None:
             Account.load(saved) if saved else account_of_figures(figures, "a shard finished earlier")
         )
         totals.update(figures)
-    _settle(run, node, Account.total(parts), records.max_lost_share)
+    _save_and_check_account(run, node, Account.total(parts), records.max_lost_share)
     description: dict[str, object] = {
         "sequence_length": settings.sequence_length,
         "dtype": dtype,
@@ -99,13 +101,13 @@ def prepare(run: Run, node: Node) -> None:
     }
     if public and isinstance(settings, MC4Settings):
         description["mixture"] = _mixture(settings, shards)
-    if node.sees_all:
+    if node.sees_all_shards:
         _check_size(totals, settings.sequence_length)
     if node.rank == 0:
         run.require_newest_attempt()
         write_json(run.output_dir / DESCRIPTION, description)
     report: dict[str, object] = dict(totals)
-    if node.sees_all and (weights := PreparedDataset.load(run.output_dir).weights()):
+    if node.sees_all_shards and (weights := PreparedDataset.load(run.output_dir).weights()):
         report["weights"] = weights
     node.write_report(report)
     for name, figure in report.items():
@@ -142,11 +144,11 @@ def _pinned(records: Records, node: Node) -> Records:
     return replace(records, shards=commits.pinned(records.shards, found))
 
 
-def _settle(run: Run, node: Node, account: Account, share: float) -> None:
+def _save_and_check_account(run: Run, node: Node, account: Account, share: float) -> None:
     """Saves the account and checks its losses. A node with no shared disk does so for its own shards."""
     run.require_newest_attempt()
     account.settle(run.folder, Allowance(share, run.key("data.max_lost_share")))
-    name = ACCOUNT if node.sees_all else f"{ACCOUNT}-node{node.rank}"
+    name = ACCOUNT if node.sees_all_shards else f"{ACCOUNT}-node{node.rank}"
     write_json(run.output_dir / f"{name}.json", account.saved())
 
 
@@ -157,7 +159,7 @@ def _make_tokenizer(run: Run, records: Records, shards: list[Shard], existing: s
     if existing:
         end_id = copy_tokenizer(existing, folder, wanted.revision, trust_remote_code=wanted.trust_remote_code)
     else:
-        texts = beating(run, _sample(records, shards, wanted.sample_characters))
+        texts = with_heartbeat(run, _sample(records, shards, wanted.sample_characters))
         train_tokenizer(texts, wanted.vocab_size or DEFAULT_VOCAB_SIZE, folder, sentinels=wanted.sentinels)
         end_id = END_OF_TEXT_ID
     content = (folder / "tokenizer.json").read_bytes()
@@ -205,7 +207,7 @@ def _tokenize(run: Run, records: Records, name: str, encoder: Encoder) -> Result
     account = Account()
     with ExitStack() as stack:
         files = {side: stack.enter_context(atomic_file(path, parents=True)) for side, path in paths.items()}
-        for batch in _batches(beating(run, records.entries_of(records.shards[0], account))):
+        for batch in _batches(with_heartbeat(run, records.entries_of(records.shards[0], account))):
             filled = []
             for entry in batch:
                 if entry.record["text"].strip():
@@ -254,7 +256,7 @@ def _settings_model() -> type[DataPreparationSettings]:
 
 
 def main() -> None:
-    run_workload(_settings_model(), partial(on_this_node, prepare))
+    run_workload(_settings_model(), partial(run_on_node, prepare))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from launcher.workloads.data.fetching import fetch, unpack
 from launcher.workloads.data.hub import RemotePath
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.shards import SPLITS, Shard, find_shards, name_shards
-from launcher.workloads.data.sharing import Node, Result, Task, beating, digest, on_this_node
+from launcher.workloads.data.tasks import Node, Result, Task, digest, run_on_node, with_heartbeat
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
 
 Run = StageRun[DownloadSettings]
@@ -43,12 +43,12 @@ def download(run: Run, node: Node) -> None:
         *_file_tasks(run, "repository", _listed(settings.repository, settings.repository.repo_type)),
     ]
     node.share(tasks, workers=_TRANSFERS)
-    if not node.reports:
+    if not node.writes_report:
         return
     totals = Counter[str]()
     for figures in node.collect(tasks):
         totals.update(figures)
-    if node.sees_all:
+    if node.sees_all_shards:
         _check_output(run)
     node.write_report(dict(totals))
     print("fetched " + ", ".join(f"{count} {name}" for name, count in totals.items()))
@@ -66,7 +66,7 @@ def _listed(files: Files, repo_type: str, *, is_model: bool = False) -> list[Rem
     if files.include:
         listed = [file for file in listed if _matches(file.path, files.include)]
     elif is_model:
-        listed = _what_transformers_loads(listed)
+        listed = _model_files(listed)
     if not listed:
         some = ", ".join(file.path for file in everything[:8])
         raise WorkloadError(
@@ -75,7 +75,7 @@ def _listed(files: Files, repo_type: str, *, is_model: bool = False) -> list[Rem
     return listed
 
 
-def _what_transformers_loads(files: list[RemotePath]) -> list[RemotePath]:
+def _model_files(files: list[RemotePath]) -> list[RemotePath]:
     """Returns the config, the tokenizer and one of the several formats in which a repository has its weights."""
     files = [file for file in files if "/" not in file.path or _matches(file.path, ["*chat_templates/"])]
     unwanted = [*_OTHER_WEIGHTS, ".*"]
@@ -90,7 +90,7 @@ def _dataset_tasks(run: Run, dataset: DatasetFiles) -> Iterator[Task]:
         shards = find_shards(dataset.hub_name, reading, "train")
     elif dataset.sample_size:
         listed = _listed(dataset, "dataset")
-        sides = _folders_of(dataset, [file.path for file in listed], alone=True)
+        sides = _folders_of(dataset, [file.path for file in listed], is_complete=True)
         shards = [Shard(f.url, Reading(), side) for side in SPLITS for f in listed if sides[f.path] == side]
     else:
         yield from _file_tasks(run, "dataset", _listed(dataset, "dataset"))
@@ -109,10 +109,10 @@ def _choices(dataset: DatasetFiles) -> dict[str, object]:
     return dataset.model_dump(exclude=None if dataset.split_files else {"split_files"})
 
 
-def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict[str, str]:
+def _folders_of(dataset: DatasetFiles, paths: list[str], *, is_complete: bool) -> dict[str, str]:
     """Returns the folder of `output/` for each file. `is_complete` says that the data set has no other files."""
     archives = {file_name(url) for url in dataset.source if is_archive(url)}.intersection(paths)
-    files, left_out = splits.sift(
+    files, left_out = splits.select_data_files(
         (path for path in paths if path not in archives), lambda _: not dataset.sample_size
     )
     if dataset.split_files:
@@ -126,7 +126,7 @@ def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict
                 sides[path] = side
             else:
                 left_out[path] = "matches nothing in dataset.split_files"
-        if alone and not archives:
+        if is_complete and not archives:
             _require_each_split(dataset, sides.values())
     else:
         names = {path: without_archive_extension(path) for path in (*files, *sorted(archives))}
@@ -135,7 +135,7 @@ def _folders_of(dataset: DatasetFiles, paths: list[str], *, alone: bool) -> dict
         except splits.AmbiguousSplitError as error:
             raise WorkloadError(f"{error}. {SPLIT_FILES_CURE}.") from None
         sides = {path: named.get(name, "train") for path, name in names.items()}
-        if alone and "train" not in sides.values():
+        if is_complete and "train" not in sides.values():
             sides = dict.fromkeys(sides, "train")
     tests = {path: splits.TEST_DATA for path, side in sides.items() if side == "test"}
     for line in folders.left_out_warnings(left_out | tests):
@@ -151,7 +151,7 @@ def _require_each_split(dataset: DatasetFiles, found: Collection[str]) -> None:
 
 def _copy_records(run: Run, records: Records, name: str, limit: int | None) -> Result:
     side, counter = records.shards[0].split, itertools.count()
-    taken = zip(itertools.islice(beating(run, records), limit), counter, strict=False)
+    taken = zip(itertools.islice(with_heartbeat(run, records), limit), counter, strict=False)
     files = corpus.write_shard(
         run.output_dir, name, ((side, corpus.json_line(record)) for record, _ in taken)
     )
@@ -165,7 +165,7 @@ def _file_tasks(run: Run, part: str, listed: list[RemotePath]) -> Iterator[Task]
             f"the {part} lists {outside[0]}, which lies outside its folder. Use another source."
         )
     if part == "dataset":
-        places = _folders_of(dataset, paths, alone=True)
+        places = _folders_of(dataset, paths, is_complete=True)
     else:
         places = dict.fromkeys(paths, "" if part == "model" else part)
     # An archive within a repository on the hub is one of its files, and stays as it is.
@@ -204,7 +204,7 @@ def _fetch_archive(run: Run, remote: RemotePath, part: str, folder: str, within:
     paths = {path: (within / path).as_posix() for path in unpacked}
     # What `test.zip` holds is test data, whatever its names.
     if part == "dataset" and folder not in ("validation", "test"):
-        sides = _folders_of(run.settings.dataset, list(paths.values()), alone=not within)
+        sides = _folders_of(run.settings.dataset, list(paths.values()), is_complete=not within)
     else:
         sides = dict.fromkeys(paths.values(), folder)
     places = {path: _target(run, sides[name], name) for path, name in paths.items()}
@@ -235,7 +235,7 @@ def _check_output(run: Run) -> None:
 
 
 def main() -> None:
-    run_workload(DownloadSettings, partial(on_this_node, download))
+    run_workload(DownloadSettings, partial(run_on_node, download))
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ from launcher.agent.files import atomic_file, write_atomically
 from launcher.settings.quality_filtering import QualityFilteringSettings
 from launcher.workloads.data import corpus, duplicates
 from launcher.workloads.data.account import BROKEN, Account, Allowance, Entry, Reason
-from launcher.workloads.data.judging import Judge
+from launcher.workloads.data.filters import DocumentFilter
 from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shards import SPLITS, Split, name_shards
-from launcher.workloads.data.sharing import Node, Result, Task, beating, on_this_node
+from launcher.workloads.data.tasks import Node, Result, Task, run_on_node, with_heartbeat
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
 Run = StageRun[QualityFilteringSettings]
@@ -29,24 +29,24 @@ _METHOD = 2
 
 
 @dataclass
-class Tally:
+class DropStats:
     most_examples: int
     dropped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[dict[str, str]]] = field(default_factory=dict)
 
     def drop(self, reason: str, text: str, source: str) -> None:
         self.dropped[reason] += 1
-        self._show(reason, [{"source": source, "text": text[:_EXAMPLE_CHARACTERS]}])
+        self._add_examples(reason, [{"source": source, "text": text[:_EXAMPLE_CHARACTERS]}])
 
     def add(self, figures: dict[str, Any]) -> None:
         self.dropped.update(figures["dropped"])
         for reason, examples in figures["examples"].items():
-            self._show(reason, examples)
+            self._add_examples(reason, examples)
 
     def figures(self) -> dict[str, Any]:
         return {"dropped": self.dropped, "examples": self.examples}
 
-    def _show(self, reason: str, examples: list[dict[str, str]]) -> None:
+    def _add_examples(self, reason: str, examples: list[dict[str, str]]) -> None:
         self.examples[reason] = [*self.examples.get(reason, []), *examples][: self.most_examples]
 
 
@@ -64,7 +64,7 @@ def filter_corpus(run: Run, node: Node) -> None:
     tasks = [
         Task(
             f"filter-{name}",
-            partial(_judge, run, records.only(shard), name),
+            partial(_filter_shard, run, records.only(shard), name),
             [rules, records.identity(shard)],
         )
         for name, shard in shards.items()
@@ -76,13 +76,13 @@ def filter_corpus(run: Run, node: Node) -> None:
         )
         found = node.once(search)
         writing = [
-            Task(f"write-{name}", partial(_write, run, name, str(shard)), [found[name], judged.depends_on])
-            for (name, shard), judged in zip(shards.items(), tasks, strict=True)
+            Task(f"write-{name}", partial(_write, run, name, str(shard)), [found[name], filtered.depends_on])
+            for (name, shard), filtered in zip(shards.items(), tasks, strict=True)
         ]
         node.share(writing)
         tasks += writing
-    if node.reports:
-        total, collected = Tally(settings.examples), node.collect(tasks)
+    if node.writes_report:
+        total, collected = DropStats(settings.examples), node.collect(tasks)
         for figures in collected:
             total.add(figures)
         corpus.remove_other_shards(run.output_dir, shards)
@@ -95,15 +95,15 @@ def _scratch(run: Run, name: str, suffix: str) -> Path:
     return run.checkpoint_dir / "judged" / f"{name}.{suffix}"
 
 
-def _judge(run: Run, records: Records, name: str) -> Result:
-    judge, shard = Judge(run.settings), records.shards[0]
-    tally, account = Tally(run.settings.examples), Account()
+def _filter_shard(run: Run, records: Records, name: str) -> Result:
+    document_filter, shard = DocumentFilter(run.settings), records.shards[0]
+    stats, account = DropStats(run.settings.examples), Account()
 
     def passing() -> Iterator[tuple[Entry, str, bytes]]:
-        for entry in beating(run, records.entries_of(shard, account)):
-            text, reason = judge.filter(entry.record["text"])
+        for entry in with_heartbeat(run, records.entries_of(shard, account)):
+            text, reason = document_filter.filter(entry.record["text"])
             if reason:
-                tally.drop(reason, text, entry.file)
+                stats.drop(reason, text, entry.file)
                 account.drop(entry, reason)
             else:
                 account.keep(entry)
@@ -112,7 +112,7 @@ def _judge(run: Run, records: Records, name: str) -> Result:
 
     if not run.settings.deduplication.wanted:
         files = corpus.write_shard(run.output_dir, name, ((entry.side, line) for entry, _, line in passing()))
-        return Result(files, {**tally.figures(), "account": account.saved()})
+        return Result(files, {**stats.figures(), "account": account.saved()})
     files = [_scratch(run, name, "gz"), _scratch(run, name, "keys")]
     signer, checksum = duplicates.Signer(run.settings.deduplication, run.checkpoint_dir), hashlib.sha256()
     with (
@@ -125,14 +125,14 @@ def _judge(run: Run, records: Records, name: str) -> Result:
             lines.write(b"%d %d %b" % (SPLITS.index(entry.side), entry.line, line))
             key_file.write(keys := signer.sign(text))
             checksum.update(keys)
-    return Result(files, {**tally.figures(), "account": account.saved(), "keys": checksum.hexdigest()})
+    return Result(files, {**stats.figures(), "account": account.saved(), "keys": checksum.hexdigest()})
 
 
 def _find_duplicates(run: Run, names: list[str]) -> Result:
     search = duplicates.DuplicateSearch(
         [_scratch(run, name, "keys") for name in names], run.settings.deduplication
     )
-    for column in beating(run, search.columns):
+    for column in with_heartbeat(run, search.columns):
         search.search(column)
     checksums = {}
     for name, verdicts in zip(names, search.verdicts(), strict=True):
@@ -142,15 +142,15 @@ def _find_duplicates(run: Run, names: list[str]) -> Result:
 
 
 def _write(run: Run, name: str, source: str) -> Result:
-    tally, repeats, sides = Tally(run.settings.examples), Account(), Counter[Split]()
+    stats, repeats, sides = DropStats(run.settings.examples), Account(), Counter[Split]()
 
     def unique() -> Iterator[tuple[Split, bytes]]:
         with gzip.open(_scratch(run, name, "gz")) as lines:
             verdicts = _scratch(run, name, "verdicts").read_bytes()
-            for line, verdict in beating(run, zip(lines, verdicts, strict=True)):
+            for line, verdict in with_heartbeat(run, zip(lines, verdicts, strict=True)):
                 side, number, record = line.split(b" ", 2)
                 if verdict:
-                    tally.drop(duplicates.REASONS[verdict], json.loads(record)["text"], source)
+                    stats.drop(duplicates.REASONS[verdict], json.loads(record)["text"], source)
                     repeats.add_reason(Reason("dropped", duplicates.REASONS[verdict], 1, source, int(number)))
                     sides[SPLITS[int(side)]] += 1
                 else:
@@ -159,7 +159,7 @@ def _write(run: Run, name: str, source: str) -> Result:
 
     files = corpus.write_shard(run.output_dir, name, unique())
     reasons = [asdict(reason) for reason in repeats.reasons.values()]
-    return Result(files, {**tally.figures(), "repeats": {"sides": sides, "reasons": reasons}})
+    return Result(files, {**stats.figures(), "repeats": {"sides": sides, "reasons": reasons}})
 
 
 def _account(collected: list[dict[str, Any]]) -> Account:
@@ -173,7 +173,7 @@ def _account(collected: list[dict[str, Any]]) -> Account:
     return account
 
 
-def _report(node: Node, total: Tally, account: Account) -> None:
+def _report(node: Node, total: DropStats, account: Account) -> None:
     broken = account.count("dropped") - total.dropped.total()
     read = account.records - broken
     kept = read - total.dropped.total()
@@ -192,7 +192,7 @@ def _report(node: Node, total: Tally, account: Account) -> None:
     account.write(node.run.folder)
 
 
-def _check_losses(node: Node, total: Tally, account: Account, most_broken: float) -> None:
+def _check_losses(node: Node, total: DropStats, account: Account, most_broken: float) -> None:
     """Raises if too much was dropped. The output stays, so a resume with a looser limit repeats no work."""
     if broken := account.reasons.get(("dropped", BROKEN)):
         unread = Account(account.records, reasons={("dropped", BROKEN): broken})
@@ -201,7 +201,7 @@ def _check_losses(node: Node, total: Tally, account: Account, most_broken: float
         "Loosen the filters that output/report.json names, and check `language`; "
         "for text files, see data.text_unit, which makes each line a document"
     )
-    if node.sees_all and not account.trained:
+    if node.sees_all_shards and not account.trained:
         raise WorkloadError(f"no training document is left. {cure}.")
     kept, least = account.trained + account.held_out, node.run.settings.min_kept_share
     read = kept + total.dropped.total()
@@ -215,7 +215,7 @@ def _check_losses(node: Node, total: Tally, account: Account, most_broken: float
 
 
 def main() -> None:
-    run_workload(QualityFilteringSettings, partial(on_this_node, filter_corpus))
+    run_workload(QualityFilteringSettings, partial(run_on_node, filter_corpus))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from launcher.settings.builtin_data import BUILTINS
 from launcher.settings.data_source import DataSource
 from launcher.settings.sharded import ShardedSettings
 from launcher.workloads.data.records import Records, Shape
-from launcher.workloads.data.sharing import on_this_node
+from launcher.workloads.data.tasks import run_on_node
 from launcher.workloads.stage_run import StageRun
 from tests.support.file_server import FileServer, serve
 
@@ -51,7 +51,7 @@ def run_stage(
     folder.mkdir(parents=True, exist_ok=True)
     saved = model.model_validate({"run": {"workers": 1}, **config}).model_dump(mode="json")
     with mock.patch.dict(os.environ, {name: str(value) for name, value in env.items()}):
-        on_this_node(work, StageRun(model.model_validate(saved), folder))
+        run_on_node(work, StageRun(model.model_validate(saved), folder))
     return folder / "output"
 
 

@@ -27,7 +27,7 @@ BLOB = random.Random(0).randbytes(200_000)
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "_WAITS", (0, 0))
+    monkeypatch.setattr(transfer, "_RETRY_WAITS", (0, 0))
     with local_hub(tmp_path / "hub") as server:
         yield server
 

@@ -4,7 +4,7 @@ import os
 
 from launcher.settings.data_source import DataSource
 from launcher.settings.files import formats
-from launcher.settings.files.splits import UNKNOWN_FORMAT, Division
+from launcher.settings.files.splits import UNKNOWN_FORMAT, FileSplits
 from launcher.workloads.data import folders
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.stage_run import WorkloadError
@@ -30,17 +30,17 @@ def describe_files(source: DataSource, use: str = "trained on") -> list[str]:
                 files.left_out |= dict.fromkeys(files.validation, "val_dir takes its place")
                 files.validation = []
             sides = {use: files.train, "held out": files.validation}
-            lines += [f"{label}: {folders.some_of(paths)}" for label, paths in sides.items() if paths]
+            lines += [f"{label}: {folders.abbreviate(paths)}" for label, paths in sides.items() if paths]
             if files.train and source.val_share and not (files.validation or source.val_dir):
                 lines.append(f"held out: {source.val_share * 100:g}% of those records")
             lines += folders.left_out_lines(files.left_out)
     return lines
 
 
-def _divide(location: str, split: str) -> Division:
+def _divide(location: str, split: str) -> FileSplits:
     if not os.path.isfile(location):
         return folders.divide(location, split, _MOST_FILES)[1]
-    division = Division()
+    division = FileSplits()
     if formats.format_of(location) or folders.is_bare_text(location):
         division.add(os.path.basename(location), split)
     else:

@@ -47,7 +47,7 @@ class Problem:
     is_certain: bool = True
 
 
-class _EnoughError(Exception):
+class _ReadLimitError(Exception):
     """As much has been read as a launch can wait for."""
 
 
@@ -61,7 +61,7 @@ class _BoundedAccount(Account):
         size = _size(entry)
         self.room -= size + _RECORD_COST
         if self.room < 0 or size > _SAMPLED_CHARACTERS:
-            raise _EnoughError
+            raise _ReadLimitError
         super().read(entry)
 
 
@@ -75,8 +75,10 @@ def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
         # The readers' remarks belong in the job's log.
         with redirect_stderr(io.StringIO()):
             if whole:
-                return _change(source, details, whole[-1])
-            return _loss(key, source.model_copy(update={"val_share": 0}), details, _FIRST_CHARACTERS)
+                return _changed_data(source, details, whole[-1])
+            return _predicted_loss(
+                key, source.model_copy(update={"val_share": 0}), details, _FIRST_CHARACTERS
+            )
     except WorkloadError as error:
         return None if isinstance(error.__context__, ImportError) else Problem(str(error))
     except (ImportError, OSError):
@@ -91,12 +93,12 @@ def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_B
     try:
         for entry in records.entries(account):
             account.entries.append(entry)
-    except _EnoughError:
+    except _ReadLimitError:
         return account, False
     return account, True
 
 
-def _change(source: DataSource, details: Mapping[str, Any], checkpoint: Path) -> Problem | None:
+def _changed_data(source: DataSource, details: Mapping[str, Any], checkpoint: Path) -> Problem | None:
     # GRPO also skips the lines that its rewards cannot use, which only its job can tell.
     may_skip_more = details["shape"] == "prompt" and source.skip_broken_lines
     if may_skip_more or not (recorded := recorded_in(checkpoint)):
@@ -106,7 +108,7 @@ def _change(source: DataSource, details: Mapping[str, Any], checkpoint: Path) ->
     return Problem(changed_data(checkpoint, recorded, account)) if is_changed else None
 
 
-def _loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -> Problem | None:
+def _predicted_loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -> Problem | None:
     share = source.allowed_loss()
     read, is_all = _read(source, details, room)
     sample = _sample(read.entries)
@@ -114,8 +116,8 @@ def _loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -
     # A sample leaves the broken lines out, so it can only understate the loss.
     account = read if is_exact else Account(len(sample))
     lengths = Lengths.of(details) if "model" in details else None
-    sure = {id(entry): reason for entry in sample if (reason := _sure_loss(entry))}
-    long = lengths.suspects([entry for entry in sample if id(entry) not in sure]) if lengths else []
+    sure = {id(entry): reason for entry in sample if (reason := _certain_drop_reason(entry))}
+    long = lengths.possibly_too_long([entry for entry in sample if id(entry) not in sure]) if lengths else []
     for entry in sample:
         if id(entry) in sure:
             account.drop(entry, sure[id(entry)])
@@ -123,7 +125,7 @@ def _loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -
     if account.lost + len(long) <= share * training_records:
         return None
     if not is_all and room < _MOST_CHARACTERS:
-        return _loss(key, source, details, _MOST_CHARACTERS)
+        return _predicted_loss(key, source, details, _MOST_CHARACTERS)
     widest = lengths.measure(long, account) if lengths and long else None
     allowance = Allowance(
         share, f"{key}.max_lost_share", f"{key.removesuffix('.data')}.max_context_width", widest
@@ -153,7 +155,7 @@ def _sample(entries: Sequence[Entry]) -> list[Entry]:
     return [entries[index] for index in sorted(drawn())]
 
 
-def _sure_loss(entry: Entry) -> str | None:
+def _certain_drop_reason(entry: Entry) -> str | None:
     """Returns why the record is dropped with any tokenizer, or None if it may be kept."""
     record = entry.record
     if "prompt" in record:

@@ -40,7 +40,7 @@ class Lengths:
         width = settings.max_context_width or min(DEFAULT_WIDTH, _positions(model) or DEFAULT_WIDTH)
         return cls(settings, model, tokenizer, details["shape"], details.get("max_new_tokens", 0), width)
 
-    def suspects(self, entries: Sequence[Entry]) -> list[Entry]:
+    def possibly_too_long(self, entries: Sequence[Entry]) -> list[Entry]:
         """Returns the records that may be too long, without importing transformers."""
         room = self.rough_width - self.new_tokens
         # A token holds a byte at least, so short records need no tokenizer.

@@ -111,7 +111,7 @@ def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
     return _json(text, kind, wanted) if "json" in kind else _plain_text(text, reading.text_unit)
 
 
-def _undecodable(text: str) -> Broken | None:
+def _encoding_error(text: str) -> Broken | None:
     if "\0" in text:
         return Broken("holds a NUL character. Remove it; or, if the file is UTF-16, set `encoding`")
     if not text.isascii() and _UNDECODED.search(text):
@@ -124,7 +124,7 @@ def _undecodable(text: str) -> Broken | None:
 def _plain_text(file: TextIO, unit: str) -> Rows:
     start, size, lines = 0, 0, list[str]()
     for number, line in enumerate(file, 1):
-        if broken := _undecodable(line):
+        if broken := _encoding_error(line):
             yield number, broken
             continue
         blank = line.isspace()
@@ -191,7 +191,7 @@ def _json_lines(lines: Iterable[str], first_number: int) -> Rows:
         # Files that were joined with `cat` have byte-order marks in the middle.
         if line := line.strip().lstrip("\ufeff"):
             try:
-                yield number, _undecodable(line) or _DECODER.decode(line)
+                yield number, _encoding_error(line) or _DECODER.decode(line)
             except _RepeatedKeyError as error:
                 yield number, Broken(str(error))
             except json.JSONDecodeError as error:
@@ -230,7 +230,7 @@ def _json_values(file: TextIO, buffer: str, number: int, *, in_list: bool) -> Ro
             raise UnreadableError(
                 f"line {number}: not JSON ({error.msg if rest else 'no closing ]'})"
             ) from None
-        yield number, _undecodable(buffer[start:position]) or value
+        yield number, _encoding_error(buffer[start:position]) or value
         number += buffer.count("\n", start, position)
 
 
@@ -263,11 +263,11 @@ def _table(file: TextIO, delimiters: str, wanted: frozenset[str]) -> Rows:
         if not header:
             header = _header(row, number)
         elif joined.strip() and not _repeats(header, row):
-            yield number, _undecodable(joined) or _table_record(header, row)
+            yield number, _encoding_error(joined) or _table_record(header, row)
 
 
 def _header(row: list[str], number: int) -> list[str]:
-    if broken := _undecodable("".join(row)):
+    if broken := _encoding_error("".join(row)):
         raise UnreadableError(f"line {number}: {broken.problem}")
     header = [column_name(cell) for cell in row]
     for name in filter(None, header):

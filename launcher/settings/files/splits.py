@@ -30,7 +30,7 @@ class AmbiguousSplitError(Exception):
 
 
 @dataclass
-class Division:
+class FileSplits:
     train: list[str] = field(default_factory=list)
     validation: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Division:
 
 
 @dataclass(frozen=True)
-class _Hint:
+class _PartialMatch:
     """Describes a split's name, such as `train`, that is only a part of a file's or folder's name."""
 
     word: str
@@ -52,7 +52,9 @@ class _Hint:
     is_numbered_shard: bool
 
 
-def sift(paths: Iterable[str], is_text: Callable[[str], bool]) -> tuple[list[str], dict[str, str]]:
+def select_data_files(
+    paths: Iterable[str], is_text: Callable[[str], bool]
+) -> tuple[list[str], dict[str, str]]:
     """Returns the data files, and why each other file is left out. `is_text` checks a file with no extension."""
     names = {path: path.rpartition("/")[2] for path in paths}
     left_out = {path: DESCRIPTION for path, name in names.items() if _ALWAYS_DESCRIBES.fullmatch(name)}
@@ -75,13 +77,13 @@ def sift(paths: Iterable[str], is_text: Callable[[str], bool]) -> tuple[list[str
 def named_splits(paths: Sequence[str]) -> dict[str, str]:
     """Returns the split of each path that names one: `test/a.txt`, `test.jsonl`, `test-00000-of-00002.parquet`."""
     splits: dict[str, str] = {}
-    hints: dict[str, _Hint] = {}
+    hints: dict[str, _PartialMatch] = {}
     for path in paths:
         *folders, name = path.lower().split("/")
         parts = [*folders, _stem(name)]
         if split := next(filter(None, map(_whole_name, parts)), None):
             splits[path] = split
-        if hint := next(filter(None, map(_hint, parts)), None):
+        if hint := next(filter(None, map(_partial_match, parts)), None):
             hints[path] = hint
 
     # Of `c4-train.00000-of-01024` and `c4-validation.00000-of-00008`, neither name alone would be enough.
@@ -92,7 +94,7 @@ def named_splits(paths: Sequence[str]) -> dict[str, str]:
     for path, hint in shards.items():
         if "train" in sides[hint.rest] and len(sides[hint.rest]) > 1:
             splits[path] = SPLIT_WORDS[hint.word]
-    _require_no_doubt(splits, hints)
+    _require_unambiguous(splits, hints)
     return splits
 
 
@@ -102,11 +104,11 @@ def split_folder(path: str) -> str | None:
     return _whole_name(first if slash else _stem(first))
 
 
-def _require_no_doubt(splits: dict[str, str], hints: dict[str, _Hint]) -> None:
+def _require_unambiguous(splits: dict[str, str], hints: dict[str, _PartialMatch]) -> None:
     """Raises for `squad_test.jsonl` beside `squad_train.jsonl`, but not for a document like `blood_test.txt`."""
     training = {path: hint for path, hint in hints.items() if SPLIT_WORDS[hint.word] == "train"}
     twins = {hint.rest: path for path, hint in training.items()}
-    plain = next((path for path in training if _plainly_trains(path, hints[path], splits)), None)
+    plain = next((path for path in training if _is_clearly_training(path, hints[path], splits)), None)
     for path, hint in hints.items():
         if path not in splits and path not in training and (other := twins.get(hint.rest, plain)):
             raise AmbiguousSplitError(
@@ -114,7 +116,7 @@ def _require_no_doubt(splits: dict[str, str], hints: dict[str, _Hint]) -> None:
             )
 
 
-def _plainly_trains(path: str, hint: _Hint, splits: dict[str, str]) -> bool:
+def _is_clearly_training(path: str, hint: _PartialMatch, splits: dict[str, str]) -> bool:
     """Accepts `train.txt`, `training.csv` and `my_train.csv`, but not `training.md` or `train_times.txt`."""
     is_whole = splits.get(path) == "train"
     if formats.holds_records(path):
@@ -131,10 +133,10 @@ def _whole_name(part: str) -> str | None:
     return SPLIT_WORDS[match[1]] if match else None
 
 
-def _hint(part: str) -> _Hint | None:
+def _partial_match(part: str) -> _PartialMatch | None:
     words = re.findall(r"[^\W\d_]+", part)
     word = next((word for word in words if word in SPLIT_WORDS), None)
     if word is None:
         return None
     rest = tuple(other for other in words if other != word and other not in _FILLER_WORDS)
-    return _Hint(word, rest, bool(_NUMBERED_SHARD.fullmatch(part)))
+    return _PartialMatch(word, rest, bool(_NUMBERED_SHARD.fullmatch(part)))

@@ -131,7 +131,7 @@ class Account:
         accepting = f"{allowance.key}={math.ceil(round(100 * self.lost_share, 9)) / 100:g}"
         return (
             f"{lost} of {records} {what} would be cut or dropped, and {allowance.key} allows "
-            f"{allowance.share:g} of them: {self._listed()}. {self._cure(allowance)}. "
+            f"{allowance.share:g} of them: {self._listed()}. {self._advice(allowance)}. "
             f"To accept the loss, set {accepting}."
         )
 
@@ -145,7 +145,7 @@ class Account:
         if refusal := self.refusal(allowance):
             raise WorkloadError(refusal)
         if self.lost:
-            warn(f"of {self.records} records, {self._listed()}. {self._cure(allowance)}.")
+            warn(f"of {self.records} records, {self._listed()}. {self._advice(allowance)}.")
 
     def write(self, folder: Path, **more: object) -> None:
         write_json(folder / DATA_FILE, {**self.summary(), **more})
@@ -214,7 +214,7 @@ class Account:
     def _listed(self) -> str:
         return ", ".join(map(str, self.reasons.values()))
 
-    def _cure(self, allowance: Allowance) -> str:
+    def _advice(self, allowance: Allowance) -> str:
         if not self.needed_widths:
             return "Mend or remove those records"
         longest, widest, key = max(self.needed_widths), allowance.widest, allowance.width_key

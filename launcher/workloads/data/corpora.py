@@ -13,7 +13,7 @@ _MC4_FOLDER = "multilingual"
 _MC4_FILE = re.compile(r"c4-([a-z]+(?:-Latn)?)(-validation)?\.tfrecord-\d+-of-\d+\.json\.gz$")
 
 
-def _address(corpus: Pile | MC4, path: str) -> str:
+def _shard_location(corpus: Pile | MC4, path: str) -> str:
     if is_hub_name(corpus.source):
         return hub.hub_url(corpus.source, "dataset", corpus.revision, path)
     return f"{corpus.source.rstrip('/')}/{path}"
@@ -22,9 +22,9 @@ def _address(corpus: Pile | MC4, path: str) -> str:
 def pile_shards(pile: Pile, reading: Reading) -> list[Shard]:
     if is_hub_name(pile.source):
         hub.use_saved_login()
-    shards = [Shard(_address(pile, f"train/{number:02}.jsonl.zst"), reading) for number in pile.shards]
+    shards = [Shard(_shard_location(pile, f"train/{number:02}.jsonl.zst"), reading) for number in pile.shards]
     if pile.validation:
-        shards.append(Shard(_address(pile, "val.jsonl.zst"), reading, "validation"))
+        shards.append(Shard(_shard_location(pile, "val.jsonl.zst"), reading, "validation"))
     for shard in shards:
         if shard.location.startswith("/") and not Path(shard.location).is_file():
             raise WorkloadError(f"{shard} is missing. Check pile.source, pile.shards and pile.validation.")
@@ -39,7 +39,7 @@ def mc4_shards(mc4: MC4, reading: Reading) -> list[Shard]:
     found: dict[tuple[str, bool], list[str]] = {}
     for path in sorted(paths):
         if match := _MC4_FILE.search(path):
-            found.setdefault((match[1], bool(match[2])), []).append(_address(mc4, path))
+            found.setdefault((match[1], bool(match[2])), []).append(_shard_location(mc4, path))
     shards = []
     for language in dict.fromkeys(mc4.languages):
         if (language, False) not in found:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 from launcher.agent.files import write_json
 from launcher.workloads.data.hub import HubFile, RemotePath
-from launcher.workloads.data.sharing import beating, raise_if_stop_requested
+from launcher.workloads.data.tasks import raise_if_stop_requested, with_heartbeat
 from launcher.workloads.data.transfer import ChangedError, RemoteFile
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
@@ -94,7 +94,7 @@ def _transfer(run: StageRun[Any], source: RemoteFile, part: Path, note: Path) ->
     noted = source.version
     with source, part.open("r+b" if source.position else "wb") as file:
         file.seek(source.position)
-        for block in beating(run, iter(partial(source.read, _BLOCK), b"")):
+        for block in with_heartbeat(run, iter(partial(source.read, _BLOCK), b"")):
             if source.version != noted:
                 noted = source.version
                 write_json(note, {"version": noted})
@@ -105,7 +105,7 @@ def _transfer(run: StageRun[Any], source: RemoteFile, part: Path, note: Path) ->
 
 def _sha256(run: StageRun[Any], file: BinaryIO) -> str:
     checksum = hashlib.sha256()
-    for block in beating(run, iter(partial(file.read, _BLOCK), b"")):
+    for block in with_heartbeat(run, iter(partial(file.read, _BLOCK), b"")):
         checksum.update(block)
     return checksum.hexdigest()
 
@@ -117,11 +117,11 @@ def unpack(run: StageRun[Any], archive: Path, folder: Path) -> dict[Path, Path]:
     try:
         if zipfile.is_zipfile(archive) and not tarfile.is_tarfile(archive):
             with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(folder, beating(run, zipped.infolist()))
+                zipped.extractall(folder, with_heartbeat(run, zipped.infolist()))
         else:
             with tarfile.open(archive) as tar:
                 # The filter refuses paths and links that lead out of the folder.
-                tar.extractall(folder, beating(run, tar), filter="data")
+                tar.extractall(folder, with_heartbeat(run, tar), filter="data")
     except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
         reason = str(error).splitlines()[0].rstrip(":")
         raise WorkloadError(f"{archive.name} cannot be unpacked ({reason}). Check its address.") from None

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from launcher.settings.files import formats, splits
-from launcher.settings.files.splits import Division
+from launcher.settings.files.splits import FileSplits
 from launcher.workloads.stage_run import WorkloadError
 
 FORMATS = "Use .jsonl, .json, .csv, .tsv, .parquet, .txt, .md or .rst, plain or as .gz, .zst, .bz2 or .xz"
@@ -26,7 +26,7 @@ class TooManyFilesError(Exception):
     """There are more files than the caller has time for."""
 
 
-def divide(location: str, split: str, most_files: int | None = None) -> tuple[str, Division]:
+def divide(location: str, split: str, most_files: int | None = None) -> tuple[str, FileSplits]:
     """Returns the base folder of `location`, and its files by split. `split` is the one that the user asked for."""
     is_folder = os.path.isdir(location)
     folder = location if is_folder else os.path.dirname(re.split(r"[*?[]", location)[0])
@@ -38,19 +38,19 @@ def divide(location: str, split: str, most_files: int | None = None) -> tuple[st
     if not paths and not is_folder:
         raise WorkloadError(f"{location} matches no file on this node.")
 
-    aside = {path: _HIDDEN for path in paths if os.path.basename(path).startswith(_HIDDEN_NAMES)}
+    ignored = {path: _HIDDEN for path in paths if os.path.basename(path).startswith(_HIDDEN_NAMES)}
     if os.path.isdir(os.path.join(folder, "train")):
-        aside |= dict.fromkeys(filter(_STAGE_REPORT.fullmatch, paths), splits.DESCRIPTION)
-    _, others = splits.sift(
-        (path for path in paths if path not in aside), lambda path: is_bare_text(os.path.join(folder, path))
+        ignored |= dict.fromkeys(filter(_STAGE_REPORT.fullmatch, paths), splits.DESCRIPTION)
+    _, others = splits.select_data_files(
+        (path for path in paths if path not in ignored), lambda path: is_bare_text(os.path.join(folder, path))
     )
     # What a pattern names is wanted, if it can be read at all.
     wanted = set(filter(formats.format_of, matches))
-    left_out = {path: reason for path, reason in (aside | others).items() if path not in wanted}
+    left_out = {path: reason for path, reason in (ignored | others).items() if path not in wanted}
     files = [path for path in paths if path not in left_out]
     if not files:
         raise WorkloadError(f"{location} holds no data file. {FORMATS}.")
-    division = Division(left_out=left_out)
+    division = FileSplits(left_out=left_out)
     if is_folder:
         _divide_by_name(folder, files, split, division)
     else:
@@ -59,7 +59,7 @@ def divide(location: str, split: str, most_files: int | None = None) -> tuple[st
     return folder, division
 
 
-def _divide_by_name(folder: str, files: list[str], split: str, division: Division) -> None:
+def _divide_by_name(folder: str, files: list[str], split: str, division: FileSplits) -> None:
     has_train_folder = os.path.isdir(os.path.join(folder, "train"))
     if has_train_folder:
         sides = {path: side for path in files if (side := splits.split_folder(path))}
@@ -125,10 +125,10 @@ def is_bare_text(path: str) -> bool:
 
 def holds_data(folder: Path) -> bool:
     paths = _walk(str(folder), "", set()) if folder.is_dir() else ()
-    return bool(splits.sift(paths, lambda path: is_bare_text(str(folder / path)))[0])
+    return bool(splits.select_data_files(paths, lambda path: is_bare_text(str(folder / path)))[0])
 
 
-def some_of(paths: Sequence[str]) -> str:
+def abbreviate(paths: Sequence[str]) -> str:
     """Joins the first few paths, and counts the rest."""
     shown = ", ".join(paths[:_NAMES_SHOWN])
     return shown if len(paths) <= _NAMES_SHOWN else f"{shown} and {len(paths) - _NAMES_SHOWN:,} more"
@@ -138,7 +138,7 @@ def left_out_lines(left_out: Mapping[str, str]) -> list[str]:
     by_reason = defaultdict(list)
     for path, reason in left_out.items():
         by_reason[reason].append(path)
-    return [f"left out ({reason}): {some_of(paths)}" for reason, paths in by_reason.items()]
+    return [f"left out ({reason}): {abbreviate(paths)}" for reason, paths in by_reason.items()]
 
 
 def left_out_warnings(left_out: Mapping[str, str]) -> list[str]:

@@ -239,15 +239,15 @@ class Records:
             name if column_name(name) in row else column_name(name): value for name, value in row.items()
         }
         if columns:
-            renames = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
+            renames = {column_name(target): column_name(source) for target, source in columns.items()}
             # An earlier stage may have renamed the columns already.
             if missing := [
-                theirs for ours, theirs in renames.items() if theirs not in record and ours not in record
+                source for target, source in renames.items() if source not in record and target not in record
             ]:
                 return Broken(
                     f"`columns` names {missing[0]!r}, but there are only {', '.join(map(repr, record))}"
                 )
-            renamed = {ours: record[theirs] for ours, theirs in renames.items() if theirs in record}
+            renamed = {target: record[source] for target, source in renames.items() if source in record}
             record = {name: value for name, value in record.items() if name not in renames.values()} | renamed
         try:
             return self.shape(record) if self.shape else record

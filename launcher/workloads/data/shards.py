@@ -14,7 +14,7 @@ from launcher.settings.builtin_data import BUILTINS, PREFIX
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.files import formats
 from launcher.workloads.data import folders
-from launcher.workloads.data.sharing import is_disk_full
+from launcher.workloads.data.tasks import is_disk_full
 from launcher.workloads.stage_run import WorkloadError, warn
 
 Split = Literal["train", "validation"]

@@ -25,7 +25,7 @@ def require_same_files(location: str, split: str) -> None:
     )
     if moved := sorted(path for path in before | sides if before.get(path) != sides.get(path)):
         raise WorkloadError(
-            f"{location}: this run began with {folders.some_of(moved)} in another split, or left out. "
+            f"{location}: this run began with {folders.abbreviate(moved)} in another split, or left out. "
             "Start a new run, or move the files into train/, validation/ and test/ as the run had them."
         )
 

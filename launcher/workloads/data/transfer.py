@@ -15,8 +15,8 @@ from validations import signed_urls
 
 _TIMEOUT = 60
 # The waits before each further try. Progress starts them again.
-_WAITS = (0, 1, 2, 4, 8, 16)
-_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+_RETRY_WAITS = (0, 1, 2, 4, 8, 16)
+_RETRYABLE_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
 
 def hub_endpoint() -> str:
@@ -27,7 +27,7 @@ class ChangedError(WorkloadError):
     """The server's file is no longer the one whose start we have."""
 
 
-class _HubLogin(urllib.request.BaseHandler):
+class _HubAuthHandler(urllib.request.BaseHandler):
     """Adds the token at each step of a redirect, so that it goes to the hub and never to its storage hosts."""
 
     def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
@@ -45,34 +45,34 @@ class RemoteFile(io.RawIOBase):
         self.version = version
         self.size: int | None = None
         self._url = url
-        self._shown = url.partition("?")[0]
+        self._public_url = url.partition("?")[0]
         self._response: http.client.HTTPResponse | None = None
         if urlsplit(url).scheme not in ("http", "https"):
             raise WorkloadError(
-                f"{self._shown}: only http and https addresses can be read. Copy it to a folder."
+                f"{self._public_url}: only http and https addresses can be read. Copy it to a folder."
             )
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        waits = iter(_WAITS)
+        waits = iter(_RETRY_WAITS)
         while self.position != self.size:
             try:
                 return self._read(buffer)
             except (OSError, http.client.HTTPException) as error:
                 self._disconnect()
-                if isinstance(error, urllib.error.HTTPError) and error.code not in _PASSING_STATUSES:
+                if isinstance(error, urllib.error.HTTPError) and error.code not in _RETRYABLE_STATUSES:
                     raise WorkloadError(
-                        f"{self._shown} answered {error.code} {error.reason}. Check {self._suspect(error.code)}."
+                        f"{self._public_url} answered {error.code} {error.reason}. Check {self._what_to_check(error.code)}."
                     ) from None
                 if (wait := next(waits, None)) is None:
                     raise WorkloadError(
-                        f"{self._shown} failed {len(_WAITS) + 1} times at byte {self.position} ({error}). "
+                        f"{self._public_url} failed {len(_RETRY_WAITS) + 1} times at byte {self.position} ({error}). "
                         "Check that this node reaches it."
                     ) from None
                 print(
-                    f"{self._shown} broke off at byte {self.position} ({error}); trying again",
+                    f"{self._public_url} broke off at byte {self.position} ({error}); trying again",
                     file=sys.stderr,
                 )
                 time.sleep(wait)
@@ -82,7 +82,7 @@ class RemoteFile(io.RawIOBase):
         self._disconnect()
         super().close()
 
-    def _suspect(self, status: int) -> str:
+    def _what_to_check(self, status: int) -> str:
         if status not in (401, 403):
             return "the address"
         if signed_urls.variable_of(self._url):
@@ -107,7 +107,7 @@ class RemoteFile(io.RawIOBase):
         start = max(self.position - 1, 0)
         if start:
             request.add_header("Range", f"bytes={start}-")
-        response: http.client.HTTPResponse = urllib.request.build_opener(_HubLogin).open(
+        response: http.client.HTTPResponse = urllib.request.build_opener(_HubAuthHandler).open(
             request, timeout=_TIMEOUT
         )
         self._response = response
@@ -115,7 +115,9 @@ class RemoteFile(io.RawIOBase):
         size = None if response.length is None else start + response.length
         version = f"{response.headers.get('ETag') or response.headers.get('Last-Modified')} {size}"
         if self.position and version != self.version:
-            raise ChangedError(f"{self._shown} changed on the server while it was read. Run the stage again.")
+            raise ChangedError(
+                f"{self._public_url} changed on the server while it was read. Run the stage again."
+            )
         self.size, self.version = size, version
         while start < self.position:
             if not (known := response.read(min(self.position - start, 1 << 20))):

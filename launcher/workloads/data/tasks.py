@@ -20,7 +20,7 @@ from launcher.workloads.stage_run import StageRun, WorkloadError
 T = TypeVar("T")
 S = TypeVar("S", bound=ShardedSettings)
 
-_BEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _POLL_SECONDS = 0.2
 
 
@@ -49,12 +49,12 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def beating(run: StageRun[Any], items: Iterable[T]) -> Iterator[T]:
+def with_heartbeat(run: StageRun[Any], items: Iterable[T]) -> Iterator[T]:
     """Yields the items while it sends heartbeats to the agent. Raises when the agent asks for a stop."""
     due = 0.0
     for item in items:
         if time.monotonic() >= due:
-            due = time.monotonic() + _BEAT_SECONDS
+            due = time.monotonic() + _HEARTBEAT_SECONDS
             run.heartbeat()
             raise_if_stop_requested(run)
         yield item
@@ -72,16 +72,16 @@ class Node:
     count: int
 
     @property
-    def sees_all(self) -> bool:
+    def sees_all_shards(self) -> bool:
         return self.count == 1 or self.run.shared_storage
 
     @property
-    def reports(self) -> bool:
+    def writes_report(self) -> bool:
         """Says whether this node is one that calls `collect` and `write_report`."""
-        return self.rank == 0 or not self.sees_all
+        return self.rank == 0 or not self.sees_all_shards
 
     def require_shared_storage(self, purpose: str, cure: str) -> None:
-        if not self.sees_all:
+        if not self.sees_all_shards:
             raise WorkloadError(f"{purpose} needs nodes that share a disk. Set run.nodes=1, or {cure}.")
 
     def share(self, tasks: Sequence[Task], *, workers: int | None = None) -> None:
@@ -91,7 +91,7 @@ class Node:
         done = len(mine) - len(pending)
         if done:
             print(f"{done} of {len(mine)} shards on this node are finished already", flush=True)
-        for task, result in _perform(pending, self.run.settings.run.workers or workers):
+        for task, result in _run_tasks(pending, self.run.settings.run.workers or workers):
             self._write_receipt(task, result)
             done += 1
             print(f"finished {task.name} ({done} of {len(mine)})", flush=True)
@@ -100,24 +100,29 @@ class Node:
 
     def once(self, task: Task) -> dict[str, Any]:
         """Runs a task whose result every node needs. The first node runs it, and the others wait."""
-        if self.reports and self._figures(task) is None:
+        if self.writes_report and self._figures(task) is None:
             self._write_receipt(task, task.work())
         return self._wait_for(task)
 
     def collect(self, tasks: Sequence[Task]) -> list[dict[str, Any]]:
         """Waits for the results of all tasks, or of this node's if the nodes share no disk."""
-        return [self._wait_for(task) for task in (tasks if self.sees_all else tasks[self.rank :: self.count])]
+        return [
+            self._wait_for(task)
+            for task in (tasks if self.sees_all_shards else tasks[self.rank :: self.count])
+        ]
 
     def write_report(self, content: dict[str, object]) -> Path:
         self.run.require_newest_attempt()
         remove_partial_files(self.run.output_dir)
-        path = self.run.output_dir / ("report.json" if self.sees_all else f"report-node{self.rank}.json")
+        path = self.run.output_dir / (
+            "report.json" if self.sees_all_shards else f"report-node{self.rank}.json"
+        )
         write_json(path, content)
         return path
 
     def _wait_for(self, task: Task) -> dict[str, Any]:
         while (figures := self._figures(task)) is None:
-            time.sleep(next(beating(self.run, [_POLL_SECONDS])))
+            time.sleep(next(with_heartbeat(self.run, [_POLL_SECONDS])))
         return figures
 
     def _receipt(self, task: Task) -> Path:
@@ -140,7 +145,7 @@ class Node:
         )
 
 
-def _perform(tasks: Sequence[Task], workers: int | None) -> Iterator[tuple[Task, Result]]:
+def _run_tasks(tasks: Sequence[Task], workers: int | None) -> Iterator[tuple[Task, Result]]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(workers or cores, len(tasks))
     if workers <= 1:
@@ -168,7 +173,7 @@ def is_disk_full(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def on_this_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) -> None:
+def run_on_node(work: Callable[[StageRun[S], Node], None], run: StageRun[S]) -> None:
     """Runs a data stage's work, which ends early and cleanly if the agent asks."""
     try:
         work(run, Node(run, int(os.environ.get("NODE_RANK", "0")), int(os.environ.get("NNODES", "1"))))

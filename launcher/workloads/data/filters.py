@@ -13,7 +13,7 @@ _FILTERS = {
 }
 
 
-class Judge:
+class DocumentFilter:
     def __init__(self, settings: QualityFilteringSettings) -> None:
         from datatrove.data import Document
         from datatrove.pipeline import filters
