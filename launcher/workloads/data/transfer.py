@@ -64,7 +64,8 @@ class RemoteFile(io.RawIOBase):
                 self._disconnect()
                 if isinstance(error, urllib.error.HTTPError) and error.code not in _RETRYABLE_STATUSES:
                     raise WorkloadError(
-                        f"{self._public_url} answered {error.code} {error.reason}. Check {self._what_to_check(error.code)}."
+                        f"{self._public_url} answered {error.code} {error.reason}. "
+                        f"Check {self._what_to_check(error.code)}."
                     ) from None
                 if (wait := next(waits, None)) is None:
                     raise WorkloadError(
