@@ -1,11 +1,11 @@
-"""The launcher from Python. Overrides are those of the command line, one string each.
+"""The launcher from Python: the command line's verbs, on runs and on sweeps. docs/python.md is its reference.
 
-Mistakes raise `UsageError` (a `ConfigError` lists its `faults`); a cluster that is away or refuses, `ClusterError`.
+Overrides are those of the command line, one string each. A mistake raises `UsageError` (a `ConfigError` lists its
+`faults`), and a cluster that is unreachable or refuses raises `ClusterError`.
 """
 
 import logging
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,109 +14,132 @@ from launcher.config.compose import Collection
 from launcher.planning import preflight
 from launcher.runs.run import Run, find_runs
 from launcher.runs.status import RunStatus, StageStatus
+from launcher.runs.sweep import Point, RunOrSweep, Sweep, SweepStatus, find_sweeps
 from launcher.verbs import control, launching, resuming
+from launcher.verbs.control import cancel, fetch, status, wait
+from launcher.verbs.logs import LogLine, logs
+from launcher.verbs.sweep_writing import write_sweep
 from validations.errors import ClusterError, ConfigError, LauncherError, UsageError
 
 __all__ = [
     "ClusterError",
     "ConfigError",
     "LauncherError",
+    "LogLine",
+    "Point",
     "Run",
     "RunStatus",
     "StageStatus",
     "State",
+    "Sweep",
+    "SweepStatus",
     "UsageError",
     "cancel",
     "dry_run",
+    "fetch",
     "find",
+    "find_sweep",
     "launch",
+    "launch_sweep",
+    "logs",
+    "report",
     "resume",
     "status",
     "submit",
     "wait",
 ]
 
-Folder = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 
+_PROGRAM = "recipe-launcher"
 _log = logging.getLogger("launcher")
 
 
 def launch(
     *overrides: str,
-    config_dirs: Sequence[Folder] = (),
-    config_path: Folder | None = None,
+    config_dirs: Sequence[StrPath] = (),
+    config_path: StrPath | None = None,
     config_name: str = "config",
 ) -> Run:
-    """Check, write and submit a run. It returns once the run is submitted, on `cluster=local` too."""
-    collection = Collection(
-        _absolute(config_path) if config_path else None, tuple(map(_absolute, config_dirs)), config_name
+    """Checks, writes and submits a run. It returns once the run is submitted, on `cluster=local` too."""
+    collection = _collection(config_dirs, config_path, config_name)
+    command = [_PROGRAM, *overrides, *collection.flags()]
+    return _submit_written(launching.write(launching.draft(overrides, collection), command))
+
+
+def launch_sweep(
+    *overrides: str,
+    config_dirs: Sequence[StrPath] = (),
+    config_path: StrPath | None = None,
+    config_name: str = "config",
+) -> Sweep:
+    """Launches a run for each point of a grid, as `-m` does. It returns once the last point is submitted."""
+    collection = _collection(config_dirs, config_path, config_name)
+    return _submit_written(
+        write_sweep(overrides, collection, [_PROGRAM], ["-m", *overrides, *collection.flags()])
     )
-    command = [
-        "recipe-launcher",
-        *overrides,
-        *(f"--config-dir={folder}" for folder in collection.config_dirs),
-    ]
-    command += [f"--config-path={collection.config_path}"] if config_path else []
-    command += [f"--config-name={config_name}"] if config_name != "config" else []
-    return _sent(launching.write(launching.draft(overrides, collection), command))
-
-
-def _sent(written: launching.Written) -> Run:
-    for warning in written.warnings:
-        _log.warning("%s", warning)
-    if written.config.launch.dry_run:
-        return written.run
-    return control.submit(written.run, written.secrets, _log.info)
 
 
 def dry_run(
     *overrides: str,
-    config_dirs: Sequence[Folder] = (),
-    config_path: Folder | None = None,
+    config_dirs: Sequence[StrPath] = (),
+    config_path: StrPath | None = None,
     config_name: str = "config",
 ) -> Run:
-    """Check and write a run, and submit nothing."""
+    """Checks and writes a run, and submits nothing."""
     return launch(
         *overrides, "dry_run=true", config_dirs=config_dirs, config_path=config_path, config_name=config_name
     )
 
 
-def find(folder_or_name: Folder, results_dir: Folder = "results") -> Run:
-    """Of several runs with one name, the newest."""
+def find(folder_or_name: StrPath, results_dir: StrPath = "results") -> Run:
+    """Returns the run in a folder, or the newest run of that name."""
     return find_runs(os.fspath(folder_or_name), _absolute(results_dir))[-1]
 
 
-def submit(run: Run) -> Run:
-    """Submit what `dry_run` wrote. Secrets come from the environment."""
-    for warning in preflight.before_submit([run]):
-        _log.warning("%s", warning)
+def find_sweep(folder_or_name: StrPath, results_dir: StrPath = "results") -> Sweep:
+    """Returns the sweep in a folder, or the newest sweep of that name."""
+    found = find_sweeps(os.fspath(folder_or_name), _absolute(results_dir))
+    if not found:
+        raise UsageError(
+            f"{folder_or_name} is neither a sweep's folder nor the name of one in {results_dir}."
+        )
+    return Sweep.open(max(found, key=found.__getitem__))
+
+
+def submit(run: RunOrSweep) -> RunOrSweep:
+    """Submits the run or sweep that a dry run wrote. Secrets come from the environment."""
+    for warning in preflight.before_submit(run.runs):
+        _log.warning(warning)
     return control.submit(run, None, _log.info)
 
 
-def status(run: Run) -> RunStatus:
-    return control.status(run)
-
-
-def wait(run: Run, timeout: float | None = None) -> RunStatus:
-    """Block until the run is over, however it ends. `TimeoutError`, after `timeout` seconds, leaves it going."""
-    started = time.monotonic()
-    for seen in control.watch(run):
-        if timeout is not None and not seen.state.is_over and time.monotonic() - started >= timeout:
-            raise TimeoutError(f"{run.folder.name} is still {seen.state} after {timeout:g} seconds.")
-    return seen
-
-
-def cancel(run: Run, *, now: bool = False) -> RunStatus:
-    """End all of its jobs. A running stage takes a last checkpoint first, unless `now`. What has finished stays."""
-    return control.cancel(run, now)
-
-
 def resume(run: Run, *overrides: str) -> Run:
-    """Submit again the stages that did not succeed. They go on from their checkpoints."""
-    with resuming.alone(run):
-        written = resuming.reopen(run, overrides, ["recipe-launcher", "resume", str(run.folder), *overrides])
-        return _sent(written) if written else run
+    """Submits again the stages that did not succeed. They go on from their checkpoints."""
+    with resuming.lock(run):
+        written = resuming.reopen(run, overrides, [_PROGRAM, "resume", str(run.folder), *overrides])
+        return _submit_written(written) if written else run
 
 
-def _absolute(folder: Folder) -> Path:
+def report(run: Run | Sweep, output: StrPath | None = None) -> Path:
+    """Writes one HTML page about a run or sweep, by default `report.html` in its folder, and returns its path."""
+    from launcher.report.writing import write_report
+
+    return write_report(run, Path(output) if output else None, "api.fetch(run)", _log.warning)
+
+
+def _submit_written(written: launching.Written[RunOrSweep]) -> RunOrSweep:
+    for warning in written.warnings:
+        _log.warning(warning)
+    if written.settings.dry_run:
+        return written.target
+    return control.submit(written.target, written.secrets, _log.info)
+
+
+def _collection(config_dirs: Sequence[StrPath], config_path: StrPath | None, config_name: str) -> Collection:
+    path = _absolute(config_path) if config_path else None
+    return Collection(path, tuple(map(_absolute, config_dirs)), config_name)
+
+
+def _absolute(folder: StrPath) -> Path:
     return Path(folder).expanduser().absolute()

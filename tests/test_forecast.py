@@ -108,11 +108,11 @@ def test_resume_refuses_edited_data_and_other_keys_once_there_is_a_checkpoint(la
 
     data = lines("training", 40, lambda number: False)
     written = launch(launcher, [*overrides("training", data), "recipes.trainer.max_steps=3"])
-    stage = written.run.folder / "training"
-    attempt(stage, written.plan.jobs[0].config, _training, warn_at=1)
+    stage = written.target.folder / "training"
+    attempt(stage, written.plans[0].jobs[0].config, _training, warn_at=1)
     ended = {"number": 1, "outcome": "failed", "reason": "", "step": 1, "checkpoint": 1}
     records.write_record(stage, {"state": "failed", "reason": "", "attempts": [ended]})
-    run = api.find(written.run.folder)
+    run = api.find(written.target.folder)
 
     for typed in ("val_share=0.5", "columns={prompt:completion,completion:prompt}"):
         with pytest.raises(ConfigError, match="checkpoint"):

@@ -110,11 +110,11 @@ def test_a_new_shape_limit_and_partition_are_rendered_and_a_secret_stays_out(lau
     written = resuming.reopen(run, changes, [])
     script = (run.folder / "training/job.sbatch").read_text()
     assert all(f"#SBATCH --{line}\n" in script for line in ("nodes=2", "time=04:00:00", "partition=big"))
-    model = written.plan.jobs[0].config["model"]
+    model = written.plans[0].jobs[0].config["model"]
     assert (model["global_batch_size"], model["train_batch_size"], written.warnings) == (8, 4, [])
     assert json.loads((run.folder / "run.json").read_text())["stages"][0]["nodes"] == 2
     assert not any(b"hunter2" in data for data in contents(run).values())
-    assert api.status(written.run).state == "pending"
+    assert api.status(written.target).state == "pending"
 
 
 def test_a_batch_that_the_new_ranks_do_not_divide_changes_with_a_warning(launcher):
@@ -150,5 +150,5 @@ def test_a_resume_takes_epochs_over_saved_steps_and_no_key_of_another_stage(laun
     run = ended_after_training(launcher, "failed")
     with pytest.raises(api.UsageError, match="dpo: is configured, but no stage"):
         resuming.reopen(run, ["dpo.trainer.max_steps=3"], [])
-    trainer = resuming.reopen(run, ["recipes.trainer.max_epochs=2"], []).plan.jobs[0].config["trainer"]
+    trainer = resuming.reopen(run, ["recipes.trainer.max_epochs=2"], []).plans[0].jobs[0].config["trainer"]
     assert (trainer["max_steps"], trainer["max_epochs"]) == (None, 2)

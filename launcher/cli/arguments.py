@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--results-dir", type=_path, default=Path("results").absolute(), metavar="DIR", help=text
         )
-        return self
+        return self.with_json()
 
     def with_run(self) -> "Parser":
         self.add_argument("run", metavar="RUN", help="a run's folder, or its name")
@@ -40,6 +40,10 @@ class Parser(argparse.ArgumentParser):
             "--config-path", "-cp", type=_path, metavar="DIR", help="the primary config's folder"
         )
         self.add_argument("--config-name", "-cn", default="config", metavar="NAME", help="the primary config")
+        return self.with_json()
+
+    def with_overrides(self, text: str) -> "Parser":
+        self.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help=text)
         return self
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:

@@ -22,13 +22,8 @@ for name in sys.argv[1:]:
 
 
 def doctor(arguments: Sequence[str]) -> int:
-    parser = (
-        Parser("doctor", "Check what a launch will need. Starts no job.").with_config_folders().with_json()
-    )
-    parser.add_argument(
-        "overrides", metavar="KEY=VALUE", nargs="*", help="those of the launch, such as cluster=slurm"
-    )
-    options = parser.read(arguments)
+    parser = Parser("doctor", "Check what a launch will need. Starts no job.").with_config_folders()
+    options = parser.with_overrides("those of the launch, such as cluster=slurm").read(arguments)
     config, plan = launching.plan_draft(launching.draft(options.overrides, collection_of(options)), "check")
     findings = [_results_folder(plan), *config.cluster.doctor(plan)]
     if config.cluster.shares_files and not config.launch.container:

@@ -26,9 +26,7 @@ _FETCH_SECONDS = 10
 
 
 def fit(arguments: Sequence[str]) -> int:
-    parser = Parser("fit", _HELP).with_config_folders().with_json()
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for a launch")
-    options = parser.read(arguments)
+    options = Parser("fit", _HELP).with_config_folders().with_overrides("as for a launch").read(arguments)
     drafted = launching.draft([*options.overrides, "skip_checks=memory"], collection_of(options))
     stages, wants_json = stages_to_fit(drafted, fetches=True)
     if not stages:

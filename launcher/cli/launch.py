@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from launcher.cli import startup
 from launcher.cli.arguments import Parser
-from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
-from launcher.cli.plan_view import describe_plan
+from launcher.cli.output import PROGRAM, command_for, print_json, say, warn
+from launcher.cli.plan_view import describe_plans
 from launcher.config.compose import Collection
 from launcher.config.saving import shown_config
 from launcher.config.validate import Draft
 from launcher.rendering import to_yaml
+from launcher.runs.sweep import RunOrSweep, Sweep
 from launcher.verbs import launching
 from validations.errors import UsageError, refuse
 
@@ -21,7 +22,7 @@ def collection_of(options: argparse.Namespace) -> Collection:
 
 
 def launch(arguments: Sequence[str]) -> int:
-    parser = Parser("").with_config_folders().with_json()
+    parser = Parser("").with_config_folders()
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job", "all"])
@@ -29,37 +30,41 @@ def launch(arguments: Sequence[str]) -> int:
     parser.add_argument("--resolve", action="store_true")
     parser.add_argument("--multirun", "-m", action="store_true")
     options = parser.read(arguments)
-    overrides = [*options.overrides, *["dry_run=true"] * options.dry_run, *["json=true"] * options.json]
-    if options.multirun:
-        if options.cfg:
-            raise UsageError("--cfg prints one config. Give one point's values, without -m.")
-        from launcher.cli.launch_sweep import launch_sweep
-
-        return launch_sweep(overrides, collection_of(options), arguments)
-    drafted = launching.draft(overrides, collection_of(options))
+    overrides = [*options.overrides, *(f"{key}=true" for key in ("dry_run", "json") if getattr(options, key))]
+    collection = collection_of(options)
     if options.cfg:
-        _print_config(drafted, options)
+        if options.multirun:
+            raise UsageError("--cfg prints one config. Give one point's values, without -m.")
+        _print_config(launching.draft(overrides, collection), options)
         return 0
+    if options.multirun:
+        from launcher.verbs.sweep_writing import write_sweep
 
-    written = launching.write(drafted, [*PROGRAM.split(), *arguments])
-    startup.restore_environment()
-    settings = written.config.launch
-    for warning in written.warnings:
-        complain(f"warning: {warning}")
-    say(
-        describe_plan(written.plan, written.config.cluster_name), sys.stderr if settings.json_output else None
+        return _show_and_submit(write_sweep(overrides, collection, PROGRAM.split(), arguments))
+    return _show_and_submit(
+        launching.write(launching.draft(overrides, collection), [*PROGRAM.split(), *arguments])
     )
-    if not settings.dry_run:
+
+
+def _show_and_submit(written: launching.Written[RunOrSweep]) -> int:
+    startup.restore_environment()
+    target, as_json = written.target, written.settings.json_output
+    warn(*written.warnings)
+    say(describe_plans(target, written.plans), sys.stderr if as_json else None)
+    if not written.settings.dry_run:
         from launcher.cli.run_verbs import submit_and_follow
 
-        return submit_and_follow(written.run, written.secrets, settings.json_output)
-    if settings.json_output:
-        print_json(written.run.summary())
+        return submit_and_follow(target, written.secrets, as_json)
+    submit = command_for("submit", target.folder)
+    if as_json:
+        print_json(*target.summaries())
+    elif isinstance(target, Sweep):
+        say(f"Dry run: nothing was submitted. To submit, run: {submit}")
     else:
-        secrets = f"export {', '.join(written.plan.secrets)}, then " if written.plan.secrets else ""
-        submit = command_for("submit", written.run.folder)
+        secrets = written.plans[0].secrets
+        export = f"export {', '.join(secrets)}, then " if secrets else ""
         say(
-            f"Dry run: nothing was submitted, and no data was read. To check it and submit, {secrets}run: {submit}"
+            f"Dry run: nothing was submitted, and no data was read. To check it and submit, {export}run: {submit}"
         )
     return 0
 

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from launcher.agent.records import State
-from launcher.cli.logs import LogReader
 from launcher.cli.output import complain, printable, say
-from launcher.cli.status_view import elapsed, figures
+from launcher.cli.status_view import count_states, elapsed, figures
+from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus
+from launcher.runs.sweep import Sweep
 from launcher.verbs import control
+from launcher.verbs.logs import LogReader
 from validations.types import format_duration
 
 _SECONDS_BETWEEN_LINES = 5
@@ -21,16 +23,23 @@ Show = Callable[[RunStatus, list[str], list[str]], None]
 """Takes the status, new lines to print, and new warnings."""
 
 
-def follow(run: Run, file: TextIO, *, with_logs: bool) -> RunStatus:
-    """Until the run is over. `with_logs` also shows the output of stages that exist to print something."""
-    shown = [stage.name for stage in run.record.stages if stage.show_log and with_logs]
-    reader = LogReader(run, shown)
-    news = News([run])
+def follow(target: Run | Sweep, file: TextIO, *, with_logs: bool) -> list[RunStatus]:
+    """Shows progress until the runs are over. `with_logs` adds the output of stages that exist to print."""
+    news = News(target.runs)
+    if isinstance(target, Sweep):
+        shown = ""
+        for statuses in control.watch(target):
+            for line in summarised(map(news.warnings, statuses)):
+                complain(line)
+            if (counts := count_states(target, statuses)) != shown:
+                say(shown := counts, file)
+        return statuses
+    reader = LogReader(target, [stage.name for stage in target.record.stages if stage.show_log and with_logs])
     with (_on_terminal if file.isatty() else _as_lines)(file, Progress()) as show:
-        for status in control.watch(run):
+        for [status] in control.watch(target):
             lines = [line for line in reader.new_lines() if "[launcher] " not in line]
-            show(status, [*lines, *news.data(run, status)], news.warnings(status))
-    return status
+            show(status, [*lines, *news.data(target, status)], news.warnings(status))
+    return [status]
 
 
 class News:

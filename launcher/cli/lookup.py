@@ -8,18 +8,11 @@ from launcher.runs.sweep import Sweep, find_sweeps
 from validations.errors import UsageError
 
 
-def one_run(options: argparse.Namespace, *, changes_it: bool = False) -> Run:
-    """A name can stand for several runs. To look, the newest will do; to act, the user must say which."""
-    found = run_or_sweep(options, changes_it=changes_it)
-    if isinstance(found, Sweep):
-        raise UsageError(
-            f"{options.run} is a sweep, and this verb takes one of its runs. `status` lists them."
-        )
-    return found
+def find_target(options: argparse.Namespace, *, changes_it: bool = False) -> Run | Sweep:
+    """Returns the run or sweep. A name that several have means the newest, unless the verb would change it.
 
-
-def run_or_sweep(options: argparse.Namespace, *, changes_it: bool = False) -> Run | Sweep:
-    """A name that a sweep has, like its runs, means the sweep, unless a lone run of that name is newer."""
+    A sweep's points have its name too, and do not count.
+    """
     sweeps = find_sweeps(options.run, options.results_dir)
     try:
         runs = find_runs(options.run, options.results_dir)

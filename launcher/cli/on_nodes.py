@@ -12,7 +12,6 @@ from launcher.agent.node_setup import VERDICT
 from launcher.agent.records import State
 from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
-from launcher.cli.logs import LogReader
 from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
 from launcher.config.keys import is_list, value_kind
 from launcher.config.overrides import Override
@@ -23,6 +22,7 @@ from launcher.runs.status import StageStatus
 from launcher.stages.node_setup import STEPS, OnNodes, OnNodesSettings
 from launcher.stages.registry import entry_for
 from launcher.verbs import control, launching
+from launcher.verbs.logs import LogReader
 from validations.errors import ClusterError, Fault, LauncherError, UsageError, refuse, suggest
 
 _STAGE = "on_nodes"
@@ -43,10 +43,9 @@ class _SetupDraft(Draft):
 
 
 def on_nodes(arguments: Sequence[str]) -> int:
-    parser = Parser("on-nodes", "Do a node set-up step now, on every node.").with_config_folders().with_json()
+    parser = Parser("on-nodes", "Do a node set-up step now, on every node.").with_config_folders()
     parser.add_argument("step", metavar="STEP", help=", ".join(STEPS))
-    text = "the step's keys (path=/scratch), and a launch's (cluster=ray)"
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help=text)
+    parser.with_overrides("the step's keys (path=/scratch), and a launch's (cluster=ray)")
     parser.add_argument("--gpus-only", action="store_true", help="leave out the nodes that have no GPU")
     options = parser.read(arguments)
     drafted = _draft(options)
@@ -58,18 +57,18 @@ def on_nodes(arguments: Sequence[str]) -> int:
         raise ClusterError(f"the cluster has no live node{' with a GPU' * options.gpus_only}.")
     drafted.tree["cluster"].update(settings)
     written = launching.write(drafted, [*PROGRAM.split(), "on-nodes", *arguments])
-    if written.config.launch.dry_run:
-        say(f"Dry run: nothing was submitted. To submit, run: {command_for('submit', written.run.folder)}")
+    if written.settings.dry_run:
+        say(f"Dry run: nothing was submitted. To submit, run: {command_for('submit', written.target.folder)}")
         return 0
     try:
-        run = control.submit(written.run, written.secrets, complain)
+        run = control.submit(written.target, written.secrets, complain)
         complain(f"{run.folder.name}: waiting for {drafted.nodes} node{'s' * (drafted.nodes > 1)}.")
         [ended] = control.wait(run).stages
     except KeyboardInterrupt:
-        control.cancel(written.run)
+        control.cancel(written.target)
         raise
     results = _results(run, ended)
-    if options.json or written.config.launch.json_output:
+    if options.json or written.settings.json_output:
         print_json({"state": ended.state, "run_dir": str(run.folder), "nodes": results})
     else:
         for result in results:
@@ -116,7 +115,7 @@ def _results(run: Run, ended: StageStatus) -> list[dict[str, Any]]:
     ]
     reader, deadline = LogReader(run, [_STAGE]), time.monotonic() + _LOG_LAG_SECONDS
     while True:
-        for _, node, line in reader.new_entries():
+        for _, _, node, line in reader.new_entries():
             result = results[node]
             if verdict := re.fullmatch(VERDICT, line):
                 result.update(host=verdict["host"], state=verdict["outcome"], reason=verdict["reason"] or "")

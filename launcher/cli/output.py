@@ -24,8 +24,22 @@ def complain(text: str) -> None:
     say(text, sys.stderr)
 
 
-def print_json(data: object) -> None:
-    print(json.dumps(data), flush=True)
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        complain(f"warning: {warning}")
+
+
+def print_json(*lines: object) -> None:
+    for data in lines:
+        print(json.dumps(data), flush=True)
+
+
+def print_result(data: object, text: str, as_json: bool) -> None:
+    """Prints a verb's result: the data with `--json`, and otherwise the text."""
+    if as_json:
+        print_json(data)
+    else:
+        say(text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -1,15 +1,36 @@
 """The plan, as a table with the paths of the scripts."""
 
+from collections.abc import Sequence
+
 from launcher.cli.output import short_path, table
 from launcher.cli.source_view import describe_sources
 from launcher.plan import Job, Plan
+from launcher.runs.run import Run
+from launcher.runs.sweep import Sweep
 from launcher.settings.kinds import Device
 from validations.types import format_duration
 
 _CLUSTER_FILES = ("job.sbatch", "manifest.yaml", "request.json", "run.sh")
+_MOST_POINTS = 20
 
 
-def describe_plan(plan: Plan, cluster: str) -> str:
+def describe_plans(target: Run | Sweep, plans: Sequence[Plan]) -> str:
+    """Describes a run's plan, or a sweep's shared stages, its first point and the keys that vary."""
+    texts = [_describe(plan, run.record.cluster) for plan, run in zip(plans[:2], target.runs, strict=False)]
+    if isinstance(target, Run):
+        return texts[0]
+    points, cap = target.points, f", {target.max_parallel} at a time" if target.max_parallel else ""
+    parts = [f"Sweep {target.name}: {len(points)} points{cap}, in {short_path(target.folder)}\n"]
+    if target.shared:
+        parts.append(f"Once for all points: {texts.pop(0)}")
+    rows = [(point.run.folder.name, *point.overrides.values()) for point in points[:_MOST_POINTS]]
+    parts += [f"The first point: {texts[0]}", table(("run", *points[0].overrides), rows)]
+    if len(points) > _MOST_POINTS:
+        parts.append(f"and {len(points) - _MOST_POINTS} more")
+    return "\n".join(parts) + "\n"
+
+
+def _describe(plan: Plan, cluster: str) -> str:
     header = ("stage", "class", "hardware", "nodes", "processes", "time", "takes", "script")
     lines = [f"Run {plan.name} on {cluster}, in {short_path(plan.run_dir)}", ""]
     lines.append(table(header, [_row(plan, job) for job in plan.jobs]))

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.cli.arguments import Parser
 from launcher.cli.fit import stages_to_fit
 from launcher.cli.launch import collection_of
-from launcher.cli.output import print_json, say, table
+from launcher.cli.output import print_result, table
 from launcher.config.compose import Collection, Composed
 from launcher.config.overrides import Override
 from launcher.config.validate import Draft
@@ -19,7 +19,7 @@ _FIGURES = ("parameters", "instance_type", "nodes", "bytes_per_device")
 
 
 def recipes(arguments: Sequence[str]) -> int:
-    parser = Parser("recipes", "List the recipes.").with_config_folders().with_json()
+    parser = Parser("recipes", "List the recipes.").with_config_folders()
     parser.add_argument("words", metavar="WORDS", nargs="*", help="only those that have all these words")
     options = parser.read(arguments)
     collection = collection_of(options)
@@ -29,12 +29,8 @@ def recipes(arguments: Sequence[str]) -> int:
         for name, text in described.items()
         if all(word.lower() in f"{name} {text}".lower() for word in options.words)
     ]
-    if options.json:
-        print_json(rows)
-    elif rows:
-        say(table(("recipe", "size", "hardware", "memory", ""), list(map(_cells, rows))))
-    else:
-        say("No recipe has all these words.")
+    text = table(("recipe", "size", "hardware", "memory", ""), list(map(_cells, rows)))
+    print_result(rows, text if rows else "No recipe has all these words.", options.json)
     return 0
 
 

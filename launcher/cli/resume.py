@@ -1,53 +1,39 @@
-"""The verb `resume`."""
+"""The command line of the verb `resume`."""
 
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 from launcher.cli.arguments import Parser
-from launcher.cli.lookup import run_or_sweep
-from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
+from launcher.cli.lookup import find_target
+from launcher.cli.output import PROGRAM, command_for, print_json, say, warn
 from launcher.cli.run_verbs import submit_and_follow
-from launcher.runs.sweep import Sweep
 from launcher.verbs import resuming
-from validations.errors import UsageError
 
 
 def resume(arguments: Sequence[str]) -> int:
-    parser = Parser("resume", "Run again what did not succeed, from its checkpoints.").with_run().with_json()
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="such as a new time limit or partition"
-    )
+    parser = Parser("resume", "Run again what did not succeed, from its checkpoints.").with_run()
+    parser.with_overrides("such as a new time limit or partition")
     parser.add_argument("--dry-run", action="store_true", help="rewrite the run, but submit nothing")
     options = parser.read(arguments)
-    run = run_or_sweep(options, changes_it=True)
-    if isinstance(run, Sweep):
-        raise UsageError(
-            f"{run.folder.name} is a sweep. Resume its runs by their folders, which `status` lists."
-        )
+    run = find_target(options, changes_it=True)
+    overrides = [*options.overrides, "dry_run=true"] if options.dry_run else options.overrides
     file = sys.stderr if options.json else sys.stdout
-    with ExitStack() as lock:
-        lock.enter_context(resuming.alone(run))
-        overrides = [*options.overrides, *["dry_run=true"] * options.dry_run]
-        written = resuming.reopen(run, overrides, [*PROGRAM.split(), "resume", *arguments])
-        if written is None:
-            say(f"Every stage of {run.folder.name} has succeeded, so there is nothing to resume.", file)
-        else:
-            run, plan = written.run, written.plan
-            for warning in written.warnings:
-                complain(f"warning: {warning}")
+    with resuming.lock(run) as lock:
+        if written := resuming.reopen(run, overrides, [*PROGRAM.split(), "resume", *arguments]):
+            run, [plan] = written.target, written.plans
+            warn(*written.warnings)
             kept = ", ".join(name for name in run.stage_names if name in plan.kept)
             say(
-                f"Resuming {', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' * bool(kept)}.",
+                f"Resuming {', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' if kept else ''}.",
                 file,
             )
-            if not written.config.launch.dry_run:
-                return submit_and_follow(run, written.secrets, options.json, once_in=lock.close)
-            say(
-                f"Dry run: the run is rewritten{', and keeps these overrides' * bool(options.overrides)}.",
-                file,
-            )
+            if not written.settings.dry_run:
+                return submit_and_follow(run, written.secrets, options.json, on_submitted=lock.close)
+            keeps = ", and keeps these overrides" if options.overrides else ""
+            say(f"Dry run: the run is rewritten{keeps}.", file)
             say(f"Nothing was submitted. To submit, run: {command_for('submit', run.folder)}", file)
+        else:
+            say(f"Every stage of {run.folder.name} has succeeded, so there is nothing to resume.", file)
     if options.json:
-        print_json(run.summary())
+        print_json(*run.summaries())
     return 0

@@ -1,138 +1,120 @@
-"""The verbs that act on written runs: submit, status, wait, cancel, fetch, runs."""
+"""The command line of the verbs submit, status, wait, cancel, fetch and runs."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from launcher.agent.records import State
-from launcher.cli import sweeps
 from launcher.cli.arguments import Parser
 from launcher.cli.interrupts import cancelling_on_interrupt
 from launcher.cli.live_view import follow
-from launcher.cli.lookup import run_or_sweep
-from launcher.cli.output import command_for, complain, print_json, say, short_path, table
-from launcher.cli.status_view import describe_status
+from launcher.cli.lookup import find_target
+from launcher.cli.output import command_for, complain, print_json, print_result, say, short_path, table, warn
+from launcher.cli.status_view import describe_status, describe_sweep, print_status
 from launcher.clusters.registry import cluster_of
 from launcher.planning import preflight
 from launcher.runs.run import Run, list_runs
-from launcher.runs.status import RunStatus
+from launcher.runs.status import RunStatus, state_of
 from launcher.runs.sweep import Sweep
 from launcher.verbs import control
 from validations.errors import LauncherError
 
 
 def submit(arguments: Sequence[str]) -> int:
-    parser = Parser("submit", "Submit what a dry run wrote.").with_run().with_json()
-    parser.add_argument(
-        "--skip-checks",
-        action="append",
-        default=[],
-        choices=preflight.KINDS,
-        help="may be given more than once",
-    )
+    parser = Parser("submit", "Submit what a dry run wrote.").with_run()
+    text = "may be given more than once"
+    parser.add_argument("--skip-checks", action="append", default=[], choices=preflight.KINDS, help=text)
     options = parser.read(arguments)
-    run = run_or_sweep(options, changes_it=True)
-    for warning in preflight.before_submit(
-        run.runs if isinstance(run, Sweep) else [run], options.skip_checks
-    ):
-        complain(f"warning: {warning}")
-    if isinstance(run, Sweep):
-        return sweeps.submit(run, {}, options.json)
-    return submit_and_follow(run, {}, options.json)
+    target = find_target(options, changes_it=True)
+    warn(*preflight.before_submit(target.runs, options.skip_checks))
+    return submit_and_follow(target, {}, options.json)
 
 
 def submit_and_follow(
-    run: Run, secrets: Mapping[str, str], as_json: bool, once_in: Callable[[], object] = lambda: None
+    target: Run | Sweep,
+    secrets: Mapping[str, str],
+    as_json: bool,
+    on_submitted: Callable[[], object] = lambda: None,
 ) -> int:
-    in_foreground = cluster_of(run).single_machine
-    file = sys.stderr if as_json else sys.stdout
-    with cancelling_on_interrupt(run.folder, partial(control.cancel, run), in_foreground):
-        run = control.submit(run, secrets, complain)
-        once_in()
+    """Submits a run or sweep, and shows it to its end where the back end asks for that. Returns the exit status."""
+    cluster, file = cluster_of(target.runs[0]), sys.stderr if as_json else sys.stdout
+    with cancelling_on_interrupt(target.folder, partial(control.cancel, target), cluster.single_machine):
+        if isinstance(target, Sweep):
+            control.submit(target, secrets, partial(say, file=file))
+            submitted, stays = f"{len(target.points)} points", False
+        else:
+            target = control.submit(target, secrets, complain)
+            submitted = ", ".join(f"{stage} ({job_id})" for stage, job_id in target.job_ids().items())
+            stays = cluster.stays_to_watch()
+        on_submitted()
         if as_json:
-            print_json(run.summary())
-        if not in_foreground:
-            jobs = ", ".join(f"{stage} ({job_id})" for stage, job_id in run.job_ids().items())
-            say(f"Submitted {jobs}.\nTo see how it goes: {command_for('status', run.folder)}", file)
-            if not cluster_of(run).stays_to_watch():
+            print_json(*target.summaries())
+        if not cluster.single_machine:
+            say(f"Submitted {submitted}.\nTo see how it goes: {command_for('status', target.folder)}", file)
+            if not stays:
                 return 0
-        ended = follow(run, file, with_logs=True)
-    say("\n" + describe_status(run, ended), file if ended.state is State.SUCCEEDED else sys.stderr)
+        ended = follow(target, file, with_logs=True)
+    if isinstance(target, Sweep):
+        say(describe_sweep(target, ended), file)
+    else:
+        say("\n" + describe_status(target, ended[0]), sys.stderr if _exit_status(ended) else file)
     return _exit_status(ended)
 
 
-def _exit_status(ended: RunStatus) -> int:
-    return 0 if ended.state is State.SUCCEEDED else 1
-
-
-def _print_status(run: Run, seen: RunStatus, as_json: bool) -> None:
-    if as_json:
-        print_json(asdict(seen) | {"name": run.record.name, "run_dir": str(run.folder)})
-    else:
-        say(describe_status(run, seen))
+def _exit_status(ended: Sequence[RunStatus]) -> int:
+    return 0 if state_of(ended) is State.SUCCEEDED else 1
 
 
 def status(arguments: Sequence[str]) -> int:
-    options = Parser("status", "Show each stage's state.").with_run().with_json().read(arguments)
-    run = run_or_sweep(options)
-    if isinstance(run, Sweep):
-        return sweeps.status(run, options.json)
-    _print_status(run, control.status(run), options.json)
+    options = Parser("status", "Show each stage's state.").with_run().read(arguments)
+    target = find_target(options)
+    print_status(target, control.status(target).runs, options.json)
     return 0
 
 
 def wait(arguments: Sequence[str]) -> int:
     options = (
-        Parser("wait", "Block until the run is over; exit with 1 if it failed.")
-        .with_run()
-        .with_json()
-        .read(arguments)
+        Parser("wait", "Block until the run is over; exit with 1 if it failed.").with_run().read(arguments)
     )
-    run = run_or_sweep(options)
-    if isinstance(run, Sweep):
-        return sweeps.wait(run, options.json)
-    ended = control.wait(run) if options.json else follow(run, sys.stdout, with_logs=False)
-    _print_status(run, ended, options.json)
+    target = find_target(options)
+    if options.json and isinstance(target, Run):
+        ended = control.wait(target).runs
+    else:
+        ended = follow(target, sys.stderr if options.json else sys.stdout, with_logs=False)
+    print_status(target, ended, options.json)
     return _exit_status(ended)
 
 
 def cancel(arguments: Sequence[str]) -> int:
-    parser = Parser("cancel", "End all of a run's jobs, after a last checkpoint.").with_run().with_json()
+    parser = Parser("cancel", "End all of a run's jobs, after a last checkpoint.").with_run()
     parser.add_argument("--now", action="store_true", help="do not wait for a last checkpoint")
     options = parser.read(arguments)
-    run = run_or_sweep(options, changes_it=True)
-    if isinstance(run, Sweep):
-        return sweeps.cancel(run, options.json, options.now)
-    _print_status(run, control.cancel(run, options.now), options.json)
+    target = find_target(options, changes_it=True)
+    print_status(target, control.cancel(target, options.now).runs, options.json)
     return 0
 
 
 def fetch(arguments: Sequence[str]) -> int:
-    parser = (
-        Parser("fetch", "Bring records, metrics, logs and outputs to the run folder here.")
-        .with_run()
-        .with_json()
-    )
+    parser = Parser("fetch", "Bring records, metrics, logs and outputs to the run folder here.").with_run()
     parser.add_argument("stage", metavar="STAGE", nargs="?", help="only this stage")
     options = parser.read(arguments)
-    run = run_or_sweep(options)
-    if isinstance(run, Sweep):
-        return sweeps.fetch(run, options.stage, options.json)
-    stages = [run.stage(options.stage).name] if options.stage else run.stage_names
-    control.fetch(run, stages)
-    if options.json:
-        print_json({"run_dir": str(run.folder), "stages": stages})
+    target = find_target(options)
+    fetched, folder = control.fetch(target, options.stage), target.folder
+    if isinstance(target, Sweep):
+        lines = list(map(str, fetched))
+        data = {"sweep_dir": str(folder), "run_dirs": lines}
     else:
-        say("\n".join(f"{stage}: {short_path(run.folder / stage)}" for stage in stages))
+        lines = [f"{stage}: {short_path(folder / stage)}" for stage in fetched[folder]]
+        data = {"run_dir": str(folder), "stages": fetched[folder]}
+    print_result(data, "\n".join(lines), options.json)
     return 0
 
 
 def runs(arguments: Sequence[str]) -> int:
-    options = Parser("runs", "List runs, oldest first.").with_results_dir().with_json().read(arguments)
+    options = Parser("runs", "List runs, oldest first.").with_results_dir().read(arguments)
     found = list_runs(options.results_dir)
     states = _known_states(found)
     rows = [
@@ -145,27 +127,24 @@ def runs(arguments: Sequence[str]) -> int:
         }
         for run in found
     ]
-    if options.json:
-        print_json(rows)
-    elif rows:
-        cells = [
-            (Path(r["run_dir"]).name, r["cluster"], r["state"], r["created"][:16].replace("T", " "))
-            for r in rows
-        ]
-        say(table(("run", "cluster", "state", "created (UTC)"), cells))
-    else:
-        say(f"There are no runs in {short_path(options.results_dir)}.")
+    cells = [
+        (Path(r["run_dir"]).name, r["cluster"], r["state"], r["created"][:16].replace("T", " ")) for r in rows
+    ]
+    text = table(("run", "cluster", "state", "created (UTC)"), cells)
+    print_result(
+        rows, text if rows else f"There are no runs in {short_path(options.results_dir)}.", options.json
+    )
     return 0
 
 
 def _known_states(found: Sequence[Run]) -> dict[Path, str]:
-    """A sweep takes one look. A cluster that is away must not hide the runs on the others."""
+    """Asks once for each sweep or single run, so that an unreachable cluster hides no run on another."""
     groups: dict[str, list[Run]] = defaultdict(list)
     for run in found:
         groups[run.record.sweep or run.folder.name].append(run)
     states: dict[Path, str] = {}
     for group in groups.values():
         with suppress(LauncherError):
-            seen = control.statuses(group) if len(group) > 1 else [control.status(group[0])]
-            states |= {run.folder: its.state.value for run, its in zip(group, seen, strict=True)}
+            statuses = control.statuses(group, in_full=len(group) == 1)
+            states |= {run.folder: each.state.value for run, each in zip(group, statuses, strict=True)}
     return states

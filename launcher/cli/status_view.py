@@ -1,28 +1,52 @@
-"""A run's status in words."""
+"""Describes the status of a run or a sweep, in words or as JSON."""
 
-import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from launcher.agent.records import State
-from launcher.cli.output import command_for, table
-from launcher.runs.headline import rank
+from launcher.cli.output import command_for, print_json, say, table
+from launcher.runs.headline import BOOKKEEPING, REWARDS, rank
+from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
-from launcher.runs.status import RunStatus, StageStatus
+from launcher.runs.status import RunStatus, StageStatus, state_of
+from launcher.runs.sweep import Sweep, SweepStatus
 from validations.types import format_duration
 
-_BOOKKEEPING = {"step", "total_steps", "time", "attempt", "epoch", "learning_rate", "grad_norm"}
+_NOT_SHOWN = BOOKKEEPING | {"learning_rate", "grad_norm"}
 _NEXT_BEST = ("exact_match", "rougeL", "perplexity")
 _MOST_ATTEMPTS = 10
 
 
-def figures(metrics: Mapping[str, Any], most: int = 3) -> str:
-    """Such as `step 40/200, loss 3.21`."""
-    names = [name for name in metrics if name not in _BOOKKEEPING]
-    names.sort(key=lambda name: (rank(name, metrics), [*_NEXT_BEST, name].index(name)))
-    parts = [f"{name} {metrics[name]:.4g}" for name in names if isinstance(metrics.get(name), int | float)][
-        :most
+def print_status(target: Run | Sweep, statuses: Sequence[RunStatus], as_json: bool) -> None:
+    if not as_json:
+        say(
+            describe_sweep(target, statuses)
+            if isinstance(target, Sweep)
+            else describe_status(target, statuses[0])
+        )
+    elif isinstance(target, Run):
+        print_json(asdict(statuses[0]) | {"name": target.record.name, "run_dir": str(target.folder)})
+    else:
+        runs = [
+            asdict(s) | {"run_dir": str(run.folder)} for run, s in zip(target.runs, statuses, strict=True)
+        ]
+        shared = runs.pop(0) if target.shared else None
+        points = [
+            run | {"overrides": point.overrides} for run, point in zip(runs, target.points, strict=True)
+        ]
+        where = {"name": target.name, "sweep_dir": str(target.folder)}
+        print_json({"state": state_of(statuses), **where, "shared": shared, "points": points})
+
+
+def figures(metrics: Mapping[str, Any]) -> str:
+    """Returns the step and the three most telling figures, such as `step 40/200, loss 3.21`."""
+    names = [
+        name for name, value in metrics.items() if name not in _NOT_SHOWN and isinstance(value, int | float)
     ]
+    names.sort(key=lambda name: (rank(name, metrics), [*_NEXT_BEST, name].index(name)))
+    parts = [f"{name} {metrics[name]:.4g}" for name in names[:3]]
     if metrics.get("total_steps"):
         parts.insert(0, f"step {metrics.get('step')}/{metrics['total_steps']}")
     elif metrics.get("step"):
@@ -31,8 +55,38 @@ def figures(metrics: Mapping[str, Any], most: int = 3) -> str:
 
 
 def elapsed(stage: StageStatus) -> str:
-    end = stage.ended or (time.time() if stage.state is State.RUNNING else None)
-    return format_duration(max(0, round(end - stage.started))) if stage.started and end else "-"
+    return format_duration(round(span[1] - span[0])) if (span := stage.span) else "-"
+
+
+def describe_sweep(sweep: Sweep, statuses: Sequence[RunStatus]) -> str:
+    keys = list(sweep.points[0].overrides)
+    values = {point.run.folder: point.overrides.values() for point in sweep.points}
+    pairs = list(zip(sweep.runs, statuses, strict=True))
+    rows = [
+        (run.folder.name, *values.get(run.folder, ["-"] * len(keys)), s.state, _headline(s))
+        for run, s in pairs
+    ]
+    blocks = [
+        [table(("run", *keys, "state", ""), rows)],
+        summarised(status.data_lines(run) for run, status in pairs),
+        [f"warning: {line}" for line in summarised(status.warning_lines() for status in statuses)],
+        [f"{sweep.folder.name}: {state_of(statuses)} ({count_states(sweep, statuses)})"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+def count_states(sweep: Sweep, statuses: Sequence[RunStatus]) -> str:
+    """Returns how many points are in each state, such as `2 running, 1 failed`."""
+    counts = Counter(point.state for point in SweepStatus.of(sweep, statuses).points)
+    return ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
+
+
+def _headline(status: RunStatus) -> str:
+    """Describes the first stage that has not succeeded, or else the last with a reward, or else the last."""
+    unfinished = [stage for stage in status.stages if stage.state is not State.SUCCEEDED]
+    rewarded = [s for s in status.stages if any(rank(name, s.metrics) < len(REWARDS) for name in s.metrics)]
+    stage = unfinished[0] if unfinished else (rewarded or status.stages)[-1]
+    return ": ".join(filter(None, [stage.name, stage.reason or figures(stage.metrics)]))
 
 
 def describe_status(run: Run, status: RunStatus) -> str:

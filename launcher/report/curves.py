@@ -8,8 +8,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from launcher.runs.headline import BOOKKEEPING
+
 MOST_FIGURES = 200
-BOOKKEEPING = frozenset({"step", "total_steps", "time", "attempt", "epoch"})
 
 Point = tuple[float, float | None]
 """A step and a value. None stands for NaN or infinity, and is drawn as a gap."""

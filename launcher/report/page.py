@@ -16,8 +16,7 @@ from launcher.report.stage_view import stage_views, whole_span
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus
-from launcher.runs.sweep import Sweep
-from launcher.verbs.sweep_control import SweepStatus
+from launcher.runs.sweep import Sweep, SweepStatus
 from validations.types import format_duration
 
 _POINTS_OF_A_CURVE = 3000
@@ -41,7 +40,8 @@ def run_page(run: Run, status: RunStatus, notes: Sequence[str]) -> str:
     )
 
 
-def sweep_page(sweep: Sweep, status: SweepStatus, notes: Sequence[str]) -> str:
+def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]) -> str:
+    status = SweepStatus.of(sweep, statuses)
     most_points = min(_POINTS_OF_A_CURVE, max(32, _POINTS_OF_A_CHART // len(sweep.points)))
     points = [
         stage_views(point.run, seen, most_points)

@@ -1,12 +1,10 @@
 """What the page shows of one stage, read from its folder."""
 
 import json
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.agent.records import State
 from launcher.report.curves import MOST_FIGURES, Curves, figures_in, read_curves
 from launcher.runs.run import Run, StageRecord
 from launcher.runs.status import RunStatus, StageStatus
@@ -35,9 +33,7 @@ class StageView:
 
     @property
     def span(self) -> tuple[float, float] | None:
-        """When it ran; up to now if it still does."""
-        end = self.status.ended or (time.time() if self.status.state is State.RUNNING else None)
-        return (self.status.started, max(end, self.status.started)) if self.status.started and end else None
+        return self.status.span
 
     @property
     def latest(self) -> Figures:

@@ -5,11 +5,11 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import Field
 
-from launcher.agent import privacy
+from launcher.agent import cancellation, privacy
 from launcher.agent.files import write_atomically
 from launcher.plan import Dependency, Plan
 from validations.errors import UsageError, suggest
@@ -17,7 +17,8 @@ from validations.types import Settings
 
 FORMAT = 1
 RECORD_FILE = "run.json"
-_CANCELLED_FILE = "cancelled"
+
+S = TypeVar("S", bound=Settings)
 
 
 class StageRecord(Settings, populate_by_name=True):
@@ -90,23 +91,34 @@ class RunRecord(Settings):
         )
 
 
+def read_model(file: Path, model: type[S], owner: str) -> S:
+    """Reads the record of a run or a sweep, and refuses one from a newer release."""
+    try:
+        data = json.loads(file.read_text(encoding="utf-8"))
+        if data["format"] > FORMAT:
+            raise UsageError(
+                f"{file} has format {data['format']}, from a newer release. Upgrade the launcher."
+            )
+        return model.model_validate(data)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(f"{file} is not a {owner}'s record: {error}") from error
+
+
 @dataclass(frozen=True)
 class Run:
+    """A run that has been written: its folder on this machine, and the record in it."""
+
     folder: Path
     record: RunRecord
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
-        file = folder / RECORD_FILE
-        try:
-            data = json.loads(file.read_text(encoding="utf-8"))
-            if data["format"] > FORMAT:
-                raise UsageError(
-                    f"{file} has format {data['format']}, from a newer release. Upgrade the launcher."
-                )
-            return cls(Path(os.path.abspath(folder)), RunRecord.model_validate(data))
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UsageError(f"{file} is not a run's record: {error}") from error
+        return cls(Path(os.path.abspath(folder)), read_model(folder / RECORD_FILE, RunRecord, "run"))
+
+    @property
+    def runs(self) -> list["Run"]:
+        """Returns this run as a list of one, so that a verb can treat it like a sweep."""
+        return [self]
 
     @property
     def stage_names(self) -> list[str]:
@@ -116,6 +128,10 @@ class Run:
         if name not in self.stage_names:
             raise UsageError(f"{self.folder.name} has no stage {name}. {suggest(name, self.stage_names)}")
         return self.record.stages[self.stage_names.index(name)]
+
+    def select(self, stage: str | None) -> list[tuple["Run", list[str]]]:
+        """Returns this run with the names of all its stages, or with that of the given one."""
+        return [(self, [self.stage(stage).name] if stage else self.stage_names)]
 
     def job_id(self, stage: str) -> str | None:
         """`submit.sh` notes each id in `<stage>/job_id`, where it can with no launcher installed."""
@@ -139,19 +155,19 @@ class Run:
                 write_atomically(file, json.dumps(run.record.saved(), indent=2) + "\n")
         return run
 
-    def summary(self) -> dict[str, Any]:
-        """What `json=true` prints."""
-        return self.record.saved() | {"run_dir": str(self.folder)}
+    def summaries(self) -> list[dict[str, Any]]:
+        """Returns what `json=true` prints, which is one line for a run."""
+        return [self.record.saved() | {"run_dir": str(self.folder)}]
 
     @property
     def cancelled(self) -> bool:
-        return (self.folder / _CANCELLED_FILE).exists()
+        return (self.folder / cancellation.FILE).exists()
 
     def mark_cancelled(self) -> None:
-        (self.folder / _CANCELLED_FILE).touch()
+        (self.folder / cancellation.FILE).touch()
 
     def unmark_cancelled(self) -> None:
-        (self.folder / _CANCELLED_FILE).unlink(missing_ok=True)
+        (self.folder / cancellation.FILE).unlink(missing_ok=True)
 
 
 def list_runs(results_dir: Path) -> list[Run]:

@@ -1,7 +1,7 @@
 """A run's state, from the agents' records and what the scheduler still knows."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,13 +52,24 @@ class StageStatus:
     data: DataCounts | None = None
     """What became of the records, if the stage has read any."""
     data_reasons: Sequence[DataReason] = ()
-    """Why records were cut or dropped, the most frequent reason first."""
+    """These say why records were cut or dropped, the most frequent reason first."""
+
+    @property
+    def span(self) -> tuple[float, float] | None:
+        """Returns when the stage started and ended. A running stage counts up to now."""
+        end = self.ended or (time.time() if self.state is State.RUNNING else None)
+        return (self.started, max(end, self.started)) if self.started and end else None
 
 
 @dataclass(frozen=True)
 class RunStatus:
     state: State
     stages: Sequence[StageStatus]
+
+    @property
+    def runs(self) -> list["RunStatus"]:
+        """Returns this status as a list of one, to match `Run.runs`."""
+        return [self]
 
     @property
     def submitted(self) -> bool:
@@ -115,7 +126,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 data_reasons=data_reasons,
             )
         )
-    return RunStatus(overall_state([stage.state for stage in stages]), stages)
+    return RunStatus(state_of(stages), stages)
 
 
 def _state(
@@ -154,10 +165,12 @@ def _useful_share(attempts: Sequence[Mapping[str, Any]], state: State) -> float 
     return round(min(1.0, max(0.0, useful / held)), 3) if held > 0 else None
 
 
-def overall_state(states: Sequence[State]) -> State:
+def state_of(parts: Iterable[StageStatus | RunStatus]) -> State:
+    """Returns the state of a run from its stages, or of a sweep from its runs."""
+    states = {part.state for part in parts}
     if not all(state.is_over for state in states):
-        return State.PENDING if set(states) == {State.PENDING} else State.RUNNING
-    if set(states) == {State.SUCCEEDED}:
+        return State.PENDING if states == {State.PENDING} else State.RUNNING
+    if states == {State.SUCCEEDED}:
         return State.SUCCEEDED
     return State.CANCELLED if State.CANCELLED in states and State.FAILED not in states else State.FAILED
 

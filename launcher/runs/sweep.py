@@ -1,18 +1,19 @@
 """A sweep's folder, and its record `sweep.json`. Its runs are ordinary ones, and lie beside it."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
+from launcher.agent.records import State
+from launcher.runs.run import FORMAT, Run, read_model
 from launcher.runs.run import RECORD_FILE as RUN_FILE
-from launcher.runs.run import Run
+from launcher.runs.status import RunStatus, state_of
 from validations.errors import UsageError
 from validations.types import Settings
 
-FORMAT = 1
 RECORD_FILE = "sweep.json"
 
 
@@ -49,28 +50,49 @@ class Sweep:
 
     @classmethod
     def open(cls, folder: Path) -> "Sweep":
-        folder, record = Path(os.path.abspath(folder)), _read(folder)
+        folder, record = Path(os.path.abspath(folder)), read_model(folder / RECORD_FILE, SweepRecord, "sweep")
         points = [Point(Run.open(folder / point.run), point.overrides) for point in record.points]
         shared = Run.open(folder / record.shared) if record.shared else None
         return cls(folder, record.name, record.max_parallel, shared, points)
 
     @property
     def runs(self) -> list[Run]:
-        """The shared run first."""
+        """Returns the shared run, if there is one, and then the points' runs."""
         return [*filter(None, [self.shared]), *(point.run for point in self.points)]
 
+    def select(self, stage: str | None) -> list[tuple[Run, list[str]]]:
+        """Returns each run with the names of all its stages, or those runs that have the given stage."""
+        found = [pair for run in self.runs if stage in (None, *run.stage_names) for pair in run.select(stage)]
+        if not found:
+            raise UsageError(f"no run of {self.folder.name} has a stage {stage}.")
+        return found
 
-def _read(folder: Path) -> SweepRecord:
-    file = folder / RECORD_FILE
-    try:
-        data = json.loads(file.read_text(encoding="utf-8"))
-        if data["format"] > FORMAT:
-            raise UsageError(
-                f"{file} has format {data['format']}, from a newer release. Upgrade the launcher."
-            )
-        return SweepRecord.model_validate(data)
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UsageError(f"{file} is not a sweep's record: {error}") from error
+    def summaries(self) -> list[dict[str, Any]]:
+        """Returns what `json=true` prints, which is one line for each point."""
+        folders = {"sweep_dir": str(self.folder), "shared_run_dir": self.shared and str(self.shared.folder)}
+        return [
+            p.run.with_job_ids().summaries()[0] | folders | {"overrides": p.overrides} for p in self.points
+        ]
+
+
+RunOrSweep = TypeVar("RunOrSweep", Run, Sweep)
+
+
+@dataclass(frozen=True)
+class SweepStatus:
+    state: State
+    shared: RunStatus | None
+    points: Sequence[RunStatus]
+
+    @classmethod
+    def of(cls, sweep: Sweep, statuses: Sequence[RunStatus]) -> "SweepStatus":
+        """Builds it from the statuses of `sweep.runs`."""
+        return cls(state_of(statuses), statuses[0] if sweep.shared else None, statuses[-len(sweep.points) :])
+
+    @property
+    def runs(self) -> list[RunStatus]:
+        """Returns the statuses in the order of `Sweep.runs`."""
+        return [*filter(None, [self.shared]), *self.points]
 
 
 def find_sweeps(reference: str, results_dir: Path) -> dict[Path, str]:
@@ -83,7 +105,7 @@ def find_sweeps(reference: str, results_dir: Path) -> dict[Path, str]:
     named = {}
     for file in results_dir.glob(f"*-sweep-*/{RECORD_FILE}"):
         with suppress(UsageError):
-            record = _read(file.parent)
+            record = read_model(file, SweepRecord, "sweep")
             if reference in (record.name, f"{record.name}-sweep"):
                 named[file.parent] = record.created
     return named

@@ -15,9 +15,9 @@ from validations.errors import ConfigError, Fault
 
 
 def write_run(
-    plan: Plan, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], twin: Path | None = None
+    plan: Plan, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], runtime_from: Path | None = None
 ) -> Run:
-    """Raises FileExistsError if the folder is taken. `snapshots` are by stage; `twin` has the same runtime."""
+    """Raises FileExistsError if the folder is taken. `snapshots` are by stage; `runtime_from` has the same runtime."""
     folder = plan.run_dir
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +31,7 @@ def write_run(
         raise _unwritable(folder, error) from error
     try:
         with closed(folder, readers_for([plan])):
-            _write_runtime(folder, twin)
+            _write_runtime(folder, runtime_from)
             for stage, snapshot in snapshots.items():
                 (folder / stage).mkdir()
                 snapshot.copy_to(folder / stage / "code")
@@ -53,15 +53,20 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
     for parent in sorted({os.path.dirname(name) for name in files} - {""}):
         os.makedirs(f"{folder}/{parent}", exist_ok=True)
     for name, text in files.items():
-        mode = 0o777 if text.startswith("#!") else 0o666
+        mode = mode_of(text)
         with open(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             file.write(text.encode(errors="surrogateescape"))
 
 
-def _write_runtime(folder: Path, twin: Path | None) -> None:
-    if twin:
+def mode_of(text: str) -> int:
+    """Returns the mode for a file with this text: a script is executable. The umask still applies."""
+    return 0o777 if text.startswith("#!") else 0o666
+
+
+def _write_runtime(folder: Path, runtime_from: Path | None) -> None:
+    if runtime_from:
         with suppress(OSError):  # not every file system has hard links
-            return os.link(twin / RUNTIME_FILE, folder / RUNTIME_FILE)
+            return os.link(runtime_from / RUNTIME_FILE, folder / RUNTIME_FILE)
     (folder / RUNTIME_FILE).write_bytes(runtime_archive())
     return None
 

@@ -1,4 +1,7 @@
-"""What can be done with a written run: submit it, look at it, wait for it, cancel it."""
+"""The verbs for what has been written: submit, status, wait, cancel and fetch.
+
+Each acts on the list `runs`, which a sweep has, and so has a single run.
+"""
 
 import os
 import time
@@ -6,57 +9,71 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import overload
 
 from launcher.agent import cancellation
 from launcher.agent.privacy import PrivacyError
 from launcher.agent.records import State
 from launcher.clusters.registry import cluster_of
-from launcher.runs import sources
+from launcher.runs import locks, sources
 from launcher.runs.run import Run
-from launcher.runs.status import Observation, RunStatus, is_settled, run_status
+from launcher.runs.status import Observation, RunStatus, is_settled, run_status, state_of
+from launcher.runs.sweep import RunOrSweep, Sweep, SweepStatus
 from validations.errors import ClusterError, UsageError
 
-T = TypeVar("T")
+Log = Callable[[str], object]
 
 _OUTAGE_SECONDS = 300
-"""How long waiting goes on while the scheduler does not answer."""
+"""Waiting goes on for this long while the scheduler does not answer."""
+_SUBMIT_LOCK = "submit.lock"
 
 
-def submit(run: Run, given: Mapping[str, str] | None = None, say: Callable[[str], object] = print) -> Run:
-    """Secrets that are not `given` come from the environment."""
-    if run.cancelled:
-        raise UsageError(f"{run.folder.name} was cancelled. Use the verb `resume` to go on with it.")
-    secrets = secrets_for(run, given or {})
-    follow_earlier_run(run, say)
-    cluster_of(run).submit(run, secrets)
-    return run.with_job_ids()
+def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Log = print) -> RunOrSweep:
+    """Submits a run or a sweep and returns it. Secrets that are not given come from the environment."""
+    first = target.runs[0]
+    if isinstance(target, Run):
+        if target.cancelled:
+            raise UsageError(f"{target.folder.name} was cancelled. Use the verb `resume` to go on with it.")
+    elif all(run.cancelled or is_settled(run) for run in target.runs):
+        raise UsageError(f"{target.folder.name} is over or was cancelled. Launch it again.")
+    elif not (target.folder / "submit.sh").exists():
+        with locks.acquire(target.folder / _SUBMIT_LOCK, blocking=False):
+            _submit_one_by_one(target, secrets, log)
+        return target
+    secrets = _secrets_for(target.runs, secrets)
+    _wait_for_earlier_run(first, log)
+    if isinstance(target, Sweep):
+        cluster_of(first).submit_sweep(target.folder, secrets)
+        return target
+    cluster_of(first).submit(target, secrets)
+    return target.with_job_ids()
 
 
-def secrets_for(run: Run, given: Mapping[str, str]) -> dict[str, str]:
-    available = ChainMap(dict(given), os.environ)
-    if missing := [name for name in run.record.secrets if not available.get(name)]:
-        raise UsageError(
-            f"the secret {', '.join(missing)} is not set. A run stores no secret: export it, then submit."
-        )
-    names = (*run.record.secrets, *run.record.optional_secrets)
+def _secrets_for(runs: Iterable[Run], given: Mapping[str, str] | None) -> dict[str, str]:
+    available, names = ChainMap(dict(given or {}), os.environ), list[str]()
+    for run in runs:
+        if missing := [name for name in run.record.secrets if not available.get(name)]:
+            raise UsageError(
+                f"the secret {', '.join(missing)} is not set. A run stores no secret: export it, then submit."
+            )
+        names += (*run.record.secrets, *run.record.optional_secrets)
     return {name: available[name] for name in names if available.get(name)}
 
 
-def follow_earlier_run(run: Run, say: Callable[[str], object]) -> None:
-    """A scheduler can wait for its own jobs. For anything else, the launcher does."""
+def _wait_for_earlier_run(run: Run, log: Log) -> None:
+    """Waits for the run that `after` names, unless the scheduler can do that itself."""
     after = run.record.after
     if not after or not after.run_dir:
         return
     earlier = Run.open(Path(after.run_dir))
-    seen = status(earlier)
-    if not seen.state.is_over and not (
+    current = status(earlier)
+    if not current.state.is_over and not (
         after.job_ids and after.cluster == run.record.cluster and cluster_of(run).follows_itself()
     ):
-        say(f"Waiting for {earlier.folder.name} to end.")
-        seen = wait(earlier)
+        log(f"Waiting for {earlier.folder.name} to end.")
+        current = wait(earlier)
     # A scheduler may have forgotten a failed job, and Slurm then takes `afterok` as met.
-    bad = [stage for stage in seen.stages if stage.state.is_over and stage.state is not State.SUCCEEDED]
+    bad = [stage for stage in current.stages if stage.state.is_over and stage.state is not State.SUCCEEDED]
     if bad and run.record.dependency == "afterok":
         raise UsageError(
             f"after={earlier.folder.name}: its stage {bad[0].name} is {bad[0].state}, and dependency=afterok, "
@@ -64,90 +81,195 @@ def follow_earlier_run(run: Run, say: Callable[[str], object]) -> None:
         )
 
 
-def _observe(run: Run) -> Mapping[str, Observation]:
-    return {} if is_settled(run) else cluster_of(run).observe(run)
+def _submit_one_by_one(sweep: Sweep, secrets: Mapping[str, str] | None, log: Log) -> None:
+    """Submits the shared run, then each point when there is room. A second call goes on where the first ended."""
+    waiting = [run for run in sweep.runs if not run.job_ids() and not run.cancelled]
+    if not waiting:
+        raise UsageError(f"{sweep.folder.name} has been submitted already.")
+    secrets = _secrets_for(waiting, secrets)
+    active = [point.run for point in sweep.points if point.run.job_ids()]
+    awaited = sweep.shared
+    for run in waiting:
+        if awaited and run is not awaited:
+            # Here, and not within `submit`: the sweep may be cancelled meanwhile.
+            log(f"Waiting for {awaited.folder.name} to end.")
+            _wait_until_fewer([awaited], 1)
+            awaited = None
+        if sweep.max_parallel:
+            active = _wait_until_fewer(active, sweep.max_parallel)
+        while not run.cancelled:
+            try:
+                submit(run, secrets, log)
+            except ClusterError as error:
+                if not (active and cluster_of(run).is_full(error)):
+                    raise
+                log(f"The cluster has no room for {run.folder.name}. Waiting for a point to end.")
+                active = _wait_until_fewer(active, len(active))
+                continue
+            log(f"Submitted {run.folder.name}.")
+            if run is not sweep.shared:
+                active.append(run)
+            if run.cancelled:  # while it was on its way
+                cluster_of(run).cancel(run)
+            break
 
 
-def status(run: Run) -> RunStatus:
-    observed = _observe(run)
-    with suppress(PrivacyError):  # a colleague may look at a run that only its owner can close
-        sources.follow_jobs(run, observed)
-    return run_status(run, observed)
+def _wait_until_fewer(runs: list[Run], limit: int) -> list[Run]:
+    """Waits until fewer than `limit` of the runs are going, and returns those that may still be."""
+    pause = 0.2
+    while len(runs) >= limit:
+        runs = _not_over(runs, _retry_statuses(runs))
+        if len(runs) >= limit:
+            pause = min(cluster_of(runs[0]).poll_seconds, pause * 1.3)
+            time.sleep(pause)
+    return runs
 
 
-def fetch(run: Run, stages: Sequence[str]) -> None:
-    with sources.fetching(run, {} if cluster_of(run).shares_files else _observe(run)):
-        cluster_of(run).fetch(run, stages)
+def _not_over(runs: Sequence[Run], found: Sequence[RunStatus]) -> list[Run]:
+    return [run for run, current in zip(runs, found, strict=True) if not current.state.is_over]
 
 
-def statuses(runs: Sequence[Run]) -> list[RunStatus]:
-    """With one look for all the runs of a cluster, where its back end can."""
+@overload
+def status(run: Run) -> RunStatus: ...
+@overload
+def status(run: Sweep) -> SweepStatus: ...
+def status(run: Run | Sweep) -> RunStatus | SweepStatus:
+    """Returns the state of a run and its stages, or of a sweep and its points."""
+    return _combined(run, statuses(run.runs, in_full=isinstance(run, Run)))
+
+
+def _combined(target: Run | Sweep, found: Sequence[RunStatus]) -> RunStatus | SweepStatus:
+    return SweepStatus.of(target, found) if isinstance(target, Sweep) else found[0]
+
+
+def statuses(runs: Sequence[Run], *, in_full: bool = False) -> list[RunStatus]:
+    """Returns each run's status from one listing of its cluster. `in_full` asks about each run, for every detail."""
     ids = [run.job_ids() for run in runs]
-    observed = {
-        run.folder: seen
-        for group in by_cluster(run for run in runs if not is_settled(run))
-        for run, seen in zip(group, cluster_of(group[0]).observe_many(group), strict=True)
-    }
-    seen = [run_status(run, observed.get(run.folder, {})) for run in runs]
-    # A run that was submitted during the look has an id that the look lacks, and would count as gone.
-    return [
-        its if run.job_ids() == before else statuses([run])[0]
-        for run, its, before in zip(runs, seen, ids, strict=True)
-    ]
+    observed = _observe(runs, in_full)
+    found = []
+    for run, ids_before in zip(runs, ids, strict=True):
+        with suppress(PrivacyError):  # a colleague may look at a run that only its owner can close
+            sources.follow_jobs(run, observed[run.folder])
+        current = run_status(run, observed[run.folder])
+        # A run that was submitted meanwhile has an id that the listing lacks, and would count as gone.
+        found += [current] if run.job_ids() == ids_before else statuses([run], in_full=in_full)
+    return found
 
 
-def by_cluster(runs: Iterable[Run]) -> list[list[Run]]:
+def _observe(runs: Sequence[Run], in_full: bool) -> dict[Path, Mapping[str, Observation]]:
+    observed: dict[Path, Mapping[str, Observation]] = {run.folder: {} for run in runs}
+    for group in _by_cluster(run for run in runs if not is_settled(run)):
+        cluster = cluster_of(group[0])
+        answers = map(cluster.observe, group) if in_full else cluster.observe_many(group)
+        observed.update(zip((run.folder for run in group), answers, strict=True))
+    return observed
+
+
+def _by_cluster(runs: Iterable[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         groups[f"{run.record.cluster} {run.record.cluster_settings}"].append(run)
     return list(groups.values())
 
 
-def patiently(look: Callable[[], T]) -> T:
-    """Rides out a scheduler that is briefly away."""
+def _retry_statuses(runs: Sequence[Run], in_full: bool = False) -> list[RunStatus]:
+    """Returns `statuses`, and retries while the scheduler is briefly unreachable."""
     deadline = time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:
-            return look()
+            return statuses(runs, in_full=in_full)
         except ClusterError:
             if time.monotonic() > deadline:
                 raise
             time.sleep(1)
 
 
-def watch(run: Run) -> Iterator[RunStatus]:
-    """The status now and then, the last time when the run is over."""
-    pause, longest = 0.1, cluster_of(run).poll_seconds
-    seen = status(run)
+def watch(target: Run | Sweep) -> Iterator[list[RunStatus]]:
+    """Yields the statuses of the runs at growing intervals, until all are over."""
+    is_single, name = isinstance(target, Run), target.folder.name
+    pause, longest = 0.1, max(0 if is_single else 1, cluster_of(target.runs[0]).poll_seconds)
+    is_submitting, found = _is_being_submitted(target), statuses(target.runs, in_full=is_single)
     while True:
-        if not seen.submitted:
-            raise UsageError(f"{run.folder.name} has not been submitted. Use the verb `submit` first.")
-        yield seen
-        if seen.state.is_over:
+        if is_single and not found[0].submitted:
+            raise UsageError(f"{name} has not been submitted. Use the verb `submit` first.")
+        yield found
+        if state_of(found).is_over:
             return
+        if not is_submitting and all(run.state.is_over or not run.submitted for run in found):
+            count = sum(not run.submitted for run in found)
+            raise UsageError(f"{count} runs of {name} have not been submitted. Use the verb `submit`.")
         time.sleep(pause)
         pause = min(longest, pause * 1.15)
-        seen = patiently(lambda: status(run))
+        is_submitting, found = _is_being_submitted(target), _retry_statuses(target.runs, is_single)
 
 
-def wait(run: Run) -> RunStatus:
-    *_, last = watch(run)
-    return last
-
-
-def mark_cancelled(run: Run, now: bool) -> None:
-    cancellation.mark(run.folder, 0 if now else cluster_of(run).grace_period())
-
-
-def cancel(run: Run, now: bool = False) -> RunStatus:
-    """A running stage takes a last checkpoint, unless `now`. What has finished stays as it is."""
-    if not is_settled(run):
-        # The mark comes first, so that a stage which starts in this very moment sees it.
-        mark_cancelled(run, now)
+def _is_being_submitted(target: Run | Sweep) -> bool:
+    """Returns whether a process is submitting this sweep's runs one by one."""
     try:
-        cluster_of(run).cancel(run)
+        if isinstance(target, Sweep):
+            locks.acquire(target.folder / _SUBMIT_LOCK, blocking=False).close()
+    except locks.LockHeldError:
+        return True
+    return False
+
+
+@overload
+def wait(run: Run, timeout: float | None = None) -> RunStatus: ...
+@overload
+def wait(run: Sweep, timeout: float | None = None) -> SweepStatus: ...
+def wait(run: Run | Sweep, timeout: float | None = None) -> RunStatus | SweepStatus:
+    """Blocks until the run or sweep is over, however it ends. A `TimeoutError` leaves it going."""
+    started = time.monotonic()
+    for found in watch(run):
+        state = state_of(found)
+        if timeout is not None and not state.is_over and time.monotonic() - started >= timeout:
+            raise TimeoutError(f"{run.folder.name} is still {state} after {timeout:g} seconds.")
+    return _combined(run, found)
+
+
+@overload
+def cancel(run: Run, now: bool = False) -> RunStatus: ...
+@overload
+def cancel(run: Sweep, now: bool = False) -> SweepStatus: ...
+def cancel(run: Run | Sweep, now: bool = False) -> RunStatus | SweepStatus:
+    """Ends all jobs of a run or sweep. A running stage takes a last checkpoint, unless `now`. Results stay."""
+    cluster = cluster_of(run.runs[0])
+    unfinished = [each for each in reversed(run.runs) if not is_settled(each)]
+    if isinstance(run, Sweep) and not cluster.shares_files:
+        unfinished = _not_over(unfinished, statuses(unfinished))  # only the cluster knows which have ended
+    # All marks come first, so that whatever starts in this very moment sees its own.
+    for each in unfinished:
+        cancellation.mark(each.folder, 0 if now else cluster_of(each).grace_period())
+    if isinstance(run, Sweep):
+        for group in _by_cluster(unfinished):
+            cluster_of(group[0]).cancel_many(group)
+        return status(run)
+    try:
+        cluster.cancel(run)
     except ClusterError:
         if not is_settled(run):
             run.unmark_cancelled()
             raise
     return status(run)
+
+
+def fetch(run: Run | Sweep, stage: str | None = None) -> dict[Path, list[str]]:
+    """Brings records, metrics, logs and outputs from a remote cluster. Returns the stages' names by run folder."""
+    wanted = run.select(stage)
+    sent = [(each, stages) for each, stages in wanted if each is run or each.job_ids()]
+    failures = []
+    for each, stages in sent:
+        try:
+            cluster = cluster_of(each)
+            with sources.fetching(each, {} if cluster.shares_files else _observe([each], True)[each.folder]):
+                cluster.fetch(each, stages)
+        except ClusterError as error:
+            if each is run:
+                raise
+            failures.append(f"{each.folder.name}: {error}")
+            # One point must not hold up the others, but a cluster that is away would fail each, and slowly.
+            if len(failures) == 1:
+                status(run)
+    if failures:
+        raise ClusterError(f"{len(failures)} of {len(sent)} runs were not fetched, first {failures[0]}")
+    return {each.folder: stages for each, stages in wanted}

@@ -1,13 +1,16 @@
 """The way of a launch, up to the run folder: compose, validate, plan, render, write."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
+from typing import Generic
 
 from launcher.agent import records
 from launcher.config.catalogue import model_named
-from launcher.config.compose import Collection
+from launcher.config.compose import Collection, Composed
 from launcher.config.overrides import Override
 from launcher.config.saving import saved_command, saved_config
 from launcher.config.screening import carry_signed_urls, leaks_in, overlaps
@@ -17,35 +20,53 @@ from launcher.planning import preflight
 from launcher.planning.inspection import completed, snapshots_of, warnings_in
 from launcher.planning.planner import Planner
 from launcher.planning.repository import References, git_code
-from launcher.planning.schema import Config
+from launcher.planning.schema import Config, LaunchSettings
 from launcher.rendering import to_json, to_yaml
 from launcher.runs.edits import DIGESTS_FILE, digests
 from launcher.runs.files import stage_files
 from launcher.runs.names import random_suffix
 from launcher.runs.run import RECORD_FILE, Run, RunRecord, find_runs
+from launcher.runs.snapshot import Snapshot
+from launcher.runs.sweep import RunOrSweep
 from launcher.runs.writing import write_run
 from validations.errors import ConfigError, Fault, UsageError, refuse
+from validations.secrets import Secret
 
 
 @dataclass(frozen=True)
-class Written:
-    config: Config
-    plan: Plan
-    run: Run
-    warnings: Sequence[str]
+class Written(Generic[RunOrSweep]):
+    """A run or a sweep that lies in its folder, ready to be submitted."""
+
+    target: RunOrSweep
+    plans: Sequence[Plan]
+    """There is one for each of `target.runs`."""
+    settings: LaunchSettings
+    given_secrets: Sequence[Secret]
+    """The config gave these. They are in memory only."""
 
     @property
     def secrets(self) -> dict[str, str]:
-        """The values that the config gave. They are in memory alone."""
-        return {secret.variable: secret.value for secret in self.config.secrets()}
+        return {secret.variable: secret.value for secret in self.given_secrets}
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for plan in self.plans for warning in warnings_in(plan)))
+
+
+class Drafter:
+    """Applies overrides to a collection of configs. Hydra composes only once for each choice of groups."""
+
+    def __init__(self, collection: Collection) -> None:
+        self._selects = cache(collection.selects_group)
+        self._compose: Callable[[tuple[Override, ...]], Composed] = cache(collection.compose)
+
+    def draft(self, overrides: Sequence[Override]) -> Draft:
+        composed = self._compose(tuple(filter(self._selects, overrides)))
+        return Draft(composed, [override for override in overrides if not self._selects(override)])
 
 
 def draft(arguments: Sequence[str], collection: Collection) -> Draft:
-    overrides = [Override.parse(argument) for argument in arguments]
-    selections = [override for override in overrides if collection.selects_group(override)]
-    return Draft(
-        collection.compose(selections), [override for override in overrides if override not in selections]
-    )
+    return Drafter(collection).draft([Override.parse(argument) for argument in arguments])
 
 
 def plan_draft(
@@ -76,17 +97,42 @@ def plan_draft(
     return config, planner.plan(suffix, after, run_id)
 
 
-def write(drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] = random_suffix) -> Written:
+class RunWriter:
+    """Writes planned runs to their folders. Runs of one writer share their runtime and the listing of their code."""
+
+    def __init__(self) -> None:
+        self.now = datetime.now(UTC)
+        self.runs: list[Run] = []
+        self.plans: list[Plan] = []
+        self._snapshot = cache(Snapshot.of)
+
+    def write(
+        self,
+        config: Config,
+        plan: Plan,
+        command: Sequence[str],
+        warnings: Sequence[str],
+        shared: Plan | None = None,
+    ) -> None:
+        """Writes one run. `shared` is the plan of a sweep's shared stages, whose output this run takes."""
+        snapshots = snapshots_of(plan.jobs, self._snapshot)
+        plan = completed(config, plan, snapshots, warnings, shared)
+        runtime_from = self.runs[0].folder if self.runs else None
+        self.runs.append(write_run(plan, render(config, plan, command, self.now), snapshots, runtime_from))
+        self.plans.append(plan)
+
+
+def write(
+    drafted: Draft, command: Sequence[str], new_suffix: Callable[[], str] = random_suffix
+) -> Written[Run]:
+    """Checks and writes a single run, under another suffix if its folder is taken."""
     while True:
         config, plan = plan_draft(drafted, new_suffix())
-        doubts = preflight.before_launch([(config, plan)])
-        snapshots = snapshots_of(plan.jobs)
-        plan = completed(config, plan, snapshots, doubts)
-        try:
-            run = write_run(plan, render(config, plan, command, datetime.now(UTC)), snapshots)
-        except FileExistsError:
-            continue
-        return Written(config, plan, run, warnings_in(plan))
+        warnings = preflight.before_launch([(config, plan)])
+        with suppress(FileExistsError):
+            writer = RunWriter()
+            writer.write(config, plan, command, warnings)
+            return Written(writer.runs[0], writer.plans, config.launch, config.secrets())
 
 
 def render(config: Config, plan: Plan, command: Sequence[str], now: datetime) -> Mapping[str, str]:

@@ -1,15 +1,14 @@
 """Reopens a run that has ended: plans it again from its saved config, and rewrites the stages that are left."""
 
-import fcntl
 import os
 import shutil
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
@@ -28,11 +27,13 @@ from launcher.plan import After, Job, LocalCode, Plan
 from launcher.planning import inspection, preflight
 from launcher.planning.schema import Config
 from launcher.rendering import to_json
-from launcher.runs import sources
+from launcher.runs import locks, sources
 from launcher.runs.edits import edits_to_keep
 from launcher.runs.run import RECORD_FILE, Run, RunRecord
 from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
 from launcher.runs.status import RunStatus, run_status
+from launcher.runs.sweep import Sweep
+from launcher.runs.writing import mode_of
 from launcher.settings.base import SCRIPT_KEY, config_key
 from launcher.settings.dotted import get
 from launcher.verbs import launching
@@ -46,21 +47,20 @@ _BATCH_KEYS = ("global_batch_size", "train_batch_size", "accumulate_grad_batches
 _WINDING_DOWN_SECONDS = 90
 
 
-@contextmanager
-def alone(run: Run) -> Iterator[None]:
-    """Hold this from `reopen` until the run is submitted, so that two at once cannot both go ahead."""
+def lock(run: Run | Sweep) -> IO[bytes]:
+    """Takes the lock to hold from `reopen` until the run is submitted, so that two resumes cannot both go ahead."""
+    if isinstance(run, Sweep):
+        raise UsageError(
+            f"{run.folder.name} is a sweep. Resume its runs by their folders, which `status` lists."
+        )
     try:
-        lock = (run.folder / "resume.lock").open("w")
+        return locks.acquire(run.folder / "resume.lock")
     except OSError as error:
-        raise _unwritable(run, error) from error
-    with lock:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+        raise _unwritable(run.folder, error) from error
 
 
-def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Written | None:
-    """Leaves the run ready for `submit`. None if every stage has succeeded. A refusal changes nothing."""
+def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -> Written[Run] | None:
+    """Makes the run ready for `submit`, or returns None if every stage has succeeded. A refusal changes nothing."""
     run = Run.open(run.folder)
     status, told = _ended(run)
     kept = frozenset(stage.name for stage in status.stages if stage.state is State.SUCCEEDED)
@@ -118,8 +118,8 @@ def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Writte
         with sources.closed(run.folder, sources.readers_for([plan])):
             _rewrite(run, plan, files, snapshots, told)
     except OSError as error:
-        raise _unwritable(run, error) from error
-    return Written(config, plan, Run.open(run.folder), inspection.warnings_in(plan))
+        raise _unwritable(run.folder, error) from error
+    return Written(Run.open(run.folder), [plan], config.launch, config.secrets())
 
 
 def _ended(run: Run) -> tuple[RunStatus, dict[str, Mapping[str, Any]]]:
@@ -287,11 +287,14 @@ def _rewrite(
     run.mark_cancelled()
     for stage, snapshot in snapshots.items():
         _replace_code(snapshot, folder / stage / "code")
-    # The files that are rendered now go with this release's agent.
-    _replace(folder / RUNTIME_FILE, runtime_archive())
+    # The files that are rendered now go with this release's agent. Writing in place would change it for all
+    # runs of a sweep, which share one file by hard links.
+    write_atomically(folder / RUNTIME_FILE, runtime_archive())
     for name, text in files.items():
         if name not in (RECORD_FILE, "launcher_cmd.log"):
-            _replace(folder / name, text.encode(errors="surrogateescape"))
+            write_atomically(
+                folder / name, text.encode(errors="surrogateescape"), parents=True, mode=mode_of(text)
+            )
     with (folder / "launcher_cmd.log").open("a", encoding="utf-8", errors="surrogateescape") as log:
         log.write(files["launcher_cmd.log"])
     new = RunRecord.model_validate_json(files[RECORD_FILE])
@@ -303,11 +306,6 @@ def _rewrite(
     run.unmark_cancelled()
 
 
-def _replace(path: Path, data: bytes) -> None:
-    """Not in place: the runs of a sweep share one runtime, by hard links."""
-    write_atomically(path, data, parents=True, mode=0o777 if data.startswith(b"#!") else 0o666)
-
-
 def _replace_code(snapshot: Snapshot, code: Path) -> None:
     """Over the old copy: a script runs in it, and may have left its work there."""
     draft = code.with_name(".code.draft")
@@ -317,5 +315,5 @@ def _replace_code(snapshot: Snapshot, code: Path) -> None:
     shutil.rmtree(draft)
 
 
-def _unwritable(run: Run, error: OSError) -> UsageError:
-    return UsageError(f"cannot write to {run.folder}: {error}. Mend that, then resume again.")
+def _unwritable(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"cannot write to {folder}: {error}. Mend that, then resume again.")

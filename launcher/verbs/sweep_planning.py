@@ -3,18 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
-from launcher.config.compose import Collection, Composed
+from launcher.config.compose import Collection
 from launcher.config.grid import Grid
 from launcher.config.overrides import Override
 from launcher.config.saving import holds_a_secret
-from launcher.config.validate import Draft
 from launcher.plan import After, Job, Plan
 from launcher.planning.repository import References
 from launcher.planning.schema import Config
 from launcher.runs.names import folder_name
-from launcher.verbs.launching import plan_draft
+from launcher.verbs.launching import Drafter, plan_draft
 from validations.errors import ConfigError, UsageError
 
 _MOST_FAULTS = 20
@@ -26,20 +24,6 @@ class PlannedRun:
     plan: Plan
     overrides: Sequence[Override]
     varying: Sequence[Override] = ()
-
-
-class Drafter:
-    """Hydra composes once for each choice of groups. Values are then set on a copy."""
-
-    def __init__(self, collection: Collection) -> None:
-        self._selects = cache(collection.selects_group)
-        self._compose: Callable[[tuple[Override, ...]], Composed] = cache(collection.compose)
-
-    def draft(self, point: Sequence[Override]) -> Draft:
-        selections = tuple(override for override in point if self._selects(override))
-        return Draft(
-            self._compose(selections), [override for override in point if not self._selects(override)]
-        )
 
 
 def plan_points(grid: Grid, collection: Collection, new_suffix: Callable[[], str]) -> list[PlannedRun]:

@@ -47,7 +47,7 @@ def test_a_taken_folder_is_never_overwritten(launcher):
     suffixes = iter(["aaaaa", "aaaaa", "bbbbb"])
     with chdir(launcher.folder):
         runs = [
-            launching.write(launching.draft([], Collection()), [str(n)], suffixes.__next__).run
+            launching.write(launching.draft([], Collection()), [str(n)], suffixes.__next__).target
             for n in (1, 2)
         ]
     assert [(run.folder.name, (run.folder / "launcher_cmd.log").read_text()) for run in runs] == [

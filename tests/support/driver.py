@@ -85,7 +85,7 @@ class Driver:
         with chdir(self.folder):
             return launching.write(
                 self._draft(overrides, collection), ["main.py", *map(str, overrides)]
-            ).run.folder
+            ).target.folder
 
     def plan(self, *overrides, **collection):
         with chdir(self.folder):

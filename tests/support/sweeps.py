@@ -4,7 +4,7 @@ import json
 from contextlib import chdir
 
 from launcher.config.compose import Collection
-from launcher.verbs import sweep_control as control
+from launcher.verbs import control
 from launcher.verbs.sweep_writing import write_sweep
 from tests.support.waiting import until
 
@@ -21,7 +21,7 @@ while sys.argv[1] == "stays":
 def written_sweep(launcher, *overrides):
     with chdir(launcher.folder):
         arguments = [*map(str, overrides), "dry_run=true"]
-        return write_sweep(arguments, Collection(), ["main.py"], ["main.py", "-m", *arguments]).sweep
+        return write_sweep(arguments, Collection(), ["main.py"], ["-m", *arguments]).target
 
 
 def with_shared_stage(launcher, values):

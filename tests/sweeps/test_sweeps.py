@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from launcher.config.compose import Collection
 from launcher.config.grid import Grid
 from launcher.config.resolvers import register_resolvers
-from launcher.verbs.sweep_planning import Drafter
+from launcher.verbs.launching import Drafter
 from tests.support import awkward
 from tests.support.testbeds import slurm_cluster
 from tests.support.waiting import until

@@ -14,7 +14,7 @@ from launcher.cli.main import main
 from launcher.clusters import listing
 from launcher.clusters.sagemaker.account import Place
 from launcher.clusters.sagemaker.journal import Journal
-from launcher.verbs import sweep_control as control
+from launcher.verbs import control
 from tests.support.sagemaker import (
     ACCOUNT,
     BUCKET,
