@@ -9,7 +9,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import overload
+from typing import IO, overload
 
 from launcher.agent import cancellation
 from launcher.agent.privacy import PrivacyError
@@ -25,7 +25,6 @@ Log = Callable[[str], object]
 
 _OUTAGE_SECONDS = 300
 """Waiting goes on for this long while the scheduler does not answer."""
-_SUBMIT_LOCK = "submit.lock"
 
 
 def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Log = print) -> RunOrSweep:
@@ -37,7 +36,7 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
     elif all(run.cancelled or is_settled(run) for run in target.runs):
         raise UsageError(f"{target.folder.name} is over or was cancelled. Launch it again.")
     elif not (target.folder / "submit.sh").exists():
-        with locks.acquire(target.folder / _SUBMIT_LOCK, blocking=False):
+        with _submit_lock(target):
             _submit_one_by_one(target, secrets, log)
         return target
     secrets = _secrets_for(target.runs, secrets)
@@ -47,6 +46,13 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
         return target
     cluster_of(first).submit(target, secrets)
     return target.with_job_ids()
+
+
+def _submit_lock(sweep: Sweep) -> IO[bytes]:
+    try:
+        return locks.acquire(sweep.folder / "submit.lock", blocking=False)
+    except BlockingIOError:
+        raise UsageError(f"another process is submitting {sweep.folder.name}.") from None
 
 
 def _secrets_for(runs: Iterable[Run], given: Mapping[str, str] | None) -> dict[str, str]:
@@ -207,8 +213,8 @@ def _is_being_submitted(target: Run | Sweep) -> bool:
     """Returns whether a process is submitting this sweep's runs one by one."""
     try:
         if isinstance(target, Sweep):
-            locks.acquire(target.folder / _SUBMIT_LOCK, blocking=False).close()
-    except locks.LockHeldError:
+            _submit_lock(target).close()
+    except UsageError:
         return True
     return False
 

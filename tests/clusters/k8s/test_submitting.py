@@ -6,11 +6,11 @@ import subprocess
 import pytest
 import yaml
 
-from launcher.cli.logs import LogReader
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
 from launcher.runs.run import Run
 from launcher.verbs import control
+from launcher.verbs.logs import LogReader
 from tests.support.kubernetes import CHAIN, ended, stages, submit
 from tests.support.waiting import until
 from validations.errors import ClusterError, UsageError
