@@ -95,7 +95,7 @@ def measured(setting: str) -> int:
         trainer, models = _trainer(stage, Path(folder), fake)
         with fake:
             model, optimizer = trainer.model_wrapped, trainer.optimizer.optimizer
-            batch = _batch(stage, trainer.batcher.kind if hasattr(trainer, "batcher") else "causal")
+            batch = _batch(stage, trainer.collator.kind if hasattr(trainer, "collator") else "causal")
             # As after an earlier step, or between the passes of one.
             for value in (value for value in model.parameters() if value.requires_grad):
                 value.grad = torch.zeros_like(value)
@@ -168,11 +168,11 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     from launcher.workloads.rlhf.dpo import Dpo
     from launcher.workloads.rlhf.policy import load_reference
     from launcher.workloads.stage_run import StageRun
-    from launcher.workloads.training.batches import Batcher
+    from launcher.workloads.training.batches import Collator
     from launcher.workloads.training.managed_trainer import trainer_arguments
     from launcher.workloads.training.session import Session
     from launcher.workloads.training.starting_model import StartingModel
-    from launcher.workloads.training.strategy_choice import choose_strategy
+    from launcher.workloads.training.session import choose_strategy
     from launcher.workloads.training.supervised import SupervisedTrainer
     from launcher.workloads.training.world import World
 
@@ -197,7 +197,7 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
 
     with (
         mock.patch.object(models, "load_weights", fake_weights),
-        mock.patch.object(World, "any", return_value=False),
+        mock.patch.object(World, "sum", return_value=[0]),
         mock.patch("launcher.workloads.training.host_memory._turns", return_value=1),
         # The mesh computes with the ranks' numbers, so it needs real tensors.
         mock.patch("launcher.workloads.training.strategies.init_device_mesh", _real_mesh),
@@ -213,7 +213,7 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     else:
         arguments = trainer_arguments(session, validates=False, max_steps=2)
         with fake:
-            trainer = SupervisedTrainer(args=arguments, batcher=Batcher(tokenizer, start.kind), **common)
+            trainer = SupervisedTrainer(args=arguments, collator=Collator(tokenizer, start.kind), **common)
     with fake:
         if arguments.activation_checkpointing:
             trainer.model.activation_checkpointing_enable()

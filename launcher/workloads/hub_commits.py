@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from launcher.agent.files import write_atomically
-from launcher.workloads import model_files
+from launcher.workloads.models import model_files
 
 FOLDER = "hub_commits"
 

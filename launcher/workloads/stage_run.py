@@ -17,7 +17,7 @@ import yaml
 
 from launcher.agent import contract, records
 from launcher.settings.base import config_key
-from launcher.workloads.warned_end import outlive_the_warning
+from launcher.workloads.sigterm import defer_sigterm
 from validations.errors import LauncherError
 from validations.types import Settings
 
@@ -79,7 +79,7 @@ class StageRun(Generic[S]):
 
     def stop_requested(self) -> bool:
         """Whether this node has been warned. Nodes learn it at different moments, so ranks must agree."""
-        _say_if_heeding(True)
+        _announce_stop_support(True)
         return os.path.exists(os.environ.get(contract.STOP_FILE, ""))
 
     def mark_paused(self) -> None:
@@ -101,11 +101,11 @@ def warn(message: str) -> None:
             records.add_warning(Path(folder), message)
 
 
-def _say_if_heeding(heeds: bool) -> None:
+def _announce_stop_support(is_supported: bool) -> None:
     """Tell the agent whether `cancel` should wait for this program."""
     if path := os.environ.get(contract.HEEDS_STOP_FILE):
         with suppress(OSError):
-            Path(path).write_text(str(int(heeds)))
+            Path(path).write_text(str(int(is_supported)))
 
 
 def _touch(variable: str) -> None:
@@ -121,8 +121,8 @@ def show_stacks_when_hung() -> None:
 def run_workload(model: type[S], work: Callable[[StageRun[S]], None]) -> None:
     """The whole of a workload's `__main__`."""
     show_stacks_when_hung()
-    outlive_the_warning()
-    _say_if_heeding(False)
+    defer_sigterm()
+    _announce_stop_support(False)
     try:
         work(StageRun.load(model))
     except LauncherError as error:

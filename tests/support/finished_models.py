@@ -52,7 +52,8 @@ def write_adapter(folder: Path, base: Path, method: str = "lora") -> Path:
     """With random weights, so that it changes the model's answers."""
     import peft
 
-    from launcher.workloads import bottleneck, models
+    from launcher.workloads import models
+    from launcher.workloads.models import bottleneck
     from launcher.workloads.training import saved_model
 
     loaded = models.load(base)

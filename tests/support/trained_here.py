@@ -12,7 +12,7 @@ from launcher.settings.rlhf import RewardModelSettings
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.rlhf import reward_training
 from launcher.workloads.stage_run import StageRun
-from launcher.workloads.training import train
+from launcher.workloads.training import supervised
 from launcher.workloads.training.session import Session
 from tests.support.training_runs import stage_config
 
@@ -76,7 +76,7 @@ def tune(folder, base, method=None, settings=None, *, reward=False):
         live.after = outputs(model)
         finish(session, model, tokenizer)
 
-    kind, workload = (RewardModelSettings, reward_training) if reward else (TrainingSettings, train)
+    kind, workload = (RewardModelSettings, reward_training) if reward else (TrainingSettings, supervised)
     with mock.patch.multiple(Session, restore=note_start, finish=note_end):
         workload.train(StageRun(kind.model_validate(config), folder))
     return live

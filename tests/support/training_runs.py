@@ -29,7 +29,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         __name__,
-        "launcher.workloads.training.train",
+        "launcher.workloads.training.supervised",
         "transformers.models.llama.modeling_llama",
         "peft",
         "trl.trainer.dpo_trainer",

@@ -7,7 +7,7 @@ import yaml
 
 from launcher.settings.export import ExportSettings
 from launcher.workloads import models
-from launcher.workloads.export import export
+from launcher.workloads.export.__main__ import export
 from launcher.workloads.stage_run import WorkloadError
 from tests.support.finished_models import logits, run_stage, write_adapter, write_lines, write_model
 

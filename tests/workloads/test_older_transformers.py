@@ -12,7 +12,7 @@ import transformers
 
 from launcher.config import catalogue
 from launcher.settings.export import ExportSettings
-from launcher.workloads.export import export
+from launcher.workloads.export.__main__ import export
 from tests.support.finished_models import run_stage, write_model
 from tests.support.shrunken import shrunken_config
 

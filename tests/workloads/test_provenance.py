@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import launcher
 from launcher.agent.causes import cause_of
-from launcher.workloads import models, probe
+from launcher.workloads import models
 from launcher.workloads.data.tokenizer import train_tokenizer
+from launcher.workloads.models import probe
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.saved_model import load_checkpoint
 from tests.support.finished_models import write_adapter, write_lines, write_model
@@ -158,7 +159,7 @@ def test_a_damaged_file_is_named(base, tmp_path, text):
 
 def test_exact_outputs_widen_one_block_at_a_time(base):
     loaded, wide_blocks = models.load(base, dtype="bfloat16"), []
-    model, rows = loaded.model, probe.made_up_rows(loaded.tokenizer)
+    model, rows = loaded.model, probe.probe_rows(loaded.tokenizer)
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(
             lambda *_: wide_blocks.append(

@@ -13,7 +13,7 @@ from launcher.stages.evaluation.stages import LossSettings
 from launcher.workloads import models
 from launcher.workloads.conversion import convert
 from launcher.workloads.evaluation.loss import evaluate
-from launcher.workloads.export import export
+from launcher.workloads.export.__main__ import export
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.saved_model import load_checkpoint
 from tests.support.finished_models import results, run_stage, write_model

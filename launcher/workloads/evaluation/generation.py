@@ -21,7 +21,7 @@ from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut
 from launcher.workloads.evaluation.loss import batches, held_out_loss
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
-from launcher.workloads.models import Kind, Loaded, encode
+from launcher.workloads.models import Kind, Loaded, encode, end_token_ids
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
 
 # A model's own generation config may ask for any of these.
@@ -90,8 +90,7 @@ def _questions(loaded: Loaded, data: HeldOut, asked: int | None) -> list[_Questi
 @torch.no_grad()
 def _answers(loaded: Loaded, questions: Sequence[_Question], batch_size: int) -> Iterator[str]:
     tokenizer, is_causal = loaded.tokenizer, loaded.kind is Kind.CAUSAL
-    ends = loaded.model.generation_config.eos_token_id
-    ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+    ends = end_token_ids(loaded.model, tokenizer)
     language = first_target_token(tokenizer)
     for new_tokens, alike in itertools.groupby(questions, lambda question: question.new_tokens):
         for batch in batches(alike, batch_size if generates_in_batches(loaded.model) else 1):
@@ -133,13 +132,8 @@ def evaluate(run: StageRun[GenerationSettings]) -> None:
                     print(f"answered {number} of {count} prompts", flush=True)
                 empty += not text.strip()
                 scores = score(text, question.reference)
-                line = {
-                    "prompt": question.prompt,
-                    "reference": question.reference,
-                    "prediction": text,
-                    **scores,
-                }
-                file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+                line = {"prompt": question.prompt, "reference": question.reference, "prediction": text}
+                file.write(json.dumps(line | scores, ensure_ascii=False).encode() + b"\n")
                 sums.update(scores)
         if empty and not prefix:
             warn(f"{empty} of {count} answers are empty, and score 0. See predictions.jsonl.")

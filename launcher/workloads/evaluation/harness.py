@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cached_property
 from typing import Any
 
 from lm_eval import simple_evaluate
@@ -25,6 +26,15 @@ _KEPT = ("results", "groups", "n-shot", "n-samples", "versions", "higher_is_bett
 
 class _Model(HFLM):
     batch_size_per_gpu: int
+
+    def __init__(self, loaded: Loaded, settings: HarnessSettings) -> None:
+        self._asked_width = settings.max_context_width
+        backend, size = loaded.kind.value, settings.batch_size
+        super().__init__(loaded.model, tokenizer=loaded.tokenizer, backend=backend, batch_size=size)
+
+    @cached_property
+    def max_length(self) -> int:
+        return context_width(self.model, self._asked_width, super().max_length)
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> Any:
         usual = self.batch_size_per_gpu
@@ -103,13 +113,8 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             raise WorkloadError("the harness cannot score a masked model. Use evaluation=generic/loss.")
         if settings.apply_chat_template and loaded.tokenizer.chat_template is None:
             raise WorkloadError("the model has no chat template. Set apply_chat_template=false.")
-        model = _Model(
-            pretrained=loaded.model,
-            tokenizer=loaded.tokenizer,
-            backend=loaded.kind.value,
-            batch_size=settings.batch_size,
-        )
-        width = model._max_length = context_width(loaded.model, settings.max_context_width, model.max_length)
+        model = _Model(loaded, settings)
+        width = model.max_length
         found = simple_evaluate(
             model,
             tasks=[*settings.tasks, *(task.config(loaded.tokenizer, width, settings.limit) for task in own)],

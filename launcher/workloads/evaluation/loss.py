@@ -11,7 +11,7 @@ from launcher.workloads.evaluation.held_out import HeldOut
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.models import Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
-from launcher.workloads.training.batches import Batcher, summed_loss
+from launcher.workloads.training.batches import Collator, summed_loss
 
 T = TypeVar("T")
 
@@ -25,10 +25,10 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 @torch.no_grad()
 def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
     """The mean is over target tokens, so it does not depend on the batch size. It does on the `window`."""
-    encoder, batcher = data.encoder(loaded), Batcher(loaded.tokenizer, loaded.kind)
+    encoder, collator = data.encoder(loaded), Collator(loaded.tokenizer, loaded.kind)
     total, targets = 0.0, 0
     for examples in batches(data.examples(encoder), data.settings.batch_size):
-        batch = {name: tensor.to(loaded.model.device) for name, tensor in batcher(examples).items()}
+        batch = {name: tensor.to(loaded.model.device) for name, tensor in collator(examples).items()}
         total += float(summed_loss(loaded.model, batch, loaded.kind))
         targets += int(batch["targets"])
     if not targets:

@@ -42,14 +42,14 @@ def measure_and_report(run: StageRun[Any], data: Sequence[str], measure: Measure
         print(f"{name:<{width}}  {value:.6g}{beside}")
 
 
-def _load(run: StageRun[Any], subject: subjects.Subject) -> Loaded:
+def _load(run: StageRun[Any], subject: subjects.EvaluatedModel) -> Loaded:
     with heartbeats.while_computing(run):
         loaded = subject.load()
     heartbeats.on_each_pass(run, loaded.model)
     return loaded
 
 
-def _require_finite(figures: Metrics, subject: subjects.Subject) -> None:
+def _require_finite(figures: Metrics, subject: subjects.EvaluatedModel) -> None:
     """A standard error may be undefined, as that of a single sample is."""
     if wrong := [
         name for name, value in figures.items() if not math.isfinite(value) and "_stderr" not in name

@@ -7,38 +7,36 @@ from typing import Any
 import torch
 
 from launcher.settings.model_source import ModelSource
-from launcher.workloads import history, model_files, models
-from launcher.workloads.models import Loaded
+from launcher.workloads import history, models, transformers_internals
+from launcher.workloads.models import Loaded, model_files
+from launcher.workloads.models.structure import unwrap_peft
 from launcher.workloads.stage_run import StageRun, WorkloadError, warn
-from launcher.workloads.training import taken_model
+from launcher.workloads.training import input_model
 
 # The rest of a GPU's memory is for activations and logits.
 _SHARE_FOR_WEIGHTS = 0.7
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvaluatedModel:
     name: str
     load: Callable[[], Loaded]
 
 
-def evaluated(run: StageRun[Any]) -> Subject:
-    return _stored(run, taken_model.location(run), run.settings.model, taken_model.given_base(run))
+def evaluated(run: StageRun[Any]) -> EvaluatedModel:
+    return _stored(run, input_model.location(run), run.settings.model, input_model.given_base(run))
 
 
-def base(run: StageRun[Any], measured: Loaded) -> Subject | None:
+def base(run: StageRun[Any], measured: Loaded) -> EvaluatedModel | None:
     """The model that `measured` was trained from. Holds on to none of its weights."""
-    source, settings = taken_model.location(run), run.settings.model
+    source, settings = input_model.location(run), run.settings.model
     trainer = next((stage for stage in history.lineage(source) if stage.trains), None)
     adapter, saved = model_files.find_adapter(source, settings.revision), measured.provenance
     on_hub = saved.base if saved and saved.base and saved.base.commit else None
+    own_base = adapter and adapter.folder / model_files.OWN_BASE
     start = (
-        (
-            adapter
-            and (adapter.folder / model_files.OWN_BASE).is_dir()
-            and adapter.folder / model_files.OWN_BASE
-        )
-        or taken_model.given_base(run)
+        (own_base and own_base.is_dir() and own_base)
+        or input_model.given_base(run)
         or (adapter and adapter.base_model)
         or (on_hub and on_hub.name)
         or (trainer and trainer.model_taken())
@@ -46,7 +44,9 @@ def base(run: StageRun[Any], measured: Loaded) -> Subject | None:
     was_new = (saved and saved.pretrained) or (trainer and trainer.pretrains)
     if run.settings.compare_with_base == "untrained" or (not start and was_new):
         config, tokenizer, dtype = measured.model.config, measured.tokenizer, measured.model.dtype
-        return Subject("untrained", lambda: _placed(run, _untrained(config, tokenizer, dtype, settings)))
+        return EvaluatedModel(
+            "untrained", lambda: _placed(run, _untrained(config, tokenizer, dtype, settings))
+        )
     if start:
         revision = trainer.setting("model.revision") if trainer and start == trainer.model_taken() else None
         revision = on_hub.commit if on_hub and start == on_hub.name else revision
@@ -74,9 +74,8 @@ def generates_in_batches(model: Any) -> bool:
 
     A recurrent model ignores the attention mask, and after a learned prompt the pads count as positions.
     """
-    is_recurrent = model.config.model_type == "rwkv" or getattr(model, "_is_stateful", False)
     has_prompt = hasattr(model, "prompt_encoder") and not model.config.is_encoder_decoder
-    return not (is_recurrent or has_prompt)
+    return not (transformers_internals.is_recurrent(model) or has_prompt)
 
 
 def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
@@ -88,21 +87,21 @@ def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
     size = model.get_memory_footprint()
     if size <= room[0]:
         return {"": 0}
-    whole = list(model._no_split_modules or ())
+    whole = transformers_internals.unsplittable_modules(model)
     room = get_balanced_memory(model, {**room, "cpu": get_max_memory()["cpu"]}, whole)
     return dict(infer_auto_device_map(model, room, no_split_module_classes=whole))
 
 
-def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None) -> Subject:
+def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None) -> EvaluatedModel:
     def load() -> Loaded:
-        loaded = taken_model.load(source, taken_model.pinned_settings(run, source, settings), base_model)
+        loaded = input_model.load(source, input_model.pinned_settings(run, source, settings), base_model)
         if models.is_classifier(loaded.model.config):
             raise WorkloadError(
                 f"{source} is a classifier or a reward model, and predicts no text to evaluate."
             )
         return _placed(run, loaded)
 
-    return Subject(source, load)
+    return EvaluatedModel(source, load)
 
 
 def _untrained(config: Any, tokenizer: Any, dtype: torch.dtype, settings: ModelSource) -> Loaded:
@@ -120,7 +119,7 @@ def _placed(run: StageRun[Any], loaded: Loaded) -> Loaded:
     free = [
         torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())[: run.settings.devices]
     ]
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    inner = unwrap_peft(model)
     layers = plan_devices(inner, free)
     if set(layers.values()) == {0}:
         model.to("cuda:0")
@@ -129,7 +128,7 @@ def _placed(run: StageRun[Any], loaded: Loaded) -> Loaded:
 
     if "cpu" in layers.values():
         warn("the model is larger than the GPUs, so part of it stays on the CPU")
-    dispatch_model(inner, layers, skip_keys=inner._skip_keys_device_placement)
+    dispatch_model(inner, layers, skip_keys=transformers_internals.unmoved_inputs(inner))
     if hasattr(model, "prompt_encoder"):
         model.prompt_encoder.to(inner.device)
     return loaded

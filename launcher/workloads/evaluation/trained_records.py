@@ -104,9 +104,8 @@ def _digests(record: Record) -> set[bytes]:
 def _question_and_answer(record: Record) -> tuple[Any, Any]:
     if "messages" in record:
         return record["messages"][:-1], record["messages"][-1:]
-    return record["prompt"], record["completion"] if "completion" in record else record["choices"][
-        record["answer"]
-    ]
+    answer = record["completion"] if "completion" in record else record["choices"][record["answer"]]
+    return record["prompt"], answer
 
 
 def _digest(*dialogues: Any) -> bytes:

@@ -9,8 +9,7 @@ import torch
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import StageRun
-from launcher.workloads.training.batches import Batcher
-from launcher.workloads.training.checkpoint_store import CheckpointStore
+from launcher.workloads.training.batches import Collator
 from launcher.workloads.training.data_order import Stream
 from launcher.workloads.training.examples import IGNORED, Example
 from launcher.workloads.training.session import Session
@@ -30,11 +29,9 @@ def tokenized(run: StageRun[TrainingSettings]) -> tuple[StartingModel, Tokenized
             "data": settings.model.data.model_copy(update={"val_share": 0}),
         }
     )
-    alone = StageRun(settings.model_copy(update={"model": model}), run.folder)
+    on_cpu = StageRun(settings.model_copy(update={"model": model}), run.folder)
     world = World(int(os.environ.get("RANK", "0")), 1, 0, torch.device("cpu"), shared_storage=False)
-    start = StartingModel.find(
-        Session(alone, world, Strategy(model, world, "bf16"), CheckpointStore(alone, world, 0), None, {})
-    )
+    start = StartingModel.find(Session.without_checkpoints(on_cpu, Strategy(model, world, "bf16")))
     return start, load_data(start, validates=False, is_settled=torch.distributed.is_torchelastic_launched())
 
 
@@ -53,15 +50,15 @@ class Remaining:
         return self.stream[self.first + index][0]
 
 
-class FixedBatcher:
+class FixedCollator:
     """Pads on the right, which a causal model needs no mask for."""
 
     def __init__(self, start: StartingModel, data: TokenizedData) -> None:
-        self._batcher, self._width = Batcher(data.tokenizer, Kind.CAUSAL), context_width(start, None)
+        self._collator, self._width = Collator(data.tokenizer, Kind.CAUSAL), context_width(start, None)
         self._fills = {"input_ids": data.tokenizer.pad_token_id, "labels": IGNORED}
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
-        batch = self._batcher(examples)
+        batch = self._collator(examples)
         spare = (0, self._width - batch["labels"].shape[1])
         return {
             name: torch.nn.functional.pad(batch[name], spare, value=fill)

@@ -18,19 +18,20 @@ from peft import LoraConfig
 
 from launcher.agent import records
 from launcher.settings.training import PeftSettings, TrainingSettings
-from launcher.workloads import heartbeats, models, probe, rewriting
-from launcher.workloads.neuron.examples import FixedBatcher, Remaining, tokenized
-from launcher.workloads.neuron.steering import Steering, is_extracting, rank
+from launcher.workloads import heartbeats, models
+from launcher.workloads.models import probe, rewriting
+from launcher.workloads.neuron.callback import StageCallback, is_extracting, rank
+from launcher.workloads.neuron.examples import FixedCollator, Remaining, tokenized
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.data_order import Stream
-from launcher.workloads.training.managed_trainer import require_arguments
+from launcher.workloads.training.managed_trainer import require_arguments, shared_arguments
 from launcher.workloads.training.starting_model import StartingModel
 
 # Split layers are no `nn.Linear`, so PEFT's "all-linear" would find none.
 _LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
-class InOrder(NeuronTrainer):
+class SequentialTrainer(NeuronTrainer):
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         """The examples are shuffled already, in an order that a resumed run can take up."""
         return torch.utils.data.SequentialSampler(train_dataset)
@@ -49,7 +50,7 @@ def train(run: StageRun[TrainingSettings]) -> None:
         run.settings.trainer.max_epochs * len(data.train) / batch
     )
     arguments = _arguments(run, steps)  # joins the ranks
-    steering = Steering(run)
+    callback = StageCallback(run)
     transformers.set_seed(settings.seed)
     model = NeuronModelForCausalLM.from_pretrained(
         start.source,
@@ -62,49 +63,34 @@ def train(run: StageRun[TrainingSettings]) -> None:
         if settings.activation_checkpointing:
             model.enable_input_require_grads()
         model = get_peft_model(model, _lora(settings.peft, start.revision))
-    remaining = max(1, steps - steering.first_step) * batch
-    trainer = InOrder(
+    remaining = max(1, steps - callback.first_step) * batch
+    trainer = SequentialTrainer(
         model=model,
         args=arguments,
-        data_collator=FixedBatcher(start, data),
-        train_dataset=Remaining(Stream(data.train, settings.seed), steering.position, remaining),
+        data_collator=FixedCollator(start, data),
+        train_dataset=Remaining(Stream(data.train, settings.seed), callback.position, remaining),
         processing_class=data.tokenizer,
-        callbacks=[steering],
+        callbacks=[callback],
     )
     trainer.train()
-    if steering.is_pausing:
+    if callback.is_pausing:
         run.mark_paused()
     elif not is_extracting():
         _publish(start, run, trainer.model, data.tokenizer)
 
 
 def _arguments(run: StageRun[TrainingSettings], steps: int) -> Any:
-    trainer, model, optim = run.settings.trainer, run.settings.model, run.settings.model.optim
-    floor = optim.sched.min_lr
+    trainer, model = run.settings.trainer, run.settings.model
     ours = {
+        "lr_scheduler_kwargs": {},
+        **shared_arguments(run.settings, steps),
         "output_dir": str(run.folder / "trainer"),
-        "max_steps": steps,
-        "seed": model.seed,
         "bf16": True,
         "zero_1": True,
         "optimizer_save_master_weights_in_ckpt": True,
         "tensor_parallel_size": model.tensor_model_parallel_degree,
-        "per_device_train_batch_size": model.train_batch_size,
-        "gradient_accumulation_steps": trainer.accumulate_grad_batches or 1,
         "gradient_checkpointing": model.activation_checkpointing,
-        "max_grad_norm": trainer.gradient_clip_val,
-        "learning_rate": optim.lr,
-        "weight_decay": optim.weight_decay,
-        "adam_beta1": optim.betas[0],
-        "adam_beta2": optim.betas[1],
-        "lr_scheduler_type": "cosine_with_min_lr" if floor else optim.sched.name,
-        "lr_scheduler_kwargs": {"min_lr": floor} if floor else {},
-        "warmup_steps": optim.sched.warmup_in(steps),
-        "logging_steps": trainer.log_every_n_steps,
-        "logging_first_step": True,
-        "save_strategy": "no",
         "report_to": [] if is_extracting() else list(run.settings.exp_manager.loggers),
-        "disable_tqdm": True,
         "remove_unused_columns": False,
         "skip_cache_push": True,  # else the compiled graphs would be uploaded to the hub
     }

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.settings.rlhf import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import hide_unused_deepspeed, without_collecting
+from launcher.workloads.training.imports import gc_paused, hide_unused_deepspeed
 
 _METHODS: dict[str, tuple[type[TrainingSettings], str]] = {
     "rm": (RewardModelSettings, "reward_training"),
@@ -22,7 +22,7 @@ def main(method: str) -> None:
 
     def work(run: StageRun[Any]) -> None:
         hide_unused_deepspeed(run.settings)
-        with without_collecting():
+        with gc_paused():
             workload = importlib.import_module(f"launcher.workloads.rlhf.{module}")
         workload.train(run)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from launcher.workloads.data.account import EQUAL_SIDES, TOO_LONG, Account, Entry
 from launcher.workloads.data.shapes import Dialogue
-from launcher.workloads.models import encode
+from launcher.workloads.models import encode, with_end_token
 from launcher.workloads.training.examples import render_chat, shared_length
 
 
@@ -20,8 +20,7 @@ def finished_ids(tokenizer: Any, dialogue: Dialogue) -> list[int]:
     """Plain text gets the end token. A chat ends as its template says."""
     if isinstance(dialogue, list):
         return encode(tokenizer, [render_chat(tokenizer, dialogue)])[0]
-    ids, end = encode(tokenizer, [dialogue])[0], tokenizer.eos_token_id
-    return ids if end is None or ids[-1:] == [end] else [*ids, end]
+    return with_end_token(tokenizer, encode(tokenizer, [dialogue])[0])
 
 
 def tokenized_pairs(

@@ -1,25 +1,38 @@
 """The workload of `dpo`: TRL's trainer, on our data and under our checkpoints."""
 
+import itertools
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from trl import DPOConfig, DPOTrainer
+from transformers import Trainer
+from trl import DPOConfig
 
 from launcher.settings.rlhf import DpoSettings
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import load_pairs
 from launcher.workloads.rlhf.policy import find_start, load_reference
+from launcher.workloads.rlhf.trl_internals import DpoBase
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.examples import IGNORED
 from launcher.workloads.training.managed_trainer import trainer_arguments
-from launcher.workloads.training.ordered_trainer import Ordered, total_steps
+from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
 
 _NAMES = {"rewards/chosen": "reward", "rewards/margins": "margin", "rewards/accuracies": "accuracy"}
 
 
-class Dpo(Ordered, DPOTrainer):
+class _ShortNames(Trainer):
+    """Renames TRL's figures. It stands after TRL's trainer among the bases, and so sees the logs after it."""
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        for prefix, (theirs, ours) in itertools.product(("", "eval_"), _NAMES.items()):
+            if prefix + theirs in logs:
+                logs[prefix + ours] = logs.pop(prefix + theirs)
+        super().log(logs, start_time)
+
+
+class Dpo(OrderedTrainer, DpoBase, _ShortNames):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         if "ref" in getattr(self.model, "peft_config", ()):
@@ -44,11 +57,8 @@ class Dpo(Ordered, DPOTrainer):
     @torch.no_grad()
     def _check_start(self, policy: Any, inputs: Any) -> None:
         """The loss shows only a difference of sums, in which errors cancel, so each token is compared."""
-        ids, attended, is_answer = (
-            inputs["input_ids"],
-            inputs["attention_mask"],
-            inputs["completion_mask"] > 0,
-        )
+        ids, attended = inputs["input_ids"], inputs["attention_mask"]
+        is_answer = inputs["completion_mask"] > 0
         labels = ids.masked_fill(~is_answer, IGNORED)
 
         def log_probs(model: Any) -> Any:
@@ -62,17 +72,6 @@ class Dpo(Ordered, DPOTrainer):
             reference = log_probs(self.model if is_own_reference else self.ref_model)
         logit = signals.largest_logit(policy, ids[0][attended[0] > 0])
         signals.require_same_start(self.session, "dpo", own - reference, logit)
-
-    def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
-        """It is tokenized already."""
-        return dataset
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        for figures in self._metrics.values():
-            figures.update(
-                {ours: figures.pop(theirs) for theirs, ours in _NAMES.items() if theirs in figures}
-            )
-        super().log(logs, start_time)
 
 
 def train(run: StageRun[DpoSettings]) -> None:

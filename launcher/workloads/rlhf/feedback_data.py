@@ -74,7 +74,7 @@ def _load(
     world, record, account = start.session.world, DataRecord.of(start), Account()
     source = start.settings.data if validates else start.settings.data.model_copy(update={"val_share": 0})
     records = Records.open(source, start.session.run.input("data"), shape=shape)
-    resolved = world.together(lambda: record.resolve(records) if world.rank == 0 else {})
+    resolved = world.run_all(lambda: record.resolve(records) if world.rank == 0 else {})
     records = record.pin(records, world.gather(resolved)[0])
     most_held_out = _most_held_out(start) if validates else 0
     train, held_out = list[T](), list[T]()
@@ -88,7 +88,7 @@ def _load(
         raise WorkloadError(
             f"no {what} are left to train on. Check model.data, or raise model.max_context_width."
         )
-    world.say(f"{len(train)} training and {len(held_out)} validation {what}")
+    world.print(f"{len(train)} training and {len(held_out)} validation {what}")
     return train, held_out
 
 

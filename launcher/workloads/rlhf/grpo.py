@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch.distributed.fsdp import register_fsdp_forward_method
-from trl import GRPOConfig, GRPOTrainer
-from trl.trainer.grpo_trainer import add_fused_lm_head, get_callable_name, is_async_callable
+from trl import GRPOConfig
 
 from launcher.settings.rlhf import GrpoOptions, GrpoSettings, Reward
 from launcher.workloads import heartbeats
@@ -21,10 +20,11 @@ from launcher.workloads.rlhf.feedback_data import Prompt, load_prompts
 from launcher.workloads.rlhf.numbers import final_number, same_number
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
+from launcher.workloads.rlhf.trl_internals import GrpoBase, get_callable_name, is_async_callable
 from launcher.workloads.stage_run import StageRun, WorkloadError
-from launcher.workloads.training.data_order import Share
+from launcher.workloads.training.data_order import RankBatches
 from launcher.workloads.training.managed_trainer import trainer_arguments
-from launcher.workloads.training.ordered_trainer import Ordered, total_steps
+from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
 
 
@@ -32,7 +32,7 @@ from launcher.workloads.training.session import Session
 class Groups:
     """TRL wants all of a rank's prompts of a step in each batch of that step, each once for each completion."""
 
-    steps: Share
+    steps: RankBatches
     """Counts completions."""
     group_size: int
     batches_per_step: int
@@ -45,16 +45,15 @@ class Groups:
             yield from [[number // self.group_size for number in completions]] * self.batches_per_step
 
 
-class Grpo(Ordered, GRPOTrainer):
+class Grpo(OrderedTrainer, GrpoBase):
     def __init__(
         self, *, reference: Any, kl_coef: float, reward_names: Sequence[str], **arguments: Any
     ) -> None:
-        # Told of a KL term, TRL would load a reference that is not sharded, and not of our config or revision.
+        # Given a KL term, TRL would load a reference that is not sharded, and not of our config or revision.
         super().__init__(**arguments)
         self.beta = self.args.beta = kl_coef
         if reference is not None:
-            add_fused_lm_head(reference, self.temperature, self.args.cast_lm_head_to_fp32)
-            self.ref_model = reference.to(self.session.world.device)
+            self.set_reference(reference.to(self.session.world.device))
         self.data_collator = _unpacked
         signals.remove_dropout(self.model)
         self._is_at_start = self.session.first_step == 0
@@ -70,24 +69,16 @@ class Grpo(Ordered, GRPOTrainer):
     def _check_start(self, policy: Any, inputs: Any) -> None:
         ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
         attended = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
-        own, _, _ = self._get_per_token_logps_and_entropies(
-            policy,
-            ids,
-            attended,
-            inputs["completion_ids"].shape[1],
-            sampling_mask=inputs.get("sampling_mask"),
-        )
+        own = self.completion_log_probs(policy, ids, attended, inputs)
         log_ratios = (own - inputs["ref_per_token_logps"])[inputs["completion_mask"] > 0]
         logit = signals.largest_logit(policy, ids[0][attended[0] > 0])
         signals.require_same_start(self.session, "grpo", log_ratios, logit)
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        """TRL returns those of all ranks, so the ranks stop together."""
-        given = super()._calculate_rewards(*args, **kwargs)
-        self._absent.count(given, len(given) // (self.num_generations if self.model.training else 1))
+    def on_rewards(self, rewards: torch.Tensor) -> None:
+        """Fails on a reward that is always absent. Every rank sees all rewards, so the ranks stop together."""
+        self._absent.count(rewards, len(rewards) // (self.num_generations if self.model.training else 1))
         if self.model.training:
             self._absent.check(is_last_step=self.state.global_step + 1 >= self.state.max_steps)
-        return given
 
     def _epoch_length(self) -> int:
         return len(self.train_dataset) * int(self.num_generations)
@@ -96,7 +87,7 @@ class Grpo(Ordered, GRPOTrainer):
         args, world, size = self.args, self.session.world, self.num_generations
         # After a resume with another group size, a group must still start where a batch does.
         self._position += -self._position % size
-        steps = Share(
+        steps = RankBatches(
             self._position, args.generation_batch_size // world.size, world.rank, world.size, args.max_steps
         )
         return Groups(steps, size, args.gradient_accumulation_steps)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import send_to_device
 
 from launcher.agent.files import write_json
 from launcher.settings.rlhf import RewardModelSettings
@@ -14,7 +15,7 @@ from launcher.workloads.rlhf.policy import find_start
 from launcher.workloads.rlhf.scorer import padded, with_one_output
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.managed_trainer import trainer_arguments
-from launcher.workloads.training.ordered_trainer import Ordered, total_steps
+from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
 
 
@@ -24,7 +25,7 @@ def preference_loss(chosen: torch.Tensor, rejected: torch.Tensor, center_coef: f
     return losses.mean()
 
 
-class RewardTrainer(Ordered):
+class RewardTrainer(OrderedTrainer):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments, compute_metrics=_held_out_figures)
         # The loss is a mean over one batch, so Trainer must divide it when it accumulates.
@@ -39,7 +40,9 @@ class RewardTrainer(Ordered):
 
     @torch.no_grad()
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loss, margins = self.compute_loss(model, self._prepare_inputs(inputs), return_outputs=True)
+        loss, margins = self.compute_loss(
+            model, send_to_device(inputs, self.args.device), return_outputs=True
+        )
         return loss, margins, torch.ones_like(margins)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

@@ -14,7 +14,7 @@ from launcher.workloads import models
 from launcher.workloads.data.shapes import Dialogue, answered
 from launcher.workloads.rlhf.dialogues import finished_ids
 from launcher.workloads.stage_run import StageRun, WorkloadError
-from launcher.workloads.training import taken_model
+from launcher.workloads.training import input_model
 
 
 def with_one_output(config: Any, tokenizer: Any) -> Any:
@@ -39,7 +39,7 @@ def load_reward_model(
     source = settings.hf_model_name_or_path or str(run.input("reward_model"))
     own = ModelSource(revision=settings.revision, trust_remote_code=settings.trust_remote_code)
     base = run.input("reward_base_model")
-    loaded = taken_model.load(source, taken_model.pinned_settings(run, source, own), base)
+    loaded = input_model.load(source, input_model.pinned_settings(run, source, own), base)
     model = loaded.model
     if not (
         models.is_classifier(model.config)

@@ -99,7 +99,7 @@ def require_same_start(
             "in the model's training mode, or for an adapter that starts as a change (model.peft.args). "
             f"To accept it, raise {section}.start_tolerance."
         )
-    world.say(f"{found}; {allowed:.2g} is allowed")
+    world.print(f"{found}; {allowed:.2g} is allowed")
 
 
 def finite_rewards(name: str, rewards: Any, completions: Sequence[object]) -> list[float | None]:

@@ -2,13 +2,13 @@
 
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import hide_unused_deepspeed, without_collecting
+from launcher.workloads.training.imports import gc_paused, hide_unused_deepspeed
 
 
 def main(run: StageRun[TrainingSettings]) -> None:
     hide_unused_deepspeed(run.settings)
-    with without_collecting():
-        from launcher.workloads.training.train import train
+    with gc_paused():
+        from launcher.workloads.training.supervised import train
 
     train(run)
 

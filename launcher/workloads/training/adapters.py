@@ -7,8 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from launcher.settings.training import ALL_LINEAR, LOW_RANK_METHODS, PEFT_CONFIGS, PeftSettings
-from launcher.workloads import bottleneck
-from launcher.workloads.models import Kind
+from launcher.workloads.models import Kind, bottleneck
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.managed_trainer import require_arguments
 from validations.errors import suggest

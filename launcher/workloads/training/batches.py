@@ -25,7 +25,7 @@ _ATTENTION_BREAK_EVEN = 2048
 
 
 @dataclass
-class Batcher:
+class Collator:
     tokenizer: Any
     kind: Kind
     pack: bool = False

@@ -60,7 +60,7 @@ class CheckpointStore:
             with heartbeats.while_growing(self.run, folder) if world.is_writer else nullcontext():
                 files = list(write_pieces(folder))
             self.run.heartbeat()
-            own = world.together(lambda: checkpoints.settle(folder, files))
+            own = world.run_all(lambda: checkpoints.settle(folder, files))
             # Rank 0's word counts last, for files that every node has written.
             parts = reversed(self._gather_entries(own | common))
             entries = {name: entry for part in parts for name, entry in part.items()}
@@ -69,7 +69,7 @@ class CheckpointStore:
             if world.is_writer:
                 shutil.rmtree(folder, ignore_errors=True)
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            cure = "The disk is full: free some space, then resume. " * is_full
+            cure = "The disk is full: free some space, then resume. " if is_full else ""
             raise WorkloadError(
                 f"cannot write {final}: {error}. {cure}Earlier checkpoints are intact."
             ) from error
@@ -89,12 +89,12 @@ class CheckpointStore:
             seen = checkpoints.candidates(root) if world.is_writer else []
             return {folder.name: checkpoints.is_sealed(folder) for folder in seen}
 
-        views = world.gather(world.together(look))
+        views = world.gather(world.run_all(look))
         folders = {root / name for view in views for name, is_sealed in view.items() if is_sealed}
         problems: dict[Path, str | None] = {}
         found = checkpoints.first_whole(
             sorted(folders, key=lambda folder: -(checkpoints.step_of(folder) or 0)),
-            lambda folder: problems.setdefault(folder, self._mend(folder)),
+            lambda folder: problems.setdefault(folder, self._repair(folder)),
             warn if world.rank == 0 else lambda _: None,
         )
         if not found and world.rank == 0 and any(views):
@@ -109,11 +109,11 @@ class CheckpointStore:
         parts = self.world.gather({name: vars(entry) for name, entry in (entries or {}).items()})
         return [{name: Entry(**fields) for name, fields in part.items()} for part in parts]
 
-    def _mend(self, folder: Path) -> str | None:
+    def _repair(self, folder: Path) -> str | None:
         """Verify the files, each by one rank of a file system, and give every node those that it lacks."""
         world = self.world
         manifests = self._gather_entries(
-            world.together(lambda: checkpoints.read_manifest(folder) if world.is_writer else None)
+            world.run_all(lambda: checkpoints.read_manifest(folder) if world.is_writer else None)
         )
         entries = next(filter(None, manifests), None)
         if entries is None:
@@ -122,7 +122,7 @@ class CheckpointStore:
         writers = [rank for rank, is_writer in enumerate(world.gather(world.is_writer)) if is_writer]
         turn, turns = world.rank % (world.size // len(writers)), world.size // len(writers)
         mine = sorted(entries)[turn::turns]
-        found = world.together(
+        found = world.run_all(
             lambda: {name: checkpoints.file_damage(folder, name, entries[name]) for name in mine}
         )
         reports = world.gather(found)
@@ -143,7 +143,7 @@ class CheckpointStore:
                 self._send(folder / name, entry.bytes, source, lacking)
         if world.is_writer and manifests[world.rank] != entries:
             checkpoints.seal(folder, checkpoints.step_of(folder) or 0, entries)
-        world.any(False)
+        world.barrier()
         return None
 
     def _send(self, path: Path, size: int, source: int, targets: list[int]) -> None:

@@ -48,7 +48,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatches:
     """One rank's batches, as positions in the stream from `start` on."""
 
     start: int

@@ -14,7 +14,7 @@ from launcher.workloads.data.records import Record
 from launcher.workloads.data.shapes import Message
 from launcher.workloads.data.shards import SPLITS, Split
 from launcher.workloads.data.tokenizer import CHAT_TEMPLATE
-from launcher.workloads.models import Kind, encode
+from launcher.workloads.models import Kind, encode, with_end_token
 from launcher.workloads.stage_run import WorkloadError
 
 IGNORED = -100
@@ -85,23 +85,21 @@ class Encoder:
             return record["prompt"], record["completion"]
         messages = record["messages"]
         last = max(number for number, turn in enumerate(messages) if turn["role"] == "assistant")
-        return render_chat(self.tokenizer, messages[:last], add_generation_prompt=True), messages[last][
-            "content"
-        ]
+        prompt = render_chat(self.tokenizer, messages[:last], add_generation_prompt=True)
+        return prompt, messages[last]["content"]
 
     def _documents(self, texts: list[str]) -> list[list[int]]:
         if self.kind is not Kind.CAUSAL:
             return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
         encoded = encode(self.tokenizer, texts)
-        return [self._ended(ids) if text.strip() else [] for ids, text in zip(encoded, texts, strict=True)]
+        return [
+            with_end_token(self.tokenizer, ids) if text.strip() else []
+            for ids, text in zip(encoded, texts, strict=True)
+        ]
 
     def _windows(self, ids: list[int]) -> Iterator[Example]:
         for start in range(0, len(ids) - 1, self.window):
             yield {"input_ids": ids[start : start + self.window]}
-
-    def _ended(self, ids: list[int]) -> list[int]:
-        eos = self.tokenizer.eos_token_id
-        return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
 
     def _plain_text(self, record: Record) -> str | None:
         if "text" in record:
@@ -132,14 +130,14 @@ class Encoder:
         encoded = self.tokenizer(source, text_target=target, verbose=False)
         # mBART puts the language's code after the end token.
         ids, labels = (
-            side if self.tokenizer.eos_token_id in side[-2:] else self._ended(side)
+            side if self.tokenizer.eos_token_id in side[-2:] else with_end_token(self.tokenizer, side)
             for side in (encoded["input_ids"], encoded["labels"])
         )
         return ids, labels
 
     def _pair(self, record: Record) -> tuple[list[int], list[int]]:
         prompt, whole = encode(self.tokenizer, [record["prompt"], record["prompt"] + record["completion"]])
-        ids = self._ended(whole)
+        ids = with_end_token(self.tokenizer, whole)
         start = shared_length(prompt, ids)
         return ids, [IGNORED] * start + ids[start:]
 

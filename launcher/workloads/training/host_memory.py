@@ -30,10 +30,10 @@ def distributed(session: Session, config: Any, load: Callable[[], Any]) -> Any:
         strategy.distribute(loaded[0])
 
     if type(strategy) is FullySharded and (turns := _turns(session, config)) > 1:
-        world.say(f"the ranks of a node load the model in {turns} turns, to stay within its memory")
+        world.print(f"the ranks of a node load the model in {turns} turns, to stay within its memory")
         strategy.mesh  # noqa: B018 (making it is collective)
         for turn in range(turns):
-            world.together(work if world.local_rank % turns == turn else lambda: None)
+            world.run_all(work if world.local_rank % turns == turn else lambda: None)
     else:
         work()
     return loaded[0]

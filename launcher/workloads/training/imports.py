@@ -15,7 +15,7 @@ def hide_unused_deepspeed(settings: TrainingSettings) -> None:
 
 
 @contextmanager
-def without_collecting() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """The libraries make a million objects that live to the end. The collector would walk them again and again."""
     gc.disable()
     try:

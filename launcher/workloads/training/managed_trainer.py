@@ -1,22 +1,47 @@
-"""Puts a transformers or TRL trainer under a Session: `class Dpo(Managed, DPOTrainer)`, `train_to_end()`."""
+"""Puts a transformers or TRL trainer under a Session: `class Dpo(ManagedTrainer, DPOTrainer)`, `train_to_end()`."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from launcher.settings.training import TrainingSettings
+from launcher.workloads import transformers_internals
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.session import Session
 from validations.errors import suggest
 
 _NEVER = 2**62
+
+
+def shared_arguments(settings: TrainingSettings, max_steps: int) -> dict[str, Any]:
+    """Returns the arguments that transformers' trainer and optimum-neuron's spell alike."""
+    trainer, model, optim = settings.trainer, settings.model, settings.model.optim
+    arguments = {
+        "seed": model.seed,
+        "max_steps": max_steps,
+        "per_device_train_batch_size": model.train_batch_size,
+        "gradient_accumulation_steps": trainer.accumulate_grad_batches or 1,
+        "max_grad_norm": trainer.gradient_clip_val,
+        "learning_rate": optim.lr,
+        "weight_decay": optim.weight_decay,
+        "adam_beta1": optim.betas[0],
+        "adam_beta2": optim.betas[1],
+        "lr_scheduler_type": "cosine_with_min_lr" if optim.sched.min_lr else optim.sched.name,
+        "warmup_steps": optim.sched.warmup_in(max_steps),
+        "logging_steps": trainer.log_every_n_steps,
+        "logging_first_step": True,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    if optim.sched.min_lr:
+        arguments["lr_scheduler_kwargs"] = {"min_lr": optim.sched.min_lr}
+    return arguments
 
 
 def trainer_arguments(
@@ -25,35 +50,20 @@ def trainer_arguments(
     """The recipe as `kind`, such as a TRL config. Call it before loading: ZeRO-3 splits a model then."""
     settings: TrainingSettings = session.run.settings
     trainer, model, optim = settings.trainer, settings.model, settings.model.optim
-    arguments = {
+    arguments = shared_arguments(settings, max_steps) | {
         "output_dir": str(session.run.checkpoint_dir),
         "run_name": "-".join(session.run.folder.parts[-2:]),
         "use_cpu": session.world.device.type == "cpu",
         "bf16": session.strategy.precision == "bf16",
         "fp16": session.strategy.precision == "fp16",
-        "seed": model.seed,
-        "max_steps": max_steps,
         "num_train_epochs": trainer.max_epochs,
-        "per_device_train_batch_size": model.train_batch_size,
         "per_device_eval_batch_size": model.val_batch_size or model.train_batch_size,
-        "gradient_accumulation_steps": trainer.accumulate_grad_batches or 1,
         "activation_checkpointing": model.activation_checkpointing,
-        "max_grad_norm": trainer.gradient_clip_val,
-        "learning_rate": optim.lr,
-        "weight_decay": optim.weight_decay,
-        "adam_beta1": optim.betas[0],
-        "adam_beta2": optim.betas[1],
-        "lr_scheduler_type": optim.sched.name,
-        "warmup_steps": optim.sched.warmup_in(max_steps),
-        "logging_steps": trainer.log_every_n_steps,
-        "logging_first_step": True,
         "logging_nan_inf_filter": False,
         "eval_strategy": "steps" if validates else "no",
         "eval_steps": trainer.val_check_interval or _NEVER,
         "eval_on_start": validates and session.resume_from is None,
-        "save_strategy": "no",
         "report_to": _loggers(session),
-        "disable_tqdm": True,
         "dataloader_pin_memory": session.world.device.type == "cuda",
         "ddp_timeout": trainer.process_group_timeout,
         # Without it DDP regroups the gradients after each start, and sums them in another order.
@@ -61,11 +71,6 @@ def trainer_arguments(
     }
     if optim.name != "adamw":
         arguments["optim"] = optim.name
-    if optim.sched.min_lr:
-        arguments |= {
-            "lr_scheduler_type": "cosine_with_min_lr",
-            "lr_scheduler_kwargs": {"min_lr": optim.sched.min_lr},
-        }
     require_arguments("trainer.args", trainer.args, kind)
     try:
         made = kind(**(arguments | session.strategy.trainer_arguments() | own | trainer.args))
@@ -73,8 +78,7 @@ def trainer_arguments(
         raise WorkloadError(
             f"transformers refuses the settings of trainer or model.optim: {error}"
         ) from error
-    # A lone process that sees several GPUs would take them all, in nn.DataParallel and with no autocast.
-    made._n_gpu = min(made.n_gpu, 1)
+    transformers_internals.use_one_gpu(made)
     return made
 
 
@@ -100,18 +104,16 @@ def _loggers(session: Session) -> list[str]:
     return list(names)
 
 
-class Managed(Trainer):
+class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
     """Trainer keeps its loop. The session takes over sharding, checkpoints, stopping, metrics and output."""
 
     control: Any
 
     def __init__(self, *args: Any, session: Session, **kwargs: Any) -> None:
         self.session = session
-        super().__init__(*args, **kwargs)
-        # Trainer's word for a model that it must neither move nor wrap.
-        self.is_distributed_loading_by_transformers = session.strategy.owns_gradients
+        super().__init__(*args, is_sharded=session.strategy.owns_gradients, **kwargs)
         self.remove_callback(PrinterCallback)
-        self.add_callback(_Steering(session))
+        self.add_callback(_SessionCallback(session, self.before_first_step))
 
     def train_to_end(self) -> None:
         """Resume if there is a checkpoint, train until done or warned, then publish or pause."""
@@ -126,49 +128,37 @@ class Managed(Trainer):
         scaler = self.accelerator.scaler
         return {"scaler": scaler.state_dict()} if scaler else {}
 
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
-        if not self.session.strategy.owns_gradients:
-            super()._move_model_to_device(model, device)
-
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        if self.args.ddp_find_unused_parameters is None:
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        if args.ddp_find_unused_parameters is None:
             # Searching costs every step, and only an image encoder or dropped layers go unused.
             config = self.model.config
             drops_layers = any(value for name, value in vars(config).items() if name.endswith("layerdrop"))
-            self.args.ddp_find_unused_parameters = drops_layers or "vision_config" in config.sub_configs
-        arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
-        if self.args.use_cpu:
-            # accelerate refuses to be told of tensor parallelism on a CPU.
-            arguments.pop("parallelism_config", None)
-        return arguments
+            args.ddp_find_unused_parameters = drops_layers or "vision_config" in config.sub_configs
+        if self.session.strategy.owns_gradients:
+            # Putting the reduction off until the last batch would keep whole gradients on every rank.
+            given = args.accelerator_config.gradient_accumulation_kwargs or {}
+            args.accelerator_config.gradient_accumulation_kwargs = given | {"sync_each_batch": True}
+        super().create_accelerator_and_postprocess()
 
-    def _defer_fsdp_gradient_reduction(self) -> Any:
-        """Deferring would keep whole gradients on every rank."""
-        return contextlib.nullcontext()
-
-    def _prepare_for_training(
-        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
-    ) -> Any:
-        wrapped, loader = super()._prepare_for_training(max_steps, train_dataloader, None)
+    def before_first_step(self) -> None:
+        """Checks the wrapped model, and restores any checkpoint into it and its optimiser."""
         session = self.session
-        session.strategy.verify(self.model, wrapped)
+        session.strategy.verify(self.model, self.model_wrapped)
         session.restore(self.model, self.optimizer, self.lr_scheduler)
         if self.accelerator.scaler and (scaler := session.saved.get("loop", {}).get("scaler")):
             self.accelerator.scaler.load_state_dict(scaler)
-        self.state.compute_steps(self.args, max_steps)
-        world, strategy = session.world, session.strategy
-        world.say(f"running {strategy.name} on {world.size} x {world.device.type}, {strategy.precision}")
-        return wrapped, loader
+        self.state.compute_steps(self.args, self.state.max_steps)
+        session.strategy.announce()
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """Save before validating, which can take long."""
-        validate, self.control.should_evaluate = self.control.should_evaluate, False
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        if validate and not self.session.is_pausing:
-            self.control.should_evaluate = True
-            super()._maybe_log_save_evaluate(*args, **kwargs)
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Logs, and takes a checkpoint that is due. Trainer would first validate, which can take long."""
+        super().log(logs, start_time)
+        if self.control.should_save:
+            self._take_checkpoint()
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _take_checkpoint(self) -> None:
         # The history is in metrics.jsonl, and nodes that share no disk must write the same bytes.
         state = dataclasses.replace(
             self.state,
@@ -187,16 +177,13 @@ class Managed(Trainer):
             lambda folder: state.save_to_json(folder / TRAINER_STATE_NAME),
         )
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """`_prepare_for_training` restores everything."""
 
-    def _load_rng_state(self, checkpoint: Any) -> None:
-        """Each step seeds itself."""
+class _SessionCallback(TrainerCallback):
+    def __init__(self, session: Session, before_first_step: Callable[[], None]) -> None:
+        self.session, self._before_first_step = session, before_first_step
 
-
-class _Steering(TrainerCallback):
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._before_first_step()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.session.begin_step(state.global_step + 1)
@@ -204,8 +191,12 @@ class _Steering(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_save = self.session.end_step(state.global_step, state.max_steps)
         control.should_training_stop |= self.session.is_pausing
-        # Logging looks at the loss, so no checkpoint is taken of a run that has diverged.
+        control.should_evaluate &= not self.session.is_pausing
+        # The checkpoint is taken after logging, which looks at the loss and stops a run that has diverged.
         control.should_log |= control.should_save or control.should_training_stop
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_evaluate &= not self.session.is_pausing
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.session.run.heartbeat()

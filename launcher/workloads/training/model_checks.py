@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from launcher.agent import records
-from launcher.workloads import models, probe, quantised
-from launcher.workloads.provenance import Base, Provenance, config_fields, head_of, vocabulary_of
+from launcher.workloads import models
+from launcher.workloads.models import probe, quantised
+from launcher.workloads.models.provenance import Base, Provenance, config_fields, head_of, vocabulary_of
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model
 from launcher.workloads.training.strategies import Strategy
@@ -35,7 +36,7 @@ class ModelChecks:
 
     def before_first_step(self, model: Any, is_resuming: bool) -> None:
         """Note the model as it was built, and try now what could otherwise fail only after the last step."""
-        self._rows = probe.made_up_rows(self.tokenizer)
+        self._rows = probe.probe_rows(self.tokenizer)
         self._outputs_at_start = self._outputs(model)
         self._checksum_at_start = self.strategy.local_checksum(model)
         if self.strategy.world.any(not all(map(math.isfinite, self._outputs_at_start))):
@@ -43,7 +44,7 @@ class ModelChecks:
                 f"the model's outputs are not finite before the first step, in {self.strategy.precision}. "
                 "Check its weights, or use a higher trainer.precision."
             )
-        self.strategy.world.on_writers(lambda: self._rehearse_saving(model, is_resuming))
+        self.strategy.world.on_writers(lambda: self._try_saving(model, is_resuming))
         self._vocabulary = self.strategy.world.gather(self._vocabulary)[0]
 
     def after_restoring(self, model: Any, checkpoint: Path) -> None:
@@ -117,13 +118,12 @@ class ModelChecks:
         return "tf32" if is_tf32 else strategy.precision
 
     def _outputs(self, model: Any, rows: probe.Rows | None = None) -> probe.Outputs:
-        device, dtype = self.strategy.world.device, self.strategy.compute_dtype
-        with torch.autocast(device.type, dtype, enabled=dtype is not torch.float32):
-            found = probe.outputs(model, rows or self._rows, device)
+        with self.strategy.autocast():
+            found = probe.outputs(model, rows or self._rows, self.strategy.world.device)
         self.strategy.reshard(model)
         return found
 
-    def _rehearse_saving(self, model: Any, is_resuming: bool) -> None:
+    def _try_saving(self, model: Any, is_resuming: bool) -> None:
         run, policy = self.run, self.run.settings.exp_manager.checkpoint_callback_params
         output_dir, checkpoint_dir = (
             f if f.exists() else run.folder for f in (run.output_dir, run.checkpoint_dir)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from launcher.workloads.training.data_order import Share, Stream
-from launcher.workloads.training.managed_trainer import Managed
+from launcher.workloads.training.data_order import RankBatches, Stream
+from launcher.workloads.training.managed_trainer import ManagedTrainer
 from launcher.workloads.training.session import Session
 
 
@@ -25,7 +25,7 @@ def total_steps(session: Session, examples: int) -> int:
     return int(trainer.max_steps or session.first_step + left)
 
 
-class Ordered(Managed):
+class OrderedTrainer(ManagedTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._position = position_of(self.session)
@@ -50,9 +50,12 @@ class Ordered(Managed):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)
-        ranks = self.session.strategy.data_parallel
-        self._position += len(batches) * self.args.per_device_train_batch_size * ranks
+        self._advance(len(batches))
         return batches, items
+
+    def _advance(self, batches: int) -> None:
+        ranks = self.session.strategy.data_parallel
+        self._position += batches * self.args.per_device_train_batch_size * ranks
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self.state.epoch = self._position / self._epoch_length()
@@ -64,7 +67,7 @@ class Ordered(Managed):
     def _batches(self) -> Iterable[list[int]]:
         """To Trainer the whole run is one epoch."""
         args, strategy = self.args, self.session.strategy
-        return Share(
+        return RankBatches(
             self._position,
             args.per_device_train_batch_size,
             strategy.data_rank,

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
+from launcher.workloads.models.structure import unwrap_peft
+
 _LENGTH = 8
 
 
 def takes_argument(model: Any, name: str) -> bool:
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
-    return name in inspect.signature(inner.forward).parameters
+    return name in inspect.signature(unwrap_peft(model).forward).parameters
 
 
 def isolates(model: Any, vocabulary: int, device: torch.device) -> bool:
-    """Whether an example after a restart of `position_ids` is computed as if it were alone. Collective.
+    """Whether an example after a restart of `position_ids` is computed as if it were isolated. Collective.
 
     Recurrent layers, convolutions and older attention code carry the first example into the second.
     """
@@ -29,13 +30,13 @@ def isolates(model: Any, vocabulary: int, device: torch.device) -> bool:
         return model(input_ids=ids, position_ids=positions, use_cache=False).logits[0, -_LENGTH:].float()
 
     with torch.no_grad():
-        alone = second_logits(ids[:, _LENGTH:], running[:, :_LENGTH])
+        isolated = second_logits(ids[:, _LENGTH:], running[:, :_LENGTH])
         # What seeing the first example does to the second is the yardstick, whatever the precision.
-        seen = (second_logits(ids, running) - alone).norm()
+        seen = (second_logits(ids, running) - isolated).norm()
     packed, gradient = _with_input_gradient(model, lambda: second_logits(ids, restarting))
     # A leak in a new model is smaller than a rounding error, and grows in training. Its gradient is not 0.
     leaks = gradient[0, :_LENGTH].any()
-    return bool(not leaks and (packed - alone).norm() < 0.25 * seen)
+    return bool(not leaks and (packed - isolated).norm() < 0.25 * seen)
 
 
 @torch.enable_grad()

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from launcher.workloads import bottleneck, model_files, models
-from launcher.workloads.provenance import Provenance, config_fields, head_of
+from launcher.workloads import models
+from launcher.workloads.models import bottleneck, model_files
+from launcher.workloads.models.provenance import Provenance, config_fields, head_of
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.tensor_files import Tensors, read_weights
 
@@ -72,8 +73,8 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
         # A prompt is saved as its encoder's output, so the encoder needs its whole weights.
         for name, weight in weights.items():
             owner, _, leaf = name.rpartition(".")
-            held = model.get_submodule(owner)._parameters
-            held[leaf] = torch.nn.Parameter(weight.to(held[leaf].device))
+            module = model.get_submodule(owner)
+            module.register_parameter(leaf, torch.nn.Parameter(weight.to(getattr(module, leaf).device)))
         model.eval().save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
     else:
         whole = _empty_model(plain_config(model), trust_remote_code=model.is_remote_code())

@@ -13,7 +13,7 @@
             break
     session.finish(model, tokenizer)
 
-Every method is collective. `managed_trainer.Managed` does all this for transformers' and TRL's trainers.
+Every method is collective. `managed_trainer.ManagedTrainer` does all this for transformers' and TRL's trainers.
 """
 
 import hashlib
@@ -33,20 +33,30 @@ import transformers
 from safetensors import SafetensorError
 
 from launcher.agent.records import DATA_FILE
+from launcher.settings.training import ModelSettings, Precision
 from launcher.workloads import heartbeats, models
-from launcher.workloads.provenance import Provenance
+from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model, tensor_files
 from launcher.workloads.training.checkpoint_store import CheckpointStore
 from launcher.workloads.training.model_checks import ModelChecks
-from launcher.workloads.training.strategies import Strategy, bit_sum
-from launcher.workloads.training.strategy_choice import choose_strategy
+from launcher.workloads.training.strategies import FullySharded, Strategy, TensorParallel, bit_sum
 from launcher.workloads.training.world import World, set_numerics
 
 STATE_FILE = "state.json"
 RANKS_FILE = "ranks.json"
 MERGED_BASE = "merged_base"
 """In the stage's folder, until it has finished: the adapter that it started from, merged."""
+
+
+def choose_strategy(settings: ModelSettings, world: World, precision: Precision) -> Strategy:
+    if settings.uses_deepspeed:
+        from launcher.workloads.training.zero import Zero
+
+        return Zero(settings, world, precision)
+    if settings.tensor_model_parallel_degree > 1:
+        return TensorParallel(settings, world, precision)
+    return (FullySharded if settings.strategy == "fsdp" else Strategy)(settings, world, precision)
 
 
 @dataclass
@@ -83,8 +93,13 @@ class Session:
         folder, saved = store.newest(), {}
         if folder:
             saved = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
-            world.say(f"resuming from {folder}, after step {saved['step']}")
+            world.print(f"resuming from {folder}, after step {saved['step']}")
         return cls(run, world, strategy, store, folder, saved)
+
+    @classmethod
+    def without_checkpoints(cls, run: StageRun[Any], strategy: Strategy) -> "Session":
+        """Makes a session for a process that needs the stage's model or data, but does not train."""
+        return cls(run, strategy.world, strategy, CheckpointStore(run, strategy.world, 0), None, {})
 
     @property
     def first_step(self) -> int:
@@ -113,7 +128,7 @@ class Session:
             self.run.log_metrics(step, **figures)
             shown = (f"{name} {value:.4g}" for name, value in figures.items() if name != "total_steps")
             total = f"/{figures['total_steps']}" if "total_steps" in figures else ""
-            self.world.say(f"step {step}{total}: {', '.join(shown)}")
+            self.world.print(f"step {step}{total}: {', '.join(shown)}")
 
     def save(
         self,
@@ -160,7 +175,7 @@ class Session:
                 files += tensor_files.write(folder / name / tensor_files.OPTIMIZER, part.moments)
             return files
 
-        self.world.say(f"saved {self.store.save(step, write_pieces, write_common)}")
+        self.world.print(f"saved {self.store.save(step, write_pieces, write_common)}")
         self._saved_at = time.monotonic()
 
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
@@ -187,7 +202,7 @@ class Session:
     def finish(self, model: Any, tokenizer: Any) -> None:
         """Pause, or check the weights, publish output/ from rank 0, and load it as a later stage will."""
         if self.is_pausing:
-            self.world.say("paused: the job is about to be ended, and the next attempt goes on from here")
+            self.world.print("paused: the job is about to be ended, and the next attempt goes on from here")
             self.run.mark_paused()
         else:
             provenance = self.checks.provenance(model, self._step or self.first_step)
@@ -201,7 +216,7 @@ class Session:
                 if not getattr(model, "is_quantized", False):
                     self._verify_output()
 
-            self.world.together(publish if self.world.rank == 0 else lambda: None)
+            self.world.run_all(publish if self.world.rank == 0 else lambda: None)
             if self.world.is_writer:
                 shutil.rmtree(self.run.folder / MERGED_BASE, ignore_errors=True)
         self.world.leave()
@@ -218,11 +233,8 @@ class Session:
         report = {"rank": self.world.rank, "host": socket.gethostname(), "local_parameters": local}
         ranks = self.world.gather({**report, "weights_checksum": digest.hexdigest()[:16]})
         for rank in ranks:
-            self.world.say(
-                "rank {rank} on {host}: {local_parameters} parameters, checksum {weights_checksum}".format(
-                    **rank
-                )
-            )
+            line = "rank {rank} on {host}: {local_parameters} parameters, checksum {weights_checksum}"
+            self.world.print(line.format(**rank))
         agree = len({rank["weights_checksum"] for rank in ranks}) == 1
         if self.world.rank == 0:
             self.run.require_newest_attempt()
@@ -238,7 +250,7 @@ class Session:
                 f"the ranks ended with different weights (see {RANKS_FILE}); nothing is published"
             )
         if self.world.size > 1:
-            self.world.say(f"all {self.world.size} ranks hold the same weights")
+            self.world.print(f"all {self.world.size} ranks hold the same weights")
         return weights
 
     def _publish(
@@ -262,7 +274,7 @@ class Session:
             raise WorkloadError(f"cannot write {output}: {error}. Make room, then resume.") from error
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        self.world.say(f"wrote {output}")
+        self.world.print(f"wrote {output}")
 
     def _verify_output(self) -> None:
         output, trust = self.run.output_dir.absolute(), self.run.settings.model.trust_remote_code

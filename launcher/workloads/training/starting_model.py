@@ -13,8 +13,8 @@ from huggingface_hub.errors import StrictDataclassError
 
 from launcher.settings.training import ModelSettings
 from launcher.settings.training_rules import head_counts
-from launcher.workloads import models
-from launcher.workloads.provenance import Base
+from launcher.workloads import models, transformers_internals
+from launcher.workloads.models.provenance import Base
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training import adapters, host_memory, starting_weights
 from launcher.workloads.training.model_checks import ModelChecks
@@ -101,14 +101,15 @@ class StartingModel:
         load = (self._new_model if settings.is_new else self._stored_model)(tokenizer, auto_class, options)
         model = host_memory.distributed(self.session, self.config, lambda: self._adapted(load(), peft_task))
         self.session.checks = ModelChecks(self.session.run, strategy, tokenizer, self.base)
-        self.session.world.any(False)
+        self.session.world.barrier()
         if self.session.world.is_writer:
             shutil.rmtree(self._drawn_weights, ignore_errors=True)
         return model
 
     def _adapted(self, model: Any, peft_task: str | None) -> Any:
         settings, base = self.settings, str(self.source)
-        if settings.attn_implementation not in (None, running := model.config._attn_implementation):
+        running = transformers_internals.attention_implementation(model)
+        if settings.attn_implementation not in (None, running):
             raise WorkloadError(
                 f"{settings.attn_implementation} was asked for, but attention runs as {running}"
             )
@@ -149,12 +150,9 @@ class StartingModel:
 
 
 def _draw_weights(config: Any, auto_class: Any, trust_remote_code: bool, folder: Path) -> None:
-    from transformers.modeling_utils import set_zero3_state
-
-    with set_zero3_state():
+    with transformers_internals.without_zero3():
         model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-    model.should_save_on_this_rank = lambda is_main_process: True
-    model.save_pretrained(folder)
+    transformers_internals.save_from_this_rank(model, folder)
 
 
 def _new_config(settings: ModelSettings) -> Any:

@@ -7,10 +7,11 @@ from pathlib import Path
 from launcher.agent.files import write_atomically
 from launcher.settings.model_source import ModelSource
 from launcher.settings.training import TrainingSettings
-from launcher.workloads import hub_commits, model_files, provenance, rewriting
-from launcher.workloads.provenance import Base, Provenance
+from launcher.workloads import hub_commits
+from launcher.workloads.models import model_files, provenance, rewriting
+from launcher.workloads.models.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import taken_model, tensor_parallel_shards
+from launcher.workloads.training import input_model, tensor_parallel_shards
 from launcher.workloads.training.session import MERGED_BASE, Session
 
 _VERIFIED_FILE = ".verified-base"
@@ -25,10 +26,10 @@ def prepare(session: Session, source: str) -> tuple[str, str | None, Base | None
     def find() -> tuple[str, str | None]:
         if began_on and began_on.commit and began_on.name == source:
             return source, began_on.commit
-        checkpoint = taken_model.locate_checkpoint(Path(source)) if os.path.isabs(source) else None
+        checkpoint = input_model.locate_checkpoint(Path(source)) if os.path.isabs(source) else None
         return str(checkpoint or source), hub_commits.pinned(run.folder.parent, source, settings.revision)
 
-    source, commit = world.gather(world.together(find if world.rank == 0 else lambda: (source, None)))[0]
+    source, commit = world.gather(world.run_all(find if world.rank == 0 else lambda: (source, None)))[0]
     if settings.is_new:
         return source, commit, None
     base = Base.of(source, commit)
@@ -63,7 +64,7 @@ def _verify(session: Session, source: str, reading: ModelSource, base: Base) -> 
     if note.exists() and note.read_text(encoding="utf-8") == repr(base):
         return
     if model_files.provenance_of(source, reading.revision):
-        taken_model.load(source, reading)
+        input_model.load(source, reading)
         write_atomically(note, repr(base))
 
 
@@ -72,7 +73,7 @@ def _merge(session: Session, source: str, reading: ModelSource, folder: Path) ->
         return
     given = session.run.input("base_model")
     result = rewriting.rewrite(
-        lambda: taken_model.load(source, reading, given),
+        lambda: input_model.load(source, reading, given),
         source,
         # Full tuning keeps fp32 weights anyway, and a frozen base is cast to the training's precision.
         "float32",
@@ -82,11 +83,11 @@ def _merge(session: Session, source: str, reading: ModelSource, folder: Path) ->
     # Processes that do not wait for each other, such as PPO's actors, may each get here.
     draft = folder.with_name(f".draft-base-{os.urandom(4).hex()}")
     try:
-        taken_model.save(result.loaded, draft)
+        input_model.save(result.loaded, draft)
         draft.rename(folder)
     except OSError as error:
         if not (folder / provenance.FILE).exists():
             raise WorkloadError(f"cannot write {folder}: {error}. Make room, then resume.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    session.world.say(f"starting from {source}, merged into {folder}")
+    session.world.print(f"starting from {source}, merged into {folder}")

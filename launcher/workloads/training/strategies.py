@@ -16,13 +16,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from launcher.settings.training import ModelSettings, Precision
-from launcher.workloads.probe import blocks
+from launcher.workloads.models.structure import blocks
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.saved_model import trained_tensors
 from launcher.workloads.training.tensor_files import OPTIMIZER, WEIGHTS, Reader, Tensors
 from launcher.workloads.training.world import World
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass
@@ -64,7 +64,15 @@ class Strategy:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return DTYPES[self.precision]
+
+    def autocast(self) -> Any:
+        dtype = self.compute_dtype
+        return torch.autocast(self.world.device.type, dtype, enabled=dtype is not torch.float32)
+
+    def announce(self) -> None:
+        world = self.world
+        world.print(f"running {self.name} on {world.size} x {world.device.type}, {self.precision}")
 
     def trainer_arguments(self) -> dict[str, Any]:
         return {}

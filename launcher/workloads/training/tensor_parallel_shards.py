@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from launcher.agent.files import write_json
-from launcher.workloads import models
-from launcher.workloads.provenance import Provenance
+from launcher.workloads import models, transformers_internals
+from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.stage_run import WorkloadError
 
 INDEX = "tensor_parallel.json"
@@ -116,8 +116,7 @@ def join(folder: Path, *, trust_remote_code: bool = False) -> models.Loaded:
     )
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise WorkloadError(f"the shards in {folder} do not fit its config.json: {', '.join(wrong[:3])}")
-    # Shards hold the names in memory. Forgetting that makes `save_pretrained` use the hub's names.
-    model._weight_conversions = None
+    transformers_internals.save_with_hub_names(model)
     if (folder / "generation_config.json").exists():
         model.generation_config = type(model.generation_config).from_pretrained(folder)
     tokenizer = models.load_tokenizer(folder, trust_remote_code=trust_remote_code)

@@ -175,7 +175,7 @@ def load_data(start: StartingModel, *, validates: bool = True, is_settled: bool 
     if not len(train):
         raise WorkloadError(f"the data gives no training example of up to {width} tokens. Check model.data.")
     held_out = len(validation) if validates and run.settings.trainer.limit_val_batches != 0 else 0
-    world.say(f"{len(train)} training and {held_out} validation examples of up to {width} tokens")
+    world.print(f"{len(train)} training and {held_out} validation examples of up to {width} tokens")
     return TokenizedData(encoder.tokenizer, train, validation if held_out else None)
 
 

@@ -66,7 +66,7 @@ class World:
         """One rank for each file system."""
         return (self.rank if self.shared_storage else self.local_rank) == 0
 
-    def say(self, message: str) -> None:
+    def print(self, message: str) -> None:
         if self.rank == 0:
             print(message, flush=True)
 
@@ -80,11 +80,14 @@ class World:
     def any(self, flag: bool) -> bool:
         return self.sum(flag)[0] > 0
 
+    def barrier(self) -> None:
+        self.sum(0)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. It travels as JSON, so tuples arrive as lists, and keys as text."""
         return gather_json(value) if self.size > 1 else [json.loads(json.dumps(value))]
 
-    def together(self, work: Callable[[], T]) -> T:
+    def run_all(self, work: Callable[[], T]) -> T:
         """Each rank does `work`, which has no collective call; then all go on, or all fail.
 
         It runs in a thread while the ranks poll each other, so a slow one trips no time-out.
@@ -103,7 +106,7 @@ class World:
         return future.result()
 
     def on_writers(self, work: Callable[[], object]) -> None:
-        self.together(work if self.is_writer else lambda: None)
+        self.run_all(work if self.is_writer else lambda: None)
 
     def _fulfil(self, future: Future[T], work: Callable[[], T]) -> None:
         try:

@@ -16,11 +16,11 @@ def test_staleness_and_the_buffer_stay_bounded_after_a_resume(bound, fixed_lag):
     making, used, stalenesses = [], [], []
     for step in schedule.steps:
         buffer.weights_arrived(step - 1)
-        assert sum(len(order.positions) for order in buffer.orders) <= (bound + 1) * 10
+        assert sum(len(request.positions) for request in buffer.requests) <= (bound + 1) * 10
         while (rollout := buffer.take(step)) is None:
-            while len(making) < 3 and (order := buffer.next_order()):
-                assert order.version <= step - 1
-                making.append(order)
+            while len(making) < 3 and (request := buffer.next_request()):
+                assert request.version <= step - 1
+                making.append(request)
             done = making.pop(timing.randrange(len(making)))
             done.episodes = list(done.positions)
         shares, staleness = rollout
@@ -28,7 +28,7 @@ def test_staleness_and_the_buffer_stay_bounded_after_a_resume(bound, fixed_lag):
         used += shares[0] + shares[1]
         stalenesses.append(staleness)
     assert used == list(range(70, 270))
-    assert not buffer.orders
+    assert not buffer.requests
     assert min(bound, 1) <= max(stalenesses) <= bound
     if fixed_lag:
         assert stalenesses == [min(done, bound) for done in range(20)]

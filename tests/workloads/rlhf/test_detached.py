@@ -111,10 +111,10 @@ def test_a_warned_run_goes_on_in_a_new_attempt_with_no_step_lost(launcher, detac
 
 
 def test_the_trainers_of_a_node_are_shown_each_others_gpus_in_the_order_of_their_ranks():
-    from launcher.workloads.rlhf.ppo.actors import Place
+    from launcher.workloads.rlhf.ppo.actors import Placement
     from launcher.workloads.rlhf.ppo.detached import group_variables
 
-    places = [Place("a", 1, "3"), Place("a", 2, "0"), Place("b", 3, "1"), Place("b", 4, "2")]
+    places = [Placement("a", 1, "3"), Placement("a", 2, "0"), Placement("b", 3, "1"), Placement("b", 4, "2")]
     variables = group_variables(places, per_node=2)
     assert [own["CUDA_VISIBLE_DEVICES"].split(",")[int(own["LOCAL_RANK"])] for own in variables] == list(
         "3012"

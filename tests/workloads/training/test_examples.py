@@ -12,8 +12,8 @@ from launcher.workloads.data.shapes import as_example
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.models import Kind
 from launcher.workloads.training import packing
-from launcher.workloads.training.batches import Batcher, arrange, summed_loss
-from launcher.workloads.training.data_order import Share, shuffled
+from launcher.workloads.training.batches import Collator, arrange, summed_loss
+from launcher.workloads.training.data_order import RankBatches, shuffled
 from launcher.workloads.training.examples import IGNORED, Encoder
 
 CHAT = [
@@ -95,7 +95,7 @@ def test_a_record_with_nothing_to_learn_is_named(record, message):
 
 def test_corrupted_spans_put_back_give_the_text(tokenizer):
     ids = list(range(10, 70))
-    batch = Batcher(tokenizer, Kind.SEQ2SEQ)([{"input_ids": ids}])
+    batch = Collator(tokenizer, Kind.SEQ2SEQ)([{"input_ids": ids}])
     inputs, labels = batch["input_ids"][0, :-1].tolist(), batch["labels"][0, :-1].tolist()
 
     spans = {}
@@ -118,7 +118,7 @@ def test_packed_rows_give_the_padded_loss_in_fewer_positions(tokenizer):
         {"input_ids": list(range(start, start + size))}
         for start, size in [(5, 30), (50, 4), (90, 9), (7, 12)]
     ]
-    padded, packed = (Batcher(tokenizer, Kind.CAUSAL, pack)(examples) for pack in (False, True))
+    padded, packed = (Collator(tokenizer, Kind.CAUSAL, pack)(examples) for pack in (False, True))
 
     assert packing.isolates(model, 280, torch.device("cpu"))
     assert packed["input_ids"].numel() <= padded["input_ids"].numel() / 2
@@ -134,7 +134,7 @@ def test_no_packed_example_attends_to_another(tokenizer, attention):
     config = transformers.LlamaConfig(vocab_size=280, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).train()
     examples = [list(range(start, start + size)) for start, size in [(5, 30), (50, 4), (90, 9), (120, 12)]]
-    batch = Batcher(tokenizer, Kind.CAUSAL, pack=True)([{"input_ids": ids} for ids in examples])
+    batch = Collator(tokenizer, Kind.CAUSAL, pack=True)([{"input_ids": ids} for ids in examples])
     assert len(batch["input_ids"]) < len(examples)
 
     # No token is in two examples, so the embeddings that get a gradient tell which tokens a loss has seen.
@@ -171,7 +171,7 @@ def test_an_epoch_holds_each_example_once(count):
 
 def test_a_step_holds_the_same_positions_on_any_number_of_ranks():
     def step(ranks, size):
-        shares = (Share(24, size, rank, ranks, 12 // ranks // size) for rank in range(ranks))
+        shares = (RankBatches(24, size, rank, ranks, 12 // ranks // size) for rank in range(ranks))
         return sorted(position for share in shares for batch in share for position in batch)
 
     assert step(1, 4) == step(3, 2) == step(4, 3) == list(range(24, 36))

@@ -63,11 +63,11 @@ def held_out_loss(loaded, run, batches=None):
     """Of a model loaded afresh, on the run's own validation examples, padded."""
     import torch
 
-    from launcher.workloads.training.batches import Batcher, summed_loss
+    from launcher.workloads.training.batches import Collator, summed_loss
     from launcher.workloads.training.training_data import ExampleFile
 
     examples = ExampleFile(next(run.folder.glob("tokens/*/validation.arrow")))
-    batch = Batcher(loaded.tokenizer, loaded.kind)(
+    batch = Collator(loaded.tokenizer, loaded.kind)(
         [examples[n] for n in range(batches * 8 if batches else len(examples))]
     )
     with torch.no_grad():

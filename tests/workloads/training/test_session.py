@@ -42,11 +42,11 @@ def test_a_trl_trainer_pauses_and_resumes_under_a_session(tmp_path, monkeypatch)
     from transformers import AutoModelForSequenceClassification
     from trl import RewardConfig, RewardTrainer
 
-    from launcher.workloads.training.managed_trainer import Managed, trainer_arguments
+    from launcher.workloads.training.managed_trainer import ManagedTrainer, trainer_arguments
     from launcher.workloads.training.starting_model import StartingModel
     from tests.support.training_runs import train, tuning
 
-    class Reward(Managed, RewardTrainer):
+    class Reward(ManagedTrainer, RewardTrainer):
         pass
 
     def attempt(folder):

@@ -20,7 +20,7 @@ def test_bert_on_prepared_data_has_one_first_token_and_no_special_target(tmp_pat
     from launcher.workloads.data.prepared import PreparedDataset
     from launcher.workloads.data_preparation import prepare
     from launcher.workloads.models import Kind
-    from launcher.workloads.training.batches import Batcher
+    from launcher.workloads.training.batches import Collator
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two", "three"]
     tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
@@ -34,7 +34,7 @@ def test_bert_on_prepared_data_has_one_first_token_and_no_special_target(tmp_pat
     output = run_stage(prepare, DataPreparationSettings, tmp_path / "stage", config)
     sequences = list(PreparedDataset.load(output).split("train"))
 
-    batch = Batcher(tokenizer, Kind.MASKED)(sequences, range(len(sequences)))
+    batch = Collator(tokenizer, Kind.MASKED)(sequences, range(len(sequences)))
 
     assert {words[label] for label in batch["labels"].flatten() if label >= 0} == {"one", "two", "three"}
     for row in tokenizer.batch_decode(batch["input_ids"]):
@@ -118,7 +118,7 @@ def test_the_balancing_loss_is_that_of_transformers_and_ignores_padding(pack):
     import transformers
 
     from launcher.workloads.models import Kind
-    from launcher.workloads.training.batches import Batcher, summed_loss
+    from launcher.workloads.training.batches import Collator, summed_loss
 
     torch.manual_seed(0)
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.7, "initializer_range": 0.5}
@@ -126,7 +126,7 @@ def test_the_balancing_loss_is_that_of_transformers_and_ignores_padding(pack):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     examples = [{"input_ids": torch.randint(1, 300, (length,)).tolist()} for length in (1500, 1100, 20, 9)]
     tokenizer = SimpleNamespace(pad_token_id=0)
-    padded, batch = (Batcher(tokenizer, Kind.CAUSAL, packs)(examples) for packs in (False, pack))
+    padded, batch = (Collator(tokenizer, Kind.CAUSAL, packs)(examples) for packs in (False, pack))
     assert batch["input_ids"].numel() > batch["tokens"]
     router = model.model.layers[0].mlp.gate.weight
 

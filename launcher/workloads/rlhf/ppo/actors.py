@@ -15,14 +15,14 @@ from launcher.workloads.training.imports import hide_unused_deepspeed
 
 
 @dataclass(frozen=True)
-class Made:
+class MakerResult:
     episodes: list[Episode]
     process: str
     """Changes when the maker has been replaced."""
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     address: str
     free_port: int
     gpu: str
@@ -45,7 +45,7 @@ class Maker:
     @cached_property
     def _parts(self) -> tuple[Any, Any, int]:
         run = _load_run()
-        from launcher.workloads.rlhf.ppo.lone_maker import build
+        from launcher.workloads.rlhf.ppo.remote_maker import build
 
         parts = build(run)
         print(f"a maker is ready: {self._process}", flush=True)
@@ -54,26 +54,28 @@ class Maker:
     def count_prompts(self) -> int:
         return self._parts[2]
 
-    def make(self, positions: range, version: int, weights: list[Any]) -> Made:
+    def make(self, positions: range, version: int, weights: list[Any]) -> MakerResult:
         """`weights` holds their reference, so that Ray fetches them only when they are new."""
         import ray
 
         maker, policy, _ = self._parts
         if version != self._version:
-            from launcher.workloads.rlhf.ppo.lone_maker import take_weights
+            from launcher.workloads.rlhf.ppo.remote_maker import take_weights
 
             take_weights(policy, ray.get(weights[0]))
             self._version = version
-        return Made(maker.make(positions), self._process)
+        return MakerResult(maker.make(positions), self._process)
 
 
 class Trainer:
     """After `locate`, every method is collective."""
 
-    def locate(self) -> Place:
+    def locate(self) -> Placement:
         import ray
 
-        return Place(ray.util.get_node_ip_address(), free_port(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        return Placement(
+            ray.util.get_node_ip_address(), free_port(), os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        )
 
     def join(self, variables: dict[str, str]) -> None:
         os.environ.update(variables)
@@ -94,7 +96,7 @@ class Trainer:
 
     def weights(self) -> tuple[bytes, None]:
         """Two answers: the driver passes the first on unread, and learns of a failure from the second."""
-        from launcher.workloads.rlhf.ppo.lone_maker import pack_weights
+        from launcher.workloads.rlhf.ppo.remote_maker import pack_weights
 
         return pack_weights(self._session, self._learner.actor.model), None
 

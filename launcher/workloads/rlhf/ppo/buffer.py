@@ -7,7 +7,7 @@ from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 
 
 @dataclass
-class Order:
+class Request:
     """One batch for a maker. Version `n` of the weights is the one after `n` steps."""
 
     step: int
@@ -29,39 +29,39 @@ class Buffer:
     max_staleness: int
     fixed_lag: bool
     """Use the oldest weights allowed and not the newest, so that timing has no say in the result."""
-    orders: list[Order] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._newest = self._ordered = self.schedule.first_step
+        self._newest = self._requested = self.schedule.first_step
 
     def weights_arrived(self, version: int) -> None:
         self._newest = version
-        while self._ordered < min(version + 1 + self.max_staleness, self.schedule.total_steps):
-            self._ordered += 1
-            self.orders += self._orders_of(self._ordered)
+        while self._requested < min(version + 1 + self.max_staleness, self.schedule.total_steps):
+            self._requested += 1
+            self.requests += self._requests_of(self._requested)
 
-    def next_order(self) -> Order | None:
+    def next_request(self) -> Request | None:
         """The most urgent one that no maker has yet, with its version filled in."""
-        order = next((order for order in self.orders if order.version is None), None)
-        if order:
-            order.version = self.oldest_version(order.step) if self.fixed_lag else self._newest
-        return order
+        request = next((request for request in self.requests if request.version is None), None)
+        if request:
+            request.version = self.oldest_version(request.step) if self.fixed_lag else self._newest
+        return request
 
     def oldest_version(self, step: int) -> int:
         return max(self.schedule.first_step, step - 1 - self.max_staleness)
 
     def take(self, step: int) -> tuple[list[list[Episode]], int] | None:
         """Each trainer's episodes and their greatest staleness, if all are there."""
-        orders = [order for order in self.orders if order.step == step]
-        if not orders or any(order.episodes is None for order in orders):
+        requests = [request for request in self.requests if request.step == step]
+        if not requests or any(request.episodes is None for request in requests):
             return None
-        self.orders = [order for order in self.orders if order.step != step]
+        self.requests = [request for request in self.requests if request.step != step]
         shares: list[list[Episode]] = [[] for _ in range(self.trainers)]
-        for order in orders:
-            shares[order.trainer] += order.episodes or ()
-        return shares, step - 1 - min(order.version or 0 for order in orders)
+        for request in requests:
+            shares[request.trainer] += request.episodes or ()
+        return shares, step - 1 - min(request.version or 0 for request in requests)
 
-    def _orders_of(self, step: int) -> Iterator[Order]:
+    def _requests_of(self, step: int) -> Iterator[Request]:
         for trainer in range(self.trainers):
             for positions in self.schedule.pieces(step, trainer, self.trainers):
-                yield Order(step, trainer, positions)
+                yield Request(step, trainer, positions)

@@ -61,5 +61,7 @@ def _reward_model(start: StartingModel, tokenizer: Any, dtype: torch.dtype | str
         raise WorkloadError(
             "ppo.critic_from: the reward model has another tokenizer than the policy. Set it to policy."
         )
-    start.session.world.say("the critic starts from the policy, since the reward model has another tokenizer")
+    start.session.world.print(
+        "the critic starts from the policy, since the reward model has another tokenizer"
+    )
     return None

@@ -11,15 +11,15 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from launcher.settings.rlhf import PpoSettings
-from launcher.workloads.rlhf.ppo.actors import Made, Maker, Place, Trainer
-from launcher.workloads.rlhf.ppo.buffer import Buffer, Order
+from launcher.workloads.rlhf.ppo.actors import Maker, MakerResult, Placement, Trainer
+from launcher.workloads.rlhf.ppo.buffer import Buffer, Request
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from validations.errors import LauncherError
 
 _HEAD = "node:__internal_head__"
 
 
-def group_variables(places: Sequence[Place], per_node: int) -> list[dict[str, str]]:
+def group_variables(places: Sequence[Placement], per_node: int) -> list[dict[str, str]]:
     """What torchrun would tell each trainer. The trainers of a node see each other's GPUs, as NCCL needs."""
     variables = []
     for rank in range(len(places)):
@@ -75,7 +75,7 @@ class Driver:
             self._schedule, len(self._trainers), settings.ppo.max_staleness, settings.trainer.deterministic
         )
         self._weights: dict[int, Any] = {}
-        self._making: dict[Any, tuple[int, Order]] = {}
+        self._making: dict[Any, tuple[int, Request]] = {}
         self._processes: dict[int, str] = {}
         self._replaced = 0
 
@@ -84,7 +84,7 @@ class Driver:
         for step in self._schedule.steps:
             self._send_weights(step - 1)
             while (rollout := self._buffer.take(step)) is None:
-                self._attend([])
+                self._poll([])
             shares, staleness = rollout
             figures = {"staleness": staleness, "makers_replaced": self._replaced}
             calls = [
@@ -110,19 +110,19 @@ class Driver:
     def _wait_for(self, calls: list[Any]) -> None:
         left = list(calls)
         while left:
-            if done := self._attend(left):
+            if done := self._poll(left):
                 left.remove(done)
                 ray.get(done)
 
-    def _attend(self, calls: list[Any]) -> Any | None:
+    def _poll(self, calls: list[Any]) -> Any | None:
         """Give idle makers work, then wait for one answer. Returns it if it is one of `calls`."""
-        self._give_orders()
+        self._assign_requests()
         (done,), _ = ray.wait([*calls, *self._making])
         if done not in self._making:
             return done
-        number, order = self._making.pop(done)
+        number, request = self._making.pop(done)
         try:
-            made: Made = ray.get(done)
+            made: MakerResult = ray.get(done)
         except RayActorError as error:
             limit = self._run.settings.ppo.max_maker_restarts
             raise WorkloadError(
@@ -133,16 +133,16 @@ class Driver:
             print(f"maker-{number} died, and was replaced by {made.process}", flush=True)
             self._processes[number] = made.process
             self._replaced += 1
-        order.episodes = made.episodes
+        request.episodes = made.episodes
         return None
 
-    def _give_orders(self) -> None:
+    def _assign_requests(self) -> None:
         busy = {number for number, _ in self._making.values()}
         for number, maker in enumerate(self._makers):
-            if number not in busy and (order := self._buffer.next_order()):
-                assert order.version is not None
-                call = maker.make.remote(order.positions, order.version, [self._weights[order.version]])
-                self._making[call] = number, order
+            if number not in busy and (request := self._buffer.next_request()):
+                assert request.version is not None
+                call = maker.make.remote(request.positions, request.version, [self._weights[request.version]])
+                self._making[call] = number, request
 
 
 def main(run: StageRun[PpoSettings]) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from launcher.settings.rlhf import PpoOptions
-from launcher.workloads import heartbeats
+from launcher.workloads import heartbeats, models
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import Prompt
 from launcher.workloads.rlhf.policy import load_reference
 from launcher.workloads.rlhf.ppo.rollouts import Episode
-from launcher.workloads.rlhf.ppo.sequences import Batch, autocast, log_probs, sample
+from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs, sample
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
 from launcher.workloads.training.data_order import Stream
 from launcher.workloads.training.starting_model import StartingModel
@@ -32,8 +32,7 @@ class ExperienceMaker:
         for frozen in (reward.model, self._reference):
             if frozen is not None:
                 self._place(frozen)
-        own = policy.generation_config.eos_token_id
-        self._end_ids = {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
+        self._end_ids = models.end_token_ids(policy, tokenizer)
         heartbeats.on_each_pass(session.run, policy)
 
     def _place(self, frozen: Any) -> None:
@@ -51,10 +50,10 @@ class ExperienceMaker:
         prompts, seeds = zip(*(self._prompts[position] for position in positions), strict=True)
         ids = [prompt.ids for prompt in prompts]
         generator = torch.Generator(world.device).manual_seed(seeds[0])
-        goes_on: Callable[[bool], bool] = world.any if strategy.shards_weights else bool
+        should_continue: Callable[[bool], bool] = world.any if strategy.shards_weights else bool
         self._policy.eval()
-        with autocast(world.device, strategy.compute_dtype):
-            sampled = sample(self._policy, ids, self._options, self._end_ids, generator, goes_on)
+        with strategy.autocast():
+            sampled = sample(self._policy, ids, self._options, self._end_ids, generator, should_continue)
             completions = [completion for completion, _ in sampled]
             references = self._reference_log_probs(ids, completions)
         texts = list(map(self._text, ids, completions))

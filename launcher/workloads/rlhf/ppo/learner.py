@@ -18,15 +18,16 @@ from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.ppo import objectives
 from launcher.workloads.rlhf.ppo.critic import build_critic
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
-from launcher.workloads.rlhf.ppo.sequences import Batch, autocast, log_probs, mask_of, table
+from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs, mask_of, table
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.ordered_trainer import position_of
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
+from launcher.workloads.training.strategies import DTYPES
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Experience:
     """Episodes, with what stays fixed while they are learned."""
 
     episodes: Sequence[Episode]
@@ -36,14 +37,14 @@ class Lesson:
     advantages: Tensor
     returns: Tensor
 
-    def part(self, rows: Tensor) -> "Lesson":
+    def part(self, rows: Tensor) -> "Experience":
         episodes = [self.episodes[row] for row in rows.tolist()]
         length = max(len(episode.completion) for episode in episodes)
         tables = (self.mask, self.log_probs, self.values, self.advantages, self.returns)
-        return Lesson(episodes, *(whole[rows.to(whole.device), :length] for whole in tables))
+        return Experience(episodes, *(whole[rows.to(whole.device), :length] for whole in tables))
 
 
-class Trainee:
+class TrainState:
     """A model on its devices, with its optimiser."""
 
     def __init__(self, session: Session, model: Any, learning_rate: float, total_steps: int) -> None:
@@ -67,7 +68,9 @@ class Trainee:
         self.optimizer = torch.optim.AdamW(groups, learning_rate, optim.betas)
         self.scheduler = _scheduler(self.optimizer, optim, total_steps)
 
-    def update(self, parts: Sequence[Lesson], loss_of: Callable[[Lesson], Tensor]) -> tuple[float, float]:
+    def update(
+        self, parts: Sequence[Experience], loss_of: Callable[[Experience], Tensor]
+    ) -> tuple[float, float]:
         """One step of the optimiser. Returns this rank's loss, and the norm of the gradient."""
         self.model.train()
         total = 0.0
@@ -97,14 +100,13 @@ class Learner:
         self._tokenizer = tokenizer
         self.schedule = Schedule.of(self._settings, prompts, session.first_step, position_of(session))
         rate, total = start.settings.optim.lr, self.schedule.total_steps
-        self.actor = Trainee(session, start.build(tokenizer), rate, total)
-        self.critic = Trainee(
+        self.actor = TrainState(session, start.build(tokenizer), rate, total)
+        self.critic = TrainState(
             session, build_critic(start, tokenizer), self._settings.ppo.critic_lr or rate, total
         )
-        for name, trainee in (("", self.actor), ("critic", self.critic)):
-            session.restore(trainee.model, trainee.optimizer, trainee.scheduler, name)
-        world, strategy = session.world, session.strategy
-        world.say(f"running {strategy.name} on {world.size} x {world.device.type}, {strategy.precision}")
+        for name, train_state in (("", self.actor), ("critic", self.critic)):
+            session.restore(train_state.model, train_state.optimizer, train_state.scheduler, name)
+        session.strategy.announce()
 
     def step(self, step: int, episodes: Sequence[Episode], **more_figures: float) -> None:
         """`episodes` are this rank's share of the rollout. Afterwards, `session.is_pausing` may be set."""
@@ -113,7 +115,7 @@ class Learner:
         if step == 1:
             self._check_start(episodes)
         rate = actor.optimizer.param_groups[0]["lr"]
-        figures = self._describe(episodes) | self._learn(self._lesson(episodes))
+        figures = self._describe(episodes) | self._learn(self._experience(episodes))
         actor.scheduler.step()
         self.critic.scheduler.step()
         saves, position = session.end_step(step, total), self.schedule.position_after(step)
@@ -128,8 +130,8 @@ class Learner:
 
     def finish(self) -> None:
         # If DDP is the last to let go of a Gloo group, it waits for a thread that waits for the GIL.
-        for trainee in (self.actor, self.critic):
-            trainee.wrapped = trainee.model
+        for train_state in (self.actor, self.critic):
+            train_state.wrapped = train_state.model
         gc.collect()
         self.session.finish(self.actor.model, self._tokenizer)
 
@@ -142,7 +144,7 @@ class Learner:
         sampled = table([e.log_probs for e in episodes], device)
         reference = table([e.reference_log_probs for e in episodes], device)
         policy.train()
-        with self._autocast():
+        with self.session.strategy.autocast():
             own = log_probs(policy, self._batch(episodes), ppo.temperature)
             logit = signals.largest_logit(policy, torch.tensor(episodes[0].prompt, device=device))
         dtype = max(session.strategy.compute_dtype, self._makers_dtype(), key=lambda t: torch.finfo(t).eps)
@@ -153,8 +155,7 @@ class Learner:
         if self._settings.mode != "detached":
             return self.session.strategy.compute_dtype
         usual = "bf16" if self.session.world.device.type == "cuda" else "fp32"
-        dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-        return dtypes[self._settings.ppo.maker_precision or usual]
+        return DTYPES[self._settings.ppo.maker_precision or usual]
 
     def _describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
         sums = {
@@ -174,16 +175,13 @@ class Learner:
         prompts, completions = [e.prompt for e in episodes], [e.completion for e in episodes]
         return Batch.of(prompts, completions, self.session.world.device)
 
-    def _autocast(self) -> Any:
-        return autocast(self.session.world.device, self.session.strategy.compute_dtype)
-
     @torch.no_grad()
-    def _lesson(self, episodes: Sequence[Episode]) -> Lesson:
+    def _experience(self, episodes: Sequence[Episode]) -> Experience:
         ppo, world, size = self._settings.ppo, self.session.world, self._settings.model.train_batch_size
         rows: list[list[float]] = []
         self.critic.model.eval()
         for first in range(0, len(episodes), size):
-            with self._autocast():
+            with self.session.strategy.autocast():
                 rows += self.critic.model(self._batch(episodes[first : first + size])).tolist()
         values, mask = table(rows, world.device), mask_of([e.completion for e in episodes], world.device)
         old = table([e.log_probs for e in episodes], world.device)
@@ -196,30 +194,30 @@ class Learner:
         own = advantages[mask].double()
         count, total, squares = world.sum(own.numel(), own.sum().item(), own.square().sum().item())
         spread = math.sqrt(max(0, squares / count - (total / count) ** 2))
-        return Lesson(episodes, mask, old, values, (advantages - total / count) / (spread + 1e-8), returns)
-
-    def _learn(self, lesson: Lesson) -> dict[str, float]:
-        size, batches = (
-            self._settings.model.train_batch_size,
-            self._settings.trainer.accumulate_grad_batches or 1,
+        return Experience(
+            episodes, mask, old, values, (advantages - total / count) / (spread + 1e-8), returns
         )
+
+    def _learn(self, experience: Experience) -> dict[str, float]:
+        size = self._settings.model.train_batch_size
+        batches = self._settings.trainer.accumulate_grad_batches or 1
         updates = []
         for _ in range(self._settings.ppo.epochs):
-            for rows in torch.randperm(len(lesson.episodes)).split(size * batches):
-                updates.append(self._update([lesson.part(part) for part in rows.split(size)]))
+            for rows in torch.randperm(len(experience.episodes)).split(size * batches):
+                updates.append(self._update([experience.part(part) for part in rows.split(size)]))
                 self.session.run.heartbeat()
         return self._means(
             {name: sum(update[name] for update in updates) for name in updates[0]}, len(updates)
         )
 
-    def _update(self, parts: Sequence[Lesson]) -> dict[str, float]:
+    def _update(self, parts: Sequence[Experience]) -> dict[str, float]:
         ppo, world = self._settings.ppo, self.session.world
         # The ranks' gradients are averaged, so this makes each loss the mean over all tokens of the update.
         tokens = world.sum(sum(int(part.mask.sum()) for part in parts))[0] / world.size
         clipped = []
 
-        def policy_loss(part: Lesson) -> Tensor:
-            with self._autocast():
+        def policy_loss(part: Experience) -> Tensor:
+            with self.session.strategy.autocast():
                 new = log_probs(self.actor.wrapped, self._batch(part.episodes), ppo.temperature)
             loss, count = objectives.policy_loss(
                 new, part.log_probs, part.advantages, part.mask, ppo.clip_range
@@ -227,8 +225,8 @@ class Learner:
             clipped.append(int(count))
             return loss / tokens
 
-        def value_loss(part: Lesson) -> Tensor:
-            with self._autocast():
+        def value_loss(part: Experience) -> Tensor:
+            with self.session.strategy.autocast():
                 new = self.critic.wrapped(self._batch(part.episodes))
             return (
                 objectives.value_loss(new, part.values, part.returns, part.mask, ppo.value_clip_range)

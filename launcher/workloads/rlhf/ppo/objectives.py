@@ -18,10 +18,10 @@ def advantages_and_returns(
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation. Nothing is to be gained after the last token."""
     rewards, values = torch.where(mask, rewards, 0), torch.where(mask, values, 0)
-    surprises = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
+    td_errors = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
     advantages, later = torch.zeros_like(values), torch.zeros_like(values[:, 0])
     for token in reversed(range(values.shape[1])):
-        advantages[:, token] = later = surprises[:, token] + gamma * gae_lambda * later
+        advantages[:, token] = later = td_errors[:, token] + gamma * gae_lambda * later
     return advantages, advantages + values
 
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from launcher.settings.rlhf import Sampling
+from launcher.workloads.models.structure import unwrap_peft
 
 
 def table(rows: Sequence[Sequence[float]], device: torch.device, side: str = "right") -> Tensor:
@@ -46,7 +47,7 @@ class Batch:
 def model_inputs(model: Any, ids: Tensor, attended: Tensor, last: int) -> dict[str, Any]:
     """`ids` are the tokens that no cache holds. Only the `last` positions' outputs are needed."""
     model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    inner = unwrap_peft(model)
     positions = (attended.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     # Bloom takes its positions from the mask.
     optional, known = {"position_ids": positions, "logits_to_keep": last}, inspect.signature(inner.forward)
@@ -68,19 +69,19 @@ def sample(
     options: Sampling,
     end_ids: Collection[int],
     generator: torch.Generator,
-    goes_on: Callable[[bool], bool] = bool,
+    should_continue: Callable[[bool], bool] = bool,
 ) -> list[tuple[list[int], list[float]]]:
     """A completion for each prompt, with its tokens' log-probabilities before top-k and top-p.
 
     `generate` would mix in the model's own settings, such as a repetition penalty, and so sample from another
-    distribution than the one that is trained. Sharded ranks use `goes_on` to stop together.
+    distribution than the one that is trained. Sharded ranks use `should_continue` to stop together.
     """
     device = generator.device
     ids, attended = table(prompts, device, "left"), mask_of(prompts, device, "left")
     ends = torch.tensor(list(end_ids), dtype=torch.long, device=device)
     filters = [TopKLogitsWarper(options.top_k)] if options.top_k else []
     filters += [TopPLogitsWarper(options.top_p)] if options.top_p < 1 else []
-    is_open, cache, tokens, chances = torch.ones_like(attended[:, :1]), None, [], []
+    is_open, cache, tokens, sampled_log_probs = torch.ones_like(attended[:, :1]), None, [], []
     lengths = torch.zeros_like(ids[:, :1])
     for _ in range(options.max_new_tokens):
         output = model(**model_inputs(model, ids, attended, 1), cache=cache, use_cache=True)
@@ -89,16 +90,15 @@ def sample(
             scores = narrow(ids, scores)
         ids, cache = torch.multinomial(scores.softmax(1), 1, generator=generator), output.cache
         tokens.append(ids)
-        chances.append(whole.gather(1, ids))
+        sampled_log_probs.append(whole.gather(1, ids))
         lengths += is_open
         attended, is_open = torch.cat([attended, is_open], 1), is_open & ~torch.isin(ids, ends)
-        if not goes_on(bool(is_open.any())):
+        if not should_continue(bool(is_open.any())):
             break
     rows = zip(
-        torch.cat(tokens, 1).tolist(), torch.cat(chances, 1).tolist(), lengths[:, 0].tolist(), strict=True
+        torch.cat(tokens, 1).tolist(),
+        torch.cat(sampled_log_probs, 1).tolist(),
+        lengths[:, 0].tolist(),
+        strict=True,
     )
-    return [(row[:length], chance[:length]) for row, chance, length in rows]
-
-
-def autocast(device: torch.device, dtype: torch.dtype) -> Any:
-    return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32)
+    return [(row[:length], log_prob[:length]) for row, log_prob, length in rows]

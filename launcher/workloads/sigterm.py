@@ -10,7 +10,7 @@ from launcher.agent import contract
 _WAIT_SECONDS = 1.5
 
 
-def outlive_the_warning() -> None:
+def defer_sigterm() -> None:
     """SIGTERM ends this process as usual, unless the agent has had it too and so asks for a stop."""
     stop_file = os.environ.get(contract.STOP_FILE)
     if not stop_file or not os.environ.get(contract.NOTICES_FILE):
@@ -20,11 +20,11 @@ def outlive_the_warning() -> None:
     os.set_blocking(writer, False)
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.set_wakeup_fd(writer)
-    os.register_at_fork(after_in_child=_as_usual)
+    os.register_at_fork(after_in_child=_restore_default)
     threading.Thread(target=_watch, args=(reader, stop_file), daemon=True).start()
 
 
-def _as_usual() -> None:
+def _restore_default() -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

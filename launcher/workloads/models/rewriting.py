@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from launcher.workloads import models, probe
-from launcher.workloads.models import Loaded
-from launcher.workloads.provenance import Provenance, config_fields, head_of, versions
+from launcher.workloads import models
+from launcher.workloads.models import Loaded, probe
+from launcher.workloads.models.provenance import Provenance, config_fields, head_of, versions
 from launcher.workloads.stage_run import WorkloadError
 
 LEAST_KEPT_SHARE = 0.9
@@ -62,7 +62,7 @@ def rewrite(
 
 def measured(loaded: Loaded) -> Provenance:
     """Of a model that has no provenance. An adapter's change shows when it is turned off."""
-    model, rows = loaded.model, probe.made_up_rows(loaded.tokenizer)
+    model, rows = loaded.model, probe.probe_rows(loaded.tokenizer)
     outputs, change = probe.exact_outputs(model, rows), None
     if hasattr(model, "peft_config") and not model.active_peft_config.is_prompt_learning:
         with model.disable_adapter():

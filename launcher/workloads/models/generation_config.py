@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def settle(model: Any) -> None:
+def make_savable(model: Any) -> None:
     """Drop what has no effect, such as a temperature without sampling. transformers refuses to save that."""
     if (config := getattr(model, "generation_config", None)) is None or _is_consistent(config):
         return

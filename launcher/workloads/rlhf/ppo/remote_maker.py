@@ -11,7 +11,6 @@ from launcher.workloads.rlhf.feedback_data import load_prompts
 from launcher.workloads.rlhf.policy import find_start
 from launcher.workloads.rlhf.ppo.experience import ExperienceMaker
 from launcher.workloads.stage_run import StageRun
-from launcher.workloads.training.checkpoint_store import CheckpointStore
 from launcher.workloads.training.saved_model import trained_tensors
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.strategies import Strategy
@@ -30,7 +29,7 @@ def build(run: StageRun[PpoSettings]) -> tuple[ExperienceMaker, Any, int]:
     trainer = run.settings.trainer.model_copy(update=own)
     world = World.join(trainer, run.shared_storage)
     strategy = Inference(run.settings.model, world, set_numerics(trainer, world.device, can_scale_loss=False))
-    start, tokenizer = find_start(Session(run, world, strategy, CheckpointStore(run, world, 0), None, {}))
+    start, tokenizer = find_start(Session.without_checkpoints(run, strategy))
     prompts, _ = load_prompts(start, tokenizer, run.settings.ppo, holds_out=False)
     policy = start.build(tokenizer).to(world.device)
     return ExperienceMaker(start, policy, tokenizer, prompts), policy, len(prompts)

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+
+from launcher.workloads.models.structure import blocks, unwrap_peft
 
 Rows = list[list[int]]
 Outputs = list[float]
@@ -33,7 +34,7 @@ _MARGIN = 8
 _NARROW = (torch.bfloat16, torch.float16)
 
 
-def made_up_rows(tokenizer: Any) -> Rows:
+def probe_rows(tokenizer: Any) -> Rows:
     """Token ids in rows of equal length, so that no padding is needed."""
     first = tokenizer("a")["input_ids"][:1]
     start = first if first[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) else []
@@ -94,22 +95,13 @@ def mismatch(
     error, rounding = _typical_difference(expected, found), ROUNDING[precision]
     allowed = rounding * statistics.pstdev(expected)
     if on_any_rank(not error <= allowed):
-        with _disturbed(model, rounding):
+        with _perturbed(model, rounding):
             allowed += _MARGIN * _typical_difference(found, repeat())
     if not on_any_rank(not error <= allowed):
         return None
     return (
         f"its outputs on the test rows are off by {error:.2g}, and {precision} explains at most {allowed:.2g}"
     )
-
-
-def blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of modules, which are a transformer's blocks."""
-    for child in module.children():
-        if isinstance(child, nn.ModuleList):
-            yield from child
-        else:
-            yield from blocks(child)
 
 
 def _typical_difference(first: Outputs, second: Outputs) -> float:
@@ -134,8 +126,8 @@ def _in_eval_mode(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _disturbed(model: Any, rounding: float) -> Iterator[None]:
-    def disturb(_module: Any, _inputs: Any, output: Any) -> Any:
+def _perturbed(model: Any, rounding: float) -> Iterator[None]:
+    def perturb(_module: Any, _inputs: Any, output: Any) -> Any:
         if not (torch.is_tensor(output) and output.is_floating_point()):
             return output
         # The noise comes from the values, so it needs no random state and is split over ranks as they are.
@@ -145,7 +137,7 @@ def _disturbed(model: Any, rounding: float) -> Iterator[None]:
     with ExitStack() as hooks:
         for module in model.modules():
             if next(module.parameters(recurse=False), None) is not None:
-                hooks.enter_context(module.register_forward_hook(disturb))
+                hooks.enter_context(module.register_forward_hook(perturb))
         yield
 
 
@@ -177,7 +169,7 @@ def _in_float32(model: Any) -> Iterator[None]:
 
 def _unrounded_buffers(model: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Constants that no file holds, such as Gemma's embedding scale, are rounded to the type of a load."""
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    inner = unwrap_peft(model)
     saved = inner.state_dict().keys()
     rounded = {n: value for n, value in inner.named_buffers() if value.dtype in _NARROW and n not in saved}
     if not rounded:

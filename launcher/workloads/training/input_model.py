@@ -6,8 +6,8 @@ from typing import Any
 
 from launcher.agent import checkpoints
 from launcher.settings.model_source import MODEL_KEY, ModelSource
-from launcher.workloads import hub_commits, models, rewriting
-from launcher.workloads.models import Loaded
+from launcher.workloads import hub_commits, models
+from launcher.workloads.models import Loaded, rewriting
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import tensor_parallel_shards
 

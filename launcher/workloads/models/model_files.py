@@ -9,8 +9,9 @@ from pathlib import Path
 
 from transformers.utils import cached_file
 
-from launcher.workloads import bottleneck, provenance
-from launcher.workloads.provenance import Provenance
+from launcher.workloads import transformers_internals
+from launcher.workloads.models import bottleneck, provenance
+from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.stage_run import WorkloadError
 
 PEFT_CONFIG_FILE = "adapter_config.json"
@@ -32,21 +33,14 @@ def folder_of(source: str | Path, revision: str | None = None) -> Path:
     """The folder itself, or the one in the hub's cache, whose name is the commit."""
     if os.path.isdir(source):
         return Path(source)
-    with explained(source):
+    with explain_load_errors(source):
         found = _hub_file(source, PEFT_CONFIG_FILE, revision)
         return (found or Path(cached_file(str(source), "config.json", revision=revision))).parent
 
 
 def _hub_file(source: str | Path, name: str, revision: str | None) -> Path | None:
-    with explained(source):
-        found = cached_file(
-            str(source),
-            name,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-    return Path(found) if found else None
+    with explain_load_errors(source):
+        return transformers_internals.optional_hub_file(str(source), name, revision)
 
 
 def provenance_of(source: str | Path, revision: str | None = None) -> Provenance | None:
@@ -73,7 +67,7 @@ def find_adapter(source: str | Path, revision: str | None = None) -> AdapterFile
 
 
 @contextmanager
-def explained(source: str | Path) -> Iterator[None]:
+def explain_load_errors(source: str | Path) -> Iterator[None]:
     if os.path.isabs(source) and not os.path.isdir(source):
         raise WorkloadError(
             f"the model folder {source} does not exist on this node. Check the path and mounts."

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from launcher.workloads.models import Loaded
-from launcher.workloads.training import taken_model
+from launcher.workloads.training import input_model
 
 Fields = dict[str, Any]
 _T5_FAMILIES = ("t5", "mt5", "umt5", "longt5")
@@ -31,7 +31,7 @@ def save(loaded: Loaded, folder: Path) -> None:
     if getattr(config, "attn_logit_softcapping", None):
         # Its default attention would leave the capping out.
         older["_attn_implementation"] = "eager"
-    taken_model.save(loaded, folder)
+    input_model.save(loaded, folder)
     _edit(folder / "config.json", lambda fields: fields.update(older))
     _edit(folder / "config.json", _config)
     _edit(folder / "tokenizer_config.json", _tokenizer_config)

@@ -11,7 +11,8 @@ from typing import Any
 
 from launcher import __version__
 from launcher.agent.files import write_atomically
-from launcher.workloads import probe
+from launcher.workloads.models import probe
+from launcher.workloads.models.structure import unwrap_peft
 from launcher.workloads.stage_run import WorkloadError, warn
 
 FILE = "provenance.json"
@@ -65,8 +66,7 @@ def versions() -> dict[str, str]:
 
 
 def head_of(model: Any) -> str:
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
-    return type(inner).__name__.removeprefix("FSDP")
+    return type(unwrap_peft(model)).__name__.removeprefix("FSDP")
 
 
 def config_fields(config: Any) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class Provenance:
         problem = probe.mismatch(
             self.outputs, found, self.precision, model, lambda: probe.exact_outputs(model, self.rows)
         )
-        if problem or self._reads_otherwise(tokenizer):
+        if problem or self._tokenizes_differently(tokenizer):
             raise WorkloadError(
                 f"{source} is not the model that was trained: {problem or 'it reads text otherwise'}. "
                 f"What differs: {self.differences(model, tokenizer, base)}. Put that back; "
@@ -161,9 +161,9 @@ class Provenance:
         for name in sorted(fields.keys() & self.config.keys()):
             if fields[name] != self.config[name] and not name.endswith("_token_id"):
                 yield f"the config's {name} is {fields[name]}, but was {self.config[name]}"
-        if self._reads_otherwise(tokenizer):
+        if self._tokenizes_differently(tokenizer):
             yield "the tokenizer gives other ids"
 
-    def _reads_otherwise(self, tokenizer: Any) -> bool:
+    def _tokenizes_differently(self, tokenizer: Any) -> bool:
         is_other = self.vocabulary is not None and self.vocabulary != vocabulary_of(tokenizer)
-        return is_other or probe.made_up_rows(tokenizer) != self.rows
+        return is_other or probe.probe_rows(tokenizer) != self.rows

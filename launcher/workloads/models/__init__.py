@@ -15,16 +15,17 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from launcher.workloads import bottleneck, generation_config, quantised
-from launcher.workloads.model_files import (
+from launcher.workloads import transformers_internals
+from launcher.workloads.models import bottleneck, generation_config, quantised
+from launcher.workloads.models.model_files import (
     OWN_BASE,
     AdapterFiles,
-    explained,
+    explain_load_errors,
     find_adapter,
     folder_of,
     provenance_of,
 )
-from launcher.workloads.provenance import Base, Provenance
+from launcher.workloads.models.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import suggest
 
@@ -141,7 +142,7 @@ def _with_adapter(model: Any, adapter: AdapterFiles, source: str | Path, revisio
         return bottleneck.load(model, adapter.folder)
     import peft
 
-    with explained(source):
+    with explain_load_errors(source):
         adapted = peft.PeftModel.from_pretrained(model, str(source), revision=revision)
         stored = peft.load_peft_weights(str(source), device="cpu", revision=revision).keys()
     held = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
@@ -158,7 +159,7 @@ def _with_adapter(model: Any, adapter: AdapterFiles, source: str | Path, revisio
 
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, **hub: Any) -> Any:
     hub.setdefault("trust_remote_code", False)
-    with explained(source):
+    with explain_load_errors(source):
         config = transformers.AutoConfig.from_pretrained(str(source), **hub)
         if overrides:
             require_fields(config, overrides)
@@ -198,7 +199,7 @@ def load_weights(
 ) -> Any:
     """Every weight of the model must be in the files, and every one there be used, but for a `new_head`."""
     options.setdefault("trust_remote_code", False)
-    with explained(source):
+    with explain_load_errors(source):
         model, report = (auto_class or auto_class_of(config)).from_pretrained(
             str(source), config=config, output_loading_info=True, **options
         )
@@ -217,7 +218,7 @@ def load_weights(
             f"the weights of {source} do not fit a {type(model).__name__}: {', and '.join(problems)}. "
             "Name a model of that kind, and check its config.json and any model.config_overrides."
         )
-    generation_config.settle(model)
+    generation_config.make_savable(model)
     return model
 
 
@@ -229,8 +230,7 @@ def set_dtype(model: Any, dtype: str) -> None:
     """Buffers, and the layers that a model keeps in float32, stay as they are."""
     if dtype == "auto":
         return
-    kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    kept.update(getattr(model, "_keep_in_fp32_modules", None) or () if dtype == "float16" else ())
+    kept = transformers_internals.float32_modules(model, dtype)
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and not kept.intersection(name.split(".")):
             weight.data = weight.data.to(getattr(torch, dtype))
@@ -242,7 +242,7 @@ def set_dtype(model: Any, dtype: str) -> None:
 def load_tokenizer(source: str | Path, **hub: Any) -> Any:
     """The tokenizer, with a pad token. Padding is masked by position, so it may double as another token."""
     hub.setdefault("trust_remote_code", False)
-    with explained(source):
+    with explain_load_errors(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(str(source), **hub)
     # Given a config but no tokenizer files, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -263,6 +263,17 @@ def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
         while ids[:2] == [bos, bos]:
             del ids[0]
     return encoded
+
+
+def with_end_token(tokenizer: Any, ids: list[int]) -> list[int]:
+    end = tokenizer.eos_token_id
+    return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+
+def end_token_ids(model: Any, tokenizer: Any) -> set[int]:
+    """Returns the tokens at which generation stops: the model's own, and the tokenizer's."""
+    own = model.generation_config.eos_token_id
+    return {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
 
 
 def share_per_umask(folder: Path) -> None:

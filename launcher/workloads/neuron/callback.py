@@ -33,7 +33,7 @@ def rank() -> int:
     return int(os.environ["RANK"])
 
 
-class Steering(TrainerCallback):
+class StageCallback(TrainerCallback):
     def __init__(self, run: StageRun[TrainingSettings]) -> None:
         """Collective."""
         self.run, self.is_pausing, self._saved_at = run, False, time.monotonic()

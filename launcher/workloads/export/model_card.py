@@ -13,11 +13,11 @@ import yaml
 
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.export import ExportSettings
-from launcher.workloads import history, model_files, models
+from launcher.workloads import history, models
 from launcher.workloads.history import PastStage
-from launcher.workloads.models import Kind, Loaded
+from launcher.workloads.models import Kind, Loaded, model_files
 from launcher.workloads.stage_run import StageRun
-from launcher.workloads.training import taken_model
+from launcher.workloads.training import input_model
 
 _RECIPE = {
     "Method": "model.peft.peft_type",
@@ -37,7 +37,7 @@ _TASKS = {Kind.CAUSAL: "text-generation", Kind.MASKED: "fill-mask"}
 
 
 def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
-    card, source = run.settings.card, taken_model.location(run)
+    card, source = run.settings.card, input_model.location(run)
     came_through = history.lineage(source)
     trainers = [stage for stage in reversed(came_through) if stage.trains]
     origin = _origin(run, source, came_through)
@@ -50,7 +50,7 @@ def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
         "license": card.license,
         "base_model": origin if origin and is_hub_name(origin) and origin != source else None,
         "datasets": sorted({place for place in data.values() if place and is_hub_name(place)}),
-        "tags": ["recipe-launcher", *["onnx"] * ("onnx" in run.settings.formats)],
+        "tags": ["recipe-launcher", "onnx"] if "onnx" in run.settings.formats else ["recipe-launcher"],
     }
     model = loaded.model
     title = card.title or history.read_json(run.folder.parent / "run.json").get("name") or _public(source)

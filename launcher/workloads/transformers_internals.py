@@ -1,0 +1,112 @@
+"""Holds every use of transformers' private names, for the needs that have no public way.
+
+tests/workloads/test_internals.py fails when a release drops one of them. The module imports transformers late,
+since Trainium's environment has an older release.
+"""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+else:
+    Trainer = object
+
+
+class ExternallyManaged(Trainer):
+    """Keeps a Trainer from moving, wrapping and restoring a model whose owner does that. It is a mix-in."""
+
+    def __init__(self, *args: Any, is_sharded: bool, **kwargs: Any) -> None:
+        self._is_sharded = is_sharded
+        super().__init__(*args, **kwargs)
+        # Trainer's word for a model that it must neither move nor wrap.
+        self.is_distributed_loading_by_transformers = is_sharded
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        if not self._is_sharded:
+            super()._move_model_to_device(model, device)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
+        if self.args.use_cpu:
+            # accelerate refuses tensor parallelism on a CPU.
+            arguments.pop("parallelism_config", None)
+        return arguments
+
+    # To resume, Trainer is left to read only its step from the checkpoint.
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        return super()._prepare_for_training(max_steps, train_dataloader, None)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _load_rng_state(self, checkpoint: Any) -> None:
+        pass
+
+
+def use_one_gpu(arguments: Any) -> None:
+    """Keeps a single process that sees several GPUs from taking them all, in nn.DataParallel and with no autocast."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
+def optional_hub_file(repository: str, name: str, revision: str | None) -> Path | None:
+    """Returns the cached file, or None if the repository lacks it or the hub cannot be reached."""
+    from transformers.utils import cached_file
+
+    found = cached_file(
+        repository,
+        name,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(found) if found else None
+
+
+def attention_implementation(model: Any) -> str:
+    return model.config._attn_implementation or ""
+
+
+def is_recurrent(model: Any) -> bool:
+    return model.config.model_type == "rwkv" or getattr(model, "_is_stateful", False)
+
+
+def float32_modules(model: Any, dtype: str) -> set[str]:
+    """Returns the names of the layers that the model keeps in float32 when the rest is in `dtype`."""
+    kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == "float16":
+        kept.update(getattr(model, "_keep_in_fp32_modules", None) or ())
+    return kept
+
+
+def unsplittable_modules(model: Any) -> list[str]:
+    """Returns the names of the classes whose layers must each stay on one device."""
+    return list(model._no_split_modules or ())
+
+
+def unmoved_inputs(model: Any) -> Any:
+    """Returns the names of the arguments that must not follow a layer to its device."""
+    return model._skip_keys_device_placement
+
+
+def save_with_hub_names(model: Any) -> None:
+    """Makes `save_pretrained` use the hub's tensor names for a model that was loaded by its names in memory."""
+    model._weight_conversions = None
+
+
+def without_zero3() -> AbstractContextManager[None]:
+    """Lets a model be built whole although ZeRO-3 is set up."""
+    from transformers.modeling_utils import set_zero3_state
+
+    context: AbstractContextManager[None] = set_zero3_state()
+    return context
+
+
+def save_from_this_rank(model: Any, folder: Path) -> None:
+    """Saves a whole model, which `save_pretrained` would leave to rank 0."""
+    model.should_save_on_this_rank = lambda is_main_process: True
+    model.save_pretrained(folder)
