@@ -1,1 +1,1 @@
-"""Runs inside the job. The only code that imports torch and its kin."""
+"""Holds what runs inside a job. No other code imports torch and its kin."""

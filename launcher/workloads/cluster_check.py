@@ -1,4 +1,4 @@
-"""The cluster check: every rank joins, an all-reduce is verified, and hosts, devices and bandwidth are printed."""
+"""Checks a cluster: every rank joins, an all-reduce is verified, and hosts, devices and bandwidth are printed."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _ROUNDS = 5
 
 
 def join(kind: str) -> tuple[Any, str]:
-    """This rank's device and its name."""
+    """Joins the process group, and returns this rank's device and the device's name."""
     timeout = timedelta(minutes=5)
     if kind == "gpu":
         index = int(os.environ["LOCAL_RANK"])
@@ -37,7 +37,7 @@ def join(kind: str) -> tuple[Any, str]:
 
 
 def gather_text(text: str, device: Any) -> list[str]:
-    """As tensors, since the object collectives would unpickle."""
+    """Returns every rank's text. It travels as tensors, since the object collectives would unpickle."""
     own = torch.tensor(list(text.encode().ljust(256)[:256]), dtype=torch.int32, device=device)
     everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, own)
@@ -54,7 +54,7 @@ def verify_all_reduce(device: Any) -> None:
 
 
 def bus_bandwidth(device: Any, size: int) -> float:
-    """GB/s through each rank's link, as nccl-tests counts it."""
+    """Measures the GB/s through each rank's link, as nccl-tests counts them."""
     data = torch.zeros(size // 4, device=device)
 
     def seconds(rounds: int) -> float:

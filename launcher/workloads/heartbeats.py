@@ -1,4 +1,4 @@
-"""Heartbeats for work that happens inside a library's one long call."""
+"""Sends heartbeats during work that happens inside a library's one long call."""
 
 import threading
 import time
@@ -15,12 +15,12 @@ _LEAST_CPU_SECONDS = 0.01
 
 
 def while_computing(run: StageRun[Any]) -> AbstractContextManager[None]:
-    """Beat as long as this process uses the CPU. Not for work on a GPU, where a hung process spins."""
+    """Sends heartbeats while this process uses the CPU. It is unfit for work on a GPU, where a hung process spins."""
     return _while_changing(run, time.process_time, _LEAST_CPU_SECONDS)
 
 
 def while_growing(run: StageRun[Any], folder: Path) -> AbstractContextManager[None]:
-    """Beat as long as the folder is being written. A large model can take longer than the time allowed for a hang."""
+    """Sends heartbeats while the folder grows. Writing a large model can take longer than a hang is allowed to."""
 
     def size() -> float:
         total = 0
@@ -52,7 +52,7 @@ def _while_changing(run: StageRun[Any], measure: Callable[[], float], least: flo
 
 
 def on_each_pass(run: StageRun[Any], model: Any) -> None:
-    """Beat whenever the model is called, also from inside `generate`."""
+    """Sends a heartbeat whenever the model is called, also from inside `generate`."""
     last = -_INTERVAL
 
     def beat(*_: object) -> None:

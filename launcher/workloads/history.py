@@ -1,4 +1,4 @@
-"""What earlier stages left in a run folder. Any of it may be absent: some back ends bring only inputs."""
+"""Reads what earlier stages left in a run folder. Any of it may be absent: some back ends bring only inputs."""
 
 import json
 from contextlib import suppress
@@ -25,7 +25,7 @@ class PastStage:
 
     @classmethod
     def that_made(cls, source: str | Path) -> "PastStage | None":
-        """The stage whose `output/`, `checkpoints/` or checkpoint `source` is, in this run or another."""
+        """Returns the stage whose `output/`, `checkpoints/` or checkpoint `source` is, in this run or another."""
         path = Path(source)
         path = path.parent if path.parent.name == "checkpoints" else path
         made = path.is_absolute() and path.name in ("output", "checkpoints")
@@ -38,7 +38,7 @@ class PastStage:
         return None
 
     def setting(self, key: str) -> Any:
-        """By its dotted key; None if the stage has none such."""
+        """Returns the setting with this dotted key, or None if the stage has none."""
         value = self._settings
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
@@ -55,18 +55,18 @@ class PastStage:
         return self.trains and model.is_new
 
     def downloaded(self, what: str) -> str | None:
-        """Where a `download` stage got its `model` or `dataset`."""
+        """Returns where a `download` stage got its `model` or `dataset`."""
         return next(iter(self.setting(f"{what}.source") or ()), None)
 
     def earlier(self) -> list["PastStage"]:
-        """In the order in which they ran."""
+        """Returns the stages that this one depends on, in the order in which they ran."""
         for stage in read_json(self.folder.parent / "run.json").get("stages", ()):
             if stage["name"] == self.folder.name:
                 return [PastStage(self.folder.parent / name) for name in stage["depends_on"]]
         return []
 
     def model_taken(self) -> str | None:
-        """The model or adapter that it was given, by a path or by an earlier stage."""
+        """Returns the model or adapter that the stage was given, by a path or by an earlier stage."""
         if self.pretrains or self.setting("model") is None or self.downloaded("model"):
             return None
         if named := self.setting("model.hf_model_name_or_path"):
@@ -76,7 +76,7 @@ class PastStage:
         return str(self.folder.parent / taken["stage"] / taken["folder"]) if taken else None
 
     def last_figures(self) -> dict[str, float]:
-        """The newest value of each figure in metrics.jsonl."""
+        """Returns the newest value of each figure in metrics.jsonl."""
         figures: dict[str, float] = {}
         with suppress(OSError), (self.folder / "metrics.jsonl").open(encoding="utf-8") as lines:
             for line in lines:
@@ -86,7 +86,7 @@ class PastStage:
 
 
 def lineage(source: str | Path) -> list[PastStage]:
-    """The stages that `source` came through, newest first, as far as they can be followed."""
+    """Returns the stages that `source` came through, newest first, as far as they can be followed."""
     stages: list[PastStage] = []
     stage = PastStage.that_made(source)
     while stage and stage not in stages:

@@ -21,7 +21,7 @@ _STORES: list[object] = []
 
 
 def serve_store(address: str, port: int) -> int:
-    """Start the store's server at this loopback address. Returns the port, for which 0 means any free one."""
+    """Starts the store's server at this loopback address, and returns its port. Port 0 means any free one."""
     from torch.distributed import TCPStore
 
     listener = network.listen(address, port)

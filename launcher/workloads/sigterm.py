@@ -11,7 +11,7 @@ _WAIT_SECONDS = 1.5
 
 
 def defer_sigterm() -> None:
-    """SIGTERM ends this process as usual, unless the agent has had it too and so asks for a stop."""
+    """Lets SIGTERM end this process as usual, unless the agent has had it too and so asks for a stop."""
     stop_file = os.environ.get(contract.STOP_FILE)
     if not stop_file or not os.environ.get(contract.NOTICES_FILE):
         return

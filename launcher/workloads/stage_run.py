@@ -1,4 +1,4 @@
-"""A workload's view of its stage: settings, folders, inputs, metrics, and its line to the agent."""
+"""Gives a workload its stage: settings, folders, inputs, metrics, and the files that it shares with the agent."""
 
 import faulthandler
 import json
@@ -25,7 +25,7 @@ S = TypeVar("S", bound=Settings)
 
 
 class WorkloadError(LauncherError):
-    """A fault that the user can mend. Its message names the cause and the cure, and needs no traceback."""
+    """Reports an error that the user can fix. Its message names the cause and the fix, and needs no traceback."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,16 @@ class StageRun(Generic[S]):
         return os.environ.get(contract.SHARED_STORAGE) != "0"
 
     def key(self, name: str) -> str:
-        """A key of these settings as it is typed on the command line."""
+        """Returns a key of these settings as it is typed on the command line."""
         return f"{config_key(self.folder.name)}.{name}"
 
     def input(self, name: str) -> Path | None:
-        """The folder that an earlier stage made for the `Need` of this name."""
+        """Returns the folder that an earlier stage made for the `Need` of this name."""
         path = os.environ.get(contract.INPUT_PREFIX + name.upper())
         return Path(path) if path else None
 
     def log_metrics(self, step: int, **figures: float) -> None:
-        """Add a line to metrics.jsonl. Call it on one rank. `total_steps` lets the live view show time left."""
+        """Adds a line to metrics.jsonl; call it on one rank. `total_steps` lets the live view show the time left."""
         self.require_newest_attempt()
         # JSON has no NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
@@ -74,27 +74,27 @@ class StageRun(Generic[S]):
             file.write(line + "\n")
 
     def heartbeat(self) -> None:
-        """Say that work goes on. After the first call, a long silence counts as a hang."""
+        """Tells the agent that work goes on. After the first call, a long silence counts as a hang."""
         _touch(contract.HEARTBEAT_FILE)
 
     def stop_requested(self) -> bool:
-        """Whether this node has been warned. Nodes learn it at different moments, so ranks must agree."""
+        """Says whether this node has been asked to stop. Nodes learn it at different moments, so ranks must agree."""
         _announce_stop_support(True)
         return os.path.exists(os.environ.get(contract.STOP_FILE, ""))
 
     def mark_paused(self) -> None:
-        """Say that the work is saved but unfinished. Then return normally."""
+        """Tells the agent that the work is saved but unfinished. The workload should then return normally."""
         _touch(contract.PAUSED_FILE)
 
     def require_newest_attempt(self) -> None:
-        """Call before publishing anything: a process cut off with its node can outlive its attempt."""
+        """Fails if a newer attempt has begun. Call it before publishing: a cut-off process can outlive its attempt."""
         marker = self.folder / contract.ATTEMPT_FILE
         if contract.ATTEMPT in os.environ and marker.exists() and int(marker.read_text()) > self.attempt:
             raise WorkloadError(f"attempt {self.attempt} has been replaced by a newer one")
 
 
 def warn(message: str) -> None:
-    """Put a warning in the log, and where `status` and the report find it. Call it on one rank."""
+    """Puts a warning in the log, and where `status` and the report find it. Call it on one rank."""
     print(f"warning: {message}", file=sys.stderr, flush=True)
     if folder := os.environ.get(contract.STAGE_DIR):
         with suppress(OSError):
@@ -102,7 +102,7 @@ def warn(message: str) -> None:
 
 
 def _announce_stop_support(is_supported: bool) -> None:
-    """Tell the agent whether `cancel` should wait for this program."""
+    """Tells the agent whether `cancel` should wait for this program."""
     if path := os.environ.get(contract.HEEDS_STOP_FILE):
         with suppress(OSError):
             Path(path).write_text(str(int(is_supported)))
@@ -114,12 +114,12 @@ def _touch(variable: str) -> None:
 
 
 def show_stacks_when_hung() -> None:
-    """The agent sends USR2 to a hung rank, to get its stack into the log."""
+    """Prints all stacks on SIGUSR2, which the agent sends to a hung rank."""
     faulthandler.register(signal.SIGUSR2, all_threads=True)
 
 
 def run_workload(model: type[S], work: Callable[[StageRun[S]], None]) -> None:
-    """The whole of a workload's `__main__`."""
+    """Runs `work` on the stage's settings, and turns our errors into messages. Every workload's `__main__` calls it."""
     show_stacks_when_hung()
     defer_sigterm()
     _announce_stop_support(False)

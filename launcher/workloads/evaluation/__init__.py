@@ -1,1 +1,1 @@
-"""The workloads of the stage `evaluation`: loss, generation and the harness."""
+"""Holds the workloads of the stage `evaluation`: loss, generation and the harness."""

@@ -1,4 +1,4 @@
-"""Where a generated answer is ended. The limits follow the references, so that a right answer is never cut."""
+"""Decides where a generated answer ends. The limits follow the references, so that a right answer is never cut."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,10 @@ _LEAST_TOKENS = 64
 
 
 def token_limit(lengths: Sequence[int], asked: int | None, key: str) -> int:
-    """`lengths` are the references'. An answer gets room to go on, since one that is cut could seem to match."""
+    """Returns the most tokens that an answer may have, given the `lengths` of the references.
+
+    An answer gets room to go on, since one that is cut could seem to match.
+    """
     longest = max(lengths, default=0)
     if asked is None:
         return max(_LEAST_TOKENS, longest + longest // 2)
@@ -22,6 +25,6 @@ def token_limit(lengths: Sequence[int], asked: int | None, key: str) -> int:
 
 
 def stop_sequence(references: Iterable[str]) -> str:
-    """The shortest run of line ends that is within no reference."""
+    """Returns the shortest run of line ends that is within no reference."""
     runs = (len(run) for reference in references for run in re.findall("\n+", reference.rstrip()))
     return "\n" * (max(runs, default=0) + 1)

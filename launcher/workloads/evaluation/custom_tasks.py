@@ -1,4 +1,4 @@
-"""The user's records as tasks of lm-evaluation-harness."""
+"""Turns the user's records into tasks of lm-evaluation-harness."""
 
 import contextlib
 import json
@@ -46,7 +46,7 @@ def _question(record: Record) -> Record:
 
 
 def _pair(record: Record) -> Record:
-    """As training reads it, so that the same records are held out."""
+    """Reads a record as training does, so that the same records are held out."""
     return {"prompt": text_in(record, "prompt"), "completion": text_in(record, "completion")}
 
 
@@ -59,7 +59,7 @@ class OwnTask:
     name: str
     settings: CustomTask
     rows: list[Record]
-    """Those that can be scored. Beyond `limit`, they still serve as solved examples."""
+    """These records can be scored. Beyond `limit`, they still serve as few-shot examples."""
     account: Account
 
     @classmethod
@@ -90,7 +90,7 @@ class OwnTask:
         return cls(name, task, rows, account)
 
     def config(self, tokenizer: Any, width: int, limit: int | None) -> dict[str, Any]:
-        """For a model with this tokenizer that takes `width` tokens."""
+        """Returns the harness's task config for a model that has this tokenizer and takes `width` tokens."""
         rows = [
             {**row, "completion": row["completion"].strip()} if "completion" in row else row
             for row in self.rows
@@ -126,7 +126,7 @@ class OwnTask:
         }
 
     def _new_tokens(self, rows: list[Record], tokenizer: Any, width: int) -> int:
-        """The harness cuts every prompt to leave this much room, so it takes no more than the prompts leave."""
+        """Returns an answer's token limit. The harness cuts every prompt to leave that much room, so it is kept low."""
         prompts, answers = (
             [len(ids) for ids in tokenizer([row[column] for row in rows], verbose=False)["input_ids"]]
             for column in ("prompt", "completion")
@@ -147,7 +147,7 @@ class OwnTask:
 
 
 class _OtherQuestions(ContextSampler):
-    """The harness would take a record that asks the same question, if it differs in any other way."""
+    """Samples few-shot examples that ask another question. The harness's sampler skips only identical records."""
 
     def sample(self, n: int, eval_doc: Any = None, df: Any = None, **_: Any) -> list[Record]:
         chosen: dict[int, Record] = {}

@@ -1,4 +1,4 @@
-"""Greedy answers to held-out prompts, scored by exact match and ROUGE, beside the loss."""
+"""Generates greedy answers to held-out prompts, and scores them by exact match and ROUGE, beside the loss."""
 
 import itertools
 import json
@@ -38,7 +38,7 @@ _PROSE_MARKS = regex.compile(
 
 
 class _Words:
-    """As rouge_score's own on ASCII. That one drops all other letters, so most languages would score 0."""
+    """Splits text into words of any script. rouge_score keeps only ASCII, so most languages would score 0."""
 
     def tokenize(self, text: str) -> list[str]:
         return list(_WORD.findall(text.casefold()))
@@ -54,7 +54,7 @@ def score(prediction: str, reference: str) -> Metrics:
 
 
 def _symbols(text: str) -> list[str]:
-    """The words and signs of a text, without its case, its spacing and the punctuation of prose."""
+    """Returns the words and signs of a text, without its case, its spacing and the punctuation of prose."""
     return list(_SYMBOL.findall(_PROSE_MARKS.sub(" ", unicodedata.normalize("NFC", text.casefold()))))
 
 
@@ -67,7 +67,7 @@ class _Question:
 
 
 def _questions(loaded: Loaded, data: HeldOut, asked: int | None) -> list[_Question]:
-    """A prompt loses its start only if the reference would not fit behind all of it."""
+    """Tokenizes the held-out prompts. A prompt loses its start only if the reference would not fit behind it."""
     tokenizer, encoder, is_causal = loaded.tokenizer, data.encoder(loaded), loaded.kind is Kind.CAUSAL
     width = context_width(loaded.model, data.settings.max_context_width, ANY_WIDTH)
     records = (entry.record for entry in data.entries(Account()))

@@ -47,7 +47,7 @@ class _Model(HFLM):
 
 class _Tasks(TaskManager):
     def load(self, task_list: Any) -> Any:
-        """A task with only a test split draws its examples there. Told so, the harness leaves the question out."""
+        """Names a task's only split as its few-shot split, so that no question is used as its own example."""
         found = super().load(task_list)
         for task in found["tasks"].values():
             examples = getattr(task, "fewshot_cfg", None)
@@ -70,7 +70,7 @@ def _task_manager(settings: HarnessSettings) -> Any:
 
 
 def _fetch_tasks(settings: HarnessSettings, manager: Any) -> None:
-    """Fill the cache with their data, so that a fault shows before a model is loaded."""
+    """Downloads the tasks' data into the cache, so that an error shows before a model is loaded."""
     if settings.allow_code_execution:
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"
     for name in settings.tasks:
@@ -90,7 +90,7 @@ def _fetch_tasks(settings: HarnessSettings, manager: Any) -> None:
 
 
 def _figures(results: dict[str, dict[str, Any]]) -> Metrics:
-    """`{"gsm8k": {"exact_match,strict": 1}}` as `gsm8k/exact_match,strict`. The filter `none` is left out."""
+    """Flattens `{"gsm8k": {"exact_match,strict": 1}}` to `gsm8k/exact_match,strict`, without the filter `none`."""
     return {
         f"{task}/{name.removesuffix(',none')}": float(value)
         for task, figures in results.items()

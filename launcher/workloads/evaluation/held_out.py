@@ -1,4 +1,4 @@
-"""The held-out data of an evaluation, as examples for a model."""
+"""Reads an evaluation's held-out data, and turns it into examples for a model."""
 
 import itertools
 from collections import deque
@@ -32,7 +32,7 @@ class HeldOut:
 
     @classmethod
     def open(cls, run: StageRun[Any]) -> "HeldOut":
-        """It finds what is wrong with the data before any model is loaded, which can take long."""
+        """Opens the data and reports its errors at once, since loading a model can take long."""
         data, earlier = run.settings.data, run.input("data")
         location = str(data.val_dir or data.train_dir or earlier or data.fallback.path)
         if is_prepared(location):
@@ -48,7 +48,7 @@ class HeldOut:
         return cls(run.settings, location, records, trained)
 
     def entries(self, account: Account) -> Iterator[Entry]:
-        """The records to score. Prepared data has none."""
+        """Yields the records to score. Prepared data has none."""
         found = self.source.entries(account, only="validation") if isinstance(self.source, Records) else ()
         return itertools.islice(self.trained.left_out_of(found, account), self.settings.limit)
 
@@ -59,7 +59,7 @@ class HeldOut:
         return Encoder(loaded.tokenizer, loaded.kind, width, data.concatenate, data.loss_on_prompt)
 
     def settle(self, run: StageRun[Any], loaded: models.Loaded) -> None:
-        """Say what becomes of each record, and refuse to score what is left if too much is cut or dropped."""
+        """Records what becomes of each record, and fails if too many are cut or dropped."""
         if isinstance(self.source, Records):
             account = Account()
             deque(self.encoder(loaded).accounted(self.entries(account), account), maxlen=0)

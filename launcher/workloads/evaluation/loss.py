@@ -1,4 +1,4 @@
-"""Held-out loss and perplexity, with the same examples and the same loss as training uses."""
+"""Measures held-out loss and perplexity, with the same examples and the same loss as training uses."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 @torch.no_grad()
 def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
-    """The mean is over target tokens, so it does not depend on the batch size. It does on the `window`."""
+    """Returns the mean loss of a target token, which depends on the `window` but not on the batch size."""
     encoder, collator = data.encoder(loaded), Collator(loaded.tokenizer, loaded.kind)
     total, targets = 0.0, 0
     for examples in batches(data.examples(encoder), data.settings.batch_size):

@@ -15,7 +15,7 @@ from launcher.workloads.stage_run import StageRun, WorkloadError
 
 Metrics = dict[str, float]
 Measure = Callable[[Loaded, str], Metrics]
-"""Given a model, and the prefix for the names of any files that it writes."""
+"""Measures a model. The second argument is the prefix for the names of any files that it writes."""
 
 
 def measure_and_report(run: StageRun[Any], data: Sequence[str], measure: Measure) -> None:
@@ -50,7 +50,7 @@ def _load(run: StageRun[Any], subject: subjects.EvaluatedModel) -> Loaded:
 
 
 def _require_finite(figures: Metrics, subject: subjects.EvaluatedModel) -> None:
-    """A standard error may be undefined, as that of a single sample is."""
+    """Fails on a score that is not finite. A standard error is exempt, since a single sample has none."""
     if wrong := [
         name for name, value in figures.items() if not math.isfinite(value) and "_stderr" not in name
     ]:

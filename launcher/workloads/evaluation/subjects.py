@@ -1,4 +1,4 @@
-"""The models that an evaluation measures, and the devices that they are put on."""
+"""Finds the models that an evaluation measures, and puts them on their devices."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ def evaluated(run: StageRun[Any]) -> EvaluatedModel:
 
 
 def base(run: StageRun[Any], measured: Loaded) -> EvaluatedModel | None:
-    """The model that `measured` was trained from. Holds on to none of its weights."""
+    """Finds the model that `measured` was trained from. The result holds on to none of `measured`'s weights."""
     source, settings = input_model.location(run), run.settings.model
     trainer = next((stage for stage in history.lineage(source) if stage.trains), None)
     adapter, saved = model_files.find_adapter(source, settings.revision), measured.provenance
@@ -59,7 +59,7 @@ def base(run: StageRun[Any], measured: Loaded) -> EvaluatedModel | None:
 
 
 def context_width(model: Any, asked: int | None, usual: int) -> int:
-    """`asked`, else `usual` as far as the model allows. A learned prompt takes positions too."""
+    """Returns `asked`, or else `usual` as far as the model allows. A learned prompt takes positions too."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if not limit:
         return asked or usual
@@ -70,7 +70,7 @@ def context_width(model: Any, asked: int | None, usual: int) -> int:
 
 
 def generates_in_batches(model: Any) -> bool:
-    """False where padding on the left would change an answer.
+    """Returns False for a model whose answer would change with padding on the left.
 
     A recurrent model ignores the attention mask, and after a learned prompt the pads count as positions.
     """
@@ -79,7 +79,7 @@ def generates_in_batches(model: Any) -> bool:
 
 
 def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
-    """Where each layer goes: all on the first GPU if they fit, else spread over the GPUs, then the CPU."""
+    """Returns a device map: the first GPU if all layers fit there, else all GPUs and then the CPU."""
     from accelerate import infer_auto_device_map
     from accelerate.utils import get_balanced_memory, get_max_memory
 

@@ -20,13 +20,16 @@ from launcher.workloads.stage_run import StageRun, WorkloadError, warn
 @dataclass(frozen=True)
 class TrainedRecords:
     digests: frozenset[bytes] = frozenset()
-    """Only of records that the evaluation has, so memory does not grow with the training data."""
+    """Only records that the evaluation has are hashed here, so memory does not grow with the training data."""
 
     @classmethod
     def among(
         cls, run: StageRun[Any], location: str, records: Callable[[], Iterable[Record]], *, is_whole: bool
     ) -> "TrainedRecords":
-        """`is_whole` says that the user asked for all records of `location`, not for a held-out share."""
+        """Finds those of `records` that the model was trained on.
+
+        `is_whole` says that the user asked for all records of `location`, not for a held-out share.
+        """
         sources = run.settings.trained_on
         sources = list(_from_history(run, location)) if sources is None else sources
         if not sources:
@@ -53,7 +56,7 @@ class TrainedRecords:
         return bool(self.digests) and not self.digests.isdisjoint(_digests(record))
 
     def left_out_of(self, entries: Iterable[Entry], account: Account) -> Iterator[Entry]:
-        """The other entries. `account` counts these records as trained on."""
+        """Yields the entries that were not trained on. `account` counts the others as trained on."""
         for entry in entries:
             if entry.record in self:
                 account.keep(replace(entry, side="train"))
@@ -62,7 +65,7 @@ class TrainedRecords:
 
 
 def _from_history(run: StageRun[Any], location: str) -> Iterator[TrainedOn]:
-    """For a model of another run, whose stage folders say what it was trained on."""
+    """Yields the training data of a model of another run, as that run's stage folders record it."""
     for stage in history.lineage(run.settings.model.hf_model_name_or_path or ""):
         data = stage.setting("model.data") or {}
         path = data.get("train_dir") or ""
@@ -94,7 +97,7 @@ def _trained(run: StageRun[Any], source: TrainedOn) -> Iterator[bytes]:
 
 
 def _digests(record: Record) -> set[bytes]:
-    """Of all of it, and of its prompt alone, which is what preference and reinforcement training see."""
+    """Hashes the whole record, and its prompt alone, which is all that preference and reinforcement training see."""
     if "text" in record:
         return {_digest(record["text"])}
     question, answer = _question_and_answer(record)
@@ -109,7 +112,7 @@ def _question_and_answer(record: Record) -> tuple[Any, Any]:
 
 
 def _digest(*dialogues: Any) -> bytes:
-    """A chat and plain text with the same words are alike."""
+    """Hashes the words, so that a chat and plain text with the same words get the same digest."""
     texts = (
         text.strip()
         for dialogue in dialogues

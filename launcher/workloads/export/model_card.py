@@ -1,4 +1,4 @@
-"""The README.md of an exported model: its recipe, data and metrics, from what the earlier stages left.
+"""Writes an exported model's README.md: its recipe, data and metrics, from what the earlier stages left.
 
 Only the settings named here are shown, and no local path or URL in full, so a card can be published.
 """
@@ -69,7 +69,7 @@ def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
 
 
 def _origin(run: StageRun[ExportSettings], source: str, came_through: list[PastStage]) -> str | None:
-    """The oldest model that is known to lie behind this one."""
+    """Returns the oldest model that is known to lie behind this one."""
     if came_through:
         oldest = came_through[-1]
         return oldest.model_taken() or oldest.downloaded("model")
@@ -79,7 +79,7 @@ def _origin(run: StageRun[ExportSettings], source: str, came_through: list[PastS
 
 
 def _data_of(trainer: PastStage) -> str | None:
-    """The first source of its data, behind any filtering and preparation."""
+    """Returns the first source of its data, behind any filtering and preparation."""
     if own := trainer.setting("model.data.train_dir"):
         return str(own)
     found = trainer.setting("model.data.fallback.path")
@@ -111,7 +111,7 @@ def _training(data: dict[PastStage, str | None]) -> Iterator[str]:
 
 
 def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
-    """Only figures for these weights: an evaluation of a model that was trained further is left out."""
+    """Yields the section on evaluation, but only if these very weights were evaluated."""
     report = history.read_json(run.folder.parent / "evaluation" / "output" / "results.json")
     if not report or _weights_of(report["model"]) != _weights_of(source):
         return
@@ -124,7 +124,7 @@ def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
 
 
 def _weights_of(source: str) -> object:
-    """Equal for a stage's output and for whatever conversion made of it."""
+    """Returns a key that is equal for a stage's output and for whatever conversion made of it."""
     for stage in history.lineage(source):
         if stage.folder.name != "conversion":
             return stage.folder
@@ -146,7 +146,7 @@ def _use(settings: ExportSettings, loader: str) -> Iterator[str]:
 
 
 def _public(place: str) -> str:
-    """A name for a place that gives away no local path, and no password or signature in a URL."""
+    """Returns a name for a place that gives away no local path, and no password or signature in a URL."""
     if "://" in place:
         url = urlsplit(place)
         return f"{PurePosixPath(url.path).name} at {url.hostname}"

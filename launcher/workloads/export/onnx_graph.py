@@ -33,7 +33,7 @@ def _inputs(loaded: Loaded, batch: int, length: int) -> dict[str, Any]:
 
 
 def _differences(loaded: Loaded, graph: Path) -> tuple[float, float]:
-    """The largest difference between the two runtimes' logits, and the largest logit."""
+    """Returns the largest difference between the two runtimes' logits, and the largest logit."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
@@ -51,7 +51,7 @@ def _differences(loaded: Loaded, graph: Path) -> tuple[float, float]:
 
 @torch.no_grad()
 def export(loaded: Loaded, settings: OnnxSettings, folder: Path) -> float:
-    """Leaves the model in float32 and without a cache. Returns the largest difference in a logit."""
+    """Writes the graph and returns the largest difference in a logit. The model is left in float32, with no cache."""
     model = loaded.model.float()
     model.config.dtype = torch.float32
     model.config.use_cache = False

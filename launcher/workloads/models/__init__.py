@@ -57,7 +57,7 @@ class Loaded:
     tokenizer: Any
     kind: Kind
     provenance: Provenance | None = None
-    """What the folder says of the model, once that has been verified."""
+    """This is the folder's provenance.json, once the model has been verified against it."""
 
 
 def load(
@@ -68,7 +68,7 @@ def load(
     revision: str | None = None,
     **options: Any,
 ) -> Loaded:
-    """A model, or an adapter on its base model (`base_model`, else the one that it names), in eval mode.
+    """Loads a model, or an adapter on its base model (`base_model`, else the one that it names), in eval mode.
 
     It fails if the folder has a provenance.json and the model does not give the outputs that are noted there.
     `options` go to `from_pretrained`: `dtype`, `device_map`, `attn_implementation`.
@@ -101,7 +101,7 @@ def load_base(
     trust_remote_code: bool,
     **options: Any,
 ) -> tuple[Any, Any, Base]:
-    """An adapter's base model with the commit, config, head and rounding that it was trained on; its tokenizer."""
+    """Loads an adapter's base model with the commit, config, head and rounding that the adapter was trained on."""
     own = adapter.folder / OWN_BASE
     source = own if own.is_dir() else given or adapter.base_model
     revision = adapter.revision if str(source) == adapter.base_model else None
@@ -127,7 +127,7 @@ def load_base(
 
 
 def _labels_of(adapter: AdapterFiles) -> int | None:
-    """The number of outputs of the head that a classifier's adapter brings."""
+    """Returns the number of outputs of the head that a classifier's adapter brings."""
     from safetensors import safe_open
 
     if not (file := adapter.folder / "adapter_model.safetensors").exists():
@@ -172,7 +172,7 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, 
 
 
 def require_fields(config: Any, overrides: Mapping[str, Any]) -> None:
-    """transformers drops a field that it does not know without a word."""
+    """Refuses an override of a field that the config lacks, which transformers would drop silently."""
     for name in overrides:
         if not hasattr(config, name):
             raise WorkloadError(
@@ -186,7 +186,7 @@ def is_classifier(config: Any) -> bool:
 
 
 def auto_class_of(config: Any) -> Any:
-    """The class that gives a model the head that it was saved with."""
+    """Returns the class that gives a model the head that it was saved with."""
     return (
         transformers.AutoModelForSequenceClassification
         if is_classifier(config)
@@ -197,7 +197,7 @@ def auto_class_of(config: Any) -> Any:
 def load_weights(
     source: str | Path, config: Any, auto_class: Any = None, *, new_head: bool = False, **options: Any
 ) -> Any:
-    """Every weight of the model must be in the files, and every one there be used, but for a `new_head`."""
+    """Loads a model, and fails on any missing or unused weight other than those of a `new_head`."""
     options.setdefault("trust_remote_code", False)
     with explain_load_errors(source):
         model, report = (auto_class or auto_class_of(config)).from_pretrained(
@@ -227,7 +227,7 @@ def _some(names: list[str]) -> str:
 
 
 def set_dtype(model: Any, dtype: str) -> None:
-    """Buffers, and the layers that a model keeps in float32, stay as they are."""
+    """Casts the weights. Buffers, and the layers that the model keeps in float32, stay as they are."""
     if dtype == "auto":
         return
     kept = transformers_internals.float32_modules(model, dtype)
@@ -240,7 +240,7 @@ def set_dtype(model: Any, dtype: str) -> None:
 
 
 def load_tokenizer(source: str | Path, **hub: Any) -> Any:
-    """The tokenizer, with a pad token. Padding is masked by position, so it may double as another token."""
+    """Loads a tokenizer and makes sure of a pad token. Padding is masked by position, so any token can serve."""
     hub.setdefault("trust_remote_code", False)
     with explain_load_errors(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(str(source), **hub)
@@ -253,7 +253,7 @@ def load_tokenizer(source: str | Path, **hub: Any) -> Any:
 
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Token ids for a causal model: the beginning-of-text token once if it expects one, and no end token."""
+    """Tokenizes for a causal model, with one beginning-of-text token if the model expects it, and no end token."""
     bos = tokenizer.bos_token_id
     expects_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
     encoded: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -277,7 +277,7 @@ def end_token_ids(model: Any, tokenizer: Any) -> set[int]:
 
 
 def share_per_umask(folder: Path) -> None:
-    """safetensors writes files that only their owner can read; give them the mode of any other new file."""
+    """Gives safetensors files the mode of any other new file. The library makes them readable by their owner only."""
     umask = os.umask(0o077)
     os.umask(umask)
     for path in folder.rglob("*.safetensors"):

@@ -1,4 +1,4 @@
-"""Bottleneck adapters (Houlsby et al., 2019), which PEFT does not have: add, save and load them."""
+"""Implements bottleneck adapters (Houlsby et al., 2019), which PEFT does not have: add, save and load them."""
 
 import json
 import re
@@ -31,7 +31,7 @@ class BottleneckConfig:
     dropout: float = 0.0
     target_modules: tuple[str, ...] = ()
     revision: str | None = None
-    """The base's commit on the hub."""
+    """This is the base model's commit on the hub."""
 
     def save_pretrained(self, folder: Path | str) -> None:
         text = json.dumps({"format": 1, **asdict(self)}, indent=2)
@@ -47,7 +47,7 @@ class BottleneckConfig:
 
 
 class Bottleneck(nn.Module):
-    """x + up(gelu(down(x))). `up` starts at zero, so training starts from the base model exactly."""
+    """Computes x + up(gelu(down(x))). `up` starts at zero, so training starts from the base model exactly."""
 
     def __init__(self, width: int, config: BottleneckConfig) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ def _apply(module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
 
 
 def attach(model: Any, config: BottleneckConfig) -> Any:
-    """Freeze the model and put an adapter after each target. The model keeps its class and its names."""
+    """Freezes the model and puts an adapter after each target. The model keeps its class and its names."""
     ends = "|".join(map(re.escape, config.target_modules)) or _SUBLAYER_ENDS
     targets = [
         module

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def make_savable(model: Any) -> None:
-    """Drop what has no effect, such as a temperature without sampling. transformers refuses to save that."""
+    """Drops settings without effect, such as a temperature with no sampling, which transformers refuses to save."""
     if (config := getattr(model, "generation_config", None)) is None or _is_consistent(config):
         return
     fields = config.to_diff_dict()

@@ -16,7 +16,7 @@ from launcher.workloads.stage_run import WorkloadError
 
 PEFT_CONFIG_FILE = "adapter_config.json"
 OWN_BASE = "base"
-"""The folder within an adapter's that holds its base, if that was merged for it."""
+"""Names the folder within an adapter's that holds its base, if that was merged for it."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class AdapterFiles:
     base_model: str
     is_bottleneck: bool
     revision: str | None = None
-    """Of the base."""
+    """This is the base model's revision."""
     task: str | None = None
 
 
 def folder_of(source: str | Path, revision: str | None = None) -> Path:
-    """The folder itself, or the one in the hub's cache, whose name is the commit."""
+    """Returns the folder itself, or the one in the hub's cache, whose name is the commit."""
     if os.path.isdir(source):
         return Path(source)
     with explain_load_errors(source):
@@ -44,7 +44,7 @@ def _hub_file(source: str | Path, name: str, revision: str | None) -> Path | Non
 
 
 def provenance_of(source: str | Path, revision: str | None = None) -> Provenance | None:
-    """What a folder or a hub model says of itself, not yet verified."""
+    """Returns what a folder or a hub model says of itself, not yet verified."""
     if os.path.isdir(source):
         return Provenance.read(Path(source))
     found = _hub_file(source, provenance.FILE, revision)
@@ -52,7 +52,7 @@ def provenance_of(source: str | Path, revision: str | None = None) -> Provenance
 
 
 def find_adapter(source: str | Path, revision: str | None = None) -> AdapterFiles | None:
-    """What `source` holds if it is an adapter; None if it is a whole model."""
+    """Returns the files of `source` if it is an adapter, and None if it is a whole model."""
     folder = Path(source)
     if not folder.is_dir():
         if (found := _hub_file(source, PEFT_CONFIG_FILE, revision)) is None:

@@ -28,14 +28,14 @@ _ROWS, _LENGTH = 8, 16
 _TOKENS_A_POSITION = 4
 
 ROUNDING = {"fp32": 2.0**-17, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8, "int8": 2.0**-5}
-"""The relative error of one layer's output. For fp32 it is that of a sum of 16,384 terms in another order."""
+"""Gives the relative error of one layer's output. For fp32 it is that of a sum of 16,384 terms in another order."""
 _MARGIN = 8
 """A true repeat differs by less than this many times what rounding errors of that size do to the outputs."""
 _NARROW = (torch.bfloat16, torch.float16)
 
 
 def probe_rows(tokenizer: Any) -> Rows:
-    """Token ids in rows of equal length, so that no padding is needed."""
+    """Returns token ids in rows of equal length, so that no padding is needed."""
     first = tokenizer("a")["input_ids"][:1]
     start = first if first[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) else []
     ids = itertools.cycle(tokenizer(_TEXT, add_special_tokens=False, verbose=False)["input_ids"])
@@ -43,7 +43,7 @@ def probe_rows(tokenizer: Any) -> Rows:
 
 
 def outputs(model: Any, rows: Rows, device: torch.device | str = "cpu") -> Outputs:
-    """A classifier's logits, or a language model's log-probabilities of the next few tokens of each row.
+    """Returns a classifier's logits, or a language model's log-probabilities of the next few tokens of each row.
 
     The model computes as it is set up to, so this is collective if it is sharded.
     """
@@ -61,19 +61,19 @@ def outputs(model: Any, rows: Rows, device: torch.device | str = "cpu") -> Outpu
 
 
 def own_outputs(model: Any, rows: Rows) -> Outputs:
-    """The outputs of a model on the CPU, in the arithmetic of its weights."""
+    """Returns the outputs of a model on the CPU, computed in the dtype of its weights."""
     with _on_all_cores(), _without_rescaling(model.config):
         return outputs(model, rows)
 
 
 def exact_outputs(model: Any, rows: Rows) -> Outputs:
-    """The outputs in fp32 arithmetic, whatever the weights are stored in, of a model on the CPU."""
+    """Returns the outputs of a model on the CPU, computed in fp32 whatever the dtype of its weights."""
     with _in_float32(model):
         return own_outputs(model, rows)
 
 
 def distance(first: Sequence[float], second: Sequence[float]) -> float:
-    """The root mean square of the differences."""
+    """Returns the root mean square of the differences."""
     return float((torch.tensor(first, dtype=torch.float64) - torch.tensor(second)).square().mean().sqrt())
 
 
@@ -85,7 +85,7 @@ def mismatch(
     repeat: Callable[[], Outputs],
     on_any_rank: Callable[[bool], bool] = bool,
 ) -> str | None:
-    """How far `found` is from `expected`, if rounding in `precision` cannot explain it.
+    """Returns how far `found` is from `expected`, if rounding in `precision` cannot explain it.
 
     How much a model amplifies rounding differs by orders of magnitude, so it is measured: `repeat` runs the
     model again while each layer's output is disturbed by one rounding error.
@@ -105,7 +105,7 @@ def mismatch(
 
 
 def _typical_difference(first: Outputs, second: Outputs) -> float:
-    """The upper quartile, since rounding can send a few tokens to another expert. It is NaN if any output is."""
+    """Returns the upper quartile of the differences, or NaN. Rounding can send a few tokens to another expert."""
     return float((torch.tensor(first, dtype=torch.float64) - torch.tensor(second)).abs().quantile(0.75))
 
 
@@ -143,7 +143,7 @@ def _perturbed(model: Any, rounding: float) -> Iterator[None]:
 
 @contextmanager
 def _in_float32(model: Any) -> Iterator[None]:
-    """Each block is widened only while it runs, so weights that are mapped from files stay there."""
+    """Makes the model compute in fp32. A block is widened only while it runs, so memory-mapped weights stay mapped."""
     stored = {weight: weight.data for weight in model.parameters() if weight.dtype in _NARROW}
     inside = {block: [w for w in block.parameters() if w in stored] for block in blocks(model)}
 
@@ -168,7 +168,7 @@ def _in_float32(model: Any) -> Iterator[None]:
 
 
 def _unrounded_buffers(model: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Constants that no file holds, such as Gemma's embedding scale, are rounded to the type of a load."""
+    """Pairs buffers that no file holds, such as Gemma's embedding scale, with their values before any rounding."""
     inner = unwrap_peft(model)
     saved = inner.state_dict().keys()
     rounded = {n: value for n, value in inner.named_buffers() if value.dtype in _NARROW and n not in saved}
@@ -184,7 +184,7 @@ def _unrounded_buffers(model: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
 
 @contextmanager
 def _without_rescaling(config: Any) -> Iterator[None]:
-    """RWKV would otherwise rescale its weights in place."""
+    """Keeps RWKV from rescaling its weights in place."""
     with ExitStack() as undo:
         if every := getattr(config, "rescale_every", 0):
             config.rescale_every = 0
@@ -194,7 +194,7 @@ def _without_rescaling(config: Any) -> Iterator[None]:
 
 @contextmanager
 def _on_all_cores() -> Iterator[None]:
-    """torchrun gives each rank one thread, and the other ranks only wait for this one."""
+    """Uses more threads for a while. torchrun gives each rank one, and the other ranks only wait for this one."""
     threads = torch.get_num_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
     torch.set_num_threads(max(threads, cores // 2))

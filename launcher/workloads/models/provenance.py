@@ -1,4 +1,4 @@
-"""`provenance.json`: where a model came from and what it computes, so that each later load can prove it."""
+"""Keeps `provenance.json`: where a model came from and what it computes, so that each later load can verify it."""
 
 import hashlib
 import importlib.metadata
@@ -24,7 +24,7 @@ _NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "architec
 
 @dataclass(frozen=True)
 class Base:
-    """The model that training started from. Of a folder only the last part of its path is kept."""
+    """Describes the model that training started from. Of a folder only the last part of its path is kept."""
 
     name: str
     commit: str | None = None
@@ -47,7 +47,7 @@ class Base:
 
 
 def identity_of(folder: Path) -> str:
-    """A digest of the configs and of blocks from all over each weight file. Copying a folder keeps it."""
+    """Returns a digest of the configs and of blocks from all over each weight file. Copying a folder keeps it."""
     digest = hashlib.sha256()
     for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()):
         size = path.stat().st_size
@@ -60,7 +60,7 @@ def identity_of(folder: Path) -> str:
 
 
 def versions() -> dict[str, str]:
-    """Of the launcher, and of those libraries that this process has used."""
+    """Returns the versions of the launcher, and of the libraries that this process has imported."""
     used = (name for name in _LIBRARIES if sys.modules.get(name))
     return {"recipe-launcher": __version__, **{name: importlib.metadata.version(name) for name in used}}
 
@@ -75,7 +75,7 @@ def config_fields(config: Any) -> dict[str, Any]:
 
 
 def vocabulary_of(tokenizer: Any) -> str:
-    """A digest of the tokens and their ids. Added tokens are left out, since a user may name spare ones."""
+    """Returns a digest of the tokens and their ids. Added tokens are left out, since a user may name spare ones."""
     added = tokenizer.get_added_vocab()
     own = sorted(pair for pair in tokenizer.get_vocab().items() if pair[0] not in added)
     return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:16]
@@ -88,14 +88,14 @@ class Provenance:
     rows: probe.Rows
     outputs: probe.Outputs
     precision: str = "fp32"
-    """Of the arithmetic that gave `outputs`."""
+    """This is the precision in which `outputs` were computed."""
     base: Base | None = None
-    """None after pre-training, and where the origin is not known."""
+    """It is None after pre-training, and where the origin is not known."""
     pretrained: bool = False
     change: float | None = None
-    """How far tuning moved the outputs. None if the model was not tuned."""
+    """Says how far tuning moved the outputs. It is None if the model was not tuned."""
     quantised: dict[str, Any] | None = None
-    """For QLoRA: the `method`, and the base's `layers` that it was applied to."""
+    """Holds QLoRA's `method`, and the `layers` of the base model that it was applied to."""
     data: str | None = None
     vocabulary: str | None = None
     versions: dict[str, str] = field(default_factory=versions)
@@ -121,7 +121,7 @@ class Provenance:
         write_atomically(folder / FILE, "{\n" + ",\n".join(lines) + "\n}\n")
 
     def verify(self, source: object, model: Any, tokenizer: Any, base: Base | None = None) -> "Provenance":
-        """Repeat the rows on a model that was loaded from `source`, on the CPU. An adapter is on `base`.
+        """Checks the outputs of a model that was loaded from `source`, on the CPU. An adapter's base model is `base`.
 
         The answer has the outputs in fp32 arithmetic, which later loads can hold to a closer tolerance.
         """

@@ -1,4 +1,4 @@
-"""The weights that QLoRA trained its adapter against: the base's, as quantising rounded them."""
+"""Reproduces the weights that QLoRA trained its adapter against: the base model's, as quantising rounded them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _LAYERS = ("Linear4bit", "Linear8bitLt")
 
 
 def describe(model: Any, method: str | None) -> dict[str, Any] | None:
-    """What `round_like_training` needs to know of a model in training. None unless it is QLoRA's."""
+    """Returns what `round_like_training` needs to know of a QLoRA model in training, and None for other methods."""
     if method not in ("qlora_4bit", "qlora_8bit"):
         return None
     names = (
@@ -25,7 +25,7 @@ def describe(model: Any, method: str | None) -> dict[str, Any] | None:
 
 @torch.no_grad()
 def round_like_training(model: Any, quantised: Mapping[str, Any]) -> None:
-    """The layers stay plain ones, so the model can be merged, moved and saved as any other."""
+    """Rounds the weights in place. The layers stay plain ones, so the model can be merged, moved and saved."""
     try:
         from bitsandbytes import functional
     except ImportError:

@@ -18,9 +18,9 @@ LEAST_KEPT_SHARE = 0.9
 @dataclass(frozen=True)
 class Rewritten:
     loaded: Loaded
-    """Its provenance is of the result."""
+    """Its provenance describes the rewritten model."""
     kept_share: float | None
-    """One less the result's distance from the trained model, over that model's distance from its base."""
+    """Equals 1 - (the result's distance from the trained model) / (the trained model's distance from its base)."""
 
     @property
     def dtype(self) -> str:
@@ -35,7 +35,7 @@ def rewrite(
     merge: bool = True,
     least_kept: float = LEAST_KEPT_SHARE,
 ) -> Rewritten:
-    """`load` gives the model as it is stored. It is called again if 16 bits turn out to be too few."""
+    """Merges and casts the model that `load` gives. `load` is called again if 16 bits turn out to be too few."""
     loaded = load()
     if merge:
         _require_mergeable(loaded.model, source)
@@ -61,7 +61,7 @@ def rewrite(
 
 
 def measured(loaded: Loaded) -> Provenance:
-    """Of a model that has no provenance. An adapter's change shows when it is turned off."""
+    """Measures a provenance for a model that has none. An adapter's change shows when it is turned off."""
     model, rows = loaded.model, probe.probe_rows(loaded.tokenizer)
     outputs, change = probe.exact_outputs(model, rows), None
     if hasattr(model, "peft_config") and not model.active_peft_config.is_prompt_learning:
@@ -115,7 +115,7 @@ def _kept_share(trained: Provenance, outputs: probe.Outputs) -> float:
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
-    """An update to the head alone, added into a tensor that the embedding shares, would change that too."""
+    """Gives the head a tensor of its own, so that merging an update into it or into the embedding spares the other."""
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     if layers[1] is None or not any(hasattr(layer, "get_base_layer") for layer in layers):
         return

@@ -1,1 +1,1 @@
-"""Fine-tuning on Trainium, through optimum-neuron."""
+"""Fine-tunes on Trainium, through optimum-neuron."""

@@ -1,4 +1,4 @@
-"""`python -m launcher.workloads.neuron`, on every rank."""
+"""Runs on every rank, as `python -m launcher.workloads.neuron`."""
 
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.neuron.train import train

@@ -25,7 +25,7 @@ _STEPS_TO_EXTRACT = 3
 
 
 def is_extracting() -> bool:
-    """Under neuron_parallel_compile nothing is computed, so nothing may be recorded."""
+    """Says whether neuron_parallel_compile is extracting graphs. Nothing is computed then, so nothing is recorded."""
     return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1"
 
 
@@ -35,7 +35,7 @@ def rank() -> int:
 
 class StageCallback(TrainerCallback):
     def __init__(self, run: StageRun[TrainingSettings]) -> None:
-        """Collective."""
+        """Finds the checkpoint to resume from. All ranks must call it."""
         self.run, self.is_pausing, self._saved_at = run, False, time.monotonic()
         self.first_step = self.position = 0
         if not is_extracting():

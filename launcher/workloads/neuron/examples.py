@@ -1,4 +1,4 @@
-"""The stage's examples in one fixed shape, since every new shape would be compiled anew."""
+"""Gives the stage's examples one fixed shape, since every new shape would be compiled anew."""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from launcher.workloads.training.world import World
 
 
 def tokenized(run: StageRun[TrainingSettings]) -> tuple[StartingModel, TokenizedData]:
-    """As a lone process on the CPU would find them. The first call writes the files that later ones map."""
+    """Loads the data as a single process on the CPU would. The first call writes the files that later ones map."""
     settings = run.settings
     # The trainer cannot validate, so no share is held out.
     model = settings.model.model_copy(
@@ -37,7 +37,7 @@ def tokenized(run: StageRun[TrainingSettings]) -> tuple[StartingModel, Tokenized
 
 @dataclass(frozen=True)
 class Remaining:
-    """The examples that this attempt has yet to train on, in their order."""
+    """Holds the examples that this attempt has yet to train on, in their order."""
 
     stream: Stream
     first: int

@@ -1,4 +1,4 @@
-"""One rank's state in one safetensors file. optimum-neuron cannot resume, and its own checkpoints are pickles."""
+"""Stores one rank's state in one safetensors file. optimum-neuron cannot resume, and its checkpoints are pickles."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 
 def write(file: Path, state: Any) -> None:
-    """`state` is made of tensors, dicts, lists, tuples and plain values."""
+    """Writes `state`, which may hold tensors, dicts, lists, tuples and plain values."""
     tensors: dict[str, torch.Tensor] = {}
 
     def outline(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Once on each node: tokenizes, fills the compile cache, then starts the ranks. Its arguments are torchrun's."""
+"""Runs once on each node: tokenizes, fills the compile cache, then starts the ranks. Its arguments are torchrun's."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""Fine-tuning or LoRA with optimum-neuron's trainer, from the stage's settings to its output."""
+"""Fine-tunes, in full or with LoRA, through optimum-neuron's trainer."""
 
 import math
 import shutil
@@ -112,7 +112,7 @@ def _lora(settings: PeftSettings, revision: str | None) -> Any:
 
 
 def _publish(start: StartingModel, run: StageRun[TrainingSettings], model: Any, tokenizer: Any) -> None:
-    """Collective. The ranks' pieces become an ordinary model or adapter, in safetensors."""
+    """Joins the ranks' pieces into an ordinary model or adapter, in safetensors. All ranks must call it."""
     pieces = run.folder / f".pieces-{run.attempt}"
     model.save_pretrained(str(pieces), is_main_process=rank() == 0)
     xm.rendezvous("pieces saved")
@@ -130,7 +130,7 @@ def _publish(start: StartingModel, run: StageRun[TrainingSettings], model: Any, 
 
 
 def _write_provenance(start: StartingModel, run: StageRun[TrainingSettings]) -> None:
-    """From the written files, on the CPU: a forward pass of another shape would need a new compilation."""
+    """Measures the written files on the CPU, since a forward pass of another shape would need a new compilation."""
     with heartbeats.while_computing(run):
         trained = rewriting.measured(models.load(run.output_dir.absolute()))
         before = probe.exact_outputs(models.load(str(start.source), **start.hub_options).model, trained.rows)

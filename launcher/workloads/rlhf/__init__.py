@@ -1,1 +1,1 @@
-"""Learning from preferences and rewards: reward models, DPO, GRPO and PPO."""
+"""Holds the workloads that learn from preferences and rewards: reward models, DPO, GRPO and PPO."""

@@ -1,4 +1,4 @@
-"""`python -m launcher.workloads.rlhf (rm | dpo | grpo | ppo)`, on every rank."""
+"""Runs on every rank, as `python -m launcher.workloads.rlhf (rm | dpo | grpo | ppo)`."""
 
 import importlib
 import sys

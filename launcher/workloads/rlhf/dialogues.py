@@ -1,4 +1,4 @@
-"""The tokens of prompts, whole dialogues and pairs, as plain text or as chats."""
+"""Tokenizes prompts, whole dialogues and pairs, as plain text or as chats."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,7 +17,7 @@ def prompt_ids(tokenizer: Any, prompt: Dialogue) -> list[int]:
 
 
 def finished_ids(tokenizer: Any, dialogue: Dialogue) -> list[int]:
-    """Plain text gets the end token. A chat ends as its template says."""
+    """Tokenizes a whole dialogue. Plain text gets the end token, and a chat ends as its template says."""
     if isinstance(dialogue, list):
         return encode(tokenizer, [render_chat(tokenizer, dialogue)])[0]
     return with_end_token(tokenizer, encode(tokenizer, [dialogue])[0])
@@ -26,7 +26,7 @@ def finished_ids(tokenizer: Any, dialogue: Dialogue) -> list[int]:
 def tokenized_pairs(
     entries: Iterable[Entry], tokenizer: Any, width: int, account: Account
 ) -> Iterator[tuple[Entry, dict[str, Any]]]:
-    """Each with its `prompt_ids`, `chosen_ids` and `rejected_ids`. A pair must differ within the width."""
+    """Yields `prompt_ids`, `chosen_ids` and `rejected_ids` for each pair whose sides differ within the width."""
     for entry in entries:
         pair = entry.record
         whole = [finished_ids(tokenizer, pair[side]) for side in ("chosen", "rejected")]
@@ -53,7 +53,7 @@ def tokenized_pairs(
 def tokenized_prompts(
     entries: Iterable[Entry], tokenizer: Any, width: int, new_tokens: int, account: Account
 ) -> Iterator[tuple[Entry, list[int]]]:
-    """A prompt that leaves no room for `new_tokens` is dropped, since a cut one asks something else."""
+    """Yields each prompt's tokens. One with no room for `new_tokens` is dropped: a cut one asks something else."""
     for entry in entries:
         ids = prompt_ids(tokenizer, entry.record["prompt"])
         if len(ids) + new_tokens > width:

@@ -1,4 +1,4 @@
-"""The workload of `dpo`: TRL's trainer, on our data and under our checkpoints."""
+"""Runs the stage `dpo`: TRL's trainer, with our data and checkpoints."""
 
 import itertools
 from contextlib import nullcontext
@@ -56,7 +56,7 @@ class Dpo(OrderedTrainer, DpoBase, _ShortNames):
 
     @torch.no_grad()
     def _check_start(self, policy: Any, inputs: Any) -> None:
-        """The loss shows only a difference of sums, in which errors cancel, so each token is compared."""
+        """Compares policy and reference token by token. The loss is a difference of sums, in which errors cancel."""
         ids, attended = inputs["input_ids"], inputs["attention_mask"]
         is_answer = inputs["completion_mask"] > 0
         labels = ids.masked_fill(~is_answer, IGNORED)

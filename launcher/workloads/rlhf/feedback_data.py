@@ -1,4 +1,4 @@
-"""A stage's pairs or prompts, tokenized and held to the context width. Each process keeps its own copy."""
+"""Loads a stage's pairs or prompts, tokenized and limited to the context width. Each process keeps its own copy."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Prompt:
     record: Record
-    """`prompt` is text or a chat. The file's other columns are there too."""
+    """Its `prompt` is text or a chat. The file's other columns are there too."""
     ids: list[int]
 
 
 def load_pairs(start: StartingModel, tokenizer: Any, options: Prompting) -> tuple[Any, Any | None]:
-    """Data sets to train and validate on, with the columns `prompt_ids`, `chosen_ids` and `rejected_ids`."""
+    """Returns the training and validation sets, with the columns `prompt_ids`, `chosen_ids` and `rejected_ids`."""
     from datasets import Dataset
 
     width = context_width(start, None)
@@ -47,7 +47,7 @@ def load_prompts(
     holds_out: bool,
     check: Shape = lambda record: record,
 ) -> tuple[list[Prompt], list[Prompt]]:
-    """To train and validate on."""
+    """Returns the training and the validation prompts."""
     width = context_width(start, None)
 
     def shape(record: Record) -> Record:
@@ -68,7 +68,7 @@ def _load(
     *,
     validates: bool = True,
 ) -> tuple[list[T], list[T]]:
-    """Collective. Every record is accounted for, also those beyond what validation takes."""
+    """Tokenizes and accounts for every record, also those beyond what validation takes. All ranks must call it."""
     if start.settings.data.source_language or start.settings.data.target_language:
         raise WorkloadError("only translation models have languages. Remove them from model.data.")
     world, record, account = start.session.world, DataRecord.of(start), Account()

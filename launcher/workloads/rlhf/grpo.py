@@ -1,4 +1,4 @@
-"""The workload of `grpo`: TRL's trainer, with our prompts, rewards and checkpoints."""
+"""Runs the stage `grpo`: TRL's trainer, with our prompts, rewards and checkpoints."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,10 +30,10 @@ from launcher.workloads.training.session import Session
 
 @dataclass(frozen=True)
 class Groups:
-    """TRL wants all of a rank's prompts of a step in each batch of that step, each once for each completion."""
+    """Samples batches as TRL wants them: each holds all of a rank's prompts of the step, once for each completion."""
 
     steps: RankBatches
-    """Counts completions."""
+    """Its positions count completions, not prompts."""
     group_size: int
     batches_per_step: int
 
@@ -94,7 +94,7 @@ class Grpo(OrderedTrainer, GrpoBase):
 
 
 def _packed(prompts: Sequence[Prompt], columns: Sequence[str]) -> Any:
-    """The other columns go as JSON, since a table could not hold one of mixed types."""
+    """Makes a data set of the prompts. The other columns go as JSON, since a table cannot hold one of mixed types."""
     rows = [(p.record["prompt"], {name: p.record.get(name) for name in columns}) for p in prompts]
     return Dataset.from_list(
         [{"prompt": text, "columns": json.dumps(rest, default=str)} for text, rest in rows]
@@ -144,7 +144,7 @@ def _described(name: Reward, run: StageRun[GrpoSettings]) -> str:
 
 
 def _for_trl(function: Callable[..., Any], description: str) -> Callable[..., Any]:
-    """The function, given its completions as text, and with what it returns checked."""
+    """Wraps a reward function, so that it gets its completions as text and its results are checked."""
 
     def reward(completions: list[Dialogue], **columns: Any) -> list[float | None]:
         given = function(completions=list(map(rewards.as_text, completions)), **columns)

@@ -1,4 +1,4 @@
-"""The reward `number`: finds the number that a text ends on, and compares two of them.
+"""Implements the reward `number`: finds the number that a text ends on, and compares two of them.
 
 math-verify reads and compares LaTeX. Plain numbers are read here, exactly: it takes `1e-05` for 1, rounds to six
 decimals, misses a number in brackets or beside Chinese, and would reward the question `3+4` as the answer 7.
@@ -37,7 +37,7 @@ def same_number(completion: str, answer: str) -> float:
 
 
 def final_number(text: str) -> Any | None:
-    """What the last `\\boxed{}` holds, else the last number: a Fraction, or a SymPy expression for LaTeX."""
+    """Returns what the last `\\boxed{}` holds, else the last number: a Fraction, or a SymPy expression for LaTeX."""
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",")
     if boxes := _BOXED.findall(text):
         text = boxes[-1][1:-1].strip()
@@ -56,7 +56,7 @@ def final_number(text: str) -> Any | None:
 
 @lru_cache(maxsize=4096)
 def _from_latex(latex: str) -> Any | None:
-    """A reference is read for each completion of its group, and LaTeX takes milliseconds, hence the cache."""
+    """Parses LaTeX. The result is cached, since a reference is read again for each completion of its group."""
     from math_verify import LatexExtractionConfig, parse
 
     boxed = rf"\boxed{{{latex}}}"
@@ -65,5 +65,5 @@ def _from_latex(latex: str) -> Any | None:
 
 
 def _time_limit() -> int | None:
-    """A model can write `9^{9^{9^9}}`. math-verify gives up on that by SIGALRM, which needs the main thread."""
+    """Returns math-verify's time limit, for the likes of `9^{9^{9^9}}`. Its SIGALRM needs the main thread."""
     return _SECONDS if threading.current_thread() is threading.main_thread() else None

@@ -1,4 +1,4 @@
-"""The causal model that a stage starts from, and its frozen copy that divergence is measured against."""
+"""Loads the causal model that a stage starts from, and the frozen copy that divergence is measured against."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from launcher.workloads.training.starting_model import StartingModel
 
 
 def find_start(session: Session) -> tuple[StartingModel, Any]:
-    """With its tokenizer."""
+    """Returns the starting model, which must be causal, and its tokenizer."""
     start = StartingModel.find(session)
     if start.kind is not models.Kind.CAUSAL:
         raise WorkloadError(
@@ -21,7 +21,7 @@ def find_start(session: Session) -> tuple[StartingModel, Any]:
 
 
 def load_like(start: StartingModel, auto_class: Any = None, config: Any = None, **options: Any) -> Any:
-    """The starting weights once more, whole and in host memory."""
+    """Loads the starting weights once more, whole and in host memory."""
     settings = start.settings
     return models.load_weights(
         str(start.source),
@@ -35,7 +35,7 @@ def load_like(start: StartingModel, auto_class: Any = None, config: Any = None, 
 
 
 def load_reference(start: StartingModel) -> Any | None:
-    """Collective. None where the policy serves, with its adapter turned off.
+    """Loads the frozen reference, or returns None if the policy with its adapter off can serve. All ranks call it.
 
     Turning it off changes which weights need gradients, which a sharded model does not follow.
     """

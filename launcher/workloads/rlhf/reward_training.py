@@ -1,4 +1,4 @@
-"""The workload of `rlhf_rm`: a model learns to score the chosen side of a pair above the rejected one."""
+"""Runs the stage `rlhf_rm`: a model learns to score the chosen side of a pair above the rejected one."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from launcher.workloads.training.session import Session
 
 
 def preference_loss(chosen: torch.Tensor, rejected: torch.Tensor, center_coef: float) -> torch.Tensor:
-    """Bradley and Terry's model: the chosen side wins with the probability sigmoid(margin)."""
+    """Returns the Bradley-Terry loss, by which the chosen side wins with the probability sigmoid(margin)."""
     losses = -torch.nn.functional.logsigmoid(chosen - rejected) + center_coef * (chosen + rejected) ** 2
     return losses.mean()
 
@@ -61,7 +61,7 @@ def _held_out_figures(held_out: Any) -> dict[str, float]:
 
 
 def _batch(pairs: Sequence[dict[str, list[int]]], pad: int) -> dict[str, torch.Tensor]:
-    """The chosen sides, then the rejected ones."""
+    """Returns the chosen sides, then the rejected ones."""
     return padded(
         [pair["prompt_ids"] + pair[side] for side in ("chosen_ids", "rejected_ids") for pair in pairs], pad
     )

@@ -1,4 +1,4 @@
-"""Rewards that a rule can give, and the user's own function."""
+"""Defines the rule-based rewards, and loads the user's own function."""
 
 import importlib.util
 import re
@@ -13,7 +13,7 @@ from validations.errors import suggest
 
 
 class _Character(str):
-    """The first or last character of a chat's completion, which also serves as its message."""
+    """Acts as the first or last character of a chat's completion, and also as its message."""
 
     message: Message
 
@@ -25,7 +25,7 @@ class _Character(str):
 
 
 class ChatCompletion(str):
-    """The text of a chat's completion, so that one reward function serves chats and plain prompts.
+    """Acts as the text of a chat's completion, so that one reward function serves chats and plain prompts.
 
     Functions written for TRL's list of messages work too: `completion[0]["content"]`, `prompt + completion`.
     """
@@ -52,7 +52,7 @@ def as_text(completion: Dialogue) -> str:
 
 
 def exact_match(completion: str, answer: str) -> float:
-    """Only white space at either end is forgiven."""
+    """Returns 1 if the texts are equal but for white space at either end."""
     return float(completion.strip() == answer.strip())
 
 
@@ -61,7 +61,7 @@ def has_pattern(completion: str, pattern: str) -> float:
 
 
 def users_function(spec: str, code_dir: Path) -> Callable[..., Any]:
-    """`spec` is `<file>:<name>` as it was at launch. The file's copy in `code_dir` is what runs."""
+    """Imports the function `<file>:<name>` from the copy of the file that the launch put in `code_dir`."""
     file, _, name = spec.rpartition(":")
     # Under its own name, a file such as `math.py` would replace a module.
     found = importlib.util.spec_from_file_location("users_reward", code_dir / Path(file).name)

@@ -1,4 +1,4 @@
-"""A trained reward model at work. It reads text, so its tokenizer need not be the policy's."""
+"""Scores completions with a reward model. It reads text, so its tokenizer need not be the policy's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from launcher.workloads.training import input_model
 
 
 def with_one_output(config: Any, tokenizer: Any) -> Any:
-    """A classifier reads its score at the last token that is not this config's pad token."""
+    """Makes the config a reward model's, which reads its score at the last token that is not the pad token."""
     config.num_labels = 1
     config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return config
@@ -35,7 +35,7 @@ def padded(rows: Sequence[Sequence[int]], pad: int) -> dict[str, torch.Tensor]:
 def load_reward_model(
     run: StageRun[Any], settings: RewardModelSource, dtype: torch.dtype | str
 ) -> models.Loaded:
-    """In host memory, with any adapter merged in."""
+    """Loads a reward model into host memory, with any adapter merged in."""
     source = settings.hf_model_name_or_path or str(run.input("reward_model"))
     own = ModelSource(revision=settings.revision, trust_remote_code=settings.trust_remote_code)
     base = run.input("reward_base_model")
@@ -69,7 +69,7 @@ class Scorer:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Dialogue], completions: Sequence[Dialogue]) -> list[float]:
-        """Of a dialogue that is too long for the reward model, the end is scored."""
+        """Returns each dialogue's score. One that is too long for the reward model loses its start."""
         limit = position_limit(self.model.config.get_text_config().to_dict()) or 0
         rows = [finished_ids(self.tokenizer, d)[-limit:] for d in map(answered, prompts, completions)]
         scores: list[float] = []

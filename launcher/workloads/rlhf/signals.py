@@ -1,4 +1,4 @@
-"""The checks that preference and reinforcement training make of their own signals.
+"""Checks the training signals of preference and reinforcement learning.
 
 Before the first update the policy is its own reference. Every log-ratio is then 0, which is what gives DPO its
 loss of ln 2 (or its loss type's own value), and GRPO and PPO their KL of 0. Rewards are finite, and not all absent.
@@ -27,7 +27,7 @@ _PROMPTS_BETWEEN_REWARDS = 2048
 
 
 def remove_dropout(model: Any) -> None:
-    """Turn off dropout, dropped layers and router noise, which would pass for a change of the policy.
+    """Turns off dropout, dropped layers and router noise, which would pass for a change of the policy.
 
     The config that is saved with the model keeps its rates.
     """
@@ -52,12 +52,12 @@ def _zeroed_rates(holder: object) -> dict[str, float]:
 
 @torch.no_grad()
 def largest_logit(model: Any, ids: Tensor) -> float:
-    """Of the model on the end of one row of tokens. Collective if the model is sharded."""
+    """Returns the model's largest absolute logit on the end of one row of tokens. Sharded ranks must all call it."""
     return float(model(input_ids=ids[None, -_PROBE_TOKENS:], use_cache=False).logits.abs().max())
 
 
 def rounding_allowance(dtype: torch.dtype, device: torch.device, logit: float, tokens: float) -> float:
-    """How far rounding alone can part two computations of a log-probability, in the mean over `tokens`.
+    """Returns how far rounding alone can part two computations of a log-probability, in the mean over `tokens`.
 
     Each of the two is off by up to one step of the number format at the size of the largest logit. A mean over
     few tokens gets more room, since rounding can send a single token to another expert.
@@ -76,7 +76,7 @@ def require_same_start(
     other: str = "its reference",
     dtype: torch.dtype | None = None,
 ) -> None:
-    """Stop unless `log_ratios`, one for each of this rank's tokens, are 0 but for rounding. Collective.
+    """Fails unless `log_ratios`, one for each of this rank's tokens, are 0 but for rounding. All ranks call it.
 
     `section` is the key of the stage's own settings, and `dtype` the coarsest format that took part.
     """
@@ -103,7 +103,7 @@ def require_same_start(
 
 
 def finite_rewards(name: str, rewards: Any, completions: Sequence[object]) -> list[float | None]:
-    """What the reward `name` returned, as one number for each completion. None means that it does not apply."""
+    """Checks that the reward `name` gave each completion a finite number, or None where it does not apply."""
     try:
         numbers = [None if reward is None else float(reward) for reward in rewards]
     except (TypeError, ValueError):
@@ -132,7 +132,7 @@ class AbsentRewards:
     _given: set[str] = field(default_factory=set)
 
     def count(self, rewards: Tensor, prompts: int) -> None:
-        """`rewards` has a column for each name, and NaN for None."""
+        """Counts a batch of `rewards`, which has a column for each name, and NaN for None."""
         for name, is_absent in zip(self.names, rewards.isnan().all(0).tolist(), strict=True):
             self._prompts_since[name] = self._prompts_since.get(name, 0) + prompts if is_absent else 0
             if not is_absent:

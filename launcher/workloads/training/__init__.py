@@ -1,1 +1,1 @@
-"""The workload of the training and tuning stages, and the parts that other trainers reuse."""
+"""Holds the workload of the training and tuning stages, and the parts that other trainers reuse."""

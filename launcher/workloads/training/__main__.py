@@ -1,4 +1,4 @@
-"""`python -m launcher.workloads.training`, on every rank."""
+"""Runs on every rank, as `python -m launcher.workloads.training`."""
 
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload

@@ -20,7 +20,7 @@ _FEED_FORWARD_ENDS = r"down_proj|mlp\.c_proj|fc2|lin2|dense_4h_to_h|wo|\d\.outpu
 
 
 def quantisation(settings: PeftSettings, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """Options of `from_pretrained` for QLoRA's base model."""
+    """Returns the options of `from_pretrained` that quantise QLoRA's base model."""
     if settings.peft_type not in ("qlora_4bit", "qlora_8bit"):
         return {}
     from transformers import BitsAndBytesConfig
@@ -43,7 +43,7 @@ def attach(
     task: str | None = None,
     revision: str | None = None,
 ) -> Any:
-    """`base` and `tokenizer` are where those came from. `task` is PEFT's, if not language modelling."""
+    """Attaches the adapter. `base` and `tokenizer` name their sources; `task` is PEFT's, if not language modelling."""
     if settings.peft_type is None:
         return model
     _require_targets(model, settings)
@@ -75,7 +75,7 @@ def _keep_differentiable(model: Any) -> None:
 
 
 def _require_targets(model: Any, settings: PeftSettings) -> None:
-    """PEFT is content if one of the names matches."""
+    """Fails on a target that names no layer. PEFT itself is content if one of the names matches."""
     layers = [f".{name}" for name, _ in model.named_modules()]
     for target in settings.target_modules:
         if target != ALL_LINEAR and not any(name.endswith(f".{target}") for name in layers):

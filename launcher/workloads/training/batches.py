@@ -14,7 +14,7 @@ from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.examples import IGNORED, Example
 
 Batch = dict[str, torch.Tensor]
-"""The model's inputs, `labels`, the counts `tokens` (padding aside) and `targets`, and if packed `is_token`."""
+"""Holds the model's inputs, `labels`, the counts `tokens` (padding aside) and `targets`, and if packed `is_token`."""
 
 _NOT_INPUTS = ("labels", "tokens", "targets", "is_token")
 _NOISE = 0.15
@@ -29,12 +29,12 @@ class Collator:
     tokenizer: Any
     kind: Kind
     pack: bool = False
-    """Several examples share a row, told apart by `position_ids`. Only if `packing.isolates` says so."""
+    """Puts several examples in a row, told apart by `position_ids`. Set it only if `packing.isolates` holds."""
     one_row: bool = False
-    """For attention kernels that skip the masked blocks."""
+    """Packs the whole batch into one row, for attention kernels that skip the masked blocks."""
 
     def __call__(self, examples: Sequence[Example], seeds: Sequence[int] | None = None) -> Batch:
-        """`seeds`, one an example, decide the masks of plain text; by default they are always the same."""
+        """Makes a batch. `seeds`, one for each example, decide the masks of plain text; by default those are fixed."""
         seeds = seeds or [sum(example["input_ids"]) for example in examples]
         ready = [self._with_labels(example, seed) for example, seed in zip(examples, seeds, strict=True)]
         batch = self._packed(ready) if self.pack else self._padded(ready)
@@ -80,7 +80,7 @@ class Collator:
         return self._mask(ids, random) if self.kind is Kind.MASKED else self._corrupt_spans(ids, random)
 
     def _mask(self, ids: list[int], random: Any) -> Example:
-        """BERT's objective: of the chosen tokens, 80% are masked, 10% replaced and 10% left."""
+        """Applies BERT's objective: of the chosen tokens, 80% are masked, 10% replaced and 10% left."""
         tokenizer = self.tokenizer
         if tokenizer.mask_token_id is None:
             raise WorkloadError("a masked model needs a tokenizer with a mask token, and this one has none")
@@ -103,7 +103,7 @@ class Collator:
         }
 
     def _corrupt_spans(self, ids: list[int], random: Any) -> Example:
-        """T5's objective. A tokenizer with no sentinels gets one span, the text's end, to continue."""
+        """Applies T5's objective. A tokenizer with no sentinels gets one span, the text's end, to continue."""
         noise = max(1, round(_NOISE * len(ids)))
         spans = max(1, min(round(noise / _MEAN_SPAN), len(self._sentinels)))
         inputs: list[int] = []
@@ -136,7 +136,7 @@ class Collator:
 
 
 def arrange(lengths: Sequence[int]) -> list[list[int]]:
-    """Share the examples among the number of rows that is cheapest to compute; never dearer than padding."""
+    """Packs the examples into the number of rows that is cheapest to compute, and never dearer than padding."""
     longest_first = sorted(range(len(lengths)), key=lambda number: -lengths[number])
 
     def fill(count: int) -> tuple[float, list[list[int]]]:
@@ -155,7 +155,7 @@ def arrange(lengths: Sequence[int]) -> list[list[int]]:
 def summed_loss(
     model: Any, batch: Batch, kind: Kind, *, sparse_logits: bool = False, label_smoothing: float = 0.0
 ) -> torch.Tensor:
-    """Cross-entropy summed over the batch's `targets`. Divide by their number over all batches for the mean.
+    """Sums the cross-entropy over the batch's `targets`. Divide by their number over all batches for the mean.
 
     With `sparse_logits`, a causal model that can computes logits only where there is a target.
     """
@@ -182,7 +182,7 @@ def summed_loss(
 
 
 def _balancing_loss(config: Any, outputs: Any, batch: Batch) -> Any:
-    """The routers' loss of the Switch Transformer paper, times the config's coefficient."""
+    """Returns the routers' loss of the Switch Transformer paper, times the config's coefficient."""
     coefficient = getattr(config, "router_aux_loss_coef", None)
     if coefficient is None:
         coefficient = config.aux_loss_coef
@@ -207,7 +207,7 @@ def _table(rows: Sequence[Any], fill: int) -> torch.Tensor:
 
 
 def _shares(total: int, parts: int, random: Any) -> list[int]:
-    """`total` cut at random into `parts` positive numbers."""
+    """Cuts `total` at random into `parts` positive numbers."""
     cuts = sorted(random.choice(total - 1, parts - 1, replace=False) + 1) if parts > 1 else []
     return [int(share) for share in np.diff([0, *cuts, total])]
 

@@ -23,12 +23,12 @@ _BLOCK = 1 << 26
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    """Every method is collective."""
+    """Saves and finds checkpoints. All ranks must call each method together."""
 
     run: StageRun[Any]
     world: World
     keep: int
-    """-1 keeps all."""
+    """Says how many checkpoints to keep; -1 keeps all."""
 
     def save(
         self,
@@ -36,7 +36,7 @@ class CheckpointStore:
         write_pieces: Callable[[Path], Iterable[Path]],
         write_common: Callable[[Path], object],
     ) -> Path:
-        """`write_pieces` runs on all ranks and gives each one's files; `write_common` once a file system."""
+        """Saves a checkpoint. All ranks run `write_pieces`, which returns their files; writers run `write_common`."""
         world, final = self.world, checkpoints.folder_for(self.run.checkpoint_dir, step)
         # Nodes that share no disk have their folders mirrored as they are, so they write in place.
         folder = final.with_name(f"{_PARTIAL}{step}-{self.run.attempt}") if world.shared_storage else final
@@ -79,7 +79,7 @@ class CheckpointStore:
         return final
 
     def newest(self) -> Path | None:
-        """The newest checkpoint that is whole, or None if none was ever sealed.
+        """Returns the newest checkpoint that is whole, or None if none was ever sealed.
 
         Raises if one cannot be read, or if none of the sealed ones is whole. Nothing is changed then.
         """
@@ -110,7 +110,7 @@ class CheckpointStore:
         return [{name: Entry(**fields) for name, fields in part.items()} for part in parts]
 
     def _repair(self, folder: Path) -> str | None:
-        """Verify the files, each by one rank of a file system, and give every node those that it lacks."""
+        """Verifies each file once on each file system, and copies to a node what it lacks. Returns any damage left."""
         world = self.world
         manifests = self._gather_entries(
             world.run_all(lambda: checkpoints.read_manifest(folder) if world.is_writer else None)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 
 def gather_rows(row: torch.Tensor) -> list[torch.Tensor]:
-    """Every rank's one-dimensional tensor, on the CPU of every rank. Their lengths may differ."""
+    """Gathers every rank's one-dimensional tensor onto the CPU of every rank. Their lengths may differ."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return [row]
     size = dist.get_world_size()
@@ -25,6 +25,6 @@ def gather_rows(row: torch.Tensor) -> list[torch.Tensor]:
 
 
 def gather_json(value: object) -> list[Any]:
-    """Every rank's value as JSON gives it back: tuples become lists, and keys become text."""
+    """Gathers every rank's value through JSON, so tuples become lists, and keys become text."""
     text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
     return [json.loads(row.numpy().tobytes()) for row in gather_rows(text)]

@@ -1,4 +1,4 @@
-"""Which example comes when. The order depends on the seed alone, not on how many ranks share a step."""
+"""Decides which example comes when. The order depends on the seed only, not on how many ranks share a step."""
 
 import hashlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ class Examples(Protocol):
 
 
 def shuffled(index: int, count: int, key: str) -> int:
-    """Where a random permutation of `range(count)` sends `index`, without storing it: a Feistel network."""
+    """Returns where a random permutation of `range(count)` sends `index`, without storing it: a Feistel network."""
     half = max(1, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
     while True:
@@ -33,7 +33,7 @@ def _hash(text: str) -> int:
 
 @dataclass(frozen=True)
 class Stream:
-    """Epoch after epoch, each in a new order. A position gives an example, and a seed for its masks."""
+    """Repeats the examples, each epoch in a new order. A position gives an example, and a seed for its masks."""
 
     examples: Examples
     seed: int
@@ -49,7 +49,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class RankBatches:
-    """One rank's batches, as positions in the stream from `start` on."""
+    """Yields one rank's batches, as positions in the stream from `start` on."""
 
     start: int
     batch_size: int

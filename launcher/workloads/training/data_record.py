@@ -1,4 +1,4 @@
-"""A training stage's data.json. Each checkpoint holds a copy, which a later attempt's data is held against."""
+"""Keeps a training stage's data.json. Each checkpoint holds a copy, which a later attempt's data must match."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,9 +20,9 @@ from launcher.workloads.training.width import widest
 class DataRecord:
     start: StartingModel
     checkpoint: Path | None
-    """What this attempt goes on from."""
+    """This attempt resumes from it."""
     trained_on: dict[str, Any]
-    """Its data.json. A checkpoint of an early release has none."""
+    """Holds the checkpoint's data.json. A checkpoint of an early release has none."""
     commits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -33,11 +33,11 @@ class DataRecord:
         return cls(start, checkpoint, recorded_in(checkpoint) if checkpoint else {})
 
     def resolve(self, records: Records) -> dict[str, str]:
-        """The commits to read from the hub: the checkpoint's, else the newest."""
+        """Returns the commits to read from the hub: the checkpoint's, else the newest."""
         return commits.resolve(records.shards, self.trained_on.get("commits", {}))
 
     def pin(self, records: Records, resolved: dict[str, str]) -> Records:
-        """The records to read, at the `resolved` commits."""
+        """Returns the records to read, at the `resolved` commits."""
         if self.checkpoint and not self.trained_on:
             self._require_same_files()
         self.commits = resolved
@@ -58,7 +58,7 @@ class DataRecord:
         validates: bool = True,
         settled_earlier: Sequence[Account] = (),
     ) -> None:
-        """On one rank of each file system. Refuses changed data, and a loss of more than `share`.
+        """Writes data.json, and refuses changed data or a loss above `share`. Call it on one rank of each file system.
 
         `settled_earlier` are the accounts of prepared data, whose losses their own stage has accepted.
         """

@@ -18,40 +18,40 @@ from launcher.workloads.models import Kind, encode, with_end_token
 from launcher.workloads.stage_run import WorkloadError
 
 IGNORED = -100
-"""The label of a position that has no loss."""
+"""Labels a position that has no loss."""
 
 Example = dict[str, list[int]]
-"""`input_ids`, and `labels` unless it is plain text, whose targets are made when it is batched."""
+"""Holds `input_ids`, and `labels` unless it is plain text, whose targets are made when it is batched."""
 
 _RECORDS_AT_ONCE = 256
 
 
 @dataclass
 class Encoder:
-    """Long text is cut into windows and none is lost. A long pair or chat is cut at the end, and counted."""
+    """Tokenizes records. Long text is split into windows; a long pair or chat is cut at the end, and counted."""
 
     tokenizer: Any
     kind: Kind
     max_length: int
     concatenate: bool = False
-    """Join documents into full windows, as pre-training does."""
+    """Joins documents into full windows, as pre-training does."""
     loss_on_prompt: bool = False
 
     @classmethod
     def of(cls, settings: ModelSettings, tokenizer: Any, kind: Kind, width: int) -> "Encoder":
-        """As a training stage's settings say. The tokenizer is given their languages."""
+        """Makes the encoder that a training stage's settings describe, and gives the tokenizer their languages."""
         data = settings.data
         set_languages(tokenizer, data.source_language, data.target_language)
         concatenate = settings.is_new if data.concatenate is None else data.concatenate
         return cls(tokenizer, kind, width, concatenate, data.loss_on_prompt)
 
     def examples(self, records: Iterable[Record]) -> Iterator[Example]:
-        """For records that are accounted for elsewhere."""
+        """Yields the examples of records that are accounted for elsewhere."""
         entries = (Entry(record, "train", "", line) for line, record in enumerate(records, 1))
         return (example for _, example in self.accounted(entries, Account()))
 
     def accounted(self, entries: Iterable[Entry], account: Account) -> Iterator[tuple[Split, Example]]:
-        """The examples of records in the shape `as_example`, each with its side. `account` gets every fate."""
+        """Yields the examples of `as_example` records with their splits, and notes each outcome in `account`."""
         pending: dict[Split, list[int]] = {side: [] for side in SPLITS}
         stream = iter(entries)
         while chunk := list(itertools.islice(stream, _RECORDS_AT_ONCE)):
@@ -76,11 +76,11 @@ class Encoder:
 
     @property
     def window(self) -> int:
-        """Tokens of plain text in one example. Batching adds special tokens for the other two kinds."""
+        """Returns the tokens of plain text in one example. Batching adds special tokens unless the model is causal."""
         return self.max_length if self.kind is Kind.CAUSAL else max(2, self.max_length - 2)
 
     def prompt_and_answer(self, record: Record) -> tuple[str, str]:
-        """A pair as it is, or a chat as everything before its last answer and that answer."""
+        """Returns a pair as it is, or a chat as everything before its last answer and that answer."""
         if "messages" not in record:
             return record["prompt"], record["completion"]
         messages = record["messages"]
@@ -152,7 +152,7 @@ class Encoder:
         return ids, labels
 
     def _answer_spans(self, messages: list[Message], text: str) -> Iterator[tuple[int, int]]:
-        """Where each answer lies in the rendered chat, with the token that ends its turn."""
+        """Yields where each answer lies in the rendered chat, with the token that ends its turn."""
         for number, turn in enumerate(messages):
             if turn["role"] != "assistant" or number == 0:
                 continue

@@ -18,11 +18,11 @@ from launcher.workloads.training.strategies import FullySharded
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SHARE_FOR_COPIES = 0.6
-"""Of the free memory. The rest is for the layer that is being converted, and for the files' cache."""
+"""Copies may take this share of the free memory. The rest is for the layer in conversion and the page cache."""
 
 
 def distributed(session: Session, config: Any, load: Callable[[], Any]) -> Any:
-    """Collective. The model that `load` gives, spread over the ranks. Under FSDP it must make no collective call."""
+    """Loads a model and shards it. All ranks must call this, and under FSDP `load` must make no collective call."""
     strategy, world, loaded = session.strategy, session.world, []
 
     def work() -> None:

@@ -1,4 +1,4 @@
-"""What to settle before torch and its kin are imported."""
+"""Shortens the import of torch and its kin."""
 
 import gc
 import sys
@@ -9,14 +9,14 @@ from launcher.settings.training import TrainingSettings
 
 
 def hide_unused_deepspeed(settings: TrainingSettings) -> None:
-    """accelerate imports it wherever it is installed, which costs every start seconds."""
+    """Hides DeepSpeed unless it is used. accelerate imports it wherever it is installed, which costs seconds."""
     if not settings.model.uses_deepspeed:
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """The libraries make a million objects that live to the end. The collector would walk them again and again."""
+    """Pauses garbage collection. The libraries make a million lasting objects, which it would walk again and again."""
     gc.disable()
     try:
         yield

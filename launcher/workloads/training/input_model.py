@@ -1,4 +1,4 @@
-"""The one loader of every stage: a model in whichever form it lies. It also writes one as a plain folder."""
+"""Loads the model that a stage takes, in whichever form it is stored, and writes one as a plain folder."""
 
 import shutil
 from pathlib import Path
@@ -13,26 +13,26 @@ from launcher.workloads.training import tensor_parallel_shards
 
 
 def location(run: StageRun[Any]) -> str:
-    """The user's path or hub name, or the earlier stage's folder."""
+    """Returns the user's path or hub name, or the earlier stage's folder."""
     if found := run.settings.model.hf_model_name_or_path or run.input("model"):
         return str(found)
     raise WorkloadError(f"there is no model. Set {MODEL_KEY}, or put a stage that makes one before this one.")
 
 
 def pinned_settings(run: StageRun[Any], source: str, settings: ModelSource) -> ModelSource:
-    """With the run's commit in place of a hub model's branch or tag."""
+    """Returns the settings with the run's commit in place of a hub model's branch or tag."""
     commit = hub_commits.pinned(run.folder.parent, source, settings.revision)
     return settings.model_copy(update={"revision": commit})
 
 
 def given_base(run: StageRun[Any]) -> str | None:
-    """An adapter names its base by a path that may not hold on this node, so these come first."""
+    """Returns the base model that the stage was given. It wins over the adapter's own path, which may not hold here."""
     found = run.settings.model.base_model_name_or_path or run.input("base_model")
     return str(found) if found else None
 
 
 def locate_checkpoint(folder: Path) -> Path | None:
-    """`folder` if it is a checkpoint, or the newest complete one in it; None if it is neither."""
+    """Returns `folder` if it is a checkpoint, or the newest complete one in it, or None if it is neither."""
     # A model's own folder may hold either of the two; a checkpoint that was renamed has both.
     marks = [(folder / name).exists() for name in (checkpoints.MANIFEST, "weights")]
     if all(marks) or (any(marks) and checkpoints.step_of(folder) is not None):
@@ -49,7 +49,7 @@ def locate_checkpoint(folder: Path) -> Path | None:
 
 
 def load(source: str, settings: ModelSource, base: str | Path | None = None) -> Loaded:
-    """A model, an adapter, a checkpoint or tensor-parallel shards. On the CPU."""
+    """Loads a model, an adapter, a checkpoint or tensor-parallel shards onto the CPU."""
     trust = settings.trust_remote_code
     checkpoint = locate_checkpoint(Path(source)) if source.startswith("/") else None
     if checkpoint and (checkpoint / "weights").is_dir():
@@ -68,7 +68,7 @@ def load(source: str, settings: ModelSource, base: str | Path | None = None) -> 
 
 
 def rewritten(run: StageRun[Any], *, merge: bool = True, dtype: str | None = None) -> rewriting.Rewritten:
-    """The stage's model on the CPU, ready to be written."""
+    """Loads the stage's model onto the CPU, merged and cast for writing."""
     source = location(run)
     settings = pinned_settings(run, source, run.settings.model)
     as_stored = settings.model_copy(update={"dtype": "auto"})
@@ -82,7 +82,7 @@ def rewritten(run: StageRun[Any], *, merge: bool = True, dtype: str | None = Non
 
 
 def require_kept(run: StageRun[Any], result: rewriting.Rewritten) -> None:
-    """Call it once the result is written, which stays there for a look even if it fails."""
+    """Fails if the result keeps too little of the tuning. Call it after writing, so that the files can be inspected."""
     if (kept := result.kept_share) is None:
         return
     run.log_metrics(0, kept_share=kept)
@@ -95,13 +95,13 @@ def require_kept(run: StageRun[Any], result: rewriting.Rewritten) -> None:
 
 
 def verify_written(run: StageRun[Any]) -> None:
-    """Load `output/` as a later stage will. The model that was written should be out of memory by now."""
+    """Loads `output/` as a later stage will. The model that was written should be out of memory by now."""
     settings = ModelSource(trust_remote_code=run.settings.model.trust_remote_code)
     load(str(run.output_dir.absolute()), settings, given_base(run))
 
 
 def fresh_output(run: StageRun[Any]) -> Path:
-    """The stage's `output/`, without what an earlier attempt left there."""
+    """Returns the stage's `output/`, without what an earlier attempt left there."""
     run.require_newest_attempt()
     run.output_dir.mkdir(parents=True, exist_ok=True)
     for path in run.output_dir.iterdir():
@@ -113,7 +113,7 @@ def fresh_output(run: StageRun[Any]) -> Path:
 
 
 def save(loaded: Loaded, folder: Path) -> None:
-    """As `from_pretrained` reads it: a model with its tokenizer, or an adapter."""
+    """Writes a model or an adapter with its tokenizer, as `from_pretrained` reads it."""
     from launcher.workloads.training import saved_model
 
     model = loaded.model

@@ -1,4 +1,4 @@
-"""Puts a transformers or TRL trainer under a Session: `class Dpo(ManagedTrainer, DPOTrainer)`, `train_to_end()`."""
+"""Puts a transformers or TRL trainer under a Session: derive from ManagedTrainer too, and call `train_to_end`."""
 
 import dataclasses
 import importlib.util
@@ -47,7 +47,7 @@ def shared_arguments(settings: TrainingSettings, max_steps: int) -> dict[str, An
 def trainer_arguments(
     session: Session, kind: Any = TrainingArguments, *, validates: bool, max_steps: int, **own: Any
 ) -> Any:
-    """The recipe as `kind`, such as a TRL config. Call it before loading: ZeRO-3 splits a model then."""
+    """Returns the recipe as `kind`, such as a TRL config. Call it first: ZeRO-3 splits a model as it loads."""
     settings: TrainingSettings = session.run.settings
     trainer, model, optim = settings.trainer, settings.model, settings.model.optim
     arguments = shared_arguments(settings, max_steps) | {
@@ -105,7 +105,7 @@ def _loggers(session: Session) -> list[str]:
 
 
 class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
-    """Trainer keeps its loop. The session takes over sharding, checkpoints, stopping, metrics and output."""
+    """Keeps Trainer's loop, while the session takes over sharding, checkpoints, stopping, metrics and output."""
 
     control: Any
 
@@ -116,7 +116,7 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         self.add_callback(_SessionCallback(session, self.before_first_step))
 
     def train_to_end(self) -> None:
-        """Resume if there is a checkpoint, train until done or warned, then publish or pause."""
+        """Resumes if there is a checkpoint, trains until done or asked to stop, then publishes or pauses."""
         session = self.session
         self.train(resume_from_checkpoint=str(session.resume_from) if session.resume_from else None)
         if self.state.global_step == session.first_step and self.eval_dataset is not None:
@@ -124,7 +124,7 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         session.finish(self.model, self.processing_class)
 
     def loop_state(self) -> dict[str, Any]:
-        """What a subclass wants back, as `session.saved["loop"]`."""
+        """Returns the state to checkpoint, which a resumed attempt finds in `session.saved["loop"]`."""
         scaler = self.accelerator.scaler
         return {"scaler": scaler.state_dict()} if scaler else {}
 

@@ -1,4 +1,4 @@
-"""What training proves of its model: before the first step, at each checkpoint, and at the end."""
+"""Checks the model in training: before the first step, at each checkpoint, and at the end."""
 
 import math
 import shutil
@@ -22,7 +22,7 @@ _LOWER_THE_RATE = "Lower model.optim.lr, or use a longer warm-up or a higher pre
 
 @dataclass
 class ModelChecks:
-    """Every method is collective."""
+    """Holds what the model was at the start. All ranks must call each method together."""
 
     run: StageRun[Any]
     strategy: Strategy
@@ -32,10 +32,10 @@ class ModelChecks:
     _outputs_at_start: probe.Outputs = field(default_factory=list)
     _checksum_at_start: int = 0
     _vocabulary: str | None = None
-    """Of the tokenizer as a later load will find it."""
+    """This is the digest of the tokenizer as a later load will find it."""
 
     def before_first_step(self, model: Any, is_resuming: bool) -> None:
-        """Note the model as it was built, and try now what could otherwise fail only after the last step."""
+        """Notes the model as it was built, and tries now what could otherwise fail only after the last step."""
         self._rows = probe.probe_rows(self.tokenizer)
         self._outputs_at_start = self._outputs(model)
         self._checksum_at_start = self.strategy.local_checksum(model)
@@ -67,7 +67,7 @@ class ModelChecks:
             )
 
     def provenance(self, model: Any, step: int) -> Provenance:
-        """Of the model as it is now. It is the same on all ranks, since nodes may each write a copy."""
+        """Describes the model as it is now. The result is the same on all ranks, since nodes may each write a copy."""
         world, settings = self.strategy.world, self.run.settings.model
         found = self._outputs(model)
         if world.any(not all(map(math.isfinite, found))):
@@ -106,7 +106,7 @@ class ModelChecks:
 
     @property
     def _precision(self) -> str:
-        """The coarsest arithmetic that the model's outputs pass through."""
+        """Returns the coarsest arithmetic that the model's outputs pass through."""
         settings, strategy = self.run.settings, self.strategy
         if settings.model.peft.peft_type == "qlora_8bit":
             return "int8"

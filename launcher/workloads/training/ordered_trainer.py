@@ -1,4 +1,4 @@
-"""A managed trainer that draws its examples in the order of data_order.py, so any number of ranks can resume."""
+"""Draws a trainer's examples in the order of data_order.py, so that any number of ranks can resume."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from launcher.workloads.training.session import Session
 
 
 def position_of(session: Session) -> int:
-    """The examples that earlier attempts have trained on."""
+    """Returns the number of examples that earlier attempts have trained on."""
     return int(session.saved.get("loop", {}).get("position", 0))
 
 
@@ -45,7 +45,7 @@ class OrderedTrainer(ManagedTrainer):
         )
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """It starts at the saved position already."""
+        """Skips nothing, since the loader starts at the saved position already."""
         return dataloader
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ class OrderedTrainer(ManagedTrainer):
         return len(self.train_dataset)
 
     def _batches(self) -> Iterable[list[int]]:
-        """To Trainer the whole run is one epoch."""
+        """Returns this rank's batches for the whole run, which Trainer takes for one epoch."""
         args, strategy = self.args, self.session.strategy
         return RankBatches(
             self._position,
@@ -76,5 +76,5 @@ class OrderedTrainer(ManagedTrainer):
         )
 
     def _collate(self, drawn: Sequence[tuple[Any, int]]) -> Any:
-        """Each example comes with a seed."""
+        """Makes a batch of examples, each of which comes with a seed."""
         return self.data_collator([example for example, _ in drawn])

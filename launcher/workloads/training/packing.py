@@ -16,7 +16,7 @@ def takes_argument(model: Any, name: str) -> bool:
 
 
 def isolates(model: Any, vocabulary: int, device: torch.device) -> bool:
-    """Whether an example after a restart of `position_ids` is computed as if it were isolated. Collective.
+    """Says whether packed examples are computed independently of each other. All ranks must call it.
 
     Recurrent layers, convolutions and older attention code carry the first example into the second.
     """
@@ -43,7 +43,7 @@ def isolates(model: Any, vocabulary: int, device: torch.device) -> bool:
 def _with_input_gradient(
     model: Any, forward: Callable[[], torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The logits, and a gradient of them for each input embedding. No weight gets a gradient."""
+    """Returns the logits, and their gradient for each input embedding. No weight gets a gradient."""
     embeddings: list[torch.Tensor] = []
 
     def watch(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
@@ -58,7 +58,7 @@ def _with_input_gradient(
 
 @torch.no_grad()
 def skips_logits(model: Any, device: torch.device) -> bool:
-    """Whether `logits_to_keep` may be a mask of positions."""
+    """Returns whether `logits_to_keep` may be a mask of positions."""
     if not takes_argument(model, "logits_to_keep"):
         return False
     ids = torch.arange(4, device=device).view(2, 2)

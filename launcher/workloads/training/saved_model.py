@@ -1,4 +1,4 @@
-"""A trained model on disk: what describes it, how a checkpoint becomes a model, and the final folder."""
+"""Stores a trained model: writes its description and its final folder, and turns a checkpoint into a model."""
 
 import copy
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def is_adapted(model: Any) -> bool:
 
 
 def trained_tensors(model: Any) -> Tensors:
-    """What training changes: the parameters that learn and, without an adapter, the rest of the state."""
+    """Returns what training changes: the parameters that learn and, without an adapter, the rest of the state."""
     if is_adapted(model):
         return {name: value for name, value in model.named_parameters() if value.requires_grad}
     stored = model.state_dict().keys()
@@ -29,7 +29,7 @@ def trained_tensors(model: Any) -> Tensors:
 
 
 def describe(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write all that is needed, beside the trained tensors, to rebuild the model."""
+    """Writes all that is needed, beside the trained tensors, to rebuild the model."""
     plain_config(model).save_pretrained(folder)
     if getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")
@@ -43,7 +43,7 @@ def describe(model: Any, tokenizer: Any, folder: Path) -> None:
 def load_checkpoint(
     folder: Path, *, base_model: str | Path | None = None, trust_remote_code: bool = False
 ) -> models.Loaded:
-    """The model in a checkpoint of any strategy, in one process. An adapter comes on its base model."""
+    """Loads the model in a checkpoint of any strategy, in one process. An adapter comes on its base model."""
     weights, adapter, saved = read_weights(folder), model_files.find_adapter(folder), Provenance.read(folder)
     config, base = models.load_config(folder, trust_remote_code=trust_remote_code), None
     if adapter is None:
@@ -62,7 +62,7 @@ def load_checkpoint(
 
 
 def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-    """Write a folder for `models.load`, in one process. `weights` are the whole `trained_tensors`.
+    """Writes a folder for `models.load`, in one process. `weights` are the whole `trained_tensors`.
 
     `model` may be sharded. It is of no more use afterwards if it has a PEFT adapter.
     """
@@ -87,7 +87,7 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
 
 
 def plain_config(model: Any) -> Any:
-    """The config without what only served training."""
+    """Returns the config without what only served training."""
     config = copy.deepcopy(model.config)
     for name in ("distributed_config", "quantization_config"):
         vars(config).pop(name, None)
@@ -102,7 +102,7 @@ def plain_config(model: Any) -> Any:
 
 
 def _empty_model(config: Any, trust_remote_code: bool) -> Any:
-    """Parameters take no memory until they are assigned. Buffers are real."""
+    """Builds a model whose parameters take no memory until they are assigned. Its buffers are real."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):

@@ -1,4 +1,4 @@
-"""What any training loop needs to be interrupted and lose nothing: seeds, checkpoints, stopping, the output.
+"""Lets any training loop be interrupted and lose nothing. It handles seeds, checkpoints, stopping and the output.
 
     session = Session.start(run)
     ... build the model with StartingModel, then its optimiser ...
@@ -13,7 +13,7 @@
             break
     session.finish(model, tokenizer)
 
-Every method is collective. `managed_trainer.ManagedTrainer` does all this for transformers' and TRL's trainers.
+All ranks must call each method together. `ManagedTrainer` does all this for transformers' and TRL's trainers.
 """
 
 import hashlib
@@ -46,7 +46,7 @@ from launcher.workloads.training.world import World, set_numerics
 STATE_FILE = "state.json"
 RANKS_FILE = "ranks.json"
 MERGED_BASE = "merged_base"
-"""In the stage's folder, until it has finished: the adapter that it started from, merged."""
+"""Names the folder that holds, until the stage has finished, the merged adapter that it started from."""
 
 
 def choose_strategy(settings: ModelSettings, world: World, precision: Precision) -> Strategy:
@@ -68,7 +68,7 @@ class Session:
     store: CheckpointStore
     resume_from: Path | None
     saved: dict[str, Any]
-    """The state.json of that checkpoint. What the loop gave to `save` is under `loop`."""
+    """Holds that checkpoint's state.json. What the loop gave to `save` is under `loop`."""
     is_pausing: bool = False
     checks: ModelChecks = field(init=False)
     """Whoever builds the model sets this."""
@@ -103,16 +103,16 @@ class Session:
 
     @property
     def first_step(self) -> int:
-        """The number of steps that were done before this attempt."""
+        """Returns the number of steps that were done before this attempt."""
         return int(self.saved.get("step", 0))
 
     def begin_step(self, step: int) -> None:
-        """The seed, the rank and the step are the whole random state, so any number of ranks can resume."""
+        """Seeds the step. Seed, rank and step are the whole random state, so any number of ranks can resume."""
         words = f"{self.run.settings.model.seed}/{self.strategy.data_rank}/{step}"
         transformers.set_seed(int.from_bytes(hashlib.sha256(words.encode()).digest()[:4]))
 
     def end_step(self, step: int, total_steps: int) -> bool:
-        """Whether to take a checkpoint now. Sets `is_pausing`, on all ranks at the same step."""
+        """Returns whether to take a checkpoint now. Sets `is_pausing`, on all ranks at the same step."""
         self.run.heartbeat()
         self._step = step
         policy = self.run.settings.exp_manager.checkpoint_callback_params
@@ -141,7 +141,7 @@ class Session:
         write_more: Callable[[Path], object] = lambda folder: None,
         companions: Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
-        """`loop` is the loop's own state as JSON, such as its position in the data.
+        """Takes a checkpoint. `loop` is the loop's own state as JSON, such as its position in the data.
 
         `companions` are further models with their optimisers, each saved in a folder of its name.
         """
@@ -179,7 +179,7 @@ class Session:
         self._saved_at = time.monotonic()
 
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
-        """Call it before the first step, also with no checkpoint. A companion follows the model's schedule."""
+        """Restores any checkpoint; always call it before the first step. A companion follows the model's schedule."""
         if not companion:
             self.checks.before_first_step(model, is_resuming=self.resume_from is not None)
         if self.resume_from is None:
@@ -200,7 +200,7 @@ class Session:
             group["lr"] = rate
 
     def finish(self, model: Any, tokenizer: Any) -> None:
-        """Pause, or check the weights, publish output/ from rank 0, and load it as a later stage will."""
+        """Pauses, or else checks the weights, publishes output/ from rank 0, and loads it as a later stage will."""
         if self.is_pausing:
             self.world.print("paused: the job is about to be ended, and the next attempt goes on from here")
             self.run.mark_paused()

@@ -1,4 +1,4 @@
-"""The model that training starts from: loaded or new, adapted, and spread over the ranks."""
+"""Builds the model that training starts from: loaded or new, adapted, and spread over the ranks."""
 
 import shutil
 from collections.abc import Callable
@@ -27,16 +27,16 @@ from validations.parallelism import Layout, check_tensor_degree
 class StartingModel:
     session: Session
     source: str | None
-    """A folder or hub name, unless the model is made from `architecture`."""
+    """This is a folder or a hub name, or None if the model is made from `architecture`."""
     config: Any
     revision: str | None = None
-    """The commit of a hub model."""
+    """This is the commit of a hub model."""
     base: Base | None = None
-    """What the trained model's provenance is to name. A new model has none."""
+    """The trained model's provenance names this base. A new model has none."""
 
     @classmethod
     def find(cls, session: Session) -> "StartingModel":
-        """Collective. It reads the config, and no weights unless they are to be verified or merged."""
+        """Reads the model's config, and its weights only to verify or merge them. All ranks must call it."""
         settings: ModelSettings = session.run.settings.model
         source, revision, base = settings.hf_model_name_or_path or session.run.input("model"), None, None
         if source is None:
@@ -82,7 +82,7 @@ class StartingModel:
         return self.session.run.folder / ".initial-weights"
 
     def own_tokenizer(self) -> Any | None:
-        """None for a new model whose settings name none."""
+        """Loads the model's tokenizer. Returns None for a new model whose settings name none."""
         if self.settings.tokenizer:
             return models.load_tokenizer(
                 self.settings.tokenizer, trust_remote_code=self.settings.trust_remote_code
@@ -90,7 +90,7 @@ class StartingModel:
         return models.load_tokenizer(self.source, **self.hub_options) if self.source else None
 
     def build(self, tokenizer: Any, auto_class: Any = None, peft_task: str | None = None) -> Any:
-        """Collective. `auto_class` and `peft_task` are for heads other than a language model's."""
+        """Builds the model; all ranks must call it. `auto_class` and `peft_task` ask for another head."""
         settings, strategy = self.settings, self.session.strategy
         auto_class = auto_class or self.kind.auto_class
         options = strategy.load_options()

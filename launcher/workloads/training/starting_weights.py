@@ -18,7 +18,7 @@ _VERIFIED_FILE = ".verified-base"
 
 
 def prepare(session: Session, source: str) -> tuple[str, str | None, Base | None]:
-    """Collective. The folder or hub name to load, its commit, and the base that the result is to name."""
+    """Returns the folder or hub name to load, its commit, and the base for the provenance. All ranks must call it."""
     run, world, settings = session.run, session.world, session.run.settings.model
     earlier = Provenance.read(session.resume_from) if session.resume_from else None
     began_on = earlier.base if earlier else None
@@ -59,7 +59,7 @@ def _is_plain(source: str, commit: str | None) -> bool:
 
 
 def _verify(session: Session, source: str, reading: ModelSource, base: Base) -> None:
-    """The ranks load it in their own way, so one of them first loads it as it is stored. A restart need not."""
+    """Verifies the model as it is stored, since the ranks load it in their own way. A restart skips this."""
     note = session.run.folder / _VERIFIED_FILE
     if note.exists() and note.read_text(encoding="utf-8") == repr(base):
         return

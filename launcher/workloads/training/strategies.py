@@ -1,4 +1,4 @@
-"""How ranks share a model: DDP, FSDP and tensor parallelism. DeepSpeed's ZeRO is in zero.py.
+"""Defines how ranks share a model: DDP, FSDP and tensor parallelism. DeepSpeed's ZeRO is in zero.py.
 
 A strategy puts the model on its devices, proves that it did, and turns the state into tensors and back.
 """
@@ -27,7 +27,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 @dataclass
 class Snapshot:
-    """This rank's part of a model and its optimiser. Optimiser entries are named `<parameter>/<key>`."""
+    """Holds this rank's part of a model and its optimiser. Optimiser entries are named `<parameter>/<key>`."""
 
     weights: Tensors = field(default_factory=dict)
     moments: Tensors = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Snapshot:
 
 @dataclass
 class Strategy:
-    """DDP, or one process: every rank holds everything."""
+    """Runs DDP, or one process: every rank holds everything."""
 
     settings: ModelSettings
     world: World
@@ -59,7 +59,7 @@ class Strategy:
 
     @property
     def data_rank(self) -> int:
-        """Ranks that share this number see the same batch."""
+        """Returns the data-parallel rank. Ranks that share this number see the same batch."""
         return self.world.rank // self.settings.tensor_model_parallel_degree
 
     @property
@@ -78,11 +78,11 @@ class Strategy:
         return {}
 
     def load_options(self) -> dict[str, Any]:
-        """For `from_pretrained`. A frozen base model needs no fp32 copy."""
+        """Returns options for `from_pretrained`. A frozen base model needs no fp32 copy."""
         return {"dtype": self.compute_dtype if self.settings.peft.peft_type else torch.float32}
 
     def distribute(self, model: Any) -> None:
-        """Called once any adapter is attached. Wrapping in DDP is left to the training loop."""
+        """Shards the model once any adapter is attached. Wrapping it in DDP is left to the training loop."""
         # PEFT widens its own layers, but not a head that learns beside them.
         for value in model.parameters() if self.settings.peft.peft_type else ():
             if value.requires_grad:
@@ -93,32 +93,32 @@ class Strategy:
         return self.world.size == 1 or isinstance(inner, nn.parallel.DistributedDataParallel)
 
     def verify(self, model: Any, wrapped: Any) -> None:
-        """The libraries fall back to something else without a word."""
+        """Fails unless this strategy is really running, since the libraries fall back to another one silently."""
         if not self.is_running(model, wrapped):
             raise WorkloadError(
                 f"{self.name} was asked for, but the model runs as a {type(wrapped).__name__}"
             )
 
     def reshard(self, model: Any) -> None:
-        """A forward pass with no backward pass leaves some weights gathered."""
+        """Shards again the weights that a forward pass with no backward pass has left gathered."""
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def local_checksum(self, model: Any) -> int:
-        """Of this rank's pieces of the parameters that learn."""
+        """Returns a checksum of this rank's pieces of the parameters that learn."""
         self.reshard(model)
         learning = (getattr(value, "ds_tensor", value) for value in model.parameters() if value.requires_grad)
         return hash(tuple(bit_sum(v.to_local() if isinstance(v, DTensor) else v) for v in learning))
 
     def parameter_counts(self, model: Any) -> tuple[int, int]:
-        """The number that this rank holds, and the whole model's."""
+        """Returns the number of parameters that this rank holds, and the whole model's."""
         self.reshard(model)
         local = (value.to_local() if isinstance(value, DTensor) else value for value in model.parameters())
         return sum(value.numel() for value in local), sum(value.numel() for value in model.parameters())
 
     def whole_weights(self, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        """Collective. The trained tensors as this rank computes with them, whole, one at a time."""
+        """Yields each trained tensor whole, as this rank computes with it. All ranks must call it."""
         self.reshard(model)
         for name, value in trained_tensors(model).items():
             yield name, (value.full_tensor() if isinstance(value, DTensor) else value).detach()
@@ -165,7 +165,7 @@ class Strategy:
 
 
 class FullySharded(Strategy):
-    """FSDP. With a shard degree below the number of ranks, groups of that size each hold one copy."""
+    """Runs FSDP. With a shard degree below the number of ranks, groups of that size each hold one copy."""
 
     owns_gradients = True
 
@@ -196,7 +196,7 @@ class FullySharded(Strategy):
             fully_shard(unit, mesh=self.mesh, mp_policy=policy, shard_placement_fn=self._split_of)
 
     def _split_of(self, value: torch.Tensor) -> Shard:
-        """FSDP pads the first dimension to the shard degree: 8 experts on 32 ranks would take fourfold room."""
+        """Picks the dimension to shard. FSDP pads the first, so 8 experts on 32 ranks would take fourfold room."""
         is_uneven = value.dim() == 3 and value.shape[0] % self.shard_degree
         return Shard(1 if is_uneven and value.shape[1] % self.shard_degree == 0 else 0)
 
@@ -206,7 +206,7 @@ class FullySharded(Strategy):
 
 
 class TensorParallel(FullySharded):
-    """transformers' own plan for the architecture splits each layer; FSDP spans the data-parallel ranks."""
+    """Splits each layer by transformers' own plan for the architecture. FSDP spans the data-parallel ranks."""
 
     @property
     def name(self) -> str:
@@ -225,7 +225,7 @@ class TensorParallel(FullySharded):
         return {"dtype": torch.float32, "distributed_config": layout}
 
     def distribute(self, model: Any) -> None:
-        """It was split as it was loaded."""
+        """Does nothing, since the model was split as it was loaded."""
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         return model.tp_size == self.settings.tensor_model_parallel_degree and super().is_running(
@@ -242,6 +242,6 @@ def require_same_model(folder: Path, saved: Reader, shapes: dict[str, torch.Size
 
 
 def bit_sum(value: torch.Tensor) -> int:
-    """Exact, and computed where the tensor lies."""
+    """Returns the exact sum of a tensor's bit patterns, computed on its own device."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.element_size()]
     return int(value.detach().contiguous().flatten().view(bits).sum(dtype=torch.int64))

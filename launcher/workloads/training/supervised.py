@@ -1,4 +1,4 @@
-"""The trainer for pre-training and supervised tuning of causal, sequence-to-sequence and masked models.
+"""Runs pre-training and supervised tuning of causal, sequence-to-sequence and masked models.
 
 The loss is the mean over all targets of a step, so neither the number of ranks nor packing changes it.
 """
@@ -73,7 +73,7 @@ class SupervisedTrainer(OrderedTrainer):
         return loss / num_items_in_batch
 
     def floating_point_ops(self, inputs: Batch) -> int:
-        """Trainer would count the parameters anew for every batch."""
+        """Counts nothing, since Trainer would count the parameters anew for every batch."""
         return 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -84,7 +84,7 @@ class SupervisedTrainer(OrderedTrainer):
 
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """The mean loss of a held-out target. Every example counts once."""
+        """Measures the mean loss of a held-out target. Every example counts once."""
         session, examples, size = self.session, self.eval_dataset, self.args.per_device_eval_batch_size
         ranks, limit = session.strategy.data_parallel, session.run.settings.trainer.limit_val_batches
         count = min(len(examples), limit * size * ranks) if limit else len(examples)

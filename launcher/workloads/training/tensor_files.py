@@ -1,4 +1,4 @@
-"""A checkpoint's tensors: torch.distributed.checkpoint, on safetensors so that nothing is pickled."""
+"""Writes and reads a checkpoint's tensors with torch.distributed.checkpoint, as safetensors, never as pickles."""
 
 import hashlib
 import warnings
@@ -25,7 +25,7 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 
 class _Writer(dcp.HuggingFaceStorageWriter):
-    """A file is built in host memory, at three times its size, so each rank writes several small ones."""
+    """Writes several small files for each rank, since a file is built in host memory at three times its size."""
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         files, total = {}, 0
@@ -40,7 +40,7 @@ class _OwnShare(dcp.DefaultSavePlanner):
     """Plans for this rank alone. torch would send the plans between the ranks as pickles."""
 
     def __init__(self, pieces: Tensors) -> None:
-        """Collective: of the ranks that hold the same piece, its hash chooses the one that writes it."""
+        """Lets a piece's hash choose its writer among the ranks that hold it. All ranks must call it."""
         super().__init__()
         self.set_up_planner(dict(pieces))
         items = self.create_local_plan().items
@@ -68,7 +68,7 @@ def _rank() -> int:
 
 
 def write(folder: Path, tensors: Mapping[str, torch.Tensor]) -> list[Path]:
-    """Collective. Each rank writes its pieces, and a tensor that several hold is written once.
+    """Writes this rank's pieces; all ranks must call it. A tensor that several hold is written once.
 
     Returns this rank's files. If one rank fails, all do.
     """
@@ -85,7 +85,7 @@ def write(folder: Path, tensors: Mapping[str, torch.Tensor]) -> list[Path]:
 
 
 def _require_none_sealed(folder: Path) -> None:
-    """A folder that has gone since its checkpoint was verified must not be read as empty."""
+    """Fails if the manifest lists files in this folder, so that a folder that has gone is not read as empty."""
     for top in folder.parents[:2]:
         sealed = checkpoints.read_manifest(top) if checkpoints.step_of(top) is not None else None
         if any((top / name).parent == folder for name in sealed or ()):
@@ -120,7 +120,7 @@ class Reader:
                 tensor.copy_(targets[name].redistribute(placements=tensor.placements))
 
     def whole(self, *names: str) -> Tensors:
-        """The named tensors, or all of them."""
+        """Returns the named tensors, or all of them."""
         tensors = {
             name: torch.empty(self.shapes[name], dtype=self.dtype(name)) for name in names or self.shapes
         }
@@ -129,12 +129,12 @@ class Reader:
 
 
 def read_weights(checkpoint: Path) -> Tensors:
-    """The trained tensors of a checkpoint of any strategy, whole, by their names in memory."""
+    """Returns the trained tensors of a checkpoint of any strategy, whole, by their names in memory."""
     return Reader(checkpoint / WEIGHTS).whole()
 
 
 def _in_blocks(tensor: torch.Tensor) -> torch.Tensor:
-    """Tensor parallelism can interleave a rank's rows, and a file can only place one block."""
+    """Makes a rank's rows one block, which is all that a file can place. Tensor parallelism can interleave them."""
     if not isinstance(tensor, DTensor):
         return tensor
     plain = tuple(p if isinstance(p, Replicate) else Shard(p.dim) for p in tensor.placements)

@@ -1,4 +1,4 @@
-"""A model as one safetensors file a rank, cut where transformers' own tensor parallelism cuts it.
+"""Stores a model as one safetensors file for each rank, cut where transformers' tensor parallelism cuts it.
 
 tensor_parallel.json     {"format": 1, "size", "files": [...], "cuts": {tensor: {"dim", "blocks"}}}
 rank-00-of-02.safetensors   every tensor: this rank's piece if it is in `cuts`, else all of it
@@ -22,7 +22,7 @@ from launcher.workloads.stage_run import WorkloadError
 INDEX = "tensor_parallel.json"
 
 Cut = dict[str, int]
-"""Along `dim`. A packed tensor has two `blocks` (gate and up), and each rank gets its share of both."""
+"""Cuts a tensor along `dim`. A packed one has two `blocks` (gate and up), and each rank gets its share of both."""
 
 
 def _cut(plan: dict[str, str], name: str, tensor: torch.Tensor) -> Cut | None:
@@ -39,7 +39,7 @@ def _cut(plan: dict[str, str], name: str, tensor: torch.Tensor) -> Cut | None:
 
 
 def _piece(tensor: torch.Tensor, cut: Cut, rank: int, size: int) -> torch.Tensor:
-    """As in DTensor, the last ranks get less where the size does not divide."""
+    """Returns a rank's piece. As in DTensor, the last ranks get less where the size does not divide."""
     dim, parts = cut["dim"], []
     for block in tensor.chunk(cut["blocks"], dim):
         share = -(-block.shape[dim] // size)

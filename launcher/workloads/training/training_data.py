@@ -1,4 +1,4 @@
-"""The stage's examples and their tokenizer. Records are tokenized once, into files that all ranks map."""
+"""Loads the stage's examples and their tokenizer. Records are tokenized once, into files that all ranks map."""
 
 import hashlib
 import itertools
@@ -45,7 +45,7 @@ class TokenizedData:
 
 
 class ExampleFile:
-    """Examples in an Arrow file, read only when asked for."""
+    """Keeps examples in an Arrow file, and reads each only when it is asked for."""
 
     def __init__(self, path: Path) -> None:
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
@@ -77,20 +77,20 @@ class ExampleFile:
 
 @dataclass(frozen=True)
 class _TokenCache:
-    """The examples of raw records in a folder, with the account of how they were made."""
+    """Caches the examples of raw records in a folder, with the account of how they were made."""
 
     start: StartingModel
     folder: Path
     width: int
     tokenizer: Any | None
-    """None if the stage trains its own."""
+    """It is None if the stage trains its own."""
 
     @property
     def _notes_file(self) -> Path:
         return self.folder / "notes.json"
 
     def notes(self) -> dict[str, Any]:
-        """Empty unless the folder is whole."""
+        """Returns the cache's notes, which are empty unless the folder is complete."""
         return dict(json.loads(self._notes_file.read_bytes())) if self._notes_file.exists() else {}
 
     def examples(self, side: Split) -> ExampleFile:
@@ -101,7 +101,7 @@ class _TokenCache:
         return Encoder.of(self.start.settings, tokenizer, self.start.kind, self.width)
 
     def refresh(self, records: Records, record: DataRecord) -> Account:
-        """Tokenize the records, unless it is sure that they are the ones whose tokens are here."""
+        """Tokenizes the records, unless it is sure that they are the ones whose tokens are here."""
         stamps: list[object] = [_stamp(shard, record) for shard in records.shards]
         if self.tokenizer is not None:
             stamps.append([len(self.tokenizer), self.tokenizer.chat_template])
@@ -146,7 +146,7 @@ class _TokenCache:
 
 
 def load_data(start: StartingModel, *, validates: bool = True, is_settled: bool = False) -> TokenizedData:
-    """Collective. From `train_dir`, else an earlier stage's output, else the fallback.
+    """Loads `train_dir`, else an earlier stage's output, else the fallback. All ranks must call it.
 
     `is_settled` says that another process of this attempt has made this call already.
     """
@@ -180,7 +180,7 @@ def load_data(start: StartingModel, *, validates: bool = True, is_settled: bool 
 
 
 def _settle(cache: _TokenCache, prepared: dict[Split, PreparedDataset], validates: bool) -> None:
-    """Tokenize what is raw, and account for all of the data."""
+    """Tokenizes what is raw, and accounts for all of the data."""
     source, record = cache.start.settings.data, DataRecord.of(cache.start)
     raw, share = Account(), 1.0
     if records := _raw_records(cache.start, prepared):
@@ -209,7 +209,7 @@ def _raw_records(start: StartingModel, prepared: dict[Split, PreparedDataset]) -
 
 
 def _stamp(shard: Shard, record: DataRecord) -> list[object] | None:
-    """What is sure to change when the shard's records do. None if only reading them can tell."""
+    """Returns what is sure to change when the shard's records do, or None if only reading them can tell."""
     if shard.location.startswith(PREFIX):
         return [str(shard), sys.version]
     if is_hub_name(shard.location):
@@ -227,7 +227,7 @@ def context_width(start: StartingModel, prepared: PreparedDataset | None) -> int
 
 
 def _fingerprint(start: StartingModel, width: int) -> str:
-    """Of all settings that shape the tokens, since a run can be resumed with others."""
+    """Hashes all settings that shape the tokens, since a run can be resumed with others."""
     shaping = start.settings.model_dump_json(
         include={"data", "tokenizer", "revision", "architecture", "do_finetune"},
         exclude={"data": {"max_lost_share", "packing"}},

@@ -1,4 +1,4 @@
-"""How many tokens an example may have, by the settings and by the model."""
+"""Works out how many tokens an example may have, by the settings and by the model."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def width_of(settings: ModelSettings, config: Any, prepared_length: int | None =
 
 
 def widest(settings: ModelSettings, config: Any) -> int | None:
-    """None for a model whose positions have no end."""
+    """Returns the most tokens that the model takes, or None if its positions have no end."""
     fields = _fields(config)
     # RoBERTa's positions start at 2, and a learned prompt takes positions too.
     taken = 2 if "roberta" in fields["model_type"] else 0

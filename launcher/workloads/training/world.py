@@ -1,4 +1,4 @@
-"""This process among the job's ranks: its device, and the few ways in which ranks agree."""
+"""Places this process among the job's ranks, and offers the few ways in which ranks agree."""
 
 import json
 import os
@@ -31,7 +31,7 @@ class World:
 
     @classmethod
     def join(cls, trainer: TrainerSettings, shared_storage: bool, *, needs_group: bool = False) -> "World":
-        """Join the process group that any of the launchers describes, and hold it to the plan."""
+        """Joins the process group that any of the launchers describes, and checks its size against the plan."""
         size, local_rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("LOCAL_RANK", "0"))
         planned = trainer.num_nodes * (trainer.devices or 1)
         if size != planned:
@@ -63,7 +63,7 @@ class World:
 
     @property
     def is_writer(self) -> bool:
-        """One rank for each file system."""
+        """Says whether this rank writes for its file system. Each file system has one such rank."""
         return (self.rank if self.shared_storage else self.local_rank) == 0
 
     def print(self, message: str) -> None:
@@ -84,11 +84,11 @@ class World:
         self.sum(0)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. It travels as JSON, so tuples arrive as lists, and keys as text."""
+        """Returns every rank's value on every rank. It travels as JSON, so tuples arrive as lists, and keys as text."""
         return gather_json(value) if self.size > 1 else [json.loads(json.dumps(value))]
 
     def run_all(self, work: Callable[[], T]) -> T:
-        """Each rank does `work`, which has no collective call; then all go on, or all fail.
+        """Runs `work`, which must make no collective call, on every rank. Then all ranks go on, or all fail.
 
         It runs in a thread while the ranks poll each other, so a slow one trips no time-out.
         """
@@ -118,7 +118,7 @@ class World:
 
 
 def _keep_store_on_loopback() -> None:
-    """Where no launcher has a store, as under Ray, rank 0 starts one."""
+    """Starts the store on rank 0 where no launcher has one, as under Ray."""
     address = os.environ.get("MASTER_ADDR", "")
     starts_it = os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if starts_it and network.is_loopback(address):
@@ -126,7 +126,7 @@ def _keep_store_on_loopback() -> None:
 
 
 def set_numerics(trainer: TrainerSettings, device: torch.device, *, can_scale_loss: bool) -> Precision:
-    """Apply `deterministic` and `tf32`, and settle the precision."""
+    """Applies `deterministic` and `tf32`, and returns the precision to train in."""
     if trainer.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(trainer.deterministic)

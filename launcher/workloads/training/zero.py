@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO as a strategy.
+"""Implements DeepSpeed's ZeRO as a strategy.
 
 Its state goes into our own checkpoints: DeepSpeed's are pickles, and bound to the number of ranks.
 """
@@ -28,7 +28,7 @@ _FP32_PARTS = (
     "single_partition_of_fp32_groups",
     "fp32_groups_flat_partition",
 )
-"""Their names under stage 3, under 1 and 2, and under 1 with bf16 weights and fp32 gradients."""
+"""DeepSpeed uses these names under stage 3, under 1 and 2, and under 1 with bf16 weights and fp32 gradients."""
 _FROM_THE_RECIPE = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -38,7 +38,7 @@ _FROM_THE_RECIPE = (
 
 
 def deepspeed_config(stage: int, own_file: str | None) -> dict[str, Any]:
-    """Ours or the user's, with `auto` wherever Trainer is to fill in the recipe's value."""
+    """Returns our config or the user's, with `auto` wherever Trainer is to fill in the recipe's value."""
     config: dict[str, Any] = {}
     if own_file:
         try:
@@ -83,7 +83,7 @@ class Zero(Strategy):
         return {"dtype": self.compute_dtype}
 
     def distribute(self, model: Any) -> None:
-        """The engine does, and keeps fp32 weights of its own."""
+        """Does nothing, since the engine shards the model and keeps fp32 weights of its own."""
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         self._engine = wrapped
@@ -104,7 +104,7 @@ class Zero(Strategy):
         unset_hf_deepspeed_config()
 
     def snapshot(self, model: Any, optimizer: Any) -> Snapshot:
-        """Each tensor is gathered, and kept by one rank in turn."""
+        """Gathers each tensor, which the ranks take turns to keep."""
         snapshot = Snapshot()
         if self.stage < 3:
             # DeepSpeed links its first group's moments to their parameters, and leaves the other groups out.
@@ -149,7 +149,7 @@ class Zero(Strategy):
             zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
 
     def _start_moments(self, step: float) -> None:
-        """Adam makes its state in its first step, and there is nothing to restore into before."""
+        """Creates Adam's state to restore into. Adam itself makes it only in its first step."""
         zero = self._engine.optimizer
         for flat in next(getattr(zero, name) for name in _FP32_PARTS if hasattr(zero, name)):
             counts_in_tensor = isinstance(zero.optimizer, torch.optim.Adam | torch.optim.AdamW)

@@ -1,1 +1,1 @@
-"""PPO: one core that makes experience and learns from it, run colocated or on Ray actors."""
+"""Implements PPO: one core that makes experience and learns from it, run colocated or on Ray actors."""

@@ -1,4 +1,4 @@
-"""The two kinds of Ray actor in detached PPO. The driver imports this too, so torch is imported late."""
+"""Defines the two kinds of Ray actor in detached PPO. The driver imports this too, so torch is imported late."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ from launcher.workloads.training.imports import hide_unused_deepspeed
 class MakerResult:
     episodes: list[Episode]
     process: str
-    """Changes when the maker has been replaced."""
+    """Names the maker's process, so it changes when the maker has been replaced."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def _load_run() -> StageRun[PpoSettings]:
 
 
 class Maker:
-    """Each call brings all that it depends on, so a replacement can simply be given the same call."""
+    """Makes experience. Each call brings all that it depends on, so a replacement can be given the same call."""
 
     def __init__(self) -> None:
         self._version: int | None = None
@@ -55,7 +55,7 @@ class Maker:
         return self._parts[2]
 
     def make(self, positions: range, version: int, weights: list[Any]) -> MakerResult:
-        """`weights` holds their reference, so that Ray fetches them only when they are new."""
+        """Samples episodes. `weights` holds an object reference in a list, so that Ray fetches them only when new."""
         import ray
 
         maker, policy, _ = self._parts
@@ -68,7 +68,7 @@ class Maker:
 
 
 class Trainer:
-    """After `locate`, every method is collective."""
+    """Trains as one rank. After `locate`, all trainers must call each method together."""
 
     def locate(self) -> Placement:
         import ray
@@ -95,13 +95,13 @@ class Trainer:
         return self._learner.schedule
 
     def weights(self) -> tuple[bytes, None]:
-        """Two answers: the driver passes the first on unread, and learns of a failure from the second."""
+        """Returns the packed weights, which the driver passes on unread, and a receipt that shows any failure."""
         from launcher.workloads.rlhf.ppo.remote_maker import pack_weights
 
         return pack_weights(self._session, self._learner.actor.model), None
 
     def learn(self, step: int, episodes: Sequence[Episode], figures: dict[str, float]) -> bool:
-        """Whether the trainers have agreed to pause."""
+        """Takes one step, and returns whether the trainers have agreed to pause."""
         self._learner.step(step, episodes, **figures)
         return self._session.is_pausing
 

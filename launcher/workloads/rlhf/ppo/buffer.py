@@ -1,4 +1,4 @@
-"""The experience between makers and trainers: what may be made now, and when a rollout is complete."""
+"""Buffers experience between makers and trainers: it knows what may be made now, and when a rollout is complete."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 
 @dataclass
 class Request:
-    """One batch for a maker. Version `n` of the weights is the one after `n` steps."""
+    """Asks a maker for one batch. Version `n` of the weights is the one after `n` steps."""
 
     step: int
     trainer: int
@@ -19,7 +19,7 @@ class Request:
 
 @dataclass
 class Buffer:
-    """A step is ordered only once weights exist that are recent enough for it.
+    """Requests a step's rollout only once weights exist that are recent enough for it.
 
     That bounds the staleness, and with it the buffer: it never holds over `max_staleness + 1` rollouts.
     """
@@ -28,7 +28,7 @@ class Buffer:
     trainers: int
     max_staleness: int
     fixed_lag: bool
-    """Use the oldest weights allowed and not the newest, so that timing has no say in the result."""
+    """Selects the oldest weights allowed and not the newest, so that timing cannot change the result."""
     requests: list[Request] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class Buffer:
             self.requests += self._requests_of(self._requested)
 
     def next_request(self) -> Request | None:
-        """The most urgent one that no maker has yet, with its version filled in."""
+        """Returns the most urgent request that no maker has yet, with its version filled in."""
         request = next((request for request in self.requests if request.version is None), None)
         if request:
             request.version = self.oldest_version(request.step) if self.fixed_lag else self._newest
@@ -51,7 +51,7 @@ class Buffer:
         return max(self.schedule.first_step, step - 1 - self.max_staleness)
 
     def take(self, step: int) -> tuple[list[list[Episode]], int] | None:
-        """Each trainer's episodes and their greatest staleness, if all are there."""
+        """Returns each trainer's episodes and their greatest staleness, if all are there."""
         requests = [request for request in self.requests if request.step == step]
         if not requests or any(request.episodes is None for request in requests):
             return None

@@ -1,4 +1,4 @@
-"""Colocated PPO: each rank samples with the weights that it trains."""
+"""Runs colocated PPO, in which each rank samples with the weights that it trains."""
 
 from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.feedback_data import load_prompts

@@ -1,4 +1,4 @@
-"""The critic: a classifier's body and head, read at every token of a completion."""
+"""Builds the critic: a classifier's body and head, read at every token of a completion."""
 
 import copy
 from typing import Any, cast
@@ -25,14 +25,14 @@ class Critic(torch.nn.Module):
             self.peft_config = body.peft_config
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        """The value of the state in which each token of the completions was chosen."""
+        """Returns the value of the state in which each token of the completions was chosen."""
         inputs = model_inputs(self.body, batch.ids, batch.attended, batch.length)
         states = self.body(**inputs, use_cache=False).last_hidden_state[:, -batch.length :]
         return self.head(states)[..., 0].to(torch.float32, copy=True)
 
 
 def build_critic(start: StartingModel, tokenizer: Any) -> Critic:
-    """Collective. It is adapted and sharded as the policy is."""
+    """Builds the critic, adapted and sharded as the policy is. All ranks must call it."""
     return cast(
         Critic, host_memory.distributed(start.session, start.config, lambda: _whole(start, tokenizer))
     )

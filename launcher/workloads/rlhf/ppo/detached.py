@@ -1,4 +1,4 @@
-"""The driver of detached PPO: it places the actors, and keeps makers and trainers busy at the same time.
+"""Drives detached PPO: places the actors, and keeps makers and trainers busy at the same time.
 
 Only the driver waits, and on every open call at once, so it learns of any end or failure as it happens.
 """
@@ -20,7 +20,7 @@ _HEAD = "node:__internal_head__"
 
 
 def group_variables(places: Sequence[Placement], per_node: int) -> list[dict[str, str]]:
-    """What torchrun would tell each trainer. The trainers of a node see each other's GPUs, as NCCL needs."""
+    """Returns what torchrun would tell each trainer. The trainers of a node see each other's GPUs, as NCCL needs."""
     variables = []
     for rank in range(len(places)):
         first = rank - rank % per_node
@@ -32,7 +32,7 @@ def group_variables(places: Sequence[Placement], per_node: int) -> list[dict[str
 
 
 def start_actors(settings: PpoSettings) -> tuple[list[Any], list[Any]]:
-    """Trainers fill the nodes from the first on, and makers take the rest."""
+    """Starts the makers and the trainers. Trainers fill the nodes from the first on, and makers take the rest."""
     ppo, per_node = settings.ppo, settings.trainer.devices or 1
     gpus = int(settings.trainer.accelerator == "gpu")
     usable = [
@@ -115,7 +115,7 @@ class Driver:
                 ray.get(done)
 
     def _poll(self, calls: list[Any]) -> Any | None:
-        """Give idle makers work, then wait for one answer. Returns it if it is one of `calls`."""
+        """Gives idle makers work, then waits for one answer. Returns it if it is one of `calls`."""
         self._assign_requests()
         (done,), _ = ray.wait([*calls, *self._making])
         if done not in self._making:

@@ -1,4 +1,4 @@
-"""The side of PPO that makes experience: it samples completions, and has them scored."""
+"""Makes PPO's experience: samples completions, and has them scored."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,7 +20,7 @@ from launcher.workloads.training.starting_model import StartingModel
 
 class ExperienceMaker:
     def __init__(self, start: StartingModel, policy: Any, tokenizer: Any, prompts: list[Prompt]) -> None:
-        """Collective. `policy` is on its device."""
+        """Loads the reference and the reward model. `policy` must be on its device, and all ranks must call this."""
         session = self._session = start.session
         self._options: PpoOptions = session.run.settings.ppo
         self._policy, self._tokenizer = policy, tokenizer
@@ -45,7 +45,7 @@ class ExperienceMaker:
 
     @torch.no_grad()
     def make(self, positions: range) -> list[Episode]:
-        """The weights and the positions decide the result, whoever makes it. Collective if sharded."""
+        """Makes episodes, which depend on the weights and positions only. Sharded ranks must all call it."""
         world, strategy = self._session.world, self._session.strategy
         prompts, seeds = zip(*(self._prompts[position] for position in positions), strict=True)
         ids = [prompt.ids for prompt in prompts]
@@ -79,7 +79,7 @@ class ExperienceMaker:
         return [row[: len(completion)] for row, completion in zip(rows, completions, strict=True)]
 
     def _text(self, prompt: list[int], completion: list[int]) -> str:
-        """Decoded alone, a completion can lose the space that it starts with."""
+        """Decodes a completion behind its prompt. By itself it could lose the space that it starts with."""
         words = completion[:-1] if completion[-1] in self._end_ids else completion
         before, whole = self._tokenizer.batch_decode([prompt, prompt + words], skip_special_tokens=True)
         return str(whole[len(before) :])

@@ -1,4 +1,4 @@
-"""The side of PPO that learns: it updates policy and critic from a rollout, logs, and takes checkpoints."""
+"""Updates PPO's policy and critic from a rollout, logs, and takes checkpoints."""
 
 import gc
 import math
@@ -28,7 +28,7 @@ from launcher.workloads.training.strategies import DTYPES
 
 @dataclass(frozen=True)
 class Experience:
-    """Episodes, with what stays fixed while they are learned."""
+    """Holds a rollout's episodes, with the tensors that stay fixed while it is trained on."""
 
     episodes: Sequence[Episode]
     mask: Tensor
@@ -45,7 +45,7 @@ class Experience:
 
 
 class TrainState:
-    """A model on its devices, with its optimiser."""
+    """Holds a model on its devices, with its optimiser and scheduler."""
 
     def __init__(self, session: Session, model: Any, learning_rate: float, total_steps: int) -> None:
         settings, strategy = session.run.settings, session.strategy
@@ -71,7 +71,7 @@ class TrainState:
     def update(
         self, parts: Sequence[Experience], loss_of: Callable[[Experience], Tensor]
     ) -> tuple[float, float]:
-        """One step of the optimiser. Returns this rank's loss, and the norm of the gradient."""
+        """Takes one optimiser step. Returns this rank's loss, and the norm of the gradient."""
         self.model.train()
         total = 0.0
         for part in parts:
@@ -92,7 +92,7 @@ class TrainState:
 
 
 class Learner:
-    """Every method is collective."""
+    """Trains policy and critic. All ranks must call each method together."""
 
     def __init__(self, start: StartingModel, tokenizer: Any, prompts: int) -> None:
         session = self.session = start.session
@@ -109,7 +109,7 @@ class Learner:
         session.strategy.announce()
 
     def step(self, step: int, episodes: Sequence[Episode], **more_figures: float) -> None:
-        """`episodes` are this rank's share of the rollout. Afterwards, `session.is_pausing` may be set."""
+        """Trains on `episodes`, this rank's share of the rollout. Afterwards, `session.is_pausing` may be set."""
         session, actor, total = self.session, self.actor, self.schedule.total_steps
         session.begin_step(step)
         if step == 1:
@@ -137,7 +137,7 @@ class Learner:
 
     @torch.no_grad()
     def _check_start(self, episodes: Sequence[Episode]) -> None:
-        """The weights that sampled, the reference and the weights that learn must all be one model."""
+        """Checks that the weights that sampled, the reference and the weights that learn are all one model."""
         session, ppo, policy = self.session, self._settings.ppo, self.actor.model
         episodes, device = episodes[: self._settings.model.train_batch_size], session.world.device
         mask = mask_of([e.completion for e in episodes], device)

@@ -1,4 +1,4 @@
-"""An experience maker with a copy of the policy of its own, and the weights that trainers send it."""
+"""Builds an experience maker that has its own copy of the policy, and carries the trainers' weights to it."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class Inference(Strategy):
 
 
 def build(run: StageRun[PpoSettings]) -> tuple[ExperienceMaker, Any, int]:
-    """The maker, its policy, and the number of prompts."""
+    """Returns the maker, its policy, and the number of prompts."""
     transformers.logging.disable_progress_bar()
     own = {"num_nodes": 1, "devices": 1, "precision": run.settings.ppo.maker_precision}
     trainer = run.settings.trainer.model_copy(update=own)
@@ -36,7 +36,7 @@ def build(run: StageRun[PpoSettings]) -> tuple[ExperienceMaker, Any, int]:
 
 
 def pack_weights(session: Session, policy: Any) -> bytes:
-    """Collective. What training changes, as safetensors on rank 0; under LoRA that is only the adapter."""
+    """Returns the trained tensors (under LoRA, the adapter) as safetensors on rank 0. All ranks must call it."""
     is_sender = session.world.rank == 0
     whole = session.strategy.whole_weights(policy)
     weights = {name: value.cpu().contiguous() for name, value in whole if is_sender}

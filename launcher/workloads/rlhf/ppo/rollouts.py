@@ -1,4 +1,4 @@
-"""What passes between the two sides of PPO, and which prompts make up a step. Plain data, with no torch."""
+"""Defines what passes between PPO's two sides, and which prompts make up a step. It needs no torch."""
 
 import math
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from launcher.settings.rlhf import PpoSettings
 class Episode:
     prompt: list[int]
     completion: list[int]
-    """Up to and with the end token, if there was one."""
+    """It includes the end token, if there was one."""
     log_probs: list[float]
-    """Of each token of the completion, under the weights that sampled it."""
+    """Holds one for each token of the completion, under the weights that sampled it."""
     reference_log_probs: list[float]
     score: float
     is_cut_short: bool
@@ -20,10 +20,10 @@ class Episode:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Positions count the prompts of an endless shuffled stream, whatever the number of ranks."""
+    """Assigns prompts to steps. Positions count the prompts of an endless shuffled stream, for any number of ranks."""
 
     first_step: int
-    """The steps that earlier attempts have done."""
+    """Counts the steps that earlier attempts have done."""
     first_position: int
     total_steps: int
     rollout_size: int
@@ -41,14 +41,14 @@ class Schedule:
 
     @property
     def steps(self) -> range:
-        """Those that are left."""
+        """Returns the steps that are left."""
         return range(self.first_step + 1, self.total_steps + 1)
 
     def position_after(self, step: int) -> int:
         return self.first_position + (step - self.first_step) * self.rollout_size
 
     def pieces(self, step: int, rank: int, ranks: int) -> list[range]:
-        """One learner's prompts of a step, in the batches that are sampled at once."""
+        """Returns one learner's prompts of a step, in the batches that are sampled at once."""
         size = self.rollout_size // ranks
         first = self.position_after(step - 1) + rank * size
         share = range(first, first + size)

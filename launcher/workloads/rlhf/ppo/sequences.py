@@ -15,7 +15,7 @@ from launcher.workloads.models.structure import unwrap_peft
 
 
 def table(rows: Sequence[Sequence[float]], device: torch.device, side: str = "right") -> Tensor:
-    """Padded with 0. Only masks tell padding from content, so a model may well sample its own pad token."""
+    """Pads the rows with 0. Only masks tell padding from content, so a model may well sample its own pad token."""
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side).to(device)
 
 
@@ -45,7 +45,7 @@ class Batch:
 
 
 def model_inputs(model: Any, ids: Tensor, attended: Tensor, last: int) -> dict[str, Any]:
-    """`ids` are the tokens that no cache holds. Only the `last` positions' outputs are needed."""
+    """Returns the model's arguments for the uncached tokens `ids`, asking only for the `last` positions' outputs."""
     model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
     inner = unwrap_peft(model)
     positions = (attended.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -56,7 +56,7 @@ def model_inputs(model: Any, ids: Tensor, attended: Tensor, last: int) -> dict[s
 
 
 def log_probs(model: Any, batch: Batch, temperature: float) -> Tensor:
-    """Of each token of the completions."""
+    """Returns the log-probability of each token of the completions."""
     inputs = model_inputs(model, batch.ids, batch.attended, batch.length)
     logits = model(**inputs, use_cache=False).logits[:, -batch.length :].float() / temperature
     return logits.gather(2, batch.completions[..., None])[..., 0] - logits.logsumexp(2)
@@ -71,7 +71,7 @@ def sample(
     generator: torch.Generator,
     should_continue: Callable[[bool], bool] = bool,
 ) -> list[tuple[list[int], list[float]]]:
-    """A completion for each prompt, with its tokens' log-probabilities before top-k and top-p.
+    """Samples a completion for each prompt, with its tokens' log-probabilities before top-k and top-p.
 
     `generate` would mix in the model's own settings, such as a repetition penalty, and so sample from another
     distribution than the one that is trained. Sharded ranks use `should_continue` to stop together.
