@@ -71,10 +71,6 @@ def attention_implementation(model: Any) -> str:
     return model.config._attn_implementation or ""
 
 
-def is_recurrent(model: Any) -> bool:
-    return model.config.model_type == "rwkv" or getattr(model, "_is_stateful", False)
-
-
 def float32_modules(model: Any, dtype: str) -> set[str]:
     """Returns the names of the layers that the model keeps in float32 when the rest is in `dtype`."""
     kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())

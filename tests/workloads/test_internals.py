@@ -6,16 +6,17 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 import trl
-from transformers import modeling_utils
+from transformers import core_model_loading, modeling_utils
 from transformers.utils import hub
 
 from launcher.workloads import transformers_internals
 from launcher.workloads.rlhf import trl_internals
 
 WORKLOADS = Path(transformers_internals.__file__).parent
-MODELS = [*transformers.PreTrainedModel.__mro__[:-1], transformers.PreTrainedConfig]
+MODELS = [core_model_loading, *transformers.PreTrainedModel.__mro__[:-1], transformers.PreTrainedConfig]
 SOURCES = {
     transformers_internals: [transformers.Trainer, transformers.TrainingArguments, hub.cached_files, *MODELS],
     trl_internals: [trl.DPOTrainer, trl.GRPOTrainer],
@@ -68,6 +69,7 @@ def test_each_override_replaces_a_method_and_takes_its_arguments(ours, theirs):
 def test_no_other_module_touches_a_private_name_of_a_trainer_or_a_model():
     owners = (trl.DPOTrainer, trl.GRPOTrainer, transformers.PreTrainedModel, transformers.PreTrainedConfig)
     theirs = private_names(" ".join(name for owner in owners for name in dir(owner)))
+    theirs -= set(dir(torch.nn.Module))
     # Trainium's trainer is optimum-neuron's, which its own tests read.
     files = [file for file in WORKLOADS.rglob("*.py") if not re.search(r"_internals|/neuron/", str(file))]
     found = {

@@ -15,6 +15,7 @@ from launcher.workloads.training import input_model
 
 # The rest of a GPU's memory is for activations and logits.
 _SHARE_FOR_WEIGHTS = 0.7
+_IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,10 @@ def context_width(model: Any, asked: int | None, usual: int) -> int:
 def generates_in_batches(model: Any) -> bool:
     """Returns False for a model whose answer would change with padding on the left.
 
-    A recurrent model ignores the attention mask, and after a learned prompt the pads count as positions.
+    Some recurrent models ignore the attention mask, and after a learned prompt the pads count as positions.
     """
     has_prompt = hasattr(model, "prompt_encoder") and not model.config.is_encoder_decoder
-    return not (transformers_internals.is_recurrent(model) or has_prompt)
+    return not (model.config.model_type in _IGNORE_THE_MASK or has_prompt)
 
 
 def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
