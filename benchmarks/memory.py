@@ -170,9 +170,8 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     from launcher.workloads.stage_run import StageRun
     from launcher.workloads.training.batches import Collator
     from launcher.workloads.training.managed_trainer import trainer_arguments
-    from launcher.workloads.training.session import Session
+    from launcher.workloads.training.session import Session, choose_strategy
     from launcher.workloads.training.starting_model import StartingModel
-    from launcher.workloads.training.session import choose_strategy
     from launcher.workloads.training.supervised import SupervisedTrainer
     from launcher.workloads.training.world import World
 

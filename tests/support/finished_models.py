@@ -25,6 +25,8 @@ _SHAPES = {
     "gpt2": {"n_embd": 32, "n_layer": 1, "n_head": 4, "n_positions": 64},
     "bert": {**_DECODER, "max_position_embeddings": 64},
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "context_length": 64},
+    "xlstm": {"hidden_size": 128, "num_hidden_layers": 1, "num_heads": 2, "chunk_size": 4},
+    "recurrent_gemma": {**_DECODER, "num_hidden_layers": 3, "lru_width": 32},
 }
 
 

@@ -67,7 +67,7 @@ def test_an_exact_match_forgives_the_punctuation_of_prose_and_no_other_sign(pred
         *(("t5", method) for method in (None, "prompt", "bottleneck", "ia3")),
         *(("gpt2", method) for method in ("bottleneck", "ia3", "prompt")),
         *(("llama", method) for method in ("lora", "prefix")),
-        ("rwkv", None),
+        *((family, None) for family in ("rwkv", "xlstm", "recurrent_gemma")),
     ],
 )
 def test_batched_answers_are_those_of_each_prompt_alone(tmp_path, model_type, method):
