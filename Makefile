@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # CI=true adds the slow and cluster tests, and what they need.
-TEST_EXTRAS := $(if $(filter true,$(CI)),ci,test)
+IN_CI := $(filter true,$(CI))
+# The cluster tests often wait, so CI has more workers than cores.
+WORKERS ?= $(if $(IN_CI),3,2)
 
 .PHONY: demo test lint docs bench
 
 demo: .venv/has-train
 	$(BIN)/python main.py pipeline=tiny
 
-test: .venv/has-train .venv/has-$(TEST_EXTRAS) $(if $(filter true,$(CI)),.venv/transformers4)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --max-worker-restart 0 $(PYTEST_ARGS)
+test: $(if $(IN_CI),.venv/has-ci .venv/transformers4,.venv/has-train .venv/has-test)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder \
+		--max-worker-restart 0 $(PYTEST_ARGS)
 
-lint: .venv/has-train .venv/has-ci
+lint: .venv/has-ci
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
@@ -40,8 +43,10 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-# .venv/has-NAME stands for the extra NAME being installed.
+# .venv/has-NAME stands for the extra NAME being installed. pip would compile on one core, and the packages' own
+# tests too. A few of their files are for a newer Python and do not compile.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[$*]'
+	@$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	@$(BIN)/python -m compileall -q launcher validations
 	@touch $@

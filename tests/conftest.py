@@ -17,13 +17,21 @@ for name in ("HF_TOKEN", "GIT_TOKEN", "WANDB_API_KEY", "PYTHONDONTWRITEBYTECODE"
     os.environ.pop(name, None)
 
 
+def is_long(item):
+    return bool(item.get_closest_marker("slow") or item.get_closest_marker("cluster"))
+
+
 def pytest_collection_modifyitems(config, items):
-    """Without CI=true or a marker expression, only the quick tests run."""
-    if IN_CI or config.option.markexpr:
-        return
-    long = [item for item in items if item.get_closest_marker("slow") or item.get_closest_marker("cluster")]
-    config.hook.pytest_deselected(items=long)
-    items[:] = [item for item in items if item not in long]
+    """Without CI=true or a marker expression, only the quick tests run.
+
+    Files with cluster tests go first and files of quick tests last, so that the workers end together.
+    """
+    if not (IN_CI or config.option.markexpr):
+        config.hook.pytest_deselected(items=list(filter(is_long, items)))
+        items[:] = [item for item in items if not is_long(item)]
+    on_clusters = {item.path for item in items if item.get_closest_marker("cluster")}
+    long = {item.path for item in items if is_long(item)}
+    items.sort(key=lambda item: (item.path not in on_clusters, item.path not in long))
 
 
 @pytest.fixture(autouse=True)
