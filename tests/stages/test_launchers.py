@@ -13,7 +13,6 @@ from launcher.plan import Job, Variable
 from launcher.settings.kinds import Device
 from launcher.settings.launchers import LauncherSettings
 from launcher.stages import commands
-from launcher.stages.launchers import accelerate_flags
 from launcher.stages.launchers.choice import check_launcher, with_launcher
 
 ROOT = Path(__file__).parents[2]
@@ -71,44 +70,16 @@ def on_node(job, folder, node=0, port=1):
     return [sys.executable, *words], env
 
 
-@pytest.fixture(scope="module")
-def parser():
-    from accelerate.commands.launch import launch_command_parser
-
-    return launch_command_parser()
-
-
 @pytest.mark.slow
-def test_our_flags_are_those_of_accelerates_own_parser(parser):
-    actions = {
-        option[2:].replace("-", "_"): action
-        for action in parser._actions
-        for option in action.option_strings
-        if option.startswith("--") and option != "--help"
-    }
-    free = {name: action for name, action in actions.items() if name not in accelerate_flags.RESERVED}
-    switches = {name for name, action in free.items() if action.nargs == 0}
-    repeated = {name for name, action in free.items() if "Append" in type(action).__name__}
-    assert set(accelerate_flags.RESERVED) <= set(actions)
-    assert switches == accelerate_flags.SWITCHES
-    assert repeated == accelerate_flags.REPEATED
-    assert set(free) - switches - repeated == accelerate_flags.VALUES
-    assert {
-        name for name, action in free.items() if action.type is bool
-    } == accelerate_flags.TRUE_UNLESS_EMPTY
-    assert {name: tuple(free[name].choices) for name in accelerate_flags.CHOICES} == accelerate_flags.CHOICES
-
-
-@pytest.mark.slow
-def test_accelerate_reads_the_flags_and_the_default_config_as_meant(parser, tmp_path):
-    from accelerate.commands.launch import _validate_launch_command
+def test_accelerate_reads_the_flags_and_the_default_config_as_meant(tmp_path):
+    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
     from accelerate.utils import prepare_multi_gpu_env
 
     flags = {"--dynamo-use-fullgraph": True, "debug": False, "env": ["A=1", "B=2"], "gpu_ids": [2, 3]}
     flags |= {"mixed_precision": False, "megatron_lm_no_save_optim": False, "role": "-x", "tee": None}
     flags |= {"fsdp_reshard_after_forward": False}
     command, _ = on_node(job_for("accelerate", flags, instance=GPUS, nodes=2), tmp_path, node=1)
-    read, *_ = _validate_launch_command(parser.parse_args(command[3:]))
+    read, *_ = _validate_launch_command(launch_command_parser().parse_args(command[3:]))
     assert (read.dynamo_use_fullgraph, read.debug, read.env) == (True, False, ["A=1", "B=2"])
     assert (read.mixed_precision, read.megatron_lm_no_save_optim, read.role) == ("no", False, "-x")
     env = prepare_multi_gpu_env(read)

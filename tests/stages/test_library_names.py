@@ -1,14 +1,12 @@
-"""Names that go on to transformers, TRL and PEFT are checked at launch."""
+"""Names that go on to accelerate, transformers, TRL and PEFT are checked at launch."""
 
-import dataclasses
 import json
-import os
+import runpy
 
 import pytest
 
-from launcher.stages.training import library_names
+from launcher.stages.launchers import accelerate_flags
 from tests.support.driver import ROOT
-from validations.memory.model_types import READERS
 
 ON_SLURM = ("cluster=slurm", "instance_type=h100x8")
 
@@ -54,29 +52,24 @@ def test_right_names_reach_the_jobs_config(launcher):
 
 
 @pytest.mark.slow
-def test_the_lists_are_those_of_the_installed_libraries():
-    """After changing constraints.txt, run with UPDATE_GOLDEN=1."""
-    import peft
-    import transformers
-    import trl
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-    from transformers.training_args import OptimizerNames
+def test_the_tables_are_those_of_the_installed_libraries():
+    script = runpy.run_path(str(ROOT / "scripts/library_tables.py"))
 
-    kinds = [transformers.TrainingArguments, trl.DPOConfig, trl.GRPOConfig]
-    kinds += [getattr(peft, name) for name in library_names.PEFT_CONFIGS.values()]
-    found = {kind.__name__: [f.name for f in dataclasses.fields(kind) if f.init] for kind in kinds}
-    found["optimiser"] = ["adamw", *(name.value for name in OptimizerNames)]
-    found["schedule"] = [name.value for name in transformers.SchedulerType]
-    found["attention"] = ["eager", *(name for name in ALL_ATTENTION_FUNCTIONS if name.isidentifier())]
-    found["model type"] = list(transformers.CONFIG_MAPPING.keys())
-    configs = [transformers.AutoConfig.for_model(kind) for kind in READERS]
-    found["config field"] = {
-        name for config in configs for name in (*config.to_dict(), *config.attribute_map)
-    }
-    lines = [f" {json.dumps(kind)}: {json.dumps(sorted(names))}" for kind, names in found.items()]
-    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    for file, make in script["TABLES"].items():
+        assert file.read_text() == script["as_json"](make()), "run `python scripts/library_tables.py`"
 
-    file = ROOT / "launcher/stages/training" / library_names.FILE
-    if os.environ.get("UPDATE_GOLDEN"):
-        file.write_text(text)
-    assert file.read_text() == text
+
+def test_the_flags_that_we_reserve_are_accelerates():
+    table = json.loads((ROOT / "launcher/stages/launchers/accelerate_flags.json").read_text())
+
+    assert set(accelerate_flags.RESERVED) <= set(table["all"])
+
+
+def test_a_dry_run_checks_names_and_flags_without_importing_the_libraries(launcher):
+    names = "recipes.trainer.args.torch_compile=true", "recipes.model.optim.name=adafactor"
+    flags = "recipes.launcher=accelerate", "recipes.accelerate_launch_args.debug=true"
+    done = launcher.cli(*names, *flags, "dry_run=true", env={"PYTHONPROFILEIMPORTTIME": "1"})
+
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "launcher.stages.launchers.accelerate_flags" in imported
+    assert not imported & {"accelerate", "peft", "torch", "transformers", "trl"}
