@@ -35,9 +35,8 @@ def shell_command(words: Sequence[Word], indent: int = 4) -> str:
     quoted = [shell_word(word) for word in words]
     if len(" ".join(quoted)) <= 90:
         return " ".join(quoted)
-    return quoted[0] + "".join(
-        f" \\\n{' ' * indent}{q}" if q.startswith("-") else f" {q}" for q in quoted[1:]
-    )
+    line_break = f" \\\n{' ' * indent}"
+    return quoted[0] + "".join((line_break if word.startswith("-") else " ") + word for word in quoted[1:])
 
 
 def sbatch_value(value: object) -> str:
@@ -97,11 +96,10 @@ def to_yaml(data: object) -> str:
     """Remembers sections: dumping is slow, and the points of a sweep differ in few of them."""
     known_as = repr(data)
     if known_as not in _dumped:
-        text = (
-            _sections(data)
-            if isinstance(data, dict) and any(map(_is_section, data.values()))
-            else _dump(data)
-        )
+        if isinstance(data, dict) and any(map(_is_section, data.values())):
+            text = _sections(data)
+        else:
+            text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
         if len(_dumped) > _MOST_DUMPED:
             _dumped.clear()
         _dumped[known_as] = text
@@ -121,7 +119,3 @@ def _sections(data: dict[object, object]) -> str:
             body = to_yaml(section).removesuffix("\n").replace("\n", "\n  ")
             parts.append(to_yaml({key: 0}).removesuffix(" 0\n") + f"\n  {body}\n")
     return "".join(parts)
-
-
-def _dump(data: object) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

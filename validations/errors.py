@@ -43,9 +43,8 @@ class Fault:
     def __str__(self) -> str:
         where = self.key
         if self.value is not _NO_VALUE:
-            is_secret = isinstance(self.value, str) and is_secret_value(
-                self.key.rpartition(".")[2], self.value
-            )
+            name = self.key.rpartition(".")[2]
+            is_secret = isinstance(self.value, str) and is_secret_value(name, self.value)
             shown = HIDDEN if is_secret else redact(repr(self.value))
             where += f" = {shown[:_LONGEST_VALUE]}{'...' if len(shown) > _LONGEST_VALUE else ''}"
         return f"{where}: {_sentence(self.problem)} {_sentence(self.cure)}".rstrip()

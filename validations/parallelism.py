@@ -28,13 +28,18 @@ class Layout:
 
     @property
     def total(self) -> str:
-        unit = self.unit + ("es" if self.unit.endswith("s") else "s") * (self.processes_per_node > 1)
-        return f"{self.nodes} node{'s' * (self.nodes > 1)} x {self.processes_per_node} {unit}"
+        return f"{counted(self.nodes, 'node')} x {counted(self.processes_per_node, self.unit)}"
 
     @property
     def data_parallel_sum(self) -> str:
-        split = f" / tensor-parallel degree {self.tensor_degree}" * (self.tensor_degree > 1)
+        split = f" / tensor-parallel degree {self.tensor_degree}" if self.tensor_degree > 1 else ""
         return f"{self.total}{split}"
+
+
+def counted(number: int, noun: str) -> str:
+    """Returns the number with its noun, such as `1 GPU` or `2 processes`."""
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{number} {noun}{ending if number > 1 else ''}"
 
 
 def divisors(number: int) -> list[int]:
@@ -48,6 +53,10 @@ def nearest(wanted: int, working: Iterable[int]) -> str:
     below = [value for value in values if value < wanted][-1:]
     above = [value for value in values if value > wanted][:1]
     return " or ".join(map(str, below + above))
+
+
+def nearest_multiples(wanted: int, step: int) -> str:
+    return nearest(wanted, (n * step for n in (wanted // step, wanted // step + 1) if n))
 
 
 def check_tensor_degree(key: str, layout: Layout, heads: Mapping[str, int]) -> Iterator[Fault]:
@@ -77,12 +86,10 @@ def check_global_batch(
         problem = f"is not {product} x accumulate_grad_batches {accumulation} = {each_pass * accumulation}"
         yield Fault(key, problem, f"Use {each_pass * accumulation}, or set only one of the two", global_batch)
     elif global_batch % each_pass:
-        passes = global_batch // each_pass
-        cure = f"Use {nearest(global_batch, (n * each_pass for n in (passes, passes + 1) if n))}"
+        cure = f"Use {nearest_multiples(global_batch, each_pass)}"
         if global_batch % layout.data_parallel == 0:
             each_rank = global_batch // layout.data_parallel
-            fitting = [
-                size for size in range(1, min(each_rank, 2 * micro_batch, 4096) + 1) if each_rank % size == 0
-            ]
+            largest = min(each_rank, 2 * micro_batch, 4096)
+            fitting = [size for size in range(1, largest + 1) if each_rank % size == 0]
             cure += f", or train_batch_size {nearest(micro_batch, fitting)}"
         yield Fault(key, f"is not a multiple of {product} = {each_pass}", cure, global_batch)

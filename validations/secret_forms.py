@@ -19,21 +19,9 @@ SIGNED_URL = "a URL with a password or signature"
 _PASSWORDS = ("password", "passwd", "passphrase", "apikey", "accesskey", "secretkey", "authtoken", "sshpass")
 _ACCOUNTS = frozenset(
     {
-        *(
-            "access",
-            "api",
-            "auth",
-            "bearer",
-            "bot",
-            "client",
-            "deploy",
-            "oauth",
-            "private",
-            "refresh",
-            "secret",
-        ),
+        *("access", "api", "auth", "bearer", "bot", "client", "deploy", "oauth", "private", "refresh"),
         *("anthropic", "aws", "comet", "gh", "git", "github", "gitlab", "hf", "hub", "huggingface", "mlflow"),
-        *("neptune", "ngc", "openai", "session", "slack", "tracking", "wandb"),
+        *("neptune", "ngc", "openai", "secret", "session", "slack", "tracking", "wandb"),
     }
 )
 _OF_TOKENIZERS = frozenset(
@@ -171,9 +159,8 @@ def _find(text: str, known: Sequence[tuple[str, str]]) -> Iterator[Found]:
         for found in re.finditer(re.escape(value), text) if value in text else ():
             yield Found(*found.span(), f"the value of ${name}")
     if len(text) >= 20:
-        yield from (
-            Found(*found.span(), "an access token") for found in _compiled(_KNOWN_TOKEN).finditer(text)
-        )
+        for found in _compiled(_KNOWN_TOKEN).finditer(text):
+            yield Found(*found.span(), "an access token")
     if "PRIVATE KEY" in text:
         yield from (Found(*found.span(), "a private key") for found in _compiled(_PRIVATE_KEY).finditer(text))
     for found in signed_urls.URL.finditer(text) if "://" in text else ():
@@ -195,9 +182,8 @@ def _find(text: str, known: Sequence[tuple[str, str]]) -> Iterator[Found]:
 def redact(text: str) -> str:
     """The text with `***` for each secret. A signed URL keeps its host and path."""
     pieces, done = [], 0
-    for start, end, what in sorted(
-        find_secrets(text, environment_secrets()), key=lambda f: (f.start, -f.end)
-    ):
+    secrets = find_secrets(text, environment_secrets())
+    for start, end, what in sorted(secrets, key=lambda found: (found.start, -found.end)):
         if start >= done:
             public = signed_urls.unsigned(text[start:end]).partition("?")[0] if what == SIGNED_URL else ""
             pieces += [text[done:start], f"{redact(public)}?{HIDDEN}" if public else HIDDEN]

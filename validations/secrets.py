@@ -7,8 +7,6 @@ from typing import Annotated, Any
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from validations.secret_forms import is_secret_key as is_secret_key
-from validations.secret_forms import is_secret_name as is_secret_name
 from validations.types import spell
 
 

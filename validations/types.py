@@ -142,9 +142,7 @@ def parse_duration(value: object) -> int:
     """Seconds in `4h`, `90m`, `1d12h`, `4:00:00` or `2-00:00:00`."""
     text = spell(value).strip().lower()
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)", text):
-        seconds = sum(
-            int(part or 0) * unit for part, unit in zip(match.groups(), _UNITS.values(), strict=True)
-        )
+        seconds = sum(int(part) * unit for part, unit in zip(match.groups("0"), _UNITS.values(), strict=True))
     elif re.fullmatch(r"(\d+(\.\d+)?\s*[dhms]\s*)+", text):
         seconds = round(sum(float(n) * _UNITS[unit] for n, unit in re.findall(r"([\d.]+)\s*([dhms])", text)))
     else:

@@ -6,15 +6,12 @@ from typing import Any
 
 from launcher.config.overrides import Override
 from launcher.planning.schema import Config
+from launcher.settings.dotted import is_under
 from validations.errors import Fault
 
-_OF_THE_RUN = (
-    "stages",
-    "base_results_dir",
-    "cluster.cluster_type",
-    "git.repo_url_or_path",
-    "git.branch",
-    "git.commit",
+_FIXED_FOR_A_RUN = (
+    *("stages", "base_results_dir", "cluster.cluster_type"),
+    *("git.repo_url_or_path", "git.branch", "git.commit"),
 )
 _NEW_RUN = "Leave it as it was, or launch a new run"
 
@@ -26,7 +23,7 @@ class Change:
     new: object
 
     def is_under(self, *keys: str) -> bool:
-        return any(f"{self.key}.".startswith(f"{key}.") for key in keys)
+        return is_under(self.key, keys)
 
     def fault(self, why: str, cure: str = _NEW_RUN) -> Fault:
         return Fault(self.key, f"was {self.old!r}, and {why}", cure, self.new)
@@ -52,7 +49,7 @@ def refused_changes(
 ) -> Iterator[Fault]:
     places = [f"cluster.{key}" for key in config.cluster.fixed_keys]
     for change in found:
-        if change.is_under(*_OF_THE_RUN, *places, *(f"{stage.key}.run.name" for stage in config.stages)):
+        if change.is_under(*_FIXED_FOR_A_RUN, *places, *(f"{stage.key}.run.name" for stage in config.stages)):
             yield change.fault("cannot change within a run")
             continue
         for stage in (stage for stage in config.stages if change.is_under(stage.key)):

@@ -10,21 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.core_plugins.structured_config_source import StructuredConfigSource
-from hydra._internal.defaults_list import create_defaults_list
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
-from hydra.core.default_element import ResultDefault
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from launcher.bundle import COLLECTION
 from launcher.clusters.registry import CLUSTERS
+from launcher.config.hydra_internals import Loader
 from launcher.config.hyperpod import TYPE_KEYS, back_end, cluster_to_select
 from launcher.config.layers import Layer, Source, paths_to
 from launcher.config.overrides import Override, parse_value
@@ -75,9 +69,9 @@ class Collection:
 
     def flags(self) -> list[str]:
         """How a command line asks for this collection."""
-        flags = [f"--config-path={self.config_path}"] * bool(self.config_path)
+        flags = [f"--config-path={self.config_path}"] if self.config_path else []
         flags += [f"--config-dir={folder}" for folder in self.config_dirs]
-        return flags + [f"--config-name={self.config_name}"] * (self.config_name != "config")
+        return flags if self.config_name == "config" else [*flags, f"--config-name={self.config_name}"]
 
     def source_of(self, config_path: str) -> CollectionSource | None:
         return next((source for source in self.sources if source.is_config(config_path)), None)
@@ -114,7 +108,7 @@ class Collection:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
-                return self._loader(ours, selections).compose_groups(arguments)
+                return self._load(ours, selections, arguments)
         except (HydraException, ValueError) as error:
             message = str(error).partition("Config search path:")[0].strip()
             if missing := re.search(r"Could not load '([^/']+)/([^']+)'", message):
@@ -128,11 +122,9 @@ class Collection:
 
     def _groups(self, selections: Sequence[Override]) -> list[str]:
         """In the order of the defaults list: a pipeline comes last, since it chooses for the others."""
-        stages = [
-            *STAGES.built_in,
-            *(s.key for s in selections if s.key not in ("cluster", "pipeline", "recipes")),
-        ]
-        return list(dict.fromkeys(["cluster", *(config_key(s) for s in stages if s in STAGES), "pipeline"]))
+        typed = (s.key for s in selections if s.key not in ("cluster", "pipeline", "recipes"))
+        stages = (config_key(name) for name in (*STAGES.built_in, *typed) if name in STAGES)
+        return list(dict.fromkeys(["cluster", *stages, "pipeline"]))
 
     def _check(self, selection: Override) -> Iterator[Fault]:
         group, choice = selection.key.partition("@")[0], selection.text
@@ -150,19 +142,25 @@ class Collection:
             cure = suggest(choice, known) or suggest(choice, (c for c in known if c.startswith(f"{family}/")))
             yield Fault(group, "there is no such config", cure or "Add its folder with --config-dir", choice)
 
-    def _loader(self, groups: Sequence[str], selections: Sequence[Override]) -> "_Loader":
+    def _load(self, groups: Sequence[str], selections: Sequence[Override], arguments: list[str]) -> Composed:
         _set_up_hydra()
-        search_path = ConfigSearchPathImpl()
-        for source in self.sources:
-            search_path.append("launcher", source.full_path())
-        search_path.append("schema", "structured://")
         store = ConfigStore.instance()
         store.store(name=_PRIMARY, node=self._primary(groups, selections))
         for selection in selections:
             if selection.key == "cluster" and not self.source_of(f"cluster/{selection.text}"):
                 # A back end from another package needs no file.
                 store.store(group="cluster", name=selection.text, node={"cluster_type": selection.text})
-        return _Loader(search_path, self.sources[-1].full_path(), self._primary_source)
+        layers: list[Layer] = []
+
+        def add_layer(loaded: ConfigResult, is_primary: bool) -> None:
+            source = Source.SHIPPED if loaded.path == self.sources[-1].full_path() else Source.FILE
+            tree = _inherit_empty_sections(loaded.config, layers)
+            layers.append(Layer(self._primary_source if is_primary else source, from_omegaconf(tree)))
+
+        config, choices = Loader(self.sources, add_layer).compose(_PRIMARY, arguments)
+        tree = from_omegaconf(OmegaConf.to_container(config))
+        tree.pop("hydra", None)
+        return Composed(tree, choices, layers=tuple(layers))
 
     @property
     def _primary_source(self) -> Source:
@@ -185,10 +183,8 @@ class Collection:
         """The primary config, with each of our groups that it does not mention put beneath it."""
         source = self.source_of(self.config_name)
         if source is None or (self.config_path and source is self.sources[-1]):
-            where = self.config_path or "the config folders"
-            raise UsageError(
-                f"{where} has no {self.config_name}.yaml. Name the primary config with --config-name."
-            )
+            problem = f"{self.config_path or 'the config folders'} has no {self.config_name}.yaml"
+            raise UsageError(f"{problem}. Name the primary config with --config-name.")
         config = source.load_config(self.config_name).config
         whole: Any = OmegaConf.to_container(config)
         tree = {key: value for key, value in whole.items() if not self._is_replaced(key, value, selections)}
@@ -218,38 +214,17 @@ class Collection:
                 yield from self._mentioned_groups(str(entry).partition("@")[0].lstrip("/"), depth + 1)
 
 
-class _Loader(ConfigLoaderImpl):
-    def __init__(self, search_path: ConfigSearchPathImpl, shipped_path: str, primary: Source) -> None:
-        super().__init__(search_path)
-        self._shipped_path, self._primary_source = shipped_path, primary
-        self._layers: list[Layer] = []
-
-    def _load_single_config(self, default: ResultDefault, repo: Any) -> ConfigResult:
-        """Also notes the file as a layer, and lets a section with nothing in it keep what it inherits."""
-        loaded = super()._load_single_config(default, repo)
-        tree: Any = OmegaConf.to_container(loaded.config)
-        if empty := list(paths_to(EMPTY, tree)):
-            inherited: Any = reduce(merge, (layer.tree for layer in self._layers), {})
-            for *parents, name in empty:
-                sections: tuple[Any, ...] = (loaded.config, tree)
-                for section in (reduce(getitem, parents, root) for root in sections):
-                    section[name] = None
-                    if isinstance(get(inherited, ".".join([*parents, name])), dict):
-                        del section[name]
-        source = Source.SHIPPED if loaded.path == self._shipped_path else Source.FILE
-        self._layers.append(Layer(self._primary_source if default.primary else source, from_omegaconf(tree)))
-        return loaded
-
-    def compose_groups(self, selections: list[str]) -> Composed:
-        """Hydra's own steps, less its `hydra` node: nothing here reads that, and it takes most of the time."""
-        parsed, repository = self._parse_overrides_and_create_caching_repo(None, selections)
-        self.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=True)
-        found = create_defaults_list(repository, _PRIMARY, parsed, prepend_hydra=False, skip_missing=False)
-        config = self._compose_config_from_defaults_list(found.defaults, repository)
-        self._apply_overrides_to_config(found.config_overrides, config)
-        tree = from_omegaconf(OmegaConf.to_container(config))
-        tree.pop("hydra", None)
-        return Composed(tree, dict(found.overrides.known_choices), layers=tuple(self._layers))
+def _inherit_empty_sections(config: Any, earlier: Sequence[Layer]) -> Any:
+    """Lets a key with nothing after it keep the section that it inherits. Changes `config`, and returns its data."""
+    tree: Any = OmegaConf.to_container(config)
+    if empty := list(paths_to(EMPTY, tree)):
+        inherited: Any = reduce(merge, (layer.tree for layer in earlier), {})
+        for *parents, name in empty:
+            for section in (reduce(getitem, parents, root) for root in (config, tree)):
+                section[name] = None
+                if isinstance(get(inherited, ".".join([*parents, name])), dict):
+                    del section[name]
+    return tree
 
 
 def unknown_family(key: str, family: str, entry: ByFamily, value: str) -> Fault:
@@ -261,6 +236,3 @@ def _set_up_hydra() -> None:
     version.setbase("1.3")
     setup_globals()
     register_resolvers()
-    # Plugins.register would first import every plugin that is installed.
-    for source in (CollectionSource, StructuredConfigSource):
-        SourcesRegistry.instance().register(source)

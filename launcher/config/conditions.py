@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.data_flow import data_maker, data_of
 from launcher.config.keys import defaults_of, types_at
 from launcher.config.layers import Layers, Source
 from launcher.planning.schema import LaunchSettings
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.dotted import Tree, get
 from launcher.stages.base import Stage
+from launcher.stages.data_flow import data_maker, data_of
 from validations.errors import Fault
 from validations.types import Settings, unspell
 
@@ -59,13 +59,8 @@ class Condition:
 
 def _for_methods(name: str, *methods: str) -> Condition:
     cure = f"Remove it, or set {{}}.model.peft.peft_type to {' or '.join(methods)}"
-    return Condition(
-        (f"model.peft.{name}",),
-        lambda scope: scope.method in methods,
-        "this method of tuning does not read it",
-        cure,
-        "model.peft.peft_type",
-    )
+    problem, switch = "this method of tuning does not read it", "model.peft.peft_type"
+    return Condition((f"model.peft.{name}",), lambda scope: scope.method in methods, problem, cure, switch)
 
 
 def _on_the_hub(key: str, name: Callable[[Scope], str | None]) -> Condition:
@@ -88,7 +83,7 @@ def _of_filter(name: str) -> Condition:
     return Condition((f"filters.{name}",), lambda scope: scope.at(switch), "that filter is off", cure, switch)
 
 
-_OF_STAGES = (
+_STAGE_CONDITIONS = (
     _for_methods("rank", *_LOW_RANK, "bottleneck"),
     _for_methods("alpha", *_LOW_RANK),
     _for_methods("dropout", *_LOW_RANK, "bottleneck"),
@@ -197,7 +192,7 @@ _OF_STAGES = (
     ),
 )
 
-_OF_CLUSTERS = (
+_CLUSTER_CONDITIONS = (
     Condition(
         ("container_runtime", "container_args"),
         lambda scope: scope.launch.container,
@@ -212,15 +207,15 @@ _OF_CLUSTERS = (
 )
 
 
-def unheeded(scope: Scope, tree: Tree, layers: Layers) -> Iterator[Fault]:
+def ignored_keys(scope: Scope, tree: Tree, layers: Layers) -> Iterator[Fault]:
     """`tree` is the whole config as it was given, without defaults."""
-    for condition in _OF_STAGES if scope.stage else _OF_CLUSTERS:
+    for condition in _STAGE_CONDITIONS if scope.stage else _CLUSTER_CONDITIONS:
         for key in _asked_for(condition, scope, tree, layers):
             if not condition.holds(scope):
                 yield Fault(key, f"has no effect: {condition.problem}", condition.cure.format(scope.key))
     if scope.stage:
-        yield from _unheeded_architecture(scope, layers)
-        yield from _unheeded_reading(scope.stage, scope, layers)
+        yield from _ignored_architecture(scope, layers)
+        yield from _ignored_reading_keys(scope.stage, scope, layers)
 
 
 def _asked_for(condition: Condition, scope: Scope, tree: Tree, layers: Layers) -> Iterator[str]:
@@ -246,7 +241,7 @@ def _within(keys: Sequence[str], section: object) -> Iterator[str]:
         yield from (f"{key}.{name}" for name in value) if isinstance(value, dict) else (key,)
 
 
-def _unheeded_architecture(scope: Scope, layers: Layers) -> Iterator[Fault]:
+def _ignored_architecture(scope: Scope, layers: Layers) -> Iterator[Fault]:
     """With its `name_or_path`, a typed architecture describes a model for the checks, and is not meant to change it."""
     key = f"{scope.key}.model.architecture"
     is_typed = layers.source(key) is Source.TYPED and layers.source(f"{key}.name_or_path") is not Source.TYPED
@@ -255,7 +250,7 @@ def _unheeded_architecture(scope: Scope, layers: Layers) -> Iterator[Fault]:
         yield Fault(key, problem, f"Change its fields in {scope.key}.model.config_overrides")
 
 
-def _unheeded_reading(stage: Stage[Any], scope: Scope, layers: Layers) -> Iterator[Fault]:
+def _ignored_reading_keys(stage: Stage[Any], scope: Scope, layers: Layers) -> Iterator[Fault]:
     """A config's fallback data is read by keys of its own."""
     data = data_of(stage)
     if not data or not data.fallback or data.train_dir or data.val_dir or data_maker(stage):

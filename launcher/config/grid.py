@@ -82,9 +82,6 @@ def _as_typed(value: Any, nested: bool = False) -> str:
     if type(value) is str:
         text: str = plain(value)
         # The parser has taken the backslashes off these.
-        return (
-            re.sub(r"\$\{.*\}|([\\,:=\[\]{}()])", lambda m: "\\" + m[1] if m[1] else m[0], text)
-            if nested
-            else text
-        )
+        special = r"\$\{.*\}|([\\,:=\[\]{}()])"
+        return re.sub(special, lambda m: "\\" + m[1] if m[1] else m[0], text) if nested else text
     return "null" if value is None else spell(value)

@@ -11,9 +11,9 @@ from pathlib import Path
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.external_recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
 from launcher.config.overrides import Override
-from launcher.config.singleton import apply_dependency
+from launcher.config.run_dependency import apply_dependency
 from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY
-from launcher.settings.dotted import Tree, extend, get, has, items, merge, pop, put
+from launcher.settings.dotted import Tree, extend, get, has, is_under, items, merge, pop, put
 from launcher.stages.registry import STAGES
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import absolute_path, unspell
@@ -80,10 +80,8 @@ def back_end(name: object) -> str:
 
 def cluster_to_select(typed: Mapping[str, str], choices: Mapping[str, str | None]) -> str | None:
     """`cluster_type=k8s` alone replaces the default config of another back end, but not a site's own."""
-    wanted, chosen = (
-        back_end(next(filter(None, map(typed.get, TYPE_KEYS)), "")),
-        back_end(choices.get("cluster")),
-    )
+    wanted = back_end(next(filter(None, map(typed.get, TYPE_KEYS)), ""))
+    chosen = back_end(choices.get("cluster"))
     differs = "cluster" not in typed and wanted != chosen
     return wanted if differs and wanted in CLUSTERS and chosen in CLUSTERS else None
 
@@ -129,12 +127,12 @@ class Rewriter:
         return [replace(fault, key=self._their_key(fault.key)) for fault in faults]
 
     def _their_key(self, key: str) -> str:
-        ours = max((k for k in self._origins if f"{key}.".startswith(f"{k}.")), key=len, default=None)
+        ours = max((k for k in self._origins if is_under(key, [k])), key=len, default=None)
         return self._origins[ours] + key.removeprefix(ours) if ours else key
 
     def _is_typed(self, key: str) -> bool:
         typed = (".".join(our_path(override.path)) for override in self._typed.values() if override.text)
-        return any(f"{path}.".startswith(f"{key}.") for path in typed)
+        return any(is_under(path, [key]) for path in typed)
 
     def _not_applied(self, key: str, why: str, cure: str) -> None:
         """Typed, such a key is refused. A shared file may hold it for other launches, so there it only warns."""
@@ -159,12 +157,8 @@ class Rewriter:
         if not wanted:
             return
         default = back_end(self._choices.get("cluster"))
-        if (
-            default in CLUSTERS
-            and back_end(wanted) in CLUSTERS
-            and default != back_end(wanted)
-            and not inline
-        ):
+        differs = default in CLUSTERS and back_end(wanted) in CLUSTERS and default != back_end(wanted)
+        if differs and not inline:
             cure = f"Add cluster={back_end(wanted)}, or make the two agree in the primary config"
             raise ConfigError([Fault(CLUSTER_TYPE, f"the defaults choose cluster: {default}", cure, wanted)])
         if is_script_layout and inline and back_end(inline) != back_end(wanted):
@@ -210,7 +204,7 @@ class Rewriter:
     def _move(self, tree: Tree, theirs: str, ours: str) -> None:
         """Where both are set, what was typed wins, and else our key."""
         value, present = pop(tree, theirs), get(tree, ours)
-        typed = any(f"{key}.".startswith(f"{theirs}.") for key in self._typed)
+        typed = any(is_under(key, [theirs]) for key in self._typed)
         if value is None and not typed:
             return
         if typed or present in (None, "???"):
@@ -288,10 +282,8 @@ class Rewriter:
         arguments, lines = (items(pop(tree, f"{key}.{name}")) for name in _DOCKER_KEYS)
         if rest := pop(tree, key):
             name = str(next(iter(rest))) if isinstance(rest, dict) else ""
-            where = f"{key}.{name}".rstrip(".")
-            self.faults.append(
-                Fault(where, "unknown key" if name else "is a section", suggest(name, _DOCKER_KEYS))
-            )
+            problem = "unknown key" if name else "is a section"
+            self.faults.append(Fault(f"{key}.{name}".rstrip("."), problem, suggest(name, _DOCKER_KEYS)))
         if is_theirs and image and not image.endswith((".sqsh", ".sif")):
             tree["cluster"]["container_runtime"] = tree["cluster"].get("container_runtime") or "docker"
         if image and get(tree, "cluster.container_runtime") == "docker":
@@ -306,9 +298,8 @@ class Rewriter:
             self._not_applied(key, "outside Docker", "Commands for every job go in pre_script")
 
     def _finish_kubernetes(self, tree: Tree) -> None:
-        for volume in items(get(tree, "cluster.persistent_volume_claims")) + items(
-            get(tree, "cluster.volumes")
-        ):
+        claims = items(get(tree, "cluster.persistent_volume_claims"))
+        for volume in claims + items(get(tree, "cluster.volumes")):
             if isinstance(path := get(volume, "mountPath"), str) and path[:1].isalnum():
                 volume["mountPath"] = f"/{path}"
         if isinstance(text := get(tree, "cluster.annotations"), str):
@@ -326,10 +317,8 @@ class Rewriter:
         places |= {"max_run": f"{job}.run.time_limit", "instance_count": f"{job}.{nodes}"}
         for name, value in (pop(tree, _ESTIMATOR) or {}).items():
             if name not in places:
-                cure = (
-                    f"{suggest(name, places, most=0)} {_JOBS}.patch can set any field of the request".strip()
-                )
-                self.faults.append(Fault(f"{_ESTIMATOR}.{name}", "has no counterpart here", cure))
+                cure = f"{suggest(name, places, most=0)} {_JOBS}.patch can set any field of the request"
+                self.faults.append(Fault(f"{_ESTIMATOR}.{name}", "has no counterpart here", cure.strip()))
             elif value not in (None, "") and unspell(value) is not False and places[name] not in self._typed:
                 if name == "tags" and isinstance(value, list):
                     value = {str(get(tag, "Key")): get(tag, "Value") for tag in value}

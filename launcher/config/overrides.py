@@ -6,13 +6,10 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import create_functions
-from hydra.core.override_parser.overrides_visitor import HydraErrorListener, HydraOverrideVisitor
 from hydra.core.override_parser.types import QuotedString, Sweep
 from hydra.errors import HydraException
-from hydra.grammar.gen.OverrideLexer import CommonTokenStream, InputStream, OverrideLexer
-from hydra.grammar.gen.OverrideParser import OverrideParser
 
+from launcher.config.hydra_internals import parse_keeping_spellings
 from launcher.config.scalars import read_scalar
 from launcher.settings.dotted import merge
 from validations.errors import UsageError
@@ -39,11 +36,8 @@ class Override:
     @classmethod
     def parse(cls, argument: str) -> "Override":
         match = _OVERRIDE.fullmatch(argument)
-        if (
-            not match
-            or (match["text"] is None and match["prefix"] != "~")
-            or not _KEY_PART.search(match["key"])
-        ):
+        is_complete = match and (match["text"] is not None or match["prefix"] == "~")
+        if not (match and is_complete and _KEY_PART.search(match["key"])):
             raise UsageError(f"{argument!r} is not an override. Write key=value; --help has examples.")
         return cls(match["prefix"], match["key"].strip(), match["text"] or "")
 
@@ -114,34 +108,12 @@ def _slot(node: Any, name: str, *, grow: bool) -> Any:
     return int(name)
 
 
-class _SpellingVisitor(HydraOverrideVisitor):
-    def visitPrimitive(self, ctx: Any) -> Any:
-        value = super().visitPrimitive(ctx)
-        around = ctx.parentCtx.parentCtx
-        is_argument = isinstance(around, OverrideParser.FunctionContext) and not around.getText().startswith(
-            "choice("
-        )
-        if is_argument or isinstance(value, str | QuotedString | None):
-            return value
-        return read_scalar(ctx.getText().strip())
-
-    def visitDictKey(self, ctx: Any) -> Any:
-        key = super().visitDictKey(ctx)
-        return key if isinstance(key, str) else ctx.getText().strip()
-
-
 def parse_grammar(text: str) -> Any:
     """A value or a sweep, by Hydra's own parser. Pass what comes out through `plain`."""
-    # The grammar knows only ASCII outside quotes, so other letters pass through it in disguise.
-    lexer = OverrideLexer(
-        InputStream("key=" + re.sub(r"[^\0-\x7f]|_(?=_u)", lambda m: f"__u{ord(m[0]):x}u__", text))
-    )
-    parser = OverrideParser(CommonTokenStream(lexer))
-    for recogniser in (lexer, parser):
-        recogniser.removeErrorListeners()
-        recogniser.addErrorListener(HydraErrorListener())
+    # The grammar knows only ASCII outside quotes, so other letters are escaped on their way through it.
+    escaped = re.sub(r"[^\0-\x7f]|_(?=_u)", lambda m: f"__u{ord(m[0]):x}u__", text)
     try:
-        return _SpellingVisitor(create_functions()).visitValue(parser.override().value())
+        return parse_keeping_spellings(escaped)
     except (HydraException, RecursionError) as error:
         raise ValueError(
             "cannot be read. Inside [...] or {...}, quote an item that holds a comma, bracket, quote, `=` or `#`"

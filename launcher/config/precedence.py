@@ -22,7 +22,7 @@ _DATA_SECTIONS = ("model.data", "data")
 
 
 @dataclass(frozen=True)
-class Rivals:
+class Exclusive:
     """Keys of which only one can apply. The one from the latest layer stays."""
 
     keys: tuple[str, ...]
@@ -34,7 +34,7 @@ class Rivals:
 
 
 @dataclass(frozen=True)
-class Belongings:
+class Dependent:
     """Keys that describe what an owner names. They go when a later layer names something else."""
 
     owners: tuple[str, ...]
@@ -61,49 +61,46 @@ _LIBRARY_SPELLINGS = {
     **{f"grpo.{name}": (f"trainer.args.{name}",) for name in ("temperature", "top_k", "top_p")},
 }
 
-_RIVALS = (
-    Rivals(("trainer.max_steps", "trainer.max_epochs", "ppo.episodes")),
-    Rivals(("tokenizer.name_or_path", "tokenizer.vocab_size")),
-    Rivals(("mc4.weights", "mc4.sampling_exponent")),
+_EXCLUSIVE = (
+    Exclusive(("trainer.max_steps", "trainer.max_epochs", "ppo.episodes")),
+    Exclusive(("tokenizer.name_or_path", "tokenizer.vocab_size")),
+    Exclusive(("mc4.weights", "mc4.sampling_exponent")),
     # The two of each of these pairs can agree, or their stage refuses them in words of its own.
-    Rivals(("model.global_batch_size", "trainer.accumulate_grad_batches"), refused_in=()),
-    Rivals(("entry_script", "entry_module"), refused_in=()),
+    Exclusive(("model.global_batch_size", "trainer.accumulate_grad_batches"), refused_in=()),
+    Exclusive(("entry_script", "entry_module"), refused_in=()),
     *(
-        Rivals((f"{data}.val_share", f"{data}.{name}"), (Source.TYPED,), unset=(None, "", 0))
+        Exclusive((f"{data}.val_share", f"{data}.{name}"), (Source.TYPED,), unset=(None, "", 0))
         for data in _DATA_SECTIONS
         for name in ("val_dir", "val_split", "fallback.val_split")
     ),
     *(
-        Rivals((ours, theirs), (Source.TYPED,), keeps_first=True)
+        Exclusive((ours, theirs), (Source.TYPED,), keeps_first=True)
         for ours, spellings in _LIBRARY_SPELLINGS.items()
         for theirs in spellings
     ),
 )
 
-_OF_A_DATA_SET = ("revision", "subset", "split", "val_split")
-_BELONGINGS = (
-    Belongings((_MODEL, _OWN_MODEL), ("model.revision", "model.base_model_name_or_path")),
-    Belongings(("tokenizer.name_or_path",), ("tokenizer.revision",)),
+_DATA_SET_KEYS = ("revision", "subset", "split", "val_split")
+_DEPENDENT = (
+    Dependent((_MODEL, _OWN_MODEL), ("model.revision", "model.base_model_name_or_path")),
+    Dependent(("tokenizer.name_or_path",), ("tokenizer.revision",)),
     *(
-        Belongings((f"{method}.reward_model.hf_model_name_or_path",), (f"{method}.reward_model.revision",))
+        Dependent((f"{method}.reward_model.hf_model_name_or_path",), (f"{method}.reward_model.revision",))
         for method in ("grpo", "ppo")
     ),
     *(
-        Belongings((f"{data}.{owner}",), tuple(f"{data}.{within}{name}" for name in _OF_A_DATA_SET))
+        Dependent((f"{data}.{owner}",), tuple(f"{data}.{within}{name}" for name in _DATA_SET_KEYS))
         for data in _DATA_SECTIONS
         for owner, within in (("train_dir", ""), ("fallback.path", "fallback."))
     ),
+    *(Dependent((f"{data}.fallback.path",), (f"{data}.fallback.max_lost_share",)) for data in _DATA_SECTIONS),
     *(
-        Belongings((f"{data}.fallback.path",), (f"{data}.fallback.max_lost_share",))
-        for data in _DATA_SECTIONS
-    ),
-    *(
-        Belongings((f"{part}.source",), tuple(f"{part}.{name}" for name in _OF_A_DATA_SET))
+        Dependent((f"{part}.source",), tuple(f"{part}.{name}" for name in _DATA_SET_KEYS))
         for part in ("model", "dataset", "repository", "pile", "mc4")
     ),
 )
 
-_GIT = (Belongings(("repo_url_or_path",), ("branch", "commit")), Rivals(("branch", "commit"), (), True))
+_GIT = (Dependent(("repo_url_or_path",), ("branch", "commit")), Exclusive(("branch", "commit"), (), True))
 
 
 @dataclass(frozen=True)
@@ -116,13 +113,13 @@ class Section:
     find_model: Callable[[], type[Settings] | None]
     """Called only where a rule may apply, since it imports the stage."""
 
-    def settle(self) -> Iterator[Fault]:
-        rules: Sequence[Belongings | Rivals] = _GIT if self.key == "git" else (*_BELONGINGS, *_RIVALS)
+    def apply_precedence(self) -> Iterator[Fault]:
+        rules: Sequence[Dependent | Exclusive] = _GIT if self.key == "git" else (*_DEPENDENT, *_EXCLUSIVE)
         for rule in rules:
-            if isinstance(rule, Rivals):
-                yield from self._settle_rivals(rule)
+            if isinstance(rule, Exclusive):
+                yield from self._keep_latest(rule)
             else:
-                self._drop_belongings(rule)
+                self._drop_dependent(rule)
         if self._value(_MODEL) is None and self._rank(_MODEL) > self._rank(_OWN_MODEL):
             self._drop(_OWN_MODEL)
         if self._has_own_data():
@@ -143,23 +140,23 @@ class Section:
             return False
         return not str(self._value(key)).startswith(PREFIX)
 
-    def _settle_rivals(self, rivals: Rivals) -> Iterator[Fault]:
-        given = [key for key in rivals.keys if unspell(self._value(key)) not in rivals.unset]
+    def _keep_latest(self, rule: Exclusive) -> Iterator[Fault]:
+        given = [key for key in rule.keys if unspell(self._value(key)) not in rule.unset]
         if len(given) < 2 or len(given := list(filter(self._is_ours, given))) < 2:
             return
         latest = max(map(self._rank, given))
         winners = [key for key in given if self._rank(key) == latest]
         for key in given:
-            if key not in winners and not (rivals.keeps_first and key == rivals.keys[0]):
+            if key not in winners and not (rule.keeps_first and key == rule.keys[0]):
                 self._drop(key)
         source = self._source(winners[0])
         if source is Source.FILE:
             winners = [key for key in winners if unspell(self._value(key)) != get(self._defaults, key)]
-        if len(winners) > 1 and source in rivals.refused_in:
+        if len(winners) > 1 and source in rule.refused_in:
             others = " and ".join(f"{self.key}.{key}" for key in winners[1:])
             yield Fault(f"{self.key}.{winners[0]}", f"cannot apply together with {others}", "Set only one")
 
-    def _drop_belongings(self, rule: Belongings) -> None:
+    def _drop_dependent(self, rule: Dependent) -> None:
         owner = next(filter(self._value, rule.owners), None)
         if owner is None:
             return

@@ -16,9 +16,10 @@ from omegaconf.errors import (
     UnsupportedInterpolationType,
 )
 
-from launcher.config.scalars import from_omegaconf, map_leaves, read_scalar, to_omegaconf
+from launcher.config.scalars import from_omegaconf, read_scalar, to_omegaconf
+from launcher.settings.dotted import copy_tree, map_leaves
 from validations.errors import Fault
-from validations.secrets import is_secret_name
+from validations.secret_forms import is_secret_name
 from validations.types import unspell
 
 INTERPOLATION_HELP = (
@@ -82,7 +83,7 @@ def resolve(
     tree: dict[str, Any], scope: dict[str, Any], choices: Mapping[str, str | None]
 ) -> tuple[dict[str, Any], list[Fault]]:
     """A copy of `tree` with `${...}` looked up in `scope`, which holds it. What cannot be resolved is left as text."""
-    resolved = map_leaves(tree, lambda leaf: leaf)
+    resolved = copy_tree(tree)
     scope = scope | {"hydra": {"runtime": {"choices": dict(choices), "cwd": os.getcwd()}}}
     config = OmegaConf.create(map_leaves(to_omegaconf(scope), lambda leaf: leaf if _parses(leaf) else None))
     faults = []
@@ -105,9 +106,9 @@ def resolve(
 
 def _look_up(config: DictConfig, path: KeyPath) -> Any:
     value: Any = reduce(operator.getitem, path, config)
-    return (
-        from_omegaconf(OmegaConf.to_container(value, resolve=True)) if OmegaConf.is_config(value) else value
-    )
+    if OmegaConf.is_config(value):
+        return from_omegaconf(OmegaConf.to_container(value, resolve=True))
+    return value
 
 
 def _parses(leaf: object) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from launcher.config.scalars import map_leaves
 from launcher.config.screening import flag_before, is_secret_under, sets_secret_variable
 from launcher.planning.schema import Config
 from launcher.rendering import to_yaml
 from launcher.settings.base import SCRIPT_KEY
+from launcher.settings.dotted import map_leaves
 from validations import signed_urls
 from validations.secret_forms import HIDDEN, is_secret_name, redact
 from validations.secrets import Secret
@@ -98,12 +98,8 @@ def saved_word(word: str, secrets: Sequence[Secret] = ()) -> str:
             text = text.replace(secret.value, secret.reference)
     # This also covers a value that a later override replaced, or that quoting disguised.
     name = key.rpartition(".")[2].lstrip("+")
-    if (
-        text
-        and "${oc.env:" not in text
-        and holds_a_secret(key)
-        and text.lower() not in ("true", "false", "null")
-    ):
+    is_literal = "${oc.env:" not in text and text.lower() not in ("", "true", "false", "null")
+    if is_literal and holds_a_secret(key):
         text = f"${{oc.env:{name.upper()}}}"
     return key + equals + redact(text)
 

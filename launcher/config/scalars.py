@@ -1,9 +1,9 @@
 """Reads unquoted values without losing how they were spelled, and carries the spelling through OmegaConf."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
+from launcher.settings.dotted import map_leaves
 from validations.types import Spelled, spell
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -31,14 +31,6 @@ def read_scalar(text: str) -> Any:
     else:
         return text
     return value if spell(value) == text else Spelled(text, value)
-
-
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_leaves(child, change) for key, child in tree.items()}
-    if isinstance(tree, list):
-        return [map_leaves(child, change) for child in tree]
-    return change(tree)
 
 
 def to_omegaconf(tree: Any) -> Any:

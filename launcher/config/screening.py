@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.planning.schema import Config
 from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY
-from launcher.settings.dotted import items
+from launcher.settings.dotted import is_under, items
 from validations import signed_urls
 from validations.errors import Fault
 from validations.secret_forms import (
@@ -18,7 +18,6 @@ from validations.secret_forms import (
     is_secret_name,
     is_secret_value,
 )
-from validations.secrets import is_exempt
 from validations.types import spell
 
 _DATA_KEYS = frozenset({"train_dir", "val_dir", "fallback", "path", "source"})
@@ -82,7 +81,7 @@ def leaks_in(config: Config, with_cluster: bool = True) -> list[Leak]:
     # A variable that holds a secret is carried as one.
     tree = launch.model_dump(mode="json", by_alias=True, exclude={"env_vars", "not_secret"}) | sections
     found = _search(tree, (), environment_secrets())
-    return [leak for leak in dict.fromkeys(found) if not is_exempt(leak.key, launch.not_secret)]
+    return [leak for leak in dict.fromkeys(found) if not is_under(leak.key, launch.not_secret)]
 
 
 def _search(tree: Any, path: KeyPath, known: tuple[tuple[str, str], ...], name: str = "") -> Iterator[Leak]:
@@ -124,7 +123,7 @@ def _shown_key(path: KeyPath) -> str:
 
 def overlaps(key: str, typed: Iterable[str]) -> bool:
     """Whether one of the typed keys sets this key, or a part of it."""
-    return any(is_exempt(key, [other]) or is_exempt(other, [key]) for other in typed)
+    return any(is_under(key, [other]) or is_under(other, [key]) for other in typed)
 
 
 def flag_before(before: object, item: object) -> str | None:
@@ -146,16 +145,15 @@ def carry_signed_urls(tree: dict[str, Any], renewed: Sequence[str] | None = None
     for holder, slot, key in sorted(_addresses(tree), key=lambda at: not signed_urls.is_signed(at[0][at[1]])):
         url = holder[slot]
         is_new = renewed is None or overlaps(key, renewed)
-        if is_new and signed_urls.is_signed(url) and not is_exempt(key, exempt):
+        if is_new and signed_urls.is_signed(url) and not is_under(key, exempt):
             holder[slot] = signed_urls.stored(url)
             given[signed_urls.variable_of(holder[slot])] = url
         elif (variable := signed_urls.variable_of(url)) and not given.get(variable):
             given[variable] = os.environ.get(variable)
             if not given[variable]:
                 problem = "was given as a signed URL, and a run stores no signature"
-                faults.append(
-                    Fault(key, problem, f"Give the URL again as {key}=..., or export it as {variable}")
-                )
+                cure = f"Give the URL again as {key}=..., or export it as {variable}"
+                faults.append(Fault(key, problem, cure))
     if given:
         tree["env_vars"] = given
     return faults

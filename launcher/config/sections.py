@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
+from functools import reduce
+from operator import getitem
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -10,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from launcher.config.keys import all_keys, fields_of, is_model, types_at
 from validations.errors import Fault, suggest
-from validations.secrets import is_secret_name
+from validations.secret_forms import is_secret_name
 from validations.types import Settings, Spelled
 
 S = TypeVar("S", bound=Settings)
@@ -27,21 +29,15 @@ def validate_section(
     faults = _merge_alternatives([_fault(model, data, key, error, siblings) for error in errors])
     if any(error["type"] != "extra_forbidden" for error in errors):
         return None, faults
-    known = deepcopy(data)
+    known: Any = deepcopy(data)
     for error in errors:
         *parents, name = _real_path(data, error["loc"])
         with suppress(LookupError, TypeError):
-            del _walk(known, parents)[name]
+            del reduce(getitem, parents, known)[name]
     try:
         return model.model_validate(known), faults
     except ValidationError:
         return None, faults
-
-
-def _walk(data: Any, path: Sequence[str | int]) -> Any:
-    for name in path:
-        data = data[name]
-    return data
 
 
 def _real_path(data: Any, location: Sequence[str | int]) -> list[str | int]:
@@ -59,7 +55,7 @@ def _fault(
     model: type[Settings], data: object, key: str, error: ErrorDetails, siblings: Sequence[str]
 ) -> Fault:
     missing = error["type"] == "missing"
-    path = _real_path(data, error["loc"]) + [error["loc"][-1]] * missing if error["loc"] else []
+    path = [*_real_path(data, error["loc"]), *(error["loc"][-1:] if missing else ())]
     where = ".".join(map(str, filter(lambda part: part != "", [key, *path]))) or "the config"
     value = error["input"]
     if missing:

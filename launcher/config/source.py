@@ -10,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.bundle import COLLECTION
 from launcher.config import catalogue
+from launcher.config.hydra_internals import read_header
 from launcher.config.resolvers import INTERPOLATION_HELP
 from launcher.config.scalars import EMPTY, from_omegaconf, to_omegaconf
 from launcher.config.yaml_files import parse_yaml, read_text
@@ -26,25 +27,24 @@ class CollectionSource(ConfigSource):
         candidates = (Path(self.path, stem + suffix) for suffix in (".yaml", ".yml"))
         return next((path for path in candidates if path.is_file()), None)
 
-    @property
-    def _is_ours(self) -> bool:
-        return Path(self.path) == COLLECTION.absolute()
+    def _has_catalogue(self, group: str) -> bool:
+        return group == "recipes" and Path(self.path) == COLLECTION.absolute()
 
     def catalogued(self, config_path: str) -> tuple[str, dict[str, Any]] | None:
         """The description and data of a recipe that has no file."""
         group, _, name = config_path.removesuffix(".yaml").partition("/")
-        is_served = group == "recipes" and self._is_ours and not self._file(config_path)
+        is_served = self._has_catalogue(group) and not self._file(config_path)
         return catalogue.recipe(name) if is_served else None
 
     def read(self, config_path: str, empty: object = None) -> tuple[dict[str, Any], dict[str, str | None]]:
         """A config's data, and its header (`# @package`)."""
         if served := self.catalogued(config_path):
-            return served[1], self._get_header_dict("")
+            return served[1], read_header("")
         text = self.text(config_path)
         tree = parse_yaml(text, self._file(config_path) or Path(config_path), empty)
         if "defaults" in tree:
             tree["defaults"] = from_omegaconf(tree["defaults"])
-        return tree, self._get_header_dict(text[:512])
+        return tree, read_header(text[:512])
 
     def text(self, config_path: str) -> str:
         return read_text(self._file(config_path) or Path(self.path, config_path))
@@ -63,9 +63,7 @@ class CollectionSource(ConfigSource):
 
     def is_group(self, config_path: str) -> bool:
         group, _, family = config_path.partition("/")
-        is_family = (
-            group == "recipes" and self._is_ours and family in (*catalogue.families(), catalogue.GENERIC)
-        )
+        is_family = self._has_catalogue(group) and family in (*catalogue.families(), catalogue.GENERIC)
         return is_family or Path(self.path, config_path).is_dir()
 
     def is_config(self, config_path: str) -> bool:
@@ -75,7 +73,7 @@ class CollectionSource(ConfigSource):
         """Every config below a group, such as `llama/7b_finetune`. Names that start with `_` are parts of others."""
         folder = Path(self.path, group)
         names = (str(file.relative_to(folder).with_suffix("")) for file in folder.rglob("*.y*ml"))
-        served = catalogue.names() if group == "recipes" and self._is_ours else ()
+        served = catalogue.names() if self._has_catalogue(group) else ()
         return sorted({*served, *(name for name in names if "/_" not in f"/{name}")})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:

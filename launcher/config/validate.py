@@ -8,25 +8,33 @@ from typing import Any
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.compose import DEFAULT_RECIPE, Composed, unknown_family
-from launcher.config.conditions import Scope, unheeded
-from launcher.config.data_flow import data_maker, reads_builtin, unplaced
+from launcher.config.conditions import Scope, ignored_keys
 from launcher.config.hyperpod import RECIPE_OVERRIDES, Rewriter, our_path
-from launcher.config.keys import defaults_of, is_list, is_mapping, parts_in_last_name, types_at, value_kind
+from launcher.config.keys import (
+    defaults_of,
+    fields_of,
+    is_list,
+    is_mapping,
+    parts_in_last_name,
+    types_at,
+    value_kind,
+)
 from launcher.config.layers import Layer, Layers, Source, paths_to
 from launcher.config.overrides import Override
 from launcher.config.precedence import Section, saved_limits
 from launcher.config.resolvers import interpolations, resolve
-from launcher.config.scalars import map_leaves
 from launcher.config.sections import validate_section
+from launcher.hardware.instance import CPU
 from launcher.planning.schema import Config, GitSettings, LaunchSettings, StageConfig
 from launcher.settings.base import SCRIPT_KEY, config_key
-from launcher.settings.dotted import Tree, get, merge, put
-from launcher.stages.base import ByDevice, ByFamily, StageClass
+from launcher.settings.dotted import Tree, copy_tree, get, is_under, merge, put
+from launcher.stages.base import ByDevice, ByFamily, Context, Stage, StageClass, any_class
+from launcher.stages.data_flow import data_maker, reads_builtin
 from launcher.stages.registry import STAGES, entry_for, external_stage, feedback_stage
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import Settings
 
-_LAUNCH_KEYS = {field.alias or name for name, field in LaunchSettings.model_fields.items()}
+_LAUNCH_KEYS = set(fields_of(LaunchSettings))
 _MODEL = "model.hf_model_name_or_path"
 _USUAL_PLACE = {"download": -3, "quality_filtering": -2, "data_preparation": -1, "evaluation": 1, "export": 2}
 
@@ -45,7 +53,7 @@ class Draft:
 
     def __init__(self, composed: Composed, overrides: Sequence[Override]) -> None:
         self.choices = composed.choices
-        self.tree: dict[str, Any] = map_leaves(composed.tree, lambda leaf: leaf)
+        self.tree: dict[str, Any] = copy_tree(composed.tree)
         self._selected = composed.selected
         self._typed_tree: Tree = {}
         self._typed = frozenset(".".join(our_path(override.path)) for override in overrides)
@@ -65,16 +73,12 @@ class Draft:
             except ValueError as error:
                 self.faults.append(Fault(override.key, str(error)))
         self._rewriter.gather(self.tree)
-        moved = Layer(Source.FILE, {"recipes": get(composed.tree, RECIPE_OVERRIDES)})
-        self._layers = Layers(
-            [
-                *composed.layers,
-                *([moved] if moved.tree["recipes"] else []),
-                Layer(Source.TYPED, self._typed_tree),
-            ]
-        )
+        layers = list(composed.layers)
+        if moved := get(composed.tree, RECIPE_OVERRIDES):
+            layers.append(Layer(Source.FILE, {"recipes": moved}))
+        self._layers = Layers([*layers, Layer(Source.TYPED, self._typed_tree)])
         for key in self.tree:
-            self.faults += self._settling(key).settle()
+            self.faults += self._precedence(key).apply_precedence()
             self.faults += () if composed.resumes else saved_limits(key, self.tree, self._layers)
         for key in self.tree:
             nodes = get(composed.tree, f"{key}.trainer.num_nodes")
@@ -86,9 +90,9 @@ class Draft:
         kind = value_kind(*self._in_schema(override.path))
         override.apply(self.tree, kind, lambda path: is_list(*self._in_schema(path)))
         if not override.deletes:
-            typed = reduce(
-                lambda value, name: {name: value}, our_path(override.path)[::-1], override.value(kind)
-            )
+            typed = override.value(kind)
+            for name in reversed(our_path(override.path)):
+                typed = {name: typed}
             self._typed_tree = merge(self._typed_tree, typed)
 
     def _clear_mappings(self, layers: Sequence[Layer]) -> None:
@@ -97,9 +101,9 @@ class Draft:
             for path in paths_to({}, layer.tree) if layer.source is Source.FILE else ():
                 if get(self.tree, key := ".".join(path)) and is_mapping(*self._in_schema(path)):
                     later = (found for above in layers[rank:] if (found := get(above.tree, key)))
-                    put(self.tree, key, map_leaves(reduce(merge, later, {}), lambda leaf: leaf))
+                    put(self.tree, key, copy_tree(reduce(merge, later, {})))
 
-    def _settling(self, key: str) -> Section:
+    def _precedence(self, key: str) -> Section:
         find_model = (lambda: GitSettings) if key == "git" else partial(self._model, key)
         return Section(self.tree, self._layers, key, find_model)
 
@@ -132,8 +136,7 @@ class Draft:
         if key == "cluster":
             return CLUSTERS[self._cluster_name()].settings_model if self._cluster_name() in CLUSTERS else None
         serves = self._serves(key)
-        stage = next(iter(serves.classes.values())) if isinstance(serves, ByDevice) else serves
-        return stage.settings_model if stage else None
+        return any_class(serves).settings_model if serves else None
 
     def resolve(self) -> None:
         """Once: what `\\${` left behind must not be taken for an interpolation."""
@@ -176,9 +179,8 @@ class Draft:
         self.faults = [self._with_section(fault, top, stage_keys) for fault in self.faults]
         at_fault = self._faulty_sections()
         if launch is None and not at_fault & {"instance", "instance_type", "git", "container"}:
-            launch, _ = validate_section(
-                LaunchSettings, {k: v for k, v in top.items() if k not in at_fault}, ""
-            )
+            valid = {key: value for key, value in top.items() if key not in at_fault}
+            launch, _ = validate_section(LaunchSettings, valid, "")
 
         cluster_name = self._cluster_name()
         if cluster_name not in CLUSTERS:
@@ -190,7 +192,7 @@ class Draft:
         stages = [self._stage(name, key) for name, key in wanted.items()]
         if launch and all(stages):
             stages = [*self._without_demo_limits(list(filter(None, stages)))]
-            self._refuse_unheeded(launch, cluster_settings, list(filter(None, stages)))
+            self._refuse_ignored_keys(launch, cluster_settings, list(filter(None, stages)))
         warnings = list(self._rewriter.warnings)
         if "stages" not in self._faulty_sections():
             for key in dict.fromkeys([*stage_keys, *filter(entry_for, [*self._selected, *self._typed_tree])]):
@@ -215,7 +217,7 @@ class Draft:
 
     def _with_section(self, fault: Fault, top: Tree, stage_keys: Sequence[str]) -> Fault:
         """Messages and docs name a key within its stage, and users type it so."""
-        typed = next((key for key in sorted(self._typed) if f"{key}.".startswith(f"{fault.key}.")), None)
+        typed = next((key for key in sorted(self._typed) if is_under(key, [fault.key])), None)
         if fault.problem != "unknown key" or fault.key not in top or not typed:
             return fault
         models = ((key, self._model(key)) for key in stage_keys if self.tree[key])
@@ -227,17 +229,19 @@ class Draft:
 
     def _without_demo_limits(self, stages: Sequence[StageConfig]) -> Iterator[StageConfig | None]:
         """Only now is it known which stages train on the user's data by way of an earlier stage."""
-        for config, stage in zip(stages, unplaced(stages), strict=True):
+        for config, stage in zip(stages, _without_hardware(stages), strict=True):
             has_other_data = data_maker(stage) and not reads_builtin(stage)
-            is_changed = has_other_data and self._settling(config.key).drop_demo_limits()
+            is_changed = has_other_data and self._precedence(config.key).drop_demo_limits()
             yield self._stage(config.name, config.key) if is_changed else config
 
-    def _refuse_unheeded(
+    def _refuse_ignored_keys(
         self, launch: LaunchSettings, cluster: Settings | None, stages: Sequence[StageConfig]
     ) -> None:
-        scopes = [Scope(stage.context.key, stage.settings, launch, stage) for stage in unplaced(stages)]
+        scopes = [
+            Scope(stage.context.key, stage.settings, launch, stage) for stage in _without_hardware(stages)
+        ]
         for scope in (*scopes, *([Scope("cluster", cluster, launch)] if cluster else [])):
-            self.faults += unheeded(scope, self.tree, self._layers)
+            self.faults += ignored_keys(scope, self.tree, self._layers)
 
     @property
     def _has_default_recipe(self) -> bool:
@@ -279,24 +283,21 @@ class Draft:
         if self.tree.get(SCRIPT_KEY):
             if names is not None:
                 cure = "Drop one. To put a script into a pipeline, list the stage `custom`, which has the same keys"
-                self.faults.append(
-                    Fault("stages", f"conflicts with {SCRIPT_KEY}, which runs alone", cure, list(names))
-                )
+                problem = f"conflicts with {SCRIPT_KEY}, which runs alone"
+                self.faults.append(Fault("stages", problem, cure, list(names)))
             yield "training", SCRIPT_KEY
             return
         if names == ():
             self.faults.append(Fault("stages", "is empty", "List at least one stage"))
         for name, count in Counter(("training",) if names is None else names).items():
             if count > 1:
-                self.faults.append(
-                    Fault("stages", "is listed twice", "A stage runs once in a run; remove one", name)
-                )
+                cure = "A stage runs once in a run; remove one"
+                self.faults.append(Fault("stages", "is listed twice", cure, name))
             if name in STAGES:
                 yield name, config_key(name)
             else:
-                self.faults.append(
-                    Fault("stages", "there is no such stage", suggest(name, STAGES.names()), name)
-                )
+                cure = suggest(name, STAGES.names())
+                self.faults.append(Fault("stages", "there is no such stage", cure, name))
 
     def _stage(self, name: str, key: str) -> StageConfig | None:
         entry, serves = entry_for(key), self._serves(key)
@@ -305,3 +306,12 @@ class Draft:
             self.faults.append(unknown_family(key, family, entry, self.choices.get(key) or family))
         settings = self._validate_own(key, "family" if family else None)
         return StageConfig(name, key, serves, settings, family) if serves and settings else None
+
+
+def _without_hardware(configs: Sequence[StageConfig]) -> list[Stage[Any]]:
+    """Returns the stages before they have hardware, which is enough to ask what they take and make."""
+    stages: list[Stage[Any]] = []
+    for config in configs:
+        context = Context(config.name, config.key, CPU, earlier=tuple(stages))
+        stages.append(any_class(config.serves)(config.settings, context))
+    return stages

@@ -28,10 +28,9 @@ def read_text(path: Path) -> str:
     if len(data) > MOST_BYTES:
         line = data.count(b"\n") + 1
         _refuse(path, line, f"is larger than {MOST_BYTES:,} bytes", "Keep data out of config files")
+    is_utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        return data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         _refuse(path, data.count(b"\n", 0, error.start) + 1, "is not UTF-8 text", "Save the file as UTF-8")
 

@@ -61,7 +61,7 @@ def aws_instances() -> Mapping[str, Instance]:
         instances[row["type"]] = Instance(
             name=row["type"],
             device=device,
-            device_count=int(row["count"]) * usable,
+            device_count=int(row["count"]) if usable else 0,
             device_name=row["device"],
             device_maker=row["maker"],
             device_memory_mib=int(row["device_memory"]) if usable else None,

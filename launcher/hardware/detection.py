@@ -13,15 +13,12 @@ from launcher.settings.kinds import Device
 
 
 def detect_instance(environment: Mapping[str, str] = os.environ) -> Instance:
-    machine = Instance(
-        "cpu",
-        vcpus=os.cpu_count(),
-        memory_mib=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2**20,
-    )
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    machine = Instance("cpu", vcpus=os.cpu_count(), memory_mib=memory // 2**20)
     return _with_gpus(machine, environment) or _with_trainium(machine) or machine
 
 
-def _ask(program: str, *arguments: str) -> str:
+def _query(program: str, *arguments: str) -> str:
     path = shutil.which(program)
     return _output(path, *arguments) if path else ""
 
@@ -35,10 +32,11 @@ def _output(*command: str) -> str:
 
 
 def _with_gpus(machine: Instance, environment: Mapping[str, str]) -> Instance | None:
-    listing = _ask("nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits")
-    gpus = [
-        [cell.strip() for cell in line.split(",")] for line in listing.splitlines() if line.count(",") == 3
-    ]
+    listing = _query(
+        "nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"
+    )
+    rows = (line.split(",") for line in listing.splitlines())
+    gpus = [[cell.strip() for cell in row] for row in rows if len(row) == 4]
     if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = [name.strip() for name in visible.split(",") if name.strip()]
         uuids = tuple(name for name in names if name.startswith("GPU-"))
@@ -59,7 +57,7 @@ def _with_gpus(machine: Instance, environment: Mapping[str, str]) -> Instance | 
 
 def _with_trainium(machine: Instance) -> Instance | None:
     try:
-        chips = json.loads(_ask("neuron-ls", "--json-output"))
+        chips = json.loads(_query("neuron-ls", "--json-output"))
         cores, memory = int(chips[0]["nc_count"]), int(chips[0]["memory_size"])
     except (ValueError, LookupError, TypeError):
         return None

@@ -29,17 +29,17 @@ def completed(
     config: Config,
     plan: Plan,
     snapshots: Mapping[str, Snapshot],
-    doubts: Sequence[str] = (),
-    lender: Plan | None = None,
+    preflight_warnings: Sequence[str] = (),
+    shared_run: Plan | None = None,
 ) -> Plan:
     """The plan with what a look at the disk adds to each stage that is to run: all its warnings, and the sources.
 
-    Both go among the job's own files, which reach every cluster. `lender` is the run of a sweep's shared stages.
+    Both go among the job's own files, which reach every cluster. `shared_run` is the run of a sweep's shared stages.
     """
-    warnings = _warnings_by_stage(config, plan, snapshots, doubts)
+    warnings = _warnings_by_stage(config, plan, snapshots, preflight_warnings)
     shares_files = config.cluster.shares_files
     if config.launch.permissions == "sources":
-        found = find_sources(plan, snapshots, shares_files, _by_credentials(config), lender)
+        found = find_sources(plan, snapshots, shares_files, _by_credentials(config), shared_run)
     else:
         found = Sources([], [], EVERYONE, EVERYONE, EVERYONE, shares_files)
     # A resume writes both files even when they are empty, to replace the old ones.
@@ -48,9 +48,8 @@ def completed(
     jobs = {job.name: job for job in plan.jobs}
     for job in plan.to_run:
         lines = [*warnings[job.name], *(_earlier_job_warnings(plan, job.name) if plan.round else ())]
-        logged = (
-            {records.WARNINGS_FILE: "".join(f"{line}\n" for line in lines)} if lines or plan.round else {}
-        )
+        text = "".join(f"{line}\n" for line in lines)
+        logged = {records.WARNINGS_FILE: text} if lines or plan.round else {}
         notes += snapshots[job.name].notes if job.name in snapshots else ()
         jobs[job.name] = replace(
             job,
@@ -78,12 +77,17 @@ def warnings_in(plan: Plan) -> list[str]:
 
 
 def _warnings_by_stage(
-    config: Config, plan: Plan, snapshots: Mapping[str, Snapshot], doubts: Sequence[str]
+    config: Config, plan: Plan, snapshots: Mapping[str, Snapshot], preflight_warnings: Sequence[str]
 ) -> dict[str, tuple[str, ...]]:
     """A warning that starts with a stage's key is that stage's. Those of the whole run go to its first stage."""
     found = {job.name: list(job.warnings) for job in plan.to_run}
     by_key = {stage.key: found[stage.name] for stage in config.stages if stage.name in found}
-    for warning in (*config.warnings, *config.stored_secrets, *config.cluster.warnings(plan), *doubts):
+    for warning in (
+        *config.warnings,
+        *config.stored_secrets,
+        *config.cluster.warnings(plan),
+        *preflight_warnings,
+    ):
         by_key.get(warning.partition(".")[0], found[plan.to_run[0].name]).append(warning)
     for stage, snapshot in snapshots.items():
         found[stage] += snapshot.warnings

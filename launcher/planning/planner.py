@@ -13,8 +13,10 @@ from launcher.plan import After, Artifact, GitCode, Input, Job, Mount, Plan
 from launcher.planning.fabric import fabric_variables
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
+from launcher.settings.dotted import is_under
 from launcher.settings.kinds import Device
 from launcher.stages.base import ByDevice, Context, Need, Stage
+from launcher.stages.data_flow import nearest_input
 from launcher.stages.model_source import MODEL_OR_ADAPTER
 from launcher.stages.node_setup import check_steps, with_node_setup
 from validations.errors import Fault, refuse
@@ -75,9 +77,7 @@ class Planner:
         )
         if self.git and not any(job.code == self.git for job in jobs):
             cure = "Name a script in it with training_cfg.entry_script, or remove git.*"
-            self.faults.append(
-                Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)
-            )
+            self.faults += [Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)]
         refuse([*self.faults, *cluster.check(plan)])
         return plan
 
@@ -154,7 +154,7 @@ class Planner:
             f"{self.config.choices.get(config.key) or config.key} runs on "
             f"{' or '.join(f'{_DEVICE_NAMES[d]} ({d})' for d in devices) or 'no device'}, but "
             f"{'this machine' if detected else instance.name} trains on {_DEVICE_NAMES[instance.device]}",
-            f"Choose {'another cluster (cluster=slurm) and ' * detected}an instance_type such as "
+            f"Choose {'another cluster (cluster=slurm) and ' if detected else ''}an instance_type such as "
             f"{_EXAMPLE_TYPES[devices[0] if devices else Device.GPU]}",
             instance.name,
         )
@@ -165,7 +165,7 @@ class Planner:
         for position, stage in enumerate(stages):
             found: list[Input] = []
             for need in stage.takes():
-                taken = next(_offers(stages[:position], need), None)
+                taken = nearest_input(need, stages[:position])
                 if taken:
                     found.append(taken)
                 elif not need.optional:
@@ -182,12 +182,11 @@ class Planner:
         taken = {found.stage for own in inputs.values() for found in own if found.kind in MODEL_OR_ADAPTER}
         for position, stage in enumerate(stages):
             name, section = stage.context.name, stage.context.key
-            offer = next(_offers(stages[:position], Need("model", MODEL_OR_ADAPTER, "")), None)
+            offer = nearest_input(Need("model", MODEL_OR_ADAPTER, ""), stages[:position])
             if not (offer and offer.stage not in taken and (own := stage.own_model_key())):
                 continue
             key = f"{section}.{own}"
-            is_typed = any(f"{key}.".startswith(f"{typed}.") for typed in self.config.typed)
-            if self.config.choices.get(section) and not is_typed:
+            if self.config.choices.get(section) and not is_under(key, self.config.typed):
                 yield Fault(
                     key,
                     f"{self.config.choices[section]} does not start from the model of {offer.stage}, and no other "
@@ -220,10 +219,9 @@ class Planner:
             )
         )
         job = with_node_setup(job, launch.node_setup)
-        git_secrets = (
-            [launch.git.token.variable] if launch.git.token and isinstance(job.code, GitCode) else []
-        )
-        required = tuple(dict.fromkeys([*job.secrets, *git_secrets]))
+        required = dict.fromkeys(job.secrets)
+        if launch.git.token and isinstance(job.code, GitCode):
+            required[launch.git.token.variable] = None
         defaults = fabric_variables(job.instance) | dict(job.default_env)
         unused = job.device is Device.CPU and job.instance.device_name and not stage.cpu_only
         note = f"{job.instance.name} has {job.instance.device_name} devices, which cannot train here; it runs on CPUs."
@@ -233,19 +231,14 @@ class Planner:
             requires=tuple(s.context.name for s in context.earlier if job.reads and s.writes_anywhere),
             env={**job.env, **launch.plain_env},
             default_env={name: value for name, value in defaults.items() if name not in launch.env_vars},
-            secrets=required,
-            optional_secrets=tuple(name for name in job.optional_secrets if name not in required),
+            secrets=tuple(required),
+            optional_secrets=tuple(
+                dict.fromkeys(name for name in job.optional_secrets if name not in required)
+            ),
+            packages=tuple(dict.fromkeys(job.packages)),
             storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
             notes=(*job.notes, note) if unused else job.notes,
         )
-
-
-def _offers(earlier: Sequence[Stage[Any]], need: Need) -> Iterator[Input]:
-    """Nearest first."""
-    for stage in reversed(earlier):
-        for kind in need.kinds:
-            if kind in stage.makes() and stage.context.name not in need.passes_over:
-                yield Input(need.name, kind, stage.context.name, need.folder)
 
 
 def _base_of(adapter: Input, maker: Stage[Any], makers_inputs: Sequence[Input]) -> list[Input]:
@@ -256,19 +249,9 @@ def _base_of(adapter: Input, maker: Stage[Any], makers_inputs: Sequence[Input]) 
     return [replace(base, name=name) for base in makers_inputs if base.kind is Artifact.MODEL][:1]
 
 
-def as_first_planned(job: Job, stored: Sequence[Mapping[str, str]]) -> Job:
-    """A resumed stage keeps the model that it began with. `stored` are the inputs of its job.json."""
-    first = next((found for found in stored if found["kind"] in MODEL_OR_ADAPTER), None)
-    now = next((found for found in job.inputs if found.name == "model"), None)
-    if not (first and now) or first["stage"] == now.stage:
-        return job
-    model = Input("model", Artifact(first["kind"]), first["stage"], first["folder"])
-    return replace(job, inputs=(model, *(i for i in job.inputs if i.name not in ("model", "base_model"))))
-
-
 def _unmet(stage: Stage[Any], need: Need, later: Sequence[Stage[Any]]) -> Fault:
     name, key = stage.context.name, f"{stage.context.key}.{need.key}"
-    too_late = next(_offers(later, need), None)
+    too_late = nearest_input(need, later)
     reorder = f"put {too_late.stage} before {name}" if too_late else "list a stage that makes one before it"
     kinds = " or ".join(need.kinds)
     return Fault(

@@ -29,16 +29,9 @@ _PATHS_OR_HUB_NAMES = (
     *("data.train_dir", "data.val_dir", "model.data.train_dir", "model.data.val_dir"),
     "model.hf_model_name_or_path",
 )
-_SHAPING_THE_TOKENS = (
-    *(
-        "hf_model_name_or_path",
-        "revision",
-        "trust_remote_code",
-        "do_finetune",
-        "config_overrides",
-        "tokenizer",
-    ),
-    *("max_context_width", "peft", "data"),
+_TOKENIZING_KEYS = (
+    *("hf_model_name_or_path", "revision", "trust_remote_code", "do_finetune", "config_overrides"),
+    *("tokenizer", "max_context_width", "peft", "data"),
 )
 _OTHER_WAYS_TO_THE_HUB = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH", "HF_ENDPOINT")
 
@@ -90,9 +83,8 @@ def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[st
             listed = json.loads(file.read_bytes())["checks"] if file.exists() else []
             checks += (Check(**check) for check in listed)
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UsageError(
-                f"{file} is damaged ({error}). Delete it to submit without its checks."
-            ) from None
+            cure = "Delete it to submit without its checks"
+            raise UsageError(f"{file} is damaged ({error}). {cure}.") from None
     return _perform((check for check in checks if check.kind not in skipped), (), "--skip-checks ")
 
 
@@ -155,7 +147,7 @@ def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[st
         return details
     if "ppo" in job.config or job.device is Device.TRAINIUM:
         source["val_share"] = 0
-    model = {name: value for name, value in job.config["model"].items() if name in _SHAPING_THE_TOKENS}
+    model = {name: value for name, value in job.config["model"].items() if name in _TOKENIZING_KEYS}
     for name in ("hf_model_name_or_path", "tokenizer"):
         model[name] = model.get(name) and _on_host(job, model[name])
     for options in (job.config.get(section, {}) for section in ("rm", "dpo", "grpo", "ppo")):
@@ -195,9 +187,8 @@ def _who_may_write(config: Config, plan: Plan, job: Job) -> str:
 def _perform(checks: Iterable[Check], secrets: Collection[str], switch: str) -> list[str]:
     faults, warnings = list[Fault](), []
     for check in {repr(check): check for check in checks}.values():
-        if "forecast" in check.details and any(
-            fault.key.startswith(check.details["forecast"]) for fault in faults
-        ):
+        forecast = check.details.get("forecast")
+        if forecast and any(fault.key.startswith(forecast) for fault in faults):
             continue
         if failure := _failure(check, secrets):
             problem, cure = failure.problem, failure.cure
@@ -214,29 +205,26 @@ def _failure(check: Check, secrets: Collection[str]) -> _Failure | None:
     if "forecast" in check.details:
         return _forecast(check.details)
     if check.kind == "token":
-        if "HF_TOKEN" in secrets or _reaches_gated(check.subject, check.details["shares_files"]):
-            return None
-        terms = f"Accept its terms at https://huggingface.co/{check.subject} and export HF_TOKEN"
-        return _Failure(
-            "is gated, and the job has no token", f"{terms}. If the nodes have the model or a token"
-        )
+        return None if "HF_TOKEN" in secrets else _check_token(check.subject, check.details["shares_files"])
+    return _check_path(check) if check.kind == "paths" else _check_records(check.details)
+
+
+def _check_path(check: Check) -> _Failure | None:
     path = check.details["here"]
-    exists = _exists(path)
-    if check.kind == "paths":
-        where = "here" if path == check.subject else f"here, as {path}"
-        if exists and check.details.get("is_model") and not os.path.exists(os.path.join(path, "config.json")):
-            cure = "Name a model's folder, such as a run's training/output; `conversion` merges an adapter"
-            return _Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")
-        return (
-            None
-            if exists
-            else _Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
-        )
+    where = "here" if path == check.subject else f"here, as {path}"
+    if not _exists(path):
+        return _Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
+    if check.details.get("is_model") and not os.path.exists(os.path.join(path, "config.json")):
+        cure = "Name a model's folder, such as a run's training/output; `conversion` merges an adapter"
+        return _Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")
+    return None
+
+
+def _check_records(details: Mapping[str, Any]) -> _Failure | None:
     from launcher.planning.data.first_records import problem_in
 
-    problem = exists and problem_in(
-        path, check.details["side"], check.details["source"], check.details["shape"]
-    )
+    path = details["here"]
+    problem = _exists(path) and problem_in(path, details["side"], details["source"], details["shape"])
     return _Failure(problem.rstrip("."), "To submit all the same") if problem else None
 
 
@@ -254,8 +242,11 @@ def _exists(path: str) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
-def _reaches_gated(name: str, shares_files: bool) -> bool:
+def _check_token(name: str, shares_files: bool) -> _Failure | None:
     if os.environ.get("HF_TOKEN"):
-        return True
+        return None
     token_file = os.environ.get("HF_TOKEN_PATH") or hub_home() / "token"
-    return shares_files and bool(os.path.isfile(token_file) or cached_snapshot(name, None))
+    if shares_files and (os.path.isfile(token_file) or cached_snapshot(name, None)):
+        return None
+    terms = f"Accept its terms at https://huggingface.co/{name} and export HF_TOKEN"
+    return _Failure("is gated, and the job has no token", f"{terms}. If the nodes have the model or a token")

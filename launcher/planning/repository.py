@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from launcher.agent.git import TOKEN, git_environment
 from launcher.plan import GitCode
@@ -39,18 +40,17 @@ def git_code(config: Config, faults: list[Fault], references: References) -> Git
     # A dry run needs no network. And a remote cluster may reach a server that this machine cannot.
     if (config.launch.dry_run and not is_local) or not shutil.which("git"):
         return code
-    refs, complaint = references.of(code.url, git.token.value if git.token else None)
-    if complaint:
+    refs, error = references.of(code.url, git.token.value if git.token else None)
+    if error:
         if config.cluster.shares_files:
-            faults.append(Fault(_KEY, f"cannot be read: {complaint}", "Check the address and git.token", url))
+            faults.append(Fault(_KEY, f"cannot be read: {error}", "Check the address and git.token", url))
         return code
     wanted = (f"refs/heads/{git.branch}", f"refs/tags/{git.branch}^{{}}", f"refs/tags/{git.branch}")
     commit = next((refs[name] for name in (wanted if git.branch else ("HEAD",)) if name in refs), None)
     if git.branch and not commit:
         names = {re.sub(r"^refs/\w+/|\^\{\}$", "", name) for name in refs if name != "HEAD"}
-        faults.append(
-            Fault("git.branch", f"{url} has no such branch or tag", suggest(git.branch, names), git.branch)
-        )
+        cure = suggest(git.branch, names)
+        faults.append(Fault("git.branch", f"{url} has no such branch or tag", cure, git.branch))
     is_here = is_local or url.startswith("file://")
     if is_here and not git.commit and commit and commit == refs.get("HEAD"):
         folder = code.url.removeprefix("file://")
@@ -62,17 +62,21 @@ def git_code(config: Config, faults: list[Fault], references: References) -> Git
     return GitCode(code.url, git.branch, refs.get("HEAD") if git.commit == "HEAD" else git.commit or commit)
 
 
-def _uncommitted(folder: str, branch: str | None, results: str) -> list[str]:
-    """The edited files and new programs of a working tree, unless `branch` is not the one that it is on."""
-    command = ["git", "--no-optional-locks", "-C", folder, "status", "--porcelain", "-z", "--no-renames"]
-    done = subprocess.run(
-        [*command, "--branch", "--untracked-files=all"],
+def _git(*arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        ["git", *arguments],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
-        check=False,
+        **options,
     )
+
+
+def _uncommitted(folder: str, branch: str | None, results: str) -> list[str]:
+    """The edited files and new programs of a working tree, unless `branch` is not the one that it is on."""
+    options = ("--porcelain", "-z", "--no-renames", "--branch", "--untracked-files=all")
+    done = _git("--no-optional-locks", "-C", folder, "status", *options)
     heading, *entries = done.stdout.split("\0")
     # A bare repository has no working tree, and there git fails.
     if done.returncode or branch not in (None, heading.removeprefix("## ").partition("...")[0]):
@@ -85,18 +89,11 @@ def _uncommitted(folder: str, branch: str | None, results: str) -> list[str]:
 
 
 def _references(url: str, token: str | None) -> tuple[dict[str, str], str]:
-    """Commits by reference, or git's complaint."""
-    command = ["git", "ls-remote", "--", url, "HEAD", "refs/heads/*", "refs/tags/*"]
+    """Commits by reference, or git's error."""
     environment = git_environment(url, {**os.environ, TOKEN: token or ""})
     try:
-        done = subprocess.run(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=30,
-            check=False,
+        done = _git(
+            "ls-remote", "--", url, "HEAD", "refs/heads/*", "refs/tags/*", env=environment, timeout=30
         )
     except subprocess.TimeoutExpired:
         return {}, "no answer in 30 seconds"

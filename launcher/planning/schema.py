@@ -11,10 +11,11 @@ from launcher.clusters.base import Cluster
 from launcher.hardware.catalogue import InstanceDescription
 from launcher.plan import Dependency
 from launcher.settings.base import StageSettings
+from launcher.settings.dotted import is_under
 from launcher.stages.base import ByDevice, StageClass
 from launcher.stages.node_setup import AnyStep
 from validations.secret_forms import environment_secrets, find_secrets, is_secret_name, is_secret_value
-from validations.secrets import GitToken, Secret, is_exempt
+from validations.secrets import GitToken, Secret
 from validations.types import AbsolutePath, Duration, EnvName, Items, Line, Settings, Text
 
 _SET_BY_THE_LAUNCHER = {"NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}
@@ -23,9 +24,8 @@ _SET_BY_BASH = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
 
 def _settable(name: str) -> str:
     if name in _SET_BY_THE_LAUNCHER | _SET_BY_BASH:
-        raise ValueError(
-            f"is set on each node by {'bash' if name in _SET_BY_BASH else 'the launcher'}. Remove it"
-        )
+        setter = "bash" if name in _SET_BY_BASH else "the launcher"
+        raise ValueError(f"is set on each node by {setter}. Remove it")
     return name
 
 
@@ -117,13 +117,10 @@ class LaunchSettings(Settings):
         return [Secret(k, v) for k, v in self.env_vars.items() if v and self._is_secret(k, v)]
 
     def _is_secret(self, name: str, value: str) -> bool:
-        if is_exempt(f"env_vars.{name}", self.not_secret):
+        if is_under(f"env_vars.{name}", self.not_secret):
             return False
-        return (
-            is_secret_name(name)
-            or is_secret_value(name, value)
-            or bool(find_secrets(value, environment_secrets()))
-        )
+        is_named = is_secret_name(name) or is_secret_value(name, value)
+        return is_named or bool(find_secrets(value, environment_secrets()))
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,8 @@ from launcher.reference.sections import section_keys, values_of, variants_of
 from launcher.stages.registry import STAGES
 
 _FLAGS = (
-    "--cfg",
-    "--config-dir",
-    "--config-name",
-    "--config-path",
-    "--dry-run",
-    "--help",
-    "--multirun",
-    "--resolve",
+    *("--cfg", "--config-dir", "--config-name", "--config-path"),
+    *("--dry-run", "--help", "--multirun", "--resolve"),
 )
 _TAKE_A_PATH = ("--config-dir", "-cd", "--config-path", "-cp", "--results-dir", "--output", "-o")
 _TAKE_KEYS = ("doctor", "fit", "on-nodes")
@@ -66,9 +60,8 @@ def _given(words: Sequence[str], *names: str) -> Iterator[str]:
 
 
 def _collection(earlier: Sequence[str]) -> Collection:
-    folders = (
-        Path(text).expanduser() for text in _given(earlier, "--config-dir", "-cd", "--config-path", "-cp")
-    )
+    given = _given(earlier, "--config-dir", "-cd", "--config-path", "-cp")
+    folders = (Path(text).expanduser() for text in given)
     return Collection(config_dirs=tuple(folder for folder in folders if folder.is_dir()))
 
 
@@ -88,7 +81,9 @@ def _keys(typed: str, earlier: Sequence[str]) -> Iterator[str]:
         yield "pipeline="
         sources = _collection(earlier).sources
         for key in section_keys():
-            yield from [f"{key}.", *[f"{key}="] * any(source.is_group(key) for source in sources)]
+            yield f"{key}."
+            if any(source.is_group(key) for source in sources):
+                yield f"{key}="
     for model in _types(path, earlier):
         if isinstance(model, type) and issubclass(model, BaseModel):
             for name in fields_of(model):

@@ -56,9 +56,8 @@ class _AsWritten(GenerateJsonSchema):
             is_ours = schema["function"]["function"].__module__ == parse_duration.__module__
             item = _any_of(item, _NULL, _INTERPOLATION if is_ours else _SCALAR)
             return _any_of({"type": "array", "items": item}, item)
-        return (
-            dict(_SCALAR) if full.get("type") == "string" and "enum" not in full else _any_of(full, _SCALAR)
-        )
+        is_text = full.get("type") == "string" and "enum" not in full
+        return dict(_SCALAR) if is_text else _any_of(full, _SCALAR)
 
     def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> JsonSchemaValue:
         return _any_of(_SCALAR, _NULL)
@@ -75,7 +74,7 @@ class _AsWritten(GenerateJsonSchema):
             may_be_empty = field.default_factory or isinstance(field.default, tuple | dict | Settings)
             described["properties"][field.alias or name] = {
                 **({"description": text} if (text := description_of(model, name)) else {}),
-                **_any_of(own, _INTERPOLATION, *[_NULL] * bool(may_be_empty)),
+                **_any_of(own, _INTERPOLATION, *([_NULL] if may_be_empty else [])),
                 **({} if may_be_empty else default),
             }
         return described
@@ -90,8 +89,10 @@ def json_schema(group: str) -> JsonSchemaValue:
         *([LaunchSettings] if group == WHOLE_CONFIG else []),
         *(model for key in keys for model in variants_of(key)),
     ]
+    for model in models:
+        model.model_rebuild()  # settings put off building their schemas until they are first used
     references, definitions = _AsWritten().generate_definitions(
-        [(model, "validation", TypeAdapter(model).core_schema) for model in dict.fromkeys(_built(models))]
+        [(model, "validation", TypeAdapter(model).core_schema) for model in dict.fromkeys(models)]
     )
 
     def opened(model: type[Settings], more: JsonSchemaValue) -> JsonSchemaValue:
@@ -100,12 +101,11 @@ def json_schema(group: str) -> JsonSchemaValue:
 
     def section(key: str, more: JsonSchemaValue) -> JsonSchemaValue:
         selector = selector_of(key)
-        return _any_of(
-            *(
-                opened(model, more | ({selector: {"enum": names}} if selector else {}))
-                for model, names in variants_of(key).items()
-            )
+        variants = (
+            opened(model, more | ({selector: {"enum": names}} if selector else {}))
+            for model, names in variants_of(key).items()
         )
+        return _any_of(*variants)
 
     if group == WHOLE_CONFIG:
         sections = {key: _any_of(section(key, {}), _NULL, {"type": "string"}) for key in keys}
@@ -114,10 +114,3 @@ def json_schema(group: str) -> JsonSchemaValue:
         top = section(group, {"defaults": _DEFAULTS})
     dialect = {"$schema": _AsWritten.schema_dialect, "title": f"recipe-launcher: {group}"}
     return {**dialect, **top, "$defs": definitions}
-
-
-def _built(models: list[type[Settings]]) -> list[type[Settings]]:
-    """Settings put off building their schemas until they are first used."""
-    for model in models:
-        model.model_rebuild()
-    return models

@@ -51,11 +51,7 @@ class _Walk:
             self.described[identity] = f"{section}.{prefix}".strip(".")
             meaning, below = description_of(model, name), list(_sections(info.annotation, key))
             if meaning or not below:
-                yield Key(
-                    key,
-                    _default(info),
-                    f"{meaning} {_choices(info.annotation, meaning)}".strip() if meaning else "",
-                )
+                yield Key(key, _default(info), meaning and _with_choices(meaning, info.annotation))
             for inner, inner_key in below:
                 yield from self.keys(inner, section, f"{inner_key}.")
 
@@ -65,9 +61,8 @@ def _sections(annotation: Any, key: str) -> Iterator[tuple[type[BaseModel], str]
     for member in members:
         if is_model(member):
             # The members of a tagged union, such as the steps of node_setup, are told apart by their tags.
-            tags = [
-                v[0] for info in member.model_fields.values() if len(v := values_of(info.annotation)) == 1
-            ]
+            choices = (values_of(info.annotation) for info in member.model_fields.values())
+            tags = [values[0] for values in choices if len(values) == 1]
             yield member, f"{key.removesuffix('[]')}[{tags[0]}]" if tags and len(members) > 1 else key
         elif get_origin(member) is tuple:
             yield from _sections(get_args(member)[0], f"{key}[]")
@@ -75,13 +70,11 @@ def _sections(annotation: Any, key: str) -> Iterator[tuple[type[BaseModel], str]
             yield from _sections(get_args(member)[1], f"{key}.NAME")
 
 
-def _choices(annotation: Any, meaning: str) -> str:
+def _with_choices(meaning: str, annotation: Any) -> str:
     values = [f"`{value}`" for value in values_of(annotation)]
-    return (
-        ""
-        if all(value in meaning for value in values)
-        else f"{'Is' if len(values) == 1 else 'Takes'} {', '.join(values)}."
-    )
+    if all(value in meaning for value in values):
+        return meaning
+    return f"{meaning} {'Is' if len(values) == 1 else 'Takes'} {', '.join(values)}."
 
 
 def _default(info: FieldInfo) -> str:
@@ -118,9 +111,7 @@ def sections() -> Iterator[tuple[str, list[Key]]]:
 def _rows(keys: list[Key]) -> Iterator[str]:
     for (same_as, _), group in groupby(keys, lambda key: (key.same_as, key.name.rpartition(".")[0])):
         if same_as is None:
-            yield from (
-                "| " + " | ".join(map(_cell, (f"`{k.name}`", k.default, k.meaning))) + " |" for k in group
-            )
+            yield from (f"| `{key.name}` | {_cell(key.default)} | {_cell(key.meaning)} |" for key in group)
             continue
         first, *more = (key.name for key in group)
         names = [first, *(name[max(0, name.rfind(".")) :] for name in more)]

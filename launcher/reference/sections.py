@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.keys import alternatives
 from launcher.settings.base import SCRIPT_KEY, config_key
-from launcher.stages.base import ByDevice, ByFamily
+from launcher.stages.base import ByFamily, any_class
 from launcher.stages.registry import STAGES, entry_for
 from validations.types import Settings
 
@@ -31,9 +31,7 @@ def variants_of(key: str) -> Variants:
     if isinstance(entry, ByFamily):
         models = {family: stage.settings_model for family, stage in entry.classes.items()}
     elif entry:
-        return {
-            (next(iter(entry.classes.values())) if isinstance(entry, ByDevice) else entry).settings_model: []
-        }
+        return {any_class(entry).settings_model: []}
     else:
         models = {name: CLUSTERS[name].settings_model for name in CLUSTERS.names() if key == "cluster"}
     variants: Variants = {}

@@ -1,9 +1,12 @@
 """The settings that every stage has, and the keys under which they lie."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import ClassVar, TypeVar
 
 from launcher.settings.kinds import Device
 from validations.types import Duration, Line, Settings
+
+S = TypeVar("S", bound=Settings)
 
 
 class RunSettings(Settings):
@@ -30,6 +33,15 @@ SCRIPT_KEY = "training_cfg"
 """Setting any key under this one turns the stage `training` into the user's script."""
 EXTERNAL_KEY = "external_trainer"
 """A recipe with this section is written for another trainer, and `external_stage` serves it."""
+
+
+def with_values(settings: S, values: Mapping[str, object]) -> S:
+    """Returns a copy of the settings with these values, by dotted key. The values are not validated."""
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        new = with_values(getattr(settings, name), {rest: value}) if rest else value
+        settings = settings.model_copy(update={name: new})
+    return settings
 
 
 def config_key(stage: str) -> str:

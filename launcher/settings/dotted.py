@@ -1,6 +1,6 @@
 """Reads and changes plain config data by dotted key, before anything is known of its shape."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from copy import deepcopy
 from typing import Any
 
@@ -43,6 +43,24 @@ def items(value: object) -> list[Any]:
 def extend(tree: Tree, key: str, more: list[Any]) -> None:
     if more:
         put(tree, key, items(get(tree, key)) + more)
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Returns whether the dotted key is one of `sections`, or lies below one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(child, change) for key, child in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(child, change) for child in tree]
+    return change(tree)
+
+
+def copy_tree(tree: Any) -> Any:
+    """Returns a copy in which no two keys share a section, as they do after a YAML alias and a `deepcopy`."""
+    return map_leaves(tree, lambda leaf: leaf)
 
 
 def merge(

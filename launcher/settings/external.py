@@ -6,7 +6,9 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, model_serializer, model_validator
 
 from launcher.settings.base import EXTERNAL_KEY, RunSettings, StageSettings
-from validations.secrets import Secret, is_secret_key
+from launcher.settings.dotted import get, map_leaves
+from validations.secret_forms import is_secret_key
+from validations.secrets import Secret
 from validations.types import Items, Line, Settings, spell, unspell
 
 TrainerName = Literal["hyperpod_adapter", "neuronx_distributed", "nemo"]
@@ -68,14 +70,13 @@ class ExternalSettings(StageSettings):
 
     def for_trainer(self) -> dict[str, Any]:
         """All three trainers read their config with OmegaConf, which fills each secret in from the environment."""
-        return dict(_with_references(self.recipe))
+        return dict(
+            map_leaves(self.recipe, lambda leaf: leaf.reference if isinstance(leaf, Secret) else leaf)
+        )
 
     def at(self, key: str) -> Any:
         """The recipe's value under a dotted key, or None."""
-        value: Any = self.recipe
-        for name in key.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        return value
+        return get(self.recipe, key)
 
 
 def _with_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
@@ -88,11 +89,3 @@ def _with_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
         return unspell(value)
     own_name = "RECIPE_" + re.sub(r"[^A-Z0-9]", "_", "_".join(path).upper())
     return Secret("HF_TOKEN" if path == ("model", "hf_access_token") else own_name, spell(value))
-
-
-def _with_references(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_references(child) for key, child in value.items()}
-    if isinstance(value, list):
-        return [_with_references(child) for child in value]
-    return value.reference if isinstance(value, Secret) else value

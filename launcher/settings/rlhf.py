@@ -37,13 +37,13 @@ class RewardModelOptions(Prompting):
     """Pulls the mean score of a pair towards 0, which a preference alone leaves open."""
 
 
-class AgainstReference(Prompting):
+class ReferenceOptions(Prompting):
     start_tolerance: float | None = Field(None, gt=0)
     """Nats a token by which policy and reference may differ before the first update. By default, what rounding
     at the run's precision explains."""
 
 
-class DpoOptions(AgainstReference):
+class DpoOptions(ReferenceOptions):
     beta: float = Field(0.1, gt=0)
     """The higher, the closer the model stays to the one that it started from."""
     loss_type: Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "apo_zero", "apo_down"] = "sigmoid"
@@ -59,7 +59,7 @@ class RewardModelSource(Settings):
     """Run the Python code that the reward model brings with it."""
 
 
-class Sampling(AgainstReference):
+class Sampling(ReferenceOptions):
     max_new_tokens: PositiveInt = 256
     """The longest completion. A prompt may take the rest of `model.max_context_width`."""
     temperature: float = Field(1.0, gt=0)
@@ -89,7 +89,7 @@ class GrpoOptions(Sampling):
     """For the reward `function`: `<file>.py:<name>`. The file's folder travels with the run."""
 
 
-class Detaching(Settings):
+class DetachedOptions(Settings):
     """What only `mode=detached` reads."""
 
     num_makers: PositiveInt = 1
@@ -106,7 +106,7 @@ class Detaching(Settings):
     """Detached: how often each maker is replaced within one attempt."""
 
 
-class PpoOptions(Sampling, Detaching):
+class PpoOptions(Sampling, DetachedOptions):
     episodes: PositiveInt | None = None
     """Completions to learn from in all. It wins over `trainer.max_steps`, which counts rollouts."""
     rollout_size: PositiveInt | None = None

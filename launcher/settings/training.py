@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
 
@@ -45,22 +45,14 @@ def _write_nodes(nodes: int) -> int | str:
 Nodes = Annotated[int, Field(ge=1), WrapValidator(_read_nodes), PlainSerializer(_write_nodes)]
 Precision = Literal["bf16", "fp16", "fp32"]
 Strategy = Literal["ddp", "fsdp", "zero1", "zero2", "zero3"]
-Method = Literal[
-    "lora",
-    "dora",
-    "qlora_4bit",
-    "qlora_8bit",
-    "prompt_tuning",
-    "p_tuning",
-    "prefix_tuning",
-    "bottleneck",
-    "ia3",
-]
+LowRankMethod = Literal["lora", "dora", "qlora_4bit", "qlora_8bit"]
+PromptMethod = Literal["prompt_tuning", "p_tuning", "prefix_tuning"]
+Method = Literal[LowRankMethod, PromptMethod, "bottleneck", "ia3"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 ALL_LINEAR = "all-linear"
-LOW_RANK_METHODS: tuple[Method, ...] = ("lora", "dora", "qlora_4bit", "qlora_8bit")
-PROMPT_METHODS: tuple[Method, ...] = ("prompt_tuning", "p_tuning", "prefix_tuning")
+LOW_RANK_METHODS: tuple[Method, ...] = get_args(LowRankMethod)
+PROMPT_METHODS: tuple[Method, ...] = get_args(PromptMethod)
 
 
 class TrainerSettings(Settings):

@@ -69,11 +69,10 @@ def check_training(settings: TrainingSettings, layout: Layout, on_gpu: bool) -> 
     yield from _check_arithmetic(settings, layout)
     yield from _check_model(model)
     yield from _check_strategy(model, layout)
+    is_sharded = strategy_of(model, layout)[0] == "fsdp" or layout.tensor_degree > 1
     if trainer.precision == "fp16" and not on_gpu:
         yield Fault("trainer.precision", "needs a GPU", "Use bf16 or fp32", "fp16")
-    elif trainer.precision == "fp16" and (
-        strategy_of(model, layout)[0] == "fsdp" or layout.tensor_degree > 1
-    ):
+    elif trainer.precision == "fp16" and is_sharded:
         problem = "FSDP and tensor parallelism have no loss scaling here"
         yield Fault("trainer.precision", problem, "Use bf16 or fp32, or model.strategy=zero3", "fp16")
     if not on_gpu and (model.attn_implementation or "").startswith("flash_attention"):
@@ -133,9 +132,8 @@ def _check_heads(model: ModelSettings) -> Iterator[Fault]:
     config = model.known_config
     multiples = [("num_key_value_heads", "num_attention_heads")]
     # In other families a head's width is free.
-    multiples += [("num_attention_heads", "hidden_size")] * (
-        config.get("model_type") in ("bert", "llama", "opt")
-    )
+    if config.get("model_type") in ("bert", "llama", "opt"):
+        multiples.append(("num_attention_heads", "hidden_size"))
     for part, whole in multiples:
         count, total = config.get(part), config.get(whole)
         if type(count) is int and type(total) is int and min(count, total) > 0 and total % count:
@@ -154,11 +152,8 @@ def _check_strategy(model: ModelSettings, layout: Layout) -> Iterator[Fault]:
     if model.deepspeed_config and not is_deepspeed:
         cure = "Set model.strategy to zero1, zero2 or zero3, whichever is the file's stage"
         yield Fault("model.deepspeed_config", f"{strategy} would ignore it", cure, model.deepspeed_config)
-    if (
-        is_deepspeed
-        and not model.optim.name.startswith(("adamw_torch", "adamw_apex"))
-        and model.optim.name != "adamw"
-    ):
+    is_adamw = model.optim.name == "adamw" or model.optim.name.startswith(("adamw_torch", "adamw_apex"))
+    if is_deepspeed and not is_adamw:
         yield Fault("model.optim.name", "ZeRO's checkpoints hold Adam's state", "Use adamw", model.optim.name)
     if tensor > 1 and (is_deepspeed or method):
         problem = f"does not work together with {method or strategy}"

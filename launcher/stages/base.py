@@ -10,6 +10,7 @@ from launcher.plan import Artifact, GitCode, Job
 from launcher.settings.base import StageSettings
 from launcher.settings.kinds import Device
 from validations.errors import Fault
+from validations.parallelism import counted
 
 __all__ = ["ByDevice", "ByFamily", "Context", "Need", "Stage", "StageClass", "StageSettings"]
 
@@ -110,13 +111,10 @@ class Stage(ABC, Generic[S]):
         instance = self.context.instance
         if processes and instance.device is not Device.CPU and processes > instance.processes:
             unit = "GPU" if instance.device is Device.GPU else "Neuron core"
-            has = f"{instance.processes} {unit}{'s' * (instance.processes > 1)}"
-            yield self.fault(
-                key,
-                f"asks for {processes} devices a node, but {instance.name} has {has}",
-                f"Use at most {instance.processes}, more nodes, or a larger instance_type",
-                processes,
-            )
+            has = counted(instance.processes, unit)
+            problem = f"asks for {processes} devices a node, but {instance.name} has {has}"
+            cure = f"Use at most {instance.processes}, more nodes, or a larger instance_type"
+            yield self.fault(key, problem, cure, processes)
 
 
 StageClass = type[Stage[Any]]
@@ -135,3 +133,8 @@ class ByDevice:
     """A stage whose class follows the device. The classes share one settings model."""
 
     classes: Mapping[Device, StageClass]
+
+
+def any_class(serves: StageClass | ByDevice) -> StageClass:
+    """Returns a class of the stage, for questions whose answer is the same on every device."""
+    return next(iter(serves.classes.values())) if isinstance(serves, ByDevice) else serves

@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 
+from launcher.agent import contract
 from launcher.plan import Variable, Word
+
+NEURON_CACHE = {"NEURON_COMPILE_CACHE_URL": Variable(contract.RUN_DIR, "/../neuron-compile-cache")}
+"""Compiling for Trainium takes minutes, so restarts and later runs share a cache beside the run folders."""
 
 
 def workload(module: str) -> tuple[Word, ...]:
@@ -16,14 +20,18 @@ def python(program: Sequence[Word]) -> tuple[Word, ...]:
 
 
 def torchrun(program: Sequence[Word], processes: int) -> tuple[Word, ...]:
-    flags: tuple[Word, ...] = ("--module",) if program[0] == "-m" else ()
-    target, *arguments = program[len(flags) :]
     return (
         *("torchrun", "--nnodes", Variable("NNODES"), "--node-rank", Variable("NODE_RANK")),
         *("--master-addr", Variable("MASTER_ADDR"), "--master-port", Variable("MASTER_PORT")),
-        *("--nproc-per-node", str(processes), *flags),
-        # Without `--`, torchrun reads an argument such as `--n` as short for one of its own.
-        *("--", target),
-        # torchrun fills `$local_rank` into the arguments, and halves `$$`.
-        *(word.replace("$", "$$") if isinstance(word, str) else word for word in arguments),
+        *("--nproc-per-node", str(processes), *for_torchrun(program)),
     )
+
+
+def for_torchrun(program: Sequence[Word]) -> tuple[Word, ...]:
+    """Returns the program as the last words of `torchrun`, or of `accelerate launch`, which hands them to it."""
+    flags: tuple[Word, ...] = ("--module",) if program[0] == "-m" else ()
+    target, *arguments = program[len(flags) :]
+    # torchrun fills `$local_rank` into the arguments, and halves `$$`.
+    escaped = (word.replace("$", "$$") if isinstance(word, str) else word for word in arguments)
+    # Without `--`, torchrun reads an argument such as `--n` as short for one of its own.
+    return (*flags, "--", target, *escaped)

@@ -25,7 +25,7 @@ def with_hub_token(job: Job, model: ModelSource, *, needed: bool = False) -> Job
     kinds = {taken.name: taken.kind for taken in job.inputs}
     lacks_base = kinds.get("model") in (Artifact.ADAPTER, Artifact.REWARD_MODEL) and "base_model" not in kinds
     if needed or lacks_base or model.hf_model_name_or_path or model.base_model_name_or_path:
-        return replace(job, optional_secrets=tuple(dict.fromkeys((*job.optional_secrets, "HF_TOKEN"))))
+        return replace(job, optional_secrets=(*job.optional_secrets, "HF_TOKEN"))
     return job
 
 

@@ -167,7 +167,7 @@ def with_node_setup(job: Job, all_steps: Sequence[Step]) -> Job:
     reads = dict(job.reads)
     for index, step in steps.items():
         reads |= {k: (str(v),) for k, v in step.leaves(f"node_setup.{index}") if isinstance(v, InputPath)}
-    # What a step makes is on the nodes alone, so no back end may look for it here, or ship it.
+    # What a step makes is only on the nodes, so no back end may look for it here, or ship it.
     made = [step.path for step in steps.values() if isinstance(step, Nvme | FetchModel | FetchDataset)]
     for key, paths in reads.items():
         reads[key] = tuple(path for path in paths if not any(map(PurePosixPath(path).is_relative_to, made)))
@@ -177,8 +177,8 @@ def with_node_setup(job: Job, all_steps: Sequence[Step]) -> Job:
         job,
         files={**job.files, STEPS_FILE: json.dumps({"format": 1, "steps": listed}, indent=2) + "\n"},
         reads={key: paths for key, paths in reads.items() if paths},
-        packages=tuple(dict.fromkeys((*job.packages, *packages))),
-        optional_secrets=tuple(dict.fromkeys((*job.optional_secrets, *["HF_TOKEN"] * fetches))),
+        packages=(*job.packages, *packages),
+        optional_secrets=(*job.optional_secrets, "HF_TOKEN") if fetches else job.optional_secrets,
     )
 
 
@@ -193,7 +193,5 @@ class OnNodes(Stage[OnNodesSettings]):
     settings_model = OnNodesSettings
 
     def job(self, base: Job) -> Job:
-        instance = base.instance
-        return replace(
-            base, command=("true",), nodes=self.settings.nodes, processes_per_node=instance.processes
-        )
+        processes = base.instance.processes
+        return replace(base, command=("true",), nodes=self.settings.nodes, processes_per_node=processes)

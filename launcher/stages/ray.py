@@ -16,5 +16,4 @@ def on_ray(job: Job, program: Sequence[Word]) -> Job:
     """
     gpus = job.devices_per_node if job.device is Device.GPU else 0
     node = ("-m", "launcher.agent.ray_node", str(job.processes_per_node), str(gpus))
-    packages = tuple(dict.fromkeys((*job.packages, "ray")))
-    return replace(job, command=commands.python((*node, *program)), packages=packages)
+    return replace(job, command=commands.python((*node, *program)), packages=(*job.packages, "ray"))

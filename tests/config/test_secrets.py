@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from validations.secrets import is_secret_name
+from validations.secret_forms import is_secret_name
 
 VALUE = "s3cr3t-Value-9"
 PRINTS_IT = """

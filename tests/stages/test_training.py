@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import Path
+import re
 
 import pytest
 
@@ -112,6 +112,14 @@ def test_a_classifiers_labels_are_refused_where_a_language_model_would_be_traine
     assert "num_labels: is for a classifier" in said
 
 
+def test_a_checkpoint_on_trainium_counts_the_weights_of_each_copy_of_the_model(launcher):
+    def size(nodes):
+        keys = "recipes=llama3/8b_finetune_trn1", "cluster=slurm", f"recipes.trainer.num_nodes={nodes}"
+        return float(re.search(r"([\d.]+) GiB a checkpoint", " ".join(launcher.plan(*keys).jobs[0].notes))[1])
+
+    assert size(2) > size(1)
+
+
 def test_a_new_model_is_refused_on_trainium(launcher):
     assert "llama3/8b_lora_trn1" in launcher.refused("cluster=slurm", "instance_type=trn1.32xlarge")
 
@@ -159,23 +167,30 @@ def test_the_default_recipe_learns_and_leaves_a_model_that_others_can_read(launc
     assert json.loads((run / "output/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("starter", "ranks"), [("accelerate", 2), ("deepspeed", 2), ("python", 1)])
-def test_the_workload_runs_under_each_launcher(launcher, starter, ranks):
-    keys = f"recipes.launcher={starter}", f"recipes.trainer.devices={ranks}", "recipes.trainer.max_steps=2"
-
-    report = json.loads(Path(launcher.launch(*keys), "training/ranks.json").read_text())
-
-    assert (len(report["ranks"]), report["same_weights"]) == (ranks, True)
+def ranks_of(stage_folder):
+    report = json.loads((stage_folder / "ranks.json").read_text())
+    return len(report["ranks"]), report["same_weights"]
 
 
 @pytest.mark.slow
-def test_lora_on_smollm2_lowers_held_out_loss_and_loads_in_plain_peft(launcher):
+@pytest.mark.parametrize("starter", ["accelerate", "deepspeed"])
+def test_two_ranks_train_under_another_launcher(launcher, starter):
+    keys = f"recipes.launcher={starter}", "recipes.trainer.devices=2", "recipes.trainer.max_steps=2"
+
+    assert ranks_of(launcher.launch(*keys, "recipes.trainer.limit_val_batches=1") / "training") == (2, True)
+
+
+@pytest.mark.slow
+def test_lora_on_smollm2_under_plain_python_lowers_held_out_loss_and_loads_in_peft(launcher):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
     short = "recipes.trainer.max_steps=6", "recipes.trainer.limit_val_batches=4"
-    run = launcher.online().launch("recipes=smollm2/135m_lora", *short) / "training"
+    run = (
+        launcher.online().launch("recipes=smollm2/135m_lora", "recipes.launcher=python", *short) / "training"
+    )
+
+    assert ranks_of(run) == (1, True)
 
     before, after = (line["eval_loss"] for line in metrics(run) if "eval_loss" in line)
     assert after < before

@@ -54,7 +54,7 @@ def estimate(load: Load) -> Estimate:
         resident["further_models"] = weights + optimizer + buckets  # the critic
     sampling = _sampling(load, load.sampler, resident) if load.sampler else {}
     if not (load.sampler and load.sampler.is_detached):
-        resident = _added(resident, {"further_models": _frozen_companions(load)})
+        resident = _added(resident, {"further_models": _reference_and_reward(load)})
     moments = [_added(resident, moment) for moment in _moments(load, gradients)]
     peak = max(*moments, sampling, key=lambda moment: sum(moment.values()))
     saved = trained * (4 + _moment_bytes(load.optimizer)) * (2 if load.objective == "ppo" else 1)
@@ -87,7 +87,7 @@ def _weight_shards(load: Load) -> int:
     return load.ranks if load.zero_stage == 3 else load.shard_degree
 
 
-def _frozen_companions(load: Load) -> float:
+def _reference_and_reward(load: Load) -> float:
     """Where it can, a model with its adapter turned off is its own reference."""
     total = 0.0
     if load.has_reference and (load.adapter is None or load.strategy == "fsdp"):
@@ -191,8 +191,8 @@ def _sampling(load: Load, sampler: Sampler, trainer: _Moment) -> _Moment:
         layer = max(block.size for block in model.blocks)
         gathered = load.precision * (model.outside_blocks + 2 * layer) * (load.strategy == "fsdp")
         return _added(
-            trainer, moment | {"buffers": casts + gathered, "further_models": _frozen_companions(load)}
+            trainer, moment | {"buffers": casts + gathered, "further_models": _reference_and_reward(load)}
         )
-    alone = replace(load, strategy="ddp", shard_degree=1)
-    companions = 0 if sampler.offloads else _frozen_companions(alone)
-    return moment | {"weights": load.precision * model.parameters, "further_models": companions}
+    unsharded = replace(load, strategy="ddp", shard_degree=1)
+    further_models = 0 if sampler.offloads else _reference_and_reward(unsharded)
+    return moment | {"weights": load.precision * model.parameters, "further_models": further_models}

@@ -237,7 +237,7 @@ def _t5(config: _Config) -> Architecture:
     hidden, heads, inner = map(config.size, ("d_model", "num_heads", "d_ff"))
     width, layers = heads * config.size("d_kv", default=64), config.size("num_layers")
     is_mt5, drops = config.fields["model_type"] == "mt5", config.flag("dropout_rate", True)
-    is_gated = str(config.fields.get("feed_forward_proj", "gated-" * is_mt5)).startswith("gated-")
+    is_gated = str(config.fields.get("feed_forward_proj", "gated-" if is_mt5 else "")).startswith("gated-")
     attention = Sublayer(
         (*(Linear(name, hidden, width) for name in "qkv"), Linear("o", width, hidden)), heads=heads
     )

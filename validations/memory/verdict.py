@@ -5,9 +5,9 @@ from typing import Literal
 
 from validations.memory.estimate import Estimate
 
-COMFORTABLE = 0.9
+FITS_UP_TO = 0.9
 """The estimate counts tensors. The rest is for the driver, NCCL and the allocator's gaps."""
-HOPELESS = 1.1
+NEAR_MISS_UP_TO = 1.1
 """Beyond the error of the estimate."""
 
 Verdict = Literal["fits", "near miss", "overflow", "not checked"]
@@ -33,7 +33,7 @@ class Fit:
         if not self.estimate or not self.capacity:
             return "not checked"
         share = self.estimate.total / self.capacity
-        return "fits" if share <= COMFORTABLE else "near miss" if share <= HOPELESS else "overflow"
+        return "fits" if share <= FITS_UP_TO else "near miss" if share <= NEAR_MISS_UP_TO else "overflow"
 
     @property
     def need(self) -> str:
@@ -45,7 +45,7 @@ class Fit:
         step = f"{self.tokens_per_step:,} tokens a step"
         if self.estimate is None:
             return f"Memory was not checked: {self.doubt}. Up to {step}."
-        rough = f" That is rough: {self.doubt}." * bool(self.doubt)
+        rough = f" That is rough: {self.doubt}." if self.doubt else ""
         return (
             f"{in_words(self.estimate.parameters)} parameters, up to {step}, "
             f"{in_units(self.estimate.checkpoint_bytes)} a checkpoint. Memory: about {self.need}.{rough}"

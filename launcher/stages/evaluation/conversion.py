@@ -23,9 +23,8 @@ class Conversion(Stage[ConversionSettings]):
 
     def takes(self) -> Sequence[Need]:
         kinds = MODEL_OR_ADAPTER if self.settings.merge_adapter else (Artifact.ADAPTER,)
-        return model_needs(
-            self.settings.model, kinds, "output" if self.settings.take == "output" else "checkpoints"
-        )
+        folder = "output" if self.settings.take == "output" else "checkpoints"
+        return model_needs(self.settings.model, kinds, folder)
 
     def makes(self) -> Sequence[Artifact]:
         if self.settings.tensor_parallel_size > 1:
@@ -39,11 +38,8 @@ class Conversion(Stage[ConversionSettings]):
 
     def job(self, base: Job) -> Job:
         if self.settings.merge_adapter:
-            require_mergeable(
-                base,
-                self.context,
-                f"Set {self.context.key}.merge_adapter=false, or convert before that stage",
-            )
+            cure = f"Set {self.context.key}.merge_adapter=false, or convert before that stage"
+            require_mergeable(base, self.context, cure)
         return replace(
             with_hub_token(base, self.settings.model),
             command=commands.python(commands.workload("conversion")),

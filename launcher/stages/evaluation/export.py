@@ -36,9 +36,8 @@ class Export(Stage[ExportSettings]):
             yield self.fault("formats", "there is nothing to write", "Name huggingface, onnx or both", [])
 
     def job(self, base: Job) -> Job:
-        require_mergeable(
-            base, self.context, "Export before that stage; its own output/ is the adapter to serve"
-        )
+        cure = "Export before that stage; its own output/ is the adapter to serve"
+        require_mergeable(base, self.context, cure)
         for_onnx = ("onnx", "onnxscript", "onnxruntime") if "onnx" in self.settings.formats else ()
         command = commands.python(commands.workload("export"))
         return replace(

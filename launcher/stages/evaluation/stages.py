@@ -23,7 +23,8 @@ from launcher.settings.kinds import Device
 from launcher.settings.trained_on import may_share_records
 from launcher.stages import commands
 from launcher.stages.base import ByFamily, Need, Stage
-from launcher.stages.evaluation.trained_data import Trainer, output_of, taken_by, trainers_of
+from launcher.stages.data_flow import taken_by
+from launcher.stages.evaluation.trained_data import Trainer, output_of, trainers_of
 from launcher.stages.model_source import MODEL_PACKAGES, model_needs, with_hub_token
 from validations.errors import Fault
 
@@ -86,7 +87,7 @@ class _Evaluation(Stage[E]):
             command=commands.python(commands.workload(f"evaluation.{self.workload}")),
             processes_per_node=(self.settings.devices or base.instance.processes) if has_gpus else 1,
             inputs=(*base.inputs, *corpora),
-            packages=tuple(dict.fromkeys((*MODEL_PACKAGES, *self.packages, *readers))),
+            packages=(*MODEL_PACKAGES, *self.packages, *readers),
             notes=(*base.notes, *notes),
         )
 
@@ -109,10 +110,8 @@ class _OnHeldOutData(_Evaluation[L]):
         """Pairs and bare prompts have no text to predict."""
         makers = (stage for stage in self.context.earlier if set(self.data_kinds) & set(stage.makes()))
         nearest = [output_of(stage.context.name) for stage in makers][-1:]
-        readers = (
-            Trainer(s) for s in self.context.earlier if getattr(s, "record_shape", "example") != "example"
-        )
-        return any(reader.location in nearest for reader in readers)
+        readers = map(Trainer, self.context.earlier)
+        return any(reader.shape != "example" and reader.location in nearest for reader in readers)
 
     @cached_property
     def _data_input(self) -> Input | None:
@@ -162,7 +161,7 @@ class _OnHeldOutData(_Evaluation[L]):
             job,
             inputs=tuple(dict.fromkeys((*job.inputs, *filter(None, [taken])))),
             notes=(*job.notes, *self._what_is_scored()),
-            packages=tuple(dict.fromkeys(packages)),
+            packages=packages,
             records={} if self.follows else data.to_check(f"{self.context.key}.data", "example"),
         )
 

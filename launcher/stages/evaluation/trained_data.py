@@ -13,6 +13,7 @@ from launcher.settings.kinds import Device
 from launcher.settings.trained_on import TrainedOn
 from launcher.settings.training import TrainingSettings
 from launcher.stages.base import Stage
+from launcher.stages.data_flow import data_of, taken_by
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,9 @@ class Trainer:
     @property
     def val_share(self) -> float:
         """PPO and Trainium validate on nothing, and so train on every record."""
-        has_no_validation = self.stage.context.instance.device is Device.TRAINIUM or hasattr(
-            self.stage.settings, "ppo"
-        )
-        return 0.0 if has_no_validation else self.stage.settings.model.data.val_share
+        if self.stage.context.instance.device is Device.TRAINIUM or hasattr(self.stage.settings, "ppo"):
+            return 0.0
+        return self.stage.settings.model.data.val_share
 
     @property
     def is_on_prepared_data(self) -> bool:
@@ -64,7 +64,7 @@ class Trainer:
         own: dict[str, Any] = {"shape": self.shape, "val_share": self.val_share}
         if taken and self.is_on_prepared_data:
             maker = _named(self.stage, taken.stage)
-            data, taken, own = _data_of(maker) or DataSource(), taken_by(maker, "corpus"), {"shape": "text"}
+            data, taken, own = data_of(maker) or DataSource(), taken_by(maker, "corpus"), {"shape": "text"}
         if data.val_dir:
             own |= {"val_dir": None, "val_share": 0.0}
         if data.train_dir or taken:
@@ -82,7 +82,7 @@ class Trainer:
         while taken:
             maker = _named(self.stage, taken.stage)
             taken = taken_by(maker, "corpus")
-            yield _location(_data_of(maker) or DataSource(), taken)
+            yield _location(data_of(maker) or DataSource(), taken)
 
 
 def trainers_of(stage: Stage[Any]) -> list[Trainer]:
@@ -95,15 +95,6 @@ def trainers_of(stage: Stage[Any]) -> list[Trainer]:
     return trainers
 
 
-def taken_by(stage: Stage[Any], name: str) -> Input | None:
-    """What the planner connects to the stage's need of this name."""
-    for need in (need for need in stage.takes() if need.name == name):
-        for earlier in (s for s in reversed(stage.context.earlier) if s.context.name not in need.passes_over):
-            for kind in (kind for kind in need.kinds if kind in earlier.makes()):
-                return Input(name, kind, earlier.context.name, need.folder)
-    return None
-
-
 def output_of(stage: str) -> str:
     return f"the output of {stage}"
 
@@ -111,11 +102,6 @@ def output_of(stage: str) -> str:
 def _location(data: DataSource, taken: Input | None) -> str:
     fallback = data.fallback.path if data.fallback else ""
     return data.train_dir or (output_of(taken.stage) if taken else fallback)
-
-
-def _data_of(stage: Stage[Any]) -> DataSource | None:
-    data = getattr(stage.settings, "data", None)
-    return data if isinstance(data, DataSource) else None
 
 
 def _named(stage: Stage[Any], name: str) -> Stage[Any]:

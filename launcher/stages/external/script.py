@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.agent import contract
-from launcher.plan import Artifact, GitCode, Job, LocalCode, Variable, Word
+from launcher.plan import Artifact, GitCode, Job, LocalCode, Word
 from launcher.settings.kinds import Device
 from launcher.settings.script import ScriptSettings
 from launcher.stages import commands
@@ -32,11 +31,9 @@ class ScriptStage(Stage[ScriptSettings]):
         settings = self.settings
         if settings.run.name or self.context.name != "training":
             return settings.run.name
-        return (
-            Path(settings.entry_script).stem
-            if settings.entry_script
-            else settings.entry_module or "cluster-check"
-        )
+        if settings.entry_script:
+            return Path(settings.entry_script).stem
+        return settings.entry_module or "cluster-check"
 
     @property
     def _is_cluster_check(self) -> bool:
@@ -66,9 +63,8 @@ class ScriptStage(Stage[ScriptSettings]):
         yield from self.check_processes("run.ntasks_per_node", settings.run.ntasks_per_node)
         yield from check_launcher(settings, self.context.key, settings.run.ntasks_per_node)
         if settings.entry_script and settings.entry_module:
-            yield self.fault(
-                "entry_module", "conflicts with entry_script", "Set one of them", settings.entry_module
-            )
+            problem = "conflicts with entry_script"
+            yield self.fault("entry_module", problem, "Set one of them", settings.entry_module)
         if settings.launcher == "ray" and (self._is_cluster_check or self._script.suffix == ".sh"):
             cure = "Name a Python script or module that uses Ray"
             yield self.fault("launcher", "needs a Python program to drive Ray", cure, "ray")
@@ -84,9 +80,8 @@ class ScriptStage(Stage[ScriptSettings]):
         code_dir = self.settings.code_dir
         if self._script.is_file():
             if code_dir and not self._script.is_relative_to(code_dir):
-                yield self.fault(
-                    "entry_script", f"lies outside code_dir ({code_dir})", "Widen code_dir", given
-                )
+                problem = f"lies outside code_dir ({code_dir})"
+                yield self.fault("entry_script", problem, "Widen code_dir", given)
             if self._script.suffix == ".ipynb":
                 yield self.fault("entry_script", "is a notebook", "Export it as a Python script", given)
             if self._script.suffix == ".sh" and self._text.partition(b"\n")[0].endswith(b"\r"):
@@ -104,8 +99,8 @@ class ScriptStage(Stage[ScriptSettings]):
             base,
             nodes=settings.run.nodes or check_nodes,
             processes_per_node=settings.run.ntasks_per_node or self.context.instance.processes,
-            optional_secrets=("HF_TOKEN",) * (not self._is_cluster_check),
-            packages=("torch",) * (self._is_cluster_check or not one_process),
+            optional_secrets=() if self._is_cluster_check else ("HF_TOKEN",),
+            packages=("torch",) if self._is_cluster_check or not one_process else (),
             show_log=True,
         )
         if self._is_cluster_check:
@@ -154,9 +149,7 @@ class ScriptCpu(ScriptStage):
 
 class ScriptTrainium(ScriptStage):
     def job(self, base: Job) -> Job:
-        # Compiling takes minutes, and restarts and later runs can reuse it.
-        cache = Variable(contract.RUN_DIR, "/../neuron-compile-cache")
-        return replace(super().job(base), default_env={"NEURON_COMPILE_CACHE_URL": cache})
+        return replace(super().job(base), default_env=commands.NEURON_CACHE)
 
 
 CUSTOM = ByDevice({Device.GPU: ScriptGpu, Device.TRAINIUM: ScriptTrainium, Device.CPU: ScriptCpu})

@@ -15,7 +15,7 @@ from launcher.stages.base import Stage
 from launcher.stages.model_configs import ModelConfig
 from validations.errors import Fault
 from validations.memory.verdict import in_units
-from validations.parallelism import Layout, divisors, nearest
+from validations.parallelism import Layout, divisors, nearest, nearest_multiples
 
 _LEAST_BYTES_A_PARAMETER = 8  # weights, gradients and two moments, all in bf16
 _COPY_NAME = "launcher_config"
@@ -64,7 +64,7 @@ TRAINERS = {
             "CHECKPOINT_CALLBACK": "True",
             "CREATE_TB_LOGGER": "True",
             "MALLOC_ARENA_MAX": "128",
-            "NEURON_COMPILE_CACHE_URL": Variable(contract.RUN_DIR, "/../neuron-compile-cache"),
+            **commands.NEURON_CACHE,
             "XLA_DISABLE_FUNCTIONALIZATION": "0",
         },
     ),
@@ -138,16 +138,12 @@ class ExternalTraining(Stage[ExternalSettings]):
             if whole % each_pass:
                 ranks = " / ".join([layout.total, *factors])
                 problem = f"is not a multiple of {ranks} x micro_batch_size {micro} = {each_pass}"
-                working = (n * each_pass for n in (whole // each_pass, whole // each_pass + 1) if n)
-                yield self.fault(batch_keys[0], problem, f"Use {nearest(whole, working)}", whole)
+                yield self.fault(batch_keys[0], problem, f"Use {nearest_multiples(whole, each_pass)}", whole)
 
     def job(self, base: Job) -> Job:
         trainer, layout, git = self._trainer, self.layout, self.context.git
         spans_gpu_nodes = layout.nodes > 1 and base.device is Device.GPU
-        optional = [
-            "HF_TOKEN",
-            *["WANDB_API_KEY"] * bool(self.settings.at("exp_manager.create_wandb_logger")),
-        ]
+        logs_to_wandb = self.settings.at("exp_manager.create_wandb_logger")
         job = replace(
             base,
             nodes=layout.nodes,
@@ -157,7 +153,7 @@ class ExternalTraining(Stage[ExternalSettings]):
             # The checkout happens inside the container, which must see a local repository.
             reads={"git.repo_url_or_path": (git.url,)} if git and git.url.startswith("/") else {},
             default_env={"HYDRA_FULL_ERROR": "1", **trainer.env, **(_GPU_ENV if spans_gpu_nodes else {})},
-            optional_secrets=tuple(optional),
+            optional_secrets=("HF_TOKEN", "WANDB_API_KEY") if logs_to_wandb else ("HF_TOKEN",),
             packages=("torch", "hydra-core"),
             notes=tuple(self._notes()),
             warnings=tuple(self._warnings()),
@@ -169,23 +165,16 @@ class ExternalTraining(Stage[ExternalSettings]):
         how = self.settings.external_trainer
         script = how.entry_script or ""
         folder, name = posixpath.split(script)
-        options = [
-            *[f"--needs={script}"] * bool(script),
-            *(f"--install={requirement}" for requirement in how.install),
-            *["--import-checkout"] * how.import_checkout,
-        ]
+        options = [f"--needs={script}"] if script else []
+        options += (f"--install={requirement}" for requirement in how.install)
+        if how.import_checkout:
+            options.append("--import-checkout")
         on_trainium = self._trainer.device is Device.TRAINIUM
         if on_trainium and folder:
             options.append(f"--folder={folder}")
             script = name
-        config: tuple[Word, ...] = (
-            "--config-path",
-            Variable(contract.STAGE_DIR),
-            "--config-name=config.yaml",
-        )
-        program: tuple[Word, ...] = (
-            (posixpath.join(".", script),) if script else ("-m", str(how.entry_module))
-        )
+        config: list[Word] = ["--config-path", Variable(contract.STAGE_DIR), "--config-name=config.yaml"]
+        program: list[Word] = [posixpath.join(".", script)] if script else ["-m", str(how.entry_module)]
         if script.endswith(".sh") and on_trainium:
             # Such a script starts torchrun itself, and takes the name of a file in the `conf` beside it.
             options.append(f"--config-copy={posixpath.join(folder, 'conf', _COPY_NAME)}.yaml")
@@ -194,11 +183,11 @@ class ExternalTraining(Stage[ExternalSettings]):
         elif script.endswith(".sh"):
             command = ("bash", *program, *config)
         else:
-            options += ["--under=neuron_parallel_compile"] * how.compile_only
+            if how.compile_only:
+                options.append("--under=neuron_parallel_compile")
             command = commands.torchrun((*program, *config), job.processes_per_node)
-        return replace(
-            job, command=commands.python(("-m", "launcher.agent.start_trainer", *options, *command))
-        )
+        starter = ("-m", "launcher.agent.start_trainer", *options)
+        return replace(job, command=commands.python((*starter, *command)))
 
     def _warnings(self) -> Iterator[str]:
         """Another trainer's memory is its own affair, but none gets by with less than the model's states."""

@@ -10,6 +10,7 @@ import yaml
 from launcher.agent import contract
 from launcher.plan import Job, Variable, Word
 from launcher.settings.kinds import Device
+from launcher.stages import commands
 from launcher.stages.launchers import accelerate_flags
 from validations.errors import Fault
 
@@ -42,9 +43,8 @@ def check(flags: Mapping[str, object], key: str, *, for_recipe: bool) -> Iterabl
         for name, value in flags.items():
             if value and name.startswith(_TRAINING_FLAGS):
                 cure = "Remove it, and set strategy and precision in the recipe"
-                yield Fault(
-                    f"{key}.{name}", "is for a script of your own; a recipe shards itself", cure, value
-                )
+                problem = "is for a script of your own; a recipe shards itself"
+                yield Fault(f"{key}.{name}", problem, cure, value)
     elif path := flags.get("config_file"):
         try:
             _read(str(path))
@@ -74,8 +74,6 @@ def with_accelerate(job: Job, flags: Mapping[str, object], program: Sequence[Wor
     if job.nodes > 1 and (flags.get("use_deepspeed") or config["distributed_type"] == "DEEPSPEED"):
         flags["deepspeed_multinode_launcher"] = "standard"  # the one that needs no ssh
 
-    module: tuple[Word, ...] = ("--module",) if program[0] == "-m" else ()
-    target, *arguments = program[len(module) :]
     command: tuple[Word, ...] = (
         *("python", "-m", "launcher.workloads.loopback", "accelerate.commands.launch"),
         *("--config_file", Variable(contract.STAGE_DIR, f"/{CONFIG_FILE}")),
@@ -83,9 +81,7 @@ def with_accelerate(job: Job, flags: Mapping[str, object], program: Sequence[Wor
         *("--machine_rank", Variable("NODE_RANK")),
         *("--main_process_ip", Variable("MASTER_ADDR"), "--main_process_port", Variable("MASTER_PORT")),
         *accelerate_flags.words(flags),
-        *(*module, "--", target),
-        # The arguments pass through torchrun, which halves `$$`.
-        *(word.replace("$", "$$") if isinstance(word, str) else word for word in arguments),
+        *commands.for_torchrun(program),
     )
     # Without this, each process's Accelerator on a CPU silently trains alone.
     env = {"ACCELERATE_USE_CPU": "true"} if job.device is Device.CPU else {}

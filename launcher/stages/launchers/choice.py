@@ -14,10 +14,8 @@ from validations.errors import Fault
 
 def check_launcher(settings: LauncherSettings, key: str, processes: int | None) -> Iterable[Fault]:
     """`key` is where `settings` lie. `processes` is what the user asked for on a node, if anything."""
-    flags, flags_key = (
-        accelerate_flags.named(settings.accelerate_launch_args),
-        f"{key}.accelerate_launch_args",
-    )
+    flags = accelerate_flags.named(settings.accelerate_launch_args)
+    flags_key = f"{key}.accelerate_launch_args"
     is_script = key.partition(".")[0] in (SCRIPT_KEY, "custom")
     if settings.launcher == "ray" and not is_script:
         cure = "Remove it. To run this on a Ray cluster, use cluster=ray"
@@ -40,7 +38,7 @@ def with_launcher(job: Job, settings: LauncherSettings, program: Sequence[Word])
     if settings.launcher == "python":
         # `processes_per_node` stays: it is also how many devices the one process is given.
         return replace(job, command=_start_ranks("python", 1, program))
-    job = replace(job, packages=tuple(dict.fromkeys((*job.packages, settings.launcher))))
+    job = replace(job, packages=(*job.packages, settings.launcher))
     if settings.launcher == "deepspeed":
         return replace(job, command=_start_ranks("deepspeed", job.processes_per_node, program))
     is_ours = program[0] == "-m" and str(program[1]).startswith("launcher.workloads.")

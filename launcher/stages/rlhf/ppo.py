@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from launcher.plan import Job
-from launcher.settings.rlhf import Detaching, PpoSettings
+from launcher.settings.rlhf import DetachedOptions, PpoSettings
 from launcher.stages import commands
 from launcher.stages.ray import on_ray
-from launcher.stages.rlhf.stages import Reinforcing
+from launcher.stages.rlhf.stages import OnPolicyStage
 from validations.errors import Fault
 from validations.memory.architecture import Architecture
 from validations.memory.load import Load
-from validations.parallelism import Layout, nearest
+from validations.parallelism import Layout, nearest_multiples
 
 
-class Ppo(Reinforcing):
+class Ppo(OnPolicyStage):
     settings: PpoSettings
     settings_model: ClassVar[type[PpoSettings]] = PpoSettings
     section = "ppo"
@@ -63,9 +63,8 @@ class Ppo(Reinforcing):
         yield from self._check_detached() if self.is_detached else self._check_colocated()
         size, batch = self.settings.ppo.rollout_size, self.global_batch
         if size and batch and size % batch:
-            cure = f"Use {nearest(size, (n * batch for n in (size // batch, size // batch + 1) if n))}"
             problem = f"is not a multiple of the global batch of one update, {batch}"
-            yield self.fault("ppo.rollout_size", problem, cure, size)
+            yield self.fault("ppo.rollout_size", problem, f"Use {nearest_multiples(size, batch)}", size)
 
     def _check_unread(self) -> Iterable[Fault]:
         """PPO has a loop of its own, without transformers' Trainer."""
@@ -88,7 +87,7 @@ class Ppo(Reinforcing):
         yield from (self.fault(key, problem, "Remove it", value) for key, value, problem in unread if value)
 
     def _check_colocated(self) -> Iterable[Fault]:
-        for name, field in Detaching.model_fields.items():
+        for name, field in DetachedOptions.model_fields.items():
             if (value := getattr(self.settings.ppo, name)) != field.default:
                 cure = f"Set {self.context.key}.mode=detached"
                 yield self.fault(f"ppo.{name}", "colocated PPO would ignore it", cure, value)

@@ -21,7 +21,7 @@ from validations.memory.load import Load, Sampler
 from validations.parallelism import divisors, nearest
 
 
-class Aligning(Tuning):
+class AlignmentStage(Tuning):
     methods = (None, "lora")
     record_shape = "pair"
     section: ClassVar[str]
@@ -53,7 +53,7 @@ class Aligning(Tuning):
         return (*super()._packages(), *self.libraries)
 
 
-class Reinforcing(Aligning):
+class OnPolicyStage(AlignmentStage):
     """Learns from completions that it samples."""
 
     record_shape = "prompt"
@@ -68,9 +68,10 @@ class Reinforcing(Aligning):
         return True
 
     def takes(self) -> Sequence[Need]:
+        if not self.uses_reward_model or self.sampling.reward_model.hf_model_name_or_path:
+            return super().takes()
         key = f"{self.section}.reward_model.hf_model_name_or_path"
-        is_needed = self.uses_reward_model and not self.sampling.reward_model.hf_model_name_or_path
-        return [*super().takes(), *[Need("reward_model", (Artifact.REWARD_MODEL,), key)] * is_needed]
+        return [*super().takes(), Need("reward_model", (Artifact.REWARD_MODEL,), key)]
 
     def check(self) -> Iterable[Fault]:
         yield from super().check()
@@ -93,10 +94,10 @@ class Reinforcing(Aligning):
 
     def _packages(self) -> Iterable[str]:
         # The reward model may be an adapter.
-        return (*super()._packages(), *["peft"] * self.uses_reward_model)
+        return (*super()._packages(), *(("peft",) if self.uses_reward_model else ()))
 
 
-class RewardModel(Aligning):
+class RewardModel(AlignmentStage):
     settings_model: ClassVar[type[RewardModelSettings]] = RewardModelSettings
     section = "rm"
     program = (*commands.workload("rlhf"), section)
@@ -113,7 +114,7 @@ class RewardModel(Aligning):
 _FIXED_REFERENCE = "Remove it: a resumed run takes the starting model as its reference"
 
 
-class Dpo(Aligning):
+class Dpo(AlignmentStage):
     settings_model: ClassVar[type[DpoSettings]] = DpoSettings
     section = "dpo"
     arguments_class = "DPOConfig"
@@ -128,7 +129,7 @@ class Dpo(Aligning):
         return replace(load, objective="dpo", rows=2 * load.rows, has_reference=True)
 
 
-class Grpo(Reinforcing):
+class Grpo(OnPolicyStage):
     settings: GrpoSettings
     settings_model: ClassVar[type[GrpoSettings]] = GrpoSettings
     section = "grpo"
@@ -170,11 +171,9 @@ class Grpo(Reinforcing):
         grpo, batch = self.settings.grpo, self.global_batch
         if batch % grpo.num_generations:
             working = nearest(grpo.num_generations, divisors(batch)[1:])
-            cure = f"Use {working}, or change" if working else "Raise"
+            cure = (f"Use {working}, or change" if working else "Raise") + " model.global_batch_size"
             problem = f"does not divide the global batch of {batch} completions"
-            yield self.fault(
-                "grpo.num_generations", problem, f"{cure} model.global_batch_size", grpo.num_generations
-            )
+            yield self.fault("grpo.num_generations", problem, cure, grpo.num_generations)
         if len(set(grpo.rewards)) < len(grpo.rewards):
             yield self.fault("grpo.rewards", "names one twice", "Use reward_weights", list(grpo.rewards))
         if len(grpo.reward_weights) not in (0, len(grpo.rewards)):

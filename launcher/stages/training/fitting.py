@@ -5,19 +5,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 from launcher.hardware.catalogue import aws_instances
 from launcher.hardware.instance import Instance
+from launcher.settings.base import with_values
 from launcher.settings.kinds import Device
 from launcher.settings.training import AutoNodes
 from launcher.stages.training.sized import SizedStage
 from validations.memory.architecture import Architecture
 from validations.memory.verdict import Fit
 from validations.parallelism import divisors
-from validations.types import Settings, spell
+from validations.types import spell
 
-S = TypeVar("S", bound=Settings)
 Changes = Mapping[str, Any]
 
 _NODES = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -25,14 +25,8 @@ _MOST_NODES_WITHOUT_FABRIC = 4
 _USUAL_TYPES = {
     Device.GPU: (
         *("g5.xlarge", "g6e.xlarge", "p5.4xlarge", "g5.12xlarge", "g6e.12xlarge", "g5.48xlarge"),
-        *(
-            "p4d.24xlarge",
-            "g6e.48xlarge",
-            "p4de.24xlarge",
-            "p5.48xlarge",
-            "p5en.48xlarge",
-            "p6-b200.48xlarge",
-        ),
+        *("p4d.24xlarge", "g6e.48xlarge", "p4de.24xlarge"),
+        *("p5.48xlarge", "p5en.48xlarge", "p6-b200.48xlarge"),
     ),
     Device.TRAINIUM: ("trn1.32xlarge", "trn2.48xlarge"),
 }
@@ -67,7 +61,7 @@ class Search:
         start: dict[str, Any] = {"model.peft.peft_type": method} if method else {}
         if instance != self.stage.context.instance:
             start["trainer.devices"] = None
-        for grows, count in itertools.product((False, True)[: 1 + may_grow], nodes):
+        for grows, count in itertools.product((False, True) if may_grow else (False,), nodes):
             changes = {**start, "trainer.num_nodes": count}
             ranks = self._changed(instance, changes).layout.data_parallel
             is_new = ranks and bool(self.batch % ranks) == grows
@@ -143,9 +137,7 @@ class Search:
         return changes
 
     def _changed(self, instance: Instance, changes: Changes) -> SizedStage:
-        settings = self.stage.settings
-        for key, value in changes.items():
-            settings = _with(settings, key, value)
+        settings = with_values(self.stage.settings, changes)
         context = replace(self.stage.context, instance=instance, checks_memory=False)
         if instance != self.stage.context.instance:
             context = replace(context, single_machine=False)
@@ -154,15 +146,12 @@ class Search:
     def _overrides(self, instance: Instance, changes: Changes) -> tuple[str, ...]:
         settings, context, words = self.stage.settings, self.stage.context, []
         if instance != context.instance:
-            section = f"{context.key}.run." * bool(settings.run.instance_type)
-            words += ["cluster=slurm"] * context.single_machine + [f"{section}instance_type={instance.name}"]
+            section = f"{context.key}.run." if settings.run.instance_type else ""
+            if context.single_machine:
+                words.append("cluster=slurm")
+            words.append(f"{section}instance_type={instance.name}")
         for key, value in changes.items():
             now: Any = reduce(getattr, key.split("."), settings)
             if value != now or isinstance(now, AutoNodes):
                 words.append(f"{context.key}.{key}={'null' if value is None else spell(value)}")
         return tuple(words)
-
-
-def _with(settings: S, key: str, value: object) -> S:
-    name, _, rest = key.partition(".")
-    return settings.model_copy(update={name: _with(getattr(settings, name), rest, value) if rest else value})

@@ -71,9 +71,8 @@ def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Itera
     for key, given in own.items() if isinstance(kind, str) and kind in READERS else ():
         for name in given:
             if name not in fields and difflib.get_close_matches(name, fields, n=1, cutoff=_NEAR):
-                yield Fault(
-                    f"model.{key}.{name}", "the config has no such field", _cure(name, "config field")
-                )
+                cure = _cure(name, "config field")
+                yield Fault(f"model.{key}.{name}", "the config has no such field", cure)
 
 
 def check_target_modules(peft: PeftSettings, read: Callable[[], Architecture | None]) -> Iterator[Fault]:

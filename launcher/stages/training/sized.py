@@ -1,16 +1,23 @@
 """What the memory estimate and the search for a layout need to know of a training stage."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from launcher.plan import Artifact
 from launcher.settings.kinds import Device
-from launcher.settings.training import TrainingSettings
+from launcher.settings.training import PROMPT_METHODS, TrainingSettings
+from launcher.settings.training_rules import DEFAULT_WIDTH, strategy_of
 from launcher.stages.base import Stage
 from launcher.stages.model_configs import ModelConfig
 from validations.memory.architecture import Architecture
-from validations.memory.load import Load
+from validations.memory.estimate import estimate
+from validations.memory.load import Adapter, Load
+from validations.memory.model_types import UnknownArchitectureError
 from validations.memory.verdict import Fit
 from validations.parallelism import Layout
+
+_WITHOUT_BF16 = ("K80", "T4", "V100")
 
 
 @dataclass(frozen=True)
@@ -40,15 +47,70 @@ class SizedStage(Stage[TrainingSettings]):
     @abstractmethod
     def model_config(self) -> ModelConfig: ...
 
-    @property
-    @abstractmethod
-    def fit(self) -> Fit: ...
+    def _width(self, architecture: Architecture | None) -> int:
+        model = self.settings.model
+        maker = None if model.data.train_dir else self.context.maker_of(Artifact.DATASET)
+        prepared = getattr(maker and maker.settings, "sequence_length", None)
+        width = model.max_context_width or prepared or DEFAULT_WIDTH
+        return min(width, (architecture and architecture.positions) or width)
 
-    @abstractmethod
-    def load(self, architecture: Architecture) -> Load: ...
+    def load(self, architecture: Architecture) -> Load:
+        """Describes a step as the workload would train this model, on examples of the full width."""
+        model, layout, peft = self.settings.model, self.layout, self.settings.model.peft
+        strategy, shard_degree = strategy_of(model, layout)
+        precision = self.settings.trainer.precision
+        if precision is None and self.on_gpu:
+            is_old = any(name in self.context.instance.device_name for name in _WITHOUT_BF16)
+            precision = "fp32" if is_old and (strategy == "fsdp" or layout.tensor_degree > 1) else "bf16"
+        prompt = peft.virtual_tokens if peft.peft_type in PROMPT_METHODS else 0
+        return Load(
+            architecture,
+            rows=model.train_batch_size,
+            width=self._width(architecture) + prompt,
+            precision=2 if precision in ("bf16", "fp16") else 4,
+            strategy=strategy,
+            ranks=layout.data_parallel,
+            shard_degree=shard_degree,
+            tensor_degree=layout.tensor_degree,
+            accumulates=self.global_batch > layout.data_parallel * model.train_batch_size,
+            checkpointing=model.activation_checkpointing,
+            adapter=peft.peft_type
+            and Adapter(peft.peft_type, peft.rank, peft.target_modules, peft.dropout > 0, prompt),
+            optimizer=model.optim.name,
+            attention=model.attn_implementation,
+            on_gpu=self.on_gpu,
+        )
 
-    @abstractmethod
-    def doubt(self, load: Load) -> str: ...
+    def caveat(self, load: Load) -> str:
+        """Returns why the estimate is too rough to refuse a launch on, or nothing if it is not."""
+        if self.settings.model.deepspeed_config:
+            return "it does not read deepspeed_config"
+        if load.tensor_degree > 1:
+            return "it divides the layers evenly by the tensor-parallel degree"
+        if load.adapter and not load.adapter.targets and any(block.experts for block in load.model.blocks):
+            return "it leaves out any adapters on the experts"
+        return ""
 
-    @abstractmethod
-    def fit_of(self, architecture: Architecture) -> Fit: ...
+    def fit_of(self, architecture: Architecture) -> Fit:
+        """Compares the memory that this model would need here with the memory that one process has."""
+        load, instance = self.load(architecture), self.context.instance
+        if self.on_gpu or instance.device is Device.TRAINIUM:
+            mib, sharing = instance.device_memory_mib, instance.cores_per_device
+        else:
+            mib, sharing = instance.memory_mib, self.layout.processes_per_node
+        tokens = self.global_batch * load.rows // self.settings.model.train_batch_size * load.width
+        return Fit(
+            estimate(load), mib and mib * 2**20 // sharing, self.layout.unit, tokens, self.caveat(load)
+        )
+
+    @cached_property
+    def fit(self) -> Fit:
+        """Returns the fit of the stage's own model. It has no estimate if the architecture is unknown."""
+        try:
+            fit = self.fit_of(self.model_config.read())
+        except UnknownArchitectureError as why:
+            return Fit(None, None, self.layout.unit, self.global_batch * self._width(None), str(why))
+        config = self.model_config.fields or {}
+        # The published gpt-oss is widened to bf16 as it is loaded.
+        is_quantised = config.get("quantization_config") and config["model_type"] != "gpt_oss"
+        return replace(fit, doubt="the stored weights are quantised") if is_quantised else fit

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any, ClassVar, Self
 
 from launcher.plan import Artifact, Job, Word
+from launcher.settings.base import with_values
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.kinds import Device
 from launcher.settings.model_source import MODEL_KEY
@@ -23,9 +24,6 @@ from launcher.stages.training import memory
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
-from validations.memory.architecture import Architecture
-from validations.memory.load import Load
-from validations.memory.verdict import Fit
 
 DERIVED_NAME = "auto"
 """A `run.name` that stands for one made of the model, the data and the main hyperparameters."""
@@ -49,9 +47,8 @@ class Training(SizedStage):
             needs.append(Need("model", MODEL_OR_ADAPTER, MODEL_KEY, passes_over=self.alternatives))
         if model.data.train_dir is None:
             kinds = (Artifact.DATASET, Artifact.CORPUS)
-            needs.append(
-                Need("data", kinds, "model.data.train_dir", optional=model.data.fallback is not None)
-            )
+            has_fallback = model.data.fallback is not None
+            needs.append(Need("data", kinds, "model.data.train_dir", optional=has_fallback))
         return needs
 
     @property
@@ -94,25 +91,10 @@ class Training(SizedStage):
             found = ModelConfig(None, f"{self.context.key}.model.hf_model_name_or_path names no model")
         return found.overridden(model.config_overrides)
 
-    def load(self, architecture: Architecture) -> Load:
-        return memory.load_of(self, architecture)
-
-    def doubt(self, load: Load) -> str:
-        """Why the estimate is too rough to refuse a launch on, if it is."""
-        return memory.doubt_about(self, load)
-
-    def fit_of(self, architecture: Architecture) -> Fit:
-        return memory.fit_of(self, architecture)
-
-    @cached_property
-    def fit(self) -> Fit:
-        return memory.own_fit(self)
-
     def settled(self) -> Self:
         model = self.settings.model
         if model.fallback and not model.hf_model_name_or_path and (model.is_new or not self._model_maker):
-            named = model.model_copy(update={"hf_model_name_or_path": model.fallback})
-            return replace(self, settings=self.settings.model_copy(update={"model": named})).settled()
+            return replace(self, settings=with_values(self.settings, {MODEL_KEY: model.fallback})).settled()
         is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
         search = memory.search_for(self) if is_auto else None
         found = search and search.for_auto()
@@ -127,19 +109,16 @@ class Training(SizedStage):
         if not faults and (self.context.checks_memory or is_auto):
             yield from memory.refusals(self)
 
-    def _tokenizers(self) -> tuple[str, DataPreparation[Any]] | None:
-        """The hub name of this model's tokenizer, and the stage whose tokens it is to train on."""
+    def _tokenizers(self) -> Iterable[tuple[str, DataPreparation[Any]]]:
+        """Yields the hub name of this model's tokenizer with the stage that tokenizes its data, if both exist."""
         model, maker = self.settings.model, self.context.maker_of(Artifact.DATASET)
         ours = model.tokenizer or model.hf_model_name_or_path
         reads_it = any(need.name == "data" and Artifact.DATASET in need.kinds for need in self.takes())
-        return (
-            (ours, maker)
-            if ours and is_hub_name(ours) and reads_it and isinstance(maker, DataPreparation)
-            else None
-        )
+        if ours and is_hub_name(ours) and reads_it and isinstance(maker, DataPreparation):
+            yield ours, maker
 
     def _check_tokenizer(self) -> Iterable[Fault]:
-        for ours, maker in filter(None, [self._tokenizers()]):
+        for ours, maker in self._tokenizers():
             if maker.trains_a_tokenizer:
                 key = f"{maker.context.key}.tokenizer.name_or_path"
                 problem = f"the data would get a new tokenizer, but {self.context.name} needs that of {ours}"
@@ -147,7 +126,7 @@ class Training(SizedStage):
 
     def _tokenizer_warnings(self) -> Iterable[str]:
         """Two names may stand for one tokenizer, as with the sizes of a family. Only the job can tell."""
-        for ours, maker in filter(None, [self._tokenizers()]):
+        for ours, maker in self._tokenizers():
             if (theirs := maker.settings.tokenizer.name_or_path) not in (None, ours):
                 yield (
                     f"the data gets the tokenizer of {theirs}. If that is not the same as {ours}'s, training will "
@@ -192,15 +171,15 @@ class Training(SizedStage):
         require_mergeable(base, self.context, f"Put {self.context.name} before that stage, or name a model")
         takes_adapter = any(taken.kind is Artifact.ADAPTER for taken in base.inputs)
         for_merging = ("peft", "bitsandbytes") if takes_adapter else ()
-        secrets = ["HF_TOKEN"] * (takes_adapter or self._uses_hub(base)) + [
-            "WANDB_API_KEY"
-        ] * experiment.create_wandb_logger
-        secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"] * experiment.create_mlflow_logger
+        secrets = ["HF_TOKEN"] if takes_adapter or self._uses_hub(base) else []
+        if experiment.create_wandb_logger:
+            secrets.append("WANDB_API_KEY")
+        if experiment.create_mlflow_logger:
+            secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"]
         notes = [*base.notes, str(self.fit)]
         if self.picked:
-            notes.append(
-                f"num_nodes=auto chose {' '.join(self.picked)}, for a global batch of {self.global_batch}."
-            )
+            picked = " ".join(self.picked)
+            notes.append(f"num_nodes=auto chose {picked}, for a global batch of {self.global_batch}.")
         if name := self._gated_model():
             notes.append(
                 f"{name} is gated: accept its terms at https://huggingface.co/{name}, then export HF_TOKEN "
@@ -212,17 +191,10 @@ class Training(SizedStage):
             processes_per_node=layout.processes_per_node,
             config=self._resolved(base),
             storage=experiment.exp_dir,
-            packages=tuple(dict.fromkeys((*base.packages, *self._packages(), *for_merging))),
-            optional_secrets=(
-                *base.optional_secrets,
-                *(name for name in secrets if name not in base.secrets),
-            ),
+            packages=(*base.packages, *self._packages(), *for_merging),
+            optional_secrets=(*base.optional_secrets, *secrets),
             notes=tuple(notes),
-            warnings=(
-                *base.warnings,
-                *memory.warnings(self),
-                *self._tokenizer_warnings(),
-            ),
+            warnings=(*base.warnings, *memory.warnings(self), *self._tokenizer_warnings()),
             records=model.data.to_check(f"{self.context.key}.model.data", self.record_shape),
             model_folders=(f"{self.context.key}.model.hf_model_name_or_path",),
             gated={f"{self.context.key}.model.hf_model_name_or_path": name} if name else {},

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from launcher.agent import contract
-from launcher.plan import Job, Variable
+from launcher.plan import Job
+from launcher.settings.base import with_values
 from launcher.settings.kinds import Device
 from launcher.settings.training import TrainingData
 from launcher.settings.training_rules import check_training
@@ -33,14 +33,13 @@ class TrainiumTraining(Training):
     @property
     def layout(self) -> Layout:
         trainer, degree = self.settings.trainer, self.settings.model.tensor_model_parallel_degree
-        return Layout(
-            trainer.num_nodes, trainer.devices or self.context.instance.processes, "Neuron core", degree
-        )
+        processes = trainer.devices or self.context.instance.processes
+        return Layout(trainer.num_nodes, processes, "Neuron core", degree)
 
     def load(self, architecture: Architecture) -> Load:
         return replace(super().load(architecture), strategy="zero1", precision=2, on_gpu=True)
 
-    def doubt(self, load: Load) -> str:
+    def caveat(self, load: Load) -> str:
         return "the Neuron compiler decides what is kept"
 
     def fit_of(self, architecture: Architecture) -> Fit:
@@ -54,9 +53,8 @@ class TrainiumTraining(Training):
         trainer, model = self.settings.trainer, self.settings.model
         kind = (self.model_config.fields or {}).get("model_type")
         if model.is_new or kind not in (None, *_MODEL_TYPES):
-            problem = (
-                f"on Trainium, only a trained model of the type {' or '.join(_MODEL_TYPES)} can be tuned"
-            )
+            types = " or ".join(_MODEL_TYPES)
+            problem = f"on Trainium, only a trained model of the type {types} can be tuned"
             cure = "Use a recipe such as llama3/8b_lora_trn1, another instance, or training_cfg.entry_script"
             yield Fault("instance_type", problem, cure, self.context.instance.name)
             return
@@ -82,9 +80,8 @@ class TrainiumTraining(Training):
         width = model.max_context_width
         if model.attn_implementation == "flash_attention_2" and width and width % _FLASH_TILE:
             problem = f"Neuron's flash attention needs a multiple of {_FLASH_TILE}"
-            yield self.fault(
-                "model.max_context_width", problem, "Use one, or attn_implementation=eager", width
-            )
+            cure = "Use one, or attn_implementation=eager"
+            yield self.fault("model.max_context_width", problem, cure, width)
         yield from self._check_shared_rules()
 
     def _check_shared_rules(self) -> Iterable[Fault]:
@@ -93,8 +90,9 @@ class TrainiumTraining(Training):
         config, degree = dict(model.architecture), model.tensor_model_parallel_degree
         if type(groups := config.get("num_key_value_heads")) is int and groups > 0 and degree % groups == 0:
             del config["num_key_value_heads"]
-        plain = {"architecture": config, "peft": type(model.peft)()}
-        settings = self.settings.model_copy(update={"model": model.model_copy(update=plain)})
+        settings = with_values(
+            self.settings, {"model.architecture": config, "model.peft": type(model.peft)()}
+        )
         for fault in check_training(settings, self.layout, on_gpu=True):
             yield replace(fault, key=f"{self.context.key}.{fault.key}")
 
@@ -103,27 +101,17 @@ class TrainiumTraining(Training):
         flags = "--model-type=transformer --retry_failed_compilation"
         if job.instance.cores_per_device == _UNPAIRED_CORES:
             flags += " --logical-nc-config=1"
-        notes = [
-            f"No Trainium has run this recipe yet. It needs {REQUIREMENT} on Python 3.11: see docs/trainium.md."
-        ]
+        note = f"No Trainium has run this recipe yet. It needs {REQUIREMENT} on Python 3.11: see docs/trainium.md."
         return replace(
             job,
             command=commands.python((*commands.workload("neuron.start"), *job.command[1:])),
-            default_env={
-                "MALLOC_ARENA_MAX": "64",
-                "NEURON_CC_FLAGS": flags,
-                "NEURON_COMPILE_CACHE_URL": Variable(contract.RUN_DIR, "/../neuron-compile-cache"),
-            },
-            notes=(*job.notes, *notes),
+            default_env={"MALLOC_ARENA_MAX": "64", "NEURON_CC_FLAGS": flags, **commands.NEURON_CACHE},
+            notes=(*job.notes, note),
         )
 
     def _packages(self) -> Iterable[str]:
-        return (
-            REQUIREMENT,
-            "pyarrow",
-            *self.settings.model.data.packages(),
-            *self.settings.exp_manager.loggers,
-        )
+        yield from (REQUIREMENT, "pyarrow", *self.settings.model.data.packages())
+        yield from self.settings.exp_manager.loggers
 
 
 TRAINING = ByDevice({Device.GPU: GpuTraining, Device.TRAINIUM: TrainiumTraining, Device.CPU: CpuTraining})

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import ClassVar, Self
 
+from launcher.settings.base import with_values
 from launcher.settings.training import LOW_RANK_METHODS, PROMPT_METHODS, Method
 from launcher.stages.training.stage import Training
 from validations.errors import Fault
@@ -14,11 +15,9 @@ class Tuning(Training):
     """The first is the default."""
 
     def settled(self) -> Self:
-        model = self.settings.model
-        if model.peft.peft_type or not self.methods[0]:
+        if self.settings.model.peft.peft_type or not self.methods[0]:
             return super().settled()
-        peft = model.peft.model_copy(update={"peft_type": self.methods[0]})
-        settings = self.settings.model_copy(update={"model": model.model_copy(update={"peft": peft})})
+        settings = with_values(self.settings, {"model.peft.peft_type": self.methods[0]})
         return replace(self, settings=settings).settled()
 
     def check(self) -> Iterable[Fault]:

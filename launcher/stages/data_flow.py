@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.hardware.instance import CPU
-from launcher.plan import Artifact
-from launcher.planning.schema import StageConfig
+from launcher.plan import Artifact, Input
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import DataSource
-from launcher.stages.base import ByDevice, Context, Stage
+from launcher.stages.base import Need, Stage
 
 
-def unplaced(configs: Sequence[StageConfig]) -> list[Stage[Any]]:
-    """The stages before they have hardware, which is enough to ask what they take and make."""
-    stages: list[Stage[Any]] = []
-    for config in configs:
-        serves = config.serves
-        stage_class = next(iter(serves.classes.values())) if isinstance(serves, ByDevice) else serves
-        context = Context(config.name, config.key, CPU, earlier=tuple(stages))
-        stages.append(stage_class(config.settings, context))
-    return stages
+def nearest_input(need: Need, earlier: Sequence[Stage[Any]]) -> Input | None:
+    """Returns the output of the last of these stages that meets the need."""
+    for stage in reversed(earlier):
+        for kind in need.kinds:
+            if kind in stage.makes() and stage.context.name not in need.passes_over:
+                return Input(need.name, kind, stage.context.name, need.folder)
+    return None
+
+
+def taken_by(stage: Stage[Any], name: str) -> Input | None:
+    """Returns the input that the planner connects to the stage's need of this name."""
+    inputs = (nearest_input(need, stage.context.earlier) for need in stage.takes() if need.name == name)
+    return next(filter(None, inputs), None)
 
 
 def data_of(stage: Stage[Any]) -> DataSource | None:

@@ -22,11 +22,14 @@ def apply_dependency(tree: Tree, *, resumes: bool) -> Iterator[Fault]:
         put(tree, "sweep.max_parallel", get(tree, "sweep.max_parallel") or 1)
         if cluster == "slurm":
             put(tree, "cluster.singleton", True)
-        elif not resumes and (twin := _unfinished_twin(tree, str(cluster))):
-            # A saved config has the twin that its own run waited for.
-            if Path(str(tree.get("after"))).name.rpartition("-")[0] == twin.folder.name.rpartition("-")[0]:
+        elif not resumes and (namesake := _unfinished_namesake(tree, str(cluster))):
+            # A saved config has the namesake that its own run waited for.
+            if (
+                Path(str(tree.get("after"))).name.rpartition("-")[0]
+                == namesake.folder.name.rpartition("-")[0]
+            ):
                 tree["after"] = None
-            yield from _wait_for(tree, str(twin.folder))
+            yield from _wait_for(tree, str(namesake.folder))
     elif resumes:
         return
     elif job := re.fullmatch(r"(afterany|afterok):(\d+)", str(wanted)):
@@ -44,15 +47,16 @@ def _wait_for(tree: Tree, reference: str) -> Iterator[Fault]:
     tree["after"] = reference
 
 
-def _unfinished_twin(tree: Tree, cluster: str) -> Run | None:
+def _unfinished_namesake(tree: Tree, cluster: str) -> Run | None:
     """The newest submitted run of this name that is not known to have ended. It waits for the older ones."""
     results = Path(absolute_path(str(tree.get("base_results_dir") or "results")))
     name = spell(get(tree, "recipes.run.name") or "training")
-    twins = (run for run in list_runs(results) if (run.record.name, run.record.cluster) == (name, cluster))
-    return next((run for run in reversed(list(twins)) if run.job_ids() and not _has_ended(run)), None)
+    namesakes = (
+        run for run in list_runs(results) if (run.record.name, run.record.cluster) == (name, cluster)
+    )
+    return next((run for run in reversed(list(namesakes)) if run.job_ids() and not _has_ended(run)), None)
 
 
 def _has_ended(run: Run) -> bool:
-    return run.cancelled or all(
-        records.is_final(records.read_record(run.folder / s)) for s in run.stage_names
-    )
+    outcomes = (records.read_record(run.folder / stage) for stage in run.stage_names)
+    return run.cancelled or all(map(records.is_final, outcomes))
