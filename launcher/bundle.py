@@ -1,4 +1,4 @@
-"""Where the files that are not code lie: beside the package in a checkout, inside it in a wheel."""
+"""Locates the files that are not code. They lie beside the package in a checkout, and inside it in a wheel."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What to run, with no word of any cluster. Stages make Jobs; back ends render a Plan."""
+"""Describes what to run, independent of any cluster. Stages make Jobs, and back ends render a Plan."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Dependency = Literal["afterany", "afterok"]
 
 @dataclass(frozen=True)
 class Variable:
-    """A word of a command that is known only on the node: `$name`, then literal text."""
+    """Stands for a word of a command that is known only on the node: `$name`, followed by `suffix`."""
 
     name: str
     suffix: str = ""
@@ -26,7 +26,7 @@ Word = str | Variable
 
 @dataclass(frozen=True)
 class Input:
-    """A folder that an earlier stage makes. The job finds it in `$LAUNCHER_INPUT_<NAME>`."""
+    """Names a folder that an earlier stage makes. The job finds it in `$LAUNCHER_INPUT_<NAME>`."""
 
     name: str
     kind: Artifact
@@ -50,7 +50,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class LocalCode:
-    """A folder on the submitting machine, copied to `<stage>/code` when the run is written."""
+    """Names a folder on the submitting machine, which is copied to `<stage>/code` when the run is written."""
 
     folder: Path
     entry: Path | None = None
@@ -58,7 +58,7 @@ class LocalCode:
 
 @dataclass(frozen=True)
 class GitCode:
-    """A repository that the agent checks out to `<stage>/code`."""
+    """Names a repository that the agent checks out to `<stage>/code`."""
 
     url: str
     branch: str | None = None
@@ -71,47 +71,47 @@ class Job:
     stage_class: str
     instance: Instance
     command: tuple[Word, ...] = ()
-    """Runs once on each node. The words `python` and `torchrun` at its start mean the job's interpreter."""
+    """This runs once on each node. A first word `python` or `torchrun` stands for the job's interpreter."""
     nodes: int = 1
     processes_per_node: int = 1
     time_limit: int | None = None
-    """Seconds."""
+    """The limit is in seconds."""
     config: Mapping[str, Any] = field(default_factory=dict)
-    """Becomes `<stage>/config.yaml`."""
+    """This is written to `<stage>/config.yaml`."""
     files: Mapping[str, str] = field(default_factory=dict)
-    """Further files for the stage's folder, by name."""
+    """These texts are written to the stage's folder, each under its name."""
     env: Mapping[str, str] = field(default_factory=dict)
     default_env: Mapping[str, Word] = field(default_factory=dict)
-    """Set only where the node's environment has no value already."""
+    """These variables are set only where the node's environment has no value for them."""
     secrets: tuple[str, ...] = ()
-    """Variables that must reach the job, and must stand in no file."""
+    """These variables must reach the job, and their values must not be written to any file."""
     optional_secrets: tuple[str, ...] = ()
-    """Likewise, but only if the submitting environment has them."""
+    """These are passed like `secrets`, but only if the submitting environment has them."""
     inputs: tuple[Input, ...] = ()
     requires: tuple[str, ...] = ()
-    """Earlier stages that must have succeeded, since they may write a path that this job reads."""
+    """These earlier stages must have succeeded, since they may write a path that this job reads."""
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Absolute paths or patterns that the job reads, by the key that names them."""
+    """Maps a config key to the absolute paths or patterns that it makes the job read."""
     storage: str | None = None
-    """Where `output/` and `checkpoints/` lie if not in the stage's folder, which then links to them."""
+    """If this is set, `output/` and `checkpoints/` lie there, and the stage's folder links to them."""
     code: LocalCode | GitCode | None = None
     packages: tuple[str, ...] = ()
-    """What the command imports, as pip names. Installed at start on the default image."""
+    """The command imports these pip packages. On the default image they are installed when the job starts."""
     container: str | None = None
     mounts: tuple[Mount, ...] = ()
     depends_on: tuple[str, ...] = ()
-    """Every earlier stage."""
+    """Lists every earlier stage."""
     notes: tuple[str, ...] = ()
-    """Shown with the plan."""
+    """These lines are shown with the plan."""
     warnings: tuple[str, ...] = ()
     records: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Data to look into before submission, by its key: the name of its `shape`, and its `source` settings."""
+    """Maps a key to data that is checked before submission: the `shape` of its records, and its `source`."""
     model_folders: tuple[str, ...] = ()
-    """The keys of `reads` whose paths must hold a model."""
+    """The paths under these keys of `reads` must hold a model."""
     gated: Mapping[str, str] = field(default_factory=dict)
-    """Hub models that need a token, by the key that names them."""
+    """Maps a key to the hub model that it names, if that model needs a token."""
     show_log: bool = False
-    """Whether what it prints is its result, so that a launch in the foreground shows it."""
+    """If true, what the job prints is its result, and a launch in the foreground shows it."""
 
     @property
     def device(self) -> Device:
@@ -119,33 +119,33 @@ class Job:
 
     @property
     def devices_per_node(self) -> int:
-        """GPUs or Trainium chips to ask the scheduler for."""
+        """Returns how many GPUs or Trainium chips to ask the scheduler for."""
         wanted = math.ceil(self.processes_per_node / self.instance.cores_per_device)
         return min(wanted, self.instance.device_count)
 
 
 @dataclass(frozen=True)
 class After:
-    """What the first stage waits for: an earlier run, or a job in the scheduler."""
+    """Names what the first stage waits for: an earlier run, or a job in the scheduler."""
 
     job_ids: tuple[str, ...]
     run_dir: Path | None = None
     cluster: str | None = None
-    """The back end of that run. A bare job is in the plan's own."""
+    """Names the back end of that run. A job without a run is on the plan's own back end."""
 
 
 @dataclass(frozen=True)
 class Plan:
     name: str
-    """As the user wrote it, for display."""
+    """This is the name as the user wrote it, for display."""
     run_id: str
-    """The folder's name: `name` made safe, plus five random characters."""
+    """This names the run's folder. It is `name` made safe for a path, plus five random characters."""
     run_dir: Path
     jobs: tuple[Job, ...]
     python: str
-    """The interpreter that starts the agent: `<python> runtime.zip <stage folder>`."""
+    """This interpreter starts the agent, as `<python> runtime.zip <stage folder>`."""
     python_is_default: bool = True
-    """If so, `pre_script` may replace it for the command, by activating an environment."""
+    """If true, `pre_script` may give the command another interpreter by activating an environment."""
     install_packages: bool = False
     dependency: Dependency = "afterany"
     after: After | None = None
@@ -154,14 +154,14 @@ class Plan:
     max_restarts: int = 0
     hang_timeout: int | None = None
     round: int = 0
-    """How often the run has been resumed."""
+    """Counts how often the run has been resumed."""
     kept: frozenset[str] = frozenset()
-    """The stages that succeeded before the last `resume`, and do not run again."""
+    """These stages succeeded before the last `resume`, and do not run again."""
     templates_dir: str | None = None
     sweep: str | None = None
-    """The folder's name of the sweep that this run is part of."""
+    """Names the folder of the sweep that this run is part of."""
     borrowed: Mapping[str, str] = field(default_factory=dict)
-    """Stages that ran once for a whole sweep, each with the id of the run beside this one that has its output."""
+    """Maps each stage that ran once for a whole sweep to the id of the run that has its output."""
 
     @property
     def to_run(self) -> tuple[Job, ...]:
@@ -182,5 +182,5 @@ class SweepPlan:
     folder: Path
     max_parallel: int | None
     shared: Plan | None
-    """The stages that all points have in common."""
+    """This run holds the stages that all points have in common."""
     points: tuple[Plan, ...]

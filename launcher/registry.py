@@ -1,4 +1,4 @@
-"""Names for things that are imported only when a run uses them."""
+"""Maps names to objects that are imported only when a run uses them."""
 
 import importlib
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ class Registry(Generic[T]):
     entry_point_group: str
     """Other packages add to the registry by declaring entry points in this group."""
     built_in: Mapping[str, str]
-    """Name to `module:attribute`."""
+    """Maps each name to `module:attribute`."""
 
     @cached_property
     def _plugged_in(self) -> dict[str, str]:

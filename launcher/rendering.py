@@ -1,4 +1,4 @@
-"""Jinja2 for shell, with one quoting filter for each language; YAML and JSON for data."""
+"""Renders shell scripts from Jinja2 templates, with a quoting filter for each language, and data as YAML or JSON."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def shell_word(word: object) -> str:
 
 
 def shell_command(words: Sequence[Word], indent: int = 4) -> str:
-    """A long command gets a line for each flag."""
+    """Returns the words as a quoted command. A long command gets a line for each flag."""
     quoted = [shell_word(word) for word in words]
     if len(" ".join(quoted)) <= 90:
         return " ".join(quoted)
@@ -40,7 +40,7 @@ def shell_command(words: Sequence[Word], indent: int = 4) -> str:
 
 
 def sbatch_value(value: object) -> str:
-    """`#SBATCH` lines are not shell: only double quotes protect, and nothing expands."""
+    """Quotes a value for an `#SBATCH` line, where only double quotes protect and nothing expands."""
     text = str(value)
     if _CONTROL.search(text) or "\\" in text:
         raise UsageError(f"{text!r} cannot stand in an #SBATCH line, which allows no newline or backslash.")
@@ -93,7 +93,7 @@ _MOST_DUMPED = 2000
 
 
 def to_yaml(data: object) -> str:
-    """Remembers sections: dumping is slow, and the points of a sweep differ in few of them."""
+    """Returns the data as YAML. Sections are cached, since dumping is slow and a sweep's points share most."""
     known_as = repr(data)
     if known_as not in _dumped:
         if isinstance(data, dict) and any(map(_is_section, data.values())):

@@ -1,1 +1,1 @@
-"""Config types and rules that stages and back ends share. Imports nothing from `launcher`."""
+"""Holds the config types and rules that stages and back ends share. It imports nothing from `launcher`."""

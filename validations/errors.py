@@ -1,4 +1,4 @@
-"""The errors that users see. The command line turns each into a message and an exit status."""
+"""Defines the errors that users see. The command line turns each into a message and an exit status."""
 
 import difflib
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ class LauncherError(Exception):
     exit_status: ClassVar[int] = 1
 
     def __str__(self) -> str:
-        """A message may quote what was typed, or another program's complaint, and must repeat no secret in it."""
+        """Hides any secret in the message, which may quote what was typed or another program's error."""
         return redact(super().__str__())
 
 
@@ -33,7 +33,7 @@ class ClusterError(LauncherError):
 
 @dataclass(frozen=True)
 class Fault:
-    """One mistake in a config: where it is, why it is one, and what to do."""
+    """Describes one mistake in a config: where it is, why it is one, and what to do."""
 
     key: str
     problem: str
@@ -51,7 +51,7 @@ class Fault:
 
 
 class ConfigError(UsageError):
-    """All the faults of one config."""
+    """Reports all the faults of one config together."""
 
     def __init__(self, faults: Iterable[Fault]) -> None:
         self.faults = tuple(faults)
@@ -61,13 +61,13 @@ class ConfigError(UsageError):
 
 
 def refuse(faults: Iterable[Fault]) -> None:
-    """Raise the faults together, if there are any."""
+    """Raises the faults together, if there are any."""
     if found := list(faults):
         raise ConfigError(found)
 
 
 def suggest(name: str, known: Iterable[str], *, most: int = 20) -> str:
-    """A cure for a wrong name: the nearest known one, and the choices where they are few."""
+    """Returns the advice for a wrong name: the nearest known one, and all choices if they are few."""
     choices = sorted(known)
     near = difflib.get_close_matches(name, choices, n=1, cutoff=0.6)
     parts = [f"Did you mean {near[0]}?"] if near else []

@@ -1,4 +1,4 @@
-"""The arithmetic of degrees and batches. A fault prints the sum and the nearest values that work."""
+"""Checks the arithmetic of parallel degrees and batches. A fault shows the sum and the nearest values that work."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,12 +9,12 @@ from validations.errors import Fault
 
 @dataclass(frozen=True)
 class Layout:
-    """How a job's processes share the model and the batch."""
+    """Says how a job's processes share the model and the batch."""
 
     nodes: int
     processes_per_node: int
     unit: str = "process"
-    """What to call a process in a message, such as `GPU`."""
+    """Messages call a process by this name, such as `GPU`."""
     tensor_degree: int = 1
 
     @property
@@ -23,7 +23,7 @@ class Layout:
 
     @property
     def data_parallel(self) -> int:
-        """The number of ranks that see different data."""
+        """Returns the number of ranks that see different data."""
         return self.processes // self.tensor_degree
 
     @property
@@ -48,7 +48,7 @@ def divisors(number: int) -> list[int]:
 
 
 def nearest(wanted: int, working: Iterable[int]) -> str:
-    """`4 or 8`: the working values on either side."""
+    """Returns the working values on either side of the wanted one, such as `4 or 8`."""
     values = sorted(working)
     below = [value for value in values if value < wanted][-1:]
     above = [value for value in values if value > wanted][:1]
@@ -60,7 +60,7 @@ def nearest_multiples(wanted: int, step: int) -> str:
 
 
 def check_tensor_degree(key: str, layout: Layout, heads: Mapping[str, int]) -> Iterator[Fault]:
-    """`heads` are the model's head counts by their names in its config, as far as they are known."""
+    """Checks that the degree divides the processes and `heads`, the known head counts by their config's names."""
     degree = layout.tensor_degree
     wholes = {f"{layout.total} = {layout.processes}": layout.processes}
     wholes |= {f"{name} = {count}": count for name, count in heads.items()}
@@ -79,7 +79,7 @@ def check_shard_degree(key: str, layout: Layout, degree: int) -> Iterator[Fault]
 def check_global_batch(
     key: str, layout: Layout, global_batch: int, micro_batch: int, accumulation: int | None
 ) -> Iterator[Fault]:
-    """`accumulation` is None when it is to follow from the global batch."""
+    """Checks that the ranks can make up the batch. `accumulation` is None if it is to follow from the batch."""
     each_pass = layout.data_parallel * micro_batch
     product = f"{layout.data_parallel_sum} x train_batch_size {micro_batch}"
     if accumulation is not None and global_batch != each_pass * accumulation:

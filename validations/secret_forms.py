@@ -1,4 +1,4 @@
-"""Knows a secret when it sees one: by the name it stands under, by its form, or by its value in the environment.
+"""Recognises a secret by the name it stands under, by its form, or by its value in the environment.
 
 This needs only the standard library, since error messages pass through it on every machine.
 """
@@ -60,7 +60,7 @@ class Found(NamedTuple):
     start: int
     end: int
     what: str
-    """For a message, such as `the value of --token`."""
+    """Describes the secret for a message, such as `the value of --token`."""
 
 
 def _words(name: str) -> list[str]:
@@ -69,7 +69,7 @@ def _words(name: str) -> list[str]:
 
 @cache
 def is_secret_key(name: str) -> bool:
-    """For a flag, or the last part of a config key. `eos_token` and `label_key` are ordinary ones."""
+    """Returns whether a flag, or a key's last part, names a secret. `eos_token` and `label_key` do not."""
     *before, last = ["", *_words(name)]
     if last.endswith((*_PASSWORDS, "secret")):
         return not {"k", "kubernetes", "not", "pull"} & set(before)
@@ -82,7 +82,7 @@ def is_secret_key(name: str) -> bool:
 
 @cache
 def is_secret_name(name: str) -> bool:
-    """For a variable. Wider than for a key, since nothing is lost by handling a variable as a secret."""
+    """Returns whether a variable may hold a secret. It accepts more than `is_secret_key`, which costs nothing here."""
     words = _words(name)
     if not words or words[-1] in _WHERE_IT_IS or "disable" in words:
         return False
@@ -101,7 +101,7 @@ def is_secret_name(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_secret_value(name: str, value: str) -> bool:
-    """Whether this is a secret for standing under that key, flag or variable, and is no switch, path or reference."""
+    """Returns whether a value is a secret under this key, flag or variable. A switch, path or reference is not."""
     value = value.strip("\"'\\")
     words = _words(name)
     if not words or not _is_literal(value) or (words[0] in _SWITCHES and not value.startswith("hf_")):
@@ -131,7 +131,7 @@ def _is_literal(value: str) -> bool:
 
 
 def holds_credential(text: str) -> bool:
-    """Whether the text of a file has a private key, or a token of a well-known shape."""
+    """Returns whether the text of a file has a private key, or a token of a well-known shape."""
     has_key = text.startswith("PuTTY-User-Key-File-") or (
         "PRIVATE KEY" in text and _compiled(_PRIVATE_KEY).search(text)
     )
@@ -139,7 +139,7 @@ def holds_credential(text: str) -> bool:
 
 
 def environment_secrets() -> tuple[tuple[str, str], ...]:
-    """The names and values of the secrets in this environment, if no ordinary text could equal them."""
+    """Returns the names and values of the secrets in this environment that no ordinary text could equal."""
     named = ((name, os.environ[name]) for name in filter(is_secret_name, os.environ))
     return tuple(
         (name, value)
@@ -150,7 +150,7 @@ def environment_secrets() -> tuple[tuple[str, str], ...]:
 
 @lru_cache(maxsize=4096)
 def find_secrets(text: str, known: tuple[tuple[str, str], ...] = ()) -> Sequence[Found]:
-    """Where secrets stand in a value, a shell line or a message. `known` is from `environment_secrets`."""
+    """Returns where secrets stand in a value, a shell line or a message. `known` is from `environment_secrets`."""
     return tuple(_find(text, known))
 
 
@@ -180,7 +180,7 @@ def _find(text: str, known: Sequence[tuple[str, str]]) -> Iterator[Found]:
 
 
 def redact(text: str) -> str:
-    """The text with `***` for each secret. A signed URL keeps its host and path."""
+    """Returns the text with `***` for each secret. A signed URL keeps its host and path."""
     pieces, done = [], 0
     secrets = find_secrets(text, environment_secrets())
     for start, end, what in sorted(secrets, key=lambda found: (found.start, -found.end)):

@@ -1,4 +1,4 @@
-"""Secrets travel by the name of a variable. Their values are never saved."""
+"""Defines secrets, which travel by the name of a variable. Their values are never saved."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from validations.types import spell
 
 
 def is_exempt(key: str, keys: Iterable[str]) -> bool:
-    """Whether the dotted key is one of `keys`, or lies below one."""
+    """Returns whether the dotted key is one of `keys`, or lies below one."""
     return any(f"{key}.".startswith(f"{other}.") for other in keys)
 
 
@@ -22,12 +22,12 @@ class Secret:
 
     @property
     def is_distinctive(self) -> bool:
-        """Whether finding the value in some text means that the secret stands there."""
+        """Returns whether the value is long enough that finding it in some text means a leak."""
         return len(self.value) >= 8
 
     @property
     def reference(self) -> str:
-        """What a saved config holds in its place."""
+        """Returns what a saved config holds in place of the value."""
         return f"${{oc.env:{self.variable}}}"
 
 

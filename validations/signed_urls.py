@@ -1,4 +1,4 @@
-"""URLs that carry a credential. A run stores them without it, and with the name of the variable that has it.
+"""Handles URLs that carry a credential. A run stores them without it, and names the variable that has it.
 
     https://host/a.jsonl?X-Amz-Signature=...   is stored as   https://host/a.jsonl?from-env=URL_SECRET_3F2A9C1B
 
@@ -41,7 +41,7 @@ def _is_literal(value: str) -> bool:
 
 
 def is_signed(url: str) -> bool:
-    """Whether it has a password, a token in place of a user's name, or a signature or token in its query."""
+    """Returns whether a URL has a password, a token as its user's name, or a signature or token in its query."""
     if not (parts := _PARTS.match(url)):
         return False
     # Enroot writes docker://user@registry#image, and Azure abfss://container@account.
@@ -53,7 +53,7 @@ def is_signed(url: str) -> bool:
 
 
 def unsigned(url: str) -> str:
-    """Without the credential, and the same however often the file is signed."""
+    """Returns the URL without its credential. The result is the same however often the file is signed."""
     parts = _PARTS.match(url)
     assert parts, "only a URL has a signature"
     query = "&".join(
@@ -66,20 +66,20 @@ def unsigned(url: str) -> str:
 
 
 def stored(url: str) -> str:
-    """What stands for a signed URL in a run's files."""
+    """Returns what stands for a signed URL in a run's files."""
     public = unsigned(url)
     digest = hashlib.sha256(public.encode(errors="surrogateescape")).hexdigest()[:8].upper()
     return f"{public}{'&' if '?' in public else '?'}from-env={VARIABLE_PREFIX}{digest}"
 
 
 def variable_of(url: str) -> str | None:
-    """The variable that holds the whole URL, if this is a stored one."""
+    """Returns the variable that holds the whole URL, if this is a stored one."""
     found = _STORED.search(url)
     return found[1] if found else None
 
 
 def for_request(url: str) -> tuple[str, dict[str, str]]:
-    """The address to ask for, and the headers that must not follow a redirect. Show neither in a message."""
+    """Returns the address to request, and headers that must not follow a redirect. Show neither in a message."""
     whole = os.environ.get(variable_of(url) or "") or url
     parts = _PARTS.match(whole)
     if not parts or parts["login"] is None:
@@ -90,7 +90,7 @@ def for_request(url: str) -> tuple[str, dict[str, str]]:
 
 
 def is_renewal(old: object, new: object) -> bool:
-    """Whether a key that held signed URLs in clear now holds the same ones as they are stored."""
+    """Returns whether a key that held signed URLs in clear now holds the same ones as they are stored."""
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(is_renewal, old, new))
     return old == new or (isinstance(old, str) and is_signed(old) and stored(old) == new)

@@ -1,4 +1,4 @@
-"""The base of every settings model, and the field types that they share."""
+"""Defines the base of every settings model, and the field types that they share."""
 
 import os
 import re
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Settings(BaseModel):
-    """Frozen, and strict about unknown keys. A docstring under a field documents that key."""
+    """Settings are frozen, and refuse unknown keys. A docstring under a field documents that key."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, protected_namespaces=()
@@ -19,7 +19,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, data: Any) -> Any:
-        """`srun_args:` with nothing after it is YAML for null; for a list or a section that means none."""
+        """Reads null as the default for a list or a section, since YAML gives null for a bare `srun_args:`."""
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None or not cls._is_collection(key)}
@@ -32,11 +32,11 @@ class Settings(BaseModel):
         )
 
     def saved(self) -> dict[str, Any]:
-        """Plain data that validates to these settings again, with references in place of secrets."""
+        """Returns plain data that validates to these settings again, with references in place of secrets."""
         return self.model_dump(mode="json", by_alias=True)
 
     def leaves(self, prefix: str = "") -> list[tuple[str, object]]:
-        """The values of special types, such as secrets and input paths, each with its dotted key."""
+        """Returns the values of special types, such as secrets and input paths, each with its dotted key."""
         found: list[tuple[str, object]] = []
         _collect(self, prefix, found)
         return found
@@ -60,7 +60,7 @@ def _collect(value: object, key: str, found: list[tuple[str, object]]) -> None:
 
 
 class Spelled(str):
-    """A number or flag whose spelling would be lost (`1.10`, `007`, `yes`). Text keys keep the spelling."""
+    """Keeps the spelling of a number or flag (`1.10`, `007`, `yes`), for the keys that take it as text."""
 
     value: bool | int | float
 
@@ -74,12 +74,12 @@ class Spelled(str):
 
 
 def spell(value: object) -> str:
-    """The usual way to write a number or a flag."""
+    """Returns a number or a flag as it is usually written."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def unspell(value: Any) -> Any:
-    """The same data, with numbers and flags in place of their spellings."""
+    """Returns the same data with numbers and flags in place of their spellings."""
     if isinstance(value, dict):
         return {key: unspell(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
@@ -114,7 +114,7 @@ def _env_name(name: str) -> str:
 
 
 class InputPath(str):
-    """An absolute path that a job reads. The planner collects these, so that a back end can check or ship them."""
+    """Marks an absolute path that a job reads. The planner collects these for a back end to check or ship."""
 
 
 def absolute_path(value: str) -> str:
@@ -139,7 +139,7 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def parse_duration(value: object) -> int:
-    """Seconds in `4h`, `90m`, `1d12h`, `4:00:00` or `2-00:00:00`."""
+    """Returns the seconds in `4h`, `90m`, `1d12h`, `4:00:00` or `2-00:00:00`."""
     text = spell(value).strip().lower()
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)", text):
         seconds = sum(int(part) * unit for part, unit in zip(match.groups("0"), _UNITS.values(), strict=True))
@@ -154,7 +154,7 @@ def parse_duration(value: object) -> int:
 
 
 def format_duration(seconds: int) -> str:
-    """`1d2h30m`: what `parse_duration` reads back."""
+    """Returns text such as `1d2h30m`, which `parse_duration` reads back."""
     parts = []
     for unit, size in _UNITS.items():
         count, seconds = divmod(seconds, size)
@@ -164,27 +164,27 @@ def format_duration(seconds: int) -> str:
 
 
 Text = Annotated[str, BeforeValidator(_text)]
-"""Any text. What looks like a number stays as it was typed. Use this in place of `str`."""
+"""Takes any text, and keeps what looks like a number as it was typed. Use this in place of `str`."""
 
 Line = Annotated[Text, AfterValidator(_one_line)]
 EnvName = Annotated[Text, AfterValidator(_env_name)]
 
 Items = Annotated[tuple[T, ...], BeforeValidator(_items)]
-"""A list. One bare item is a list of one, and nulls are dropped."""
+"""Takes a list. One bare item is a list of one, and nulls are dropped."""
 
 Passthrough = Annotated[dict[str, Any], BeforeValidator(unspell)]
-"""Free keys that go to another library unchecked."""
+"""Takes free keys that go to another library unchecked."""
 
 Duration = Annotated[int, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
-"""Seconds."""
+"""Takes a duration such as `90m`, and holds it in seconds."""
 
 _AsText = PlainSerializer(str, return_type=str)
 
 ReadPath = Annotated[Line, AfterValidator(_input_path), _AsText]
-"""A file, folder or pattern that the job reads (made absolute), or a URL."""
+"""Takes a URL, or a file, folder or pattern that the job reads, which it makes absolute."""
 
 Location = Annotated[Line, AfterValidator(_location), _AsText]
-"""A `ReadPath`, a hub name such as `owner/name`, or `builtin:<name>`."""
+"""Takes a `ReadPath`, a hub name such as `owner/name`, or `builtin:<name>`."""
 
 AbsolutePath = Annotated[Line, AfterValidator(absolute_path)]
-"""A path made absolute, which need not exist."""
+"""Takes a path, which need not exist, and makes it absolute."""

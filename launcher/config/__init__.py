@@ -1,1 +1,1 @@
-"""From a command line to a typed config."""
+"""Composes the config with Hydra, applies the user's overrides, and validates the result."""

@@ -1,4 +1,4 @@
-"""The recipes that have no file: `<family>/<size>_<method>`, put together from a model's data and a method's."""
+"""Builds the recipes that have no file, named `<family>/<size>_<method>`, from a model's data and a method's."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache, reduce
@@ -11,7 +11,7 @@ from validations.memory.model_types import read_architecture
 
 METHODS = ("pretrain", "finetune", "lora", "qlora", "dpo", "grpo")
 GENERIC = "generic"
-"""The family without a model: `generic/lora` takes any hub name or folder."""
+"""This family has no model of its own: `generic/lora` takes any hub name or folder."""
 
 _MOST_ON_A_CPU = 2e9
 _ROW_KEYS = {
@@ -35,7 +35,7 @@ def families() -> tuple[str, ...]:
 
 
 def models_of(family: str) -> dict[str, Tree]:
-    """By size, each with what its family shares."""
+    """Returns the family's models by size, each merged with what the family shares."""
     shared = dict(_data(f"models/{family}"))
     return {size: merge(shared, model) for size, model in shared.pop("models").items()}
 
@@ -63,7 +63,7 @@ def names() -> Iterator[str]:
 
 @cache
 def recipe(name: str) -> tuple[str, Tree] | None:
-    """Its description and its config, which is not to be changed. Reads only that family's and method's files."""
+    """Returns a recipe's description and config. The config is cached, so the caller must not change it."""
     family, _, rest = name.partition("/")
     if family == GENERIC and rest in METHODS:
         method = _method(rest)

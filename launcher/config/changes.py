@@ -1,4 +1,4 @@
-"""How two saved configs of one run differ, and which differences would spoil the work that it has done."""
+"""Compares two saved configs of one run, and refuses the changes that would spoil the work it has done."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, obje
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any], typed: Sequence[Override]) -> list[Change]:
-    """A key that a later release has added is no change, unless the user has set it."""
+    """Returns the keys that differ. One that a later release added counts only if the user has set it."""
     before, after = dict(_flat(old)), dict(_flat(new))
     found = (Change(key, before.get(key), after.get(key)) for key in before | after)
     return [c for c in found if c.old != c.new and (c.key in before or c.is_under(*(o.key for o in typed)))]

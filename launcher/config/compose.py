@@ -1,4 +1,4 @@
-"""Hydra composes the config groups; what comes out is plain data."""
+"""Has Hydra compose the config groups, and returns the result as plain data."""
 
 import re
 import warnings
@@ -40,20 +40,20 @@ _DEFAULT_CHOICES = {"cluster": "local", "recipes": DEFAULT_RECIPE}
 @dataclass(frozen=True)
 class Composed:
     tree: dict[str, Any]
-    """Not yet resolved."""
+    """Interpolations in it are not yet resolved."""
     choices: Mapping[str, str | None]
-    """By group."""
+    """Maps each group to the config that was chosen for it."""
     selected: Mapping[str, str] = field(default_factory=dict)
-    """The choices that were typed."""
+    """Holds only the choices that were typed on the command line."""
     layers: Sequence[Layer] = ()
-    """The files that `tree` was merged from, in order."""
+    """`tree` was merged from these files, in this order."""
     resumes: bool = False
-    """Whether this is a run that goes on, and not a new one."""
+    """This is true when a run is resumed, and false for a new one."""
 
 
 @dataclass(frozen=True)
 class Collection:
-    """The folders that configs come from: `--config-path`, `--config-dir`, and ours beneath them."""
+    """Holds the folders that configs come from: `--config-path`, `--config-dir`, and ours beneath them."""
 
     config_path: Path | None = None
     config_dirs: tuple[Path, ...] = ()
@@ -68,7 +68,7 @@ class Collection:
         return [CollectionSource("launcher", f"collection://{f.absolute()}") for f in (*folders, COLLECTION)]
 
     def flags(self) -> list[str]:
-        """How a command line asks for this collection."""
+        """Returns the command-line flags that ask for this collection."""
         flags = [f"--config-path={self.config_path}"] if self.config_path else []
         flags += [f"--config-dir={folder}" for folder in self.config_dirs]
         return flags if self.config_name == "config" else [*flags, f"--config-name={self.config_name}"]
@@ -89,7 +89,7 @@ class Collection:
         return any(source.is_group(group) for source in self.sources)
 
     def compose(self, selections: Sequence[Override]) -> Composed:
-        """`selections` choose configs. Values are set afterwards, by `Override.apply`."""
+        """Composes the configs that `selections` choose. Values are set afterwards, by `Override.apply`."""
         selected = {s.key: s.text.strip("'\"") for s in selections if s.text not in ("", "null")}
         selections = [selection for selection in selections if selection.key not in TYPE_KEYS]
         composed = self._compose(selections)
@@ -121,7 +121,7 @@ class Collection:
             ) from None
 
     def _groups(self, selections: Sequence[Override]) -> list[str]:
-        """In the order of the defaults list: a pipeline comes last, since it chooses for the others."""
+        """Returns our groups in the order of the defaults list. `pipeline` is last: it chooses for the others."""
         typed = (s.key for s in selections if s.key not in ("cluster", "pipeline", "recipes"))
         stages = (config_key(name) for name in (*STAGES.built_in, *typed) if name in STAGES)
         return list(dict.fromkeys(["cluster", *stages, "pipeline"]))
@@ -170,7 +170,7 @@ class Collection:
         return Source.SAVED if Path(source.path, RECORD_FILE).is_file() else Source.FILE
 
     def _is_replaced(self, key: str, section: object, selections: Sequence[Override]) -> bool:
-        """Whether a section of the primary config gives way to a typed choice, which it would otherwise undo."""
+        """Returns whether a section of the primary config is dropped, since it would undo a typed choice."""
         chosen = {s.key: s.text.strip("'\"") for s in selections if not s.deletes}
         if key == "cluster" and back_end(chosen.get(key)) in CLUSTERS:
             own = get(section, "cluster_type")
@@ -180,7 +180,7 @@ class Collection:
         return is_chosen and self._primary_source is Source.SAVED
 
     def _primary(self, groups: Sequence[str], selections: Sequence[Override]) -> Any:
-        """The primary config, with each of our groups that it does not mention put beneath it."""
+        """Returns the primary config, with each of our groups that it does not mention put beneath it."""
         source = self.source_of(self.config_name)
         if source is None or (self.config_path and source is self.sources[-1]):
             problem = f"{self.config_path or 'the config folders'} has no {self.config_name}.yaml"

@@ -1,4 +1,4 @@
-"""Keys that are read only under another key's value. Setting one where it would do nothing is refused."""
+"""Lists the keys that are read only under another key's value, and refuses one that is set to no effect."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _FILTERS = ("gopher_repetition", "gopher_quality", "c4_quality", "fineweb_qualit
 
 @dataclass(frozen=True)
 class Scope:
-    """One validated section, and what lies around it."""
+    """Holds one validated section of the config, with the run's settings and the stage that it belongs to."""
 
     key: str
     settings: Settings
@@ -37,7 +37,7 @@ class Scope:
 
     @property
     def method(self) -> str | None:
-        """The adapter that is trained. A tuning stage's first method is its default."""
+        """Returns the kind of adapter that is trained. A tuning stage's first method is its default."""
         return self.at("model.peft.peft_type") or getattr(self.stage, "methods", (None,))[0]
 
     @property
@@ -48,13 +48,13 @@ class Scope:
 @dataclass(frozen=True)
 class Condition:
     keys: tuple[str, ...]
-    """One that names a section stands for all that is set within it."""
+    """A key that names a section stands for every key that is set within it."""
     holds: Callable[[Scope], object]
     problem: str
     cure: str = "Remove it"
     """`{}` stands for the section's key."""
     switch: str | None = None
-    """The key that decides. With one, a file is held to the condition too, unless a later layer set the switch."""
+    """This key decides whether it holds. If there is one, files are checked too, unless a later layer set it."""
 
 
 def _for_methods(name: str, *methods: str) -> Condition:
@@ -208,7 +208,7 @@ _CLUSTER_CONDITIONS = (
 
 
 def ignored_keys(scope: Scope, tree: Tree, layers: Layers) -> Iterator[Fault]:
-    """`tree` is the whole config as it was given, without defaults."""
+    """Yields a fault for each key that has no effect. `tree` is the whole config as given, without defaults."""
     for condition in _STAGE_CONDITIONS if scope.stage else _CLUSTER_CONDITIONS:
         for key in _asked_for(condition, scope, tree, layers):
             if not condition.holds(scope):
@@ -219,7 +219,7 @@ def ignored_keys(scope: Scope, tree: Tree, layers: Layers) -> Iterator[Fault]:
 
 
 def _asked_for(condition: Condition, scope: Scope, tree: Tree, layers: Layers) -> Iterator[str]:
-    """The condition's keys with which the user asks for something. Turning a thing off asks for nothing."""
+    """Yields the condition's keys with which the user asks for something. Turning a thing off does not count."""
     model = type(scope.settings)
     for key in _within(condition.keys, get(tree, scope.key)):
         full = f"{scope.key}.{key}"
@@ -242,7 +242,7 @@ def _within(keys: Sequence[str], section: object) -> Iterator[str]:
 
 
 def _ignored_architecture(scope: Scope, layers: Layers) -> Iterator[Fault]:
-    """With its `name_or_path`, a typed architecture describes a model for the checks, and is not meant to change it."""
+    """Refuses a typed architecture for a named model, unless its `name_or_path` marks it as a description."""
     key = f"{scope.key}.model.architecture"
     is_typed = layers.source(key) is Source.TYPED and layers.source(f"{key}.name_or_path") is not Source.TYPED
     if is_typed and scope.at("model.architecture") and scope.model_name:
@@ -251,7 +251,7 @@ def _ignored_architecture(scope: Scope, layers: Layers) -> Iterator[Fault]:
 
 
 def _ignored_reading_keys(stage: Stage[Any], scope: Scope, layers: Layers) -> Iterator[Fault]:
-    """A config's fallback data is read by keys of its own."""
+    """Refuses keys for reading the user's data where the stage reads its fallback, which has its own."""
     data = data_of(stage)
     if not data or not data.fallback or data.train_dir or data.val_dir or data_maker(stage):
         return

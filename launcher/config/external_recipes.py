@@ -1,4 +1,4 @@
-"""Tells a recipe written for another trainer from one of ours, and works out how that trainer is called."""
+"""Recognises a recipe written for another trainer, and works out how that trainer is called."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ _MULTI_MODAL_TRANSFORMERS = "4.45.2"
 
 
 def trainer_of(recipe: object, typed: Mapping[str, Override]) -> str | None:
-    """NeMo's recipes do not name it, so they are known by the keys in their files: no override can make one."""
+    """Returns the other trainer that a recipe is for, if any. NeMo's recipes are known by the keys in their files."""
     if not isinstance(recipe, dict) or has(recipe, "model.architecture"):
         return None
 
@@ -79,14 +79,14 @@ def describe_call(tree: Tree, name: str, recipe_name: str, entry: Tree, default_
 
 
 def _keep_checkpoints(recipe: Tree) -> None:
-    """Built on an empty `exp_dir`, their path would lie in the container or the checkout, and go with the job."""
+    """Moves checkpoints to the stage's folder if an empty `exp_dir` would put them where they go with the job."""
     key = "exp_manager.checkpoint_dir"
     if not get(recipe, "exp_manager.exp_dir") and str(get(recipe, key)).startswith(("/checkpoints", "None/")):
         put(recipe, key, f"${{oc.env:{contract.CHECKPOINT_DIR}}}")
 
 
 def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[Fault]) -> list[str]:
-    """Where a job with no `container` gets a back end's default image, which has no such trainer. Returns warnings."""
+    """Picks or demands an image where the back end's default one would lack the trainer. Returns warnings."""
     cluster = str(get(tree, "cluster.cluster_type"))
     if tree.get("container") or cluster not in CLUSTERS or not CLUSTERS[cluster].default_image:
         return []
@@ -103,7 +103,7 @@ def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[F
 
 
 def _script(tree: Tree, trainer: str, recipe_name: str) -> str:
-    """The family is the recipe's folder: `llama` in `fine-tuning/llama/8b`."""
+    """Returns the trainer's script for the recipe's family, which is `llama` in `fine-tuning/llama/8b`."""
     folders = recipe_name.split("/")[:-1]
     family = folders[:2][-1] if folders else ""
     if trainer == "nemo":

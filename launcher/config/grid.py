@@ -21,7 +21,7 @@ MOST_POINTS = 10_000
 @dataclass(frozen=True)
 class Grid:
     axes: Sequence[Sequence[Override]]
-    """For each argument, in order, the overrides that it stands for."""
+    """Holds, for each argument in order, the overrides that it stands for."""
 
     @classmethod
     def of(cls, arguments: Sequence[str], collection: Collection) -> "Grid":
@@ -36,7 +36,7 @@ class Grid:
         return cls(axes)
 
     def points(self) -> Iterable[tuple[Override, ...]]:
-        """The last argument varies fastest, as in Hydra."""
+        """Returns every combination. The last argument varies fastest, as in Hydra."""
         return product(*self.axes)
 
     def varying(self, point: Sequence[Override]) -> list[Override]:

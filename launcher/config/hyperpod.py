@@ -1,4 +1,4 @@
-"""The spellings of SageMaker HyperPod recipes (version 1), rewritten into ours. No other module knows them."""
+"""Rewrites the keys of SageMaker HyperPod recipes (version 1) into ours. No other module knows their spellings."""
 
 import ast
 import shlex
@@ -20,7 +20,7 @@ from validations.types import absolute_path, unspell
 
 CLUSTER_TYPE = "cluster_type"
 TYPE_KEYS = (CLUSTER_TYPE, "cluster.cluster_type")
-"""Typed, these choose a back end as `cluster=` does."""
+"""On the command line, these keys choose a back end as `cluster=` does."""
 
 _JOBS = "cluster.sm_jobs_config"
 _ESTIMATOR = f"{_JOBS}.additional_estimator_kwargs"
@@ -49,7 +49,7 @@ _WITHOUT_EFFECT = {
         "Jobs are submitted without an estimator",
     ),
 }
-"""Keys that change nothing about a job, there or here."""
+"""These keys change nothing about a job, in HyperPod recipes or here."""
 _NOT_APPLIED = {
     "instance_types": "Each stage has its own run.instance_type",
     "cluster.cpu_instance_type": "Each stage has its own run.instance_type",
@@ -79,7 +79,7 @@ def back_end(name: object) -> str:
 
 
 def cluster_to_select(typed: Mapping[str, str], choices: Mapping[str, str | None]) -> str | None:
-    """`cluster_type=k8s` alone replaces the default config of another back end, but not a site's own."""
+    """Returns the config that a bare `cluster_type=k8s` selects. It replaces a default one, never a site's own."""
     wanted = back_end(next(filter(None, map(typed.get, TYPE_KEYS)), ""))
     chosen = back_end(choices.get("cluster"))
     differs = "cluster" not in typed and wanted != chosen
@@ -87,7 +87,7 @@ def cluster_to_select(typed: Mapping[str, str], choices: Mapping[str, str | None
 
 
 def our_path(path: tuple[str, ...]) -> tuple[str, ...]:
-    """Where an override will end up, which decides whether its value is text."""
+    """Returns the key that an override ends up under, which decides whether its value is text."""
     if path[:2] == ("cluster", "cluster_config"):
         path = ("cluster", *path[2:])
     if path[:3] == ("cluster", "sm_jobs_config", "recipe_overrides"):
@@ -99,7 +99,7 @@ def our_path(path: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Rewriter:
-    """Changes a draft's tree in place: when made, after the overrides (`gather`), and once resolved (`finish`)."""
+    """Rewrites a draft's tree in place: on creation, after the overrides (`gather`), and once resolved (`finish`)."""
 
     def __init__(
         self,
@@ -113,17 +113,17 @@ class Rewriter:
         self.faults: list[Fault] = []
         self.warnings: list[str] = []
         self.aliases: Tree = {"training": "${recipes}", "launcher_scripts_path": str(Path.cwd())}
-        """What `${...}` can name besides our keys."""
+        """`${...}` can name these besides our keys."""
         self._choices = choices
         self._typed = {".".join(override.path): override for override in overrides}
         self._origins: dict[str, str] = {}
         self._finished = False
         self._choose_back_end(tree, selected)
         self.trainer = trainer_of(tree.get("recipes"), self._typed)
-        """The other trainer that the recipe is written for, if any."""
+        """Names the other trainer that the recipe is written for, if any."""
 
     def as_typed(self, faults: Iterable[Fault]) -> list[Fault]:
-        """Each fault under the key that the user wrote."""
+        """Returns the faults under the keys that the user wrote."""
         return [replace(fault, key=self._their_key(fault.key)) for fault in faults]
 
     def _their_key(self, key: str) -> str:
@@ -135,14 +135,14 @@ class Rewriter:
         return any(is_under(path, [key]) for path in typed)
 
     def _not_applied(self, key: str, why: str, cure: str) -> None:
-        """Typed, such a key is refused. A shared file may hold it for other launches, so there it only warns."""
+        """Refuses the key if it was typed. In a file, which other launches may share, it only draws a warning."""
         if self._is_typed(key):
             self.faults.append(Fault(key, f"has no effect {why}", cure))
         else:
             self.warnings.append(f"{self._their_key(key)} has no effect {why}. {cure}.")
 
     def _choose_back_end(self, tree: Tree, selected: Mapping[str, str]) -> None:
-        """What is typed wins over a file's `cluster_type`, which people often leave at its default."""
+        """Sets the back end. What is typed wins over a file's `cluster_type`, which is often left at its default."""
         in_file, chosen = tree.pop(CLUSTER_TYPE, None), back_end(selected.get("cluster"))
         chosen_type = chosen if chosen in CLUSTERS else None
         key = next((key for key in TYPE_KEYS if key in selected), CLUSTER_TYPE)
@@ -181,7 +181,7 @@ class Rewriter:
         return True
 
     def gather(self, tree: Tree) -> None:
-        """Moves keys to our places for them."""
+        """Moves their keys to where we keep them."""
         self.aliases |= deepcopy({key: tree[key] for key in ("cluster", "slurm_docker_cfg") if key in tree})
         if isinstance(nested := get(tree, "cluster.cluster_config"), dict | None):
             for name in list(nested or ()):
@@ -202,7 +202,7 @@ class Rewriter:
             tree["base_results_dir"] = absolute_path(results)
 
     def _move(self, tree: Tree, theirs: str, ours: str) -> None:
-        """Where both are set, what was typed wins, and else our key."""
+        """Moves one key. If both are set, what was typed wins, and otherwise our key does."""
         value, present = pop(tree, theirs), get(tree, ours)
         typed = any(is_under(key, [theirs]) for key in self._typed)
         if value is None and not typed:
@@ -327,7 +327,7 @@ class Rewriter:
                 self._origins[places[name]] = f"{_ESTIMATOR}.{name}"
 
     def _finish_code(self, tree: Tree, recipe_name: str) -> None:
-        """`git.*` says what to run, as well as where it comes from."""
+        """Applies the keys of `git.*` that say what to run."""
         entry = {name: value for name in ENTRY_KEYS if (value := pop(tree, f"git.{name}"))}
         use_default, update = self._flag(tree, "git.use_default"), self._flag(tree, "git.update_adapter")
         script = tree.get(SCRIPT_KEY)

@@ -1,4 +1,4 @@
-"""Questions about a settings model: what type lies under a key, which keys exist, what the defaults are."""
+"""Answers questions about a settings model: which keys exist, what types they take, and what their defaults are."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -13,7 +13,7 @@ from validations.secrets import Secret
 
 
 def alternatives(annotation: Any) -> list[Any]:
-    """The members of a union, without their constraints."""
+    """Returns the members of a union, without their constraints."""
     origin = get_origin(annotation)
     if origin is Annotated:
         return alternatives(get_args(annotation)[0])
@@ -31,7 +31,7 @@ def fields_of(model: type[BaseModel]) -> dict[str, FieldInfo]:
 
 
 def types_at(model: type[BaseModel], path: Sequence[str | int]) -> list[Any]:
-    """Empty for a key that the schema does not know."""
+    """Returns the types that a key can hold, or none if the schema does not know the key."""
     found: list[Any] = [model]
     for name in path:
         found = [member for parent in found for member in _children(parent, str(name))]
@@ -63,7 +63,7 @@ def value_kind(model: type[BaseModel], path: tuple[str, ...]) -> ValueKind:
 
 @cache
 def parts_in_last_name(model: type[BaseModel], path: tuple[str, ...]) -> int:
-    """More than one where a name holds dots: a mapping of labels, say, has no sections for them to lead into."""
+    """Returns how many parts at the end of a path form one name with dots in it, such as a Kubernetes label."""
     for end in range(1, len(path) - 1):
         if any(get_origin(t) is dict for t in types_at(model, path[:end])):
             values = types_at(model, path[: end + 1])
@@ -77,7 +77,7 @@ def is_list(model: type[BaseModel], path: tuple[str, ...]) -> bool:
 
 
 def is_mapping(model: type[BaseModel], path: tuple[str, ...]) -> bool:
-    """Whether the key holds names of the user's choice, unlike a section."""
+    """Returns whether the key holds names of the user's choice, unlike a section."""
     return any(get_origin(t) is dict for t in types_at(model, path))
 
 
@@ -89,7 +89,7 @@ def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def defaults_of(model: type[BaseModel]) -> dict[str, Any]:
-    """As plain data, so that `${...}` can name a key that no file sets."""
+    """Returns the defaults as plain data, so that `${...}` can name a key that no file sets."""
     defaults: dict[str, Any] = {}
     for name, field in fields_of(model).items():
         if isinstance(field.default, BaseModel):

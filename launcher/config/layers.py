@@ -10,10 +10,10 @@ from launcher.settings.dotted import Tree, get, has
 
 class Source(Enum):
     SHIPPED = auto()
-    """A config of our own collection."""
+    """The value comes from a config of our own collection."""
     FILE = auto()
     SAVED = auto()
-    """A run's `config.yaml`, which lists every key, whether or not anyone set it."""
+    """The value comes from a run's `config.yaml`, which lists every key, whether or not anyone set it."""
     TYPED = auto()
 
 
@@ -21,17 +21,17 @@ class Source(Enum):
 class Layer:
     source: Source
     tree: Tree
-    """The keys that it sets, from the top of the config."""
+    """Holds the keys that the layer sets, from the top of the config."""
 
 
 @dataclass(frozen=True)
 class Layers:
-    """In the order in which they were merged, so the last wins."""
+    """Holds the layers in the order in which they were merged, so the last one wins."""
 
     layers: Sequence[Layer]
 
     def rank(self, key: str) -> int:
-        """The position of the last layer that sets this key, or -1."""
+        """Returns the position of the last layer that sets this key, or -1."""
         return max((rank for rank, layer in enumerate(self.layers) if has(layer.tree, key)), default=-1)
 
     def source(self, key: str) -> Source | None:
@@ -39,13 +39,13 @@ class Layers:
         return self.layers[rank].source if rank >= 0 else None
 
     def beneath(self, rank: int, key: str) -> Any:
-        """The value that the layers before `rank` gave this key."""
+        """Returns the value that the layers before `rank` gave this key."""
         earlier = Layers(self.layers[:rank])
         return get(self.layers[found].tree, key) if (found := earlier.rank(key)) >= 0 else None
 
 
 def paths_to(value: object, tree: Tree) -> Iterator[tuple[str, ...]]:
-    """The keys, at any depth, that hold this value."""
+    """Yields the path of each key, at any depth, that holds this value."""
     for name, child in tree.items():
         if child == value:
             yield (name,)

@@ -1,4 +1,4 @@
-"""Command-line overrides: Hydra's grammar, except that `+` is optional and text keeps what was typed."""
+"""Parses command-line overrides by Hydra's grammar, except that `+` is optional and text stays as it was typed."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _KEY_PART = re.compile(r"\[([^\]]*)\]|([^.\[\]]+)")
 
 
 class ValueKind(Enum):
-    """What the schema expects under a key."""
+    """Says what the schema expects under a key."""
 
     TEXT = auto()
     OPTIONAL_TEXT = auto()
@@ -50,7 +50,7 @@ class Override:
 
     @property
     def path(self) -> tuple[str, ...]:
-        """`a.b[c.d]` is a, b and `c.d`: brackets protect the dots in a label's name."""
+        """Returns the parts of the key. Brackets protect dots, so `a.b[c.d]` has the parts a, b and `c.d`."""
         return tuple(bracketed or plain for bracketed, plain in _KEY_PART.findall(self.key))
 
     def with_last_parts_joined(self, count: int) -> "Override":
@@ -75,7 +75,7 @@ class Override:
     def apply(
         self, tree: dict[str, Any], kind: ValueKind, is_list: Callable[[tuple[str, ...]], bool]
     ) -> None:
-        """Change `tree` in place. `is_list` tells what an unset key would hold. Raises ValueError with the reason."""
+        """Changes `tree` in place, or raises ValueError. `is_list` says whether an unset key holds a list."""
         *parents, last = self.path
         node: Any = tree
         for depth, name in enumerate(parents, 1):
@@ -98,7 +98,7 @@ class Override:
 
 
 def _slot(node: Any, name: str, *, grow: bool) -> Any:
-    """With `grow`, the index just past a list's end adds an item."""
+    """Returns the key or index that `name` stands for. With `grow`, the index just past a list's end adds an item."""
     if isinstance(node, dict):
         return name
     if grow and name == str(len(node)):
@@ -109,7 +109,7 @@ def _slot(node: Any, name: str, *, grow: bool) -> Any:
 
 
 def parse_grammar(text: str) -> Any:
-    """A value or a sweep, by Hydra's own parser. Pass what comes out through `plain`."""
+    """Parses a value or a sweep. The caller must pass the result through `plain`, which undoes the escapes."""
     # The grammar knows only ASCII outside quotes, so other letters are escaped on their way through it.
     escaped = re.sub(r"[^\0-\x7f]|_(?=_u)", lambda m: f"__u{ord(m[0]):x}u__", text)
     try:

@@ -23,22 +23,22 @@ _DATA_SECTIONS = ("model.data", "data")
 
 @dataclass(frozen=True)
 class Exclusive:
-    """Keys of which only one can apply. The one from the latest layer stays."""
+    """Lists keys of which only one can apply. The one from the latest layer stays."""
 
     keys: tuple[str, ...]
     refused_in: tuple[Source, ...] = (Source.FILE, Source.TYPED)
-    """Where one layer may not set two of them."""
+    """A layer from one of these sources may not set two of the keys."""
     keeps_first: bool = False
-    """The first key stays even where it loses, since other defaults follow from it."""
+    """If true, the first key stays even where it loses, since other defaults follow from it."""
     unset: tuple[object, ...] = (None, "", {}, [])
 
 
 @dataclass(frozen=True)
 class Dependent:
-    """Keys that describe what an owner names. They go when a later layer names something else."""
+    """Lists keys that describe what an owner key names. They are dropped when a later layer names something else."""
 
     owners: tuple[str, ...]
-    """The first that is set applies."""
+    """The first of these keys that is set is the owner."""
     keys: tuple[str, ...]
 
 
@@ -105,13 +105,13 @@ _GIT = (Dependent(("repo_url_or_path",), ("branch", "commit")), Exclusive(("bran
 
 @dataclass(frozen=True)
 class Section:
-    """One top-level section of a config that is not yet validated. Its methods change `tree` in place."""
+    """Applies the rules to one top-level section of a config that is not yet validated, changing `tree` in place."""
 
     tree: Tree
     layers: Layers
     key: str
     find_model: Callable[[], type[Settings] | None]
-    """Called only where a rule may apply, since it imports the stage."""
+    """This is called only where a rule may apply, since it imports the stage."""
 
     def apply_precedence(self) -> Iterator[Fault]:
         rules: Sequence[Dependent | Exclusive] = _GIT if self.key == "git" else (*_DEPENDENT, *_EXCLUSIVE)
@@ -126,14 +126,14 @@ class Section:
             self.drop_demo_limits()
 
     def drop_demo_limits(self) -> bool:
-        """Returns whether there were any."""
+        """Drops the limits that a shipped config sets for its own data, and returns whether there were any."""
         limits = [key for key in DEMO_LIMITS if self._source(key) is Source.SHIPPED and self._value(key)]
         for key in limits:
             self._drop(key)
         return bool(limits)
 
     def _has_own_data(self) -> bool:
-        """Whether the user has named the training data."""
+        """Returns whether the user has named the training data."""
         keys = ("model.data.train_dir", "model.data.fallback.path", "model.data.fallback")
         key = next((key for key in keys if isinstance(self._value(key), str)), None)
         if key is None or self._source(key) is Source.SHIPPED:
@@ -172,7 +172,7 @@ class Section:
             pop(self.tree, f"{self.key}.{key}")
 
     def _is_ours(self, key: str) -> bool:
-        """A recipe for another trainer may use the same names, and gets them as they are."""
+        """Returns whether our schema has the key. Another trainer's recipe keeps its keys of the same names."""
         return self._model is not None and bool(types_at(self._model, key.split(".")))
 
     @cached_property
@@ -194,7 +194,7 @@ class Section:
 
 
 def saved_limits(section: str, tree: Tree, layers: Layers) -> Sequence[Fault]:
-    """A run's saved config does not say whether its limit was a demo's, so with new data the user must."""
+    """Refuses a saved step limit where the user brings new data, since it may have been only a demo's limit."""
     data = f"{section}.model.data"
     replaces_fallback = (
         layers.source(f"{data}.train_dir") is Source.TYPED

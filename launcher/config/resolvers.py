@@ -1,4 +1,4 @@
-"""Arithmetic for `${...}`, and resolving a config so that every bad interpolation is reported."""
+"""Defines the arithmetic of `${...}`, and resolves a config so that every bad interpolation is reported."""
 
 import math
 import operator
@@ -82,7 +82,7 @@ def interpolations(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str
 def resolve(
     tree: dict[str, Any], scope: dict[str, Any], choices: Mapping[str, str | None]
 ) -> tuple[dict[str, Any], list[Fault]]:
-    """A copy of `tree` with `${...}` looked up in `scope`, which holds it. What cannot be resolved is left as text."""
+    """Returns a copy of `tree` with each `${...}` looked up in `scope`, and a fault for each that stays as text."""
     resolved = copy_tree(tree)
     scope = scope | {"hydra": {"runtime": {"choices": dict(choices), "cwd": os.getcwd()}}}
     config = OmegaConf.create(map_leaves(to_omegaconf(scope), lambda leaf: leaf if _parses(leaf) else None))

@@ -14,7 +14,7 @@ KEY = "recipes.run.dependency"
 
 
 def apply_dependency(tree: Tree, *, resumes: bool) -> Iterator[Fault]:
-    """Changes `tree` in place. The value is written as for sbatch's `--dependency`."""
+    """Applies the key to `tree` in place. Its value is written as for sbatch's `--dependency`."""
     wanted, cluster = get(tree, KEY), get(tree, "cluster.cluster_type")
     if wanted in (None, ""):
         return
@@ -48,7 +48,7 @@ def _wait_for(tree: Tree, reference: str) -> Iterator[Fault]:
 
 
 def _unfinished_namesake(tree: Tree, cluster: str) -> Run | None:
-    """The newest submitted run of this name that is not known to have ended. It waits for the older ones."""
+    """Returns the newest submitted run of this name that may still be going. That run waits for the older ones."""
     results = Path(absolute_path(str(tree.get("base_results_dir") or "results")))
     name = spell(get(tree, "recipes.run.name") or "training")
     namesakes = (

@@ -1,4 +1,4 @@
-"""The config and the command line as they are saved with a run: whole, reusable, and free of secrets."""
+"""Prepares the config and the command line to be saved with a run or shown: whole, reusable, and free of secrets."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ from validations.types import Spelled, spell
 
 
 def saved_config(config: Config) -> dict[str, Any]:
-    """Every key with its value. As a primary config, this launches the same run again."""
+    """Returns every key with its value. Used as a primary config, the result launches the same run again."""
     tree = config.launch.model_dump(mode="json", by_alias=True, exclude={"dry_run", "json_output"})
     # The address of signed data names its own variable, and a resume may bring that address anew.
     carried = (s for s in config.launch.secret_env if not s.variable.startswith(signed_urls.VARIABLE_PREFIX))
@@ -36,7 +36,7 @@ def saved_config(config: Config) -> dict[str, Any]:
 
 
 def shown_config(tree: Any, key: str = "", flag: str | None = None) -> Any:
-    """A config that has not been validated, fit to print. `flag` is what stands before a value in a list."""
+    """Hides the secrets in a config that is not validated. `flag` is the item before this one in a list."""
     if isinstance(tree, dict) and sets_secret_variable(tree):
         return {**tree, "value": HIDDEN}
     if isinstance(tree, dict):
@@ -58,7 +58,7 @@ def shown_config(tree: Any, key: str = "", flag: str | None = None) -> Any:
 
 
 def shown_yaml(text: str) -> str:
-    """A stored config, fit to print: a run of an earlier release may hold a secret in clear."""
+    """Hides the secrets in a stored config, since a run of an earlier release may hold one in clear."""
     try:
         tree = yaml.safe_load(text)
     except yaml.YAMLError:
@@ -77,12 +77,12 @@ def _escape(leaf: object) -> object:
 
 
 def saved_command(command: Sequence[str], secrets: Sequence[Secret]) -> str:
-    """The command line, with `${oc.env:NAME}` in place of each secret."""
+    """Returns the command line with `${oc.env:NAME}` in place of each secret."""
     return shlex.join(saved_word(word, secrets) for word in command)
 
 
 def shown_commands(log: str) -> str:
-    """A stored command log, fit to print: a run of an earlier release may hold a secret in clear."""
+    """Hides the secrets in a stored command log, since a run of an earlier release may hold one in clear."""
     try:
         return "\n".join(saved_command(shlex.split(line), ()) for line in log.splitlines())
     except ValueError:  # a quoted value of several lines
@@ -90,7 +90,7 @@ def shown_commands(log: str) -> str:
 
 
 def saved_word(word: str, secrets: Sequence[Secret] = ()) -> str:
-    """One override, without its secrets."""
+    """Returns one override without its secrets."""
     key, equals, text = word.partition("=")
     for secret in sorted(secrets, key=lambda secret: -len(secret.value)):
         # A short value such as `1` is hidden only where it stands as the secret.

@@ -16,7 +16,7 @@ _MOST_DIGITS = 4000  # Python refuses to convert more
 
 
 def read_scalar(text: str) -> Any:
-    """Unlike YAML 1.1 this knows no base 60 (`4:00:00`) and no octal (`010`), and `1e-5` is a number."""
+    """Reads an unquoted value. Unlike in YAML 1.1, `4:00:00` is text, `010` is ten, and `1e-5` is a number."""
     value: bool | int | float
     if text in ("", "~", "null", "Null", "NULL"):
         return None
@@ -34,7 +34,7 @@ def read_scalar(text: str) -> Any:
 
 
 def to_omegaconf(tree: Any) -> Any:
-    """OmegaConf holds only exact built-in types, so a spelling rides as a call to the resolver `spelled`."""
+    """Wraps each spelled value in a call to the resolver `spelled`, since OmegaConf holds only built-in types."""
     return map_leaves(tree, lambda leaf: f"${{spelled:'{leaf}'}}" if isinstance(leaf, Spelled) else leaf)
 
 

@@ -29,7 +29,7 @@ KeyPath = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Leak:
-    """A secret that stands in clear in a key."""
+    """Describes a secret that stands in clear under a key."""
 
     key: str
     what: str
@@ -85,7 +85,7 @@ def leaks_in(config: Config, with_cluster: bool = True) -> list[Leak]:
 
 
 def _search(tree: Any, path: KeyPath, known: tuple[tuple[str, str], ...], name: str = "") -> Iterator[Leak]:
-    """The path has no indices, so that it is a key that can be set. A list's item is named by the flag before it."""
+    """Yields the leaks under their settable keys, without indices. A list's item is named by the flag before it."""
     if isinstance(tree, dict):
         if sets_secret_variable(tree):
             yield Leak(_shown_key(path), f"the value of {tree['name']}")
@@ -106,7 +106,7 @@ def _search(tree: Any, path: KeyPath, known: tuple[tuple[str, str], ...], name: 
 
 
 def sets_secret_variable(entry: Mapping[Any, Any]) -> bool:
-    """For a variable as Kubernetes writes it: `{name: HF_TOKEN, value: ...}`."""
+    """Returns whether this is a secret as Kubernetes writes a variable: `{name: HF_TOKEN, value: ...}`."""
     name = entry.get("name")
     return isinstance(name, str) and name.isidentifier() and bool(entry.get("value")) and is_secret_name(name)
 
@@ -122,7 +122,7 @@ def _shown_key(path: KeyPath) -> str:
 
 
 def overlaps(key: str, typed: Iterable[str]) -> bool:
-    """Whether one of the typed keys sets this key, or a part of it."""
+    """Returns whether one of the typed keys sets this key, or a part of it."""
     return any(is_under(key, [other]) or is_under(other, [key]) for other in typed)
 
 
@@ -160,7 +160,7 @@ def carry_signed_urls(tree: dict[str, Any], renewed: Sequence[str] | None = None
 
 
 def _addresses(tree: Mapping[str, Any]) -> Iterator[tuple[Any, Any, str]]:
-    """Where the URLs are that our own readers open: the list or section that holds each, its slot, and its key."""
+    """Yields each URL that our own readers open, as the list or section that holds it, its slot, and its key."""
     for key, section in tree.items():
         if isinstance(section, dict) and key not in _NO_DATA_OF_OURS and not section.get(EXTERNAL_KEY):
             yield from _addresses_under(section, (key,))

@@ -21,7 +21,7 @@ S = TypeVar("S", bound=Settings)
 def validate_section(
     model: type[S], data: object, key: str, siblings: Sequence[str] = ()
 ) -> tuple[S | None, list[Fault]]:
-    """With faults, settings still come back if only unknown keys were at fault, so that later checks can run."""
+    """Returns the settings and the faults. Unknown keys still give settings, so that later checks can run."""
     try:
         return model.model_validate({} if data is None else data), []
     except ValidationError as invalid:
@@ -41,7 +41,7 @@ def validate_section(
 
 
 def _real_path(data: Any, location: Sequence[str | int]) -> list[str | int]:
-    """pydantic's location also names the members of unions; keep what is in the user's data."""
+    """Returns the parts of pydantic's location that are in the user's data. The others name members of unions."""
     path = []
     for name in location:
         in_list = isinstance(data, list) and isinstance(name, int) and name < len(data)
@@ -87,7 +87,7 @@ def _nearest_key(model: type[Settings], key: str, path: Sequence[str | int], sib
 
 
 def _merge_alternatives(faults: list[Fault]) -> list[Fault]:
-    """A value that fits no member of a union is one fault, not one for each member."""
+    """Joins the faults of a value that fits no member of a union into one."""
     merged: dict[str, Fault] = {}
     for fault in faults:
         first = merged.setdefault(fault.key, fault)

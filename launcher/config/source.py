@@ -1,4 +1,4 @@
-"""A Hydra config source for folders of YAML: our safe reader, and the catalogue for names with no file."""
+"""Gives Hydra its configs: from folders of YAML through our own reader, or from the catalogue if there is no file."""
 
 from pathlib import Path
 from typing import Any
@@ -31,13 +31,13 @@ class CollectionSource(ConfigSource):
         return group == "recipes" and Path(self.path) == COLLECTION.absolute()
 
     def catalogued(self, config_path: str) -> tuple[str, dict[str, Any]] | None:
-        """The description and data of a recipe that has no file."""
+        """Returns the description and data of a recipe that has no file."""
         group, _, name = config_path.removesuffix(".yaml").partition("/")
         is_served = self._has_catalogue(group) and not self._file(config_path)
         return catalogue.recipe(name) if is_served else None
 
     def read(self, config_path: str, empty: object = None) -> tuple[dict[str, Any], dict[str, str | None]]:
-        """A config's data, and its header (`# @package`)."""
+        """Returns a config's data and its header, such as `# @package`."""
         if served := self.catalogued(config_path):
             return served[1], read_header("")
         text = self.text(config_path)
@@ -70,7 +70,7 @@ class CollectionSource(ConfigSource):
         return bool(self._file(config_path) or self.catalogued(config_path))
 
     def choices(self, group: str) -> list[str]:
-        """Every config below a group, such as `llama/7b_finetune`. Names that start with `_` are parts of others."""
+        """Lists the configs of a group, such as `llama/7b_finetune`. Names with a leading `_` are parts of others."""
         folder = Path(self.path, group)
         names = (str(file.relative_to(folder).with_suffix("")) for file in folder.rglob("*.y*ml"))
         served = catalogue.names() if self._has_catalogue(group) else ()

@@ -1,4 +1,4 @@
-"""From composed data and the user's overrides to the typed Config. OmegaConf and plain dicts end here."""
+"""Turns composed data and the user's overrides into the typed Config. OmegaConf and plain dicts end here."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,7 +49,7 @@ class Checked:
 
 
 class Draft:
-    """The config as plain data, while overrides are applied to it."""
+    """Holds the config as plain data while overrides are applied to it."""
 
     def __init__(self, composed: Composed, overrides: Sequence[Override]) -> None:
         self.choices = composed.choices
@@ -96,7 +96,7 @@ class Draft:
             self._typed_tree = merge(self._typed_tree, typed)
 
     def _clear_mappings(self, layers: Sequence[Layer]) -> None:
-        """In a file, `columns: {}` drops the names that it inherits. Merging alone would keep them."""
+        """Makes `columns: {}` in a file drop the names that it inherits, which merging would keep."""
         for rank, layer in enumerate(layers):
             for path in paths_to({}, layer.tree) if layer.source is Source.FILE else ():
                 if get(self.tree, key := ".".join(path)) and is_mapping(*self._in_schema(path)):
@@ -108,7 +108,7 @@ class Draft:
         return Section(self.tree, self._layers, key, find_model)
 
     def _in_schema(self, typed: tuple[str, ...]) -> tuple[type[Settings], tuple[str, ...]]:
-        """The model that owns a key, and the way to the key within it."""
+        """Returns the model that owns a key, and the key's path within it."""
         path = our_path(typed)
         model = self._model(path[0])
         return (model, path[1:]) if model else (LaunchSettings, path)
@@ -139,7 +139,7 @@ class Draft:
         return any_class(serves).settings_model if serves else None
 
     def resolve(self) -> None:
-        """Once: what `\\${` left behind must not be taken for an interpolation."""
+        """Resolves interpolations, only once, since what an escape leaves behind would be taken for another."""
         if not self._resolved and any(interpolations(self.tree)):
             self._resolved = True
             defaults = {key: defaults_of(model) for key in self.tree if (model := self._model(key))}
@@ -158,7 +158,7 @@ class Draft:
         return settings
 
     def _validate_own(self, key: str, selector: str | None) -> Any:
-        """A section that a cluster or a stage owns, less the key that chose its class."""
+        """Validates the section of a cluster or a stage, without the key that chose its class."""
         data, model = self.tree.get(key), self._model(key)
         if isinstance(data, dict):
             data = {name: value for name, value in data.items() if name != selector}
@@ -216,7 +216,7 @@ class Draft:
         return Checked(config, tuple(faults), complete)
 
     def _with_section(self, fault: Fault, top: Tree, stage_keys: Sequence[str]) -> Fault:
-        """Messages and docs name a key within its stage, and users type it so."""
+        """Suggests the full key where the user typed one without its stage, as messages and docs name it."""
         typed = next((key for key in sorted(self._typed) if is_under(key, [fault.key])), None)
         if fault.problem != "unknown key" or fault.key not in top or not typed:
             return fault
@@ -228,7 +228,7 @@ class Draft:
         return {fault.key.partition(".")[0] for fault in self.faults}
 
     def _without_demo_limits(self, stages: Sequence[StageConfig]) -> Iterator[StageConfig | None]:
-        """Only now is it known which stages train on the user's data by way of an earlier stage."""
+        """Drops the demo limits of the stages that get the user's data by way of an earlier stage."""
         for config, stage in zip(stages, _without_hardware(stages), strict=True):
             has_other_data = data_maker(stage) and not reads_builtin(stage)
             is_changed = has_other_data and self._precedence(config.key).drop_demo_limits()

@@ -12,7 +12,7 @@ from validations.errors import ConfigError, Fault
 MOST_BYTES = 1_000_000
 MOST_DEPTH = 40
 MOST_VALUES = 20_000
-"""Counted with aliases expanded."""
+"""Values are counted with aliases expanded."""
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "map", "seq")}
@@ -36,7 +36,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str, path: Path, empty: object = None) -> dict[str, Any]:
-    """`empty` stands for the value of a key with nothing after it."""
+    """Returns the file's keys and values. A key with nothing after it gets the value `empty`."""
     try:
         tree = _Builder(text, path, empty).document()
     except yaml.MarkedYAMLError as error:

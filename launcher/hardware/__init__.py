@@ -1,1 +1,1 @@
-"""What a node is made of, and the variables that its fabric needs."""
+"""Describes the hardware of a node."""

@@ -1,4 +1,4 @@
-"""From an `instance_type` to an Instance: AWS's table, plain shapes, and types that the user describes."""
+"""Finds the Instance for an `instance_type`: in AWS's table, as a plain shape, or as the user describes it."""
 
 import csv
 import re
@@ -19,7 +19,7 @@ GPU_MEMORY_GIB: Mapping[str, float] = {
     "a100": 40, "a40": 44.7, "l40": 44.7, "l40s": 44.7, "a6000": 48, "h100": 80, "gh200": 95, "h200": 141,
     "b200": 179, "b300": 268, "mi300x": 192,
 }  # fmt: skip
-"""For plain shapes. Cards that reserve memory for error correction show less than their nominal size."""
+"""Plain shapes take these sizes. Cards that reserve memory for error correction show less than is nominal."""
 
 _SHAPE = re.compile(r"(?P<gpu>[a-z][a-z0-9]*?)(-(?P<gib>[1-9]\d*)gb?)?x(?P<count>[1-9]\d*)")
 _AWS_CPU_TYPE = re.compile(
@@ -41,7 +41,7 @@ class InstanceDescription(Settings):
 
 
 class UnknownInstanceError(Exception):
-    """Its text is the cure."""
+    """The message says how to name or describe the instance type."""
 
 
 def device_of_family(name: str) -> Device:

@@ -1,4 +1,4 @@
-"""What this machine has, found without importing torch."""
+"""Detects this machine's hardware without importing torch."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""One node's hardware."""
+"""Describes the hardware of one node."""
 
 from dataclasses import dataclass
 
@@ -14,16 +14,16 @@ class Instance:
     device_maker: str = ""
     device_memory_mib: int | None = None
     cores_per_device: int = 1
-    """Logical Neuron cores; each takes a process."""
+    """Each logical Neuron core of a device takes a process."""
     efa_interfaces: int = 0
     vcpus: int | None = None
     memory_mib: int | None = None
     on_aws: bool = False
-    """Whether `name` is an AWS instance type (without `ml.`), rather than a plain shape."""
+    """If true, `name` is an AWS instance type (without `ml.`) rather than a plain shape."""
 
     @property
     def processes(self) -> int:
-        """Processes that fill the node."""
+        """Returns the number of processes that fills the node."""
         return max(1, self.device_count * self.cores_per_device)
 
 

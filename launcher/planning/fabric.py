@@ -1,4 +1,4 @@
-"""The EFA, NCCL and Neuron variables that an instance wants."""
+"""Chooses the EFA, NCCL and Neuron variables for an instance."""
 
 from launcher.hardware.instance import Instance
 from launcher.plan import Variable, Word
@@ -8,7 +8,7 @@ _NEURON_ROOT_PORT = 62182
 
 
 def fabric_variables(instance: Instance) -> dict[str, Word]:
-    """Few on purpose: current aws-ofi-nccl picks protocol and buffers itself, and older advice now does harm.
+    """Returns few variables on purpose: aws-ofi-nccl picks protocol and buffers itself, and older advice does harm.
 
     FI_EFA_USE_DEVICE_RDMA aborts a GPU job on EFA without RDMA read, NCCL_PROTO=simple only slows it, and
     RDMAV_FORK_SAFE breaks newer kernels.

@@ -1,4 +1,4 @@
-"""Completes a plan with what a look at the disk shows: the code, the warnings, and who may read the sources."""
+"""Completes a plan with what is on the disk: the code, the warnings, and who may read the sources."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -32,9 +32,9 @@ def completed(
     preflight_warnings: Sequence[str] = (),
     shared_run: Plan | None = None,
 ) -> Plan:
-    """The plan with what a look at the disk adds to each stage that is to run: all its warnings, and the sources.
+    """Returns the plan with the warnings and the sources added to each stage that is to run.
 
-    Both go among the job's own files, which reach every cluster. `shared_run` is the run of a sweep's shared stages.
+    Both go among the job's own files, which reach every cluster. `shared_run` holds a sweep's shared stages.
     """
     warnings = _warnings_by_stage(config, plan, snapshots, preflight_warnings)
     shares_files = config.cluster.shares_files
@@ -62,7 +62,7 @@ def completed(
 
 
 def _by_credentials(config: Config) -> Readers:
-    """Code or data that takes a credential is private, wherever it lies."""
+    """Returns who may read the run, given that code or data behind a credential is private wherever it lies."""
     if config.stored_secrets:
         return Readers(because="a secret in its config")
     if config.launch.git.token:
@@ -79,7 +79,7 @@ def warnings_in(plan: Plan) -> list[str]:
 def _warnings_by_stage(
     config: Config, plan: Plan, snapshots: Mapping[str, Snapshot], preflight_warnings: Sequence[str]
 ) -> dict[str, tuple[str, ...]]:
-    """A warning that starts with a stage's key is that stage's. Those of the whole run go to its first stage."""
+    """Gives each warning to the stage whose key it starts with. Those of the whole run go to its first stage."""
     found = {job.name: list(job.warnings) for job in plan.to_run}
     by_key = {stage.key: found[stage.name] for stage in config.stages if stage.name in found}
     for warning in (
@@ -98,6 +98,6 @@ def _warnings_by_stage(
 
 
 def _earlier_job_warnings(plan: Plan, stage: str) -> list[str]:
-    """A resume renews the launch's warnings, and keeps those of the work that it goes on from."""
+    """Returns the warnings that the stage's job has logged. A resume keeps these, and renews the launch's."""
     outdated = Run.open(plan.run_dir).stage(stage).warnings
     return [line for line in records.remarks(plan.run_dir / stage)["warnings"] if line not in outdated]

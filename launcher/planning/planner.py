@@ -1,4 +1,4 @@
-"""From a typed config to a Plan: picks hardware and classes, connects inputs, and asks each stage for its Job."""
+"""Turns a typed config into a Plan: picks hardware and classes, connects inputs, and asks each stage for its Job."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,13 +32,13 @@ class Planner:
     catalogued: Callable[[str], Mapping[str, Any] | None]
     """Finds a model of the catalogue by its hub name."""
     faults: list[Fault] = field(default_factory=list)
-    """Faults found so far. They are reported together with the planner's own."""
+    """The faults that were found before planning are reported together with the planner's own."""
     git: GitCode | None = None
     prefers_defaults: bool = False
-    """Plan for the recipe's own hardware rather than for this machine."""
+    """If true, the plan is for the recipe's own hardware rather than for this machine."""
 
     def stages(self) -> list[Stage[Any]]:
-        """Each stage on its hardware, checked by itself. One whose hardware is unknown is left out."""
+        """Returns each stage on its hardware, and checks it. One whose hardware is unknown is left out."""
         instance = self._run_instance()
         stages: list[Stage[Any]] = []
         for config in self.config.stages:
@@ -178,7 +178,7 @@ class Planner:
     def _discarded_models(
         self, stages: Sequence[Stage[Any]], inputs: Mapping[str, Sequence[Input]]
     ) -> Iterator[Fault]:
-        """A recipe's file must not make a stage throw away the model of the stage before it."""
+        """Refuses a recipe's file that makes a stage throw away the model of the stage before it."""
         taken = {found.stage for own in inputs.values() for found in own if found.kind in MODEL_OR_ADAPTER}
         for position, stage in enumerate(stages):
             name, section = stage.context.name, stage.context.key
@@ -242,7 +242,7 @@ class Planner:
 
 
 def _base_of(adapter: Input, maker: Stage[Any], makers_inputs: Sequence[Input]) -> list[Input]:
-    """A stage that trained on a merged adapter keeps that base in its own output."""
+    """Returns the input for an adapter's base model, unless the adapter's stage merged one and keeps it itself."""
     name = "base_model" if adapter.name == "model" else "reward_base_model"
     if maker.merges_adapters and any(found.kind is Artifact.ADAPTER for found in makers_inputs):
         return []

@@ -1,4 +1,4 @@
-"""What can be seen from here before a real submission: paths, the records, and a gated model's token.
+"""Checks before a submission what can be seen from this machine: paths, the records, and a gated model's token.
 
 A dry run looks only for the paths, and notes all checks in the run's folder, for the verb `submit`.
 """
@@ -41,9 +41,9 @@ class Check:
     kind: str
     key: str
     subject: str
-    """The path, or the model's name."""
+    """This is the path, or the model's name."""
     doubt: str = ""
-    """Why the job may find things otherwise. A failure is then only a warning."""
+    """Says why the job may find things otherwise. If it is set, a failure is only a warning."""
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -51,7 +51,7 @@ class Check:
 class _Failure:
     problem: str
     cure: str
-    """Up to the words on skipping the check."""
+    """The words on how to skip the check are appended to this."""
     is_certain: bool = True
 
 
@@ -66,7 +66,7 @@ def saved(checks: Iterable[Check]) -> dict[str, str]:
 
 
 def before_launch(planned: Iterable[tuple[Config, Plan]]) -> list[str]:
-    """Raises the faults together, and returns the warnings."""
+    """Runs the checks of these plans. Raises the faults together, and returns the warnings."""
     secrets, checks = set[str](), list[Check]()
     for config, plan in planned:
         secrets.update(secret.variable for secret in config.secrets())
@@ -76,7 +76,7 @@ def before_launch(planned: Iterable[tuple[Config, Plan]]) -> list[str]:
 
 
 def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[str]:
-    """The same, for what a dry run wrote."""
+    """Runs the checks that a dry run has saved. Raises the faults together, and returns the warnings."""
     checks: list[Check] = []
     for file in (run.folder / CHECKS_FILE for run in runs):
         try:
@@ -89,7 +89,7 @@ def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[st
 
 
 def _for_a_dry_run(config: Config, checks: Iterable[Check]) -> Iterator[Check]:
-    """Only paths are looked for, which takes no time. On this machine, missing data is refused."""
+    """Keeps only the checks of paths, which take no time. Only missing data for a local run is refused."""
     for check in checks:
         if check.kind != "paths":
             continue
@@ -132,7 +132,7 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
 
 
 def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[str, Any] | None:
-    """What decides the fates of a stage's records, if they all lie in files. Equal points of a sweep share it."""
+    """Returns what decides which records are cut or dropped, if all lie in files. A sweep's points share it."""
     records, trains = job.records[key], key.endswith(".model.data")
     source = dict(records["source"])
     places = {name: source[name] for name in ("train_dir", "val_dir") if source[name]}

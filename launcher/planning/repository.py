@@ -18,7 +18,7 @@ _KEY = "git.repo_url_or_path"
 
 
 class References:
-    """Asks a repository once, so that all points of a sweep get the same commit."""
+    """Caches what a repository answers, so that all points of a sweep get the same commit."""
 
     def __init__(self) -> None:
         self.of = cache(_references)
@@ -74,7 +74,7 @@ def _git(*arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:
 
 
 def _uncommitted(folder: str, branch: str | None, results: str) -> list[str]:
-    """The edited files and new programs of a working tree, unless `branch` is not the one that it is on."""
+    """Lists the edited files and new programs of a working tree, unless it is on another branch than `branch`."""
     options = ("--porcelain", "-z", "--no-renames", "--branch", "--untracked-files=all")
     done = _git("--no-optional-locks", "-C", folder, "status", *options)
     heading, *entries = done.stdout.split("\0")
@@ -89,7 +89,7 @@ def _uncommitted(folder: str, branch: str | None, results: str) -> list[str]:
 
 
 def _references(url: str, token: str | None) -> tuple[dict[str, str], str]:
-    """Commits by reference, or git's error."""
+    """Returns the commits by reference, or else git's error message."""
     environment = git_environment(url, {**os.environ, TOKEN: token or ""})
     try:
         done = _git(

@@ -1,4 +1,4 @@
-"""The top-level keys, and the typed config that validation produces."""
+"""Defines the top-level keys, and the typed config that validation produces."""
 
 import re
 from collections.abc import Mapping
@@ -141,9 +141,9 @@ class Config:
     choices: Mapping[str, str | None]
     warnings: tuple[str, ...] = ()
     typed: frozenset[str] = frozenset()
-    """The dotted keys that were set on the command line."""
+    """These dotted keys were set on the command line."""
     stored_secrets: tuple[str, ...] = ()
-    """At a resume, a warning for each secret that the run's files hold in clear already."""
+    """At a resume, this has a warning for each secret that the run's files hold in clear already."""
 
     def secrets(self) -> list[Secret]:
         sections = (self.launch, self.cluster.settings, *(stage.settings for stage in self.stages))

@@ -1,1 +1,1 @@
-"""What is derived from the settings models: the key reference, the JSON Schema for editors, and completions."""
+"""Derives the key reference, the JSON Schema for editors, and shell completions from the settings models."""

@@ -1,4 +1,4 @@
-"""What can follow on a command line. A completion that ends in a space is a whole word."""
+"""Finds what can follow on a command line. A completion that ends in a space is a whole word."""
 
 import re
 import shlex
@@ -24,7 +24,7 @@ _TAKE_NO_RUN = ("completion", "recipes", "runs", "schema")
 
 
 def completions(line: str, verbs: Sequence[str]) -> list[str]:
-    """`line` is what follows the program's name, up to the cursor."""
+    """Returns the completions of `line`, which is what follows the program's name, up to the cursor."""
     before, _, word = line.rpartition(" ")
     try:
         earlier = shlex.split(before)
@@ -52,7 +52,7 @@ def _candidates(earlier: Sequence[str], word: str, verbs: Sequence[str]) -> Iter
 
 
 def _given(words: Sequence[str], *names: str) -> Iterator[str]:
-    """The values of these options or keys, the last one first."""
+    """Yields the values of these options or keys, the last one first."""
     for index in reversed(range(len(words))):
         name, equals, value = words[index].lstrip("+").partition("=")
         if name in names:
@@ -66,7 +66,7 @@ def _collection(earlier: Sequence[str]) -> Collection:
 
 
 def _types(path: Sequence[str], earlier: Sequence[str]) -> list[object]:
-    """What can lie under a key. A back end or family that has been chosen narrows it."""
+    """Returns the types that can lie under a key, narrowed by the back end or family that has been chosen."""
     if not path or path[0] not in section_keys():
         return types_at(LaunchSettings, path)
     variants, chosen = variants_of(path[0]), next(_given(earlier, path[0]), "").partition("/")[0]
@@ -75,7 +75,7 @@ def _types(path: Sequence[str], earlier: Sequence[str]) -> list[object]:
 
 
 def _keys(typed: str, earlier: Sequence[str]) -> Iterator[str]:
-    """One level at a time."""
+    """Yields the keys at the level that is being typed."""
     *path, _ = typed.split(".")
     if not path:
         yield "pipeline="

@@ -14,14 +14,14 @@ def declaring_class(model: type[BaseModel], name: str) -> type:
 
 
 def description_of(model: type[BaseModel], name: str) -> str:
-    """On one line. A field that a subclass declares again without a docstring keeps the one that it had."""
+    """Returns a field's docstring on one line. A field that is declared again without one inherits it."""
     found = (_docstrings(cls.__module__).get((cls.__name__, name)) for cls in model.__mro__)
     return " ".join((model.model_fields[name].description or next(filter(None, found), "")).split())
 
 
 @cache
 def _docstrings(module: str) -> dict[tuple[str, str], str]:
-    """By class and field."""
+    """Returns the docstrings of a module's fields, by class and field."""
     try:
         tree = ast.parse(inspect.getsource(sys.modules[module]))
     except (OSError, TypeError):

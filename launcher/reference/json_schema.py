@@ -1,4 +1,4 @@
-"""JSON Schema for editors. It describes a file as users write it: partial, with `${...}` and short spellings."""
+"""Makes the JSON Schema for editors. It accepts files as users write them: partial, with `${...}` and short forms."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ class _AsWritten(GenerateJsonSchema):
         return _any_of(*map(self.generate_inner, schema["choices"].values()))
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
-        """Such a validator lets a short spelling stand for the full one."""
+        """Also accepts the short spelling that such a validator turns into the full one."""
         full = super().function_before_schema(schema)
         if schema["function"]["function"] is parse_duration:
             return dict(_DURATION)
@@ -81,7 +81,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def json_schema(group: str) -> JsonSchemaValue:
-    """Of the files of one config group, or of a whole config."""
+    """Returns the schema for the files of one config group, or for a whole config."""
     if group not in (known := [WHOLE_CONFIG, *section_keys()]):
         raise UsageError(f"there is no schema for {group}. {suggest(group, known, most=100)}")
     keys = section_keys() if group == WHOLE_CONFIG else [group]

@@ -34,13 +34,13 @@ class Key:
     default: str = ""
     meaning: str = ""
     same_as: str | None = None
-    """The section that has this key's description."""
+    """Names the section that has this key's description."""
 
 
 @dataclass
 class _Walk:
     described: dict[tuple[type, str], str] = field(default_factory=dict)
-    """Where each field of each class was first seen."""
+    """Maps each field of each class to the section in which it was first seen."""
 
     def keys(self, model: type[BaseModel], section: str, prefix: str = "") -> Iterator[Key]:
         for name, info in model.model_fields.items():
@@ -89,7 +89,7 @@ def _default(info: FieldInfo) -> str:
 
 
 def sections() -> Iterator[tuple[str, list[Key]]]:
-    """Each heading, with its keys. Other packages' stages and back ends are left to their own docs."""
+    """Yields each heading with its keys. Other packages' stages and back ends are left to their own docs."""
     walk = _Walk()
     owners: dict[type[Settings], list[str]] = {}
     for key in section_keys(STAGES.built_in):

@@ -1,4 +1,4 @@
-"""Which settings models can stand under each top-level key, and which values under a key."""
+"""Lists the settings models that can stand under each top-level key, and the values that a key can take."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -12,16 +12,16 @@ from launcher.stages.registry import STAGES, entry_for
 from validations.types import Settings
 
 Variants = dict[type[Settings], list[str]]
-"""Each model, with the back ends or families that choose it."""
+"""Maps each model to the back ends or families that choose it."""
 
 
 def section_keys(stages: Iterable[str] | None = None) -> list[str]:
-    """By default with those of other packages' stages."""
+    """Returns the top-level keys that hold sections. By default it includes those of other packages' stages."""
     return list(dict.fromkeys(["recipes", SCRIPT_KEY, *map(config_key, stages or STAGES.names()), "cluster"]))
 
 
 def selector_of(key: str) -> str | None:
-    """The key within a section that chooses its model."""
+    """Returns the key within a section that chooses its model."""
     return "cluster_type" if key == "cluster" else "family" if isinstance(entry_for(key), ByFamily) else None
 
 
@@ -41,7 +41,7 @@ def variants_of(key: str) -> Variants:
 
 
 def values_of(annotation: Any) -> list[str]:
-    """The choices of a key that has a fixed set of them."""
+    """Returns the choices of a key that has a fixed set of them."""
     values: list[str] = []
     for member in alternatives(annotation):
         if get_origin(member) is Literal:

@@ -1,1 +1,1 @@
-"""The stages' typed settings and the formats of data files, which the launcher and the jobs both read."""
+"""Holds the stages' typed settings and the formats of data files, which the launcher and the jobs both read."""

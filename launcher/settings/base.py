@@ -1,4 +1,4 @@
-"""The settings that every stage has, and the keys under which they lie."""
+"""Defines the settings that every stage has, and the keys under which they lie."""
 
 from collections.abc import Mapping
 from typing import ClassVar, TypeVar
@@ -26,7 +26,7 @@ class StageSettings(Settings):
     run: RunSettings = RunSettings()
 
     fixed_by_checkpoints: ClassVar[tuple[str, ...]] = ()
-    """Keys that `resume` cannot change once the stage has a checkpoint."""
+    """`resume` cannot change these keys once the stage has a checkpoint."""
 
 
 SCRIPT_KEY = "training_cfg"
@@ -45,5 +45,5 @@ def with_values(settings: S, values: Mapping[str, object]) -> S:
 
 
 def config_key(stage: str) -> str:
-    """The top-level key, and Hydra group, that holds a stage's settings."""
+    """Returns the top-level key, and Hydra group, that holds a stage's settings."""
     return "recipes" if stage == "training" else stage

@@ -1,4 +1,4 @@
-"""Offline data, made from the language reference that Python ships (by the Python Software Foundation)."""
+"""Makes offline data from the language reference that Python ships (by the Python Software Foundation)."""
 
 import itertools
 import random
@@ -16,11 +16,11 @@ _COMPLETION_WORDS = 18
 _ANSWER_WORDS = 8
 
 PREFERRED_WORDS = re.compile(r"\b(object|class|method|function)")
-"""The made-up taste behind the preference pairs. Training never sees it."""
+"""In a preference pair, the chosen answer has one of these words. Training never sees this rule."""
 
 
 def _paragraphs() -> Iterator[tuple[str, str]]:
-    """Topics repeat each other's sections; a paragraph comes once, or held-out text would be trained on."""
+    """Yields each paragraph once, with its topic. Topics share sections, which would leak held-out text."""
     from pydoc_data.topics import topics
 
     seen = set()
@@ -69,7 +69,7 @@ def _prompts() -> Iterator[Record]:
 
 
 def _preferences() -> Iterator[Record]:
-    """Of two snippets, the one with a preferred word is chosen. No snippet is in two pairs."""
+    """Yields pairs in which the snippet with a preferred word is chosen. No snippet is in two pairs."""
     words = " ".join(paragraph for _, paragraph in _paragraphs()).split()
     starts = range(0, len(words), _ANSWER_WORDS)
     snippets = list(dict.fromkeys(" " + " ".join(words[at : at + _ANSWER_WORDS]) for at in starts))

@@ -1,4 +1,4 @@
-"""The settings of `data_preparation`."""
+"""Defines the settings of `data_preparation`."""
 
 import re
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Where a stage's records come from. Any stage can embed or subclass these settings."""
+"""Defines where a stage's records come from. Any stage can embed or subclass these settings."""
 
 import codecs
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ FILE_PACKAGES = ("pyarrow", "xopen")
 
 
 class Reading(Settings):
-    """How to read one data set."""
+    """Says how to read one data set."""
 
     subset: Line | None = None
     """The named configuration of a hub data set."""
@@ -57,7 +57,7 @@ class Reading(Settings):
 
 
 class Fallback(Reading):
-    """A config's own data. It has its own reading keys, so that they never apply to the user's data."""
+    """Names a config's own data. It has its own reading keys, so that they never apply to the user's data."""
 
     path: DataLocation
     """As `train_dir`. A bare `fallback: <path>` is short for this."""
@@ -88,14 +88,14 @@ class DataSource(Reading):
         return next(share for share in (self.max_lost_share, own, MAX_LOST_SHARE) if share is not None)
 
     def to_check(self, key: str, shape: str) -> dict[str, dict[str, Any]]:
-        """For `Job.records`: the user's own files, if there are any. `key` is where these settings lie."""
+        """Returns the entry of `Job.records` for the user's own files, if any. These settings lie under `key`."""
         if not any(str(place).startswith("/") for place in (self.train_dir, self.val_dir)):
             return {}
         source = self.model_dump(mode="json", include=set(DataSource.model_fields) - {"fallback"})
         return {key: {"shape": shape, "source": source}}
 
     def packages(self) -> tuple[str, ...]:
-        """What reading these settings' own data may import, for `Job.packages`."""
+        """Returns the packages that reading this data may import, for `Job.packages`."""
         own = self.train_dir or (self.fallback.path if self.fallback else "")
         return tuple(dict.fromkeys(name for place in (own, self.val_dir) for name in _packages(place)))
 
@@ -107,5 +107,5 @@ def _packages(location: str | None) -> Iterable[str]:
 
 
 def is_hub_name(location: str) -> bool:
-    """For a validated `Location`, in which every path is absolute."""
+    """Returns whether a validated `Location`, in which every path is absolute, is a name on the hub."""
     return bool(location) and not location.startswith(("/", PREFIX)) and "://" not in location

@@ -25,7 +25,7 @@ def pop(tree: Tree, key: str) -> Any:
 
 
 def put(tree: Tree, key: str, value: object) -> None:
-    """Where a value stands in place of a section, it stays, for validation to refuse."""
+    """Sets a key, and creates its sections. A value in place of a section stays, for validation to refuse."""
     *parents, name = key.split(".")
     for parent in parents:
         if tree.get(parent) is None:
@@ -36,7 +36,7 @@ def put(tree: Tree, key: str, value: object) -> None:
 
 
 def items(value: object) -> list[Any]:
-    """A list's items, or one bare item, without the empty ones."""
+    """Returns a list's items, or one bare item, without the empty ones."""
     return [item for item in (value if isinstance(value, list) else [value]) if item not in (None, "")]
 
 
@@ -70,7 +70,7 @@ def merge(
     empty_clears: bool = False,
     identity: Callable[[Any], Hashable] | None = None,
 ) -> Any:
-    """Return `under` with `over` laid on it. Mappings merge key by key, and any other value replaces.
+    """Returns `under` with `over` laid on it. Mappings merge key by key, and any other value replaces.
 
     With `empty_clears`, `{}` replaces a mapping too. With `identity`, `over` is a patch in the manner of Kubernetes:
     null removes a key, and a list of mappings grows, except that items with the same identity merge.

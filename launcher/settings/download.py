@@ -1,4 +1,4 @@
-"""The settings of `download`."""
+"""Defines the settings of `download`."""
 
 import re
 from pathlib import PurePosixPath
@@ -68,7 +68,7 @@ class DatasetFiles(Files):
 
     @property
     def by_split(self) -> bool:
-        """With patterns, a hub data set is taken file by file instead."""
+        """Returns whether a hub data set is taken by split. With patterns it is taken file by file."""
         return bool(self.hub_name) and not self.include and not self.exclude
 
 

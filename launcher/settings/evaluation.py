@@ -1,4 +1,4 @@
-"""The settings of the three ways to evaluate a model."""
+"""Defines the settings of the three ways to evaluate a model."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The settings of `conversion` and `export`."""
+"""Defines the settings of `conversion` and `export`."""
 
 from typing import Literal
 

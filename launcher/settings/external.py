@@ -1,4 +1,4 @@
-"""The settings of a recipe written for another trainer: the few keys that we read, beside the recipe itself."""
+"""Defines the settings of a recipe written for another trainer: the few keys that we read, and the recipe itself."""
 
 import re
 from typing import Any, Literal
@@ -69,13 +69,13 @@ class ExternalSettings(StageSettings):
         return self.for_trainer() | {EXTERNAL_KEY: self.external_trainer.saved()}
 
     def for_trainer(self) -> dict[str, Any]:
-        """All three trainers read their config with OmegaConf, which fills each secret in from the environment."""
+        """Returns the recipe with `${oc.env:NAME}` for each secret. Each trainer reads it with OmegaConf."""
         return dict(
             map_leaves(self.recipe, lambda leaf: leaf.reference if isinstance(leaf, Secret) else leaf)
         )
 
     def at(self, key: str) -> Any:
-        """The recipe's value under a dotted key, or None."""
+        """Returns the recipe's value under a dotted key, or None."""
         return get(self.recipe, key)
 
 

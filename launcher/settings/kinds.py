@@ -1,4 +1,4 @@
-"""The kinds of device that a stage runs on, and the kinds of output that it makes."""
+"""Lists the kinds of device that a stage runs on, and the kinds of output that it makes."""
 
 from enum import StrEnum
 
@@ -10,7 +10,7 @@ class Device(StrEnum):
 
 
 class Artifact(StrEnum):
-    """What a stage's `output/` holds."""
+    """Says what a stage's `output/` holds."""
 
     CORPUS = "corpus"
     DATASET = "dataset"

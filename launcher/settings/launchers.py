@@ -1,4 +1,4 @@
-"""The settings that choose the program that starts a stage's ranks."""
+"""Defines the settings that choose the program that starts a stage's ranks."""
 
 from typing import Literal
 

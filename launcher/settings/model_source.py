@@ -1,4 +1,4 @@
-"""The settings that name the model of an evaluation, a conversion or an export."""
+"""Defines the settings that name the model of an evaluation, a conversion or an export."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The settings of `quality_filtering`."""
+"""Defines the settings of `quality_filtering`."""
 
 import re
 from typing import Annotated
@@ -25,7 +25,7 @@ _WITH_SCRIPT = re.compile(r"[a-z]{2,3}_[A-Z][a-z]{3}")
 
 
 def known_language(language: str) -> str | None:
-    """The two-letter code of a language that has rules."""
+    """Returns the two-letter code of a language, if the filters have rules for it."""
     return next((code for code, codes in LANGUAGES.items() if language.lower() in codes), None)
 
 
@@ -100,7 +100,7 @@ class FineWebQuality(Settings):
 
 
 class Filters(Settings):
-    """In the order in which they apply."""
+    """The filters apply in this order."""
 
     gopher_repetition: GopherRepetition = GopherRepetition()
     gopher_quality: GopherQuality = GopherQuality()

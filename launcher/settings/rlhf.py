@@ -1,4 +1,4 @@
-"""The settings of the stages that learn from preferences or rewards: a recipe's, and one section more."""
+"""Defines the settings of the stages that learn from preferences or rewards: a recipe's, plus one section."""
 
 import re
 from typing import Annotated, Literal
@@ -90,7 +90,7 @@ class GrpoOptions(Sampling):
 
 
 class DetachedOptions(Settings):
-    """What only `mode=detached` reads."""
+    """Only `mode=detached` reads these keys."""
 
     num_makers: PositiveInt = 1
     """Detached: the actors that sample and score completions, each on its own device."""

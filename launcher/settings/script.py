@@ -1,4 +1,4 @@
-"""The settings of a stage that runs the user's own script."""
+"""Defines the settings of a stage that runs the user's own script."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The settings of stages that divide files among nodes and workers."""
+"""Defines the settings of stages that divide files among nodes and workers."""
 
 from pydantic import Field
 

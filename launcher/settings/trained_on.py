@@ -10,7 +10,7 @@ from validations.types import Line
 
 
 class TrainedOn(DataSource):
-    """Data that a model was trained on, apart from what these settings hold out."""
+    """Names data that a model was trained on, apart from what these settings hold out."""
 
     shape: Literal["example", "text", "pair", "prompt"] = "example"
     """How its records were read: by supervised training, data preparation, DPO, or GRPO and PPO."""
@@ -21,7 +21,7 @@ class TrainedOn(DataSource):
 
 
 def may_share_records(first: str, second: str) -> bool:
-    """Whether two locations are the same, or one is a folder or a pattern that may hold the other."""
+    """Returns whether two locations are the same, or one is a folder or a pattern that may hold the other."""
     if not (first.startswith("/") and second.startswith("/")):
         return bool(first) and first == second
     one, other = (PurePosixPath(os.path.realpath(_before_pattern(path))) for path in (first, second))

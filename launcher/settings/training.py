@@ -1,4 +1,4 @@
-"""The settings of a recipe, which the tuning stages share."""
+"""Defines the settings of a recipe, which the tuning stages share."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def _precision(value: object) -> object:
 
 
 class AutoNodes(int):
-    """`auto`, which counts as one node until the stage has chosen a number."""
+    """Stands for `auto`, which counts as one node until the stage has chosen a number."""
 
 
 def _read_nodes(value: object, as_number: Callable[[object], int]) -> int:
@@ -101,7 +101,7 @@ class Schedule(Settings):
     """Where `cosine` ends."""
 
     def warmup_in(self, total_steps: int) -> int:
-        """A warm-up's first step has the rate 0, so a share of a run never takes all of its steps."""
+        """Returns the steps of warm-up. Its first step has the rate 0, so a share never takes all of a run."""
         if self.warmup_steps >= 1:
             return int(self.warmup_steps)
         return min(math.ceil(self.warmup_steps * total_steps), total_steps - 1)
@@ -205,7 +205,7 @@ class ModelSettings(Settings):
 
     @property
     def is_new(self) -> bool:
-        """Whether training starts from random weights."""
+        """Returns whether training starts from random weights."""
         if self.do_finetune is not None:
             return not self.do_finetune
         return not (self.hf_model_name_or_path or self.fallback) and bool(self.architecture)
@@ -216,7 +216,7 @@ class ModelSettings(Settings):
 
     @property
     def known_config(self) -> dict[str, Any]:
-        """What can be known of the model's config without opening it."""
+        """Returns what can be known of the model's config without opening it."""
         named = self.hf_model_name_or_path
         applies = self.is_new if named is None else self.architecture.get("name_or_path") == named
         return {**(self.architecture if applies else {}), **self.config_overrides}
@@ -247,7 +247,7 @@ class ExperimentSettings(Settings):
 
     @property
     def loggers(self) -> tuple[str, ...]:
-        """By the names that transformers and pip both use."""
+        """Returns the loggers that are on, by the names that transformers and pip both use."""
         switches = {
             "tensorboard": self.create_tensorboard_logger,
             "mlflow": self.create_mlflow_logger,

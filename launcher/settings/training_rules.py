@@ -1,4 +1,4 @@
-"""The combinations of training settings that cannot work. Keys here are relative to the stage's."""
+"""Refuses the combinations of training settings that cannot work. The faults' keys are relative to the stage."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,11 +35,11 @@ OWNED_ARGUMENTS = {
         ("resume_from_checkpoint", "enable_jit_checkpoint", "load_best_model_at_end"), _CHECKPOINTS
     ),
 }
-"""Trainer arguments that the launcher's arithmetic or checkpoints depend on, and the key that sets each."""
+"""Maps each Trainer argument that the launcher's arithmetic or checkpoints depend on to the key that sets it."""
 
 
 def strategy_of(model: ModelSettings, layout: Layout) -> tuple[Strategy, int]:
-    """The strategy that will run, and its FSDP shard degree."""
+    """Returns the strategy that will run, and its FSDP shard degree."""
     if model.strategy not in (None, "fsdp"):
         return model.strategy or "ddp", 1
     degree = model.shard_degree or (layout.data_parallel if model.strategy else 1)

@@ -1,1 +1,1 @@
-"""Stage classes: typed settings in, a Job out. A stage knows no cluster."""
+"""Holds the stage classes, each of which turns typed settings into a Job. A stage knows no cluster."""

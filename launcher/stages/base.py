@@ -1,4 +1,4 @@
-"""The stage interface: say what you take and make, check your settings, fill in a Job."""
+"""Defines the interface of a stage, which says what it takes and makes, checks its settings, and fills in a Job."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ S = TypeVar("S", bound=StageSettings)
 
 @dataclass(frozen=True)
 class Need:
-    """An input to take from the nearest earlier stage that makes one of `kinds`.
+    """Asks for an input from the nearest earlier stage that makes one of `kinds`.
 
     Declare it only when the user gave no path. An adapter brings its base model along, as the input `base_model`.
     """
@@ -27,31 +27,31 @@ class Need:
     name: str
     kinds: tuple[Artifact, ...]
     key: str
-    """The key, within the stage's settings, that takes a path instead."""
+    """This key, within the stage's settings, takes a path instead."""
     optional: bool = False
     folder: str = "output"
-    """Or `checkpoints`."""
+    """The input is this folder of the earlier stage: `output` or `checkpoints`."""
     passes_over: tuple[str, ...] = ()
-    """Earlier stages whose output it does not take."""
+    """The output of these earlier stages is not taken."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a stage may know of the run around it."""
+    """Holds what a stage may know of the run around it."""
 
     name: str
     key: str
-    """Where its settings lie in the config: `recipes` for `training`, else mostly its name."""
+    """The stage's settings lie under this key: `recipes` for `training`, and mostly its name otherwise."""
     instance: Instance
     single_machine: bool = False
     sees_these_files: bool = True
-    """Whether the job has just this machine's files: no container, no remote cluster."""
+    """If true, the job sees just this machine's files: there is no container and no remote cluster."""
     git: GitCode | None = None
     earlier: tuple["Stage[Any]", ...] = ()
     checks_memory: bool = True
     checks_names: bool = True
     catalogued: Callable[[str], Mapping[str, Any] | None] = lambda name: None
-    """What the catalogue has on the model of this hub name."""
+    """Returns the catalogue's entry for the model of this hub name."""
 
     def maker_of(self, kind: Artifact) -> "Stage[Any] | None":
         return next((stage for stage in reversed(self.earlier) if kind in stage.makes()), None)
@@ -64,12 +64,12 @@ class Stage(ABC, Generic[S]):
 
     settings_model: ClassVar[type[StageSettings]]
     cpu_only: ClassVar[bool] = False
-    """Such a stage asks for no accelerator, whatever the run's `instance_type`."""
+    """If true, the stage asks for no accelerator, whatever the run's `instance_type`."""
 
     merges_adapters: ClassVar[bool] = False
-    """Such a stage trains on an earlier adapter by merging it first."""
+    """If true, the stage merges an earlier adapter into its base model before it trains."""
     writes_anywhere: ClassVar[bool] = False
-    """Such a stage runs the user's code. If it fails, later stages that read a path are skipped."""
+    """If true, the stage runs the user's code. When it fails, later stages that read a path are skipped."""
 
     def takes(self) -> Sequence[Need]:
         return ()
@@ -79,19 +79,19 @@ class Stage(ABC, Generic[S]):
 
     @property
     def makes_an_adapter(self) -> bool:
-        """Whether a stage that takes its output needs the base model too."""
+        """Returns whether a stage that takes its output needs the base model too."""
         return Artifact.ADAPTER in self.makes()
 
     def own_model_key(self) -> str | None:
-        """The key, if there is one, by which the stage trains another model than the one before it."""
+        """Returns the key, if any, that makes the stage train another model than the one before it."""
         return None
 
     def settled(self) -> Self:
-        """This stage with a value in place of each `auto`. It is what gets checked."""
+        """Returns this stage with a value in place of each `auto`. The planner checks the result."""
         return self
 
     def check(self) -> Iterable[Fault]:
-        """Faults that one field alone cannot show. `job` is called only if there are none."""
+        """Yields the faults that no single field shows. `job` is called only if there are none."""
         return ()
 
     def run_name(self) -> str | None:
@@ -99,7 +99,7 @@ class Stage(ABC, Generic[S]):
 
     @abstractmethod
     def job(self, base: Job) -> Job:
-        """`base` with the command and its shape filled in (`dataclasses.replace`). Pure.
+        """Returns `base` with the command and its shape filled in by `dataclasses.replace`. It has no side effects.
 
         `base` has the name, instance, time limit, config, inputs, paths read and secrets already.
         """
@@ -122,7 +122,7 @@ StageClass = type[Stage[Any]]
 
 @dataclass(frozen=True)
 class ByFamily:
-    """A stage whose class follows the family in its config choice: `llama` in `evaluation=llama/mmlu`."""
+    """Picks a stage's class by the family in its config choice, which is `llama` in `evaluation=llama/mmlu`."""
 
     classes: Mapping[str, StageClass]
     default: str = "generic"
@@ -130,7 +130,7 @@ class ByFamily:
 
 @dataclass(frozen=True)
 class ByDevice:
-    """A stage whose class follows the device. The classes share one settings model."""
+    """Picks a stage's class by the device. The classes share one settings model."""
 
     classes: Mapping[Device, StageClass]
 

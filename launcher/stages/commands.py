@@ -1,4 +1,4 @@
-"""The commands that start a stage's processes on one node."""
+"""Builds the commands that start a stage's processes on one node."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,12 @@ NEURON_CACHE = {"NEURON_COMPILE_CACHE_URL": Variable(contract.RUN_DIR, "/../neur
 
 
 def workload(module: str) -> tuple[Word, ...]:
-    """One of our workloads as a program. It finds its settings through `StageRun.load`."""
+    """Returns one of our workloads as a program. It finds its settings through `StageRun.load`."""
     return ("-m", f"launcher.workloads.{module}")
 
 
 def python(program: Sequence[Word]) -> tuple[Word, ...]:
-    """One process a node. `program` is a script and its arguments, or `-m`, a module and its arguments."""
+    """Returns the command for one process a node. `program` is a script, or `-m` and a module, with its arguments."""
     return ("python", *program)
 
 

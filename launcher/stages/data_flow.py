@@ -1,4 +1,4 @@
-"""Follows a stage's records back through the stages before it, from their settings alone."""
+"""Follows a stage's inputs back through the stages before it, using only their settings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,13 +30,13 @@ def data_of(stage: Stage[Any]) -> DataSource | None:
 
 
 def data_maker(stage: Stage[Any]) -> Stage[Any] | None:
-    """The earlier stage whose records this one reads."""
+    """Returns the earlier stage whose records this one reads."""
     kinds = {kind for need in stage.takes() for kind in need.kinds} & {Artifact.CORPUS, Artifact.DATASET}
     return next((earlier for earlier in reversed(stage.context.earlier) if kinds & {*earlier.makes()}), None)
 
 
 def reads_builtin(stage: Stage[Any]) -> bool:
-    """Whether its records began as built-in data."""
+    """Returns whether the stage's records began as built-in data."""
     if maker := data_maker(stage):
         return reads_builtin(maker)
     data = data_of(stage)

@@ -18,7 +18,7 @@ _LARGEST_CONFIG = 2**24
 class ModelConfig:
     fields: Mapping[str, Any] | None
     missing: str = ""
-    """Why there are none."""
+    """Says why there are no fields."""
 
     def overridden(self, overrides: Mapping[str, Any]) -> "ModelConfig":
         return self if self.fields is None else replace(self, fields={**self.fields, **overrides})
@@ -36,7 +36,7 @@ class ModelConfig:
 
 
 def config_of(name: str, revision: str | None, context: Context) -> ModelConfig:
-    """`name` is a validated `Location`."""
+    """Looks up the config of the model `name`, which is a validated `Location`."""
     if name.startswith("/"):
         return _from_file(Path(name, "config.json"))
     if model := context.catalogued(name):
@@ -52,7 +52,7 @@ def hub_home() -> Path:
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
-    """The folder in which the hub's library keeps what it has fetched of this model."""
+    """Returns the folder in which the hub's library keeps what it has fetched of this model."""
     cache = Path(os.environ.get("HF_HUB_CACHE") or hub_home() / "hub")
     repository, commit = cache / f"models--{name.replace('/', '--')}", revision or "main"
     try:

@@ -1,4 +1,4 @@
-"""Which model a stage works on: the user's, or the nearest earlier model or adapter."""
+"""Decides which model a stage works on: the user's, or the nearest earlier model or adapter."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ def model_needs(
 
 
 def with_hub_token(job: Job, model: ModelSource, *, needed: bool = False) -> Job:
-    """Pass `HF_TOKEN` on, if there is one, where the model or its base may come from the hub."""
+    """Passes `HF_TOKEN` on, if there is one, where the model or its base may come from the hub."""
     kinds = {taken.name: taken.kind for taken in job.inputs}
     lacks_base = kinds.get("model") in (Artifact.ADAPTER, Artifact.REWARD_MODEL) and "base_model" not in kinds
     if needed or lacks_base or model.hf_model_name_or_path or model.base_model_name_or_path:
@@ -30,7 +30,7 @@ def with_hub_token(job: Job, model: ModelSource, *, needed: bool = False) -> Job
 
 
 def require_mergeable(job: Job, context: Context, cure: str) -> None:
-    """Refuse a job that would have to merge a learned prompt or a bottleneck into a model's weights."""
+    """Refuses a job that would have to merge a learned prompt or a bottleneck into a model's weights."""
     makers = {stage.context.name: stage.settings for stage in context.earlier}
     for taken in (taken for taken in job.inputs if taken.name == "model"):
         maker = makers[taken.stage]

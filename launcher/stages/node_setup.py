@@ -1,4 +1,4 @@
-"""The key `node_setup`: steps that run once on each node before a stage."""
+"""Defines the steps of `node_setup`, which run once on each node before a stage."""
 
 import json
 import os
@@ -38,7 +38,7 @@ class Step(Settings):
 
     @abstractmethod
     def arguments(self) -> dict[str, Any]:
-        """For its function in launcher/agent/setup_steps.py."""
+        """Returns the arguments for the step's function in the agent."""
 
     def packages(self) -> Sequence[str]:
         return ()
@@ -128,7 +128,7 @@ STEPS: dict[str, type[Step]] = {
 
 
 def _named(value: object) -> object:
-    """A bare name is a step with no keys."""
+    """Reads a bare name as a step with no keys, and refuses an unknown step."""
     step = {"step": value} if isinstance(value, str) else value
     if isinstance(step, dict) and (name := str(step.get("step", ""))) not in STEPS:
         problem = f"there is no step {name}" if name else "needs the key `step`"
@@ -188,7 +188,7 @@ class OnNodesSettings(StageSettings):
 
 
 class OnNodes(Stage[OnNodesSettings]):
-    """The stage of the verb `on-nodes`: nothing but the set-up before it."""
+    """Serves the verb `on-nodes`. It runs nothing but the set-up before it."""
 
     settings_model = OnNodesSettings
 

@@ -9,7 +9,7 @@ from launcher.stages import commands
 
 
 def on_ray(job: Job, program: Sequence[Word]) -> Job:
-    """`job`, whose nodes and processes are set, with the command that runs `program` once, as Ray's driver.
+    """Returns the job with the command that runs `program` once, as Ray's driver. Set its nodes and processes first.
 
     `ray.init()` joins the cluster; `$RAY_NAMESPACE` holds the namespace to give it. Each node offers its share
     of the job's GPUs, and at least one logical CPU for each of `processes_per_node`.

@@ -1,4 +1,4 @@
-"""Stage names, and the classes that serve them."""
+"""Maps the names of stages to the classes that serve them."""
 
 from collections.abc import Container
 from typing import cast
@@ -40,13 +40,13 @@ def external_stage() -> StageClass:
 
 
 def feedback_stage(recipe: Container[str]) -> StageClass | None:
-    """A recipe with the section of one of these stages runs on that stage's class, as the stage `training`."""
+    """Returns the class that runs a recipe with a `dpo`, `grpo`, `ppo` or `rm` section as the stage `training`."""
     stages = {"dpo": "dpo", "grpo": "grpo", "ppo": "rlhf_ppo", "rm": "rlhf_rm"}
     return next((cast(StageClass, STAGES[name]) for key, name in stages.items() if key in recipe), None)
 
 
 def entry_for(key: str) -> StageEntry | None:
-    """What serves a top-level key, if it is a stage's."""
+    """Returns what serves a top-level key, if the key is a stage's."""
     if key == "training":
         return None
     name = {"recipes": "training", SCRIPT_KEY: "custom"}.get(key, key)

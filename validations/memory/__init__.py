@@ -1,1 +1,1 @@
-"""What a training step needs of a device's memory, from arithmetic alone."""
+"""Estimates how much of a device's memory a training step needs, by arithmetic and without torch."""

@@ -1,4 +1,4 @@
-"""Bytes a token: what autograd keeps of a block, and what the backward pass needs on top of that."""
+"""Counts the bytes a token that autograd keeps of a block, and those that the backward pass needs on top."""
 
 from validations.memory.architecture import Block, Experts, Sublayer
 from validations.memory.load import Load
@@ -19,7 +19,7 @@ def kept(load: Load, block: Block) -> float:
 
 
 def working(load: Load, block: Block) -> float:
-    """Gradients in flight, at the widest point of the block."""
+    """Returns the bytes a token of the gradients in flight, at the widest point of the block."""
     widest = max(linear.outputs for linear in block.linears)
     if block.experts:
         widest = max(widest, 2 * block.experts.active * block.experts.width)
@@ -29,7 +29,7 @@ def working(load: Load, block: Block) -> float:
 
 
 def logits(load: Load) -> float:
-    """Of the whole pass, not of a token. Cross-entropy holds three fp32 copies as its backward pass starts."""
+    """Returns the bytes for the whole pass. Cross-entropy holds three fp32 copies as its backward pass starts."""
     model = load.model
     if load.objective == "rm":
         return 0
@@ -42,7 +42,7 @@ def logits(load: Load) -> float:
 
 
 def _norm(load: Load, width: int) -> float:
-    """Its input, and for the gradient of its weight the normalised values."""
+    """Returns what a norm keeps: its input, and the normalised values for the gradient of its weight."""
     if load.model.norm == "layer":
         return load.stream_precision * width
     normalised = 4 if load.model.norm == "gemma" else load.stream_precision
@@ -80,7 +80,7 @@ def _sublayer(load: Load, sublayer: Sublayer) -> float:
 
 
 def _attention(load: Load, heads: int, width: int) -> float:
-    """Under a mask, as packed or padded rows have one, keys and values are repeated for every head."""
+    """Returns what attention keeps. Under a mask, keys and values are repeated for every head."""
     size, model = load.precision, load.model
     if not _keeps_scores(load):
         masks = heads if model.has_encoder else "flash" not in (load.attention or "")

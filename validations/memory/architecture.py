@@ -1,4 +1,4 @@
-"""The tensors of a model, as far as their sizes decide its parameter count and its memory."""
+"""Describes the tensors of a model, as far as their sizes decide its parameter count and its memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Linear:
     name: str
-    """As `target_modules` would spell it."""
+    """This is the name that `target_modules` uses."""
     inputs: int
     outputs: int
     bias: bool = False
@@ -21,13 +21,13 @@ class Linear:
 
 @dataclass(frozen=True)
 class Sublayer:
-    """Attention, or a feed-forward network. The last of its linear layers writes to the residual stream."""
+    """Describes attention or a feed-forward network. Its last linear layer writes to the residual stream."""
 
     linears: tuple[Linear, ...]
     kept: float = 0
-    """Values a token, in the precision of the arithmetic, that its inner functions keep for the backward pass."""
+    """Its inner functions keep this many values a token for the backward pass, in the arithmetic's precision."""
     heads: int = 0
-    """Of softmax attention."""
+    """Counts the heads of softmax attention."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Experts:
     active: int
     width: int
     size: int
-    """Parameters of all of them, with the router. They are no linear layers, so nothing quantises them."""
+    """Counts the parameters of all experts and the router. They are no linear layers, and are never quantised."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Block:
     repeats: int
     sublayers: tuple[Sublayer, ...]
     norms: int
-    """Those over the residual stream."""
+    """Counts the norms over the residual stream."""
     other: int
-    """Parameters of norms and the like."""
+    """Counts the parameters of norms and the like."""
     experts: Experts | None = None
     head_norms: int = 0
-    """Values a token that further norms see: queries and keys."""
+    """Counts the values a token that the norms of queries and keys see."""
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
@@ -72,14 +72,14 @@ class Architecture:
     blocks: tuple[Block, ...]
     tied: bool
     other: int
-    """Parameters outside the blocks, the embedding and the head."""
+    """Counts the parameters outside the blocks, the embedding and the head."""
     positions: int | None = None
     cached: int = 0
-    """Values that one block keeps of each token while it generates."""
+    """One block keeps this many values of each token while it generates."""
     norm: Literal["layer", "rms", "gemma"] = "rms"
     """RMS norms compute in fp32; Gemma's applies its weight in fp32 too."""
     eager_scores: int = 0
-    """If the model has no fused attention: copies of the scores that it keeps besides their softmax."""
+    """Without fused attention, the model keeps this many copies of the scores besides their softmax."""
     attention_dropout: bool = False
     residual_dropout: bool = False
     caps_logits: bool = False
@@ -101,9 +101,9 @@ class Architecture:
 
     @cached_property
     def parameters(self) -> int:
-        """As transformers counts them for this config."""
+        """Returns the number of parameters, as transformers counts them for this config."""
         return self.outside_blocks + sum(block.repeats * block.size for block in self.blocks)
 
     def linears(self) -> Iterator[tuple[int, Linear]]:
-        """The linear layers of the blocks, each with the number of its copies."""
+        """Yields the linear layers of the blocks, each with the number of its copies."""
         return ((block.repeats, linear) for block in self.blocks for linear in block.linears)

@@ -1,4 +1,4 @@
-"""The peak of a training step on one device: the largest of the moments at which it can lie."""
+"""Estimates the peak memory of a training step on one device, as the largest of the moments where it can lie."""
 
 from dataclasses import dataclass, replace
 
@@ -20,9 +20,9 @@ class Estimate:
     parameters: int
     trained_parameters: int
     parts: dict[str, int]
-    """Bytes at the peak, by the names in PARTS."""
+    """Holds the bytes at the peak, by the names in PARTS."""
     model_states: int
-    """Weights, gradients and optimiser: what no batch size changes."""
+    """Counts the bytes of weights, gradients and optimiser, which no batch size changes."""
     checkpoint_bytes: int
 
     @property
@@ -31,7 +31,7 @@ class Estimate:
 
 
 def model_states(load: Load, trained: float) -> tuple[float, float, float]:
-    """Weights, gradients and optimiser of that many trained parameters."""
+    """Returns the bytes of the weights, the gradients and the optimiser for that many trained parameters."""
     moments, stage = _moment_bytes(load.optimizer), load.zero_stage
     if stage:
         shares = [trained / (load.ranks if stage >= first else 1) for first in (3, 2, 1)]
@@ -76,7 +76,7 @@ def _added(first: _Moment, second: _Moment) -> _Moment:
 
 
 def _frozen(load: Load, parameters: int) -> float:
-    """The model beneath an adapter."""
+    """Returns the bytes of the frozen model beneath an adapter."""
     if quantised := load.adapter and _QUANTISED_BYTES.get(load.adapter.method):
         linear = sum(block.repeats * block.linear_size for block in load.model.blocks)
         return quantised * linear + load.precision * (parameters - linear)
@@ -88,7 +88,7 @@ def _weight_shards(load: Load) -> int:
 
 
 def _reference_and_reward(load: Load) -> float:
-    """Where it can, a model with its adapter turned off is its own reference."""
+    """Returns the bytes of both models. Where it can, a model with its adapter off is its own reference."""
     total = 0.0
     if load.has_reference and (load.adapter is None or load.strategy == "fsdp"):
         total += load.precision * load.model.parameters / _weight_shards(load)
@@ -153,7 +153,7 @@ def _moments(load: Load, gradients: float) -> list[_Moment]:
 
 
 def _sharding_buffers(load: Load, layer: float, outside: int) -> tuple[float, float, float]:
-    """Whole weights and gradients on their way between ranks: throughout, within a block, and at the end."""
+    """Returns the bytes of tensors on their way between ranks: throughout, within a block, and at the end."""
     size, trains, model = load.precision, load.adapter is None, load.model
     if load.strategy == "fsdp":
         # A block is in use while the next arrives. Gradients are reduced in fp32, one block behind.
@@ -176,7 +176,7 @@ def _optimizer_buffers(load: Load, gradients: float) -> float:
 
 
 def _sampling(load: Load, sampler: Sampler, trainer: _Moment) -> _Moment:
-    """All prompts pass the model at once, and the cache of keys and values grows to the full width."""
+    """Returns the peak of sampling, where all prompts pass at once and the KV cache grows to the full width."""
     model: Architecture = load.model
     tokens = sampler.sequences * load.width
     widest = max(linear.outputs for _, linear in model.linears())

@@ -1,4 +1,4 @@
-"""All that decides the memory of a training step on one device."""
+"""Describes everything that decides the memory of a training step on one device."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,7 @@ class Adapter:
     method: str
     rank: int = 16
     targets: tuple[str, ...] = ()
-    """By default every linear layer."""
+    """If this is empty, every linear layer is adapted."""
     drops: bool = False
     virtual_tokens: int = 0
 
@@ -28,7 +28,7 @@ class Adapter:
         return self.is_low_rank and (not self.targets or linear.name in names)
 
     def parameters(self, model: Architecture) -> int:
-        """Exact for LoRA on linear layers. The other methods are too small to matter, and only approximate."""
+        """Counts the adapter's parameters: exactly for LoRA, and roughly for the other, tiny methods."""
         if self.is_low_rank:
             return sum(
                 count
@@ -46,14 +46,14 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Sampler:
-    """What GRPO and PPO do between two updates."""
+    """Describes the sampling that GRPO and PPO do between two updates."""
 
     sequences: int
-    """Those that a device generates at once."""
+    """A device generates this many at once."""
     new_tokens: int
     reward_model: Architecture | None = None
     is_detached: bool = False
-    """Other devices than the trainers' sample and score."""
+    """If true, other devices than the trainers' sample and score."""
     offloads: bool = False
 
 
@@ -61,13 +61,13 @@ class Sampler:
 class Load:
     model: Architecture
     rows: int
-    """Sequences in one pass."""
+    """One pass has this many sequences."""
     width: int
     precision: int = 2
-    """Bytes of a value in the arithmetic."""
+    """A value has this many bytes in the arithmetic."""
     strategy: str = "ddp"
     ranks: int = 1
-    """Those that see different data."""
+    """Counts the ranks that see different data."""
     shard_degree: int = 1
     tensor_degree: int = 1
     accumulates: bool = False
@@ -90,10 +90,10 @@ class Load:
 
     @property
     def casts_weights(self) -> bool:
-        """Whether the weights are fp32, and autocast makes a narrower copy of each as it is used."""
+        """Returns whether the weights are fp32, and autocast makes a narrower copy of each as it is used."""
         return self.strategy == "ddp" and self.precision < 4 and self.adapter is None
 
     @property
     def stream_precision(self) -> int:
-        """Bytes of a value in the residual stream, which follows the embedding."""
+        """Returns the bytes of a value in the residual stream, which follows the embedding's type."""
         return 4 if self.casts_weights else self.precision

@@ -12,7 +12,7 @@ _KEPT_BY_ACTIVATION = {"gelu_new": 4, "gelu_fast": 6, "relu": 0}
 
 
 class UnknownArchitectureError(Exception):
-    """Its text says why."""
+    """The estimate cannot read this model's config, and the message says why."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class _Config:
     fields: Mapping[str, Any]
 
     def size(self, *names: str, default: int | None = None) -> int:
-        """The first of these fields that is set."""
+        """Returns the first of these fields that is set."""
         value = next((self.fields[name] for name in names if self.fields.get(name) is not None), default)
         if type(value) is not int or not 0 < value < _LARGEST:
             raise UnknownArchitectureError(f"its config has no usable {names[0]}")
@@ -35,13 +35,13 @@ class _Config:
 
 @dataclass(frozen=True)
 class _LlamaLike:
-    """How a model type differs from Llama. Sizes here are its config's defaults."""
+    """Says how a model type differs from Llama. The sizes here are the defaults of its config."""
 
     tied: bool = False
     key_value_heads: int | None = None
     head_dim: int | None = None
     bias: str = "attention_bias"
-    """`attention_bias` follows that field; else `none`, `qkv` or `all`."""
+    """`attention_bias` follows that field of the config. The other values are `none`, `qkv` and `all`."""
     mlp_bias: bool = False
     norms: int = 2
     head_norms: bool = False
@@ -132,7 +132,7 @@ def _gemma(config: _Config) -> Architecture:
 def _plain_block(
     layers: int, hidden: int, attention: Sublayer, feed_forward: Sublayer, norms: int = 2
 ) -> Block:
-    """With layer norms, which have a weight and a bias."""
+    """Returns a block with layer norms, which have a weight and a bias."""
     return Block(layers, (attention, feed_forward), norms, other=2 * norms * hidden)
 
 

@@ -1,4 +1,4 @@
-"""Holds an estimate against a device, and words the result."""
+"""Compares an estimate with a device's memory, and puts the result into words."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ from validations.memory.estimate import Estimate
 FITS_UP_TO = 0.9
 """The estimate counts tensors. The rest is for the driver, NCCL and the allocator's gaps."""
 NEAR_MISS_UP_TO = 1.1
-"""Beyond the error of the estimate."""
+"""A larger share than this is beyond the error of the estimate."""
 
 Verdict = Literal["fits", "near miss", "overflow", "not checked"]
 
@@ -17,12 +17,12 @@ Verdict = Literal["fits", "near miss", "overflow", "not checked"]
 class Fit:
     estimate: Estimate | None
     capacity: int | None
-    """Bytes that one process has."""
+    """One process has this many bytes."""
     unit: str
-    """What a process runs on, such as `GPU`."""
+    """Names what a process runs on, such as `GPU`."""
     tokens_per_step: int
     doubt: str = ""
-    """Why there is no estimate, or why it is a rough one."""
+    """Says why there is no estimate, or why it is a rough one."""
 
     @property
     def fits(self) -> bool | None:
@@ -37,7 +37,7 @@ class Fit:
 
     @property
     def need(self) -> str:
-        """`30.5 GiB of 40.0 GiB a GPU`."""
+        """Returns text such as `30.5 GiB of 40.0 GiB a GPU`."""
         present = f" of {in_units(self.capacity)}" if self.capacity else ""
         return f"{in_units(self.estimate.total)}{present} a {self.unit}" if self.estimate else "unknown"
 
@@ -57,7 +57,7 @@ def in_units(size: float) -> str:
 
 
 def in_words(count: int) -> str:
-    """`8.03B`, `135M`."""
+    """Returns a count in short, such as `8.03B` or `135M`."""
     scale, letter = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= pair[0])
     value = count / (scale or 1)
     return f"{value:.3g}{letter}" if value < 999 else f"{value:,.0f}{letter}"

@@ -1,1 +1,1 @@
-"""The stages that evaluate, convert and export a trained model."""
+"""Holds the stages that evaluate, convert and export a trained model."""

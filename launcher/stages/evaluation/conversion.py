@@ -1,4 +1,4 @@
-"""The stage `conversion`: a checkpoint, an adapter or shards to one model, or a model to shards."""
+"""Defines the stage `conversion`, which makes one model of a checkpoint, an adapter or shards, or shards a model."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

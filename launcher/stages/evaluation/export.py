@@ -1,4 +1,4 @@
-"""The stage `export`: a Hugging Face folder with a model card, and ONNX."""
+"""Defines the stage `export`, which writes a Hugging Face folder with a model card, and ONNX."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The stage `evaluation`. The family in the config choice picks one of three ways to measure a model."""
+"""Defines the stage `evaluation`. The family in the config choice picks one of three ways to measure a model."""
 
 import os
 from abc import abstractmethod
@@ -51,17 +51,17 @@ class _Evaluation(Stage[E]):
 
     @abstractmethod
     def reads_from_hub(self) -> bool:
-        """Whether its data may come from there."""
+        """Returns whether the evaluation's data may come from the hub."""
 
     @abstractmethod
     def locations(self) -> Sequence[str]:
-        """Where the records come from that may be scored."""
+        """Returns where the records to score come from."""
 
     def settled(self) -> Self:
         return self._leaving_out(trainers_of(self))
 
     def _leaving_out(self, trainers: Iterable[Trainer]) -> Self:
-        """This stage, told of what the trainers may have learned from its data."""
+        """Returns this stage with `trained_on` set to the trainers' data that may overlap its own."""
         if self.settings.trained_on is not None or not taken_by(self, "model"):
             return self
         found = [trainer.trained_on() for trainer in trainers if self._shares_records_with(trainer)]
@@ -95,7 +95,7 @@ class _Evaluation(Stage[E]):
 @dataclass(frozen=True)
 class _OnHeldOutData(_Evaluation[L]):
     follows: Trainer | None = None
-    """The stage whose held-out records are scored."""
+    """The records that this stage held out are scored."""
 
     data_kinds: ClassVar[tuple[Artifact, ...]]
 
@@ -107,7 +107,7 @@ class _OnHeldOutData(_Evaluation[L]):
 
     @property
     def _nearest_data_is_feedback(self) -> bool:
-        """Pairs and bare prompts have no text to predict."""
+        """Returns whether the nearest earlier data holds pairs or bare prompts, which have no text to predict."""
         makers = (stage for stage in self.context.earlier if set(self.data_kinds) & set(stage.makes()))
         nearest = [output_of(stage.context.name) for stage in makers][-1:]
         readers = map(Trainer, self.context.earlier)
@@ -183,14 +183,14 @@ class _OnHeldOutData(_Evaluation[L]):
 
 
 def _changed(data: HeldOutData) -> dict[str, Any]:
-    """The keys that the user has set to something other than their default."""
+    """Returns the keys that the user has set to something other than their default."""
     usual = HeldOutData()
     names = set(HeldOutData.model_fields) - {"fallback", "train_dir"}
     return {name: getattr(data, name) for name in names if getattr(data, name) != getattr(usual, name)}
 
 
 def _held_out_by(trainer: Trainer) -> HeldOutData:
-    """Its data as it validates on it, so that the evaluation's loss is the one that training ended on."""
+    """Returns the trainer's data as it validates on it, so that the evaluation repeats training's last loss."""
     model = trainer.stage.settings.model
     data = model.data
     fields = {name: getattr(data, name) for name in DataSource.model_fields}
@@ -209,7 +209,7 @@ def _held_out_by(trainer: Trainer) -> HeldOutData:
 
 
 class LossEvaluation(_OnHeldOutData[LossSettings]):
-    """Held-out loss and perplexity."""
+    """Measures the loss and perplexity on held-out data."""
 
     settings_model = LossSettings
     workload = "loss"
@@ -217,7 +217,7 @@ class LossEvaluation(_OnHeldOutData[LossSettings]):
 
 
 class GenerationEvaluation(_OnHeldOutData[GenerationSettings]):
-    """Held-out loss, and exact match and ROUGE of generated answers."""
+    """Measures the held-out loss, and the exact match and ROUGE of generated answers."""
 
     settings_model = GenerationSettings
     workload = "generation"
@@ -231,7 +231,7 @@ class GenerationEvaluation(_OnHeldOutData[GenerationSettings]):
 
 
 class HarnessEvaluation(_Evaluation[HarnessSettings]):
-    """Tasks of lm-evaluation-harness."""
+    """Runs tasks of lm-evaluation-harness."""
 
     settings_model = HarnessSettings
     workload = "harness"

@@ -1,4 +1,4 @@
-"""What the model of an evaluation was trained on, as the plan tells it.
+"""Works out from the plan what the model of an evaluation was trained on.
 
 A record's content decides whether it is held out, so the same data and settings give the same split in any job.
 """
@@ -18,7 +18,7 @@ from launcher.stages.data_flow import data_of, taken_by
 
 @dataclass(frozen=True)
 class Trainer:
-    """A stage that trained the model."""
+    """Describes the data of a stage that trained the model."""
 
     stage: Stage[TrainingSettings]
 
@@ -36,12 +36,12 @@ class Trainer:
 
     @property
     def location(self) -> str:
-        """Where its records come from, in words."""
+        """Returns where its records come from, in words."""
         return _location(self.stage.settings.model.data, self.data_input)
 
     @property
     def val_share(self) -> float:
-        """PPO and Trainium validate on nothing, and so train on every record."""
+        """Returns the share that it holds out. PPO and Trainium do not validate, and so train on every record."""
         if self.stage.context.instance.device is Device.TRAINIUM or hasattr(self.stage.settings, "ppo"):
             return 0.0
         return self.stage.settings.model.data.val_share
@@ -57,7 +57,7 @@ class Trainer:
         return bool(self.val_share or data.val_dir or reading.val_split or self.is_on_prepared_data)
 
     def trained_on(self) -> TrainedOn:
-        """Prepared data has no records, so the stage that prepared it says which were held out."""
+        """Describes what it trained on. For prepared data, the stage that prepared it says what was held out."""
         settings, taken = self.stage.settings, self.data_input
         section = getattr(settings, str(getattr(self.stage, "section", "")), None)
         data: DataSource = settings.model.data
@@ -76,7 +76,7 @@ class Trainer:
         )
 
     def origins(self) -> Iterator[str]:
-        """Where its records come from, then where the stages that prepared them took theirs."""
+        """Yields where its records come from, and then where the stages that prepared them took theirs."""
         yield self.location
         taken = self.data_input
         while taken:
@@ -86,7 +86,7 @@ class Trainer:
 
 
 def trainers_of(stage: Stage[Any]) -> list[Trainer]:
-    """The stages of this run that trained the model which `stage` takes, the latest first."""
+    """Returns the stages of this run that trained the model which `stage` takes, the latest first."""
     trainers = []
     while taken := taken_by(stage, "model"):
         stage = _named(stage, taken.stage)

@@ -1,1 +1,1 @@
-"""The stages that run other people's code: a user's script, or another trainer."""
+"""Holds the stages that run other people's code: a user's script, or another trainer."""

@@ -1,4 +1,4 @@
-"""A script or module of the user's own: `training_cfg`, and the stage `custom`. With none, the cluster check."""
+"""Runs the user's script or module, as `training_cfg` or the stage `custom`. Without one it checks the cluster."""
 
 import ast
 import os
@@ -45,13 +45,13 @@ class ScriptStage(Stage[ScriptSettings]):
 
     @property
     def _text(self) -> bytes:
-        """Empty if the script cannot be read here."""
+        """Returns the script's bytes, or none if it cannot be read here."""
         with suppress(OSError):
             return self._script.read_bytes()
         return b""
 
     def _syntax_warnings(self) -> Iterator[str]:
-        """No refusal, since the job's Python may be newer."""
+        """Warns of a syntax error. It is not refused, since the job's Python may be newer."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 ast.parse(self._text)

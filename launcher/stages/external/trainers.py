@@ -1,4 +1,4 @@
-"""The stage `training` for a recipe written for another trainer, which gets it whole and resolved."""
+"""Defines the stage `training` for a recipe written for another trainer, which gets it whole and resolved."""
 
 import math
 import posixpath
@@ -33,9 +33,9 @@ class Trainer:
     device: Device
     repository: str
     degrees: tuple[str, ...]
-    """The keys whose product must divide the number of processes."""
+    """The product of these keys' values must divide the number of processes."""
     batches: str | None = None
-    """The section with `global_batch_size` and `micro_batch_size`."""
+    """Names the section with `global_batch_size` and `micro_batch_size`."""
     branch: str | None = None
     env: Mapping[str, Word] = field(default_factory=dict)
 
@@ -190,7 +190,7 @@ class ExternalTraining(Stage[ExternalSettings]):
         return replace(job, command=commands.python((*starter, *command)))
 
     def _warnings(self) -> Iterator[str]:
-        """Another trainer's memory is its own affair, but none gets by with less than the model's states."""
+        """Warns if the weights, gradients and optimiser cannot fit, since no trainer needs less than those."""
         section, instance = self.settings.at("model"), self.context.instance
         fields = {**section, "model_type": "llama"} if isinstance(section, dict) else {}
         model = ModelConfig(fields).read_if_known()

@@ -1,4 +1,7 @@
-"""The flags of `accelerate launch`, so that they can be checked and spelled without importing accelerate."""
+"""Checks and writes the flags of `accelerate launch`, without importing accelerate.
+
+scripts/library_tables.py generates accelerate_flags.json from the parser of the version in constraints.txt.
+"""
 
 import json
 import pkgutil
@@ -23,7 +26,7 @@ RESERVED = {
     }.items()
     for flag in flags.split()
 }
-"""Flags that say where the processes run, which is the job's to say, and what to set in their place."""
+"""The job decides where the processes run. This maps each flag that would say so to what to set instead."""
 
 
 @cache
@@ -32,7 +35,7 @@ def _table() -> dict[str, list[str]]:
 
 
 def named(flags: Mapping[str, object]) -> dict[str, object]:
-    """The flags that are set, by accelerate's own names: `--use-fsdp` is `use_fsdp`."""
+    """Returns the flags that are set, under accelerate's own names: `--use-fsdp` becomes `use_fsdp`."""
     return {name.lstrip("-").replace("-", "_"): value for name, value in flags.items() if value is not None}
 
 

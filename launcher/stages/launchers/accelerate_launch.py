@@ -1,4 +1,4 @@
-"""`accelerate launch` as a job's command, with the config file that goes with it."""
+"""Makes `accelerate launch` a job's command, and writes the config file that goes with it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ def check(flags: Mapping[str, object], key: str, *, for_recipe: bool) -> Iterabl
 
 
 def with_accelerate(job: Job, flags: Mapping[str, object], program: Sequence[Word], *, shard: bool) -> Job:
-    """`shard` says whether the program leaves sharding to accelerate."""
+    """Returns the job with its command and config file. `shard` says that the program leaves sharding to accelerate."""
     processes = job.nodes * job.processes_per_node
     flags = dict(flags)
     notes: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The user's choice of process launcher: torchrun, accelerate, deepspeed, Ray or plain python."""
+"""Applies the user's choice of process launcher: torchrun, accelerate, deepspeed, Ray or plain python."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from validations.errors import Fault
 
 
 def check_launcher(settings: LauncherSettings, key: str, processes: int | None) -> Iterable[Fault]:
-    """`key` is where `settings` lie. `processes` is what the user asked for on a node, if anything."""
+    """Checks the settings under `key`. `processes` is how many the user asked for on a node, if any."""
     flags = accelerate_flags.named(settings.accelerate_launch_args)
     flags_key = f"{key}.accelerate_launch_args"
     is_script = key.partition(".")[0] in (SCRIPT_KEY, "custom")
@@ -30,7 +30,7 @@ def check_launcher(settings: LauncherSettings, key: str, processes: int | None) 
 
 
 def with_launcher(job: Job, settings: LauncherSettings, program: Sequence[Word]) -> Job:
-    """`job`, whose nodes and processes are set, with the command that starts `program`."""
+    """Returns the job with the command that starts `program`. Its nodes and processes must be set."""
     if settings.launcher == "torchrun":
         return replace(job, command=commands.torchrun(program, job.processes_per_node))
     if settings.launcher == "ray":

@@ -1,1 +1,1 @@
-"""The stages that train on preferences and rewards."""
+"""Holds the stages that train on preferences and rewards."""

@@ -1,4 +1,4 @@
-"""The stage `rlhf_ppo`: under a process launcher, or detached on Ray actors."""
+"""Defines the stage `rlhf_ppo`, which runs under a process launcher, or detached on Ray actors."""
 
 import math
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ class Ppo(OnPolicyStage):
 
     @property
     def layout(self) -> Layout:
-        """Of the processes that learn."""
+        """Returns the layout of the processes that learn."""
         return Layout(1, self.settings.ppo.num_trainers, "trainer") if self.is_detached else super().layout
 
     @property
@@ -67,7 +67,7 @@ class Ppo(OnPolicyStage):
             yield self.fault("ppo.rollout_size", problem, f"Use {nearest_multiples(size, batch)}", size)
 
     def _check_unread(self) -> Iterable[Fault]:
-        """PPO has a loop of its own, without transformers' Trainer."""
+        """Refuses the keys that PPO would ignore, since it has its own loop without transformers' Trainer."""
         trainer, model = self.settings.trainer, self.settings.model
         if trainer.precision == "fp16":
             yield self.fault("trainer.precision", "PPO has no loss scaling", "Use bf16 or fp32", "fp16")

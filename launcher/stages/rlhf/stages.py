@@ -1,4 +1,4 @@
-"""The stages `rlhf_rm`, `dpo` and `grpo`, and what they share with `rlhf_ppo`."""
+"""Defines the stages `rlhf_rm`, `dpo` and `grpo`, and what they share with `rlhf_ppo`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,11 +25,11 @@ class AlignmentStage(Tuning):
     methods = (None, "lora")
     record_shape = "pair"
     section: ClassVar[str]
-    """The key of the stage's own settings."""
+    """The method's own settings lie under this key."""
     strategies: ClassVar[tuple[Strategy, ...]] = ("ddp", "fsdp", "zero1", "zero2", "zero3")
     libraries: ClassVar[tuple[str, ...]] = ("datasets", "trl")
     owned_arguments: ClassVar[Mapping[str, str]] = {}
-    """Fields of TRL's config that `trainer.args` may not set, and what to do instead."""
+    """Maps each field of TRL's config that `trainer.args` may not set to what to do instead."""
 
     def takes(self) -> Sequence[Need]:
         # A tokenized data set holds neither pairs nor prompts.
@@ -81,7 +81,7 @@ class OnPolicyStage(AlignmentStage):
             yield self.fault(f"{self.section}.max_new_tokens", problem, "Lower it, or raise that", new)
 
     def _sampler(self, policy: Architecture, sequences: int) -> Sampler:
-        """A reward model whose config is not at hand counts as one of the policy's size."""
+        """Describes the sampling. A reward model whose config is unknown here counts as the policy's size."""
         source, maker = self.sampling.reward_model, self.context.maker_of(Artifact.REWARD_MODEL)
         found = maker.model_config if isinstance(maker, Training) else None
         if source.hf_model_name_or_path:

@@ -1,1 +1,1 @@
-"""The stages that pre-train and tune a model, and the sizing of their hardware."""
+"""Holds the stages that pre-train and tune a model, and sizes their hardware."""

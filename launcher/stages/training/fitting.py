@@ -35,7 +35,7 @@ _USUAL_TYPES = {
 @dataclass(frozen=True)
 class Proposal:
     stage: SizedStage
-    """With the changes made."""
+    """The changes have been made in this stage."""
     overrides: tuple[str, ...]
     fit: Fit
 
@@ -52,12 +52,12 @@ class Search:
     stage: SizedStage
     model: Architecture
     batch: int
-    """The global batch to keep."""
+    """The search keeps this global batch where it can."""
 
     def on(
         self, instance: Instance, nodes: Sequence[int] = _NODES, *, may_grow: bool = True, method: str = ""
     ) -> Proposal | None:
-        """The fewest nodes. The batch grows only if no number of nodes can share it out and fit."""
+        """Proposes the fewest nodes that fit. The batch grows only if no number of nodes divides it and fits."""
         start: dict[str, Any] = {"model.peft.peft_type": method} if method else {}
         if instance != self.stage.context.instance:
             start["trainer.devices"] = None
@@ -75,14 +75,14 @@ class Search:
         return self.on(context.instance, nodes, may_grow=not self.stage.settings.model.global_batch_size)
 
     def here(self, *, fewest: bool = False) -> Proposal | None:
-        """On the stage's own instance type. Unless `fewest`, with no fewer nodes than it has."""
+        """Searches on the stage's own instance type. Unless `fewest` is set, it proposes no fewer nodes than now."""
         context, now = self.stage.context, self.stage.settings.trainer.num_nodes
         most = _NODES[-1] if context.instance.processes >= 8 else _MOST_NODES_WITHOUT_FABRIC
         counts = {int(now), *(count for count in _NODES if count <= most and (fewest or count > now))}
         return self.on(context.instance, (1,) if context.single_machine else sorted(counts))
 
     def elsewhere(self) -> list[Proposal]:
-        """On other instance types: the fewest nodes first, then the least memory."""
+        """Returns proposals on other instance types, ordered by the number of nodes and then by memory."""
         own, found = self.stage.context.instance, []
         for name in _USUAL_TYPES.get(own.device, ()):
             instance = aws_instances()[name]
@@ -92,7 +92,7 @@ class Search:
         return sorted(found, key=lambda proposal: proposal.stage.settings.trainer.num_nodes)
 
     def lighter(self) -> Proposal | None:
-        """An adapter, or a quantised one, on the hardware as it is."""
+        """Proposes an adapter, or a quantised one, on the same hardware."""
         settings, methods = self.stage.settings, {None: ("lora", "qlora_4bit"), "lora": ("qlora_4bit",)}
         tries = (
             self.on(self.stage.context.instance, [int(settings.trainer.num_nodes)], method=method)
@@ -101,7 +101,7 @@ class Search:
         return next(filter(None, tries), None)
 
     def _on_ranks(self, instance: Instance, start: Changes, ranks: int) -> Proposal | None:
-        """A smaller micro-batch is tried first, then recomputing, then sharding."""
+        """Tries a smaller micro-batch first, then activation checkpointing, then sharding."""
         model, each = self.stage.settings.model, math.ceil(self.batch / ranks)
         sizes = [size for size in divisors(each) if size <= model.train_batch_size]
         recomputing = dict.fromkeys((model.activation_checkpointing, True))

@@ -1,6 +1,6 @@
 """Checks the names that a recipe hands on to transformers, TRL and PEFT, without importing those.
 
-library_names.json lists what the versions in constraints.txt take. tests/stages/test_library_names.py rewrites it.
+scripts/library_tables.py generates library_names.json from the versions in constraints.txt.
 """
 
 import difflib
@@ -22,7 +22,6 @@ from validations.errors import Fault, suggest
 from validations.memory.architecture import Architecture
 from validations.memory.model_types import READERS
 
-FILE = "library_names.json"
 _NEAR = 0.88
 # Heads, embeddings and routers, which the memory estimate does not list by name.
 _OTHER_LAYERS = re.compile(
@@ -32,11 +31,11 @@ _OTHER_LAYERS = re.compile(
 
 @cache
 def _known() -> dict[str, list[str]]:
-    return dict(json.loads(pkgutil.get_data("launcher.stages.training", FILE) or ""))
+    return dict(json.loads(pkgutil.get_data("launcher.stages.training", "library_names.json") or ""))
 
 
 def check_names(settings: TrainingSettings, arguments_class: str | None) -> Iterator[Fault]:
-    """`arguments_class` takes `trainer.args`. Keys here are relative to the stage's."""
+    """Checks `trainer.args` against `arguments_class`, and other names. The faults' keys are relative to the stage."""
     model = settings.model
     passed_on = (
         ("trainer.args", settings.trainer.args, arguments_class),
@@ -59,7 +58,7 @@ def check_names(settings: TrainingSettings, arguments_class: str | None) -> Iter
 
 
 def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Iterator[Fault]:
-    """`config` is what is known of the model's. transformers takes any field, so only near misses are refused."""
+    """Refuses near misses among the fields of the model's config. Any other passes, as it does in transformers."""
     own = {"config_overrides": model.config_overrides}
     kind = config.get("model_type")
     if model.is_new and not model.hf_model_name_or_path:
@@ -76,7 +75,7 @@ def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Itera
 
 
 def check_target_modules(peft: PeftSettings, read: Callable[[], Architecture | None]) -> Iterator[Fault]:
-    """`read` gives the model's layers, if they are known here. The job checks every name against the model."""
+    """Checks the targets against the model that `read` returns, if it is known here. The job checks them again."""
     model = read() if peft.target_modules else None
     layers = {linear.name for _, linear in model.linears()} if model else set()
     for target in peft.target_modules if layers else ():

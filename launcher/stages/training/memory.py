@@ -1,4 +1,4 @@
-"""Holds a training stage against the memory of its devices: its load, the plan's lines, and the refusal."""
+"""Refuses or warns of a training stage that does not fit its devices, and suggests settings that do."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What the memory estimate and the search for a layout need to know of a training stage."""
+"""Works out a training stage's layout of processes, its global batch, and the memory that it needs."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The stage `training`: a recipe, run by our own workload. The tuning stages build on it."""
+"""Defines the stage `training`, which runs a recipe with our own workload. The tuning stages build on it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -26,20 +26,20 @@ from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
 
 DERIVED_NAME = "auto"
-"""A `run.name` that stands for one made of the model, the data and the main hyperparameters."""
+"""This `run.name` is replaced by one made of the model, the data and the main hyperparameters."""
 
 
 @dataclass(frozen=True)
 class Training(SizedStage):
     picked: tuple[str, ...] = ()
-    """What `num_nodes=auto` came to, as overrides."""
+    """These overrides say what `num_nodes=auto` chose."""
 
     settings_model: ClassVar[type[TrainingSettings]] = TrainingSettings
     program: ClassVar[tuple[Word, ...]] = commands.workload("training")
     merges_adapters: ClassVar[bool] = True
     record_shape: ClassVar[str] = "example"
     arguments_class: ClassVar[str | None] = "TrainingArguments"
-    """The library's class that takes `trainer.args`."""
+    """Names the library's class that takes `trainer.args`."""
 
     def takes(self) -> Sequence[Need]:
         model, needs = self.settings.model, []
@@ -53,7 +53,7 @@ class Training(SizedStage):
 
     @property
     def alternatives(self) -> tuple[str, ...]:
-        """Earlier stages that tried another method on the same model. This one does not build on them."""
+        """Returns the earlier stages that tried another method on the same model. This one does not build on them."""
         return ()
 
     @property
@@ -125,7 +125,7 @@ class Training(SizedStage):
                 yield Fault(key, problem, f"Set {key}={ours}")
 
     def _tokenizer_warnings(self) -> Iterable[str]:
-        """Two names may stand for one tokenizer, as with the sizes of a family. Only the job can tell."""
+        """Warns if the data's tokenizer has another name. It may be the same one, which only the job can tell."""
         for ours, maker in self._tokenizers():
             if (theirs := maker.settings.tokenizer.name_or_path) not in (None, ours):
                 yield (
@@ -202,7 +202,7 @@ class Training(SizedStage):
         return with_launcher(job, self.settings, self.program)
 
     def _resolved(self, base: Job) -> dict[str, Any]:
-        """The settings with every choice of layout made, for the workload to hold itself to."""
+        """Returns the job's config with every choice of layout made, so that the workload follows the plan."""
         layout, model = self.layout, self.settings.model
         strategy, shard_degree = strategy_of(model, layout)
         trainer = {
@@ -246,8 +246,8 @@ class Training(SizedStage):
 
 
 class GpuTraining(Training):
-    """A process for each GPU, over NCCL."""
+    """Runs a process for each GPU, over NCCL."""
 
 
 class CpuTraining(Training):
-    """One process a node unless more are asked for, over Gloo."""
+    """Runs one process a node, unless more are asked for, over Gloo."""

@@ -1,4 +1,4 @@
-"""The stage `training` on Trainium, through optimum-neuron, and with it that stage's class for each device."""
+"""Defines the stage `training` on Trainium, through optimum-neuron, and lists that stage's class for each device."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -26,7 +26,7 @@ _UNPAIRED_CORES = 8
 
 
 class TrainiumTraining(Training):
-    """A process for each logical Neuron core. Layers are split between cores, and the optimiser between copies."""
+    """Runs a process for each logical Neuron core. Layers are split between cores, the optimiser between copies."""
 
     program = commands.workload("neuron")
 
@@ -85,7 +85,7 @@ class TrainiumTraining(Training):
         yield from self._check_shared_rules()
 
     def _check_shared_rules(self) -> Iterable[Fault]:
-        """But for two that do not hold here: LoRA can be split, and key-value heads are repeated as needed."""
+        """Applies the usual rules, except that here LoRA can be split and key-value heads can be repeated."""
         model = self.settings.model
         config, degree = dict(model.architecture), model.tensor_model_parallel_degree
         if type(groups := config.get("num_key_value_heads")) is int and groups > 0 and degree % groups == 0:

@@ -1,4 +1,4 @@
-"""The stages that tune a trained model. They differ only in the methods that they take."""
+"""Defines the stages that tune a trained model. They differ only in the methods that they take."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from validations.errors import Fault
 
 class Tuning(Training):
     methods: ClassVar[tuple[Method | None, ...]]
-    """The first is the default."""
+    """The first method is the default."""
 
     def settled(self) -> Self:
         if self.settings.model.peft.peft_type or not self.methods[0]:
