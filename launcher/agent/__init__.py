@@ -1,1 +1,1 @@
-"""Runs on every node, around run.sh. Standard library only, Python 3.9 or newer."""
+"""The agent runs on every node, around run.sh. It needs only the standard library of Python 3.9 or newer."""

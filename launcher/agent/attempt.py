@@ -1,4 +1,4 @@
-"""One run of `run.sh` on this node."""
+"""Runs `run.sh` once on this node."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from launcher.agent.failure import explain
 from launcher.agent.group import Message
 from launcher.agent.node_log import NodeLog
 
-_PATIENCE_SECONDS = 3
+_KILL_AFTER_SECONDS = 3
 _SIGNAL_PAUSE_SECONDS = 0.5
 _MOST_BEATS, _FEWEST_SECONDS = 5, 3
-"""A program that goes on for both, after the stop file has appeared, is not about to stop."""
+"""A program that exceeds both of these after the stop file has appeared is not about to stop."""
 _CLOSING = re.compile(r"Sending process (\d+) closing signal")
 _MARK = "LAUNCHER_ATTEMPT_MARK"
-"""In every process of an attempt, so that it can be found when its agent is no more."""
+"""Every process of an attempt has this variable, so that it can be found after its agent has died."""
 
 
 def end_survivors(stage_dir: Path, last_attempt: int) -> None:
-    """Kill what is left on this machine of the attempts up to that one. It would hold GPUs, and write."""
+    """Kills what is left on this machine of the attempts up to that one, which would hold GPUs and write files."""
     for pid, mark in process_tree.with_variable(_MARK).items():
         number, _, folder = mark.partition(":")
         if folder == str(stage_dir) and int(number) <= last_attempt:
@@ -81,11 +81,12 @@ class Attempt:
 
     @property
     def cooperates(self) -> bool:
-        """Whether the program has shown that it heeds a warning."""
+        """Returns whether the program has shown that it heeds a warning."""
         return self.heartbeat_file.exists() or bool(self._signalled or self._listeners())
 
     def response(self) -> str:
-        """How the program takes `ask_to_stop`: it `heeds` or `ignores` it, or has `gone on` with its heartbeats."""
+        """Returns how the program takes `ask_to_stop`: it `heeds` or `ignores` it, or has `gone on` with its
+        heartbeats."""
         if self.exit_status is not None:
             return "ignores"
         if self._signalled or (self._signs / contract.PAUSED_FILE).exists():
@@ -100,7 +101,7 @@ class Attempt:
         return "gone on" if has_had_time and len(self._beats) > _MOST_BEATS else "heeds"
 
     def _listeners(self) -> list[int]:
-        """The processes that have set a handler for SIGUSR1, less their forks, such as data workers."""
+        """Returns the processes that have set a handler for SIGUSR1, less their forks, such as data workers."""
         parents = process_tree.parents_below(self._process.pid)
         # A shell with a trap for EXIT catches every fatal signal, only to die of it.
         able = {
@@ -110,13 +111,13 @@ class Attempt:
         }
         return [pid for pid, command in able.items() if able.get(parents[pid]) != command]
 
-    def raise_stop_sign(self) -> None:
+    def create_stop_file(self) -> None:
         with suppress(OSError):
             (self._signs / contract.STOP_FILE).touch()
 
     def ask_to_stop(self) -> None:
-        """Call it again and again: a process that is still starting gets its signal once it listens."""
-        self.raise_stop_sign()
+        """Asks the program to checkpoint. Call it repeatedly: a starting process gets its signal once it listens."""
+        self.create_stop_file()
         self._asked_at = self._asked_at or time.monotonic()
         if time.monotonic() >= self._next_signal:
             listeners = set(self._listeners()) - self._signalled
@@ -124,10 +125,10 @@ class Attempt:
             self._signalled |= listeners
             self._next_signal = time.monotonic() + _SIGNAL_PAUSE_SECONDS
 
-    def hurry_torchrun(self) -> None:
-        """After one rank's death it waits 30 seconds for each other that has a handler for SIGTERM, and is stuck."""
+    def kill_stuck_ranks(self) -> None:
+        """Kills ranks that ignore torchrun's SIGTERM after another rank's death, or it would wait 30 seconds each."""
         for found in filter(None, map(_CLOSING.search, self._log.last_lines(100))):
-            self._closing.setdefault(int(found[1]), time.monotonic() + _PATIENCE_SECONDS)
+            self._closing.setdefault(int(found[1]), time.monotonic() + _KILL_AFTER_SECONDS)
         if late := {pid for pid, deadline in self._closing.items() if time.monotonic() > deadline}:
             process_tree.send(late.intersection(process_tree.descendants(os.getpid())), signal.SIGKILL)
             self._closing.update(dict.fromkeys(late, float("inf")))
@@ -137,14 +138,14 @@ class Attempt:
             self._process.wait(seconds)
 
     def end(self) -> Message:
-        """Leave no process behind, and say how it went."""
+        """Ends every process of the attempt, and returns how it went."""
         own_status = self.exit_status
-        process_tree.end_descendants(_PATIENCE_SECONDS)
+        process_tree.end_descendants(_KILL_AFTER_SECONDS)
         self._process.wait()
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-        self._copier.join(_PATIENCE_SECONDS)
+        self._copier.join(_KILL_AFTER_SECONDS)
         paused = (self._signs / contract.PAUSED_FILE).exists()
         shutil.rmtree(self._signs, ignore_errors=True)
         failure = asdict(explain(self._log.take_recent(), own_status)) if own_status else None

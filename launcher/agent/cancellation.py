@@ -1,4 +1,4 @@
-"""`cancel`, as the launcher tells it to the agents: a file in the run folder with the time left for a checkpoint."""
+"""Passes `cancel` on to the agents, as a file in the run folder that holds the time left for a checkpoint."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from launcher.agent.files import write_atomically
 FILE = "cancelled"
 REASON = "cancelled by the user"
 SAVING = "cancelled, and taking a last checkpoint"
-"""The record's reason while the agent waits for its program."""
+"""This is the record's reason while the agent waits for its program."""
 
 _ANSWER_SECONDS = 15
 """An agent answers within a second. One that has not by now has died, or cannot see the file."""
 
 
 def mark(run_dir: Path, grace: int) -> None:
-    """Cancel the run, and give its programs this many seconds to checkpoint."""
+    """Cancels the run, and gives its programs this many seconds to checkpoint."""
     write_atomically(run_dir / FILE, f"{grace}\n")
 
 
 def grace_of(run_dir: Path) -> int | None:
-    """The seconds that `mark` gave, or None if the run has not been cancelled."""
+    """Returns the seconds that `mark` gave, or None if the run has not been cancelled."""
     with suppress(OSError):
         # NFS remembers that a file is absent until its folder is opened.
         os.close(os.open(run_dir, os.O_RDONLY))
@@ -37,18 +37,18 @@ def grace_of(run_dir: Path) -> int | None:
 
 
 def is_at_work(record: Mapping[str, Any] | None) -> bool:
-    """Whether the record shows an attempt that has begun and not ended."""
+    """Returns whether the record shows an attempt that has begun and not ended."""
     if not record or record["state"] != records.State.RUNNING:
         return False
     return bool(record["attempts"]) and "outcome" not in record["attempts"][-1]
 
 
 def wait_for_checkpoints(
-    look: Callable[[], Iterable[Mapping[str, Any] | None]], grace: int, pause: float = 0.1
+    poll: Callable[[], Iterable[Mapping[str, Any] | None]], grace: int, pause: float = 0.1
 ) -> None:
-    """Return once the agents have ended their programs, or have had their time. `look` gives their records."""
+    """Returns once the agents have ended their programs, or have had their time. `poll` gives their records."""
     started = time.monotonic()
-    while grace and (working := [record for record in look() if record and is_at_work(record)]):
+    while grace and (working := [record for record in poll() if record and is_at_work(record)]):
         has_answered = any(record["reason"] == SAVING for record in working)
         limit = grace + _ANSWER_SECONDS if has_answered else min(grace, _ANSWER_SECONDS)
         if time.monotonic() - started > limit:

@@ -1,4 +1,4 @@
-"""The kinds of failure: how each is recognised, what cures it, and how often it is worth trying."""
+"""Lists the kinds of failure: how each is recognised, what cures it, and how often it is worth retrying."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 class Cause:
     name: str
     sign: str
-    """A pattern in the reason that the agent or the scheduler gave."""
+    """This pattern is searched for in the reason that the agent or the scheduler gave."""
     cure: str
     tries: int = 2
     """A stage stops once this many attempts in a row have ended so, at the same step."""

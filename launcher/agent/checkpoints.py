@@ -43,7 +43,7 @@ def _unreadable(path: Path, error: OSError) -> CheckpointError:
 
 @dataclass(frozen=True)
 class Entry:
-    """One file, as the manifest describes it."""
+    """Describes one file of a checkpoint, as its manifest does."""
 
     bytes: int
     sha256: str
@@ -59,13 +59,16 @@ def step_of(folder: Path) -> int | None:
 
 
 def numbered(root: Path) -> list[Path]:
-    """Every `checkpoint-<step>` folder, complete or not, oldest first."""
+    """Returns every `checkpoint-<step>` folder, complete or not, oldest first."""
     found = [path for path in root.glob("checkpoint-*") if step_of(path) is not None and path.is_dir()]
     return sorted(found, key=lambda path: step_of(path) or 0)
 
 
 def candidates(root: Path) -> list[Path]:
-    """Everything named `checkpoint-<step>`, newest first. A root that cannot be listed is not taken for empty."""
+    """Returns everything named `checkpoint-<step>`, newest first.
+
+    A root that cannot be listed is not taken for empty.
+    """
     try:
         found = [path for path in root.iterdir() if step_of(path) is not None and not os.path.isfile(path)]
     except OSError as error:
@@ -76,7 +79,7 @@ def candidates(root: Path) -> list[Path]:
 
 
 def read_file(folder: Path, name: str) -> bytes | None:
-    """A small file of a checkpoint, or None if the folder can be read and lacks it."""
+    """Returns a small file of a checkpoint, or None if the folder can be read and lacks it."""
     try:
         return (folder / name).read_bytes() if name in os.listdir(folder) else None
     except OSError as error:
@@ -90,7 +93,7 @@ def is_sealed(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Entry] | None:
-    """The files of a checkpoint, or None if its manifest is absent or corrupt. A read error raises."""
+    """Returns the files of a checkpoint, or None if its manifest is absent or corrupt. A read error raises."""
     try:
         files = json.loads(read_file(folder, MANIFEST) or b"")["files"]
         entries = {name: Entry(int(entry["bytes"]), entry["sha256"]) for name, entry in files.items()}
@@ -109,7 +112,7 @@ def describe(path: Path) -> Entry:
 
 
 def file_damage(folder: Path, name: str, expected: Entry, *, checksums: bool = True) -> str | None:
-    """What is wrong with one file, if anything. A read error proves nothing about it, and raises."""
+    """Returns what is wrong with one file, if anything. A read error proves nothing about it, and raises."""
     path = folder / name
     try:
         with path.open("rb") as file:
@@ -126,12 +129,13 @@ def file_damage(folder: Path, name: str, expected: Entry, *, checksums: bool = T
 
 
 def may_pass(problem: str) -> bool:
-    """Whether a checkpoint with this damage may yet be whole: a missing file can be on its way, or come back."""
+    """Returns whether a checkpoint with this damage may yet be whole: a missing file can be on its way, or come
+    back."""
     return problem.endswith(_IS_MISSING)
 
 
 def damage(folder: Path, *, checksums: bool = True) -> str | None:
-    """Why a checkpoint cannot be used, or None if it is whole. Without checksums, only sizes are compared."""
+    """Returns why a checkpoint cannot be used, or None if it is whole. Without checksums, only sizes are compared."""
     entries = read_manifest(folder)
     if entries is None:
         return f"it has no readable {MANIFEST}"
@@ -140,7 +144,7 @@ def damage(folder: Path, *, checksums: bool = True) -> str | None:
 
 
 def complete(root: Path) -> list[Path]:
-    """The checkpoints whose files are all there at the right size, oldest first. Reads no weights."""
+    """Returns the checkpoints whose files are all there at the right size, oldest first. Reads no weights."""
     found = []
     for folder in numbered(root):
         with suppress(CheckpointError):
@@ -158,7 +162,7 @@ def _warn(message: str) -> None:
 def first_whole(
     folders: Iterable[Path], problem_of: Callable[[Path], str | None], warn: Callable[[str], object]
 ) -> Path | None:
-    """The first of these finished checkpoints that has no problem. If they all have one, that is an error."""
+    """Returns the first of these finished checkpoints that has no problem. If they all have one, that is an error."""
     problems: dict[Path, str] = {}
     for folder in folders:
         if (problem := problem_of(folder)) is None:
@@ -176,7 +180,7 @@ def first_whole(
 
 
 def newest(root: Path, warn: Callable[[str], object] = _warn, *, checksums: bool = True) -> Path | None:
-    """The newest whole checkpoint, or None if none was ever sealed. `warn` hears of each newer, damaged one.
+    """Returns the newest whole checkpoint, or None if none was ever sealed. `warn` hears of each newer, damaged one.
 
     Raises CheckpointError if one cannot be read, or if there are sealed ones and none is whole.
     """
@@ -185,7 +189,7 @@ def newest(root: Path, warn: Callable[[str], object] = _warn, *, checksums: bool
 
 
 def settle(folder: Path, paths: Iterable[Path]) -> dict[str, Entry]:
-    """Flush files to the disk and describe them for the manifest."""
+    """Flushes files to the disk, and describes them for the manifest."""
     entries = {}
     for path in paths:
         with path.open("rb") as file:
@@ -195,7 +199,7 @@ def settle(folder: Path, paths: Iterable[Path]) -> dict[str, Entry]:
 
 
 def seal(folder: Path, step: int, entries: Mapping[str, Entry] | None = None) -> None:
-    """Write the manifest, by default of every file in the folder. Call it once all ranks have written."""
+    """Writes the manifest, by default of every file in the folder. Call it once all ranks have written."""
     if entries is None:
         own = {folder / MANIFEST, *folder.glob(f".{MANIFEST}.*")}
         entries = settle(folder, [path for path in folder.rglob("*") if path.is_file() and path not in own])
@@ -204,13 +208,16 @@ def seal(folder: Path, step: int, entries: Mapping[str, Entry] | None = None) ->
 
 
 def remove(folder: Path) -> None:
-    """The manifest goes first, so that an interrupted deletion leaves nothing that looks whole."""
+    """Deletes a checkpoint.
+
+    The manifest goes first, so that an interrupted deletion leaves nothing that looks whole.
+    """
     (folder / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def prune(root: Path, safe_step: int, keep: int) -> None:
-    """Given a whole checkpoint at `safe_step`, keep `keep` sealed ones up to it and delete the older."""
+    """Given a whole checkpoint at `safe_step`, keeps `keep` sealed ones up to it and deletes the older."""
     older = [folder for folder in numbered(root) if (step_of(folder) or 0) < safe_step]
     try:
         sealed = [folder for folder in reversed(older) if read_manifest(folder) is not None]

@@ -1,4 +1,4 @@
-"""What the agent and the program that it runs tell each other. docs/resuming.md lists it for users."""
+"""Names the variables and files by which the agent and its program talk. docs/resuming.md lists them for users."""
 
 RUNTIME_FILE = "runtime.zip"
 """This file in the run's folder holds the agent and the workloads."""
@@ -11,19 +11,19 @@ METRICS_FILE = "LAUNCHER_METRICS_FILE"
 INPUT_PREFIX = "LAUNCHER_INPUT_"
 
 ATTEMPT = "LAUNCHER_ATTEMPT"
-"""Counts from 1, over restarts and requeues."""
+"""This is the attempt's number. It counts from 1, over restarts and requeues."""
 
 RESUME_FROM = "LAUNCHER_RESUME_FROM"
-"""The newest complete checkpoint when the attempt began, or empty."""
+"""This is the newest complete checkpoint when the attempt began, or empty."""
 
 ATTEMPT_TOKEN = "LAUNCHER_ATTEMPT_TOKEN"
-"""A random secret that all nodes of one attempt share. Each derives it: it is in no file, message or log."""
+"""This is a random secret that all nodes of one attempt share. Each derives it: it is in no file, message or log."""
 
 ATTEMPT_FILE = "attempt"
-"""In the stage's folder: the number of the newest attempt. A process of an older one must write nothing."""
+"""This file in the stage's folder holds the newest attempt's number. A process of an older one must write nothing."""
 
 STOP_FILE = "LAUNCHER_STOP_FILE"
-"""Appears on each node when the job is about to be ended: checkpoint, then exit with 0.
+"""This file appears on each node when the job is about to be ended. The program should checkpoint and exit with 0.
 
 Processes that have a handler for SIGUSR1 get that signal too.
 """
@@ -47,27 +47,27 @@ GROUP = "LAUNCHER_GROUP"
 """Agents join up only if this is equal, which keeps the survivors of a requeued job out of the new one."""
 
 GROUP_SECRET = "LAUNCHER_GROUP_SECRET"
-"""A random value that the agents prove to each other. Without it they share one through the stage's folder."""
+"""The agents prove to each other that they know this random value. Without it they share one through a file."""
 
 ECHO_LOG = "LAUNCHER_ECHO_LOG"
 """0 keeps the log off the agent's own standard output."""
 
 GRACE_SECONDS = "LAUNCHER_GRACE_SECONDS"
-"""How long a node lives after SIGTERM. If set, the agent uses that time to let the program checkpoint."""
+"""A node lives this long after SIGTERM. If it is set, the agent uses that time to let the program checkpoint."""
 
 REJOIN_SECONDS = "LAUNCHER_REJOIN_SECONDS"
-"""How long to wait for a lost node's replacement, where the cluster supplies one within the living job."""
+"""The agents wait this long for a lost node's replacement, where the cluster supplies one within the living job."""
 
 RESTART_SOCKET = "LAUNCHER_RESTART_SOCKET"
-"""An inherited socket's number. Before a restart the agent sends a byte and waits for one, so that a back end
-whose nodes share no disk can bring their checkpoints together."""
+"""This is an inherited socket's number. Before a restart the agent sends a byte and waits for one, so that a back
+end whose nodes share no disk can bring their checkpoints together."""
 
 ENFORCE_TIME_LIMIT = "LAUNCHER_ENFORCE_TIME_LIMIT"
-"""1 where no scheduler does."""
+"""1 makes the agent enforce the time limit, for a back end whose scheduler does not."""
 
 NOTICES_FILE = "LAUNCHER_NOTICES_FILE"
-"""Where a back end whose signals cannot be aimed at the agent adds lines: `<group> warned <end>` when the time
-limit is near (in seconds since 1970, if known), and `<group> ended <reason>` when the scheduler ends the job."""
+"""A back end whose signals cannot be aimed at the agent adds lines to this file: `<group> warned <end>` when the
+time limit is near (in seconds since 1970, if known), and `<group> ended <reason>` when the scheduler ends the job."""
 
 GO_ON_FILE = "LAUNCHER_GO_ON_FILE"
 """The first node keeps this file for as long as the stage should go on in a new job, were this one to end.

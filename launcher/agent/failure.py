@@ -23,7 +23,7 @@ class Failure:
     reason: str
     lines: list[str]
     is_echo: bool
-    """It may only be the result of another node's failure."""
+    """This is true if the failure may only be the result of another node's."""
 
 
 def explain(output: Sequence[str], exit_status: int) -> Failure:

@@ -1,4 +1,4 @@
-"""Git commands that keep the token out of every file and argument."""
+"""Builds git commands that keep the token out of every file and argument."""
 
 from __future__ import annotations
 

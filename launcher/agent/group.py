@@ -30,7 +30,7 @@ def _digest(key: bytes, *parts: bytes) -> bytes:
 
 
 class _Link:
-    """Each line is signed with a key of this connection, so none can be forged, replayed or reflected."""
+    """Connects two agents. Each line is signed with a key of this connection, so none can be forged or replayed."""
 
     def __init__(self, connection: socket.socket, peer: str) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -42,7 +42,7 @@ class _Link:
         self.peer = peer
 
     def greet(self, key: bytes, leads: bool) -> None:
-        """Trade random challenges. The first signed line then proves that the peer knows the key."""
+        """Trades random challenges. The first signed line then proves that the peer knows the key."""
         own = os.urandom(_CHALLENGE_BYTES)
         try:
             self._connection.settimeout(_HELLO_SECONDS)
@@ -89,7 +89,7 @@ class Group:
         return self.rank == 0
 
     def form(self, address: str, port: int, name: str, secret: Callable[[], str], timeout: float) -> None:
-        """Wait until all nodes that have this name and secret are there. Neither is ever sent."""
+        """Waits until all nodes that have this name and secret are there. Neither is ever sent."""
 
         def read_key() -> bytes:
             return _digest(os.fsencode(secret()), os.fsencode(name))
@@ -103,7 +103,7 @@ class Group:
             self._gather(address, port, deadline)
 
     def token(self, salt: str) -> str:
-        """A secret that every node of the group derives from the same salt, so that it need not be sent."""
+        """Returns a secret that every node of the group derives from the same salt, so that it need not be sent."""
         return _digest(self._key, b"token", salt.encode()).decode()
 
     def decide(
@@ -178,7 +178,7 @@ class Group:
 
 
 def free_port() -> int:
-    """A port that is free on every interface. The probe never listens."""
+    """Returns a port that is free on every interface. The probe never listens."""
     is_dual = socket.has_dualstack_ipv6()
     with socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET) as probe:
         if is_dual:

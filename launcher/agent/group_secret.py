@@ -1,4 +1,4 @@
-"""The random secret by which a stage's nodes know each other."""
+"""Provides the random secret by which a stage's nodes know each other."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def new_secret() -> str:
 
 
 class GroupSecret:
-    """It comes from the back end, or else from the first node, in a private file that lasts until all have joined."""
+    """The secret comes from the back end, or else from the first node, in a private file that lasts until all join."""
 
     def __init__(self, stage_dir: Path, group_name: str) -> None:
         # The program has no use for it: it gets a token of its own for each attempt.
@@ -55,7 +55,7 @@ class GroupSecret:
             file.write(new_secret() + "\n")
 
     def read(self) -> str:
-        """Raises OSError until the first node has written it."""
+        """Returns the secret. Raises OSError until the first node has written it."""
         if self._given:
             return self._given
         # NFS remembers that a file is absent until its folder is opened.

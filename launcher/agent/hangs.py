@@ -15,10 +15,10 @@ from launcher.agent.group import Message
 from launcher.agent.node_log import NodeLog
 
 DEFAULT_SECONDS = 1200
-"""Less than PyTorch's default for a collective call, which would end the ranks and show no stack."""
+"""This is less than PyTorch's default for a collective call, which would end the ranks and show no stack."""
 _IDLE_SHARE_OF_A_CORE = 0.02
 _LONGEST_PAUSE = 10
-"""A longer one between two looks means that the agent was suspended too."""
+"""A longer pause between two polls means that the agent was suspended too."""
 _MOST_STACKS = 24
 _STACK_SECONDS = 3
 
@@ -31,26 +31,29 @@ def _stamp(path: Path | None) -> tuple[int, int] | None:
     return None
 
 
-class Pulse:
-    """With heartbeats, only they and new metrics are progress. Without, a stopped process is a hang; and if the
-    user has set the time, so is a program that prints nothing and uses no CPU."""
+class ProgressMonitor:
+    """Measures how long the program has made no progress.
+
+    With heartbeats, only they and new metrics are progress. Without, a stopped process is a hang; and if the user
+    has set the timeout, so is a program that prints nothing and uses no CPU.
+    """
 
     def __init__(self, timeout: int | None, heartbeat: Path, metrics: Path | None, log: NodeLog) -> None:
         self.timeout, self._is_strict = timeout or DEFAULT_SECONDS, timeout is not None
         self._heartbeat, self._metrics, self._log = heartbeat, metrics, log
         self._signs = self._read_signs()
-        self._looked = self._examined = time.monotonic()
+        self._polled = self._examined = time.monotonic()
         self._silence, self._cpu, self._printed = 0.0, 0.0, log.written
         self._is_stopped = self.is_working = False
-        """Whether there has been a heartbeat or a line of metrics."""
+        """`is_working` says whether there has been a heartbeat or a line of metrics."""
 
     def _read_signs(self) -> tuple[object, object]:
         return _stamp(self._heartbeat), _stamp(self._metrics)
 
     def report(self) -> Message:
         now, signs = time.monotonic(), self._read_signs()
-        self._silence += min(now - self._looked, _LONGEST_PAUSE)
-        self._looked, beats = now, signs[0] is not None
+        self._silence += min(now - self._polled, _LONGEST_PAUSE)
+        self._polled, beats = now, signs[0] is not None
         if signs != self._signs:
             self._signs, self._silence, self.is_working = signs, 0.0, True
         elif not beats and now - self._examined >= self.timeout / 10:
@@ -74,14 +77,14 @@ class Pulse:
 
 
 def has_hung(reports: list[Message], timeout: int) -> bool:
-    """Ranks wait for each other, and only one may beat. So it is a hang when no node that could tell has progress."""
+    """Returns whether no node that could tell has progress. Ranks wait for each other, and only one may beat."""
     telling = [r for r in reports if r["beats"]] or [r for r in reports if r["stopped"]]
     silent = [report["silence"] >= timeout for report in telling or reports]
     return bool(silent) and all(silent)
 
 
 def dump_stacks(log: NodeLog) -> None:
-    """One process at a time, the others frozen, so that each shows where it hung. They are of no use afterwards."""
+    """Logs each process's stack while the others are frozen, so that each shows where it hung. Then kills them."""
     everyone = process_tree.descendants(os.getpid())
     stopped = {pid for pid in everyone if process_tree.activity(pid)[0] == "T"}
     process_tree.send(everyone, signal.SIGSTOP)
@@ -90,7 +93,7 @@ def dump_stacks(log: NodeLog) -> None:
     ranks = {pid: process_tree.variable(pid, "RANK") for pid in able}
     for pid in ([pid for pid in able if ranks[pid]] or able)[:_MOST_STACKS]:
         who = f"rank {ranks[pid]}, process {pid}" if ranks[pid] else f"process {pid}"
-        log.say(f"the stack of {who}{', which was stopped' * (pid in stopped)}:")
+        log.say(f"the stack of {who}{', which was stopped' if pid in stopped else ''}:")
         if sys.platform == "linux":
             with suppress(OSError):
                 resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))

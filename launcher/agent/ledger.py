@@ -1,4 +1,4 @@
-"""The first node's account of a stage: its attempts, whether to try again, and the outcome."""
+"""Keeps the first node's record of a stage: its attempts, whether to retry, and the outcome."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from launcher.agent.notices import notices_for
 from launcher.agent.records import State
 
 _FEWEST_IDLE_INTERRUPTIONS = 2
-"""Allowed in a row whatever max_restarts says: a job can be pre-empted before its first step."""
+"""This many are allowed in a row whatever max_restarts says: a job can be pre-empted before its first step."""
 
 Entry = dict[str, Any]
 
@@ -48,7 +48,7 @@ class Ledger:
 
     @property
     def _this_round(self) -> list[Entry]:
-        """`resume` starts the count of restarts anew."""
+        """Returns the attempts since the last `resume`, which starts the count of restarts anew."""
         return [attempt for attempt in self.attempts if attempt.get("round", 0) == self._round]
 
     @property
@@ -76,20 +76,20 @@ class Ledger:
         records.write_record(self._stage_dir, self.record)
 
     def note_remarks(self) -> None:
-        """Save new warnings and a new account of the data, for a launcher that sees nothing but the record."""
+        """Saves new warnings and a new account of the data, for a launcher that sees nothing but the record."""
         if any(self.record.get(name) != value for name, value in records.remarks(self._stage_dir).items()):
             with suppress(OSError):
                 self._save(State.RUNNING, self.record["reason"])
 
     def open(self) -> None:
-        """Take the stage over from whichever agent had it before."""
+        """Takes the stage over from whichever agent had it before."""
         if left := self._open_attempt:
-            was_told = left.get("warning") or (
+            warning = left.get("warning") or (
                 notices_for(left.get("job", "")) and "was ended by the scheduler"
             )
-            outcome = "interrupted" if was_told else "lost"
+            outcome = "interrupted" if warning else "lost"
             self.end_attempt(
-                outcome, was_told or "its job was ended without warning", ended=self._last_sign(left)
+                outcome, warning or "its job was ended without warning", ended=self._last_sign(left)
             )
         self._keeper, self._first_own = os.urandom(8).hex(), len(self.attempts)
         self._save(State.RUNNING, "preparing")
@@ -122,7 +122,7 @@ class Ledger:
         return number
 
     def note(self, name: str, value: object) -> None:
-        """A fact about the open attempt, written at once, since the agent may not live to end it."""
+        """Writes a fact about the open attempt at once, since the agent may not live to end it."""
         if (attempt := self._open_attempt) and name not in attempt:
             attempt[name] = value
             with suppress(OSError):
@@ -138,8 +138,8 @@ class Ledger:
             self._written_when_warned = saved_work.last_written(self._checkpoints)
         self.note("warning", warning)
 
-    def _standing(self, attempt: Entry, paused: bool) -> Entry:
-        """How far it has come, and whether a later attempt would start further on than this one did."""
+    def _progress(self, attempt: Entry, paused: bool) -> Entry:
+        """Returns how far the attempt has come, and whether a later one would start further on than it did."""
         step = records.latest_metrics(self._stage_dir).get("step")
         checkpoint, written = (
             saved_work.newest_step(self._checkpoints),
@@ -164,11 +164,11 @@ class Ledger:
     def end_attempt(
         self, outcome: str, reason: str, paused: bool = False, ended: float | None = None
     ) -> None:
-        """Does nothing if none is open. Outcomes: succeeded, failed, lost, interrupted."""
+        """Ends the open attempt, if there is one, as `succeeded`, `failed`, `lost` or `interrupted`."""
         if not (attempt := self._open_attempt):
             return
         ended = ended or time.time()
-        attempt.update(self._standing(attempt, paused), ended=ended, outcome=outcome, reason=reason)
+        attempt.update(self._progress(attempt, paused), ended=ended, outcome=outcome, reason=reason)
         kept_until = ended if paused or outcome == "succeeded" else min(ended, attempt["saved"] or 0)
         attempt["useful"] = round(max(0.0, kept_until - _working_since(attempt)), 3)
         attempt.pop("found", None)
@@ -177,17 +177,17 @@ class Ledger:
         return self._written_when_warned not in (None, saved_work.last_written(self._checkpoints))
 
     def is_saving(self) -> bool:
-        """Whether a checkpoint has been begun since the warning, and not finished."""
+        """Returns whether a checkpoint has been begun since the warning, and not finished."""
         return self.saved_since_warning() and saved_work.has_unfinished(self._checkpoints)
 
     def job_has_progressed(self) -> bool:
-        """Over all attempts of these agents."""
+        """Returns whether any attempt of these agents has saved progress."""
         attempt = self._open_attempt
         ended = any(own.get("progressed") for own in self.attempts[self._first_own :])
-        return ended or bool(attempt and self._standing(attempt, paused=False)["progressed"])
+        return ended or bool(attempt and self._progress(attempt, paused=False)["progressed"])
 
-    def obstacle(self) -> str | None:
-        """Why there is to be no further attempt, if so."""
+    def reason_to_give_up(self) -> str | None:
+        """Returns why there is to be no further attempt, or None if there may be one."""
         attempts = self._this_round
         faults = [attempt for attempt in attempts if attempt.get("outcome") in ("failed", "lost")]
         idle = list(
@@ -209,7 +209,7 @@ class Ledger:
         return None
 
     def close(self, state: State, reason: str = "", lines: Sequence[str] = (), **more: object) -> int:
-        """Returns the agents' exit status."""
+        """Records the outcome, and returns the agents' exit status."""
         metrics = records.latest_metrics(self._stage_dir)
         self._save(state, reason, ended=time.time(), last_lines=list(lines), metrics=metrics, **more)
         return records.exit_status(self.record)
@@ -225,6 +225,6 @@ def _exceeds(value: float, earlier: Sequence[object]) -> bool:
 
 
 def _ending(attempt: Entry) -> str:
-    """Equal for two attempts that met the same fault at the same place, on whichever rank."""
+    """Returns a value that is equal for two attempts that met the same fault at the same place, on whichever rank."""
     kind = re.sub(r"^(node \d+: )?(rank \d+: )?|: .*|\d+", "", attempt["reason"])
     return f"{attempt['outcome']} {kind} {attempt['step']} {attempt['checkpoint']}"

@@ -1,4 +1,4 @@
-"""The agent: checks a stage's inputs, prepares the node, runs `run.sh` in step with the other nodes, and records."""
+"""The agent checks a stage's inputs, prepares the node, runs `run.sh` with the other nodes, and records the outcome."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ _JOIN_SECONDS = 3600
 """Nodes start far apart when some must pull a large image."""
 _SILENCE_SECONDS = 120
 """A node that does not report for this long during an attempt is lost."""
-_LOOK_SECONDS = 0.5
-"""Between two looks at the shared disk."""
+_POLL_SECONDS = 0.5
+"""The shared disk is polled no more often than this."""
 
 
 class Agent:
@@ -58,16 +58,16 @@ class Agent:
         self.rejoin_seconds = float(os.environ.get(contract.REJOIN_SECONDS) or 0)
         self.prepared: set[Callable[..., None]] = set()
         self.last_attempt = 0
-        self._next_look, self._hands_over, self._was_terminated = 0.0, False, False
+        self._next_poll, self._hands_over, self._was_terminated = 0.0, False, False
         self._cancel_deadline: float | None = None
         self.notices = Notices(spec.time_limit)
 
     def run(self) -> int:
-        patience: float = _JOIN_SECONDS
+        timeout: float = _JOIN_SECONDS
         while True:
             formed = False
             try:
-                self._form_group(patience)
+                self._form_group(timeout)
                 formed = True
                 status = self._work()
             except SecretError as error:
@@ -86,15 +86,15 @@ class Agent:
             if not formed:
                 return records.EXIT_FAILED
             self.log.say("waiting for the group to be whole again")
-            patience, self.notices.warning, self._was_terminated = self.rejoin_seconds, None, False
+            timeout, self.notices.warning, self._was_terminated = self.rejoin_seconds, None, False
 
-    def _form_group(self, patience: float) -> None:
+    def _form_group(self, timeout: float) -> None:
         port = int(os.environ.get("MASTER_PORT", "29500"))
         with self.group_secret.offered(self.group.leads, self.group.size):
-            self.group.form(self.address, port, self.group_name, self.group_secret.read, patience)
+            self.group.form(self.address, port, self.group_name, self.group_secret.read, timeout)
 
     def _work(self) -> int:
-        """Each step's decision holds `exit` once the stage is over."""
+        """Takes the stage from its checks to its end. Each step's decision holds `exit` once the stage is over."""
         decision = self.group.decide({}, self._open, None)
         end_survivors(self.stage_dir, decision.get("attempts", 0))
         steps: list[tuple[Callable[[JobSpec, Path, NodeLog], None], bool]] = [
@@ -130,7 +130,7 @@ class Agent:
         return {"exit": status, "summary": f"{self.spec.stage} {state}{': ' if reason else ''}{reason}"}
 
     def _go_on(self, wanted: bool, unless_cancelled: bool = False) -> None:
-        """Tell the back end whether to follow this job with another."""
+        """Tells the back end whether to follow this job with another."""
         if path := os.environ.get(contract.GO_ON_FILE):
             with suppress(OSError):
                 if wanted:
@@ -148,12 +148,12 @@ class Agent:
             return self._close(State.SKIPPED, missing[0], at_fault=missing[1])
         self.ledger.open()
         earlier = {"attempts": len(self.ledger.attempts)}
-        if obstacle := self.ledger.obstacle():
-            return earlier | self._close(State.FAILED, f"{self.ledger.attempts[-1]['reason']}; {obstacle}")
+        if gave_up := self.ledger.reason_to_give_up():
+            return earlier | self._close(State.FAILED, f"{self.ledger.attempts[-1]['reason']}; {gave_up}")
         return earlier
 
     def _is_cancelled(self) -> bool:
-        """A later `cancel` can shorten the time for a last checkpoint, and never lengthens it."""
+        """Returns whether the run is cancelled. A later `cancel` can shorten the grace period, never lengthen it."""
         if (grace := cancellation.grace_of(self.stage_dir.parent)) is not None:
             self._cancel_deadline = min(self._cancel_deadline or float("inf"), time.monotonic() + grace)
         return self._cancel_deadline is not None
@@ -168,7 +168,7 @@ class Agent:
         return {}
 
     def _protect(self, *_: object) -> None:
-        """Close the run to whoever cannot read its sources, as they are now."""
+        """Closes the run to whoever cannot read its sources, as they are now."""
         self.ledger.has_private_source |= privacy.protect(self.stage_dir, thorough=self.group.leads)
 
     def _judge_preparation(self, reports: list[Message]) -> Message:
@@ -224,7 +224,7 @@ class Agent:
 
         def on_termination() -> None:
             if cancellation.grace_of(self.stage_dir.parent) != 0:
-                attempt.raise_stop_sign()
+                attempt.create_stop_file()
 
         self.notices.on_termination = on_termination
         try:
@@ -239,25 +239,25 @@ class Agent:
         return self.group.decide(outcome, self._judge_attempt, _SILENCE_SECONDS)
 
     def _watch(self, attempt: Attempt) -> str | None:
-        """Until every node's program has ended, one has failed, or a node must go. Returns the hang, if it was one."""
+        """Waits until every node's program has ended, one has failed, or a node must go. Returns the hang, if any."""
         pause, notices = max(0.1, self.group.size / 500), self.notices
         metrics = self.stage_dir / "metrics.jsonl" if self.group.leads else None
-        pulse = hangs.Pulse(self.spec.hang_timeout, attempt.heartbeat_file, metrics, self.log)
+        monitor = hangs.ProgressMonitor(self.spec.hang_timeout, attempt.heartbeat_file, metrics, self.log)
         decision: Message = {}
         while True:
             if self.group.leads:
-                self._look_outside()
+                self._poll_shared_disk()
             report = {
                 "status": attempt.exit_status,
                 "warning": notices.warning,
                 "terminated": notices.terminated,
                 "must_go": notices.grace_is_over or (notices.terminated and not attempt.cooperates),
                 "response": attempt.response() if decision.get("cancelled") else None,
-                **pulse.report(),
+                **monitor.report(),
             }
             decision = self.group.decide(report, self._judge_tick, _SILENCE_SECONDS)
             if decision["hung"]:
-                hang = f"made no progress for {pulse.timeout} seconds"
+                hang = f"made no progress for {monitor.timeout} seconds"
                 self.log.say(f"the program has {hang}")
                 hangs.dump_stacks(self.log)
                 return hang
@@ -266,15 +266,15 @@ class Agent:
             if decision["warned"] or decision["cancelled"]:
                 attempt.ask_to_stop()
             else:
-                attempt.hurry_torchrun()
+                attempt.kill_stuck_ranks()
             if attempt.exit_status is None:
                 attempt.wait(pause)
             else:
                 time.sleep(pause)
 
-    def _look_outside(self) -> None:
-        if time.monotonic() >= self._next_look or (self.notices.terminated and not self._was_terminated):
-            self._next_look = time.monotonic() + _LOOK_SECONDS
+    def _poll_shared_disk(self) -> None:
+        if time.monotonic() >= self._next_poll or (self.notices.terminated and not self._was_terminated):
+            self._next_poll = time.monotonic() + _POLL_SECONDS
             self._is_cancelled()
             self.ledger.require_current()
             self.ledger.note_remarks()
@@ -299,7 +299,7 @@ class Agent:
         return {"over": over, "warned": bool(warning), "cancelled": cancelled, "hung": hung}
 
     def _may_save(self, reports: list[Message]) -> bool:
-        """Whether the program of a cancelled run is worth waiting for."""
+        """Returns whether the program of a cancelled run is worth waiting for."""
         if time.monotonic() >= (self._cancel_deadline or 0):
             return False
         self.ledger.note_warning("was cancelled")
@@ -344,15 +344,15 @@ class Agent:
         node, failure = min(failures, key=lambda found: found[1]["is_echo"], default=unasked)
         reason = reports[0]["hang"] or self._on(node, failure["reason"])
         self.ledger.end_attempt("failed", reason)
-        if obstacle := self.ledger.obstacle():
-            return self._close(State.FAILED, reason, failure["lines"], gave_up=obstacle)
+        if gave_up := self.ledger.reason_to_give_up():
+            return self._close(State.FAILED, reason, failure["lines"], gave_up=gave_up)
         if ends:
             return self._hand_over(ends[0]["warning"], ends[0], paused=False)
         self.log.say(f"{reason}; restarting")
         return {}
 
     def _hand_over(self, reason: str, warned: Message, paused: bool) -> Message:
-        """This job ends with work left. Another is worth its time if this one was cut short, or got somewhere."""
+        """Ends this job with work left. Another is worth its time if this one was cut short, or got somewhere."""
         taken_away = warned["terminated"] and not warned["out_of_time"]
         if not warned["terminated"] and not self.ledger.job_has_progressed():
             self._go_on(False)
@@ -369,7 +369,9 @@ class Agent:
             self.ledger.close(state, reason, interrupted=True)
             was_lost, began = outcome == "lost" and not self._was_terminated, self.last_attempt > 0
             is_worth_it = (
-                (began or not was_lost) and not self.notices.out_of_time and not self.ledger.obstacle()
+                (began or not was_lost)
+                and not self.notices.out_of_time
+                and not self.ledger.reason_to_give_up()
             )
             self._go_on(is_worth_it, unless_cancelled=not was_lost)
         return records.EXIT_INTERRUPTED
@@ -379,7 +381,7 @@ class Agent:
             try:
                 return self.run()
             except TerminatedError:
-                process_tree.end_descendants(patience=1)
+                process_tree.end_descendants(timeout=1)
                 state = State.FAILED if self.notices.out_of_time else State.CANCELLED
                 return self._interrupted("interrupted", self.notices.warning or "", state)
         self.log.say("a newer attempt has taken over, so this one has ended")

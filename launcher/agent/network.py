@@ -18,13 +18,13 @@ def is_loopback(address: str) -> bool:
 
 
 def loopback_variables() -> dict[str, str]:
-    """The variables that keep the collective libraries on the loopback interface."""
+    """Returns the variables that keep the collective libraries on the loopback interface."""
     interface = "lo0" if "lo0" in (name for _, name in socket.if_nameindex()) else "lo"
     return dict.fromkeys(_INTERFACE_VARIABLES, interface)
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """Listen for peers that look for us at `address`: on loopback alone if they are all on this machine."""
+    """Listens for peers that look for us at `address`, and only on loopback if they are all on this machine."""
     if is_loopback(address):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         return socket.create_server((address, port), family=family, backlog=4096)

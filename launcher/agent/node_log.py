@@ -1,4 +1,4 @@
-"""This node's log: everything that the job prints, with the values of secrets taken out."""
+"""Writes this node's log: everything that the job prints, with the values of secrets taken out."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class NodeLog:
         self._lock = threading.Lock()
         self._recent: deque[str] = deque(maxlen=500)
         self.written = 0
-        """Bytes of the program's output so far."""
+        """This counts the bytes of the program's output so far."""
 
     def hide(self, secret: str) -> None:
         self._secrets = [os.fsencode(secret), *self._secrets]
@@ -35,7 +35,7 @@ class NodeLog:
         self._write(f"[launcher] {message}\n".encode(errors="replace"), remember=False)
 
     def copy_from(self, descriptor: int) -> None:
-        """Until the end of the stream."""
+        """Copies a stream into the log, until it ends."""
         pending = b""
         while data := os.read(descriptor, 65536):
             pending += data
@@ -50,7 +50,7 @@ class NodeLog:
             return list(self._recent)[-count:]
 
     def take_recent(self) -> list[str]:
-        """The program's last lines since this was last called."""
+        """Returns the program's last lines since this was last called."""
         with self._lock:
             lines = list(self._recent)
             self._recent.clear()

@@ -15,10 +15,10 @@ from launcher.agent.preparation import PreparationError
 from launcher.agent.spec import JobSpec
 
 STEPS_FILE = "node_setup.json"
-"""{"format": 1, "steps": [{"name", "step", "arguments"}]}"""
+"""This file holds {"format": 1, "steps": [{"name", "step", "arguments"}]}."""
 CURRENT_STEP_FILE = "LAUNCHER_SETUP_STEP_FILE"
 VERDICT = r"\[launcher\] node set-up on (?P<host>\S+) (?P<outcome>succeeded|failed)(?:: (?P<reason>.*))?"
-"""Matches the line that ends it in the log."""
+"""This pattern matches the line that ends node set-up in the log."""
 
 
 def set_up_node(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:

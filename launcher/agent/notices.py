@@ -1,4 +1,4 @@
-"""What the outside world tells an agent: signals, a back end's notices, and a time limit of its own."""
+"""Collects what the outside world tells an agent: signals, a back end's notices, and a time limit of its own."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from launcher.agent import contract, records
 _TIME_LIMIT_GRACE_SECONDS = 60
 _MARGIN_SECONDS = 5
 _HANDOVER_SECONDS = 20
-"""Before the scheduler's limit, to end the program and ask for a new job."""
+"""This long before the scheduler's limit, the agent ends the program and asks for a new job."""
 _NEARLY_UP = "was warned that its time is nearly up"
 
 
 def notices_for(group: str, file: Path | None = None) -> list[list[str]]:
-    """The words of each line that the back end has written for this job."""
+    """Returns the words of each line that the back end has written for this job."""
     path = file or os.environ.get(contract.NOTICES_FILE)
     lines = [line.split() for line in records.last_lines(Path(path))] if path else []
     return [words[1:] for words in lines if words[:1] == [group]]
@@ -32,7 +32,7 @@ class TerminatedError(BaseException):
 class Notices:
     def __init__(self, time_limit: int | None) -> None:
         self.warning: str | None = None
-        """Why the job is about to end, once that is known."""
+        """This says why the job is about to end, once that is known."""
         self.out_of_time = False
         self._deadline: float | None = None
         self._handover: float | None = None
@@ -83,7 +83,7 @@ class Notices:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Within this, a termination is only noted."""
+        """Within this block, a termination is only noted, and raises nothing."""
         self._deferring = True
         try:
             yield

@@ -1,4 +1,4 @@
-"""What must hold before a stage's first attempt: its inputs, folders, packages and code."""
+"""Sees to what must hold before a stage's first attempt: its inputs, folders, packages and code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import records
+from launcher.agent import contract, records
 from launcher.agent.git import checkout_commands, git_environment
 from launcher.agent.node_log import NodeLog
 from launcher.agent.spec import JobSpec
@@ -24,7 +24,7 @@ class PreparationError(Exception):
 
 
 def missing_input(spec: JobSpec, stage_dir: Path) -> tuple[str, str] | None:
-    """Why the stage must be skipped, and the stage at fault."""
+    """Returns why the stage must be skipped, and the stage at fault, or None if it can run."""
     for stage, run_id in spec.borrowed.items():
         with suppress(FileExistsError):
             (stage_dir.parent / stage).symlink_to(Path("..", run_id, stage))
@@ -42,7 +42,7 @@ def missing_input(spec: JobSpec, stage_dir: Path) -> tuple[str, str] | None:
 
 
 def _failure_of(stage_dir: Path, subject: str) -> tuple[str, str] | None:
-    """Unless that stage has succeeded, say how it ended, and name the stage at fault."""
+    """Returns how that stage ended and the stage at fault, or None if it has succeeded."""
     record = records.read_record(stage_dir) or {}
     state = record.get("state", "")
     if state == "succeeded":
@@ -54,15 +54,15 @@ def _failure_of(stage_dir: Path, subject: str) -> tuple[str, str] | None:
 
 
 def prepare_node(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:
-    """On every node at once."""
+    """Checks the secrets and installs the packages. It runs on every node at once."""
     if missing := [name for name in spec.secrets if not os.environ.get(name)]:
         raise PreparationError(f"the secret {', '.join(missing)} did not reach the job")
     if spec.install is not None:
-        _install(spec.install, stage_dir.parent / "runtime.zip", log)
+        _install(spec.install, stage_dir.parent / contract.RUNTIME_FILE, log)
 
 
 def prepare_folder(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:
-    """On the first node, then on the others, which have nothing left to do if they share its disk."""
+    """Links the storage and checks out the code: on the first node, then on any that does not share its disk."""
     for name in ("output", "checkpoints"):
         if spec.storage and not (stage_dir / name).is_symlink():
             Path(spec.storage, name).mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ from launcher.agent.spec import JobSpec
 
 SOURCES_FILE = "sources.json"
 QUICK_LOOK = 2000
-"""The files to look at in each source, where another process looks at all of them."""
+"""Only this many files of each source are checked where another process checks all of them."""
 
 
 class PrivacyError(OSError):
@@ -29,12 +29,12 @@ class PrivacyError(OSError):
 
 @dataclass(frozen=True)
 class Readers:
-    """Who may read something besides its owner: everyone, one group, or nobody."""
+    """Says who may read something besides its owner: everyone, one group, or nobody."""
 
     everyone: bool = False
     group: int | None = None
     because: str = field(default="", compare=False)
-    """The path that keeps the others out."""
+    """This is the path that keeps the others out."""
 
     def __and__(self, other: Readers) -> Readers:
         if other.everyone or self in (other, OWNER):
@@ -54,20 +54,20 @@ OWNER = Readers()
 
 @dataclass(frozen=True)
 class Sources:
-    """`sources.json`: what the launcher found, and what the job is to look at for itself."""
+    """`sources.json` holds what the launcher found, and what the job is to check for itself."""
 
     paths: list[str]
-    """Files, folders and patterns that the run reads, as a job sees them."""
+    """The run reads these files, folders and patterns, as a job sees them."""
     named: list[str]
-    """Paths that a script is given. What lies in them is not looked at, since one may be `/data`."""
+    """A script is given these paths. What lies in them is not checked, since one may be `/data`."""
     here: Readers
-    """For the folder that the launcher writes."""
+    """These may read the folder that the launcher writes."""
     storage: Readers
-    """For the run's folder under `exp_dir`."""
+    """These may read the run's folder under `exp_dir`."""
     elsewhere: Readers
-    """For any other place, which the folders above that one do not protect."""
+    """These may read a copy in any other place, which the folders above the launcher's do not protect."""
     shares_files: bool
-    """Whether the jobs run in the launcher's own folder."""
+    """This says whether the jobs run in the launcher's own folder."""
 
     @classmethod
     def parse(cls, text: str) -> Sources:
@@ -86,7 +86,7 @@ class Sources:
 
 
 def own_readers(path: str | Path) -> Readers:
-    """By its own mode, whatever lies above it. A path that cannot be seen restricts nothing."""
+    """Returns who may read a path by its own mode, whatever lies above it. An unseen path restricts nothing."""
     try:
         facts = os.stat(path)
     except (OSError, ValueError):
@@ -107,7 +107,7 @@ def _has_access_list(path: str | Path) -> bool:
 
 
 def readers_of(paths: Iterable[str | Path], destination: Path | None = None) -> Readers:
-    """Who may read all these paths, counting the folders above them but for those above `destination` too."""
+    """Returns who may read all these paths, counting the folders above them except those above `destination`."""
     counted = set(map(str, Path(os.path.realpath(destination)).parents)) if destination else set()
     readers = EVERYONE
     for given in paths:
@@ -122,7 +122,7 @@ def readers_of(paths: Iterable[str | Path], destination: Path | None = None) -> 
 
 
 def expanded(sources: Iterable[str], most: int | None = None) -> Iterator[str]:
-    """Each source and what it holds or matches, up to `most` paths for each."""
+    """Yields each source and what it holds or matches, up to `most` paths for each."""
     for source in sources:
         tops = [source] if os.path.exists(source) else glob.iglob(source, recursive=True)
         yield from islice((path for top in tops for path in _under(top)), most)
@@ -140,7 +140,7 @@ def _under(top: str) -> Iterator[str]:
 
 
 def close(folder: Path, readers: Readers) -> None:
-    """Let nobody but `readers` into the folder."""
+    """Lets nobody but `readers` into the folder."""
     wanted = own_readers(folder) & readers
     if wanted != own_readers(folder):
         with suppress(OSError):
@@ -156,7 +156,7 @@ def close(folder: Path, readers: Readers) -> None:
 
 
 def close_contents(folder: Path) -> None:
-    """Make the files of the folder's owner as private as the folder. A link shares its mode with another file."""
+    """Makes the owner's files as private as the folder. Links are spared: they share their mode with another file."""
     readers, owner = own_readers(folder), folder.stat().st_uid
     for parent, folders, names in () if readers.everyone else os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *names)):
@@ -182,7 +182,7 @@ def _restrict(path: Path, readers: Readers) -> None:
 
 
 def protect(stage_dir: Path, thorough: bool = True) -> bool:
-    """In a job: close the run's folders by the sources as they are now, and have new files made to match.
+    """Closes the run's folders by the sources as the job sees them now, and has new files made to match.
 
     Returns whether the job sees a private source, which a launcher that shares no files with it cannot know.
     One node is to be `thorough`, and look at every file. Raises PrivacyError.
@@ -213,7 +213,7 @@ def protect(stage_dir: Path, thorough: bool = True) -> bool:
 
 @contextmanager
 def as_private_as(folders: Iterable[Path], target: Path) -> Iterator[None]:
-    """Write the file `target` from these runs within the block, and it is no more open than they are."""
+    """Makes the file `target`, which the block writes from these runs, no more open than they are."""
     readers = EVERYONE
     for folder in folders:
         readers &= own_readers(folder)

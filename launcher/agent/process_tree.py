@@ -15,7 +15,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """On Linux, a process whose parent dies stays our descendant."""
+    """Keeps a process whose parent dies among our descendants, on Linux."""
     if sys.platform == "linux":
         with suppress(ImportError, OSError):
             import ctypes
@@ -28,34 +28,25 @@ def _ps(*arguments: str) -> str:
 
 
 def command_line(pid: int) -> str:
-    """Empty for a process that has ended."""
+    """Returns a process's command line, which is empty once it has ended."""
     if sys.platform != "linux":
         return _ps("-ww", "-o", "command=", "-p", str(pid))
-    try:
-        return Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
-    except OSError:
-        return ""
+    return _read_proc(pid, "cmdline").replace("\0", " ")
 
 
 def _parents() -> dict[int, int]:
-    """Of every living process."""
-    rows = []
-    if sys.platform != "linux":
-        rows = [
-            row.split()
-            for row in _ps("-axo", "pid=,stat=,ppid=,comm=").splitlines()
-            if not row.endswith("ps")
-        ]
-    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-        with suppress(OSError):
-            rows.append(
-                [pid, *Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()]
-            )
+    """Returns the parent of every living process."""
+    if sys.platform == "linux":
+        pids = filter(str.isdigit, os.listdir("/proc"))
+        rows = [[pid, *_stat_fields(int(pid))] for pid in pids]
+    else:
+        listed = _ps("-axo", "pid=,stat=,ppid=,comm=").splitlines()
+        rows = [row.split() for row in listed if not row.endswith("ps")]
     return {int(row[0]): int(row[2]) for row in rows if len(row) > 2 and not row[1].startswith("Z")}
 
 
 def parents_below(pid: int) -> dict[int, int]:
-    """Each descendant's parent, the nearest first."""
+    """Returns each descendant's parent, the nearest first."""
     parents, found = _parents(), [pid]
     for parent in found:
         found += [child for child, its_parent in parents.items() if its_parent == parent]
@@ -66,33 +57,42 @@ def descendants(pid: int) -> list[int]:
     return list(parents_below(pid))
 
 
-def _about(pid: int, name: str) -> str:
-    """Empty for a process that has ended, for another user's secrets, and on a system without /proc."""
+def _read_proc(pid: int, name: str) -> str:
+    """Reads a file of /proc. It is empty for an ended process, for another user's secrets, and without /proc."""
     try:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
     except OSError:
         return ""
 
 
+def _stat_fields(pid: int) -> list[str]:
+    return _read_proc(pid, "stat").rpartition(")")[2].split()
+
+
 def catches(pid: int, number: int) -> bool:
-    mask = _about(pid, "status").partition("\nSigCgt:")[2].split()[:1]
+    mask = _read_proc(pid, "status").partition("\nSigCgt:")[2].split()[:1]
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
 def activity(pid: int) -> tuple[str, float]:
-    """The state's letter, as `ps` shows it, and the CPU seconds used. What cannot be seen counts as running."""
-    fields = _about(pid, "stat").rpartition(")")[2].split()
+    """Returns the state's letter, as in `ps`, and the CPU seconds used. What cannot be seen counts as running."""
+    fields = _stat_fields(pid)
     return (fields[0], sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")) if fields else ("R", 0.0)
 
 
 def variable(pid: int, name: str) -> str:
-    """As it was when the process started."""
-    return f"\0{_about(pid, 'environ')}".partition(f"\0{name}=")[2].partition("\0")[0]
+    """Returns an environment variable as it was when the process started."""
+    return f"\0{_read_proc(pid, 'environ')}".partition(f"\0{name}=")[2].partition("\0")[0]
 
 
 def with_variable(name: str) -> dict[int, str]:
-    """Its value in each process that has one."""
+    """Returns the variable's value in each process that has it."""
     return {pid: value for pid in _parents() if (value := variable(pid, name))}
+
+
+def shell_status(returncode: int) -> int:
+    """Returns a process's exit status as a shell gives it: 128 plus the signal's number if one killed it."""
+    return returncode if returncode >= 0 else 128 - returncode
 
 
 def send(pids: Iterable[int], number: int) -> None:
@@ -101,12 +101,12 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def end_descendants(patience: float) -> None:
-    """SIGTERM now, and SIGKILL for what still lives after `patience` seconds."""
+def end_descendants(timeout: float) -> None:
+    """Sends SIGTERM now, and SIGKILL to what still lives after `timeout` seconds."""
     alive = descendants(os.getpid())
     send(alive, signal.SIGTERM)
     send(alive, signal.SIGCONT)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     # A process stuck in a driver outlives even SIGKILL; do not wait for it for ever.
     while alive and time.monotonic() < deadline + 30:
         time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""One node of a job's own Ray cluster. The first is the head, and runs the program once all have joined.
+"""Runs one node of a job's own Ray cluster. The first is the head, and runs the program once all have joined.
 
 python -m launcher.agent.ray_node PROCESSES GPUS (SCRIPT | -m MODULE) [ARGUMENT ...]
 """
@@ -56,11 +56,13 @@ class RayNode:
         if not group.leads:
             self._watch(None)
             return 0  # how the program ended is the head's to report
-        print(f"[launcher] Ray is up on {group.size} node{'s' * (group.size > 1)}, at {head}", flush=True)
+        print(
+            f"[launcher] Ray is up on {group.size} node{'s' if group.size > 1 else ''}, at {head}", flush=True
+        )
         status = self._watch(
             subprocess.Popen([sys.executable, *program], env={**os.environ, "RAY_ADDRESS": head})
         )
-        return status if status >= 0 else 128 - status
+        return process_tree.shell_status(status)
 
     def _start_head(self, ip: str) -> str:
         extras_off = ["--include-dashboard=false", "--no-monitor"]
@@ -68,7 +70,7 @@ class RayNode:
         return self._start("--head", f"--node-ip-address={ip}", *ports, *extras_off)
 
     def _start(self, *role: str) -> str:
-        """Returns the head's address, once this node has joined."""
+        """Starts Ray, and returns the head's address once this node has joined."""
         # Port 0 means any free one. Ray's fixed defaults would clash with another run on this node.
         ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
         start = [
@@ -89,7 +91,7 @@ class RayNode:
         return note.read_text().strip()
 
     def _watch(self, program: subprocess.Popen[bytes] | None) -> int:
-        """Until the program has ended."""
+        """Watches Ray until the program has ended, and returns the program's exit status."""
         assert self._ray is not None
         while True:
             if self._ray.poll() is not None:
@@ -123,7 +125,7 @@ def _resolve(host: str) -> str:
 
 
 def _set_environment(folder: str) -> None:
-    """Ray's processes, and so the actors, inherit it."""
+    """Sets the variables that Ray's processes, and so the actors, inherit."""
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_JOB_CONFIG_JSON_ENV_VAR"):
         os.environ.pop(name, None)
     stage = Path(os.environ[contract.STAGE_DIR])
@@ -160,7 +162,7 @@ def main() -> None:
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             # Not `ray stop`, which would end every Ray on the machine.
-            process_tree.end_descendants(patience=0)
+            process_tree.end_descendants(timeout=0)
 
 
 if __name__ == "__main__":

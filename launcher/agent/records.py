@@ -1,4 +1,4 @@
-"""What the agent leaves in a stage's folder. Schedulers forget jobs, so this is the truth about a finished stage.
+"""Reads and writes the agent's records. Schedulers forget jobs, so these are the truth about a finished stage.
 
 status.json: {"format": 1, "state", "reason", "interrupted", "started", "ended", "last_lines", "metrics", "round",
               "attempts": [{"number", "started", "ended", "outcome", "reason", "step", "checkpoint", "useful", ...}]}
@@ -22,9 +22,9 @@ from launcher.agent.spec import SPEC_FILE
 
 RECORD_FILE = "status.json"
 WARNINGS_FILE = "warnings.txt"
-"""In the stage's folder: one warning a line, from the launch and from the job."""
+"""This file in the stage's folder holds one warning a line, from the launch and from the job."""
 DATA_FILE = "data.json"
-"""In the stage's folder: what became of each record that the stage read."""
+"""This file in the stage's folder says what became of each record that the stage read."""
 
 
 class State(str, Enum):
@@ -49,7 +49,7 @@ EXIT_INTERRUPTED = 75
 
 
 def exit_status(record: Mapping[str, Any]) -> int:
-    """The agent's own, for a stage that ended so."""
+    """Returns the agent's exit status for a stage that ended with this record."""
     if record.get("interrupted"):
         return EXIT_INTERRUPTED
     return {"succeeded": 0, "skipped": EXIT_SKIPPED}.get(record["state"], EXIT_FAILED)
@@ -79,7 +79,7 @@ def round_of(stage_dir: Path) -> int:
 
 
 def current(record: Mapping[str, Any], stage_dir: Path) -> dict[str, Any]:
-    """The record, or its history alone if `resume` has reopened the stage since."""
+    """Returns the record, or its history alone if `resume` has reopened the stage since."""
     if record.get("round", 0) >= round_of(stage_dir):
         return dict(record)
     history = {name: record[name] for name in ("started", "round", "keeper", "attempts") if name in record}
@@ -101,7 +101,7 @@ def last_lines(path: Path, most_bytes: int = 32768) -> list[str]:
 
 
 def latest_metrics(stage_dir: Path) -> dict[str, Any]:
-    """The newest value of each figure near the end of metrics.jsonl."""
+    """Returns the newest value of each figure near the end of metrics.jsonl."""
     latest: dict[str, Any] = {}
     for line in last_lines(stage_dir / "metrics.jsonl"):
         try:
@@ -117,7 +117,7 @@ def add_warning(stage_dir: Path, message: str) -> None:
 
 
 def remarks(stage_dir: Path) -> dict[str, Any]:
-    """The stage's `warnings`, each once, and its account of the `data` if it has written one."""
+    """Returns the stage's `warnings`, each once, and its account of the `data` if it has written one."""
     found: dict[str, Any] = {"warnings": list(dict.fromkeys(last_lines(stage_dir / WARNINGS_FILE)))}
     with suppress(OSError, ValueError):
         found["data"] = json.loads((stage_dir / DATA_FILE).read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""What a stage has saved so far, as seen from outside its program."""
+"""Finds what a stage has saved so far, from outside its program."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LARGE_BYTES = 2 << 30
 
 
 def resume_point(root: Path, warn: Callable[[str], object], *, sees_all_nodes: bool = True) -> Path | None:
-    """The newest checkpoint that is sealed and whole, or that transformers' Trainer has finished.
+    """Returns the newest checkpoint that is sealed and whole, or that transformers' Trainer has finished.
 
     Raises CheckpointError where going on would lose saved work.
     """
@@ -47,21 +47,21 @@ def _is_finished(folder: Path) -> bool:
 
 
 def has_unfinished(root: Path) -> bool:
-    """Whether the checkpoint with the highest step is still being written, as far as that can be seen."""
+    """Returns whether the checkpoint with the highest step is still being written, as far as that can be seen."""
     with suppress(checkpoints.CheckpointError):
         return any(not _is_finished(folder) for folder in checkpoints.candidates(root)[:1])
     return False
 
 
 def newest_step(root: Path) -> int | None:
-    """Reads only names. A script that seals nothing is taken at its word."""
+    """Returns the newest checkpoint's step, by names only. A script that seals nothing is taken at its word."""
     folders = checkpoints.numbered(root)
     sealed = [folder for folder in folders if os.path.exists(folder / checkpoints.MANIFEST)]
     return checkpoints.step_of((sealed or folders)[-1]) if folders else None
 
 
 def last_written(root: Path) -> float:
-    """When any file of a checkpoint was, by the file system's clock; 0 if never."""
+    """Returns when any file of a checkpoint was last written, by the file system's clock, or 0 if never."""
     times = [0.0]
     for folder, folders, names in os.walk(root):
         folders[:] = [name for name in folders if not name.startswith(".")]

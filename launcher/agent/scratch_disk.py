@@ -13,12 +13,12 @@ from typing import Any
 from launcher.agent.files import file_lock
 
 LABEL = "launcher-scratch"
-"""Marks a file system as made here, so that it is mounted again and never formatted again."""
+"""This label marks a file system as made here, so that it is mounted again and never formatted again."""
 
 _SCRATCH_MODELS = re.compile(
     r"Amazon EC2 NVMe Instance Storage|Microsoft NVMe Direct Disk.*|nvme_card\d*|EphemeralDisk"
 )
-"""The local disks of AWS, Azure and Google Cloud, which their clouds erase when the machine stops."""
+"""These are the local disks of AWS, Azure and Google Cloud, which are erased when the machine stops."""
 _MOST_BYTES_TO_SCAN = 16 << 30
 
 
@@ -32,8 +32,8 @@ def prepare_scratch(device: str, path: str, sudo: bool, erase: bool = False) -> 
         environment = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"}
         done = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
         if done.returncode:
-            said = " ".join(done.stderr.split()).rstrip(".")
-            raise StepError(f"{command[0]} failed: {said}. This step needs root, or sudo=true")
+            message = " ".join(done.stderr.split()).rstrip(".")
+            raise StepError(f"{command[0]} failed: {message}. This step needs root, or sudo=true")
         return done.stdout
 
     if not Path(device).is_block_device():
@@ -74,7 +74,7 @@ def prepare_scratch(device: str, path: str, sudo: bool, erase: bool = False) -> 
 
 
 def _is_known_scratch(device: str, run: Callable[..., str]) -> bool:
-    """Whether it is an instance store, an array of nothing else, or small enough to be read and all zeros."""
+    """Returns whether the device is an instance store, an array of those, or small enough to read and all zeros."""
     listing = run("lsblk", "--json", "--bytes", "--inverse", "--output", "NAME,MODEL,SIZE", device)
     [disk] = json.loads(listing)["blockdevices"]
     if is_instance_store(disk):

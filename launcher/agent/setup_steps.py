@@ -1,4 +1,4 @@
-"""The steps of `node_setup`. run.sh runs this, so they have the job's interpreter and environment."""
+"""Carries out the steps of `node_setup`. run.sh runs this, so they have the job's interpreter and environment."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import contract
+from launcher.agent import contract, process_tree
 from launcher.agent.files import file_lock, write_atomically
 from launcher.agent.node_setup import CURRENT_STEP_FILE, STEPS_FILE
 from launcher.agent.scratch_disk import StepError, prepare_scratch
@@ -19,7 +19,7 @@ from launcher.agent.scratch_disk import StepError, prepare_scratch
 
 def run_command(run: str) -> str:
     if status := subprocess.run(["bash", "-eo", "pipefail", "-c", run], check=False).returncode:
-        sys.exit(status if status > 0 else 128 - status)
+        sys.exit(process_tree.shell_status(status))
     return "ran the command"
 
 
@@ -38,11 +38,11 @@ def clear_extension_cache() -> str:
         shutil.rmtree(build, ignore_errors=True)
         if build.exists():
             raise StepError(f"{build} cannot be removed. Check who owns it")
-    return f"removed {len(builds)} build{'s' * (len(builds) != 1)} from {root}"
+    return f"removed {len(builds)} build{'' if len(builds) == 1 else 's'} from {root}"
 
 
 def fill_folder(path: str, workload: str, config: dict[str, Any]) -> str:
-    """Run a data stage's workload as a one-node stage whose output is `path`. Its receipts make a repeat cheap."""
+    """Runs a data workload as a one-node stage whose output is `path`. Its receipts make a repeat cheap."""
     target = Path(path)
     stage = target.with_name(f".{target.name}.node-setup")
     stage.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def fill_folder(path: str, workload: str, config: dict[str, Any]) -> str:
         environment |= {contract.STAGE_DIR: str(stage), "NNODES": "1", "NODE_RANK": "0"}
         command = [sys.executable, "-m", f"launcher.workloads.{workload}"]
         if status := subprocess.run(command, env=environment, check=False).returncode:
-            sys.exit(status if status > 0 else 128 - status)
+            sys.exit(process_tree.shell_status(status))
     return f"{target} is ready"
 
 

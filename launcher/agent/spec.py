@@ -1,4 +1,4 @@
-"""`job.json`: what the agent needs to know about its stage."""
+"""Reads `job.json`, which holds what the agent needs to know about its stage."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ class JobSpec:
     inputs: list[dict[str, str]] = field(default_factory=list)
     """Each has `stage`, `kind` and `folder`."""
     requires: list[str] = field(default_factory=list)
-    """Stages that must have succeeded, though none of their folders is an input."""
+    """These stages must have succeeded, though none of their folders is an input."""
     secrets: list[str] = field(default_factory=list)
     optional_secrets: list[str] = field(default_factory=list)
     storage: str | None = None
     git: dict[str, str | None] | None = None
-    """`url`, `branch` and `commit`."""
+    """This holds `url`, `branch` and `commit`."""
     install: list[str] | None = None
-    """Packages to install before the first attempt."""
+    """These packages are installed before the first attempt."""
     time_limit: int | None = None
     max_restarts: int = 0
     borrowed: dict[str, str] = field(default_factory=dict)
-    """Stages of other runs that count as this run's: the folder's name of each one's run."""
+    """These stages of other runs count as this run's. Each maps to the name of its run's folder."""
     hang_timeout: int | None = None
     round: int = 0
-    """How often `resume` has started the stage anew."""
+    """This counts how often `resume` has started the stage anew."""
     format: int = 1
 
     @classmethod

@@ -17,7 +17,7 @@ def _one_process(program: list[str]) -> list[str]:
 
 
 def _deepspeed(program: list[str], processes: int) -> list[str]:
-    """The half of `deepspeed` that runs on each node. The other half only reaches the nodes, by ssh."""
+    """Returns the half of `deepspeed` that runs on each node. The other half only reaches the nodes, by ssh."""
     # DeepSpeed overwrites CUDA_VISIBLE_DEVICES with these, so they must be the GPUs that the job was given.
     given = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     devices = given[:processes] if len(given) >= processes else [str(n) for n in range(processes)]

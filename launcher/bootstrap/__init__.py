@@ -1,1 +1,1 @@
-"""What must run inside one back end, with that back end's SDK, before the agent starts."""
+"""This code runs inside one back end's jobs, around the agent, and may use that back end's SDK."""

@@ -1,1 +1,1 @@
-"""Back ends: a Plan in, files and scheduler calls out. A cluster knows no stage."""
+"""The back ends turn a Plan into files and scheduler calls. A cluster knows no stage."""

@@ -1,4 +1,4 @@
-"""The cluster interface: render a Plan to files, submit those files, observe, cancel."""
+"""Defines what a back end does: it renders a Plan to files, submits those files, observes and cancels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from validations.types import Settings
 S = TypeVar("S", bound=Settings)
 
 Observed = Mapping[str, Observation]
-"""What a scheduler knows of a run, by stage."""
+"""This is what a scheduler knows of a run, by stage."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class LogChunk:
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that a launch needs, as `doctor` found it."""
+    """Describes one thing that a launch needs, as `doctor` found it."""
 
     subject: str
     ok: bool
@@ -49,7 +49,7 @@ def check_after(plan: Plan, is_job_id: Callable[[str], object], job_id_is: str) 
 
 
 def wait_for_last_checkpoints(stages: Iterable[tuple[Run, str]]) -> None:
-    """For a back end that shares files: these running stages see the mark of `cancel`, save, and end by themselves."""
+    """Waits while these running stages of cancelled runs save and end. The back end must share files."""
     graces = {run.folder / stage: cancellation.grace_of(run.folder) or 0 for run, stage in stages}
     cancellation.wait_for_checkpoints(
         lambda: map(records.read_record, graces), max(graces.values(), default=0)
@@ -68,53 +68,53 @@ class Cluster(ABC, Generic[S]):
     name: ClassVar[str]
     settings_model: ClassVar[type[Settings]]
     shares_files: ClassVar[bool] = True
-    """Whether jobs see this machine's files, the run folder among them."""
+    """This says whether jobs see this machine's files, the run folder among them."""
     single_machine: ClassVar[bool] = False
-    """Jobs run right here, so a launch stays in the foreground."""
+    """If true, jobs run on this machine, so a launch stays in the foreground."""
     default_image: ClassVar[str | None] = None
-    """Used when `container` is not set. The agent installs the job's packages on it."""
+    """Jobs use this image when `container` is not set. The agent installs their packages on it."""
     poll_seconds: ClassVar[float] = 10
-    """The longest pause between two looks while waiting."""
+    """This is the longest pause between two polls while waiting."""
     default_cap: ClassVar[int | None] = None
-    """The most points of a sweep that run at a time, unless `sweep.max_parallel` is set."""
+    """At most this many points of a sweep run at a time, unless `sweep.max_parallel` is set."""
     fixed_keys: ClassVar[tuple[str, ...]] = ()
-    """The settings that say where a run's jobs and results are, which `resume` cannot change."""
+    """These settings say where a run's jobs and results are, so `resume` cannot change them."""
 
     def detect_instance(self) -> Instance | None:
         return None
 
     def check(self, plan: Plan) -> Iterable[Fault]:
-        """What this cluster cannot do with the plan. Asks no server."""
+        """Returns what this cluster cannot do with the plan, without asking any server."""
         return ()
 
     def warnings(self, plan: Plan) -> Iterable[str]:
-        """What this cluster will do with the plan, but the user may not expect. Asks no server."""
+        """Returns what this cluster will do with the plan that the user may not expect, without asking any server."""
         return ()
 
     @abstractmethod
     def render(self, plan: Plan) -> Mapping[str, str]:
-        """`submit.sh` and this cluster's file for each stage, by path within the run folder. Pure."""
+        """Returns `submit.sh` and this cluster's file for each stage, by path in the run folder. It writes nothing."""
 
     @abstractmethod
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
-        """Send what `render` wrote, all or nothing, and note each stage's id with `run.set_job_id`.
+        """Sends what `render` wrote, all or nothing, and notes each stage's id with `run.set_job_id`.
 
         Raises UsageError if the run is in already, and ClusterError if the cluster is away or refuses.
         """
 
     @abstractmethod
     def observe(self, run: Run) -> Mapping[str, Observation]:
-        """What the scheduler knows, by stage."""
+        """Returns what the scheduler knows, by stage."""
 
     @abstractmethod
     def cancel(self, run: Run) -> None:
-        """End every job of the run. Safe to repeat.
+        """Ends every job of the run. It is safe to repeat.
 
         `cancellation.grace_of(run.folder)` is how long a running stage may take for a last checkpoint first.
         """
 
     def grace_period(self) -> int:
-        """The seconds that `cancel` gives a stage for a last checkpoint, unless it is to end at once."""
+        """Returns the seconds that `cancel` gives a stage for a last checkpoint, unless it is to end at once."""
         return 0
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
@@ -122,30 +122,30 @@ class Cluster(ABC, Generic[S]):
         return ()
 
     def follows_itself(self) -> bool:
-        """Whether `plan.after` on this same back end is waited for inside the cluster. If not, the launcher waits."""
+        """Returns whether the cluster waits for a `plan.after` on this same back end. If not, the launcher does."""
         return False
 
     def stays_to_watch(self) -> bool:
-        """Whether a launch follows the run to its end. Interrupting that leaves the run going."""
+        """Returns whether a launch follows the run to its end. Interrupting that leaves the run going."""
         return False
 
     def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, Any]]:
-        """For `on-nodes`: how many nodes are up, and the settings that put one node of a job on each."""
+        """Returns how many nodes are up, and the settings that put one node of a job on each, for `on-nodes`."""
         raise UsageError(f"on-nodes: {self.name} has no standing nodes. List the step under `node_setup`.")
 
     def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
-        """Files for the sweep's folder. With a `submit.sh` among them, `submit_sweep` takes the sweep whole."""
+        """Returns files for the sweep's folder. With a `submit.sh` among them, `submit_sweep` takes the sweep whole."""
         return {}
 
     def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
         raise UsageError(f"{self.name} takes a sweep's runs one by one. Remove {folder / 'submit.sh'}.")
 
     def is_full(self, refusal: Exception) -> bool:
-        """Whether `submit` was refused for lack of room, which the end of another run may make."""
+        """Returns whether `submit` was refused for lack of room, which the end of another run may make."""
         return False
 
     def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
-        """Override this and `cancel_many` where one call can serve all runs."""
+        """Observes several runs. Override this and `cancel_many` where one call can serve them all."""
         return [self.observe(run) for run in runs]
 
     def cancel_many(self, runs: Sequence[Run]) -> None:
@@ -153,7 +153,7 @@ class Cluster(ABC, Generic[S]):
             self.cancel(run)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
-        """Whole lines from `cursor` on; empty when there is nothing more for now."""
+        """Returns whole lines from `cursor` on, or no text when there is nothing more for now."""
         path, start = records.log_file(run.folder / stage, node), cursor or 0
         if not path.exists():
             return LogChunk("", start)
@@ -163,5 +163,5 @@ class Cluster(ABC, Generic[S]):
         return LogChunk(data.decode(errors="replace"), start + len(data))
 
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
-        """Bring these stages' records, metrics, logs and outputs to the run folder here. With shared files they are."""
+        """Copies these stages' records, metrics, logs and outputs to the local run folder, unless files are shared."""
         return

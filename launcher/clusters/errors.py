@@ -1,4 +1,4 @@
-"""The error that the back ends' HTTP clients share."""
+"""The back ends' HTTP clients share this error."""
 
 from validations.errors import ClusterError
 

@@ -1,4 +1,4 @@
-"""The image that jobs run in when `container` is not set. The agent installs the other packages on it."""
+"""Names the image that jobs run in when `container` is not set. The agent installs the other packages on it."""
 
 # Its torch must be the one in constraints.txt, or pip replaces it at every start. CUDA 13 is what PyPI's
 # wheels use; it covers Turing to Blackwell, and needs driver 580 or newer.
@@ -9,5 +9,5 @@ NEURON_TAG = "pytorch-training-neuronx:2.8.0-neuronx-py311-sdk2.26.1-ubuntu22.04
 
 
 def for_device(image: str | None, device: str) -> str | None:
-    """`image`, unless it is the default one and the job needs Neuron's."""
+    """Returns `image`, unless it is the default one and the job needs Neuron's."""
     return f"public.ecr.aws/neuron/{NEURON_TAG}" if image == DEFAULT_IMAGE and device == "trainium" else image

@@ -1,4 +1,4 @@
-"""This machine: `submit.sh` runs the stages as real processes, one after another."""
+"""Implements `cluster=local`: `submit.sh` runs the stages as processes of this machine, one after another."""
 
 import os
 import shutil
@@ -132,7 +132,7 @@ class LocalCluster(Cluster[LocalSettings]):
         return self._host(run) == os.uname().nodename
 
     def _pids(self, run: Run) -> list[int]:
-        """That of `submit.sh`, or of the agents if it was killed. Ids are reused, so the command is checked too."""
+        """Returns the pid of `submit.sh`, or the agents' if it was killed. Ids are reused, so commands are checked."""
         noted = {int(job_id) for job_id in run.job_ids().values()}
         if pids := [pid for pid in noted if "submit.sh" in process_tree.command_line(pid)]:
             return pids
@@ -147,7 +147,7 @@ class LocalCluster(Cluster[LocalSettings]):
 
 
 def _lack(device: Device, processes: int) -> str:
-    """What this machine lacks for a stage, if anything."""
+    """Returns what this machine lacks for a stage, if anything."""
     if device is Device.CPU:
         return ""
     here = detect_instance()

@@ -1,4 +1,4 @@
-"""Back ends, by the name that `cluster=` takes."""
+"""Lists the back ends, by the name that `cluster=` takes."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ CLUSTERS: Registry[type[Cluster[Any]]] = Registry(
 
 
 def cluster_of(run: Run) -> Cluster[Any]:
-    """The back end that a run was written for, with the settings that it had."""
+    """Returns the back end that a run was written for, with the settings that it had."""
     if run.record.cluster not in CLUSTERS:
         raise UsageError(
             f"{run.folder.name} is for the back end {run.record.cluster}, which is not installed."

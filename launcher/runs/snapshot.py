@@ -1,4 +1,4 @@
-"""Copies of code that travel with a run, so that editing the checkout afterwards changes nothing."""
+"""Makes the copies of code that travel with a run, so that editing the checkout afterwards changes nothing."""
 
 import io
 import os
@@ -79,13 +79,13 @@ def _add_with_imports(module: str, files: set[str]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """All paths are relative to `folder`."""
+    """Lists what is copied from a folder of code, and what is left out. All paths are relative to `folder`."""
 
     folder: Path
     sizes: Mapping[Path, int]
-    """Of the files that are copied."""
+    """These files are copied."""
     large: Mapping[Path, int]
-    """The sizes of those that are left out for their size."""
+    """These files are left out for their size."""
     credentials: Sequence[Path]
     ignored: Sequence[Path]
     in_git: bool
@@ -156,7 +156,7 @@ class Snapshot:
         return list(self.sizes)
 
     def readers(self, results_dir: Path | None) -> Readers:
-        """Who may read a copy in that folder, or anywhere. The points of a sweep all ask the same."""
+        """Returns who may read a copy in that folder, or anywhere. It is cached, since a sweep's points all ask."""
         if results_dir not in self._readers:
             paths = (self.folder, *(self.folder / path for path in self.sizes))
             self._readers[results_dir] = readers_of(paths, results_dir and results_dir / "run")
@@ -195,7 +195,7 @@ class Snapshot:
 
 
 def _program(entry: Path | None) -> list[Path]:
-    """The script, or the modules of the package that is run. They are copied even if they are ignored."""
+    """Returns the script, or the modules of the package that is run. They are copied even if they are ignored."""
     if entry is None:
         return []
     return [entry] if entry.is_file() else [path for path in entry.rglob("*.py") if path.is_file()]

@@ -31,7 +31,7 @@ def attempts_allowed(folder, max_restarts, endings):
         if step:
             save(folder / "checkpoints", step)
         ledger.end_attempt(outcome, reason)
-        if ledger.obstacle():
+        if ledger.reason_to_give_up():
             return count
     return None
 

@@ -55,7 +55,10 @@ def forgotten(slurm, run):
     return api.status(run).stages[0]
 
 
-def test_status_works_after_slurm_has_forgotten_the_jobs(launcher, slurm, limited):
+@pytest.mark.usefixtures(
+    "limited"
+)  # so that their minute passes during the tests that do not need them
+def test_status_works_after_slurm_has_forgotten_the_jobs(launcher, slurm):
     chain = "stages=[custom,fine_tuning,evaluation]", "fine_tuning=tiny/default", "custom.makes=model"
     script = launcher.script("raise OSError('disk')", "custom")
     run = api.find(launcher.launch("cluster=slurm", *chain, *script, "dependency=afterok"))
@@ -66,24 +69,6 @@ def test_status_works_after_slurm_has_forgotten_the_jobs(launcher, slurm, limite
         "skipped",
     ]
     assert "OSError: disk" in launcher.cli("status", run.folder).stdout
-
-
-def test_a_week_goes_on_over_short_jobs_while_later_stages_wait(slurm, limited):
-    run, victim = limited["a week"]
-    victim.at_work(2)
-    assert "TimeLimit=00:01:00" in slurm.job(run.job_id("custom"))
-    assert (victim.outcomes[0], victim.steps_redone()) == ("interrupted", 0)
-    assert [(stage.state, stage.attempts > 0) for stage in api.status(run).stages][1] == ("pending", False)
-    api.cancel(run)
-
-
-@pytest.mark.parametrize("case", ["no limit given", "hears no warning"])
-def test_the_partitions_own_limit_is_outlived(limited, case):
-    run, victim = limited[case]
-    victim.at_work(2)
-    victim.finish()
-    assert api.wait(run).state == "succeeded"
-    assert victim.steps_redone() <= (0 if case == "no limit given" else 4 * len(victim.attempts))
 
 
 @pytest.mark.parametrize("flags", [[], ["--signal=TERM"]], ids=["scancel", "with a signal"])
@@ -114,6 +99,24 @@ def test_the_last_task_of_an_array_is_requeued_alone(launcher, slurm):
     finally:
         other.finish()
         warned.finish()
+
+
+def test_a_week_goes_on_over_short_jobs_while_later_stages_wait(slurm, limited):
+    run, victim = limited["a week"]
+    victim.at_work(2)
+    assert "TimeLimit=00:01:00" in slurm.job(run.job_id("custom"))
+    assert (victim.outcomes[0], victim.steps_redone()) == ("interrupted", 0)
+    assert [(stage.state, stage.attempts > 0) for stage in api.status(run).stages][1] == ("pending", False)
+    api.cancel(run)
+
+
+@pytest.mark.parametrize("case", ["no limit given", "hears no warning"])
+def test_the_partitions_own_limit_is_outlived(limited, case):
+    run, victim = limited[case]
+    victim.at_work(2)
+    victim.finish()
+    assert api.wait(run).state == "succeeded"
+    assert victim.steps_redone() <= (0 if case == "no limit given" else 4 * len(victim.attempts))
 
 
 def test_a_script_that_saves_nothing_is_not_requeued(slurm, limited):

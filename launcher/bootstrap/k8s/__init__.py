@@ -1,1 +1,1 @@
-"""What runs inside the pods. Standard library only, Python 3.9 or newer."""
+"""This code runs inside the pods. It needs only the standard library of Python 3.9 or newer."""

@@ -14,7 +14,7 @@ _IDLE_SECONDS = 120
 
 
 def idle(folder: Path) -> None:
-    """A reader pod's first process, which ends by itself if the launcher dies."""
+    """Keeps a reader pod alive while it is used, so that it ends by itself if the launcher dies."""
     while time.time() - _IN_USE.stat().st_mtime < _IDLE_SECONDS:
         time.sleep(1)
 
@@ -24,7 +24,7 @@ def record(folder: Path) -> None:
 
 
 def cancel(folder: Path, grace: str) -> None:
-    """Mark the run as cancelled, with this many seconds for a last checkpoint, and print the stage's record."""
+    """Marks the run as cancelled, with this many seconds for a last checkpoint, and prints the stage's record."""
     draft = folder.parent / f".cancelled-{os.urandom(4).hex()}"
     draft.write_text(f"{grace}\n")
     draft.replace(folder.parent / "cancelled")

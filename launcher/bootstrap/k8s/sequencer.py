@@ -39,7 +39,7 @@ class Api:
         )
 
     def call(self, target: Object, patch: Object | None = None) -> Object | None:
-        """None if the object is gone. An API that is away is waited for, however long."""
+        """Returns the object, or None if it is gone. While the API is unreachable, it retries without limit."""
         refusals = 0
         while True:
             try:
@@ -71,7 +71,7 @@ class Api:
 
 
 def _succeeds(api: Api, target: Object) -> bool:
-    """Waits for its end."""
+    """Waits for the object to end, and returns whether it succeeded."""
     while (found := api.call(target)) and not turns.is_over(found):
         time.sleep(_POLL_SECONDS)
     return found is not None and turns.succeeded(found)

@@ -1,4 +1,4 @@
-"""A stage pod's first process: lays out the run folder, runs the agent, and leaves its record in the pod's status.
+"""Starts a stage's pod: lays out the run folder, runs the agent, and leaves its record in the pod's status.
 
 Its arguments are the folder that the ConfigMaps are mounted at, and the stage's folder.
 """
@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import cancellation, contract, privacy, records
+from launcher.agent import cancellation, contract, privacy, process_tree, records
 from launcher.agent.files import atomic_file
 from launcher.bootstrap.k8s import turns
 
@@ -38,14 +38,14 @@ _LINGER_SECONDS = 5
 
 
 def lay_out(payload: Path, run_dir: Path) -> None:
-    """Many pods may do this at once: they write the same bytes, and each file appears whole."""
+    """Unpacks the run. Many pods may do so at once: they write the same bytes, and each file appears whole."""
     digest = hashlib.sha256((payload / ARCHIVE).read_bytes()).hexdigest()
     done = run_dir / f"{LAID_OUT}{digest[:16]}"
     if done.exists():
         return
     # A payload that is new here comes from `resume`.
     (run_dir / cancellation.FILE).unlink(missing_ok=True)
-    _place(run_dir / "runtime.zip", (payload / "runtime.zip").read_bytes(), 0o644)
+    _place(run_dir / contract.RUNTIME_FILE, (payload / contract.RUNTIME_FILE).read_bytes(), 0o644)
     with tarfile.open(payload / ARCHIVE) as archive:
         for member in archive.getmembers():
             if Path(member.name).parts[1:] == (privacy.SOURCES_FILE,) and (
@@ -86,7 +86,7 @@ def _environment(run_dir: Path) -> dict[str, str]:
 
 
 def as_message(record: dict[str, Any]) -> str:
-    """The record as JSON, with as much of its detail as Kubernetes keeps."""
+    """Returns the record as JSON, with as much of its detail as Kubernetes keeps."""
     short = {**record, "last_lines": list(record.get("last_lines", ()))}
     cuts = [
         {"attempts": [{"outcome": attempt.get("outcome")} for attempt in record["attempts"]]},
@@ -110,13 +110,15 @@ def as_message(record: dict[str, Any]) -> str:
 
 
 def _run_agent(stage_dir: Path, env: dict[str, str]) -> int:
-    agent = subprocess.Popen([sys.executable, str(stage_dir.parent / "runtime.zip"), str(stage_dir)], env=env)
+    agent = subprocess.Popen(
+        [sys.executable, str(stage_dir.parent / contract.RUNTIME_FILE), str(stage_dir)], env=env
+    )
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda received, _: agent.send_signal(received))
     status = agent.wait()
     if status == records.EXIT_INTERRUPTED:
         return turns.EXIT_REPLACE_ME
-    return 128 - status if status < 0 else status
+    return process_tree.shell_status(status)
 
 
 def _ran_out_of_memory() -> bool:

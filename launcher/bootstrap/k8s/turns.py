@@ -1,4 +1,4 @@
-"""How the sequencer and the launcher read a stage's object: whether it has had its turn, and how it ended."""
+"""Reads from a stage's object whether it has had its turn, and how it ended, for the sequencer and the launcher."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 Object = dict[str, Any]
 
 TURN = "recipe-launcher/turn"
-"""An annotation, absent from an object that waits for nothing."""
+"""This annotation is absent from an object that waits for nothing."""
 WAITING, RELEASED, SKIPPED = "waiting", "released", "skipped"
 SKIPPED_BECAUSE = "recipe-launcher/skipped-because"
 
 EXIT_REPLACE_ME = 143
-"""A pod that was told to go. Operators take only statuses above 127 as worth another try."""
+"""A pod that was terminated exits with this. Operators retry only after statuses above 127."""
 
 _ENDINGS = ("Complete", "Completed", "Succeeded", "Failed")
 
@@ -22,7 +22,7 @@ def turn(stage: Object) -> str:
 
 
 def ending(stage: Object) -> Object | None:
-    """The condition that says it is over."""
+    """Returns the condition that says that the stage is over, if it has one."""
     status = stage.get("status") or {}
     # A RayJob has no conditions, and counts as `Complete` also when its Ray job was stopped.
     if status.get("jobDeploymentStatus") in ("Complete", "Failed", "ValidationFailed"):
@@ -42,7 +42,7 @@ def succeeded(stage: Object) -> bool:
 
 
 def leave_message(text: str) -> None:
-    """Kubernetes keeps it in the pod's status."""
+    """Writes the termination message, which Kubernetes keeps in the pod's status."""
     try:
         with open("/dev/termination-log", "w", encoding="utf-8") as file:
             file.write(text)

@@ -1,1 +1,1 @@
-"""What runs inside a Ray cluster that is given a run: `cluster=ray`, and a RayJob on Kubernetes."""
+"""This code runs inside a Ray cluster that is given a run: `cluster=ray`, and a RayJob on Kubernetes."""

@@ -1,4 +1,4 @@
-"""The Ray job's entry point: puts the run folder in place, then runs the stages in turn.
+"""The Ray job's entry point puts the run folder in place, then runs the stages in turn.
 
 It tells the launcher how things stand in progress.json:
 {"format": 1, "job_id", "stages": {<name>: {"state", "reason", "record"}}}, where `record` is the agent's status.json.
@@ -21,7 +21,14 @@ from launcher.agent import cancellation, privacy, records
 from launcher.agent.files import write_atomically
 from launcher.agent.records import State
 from launcher.bootstrap.ray.gang import Gang, StageError
-from launcher.bootstrap.ray.layout import BOARD, CHAIN_FILE, PROGRESS_FILE, RUN_ARCHIVE, hurry_uri, link_name
+from launcher.bootstrap.ray.layout import (
+    BOARD,
+    CHAIN_FILE,
+    PROGRESS_FILE,
+    RUN_ARCHIVE,
+    link_name,
+    stop_now_uri,
+)
 from launcher.bootstrap.ray.node_actor import unpack
 
 
@@ -44,7 +51,7 @@ class Chain:
         self._stopped = True
 
     def run(self) -> bool:
-        """Whether every stage succeeded."""
+        """Runs the stages, and returns whether they all succeeded."""
         keep_going = self._spec["dependency"] == "afterany"
         first = self._spec["stages"][0]["name"]
         for job_id in self._spec["after"]:
@@ -94,17 +101,17 @@ class Chain:
 
     def _take_last_checkpoint(self, stage: str) -> None:
         """Nothing but `cancel` or `ray job stop` stops a job, and the agents learn of it from the run folder."""
-        hurry = hurry_uri(self._spec["job_id"])
-        grace = 0 if _take(hurry) else self._spec["grace_period"]
+        stop_now = stop_now_uri(self._spec["job_id"])
+        grace = 0 if _take(stop_now) else self._spec["grace_period"]
 
-        def look() -> list[dict[str, Any] | None]:
-            if _take(hurry):
+        def poll() -> list[dict[str, Any] | None]:
+            if _take(stop_now):
                 cancellation.mark(self._folder, 0)
             return [records.read_record(self._folder / stage)]
 
         with suppress(OSError):
             cancellation.mark(self._folder, grace)
-            cancellation.wait_for_checkpoints(look, grace)
+            cancellation.wait_for_checkpoints(poll, grace)
         if records.is_final(record := records.read_record(self._folder / stage)) and record:
             self._note(stage, State(record["state"]), record["reason"])
 
@@ -134,7 +141,7 @@ class Chain:
 
 
 def _install(folder: Path) -> None:
-    """Where the submitting machine shares the folder, it is there already. A resumed run goes over the old one."""
+    """Unpacks the run folder, unless the submitting machine shares it. A resumed run goes over the old one."""
     chain = folder / CHAIN_FILE
     if chain.exists():
         if chain.read_bytes() != Path(CHAIN_FILE).read_bytes():
@@ -159,7 +166,7 @@ def _install(folder: Path) -> None:
 
 
 def _take(uri: str) -> bytes:
-    """Read an uploaded package and delete it, so that it is in the memory of this job's processes alone."""
+    """Reads an uploaded package and deletes it, so that it is in the memory of this job's processes alone."""
     from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
 
     content = _internal_kv_get(uri)

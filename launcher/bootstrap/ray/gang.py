@@ -1,4 +1,4 @@
-"""Inside the cluster: reserves all of a stage's nodes at once, and runs an agent on each."""
+"""Reserves all of a stage's Ray nodes at once, and runs an agent on each."""
 
 import math
 import time
@@ -24,7 +24,7 @@ _Actor = ray.remote(node_actor.NodeActor)
 
 
 class StageError(Exception):
-    """A failure that no agent could record."""
+    """The stage failed in a way that no agent could record."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ class Gang:
     stage_dir: Path
     nodes: int
     bundle: Mapping[str, float]
-    """What to reserve on each node."""
+    """These resources are reserved on each node."""
     python: str | None
     variables: Mapping[str, str]
-    """For the agents, secrets among them."""
+    """The agents get these environment variables, secrets among them."""
     report: Callable[[State, str], None]
-    """Called at every tick. It raises to end the stage."""
+    """This callback is called at every tick, and raises to end the stage."""
 
     def run(self, max_restarts: int) -> bool:
-        """Whether the stage succeeded. Agents restart after a crash; after a lost node, the gang is placed anew."""
+        """Returns whether the stage succeeded. Agents restart after a crash; a lost node has the gang placed anew."""
         for placement in range(max_restarts + 1):
             if not self._place_and_run(placement):
                 return (records.read_record(self.stage_dir) or {}).get("state") == State.SUCCEEDED
@@ -57,10 +57,10 @@ class Gang:
         ).remote(self.python, {**self.variables, contract.ECHO_LOG: "0", contract.ENFORCE_TIME_LIMIT: "1"})
 
     def _place_and_run(self, placement: int) -> bool:
-        """Whether a node was lost on the way."""
+        """Runs the stage once, and returns whether a node was lost on the way."""
         group = ray.util.placement_group([dict(self.bundle)] * self.nodes, strategy="STRICT_SPREAD")
         wanted = ", ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
-        waiting = f"waiting for {self.nodes} node{'s' * (self.nodes > 1)} with {wanted} free"
+        waiting = f"waiting for {self.nodes} node{'s' if self.nodes > 1 else ''} with {wanted} free"
         actors = []
         try:
             while not group.wait(_TICK_SECONDS):
@@ -79,7 +79,7 @@ class Gang:
             ray.util.remove_placement_group(group)
 
     def _start(self, actors: Sequence[Any], group: Any, placement: int) -> None:
-        seen = self._get([actor.look.remote(str(self.stage_dir)) for actor in actors], State.PENDING)
+        seen = self._get([actor.probe.remote(str(self.stage_dir)) for actor in actors], State.PENDING)
         if blind := [host for host, _, sees in seen if not sees]:
             raise StageError(
                 f"the node {blind[0]} does not see {self.stage_dir.parent}. Set cluster.results_dir to a "
@@ -134,7 +134,7 @@ class Gang:
             ray.kill(actor)
 
     def visit(self, node_ids: Sequence[str], run_archive: bytes) -> bool:
-        """Run the stage on each of these nodes by itself, busy or not, and gather the logs here."""
+        """Runs the stage on each of these nodes by itself, busy or not, and gathers the logs here."""
         archive = ray.put(run_archive)
         actors = [self._actor(NodeAffinitySchedulingStrategy(node, soft=False), {}) for node in node_ids]
         calls = [actor.visit.remote(archive, self.stage_dir.name) for actor in actors]

@@ -1,4 +1,4 @@
-"""A RayJob's entry point: lays out the run folder on the volume, and runs one stage on KubeRay's pods.
+"""A RayJob's entry point lays out the run folder on the volume, and runs one stage on KubeRay's pods.
 
 Its arguments are the folder that the ConfigMaps are mounted at, and the stage's folder.
 """

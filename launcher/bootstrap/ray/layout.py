@@ -1,20 +1,20 @@
-"""The names that the submitting side and the job's driver agree on."""
+"""The submitting side and the job's driver agree on these names."""
 
 CHAIN_FILE = "chain.json"
 RUN_ARCHIVE = "run.tar"
 PROGRESS_FILE = "progress.json"
 BOARD = "launcher-states"
-"""In the log folder of the drivers' node: an empty `<job id>/<stage>.<state>`, so that one listing tells all."""
+"""This folder among Ray's logs holds an empty `<job id>/<stage>.<state>` for each stage, so one listing tells all."""
 
 GANG_VARIABLE = "LAUNCHER_GANG"
-"""In a RayJob's pods: JSON with `nodes`, `bundle` and `max_restarts`."""
+"""In a RayJob's pods, this holds JSON with `nodes`, `bundle` and `max_restarts`."""
 
 
-def hurry_uri(job_id: str) -> str:
+def stop_now_uri(job_id: str) -> str:
     """`cancel --now` uploads this package before it stops the job. A stop itself carries no message."""
     return f"gcs://_ray_pkg_{job_id}-now.zip"
 
 
 def link_name(job_id: str) -> str:
-    """Of the link to the run folder, within the log folder of the driver's node."""
+    """Returns the name of the link to the run folder, within the log folder of the driver's node."""
     return f"launcher/{job_id}"

@@ -1,4 +1,4 @@
-"""The actor that runs a stage's agent on one node. It is sent as code, so it imports nothing of ours."""
+"""This actor runs a stage's agent on one node. It is sent as code, so it imports nothing of ours."""
 
 import io
 import os
@@ -31,11 +31,11 @@ class NodeActor:
         self._environment = {**inherited, "PATH": path, **variables}
         self._agent: subprocess.Popen[bytes] | None = None
 
-    def look(self, stage_dir: str) -> tuple[str, int, bool]:
-        """This node's name, a free port, and whether it sees the stage's folder."""
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            return socket.gethostname(), probe.getsockname()[1], os.path.isdir(stage_dir)
+    def probe(self, stage_dir: str) -> tuple[str, int, bool]:
+        """Returns this node's name, a free port, and whether it sees the stage's folder."""
+        with socket.socket() as unused:
+            unused.bind(("", 0))
+            return socket.gethostname(), unused.getsockname()[1], os.path.isdir(stage_dir)
 
     def start(self, stage_dir: str, variables: Mapping[str, str], rank: int) -> None:
         folder = Path(stage_dir)
@@ -60,7 +60,7 @@ class NodeActor:
             self._agent.wait()
 
     def visit(self, run_archive: bytes, stage: str) -> tuple[int, bytes]:
-        """Run the stage alone, in a private copy of the run. Returns the exit status and the log."""
+        """Runs the stage on this node only, in a private copy of the run. Returns the exit status and the log."""
         with tempfile.TemporaryDirectory(prefix="launcher-visit-") as folder:
             unpack(run_archive, folder)
             self.start(f"{folder}/{stage}", {"NNODES": "1"}, 0)

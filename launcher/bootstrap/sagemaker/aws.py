@@ -1,4 +1,4 @@
-"""boto3 clients that retry, and AWS's errors in plain words."""
+"""Makes boto3 clients that retry, and puts AWS's errors in plain words."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class AwsError(ClusterError):
         self.code: str = response.get("Error", {}).get("Code") or type(error).__name__
         self.detail: str = (response.get("Error", {}).get("Message") or str(error)).rstrip(".")
         self.is_refusal = 400 <= response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) < 500
-        """If not, the call may have had its effect."""
+        """Unless AWS refused it, the call may have had its effect."""
         self.cure = next((cure for codes, cure in _CURES.items() if self.code in codes), "")
         super().__init__(
             f"cannot {doing}: {self.detail} ({self.code}).{f' {self.cure}.' if self.cure else ''}"

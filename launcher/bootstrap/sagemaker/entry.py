@@ -1,4 +1,4 @@
-"""The container's entry point: lays out the run folder, runs the agent, and keeps S3 up to date."""
+"""The container's entry point lays out the run folder, runs the agent, and keeps S3 up to date."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import contract, records
+from launcher.agent import contract, process_tree, records
 from launcher.agent.group import Group, GroupError, Message
 from launcher.agent.ledger import Ledger
 from launcher.agent.records import State
-from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import delete_secret
 from launcher.bootstrap.sagemaker.host import SCRATCH, Host
 from launcher.bootstrap.sagemaker.workspace import Workspace
@@ -29,8 +28,8 @@ _FAILURE = Path("/opt/ml/output/failure")
 _JOIN_SECONDS = 1800
 """Hosts start apart, and their names do not resolve at first."""
 _PUBLISH_SECONDS = 5
-_LOOK_SECONDS = 2
-"""The most that a slow S3 may take from the time for a checkpoint."""
+_FETCH_SECONDS = 2
+"""A slow S3 may take no more than this from the time for a checkpoint."""
 
 
 class Entry:
@@ -41,7 +40,7 @@ class Entry:
         self.environment = self.host.environment()
         self.agent: subprocess.Popen[bytes] | None = None
         self._fatal = ""
-        """Why this process has ended the agent, if it has."""
+        """This says why this process has ended the agent, if it has."""
         signal.signal(signal.SIGTERM, self._terminate)
 
     def _terminate(self, number: int, frame: object) -> None:
@@ -51,17 +50,17 @@ class Entry:
         threading.Thread(target=self._pass_on, args=[self.agent, number], daemon=True).start()
 
     def _pass_on(self, agent: subprocess.Popen[bytes], number: int) -> None:
-        look = threading.Thread(target=self._look_for_cancellation, daemon=True)
-        look.start()
-        look.join(_LOOK_SECONDS)
+        fetch = threading.Thread(target=self._fetch_cancellation, daemon=True)
+        fetch.start()
+        fetch.join(_FETCH_SECONDS)
         agent.send_signal(number)
 
-    def _look_for_cancellation(self) -> None:
+    def _fetch_cancellation(self) -> None:
         with suppress(LauncherError, OSError):
             self.workspace.bring_cancellation()
 
     def run(self) -> tuple[int, str]:
-        """The exit status, and the reason for one that is not 0."""
+        """Returns the exit status, and the reason for one that is not 0."""
         space, status = self.workspace, records.EXIT_FAILED
         problem = self._meet()
         if not self.group.leads and (problem or not space.has_work):
@@ -94,7 +93,7 @@ class Entry:
         return status, shared or problem or f"the agent ended with status {status}; see the log"
 
     def _meet(self) -> str:
-        """Join the other hosts by the run's secret. If that cannot be, or need not, the first goes on alone."""
+        """Joins the other hosts by the run's secret. If that fails or is needless, the first goes on by itself."""
         space, problem = self.workspace, ""
         try:
             space.bring_state()
@@ -111,7 +110,7 @@ class Entry:
         return problem
 
     def _share(self, message: str) -> str:
-        """The first message that any host has, once all have come this far."""
+        """Returns the first message that any host has, once all have come this far."""
 
         def first(reports: list[Message]) -> Message:
             return next((report for report in reports if report["message"]), reports[0])
@@ -145,7 +144,7 @@ class Entry:
         with line:
             with its_end:
                 self.agent = subprocess.Popen(
-                    [sys.executable, str(space.run_dir / layout.RUNTIME), str(space.stage_dir)],
+                    [sys.executable, str(space.run_dir / contract.RUNTIME_FILE), str(space.stage_dir)],
                     env={**self.environment, contract.RESTART_SOCKET: str(its_end.fileno())},
                     pass_fds=[its_end.fileno()],
                 )
@@ -160,11 +159,10 @@ class Entry:
                             self.agent.terminate()
                     else:
                         break
-        status = self.agent.wait()
-        return status if status >= 0 else 128 - status
+        return process_tree.shell_status(self.agent.wait())
 
     def _exchange_checkpoints(self) -> bool:
-        """Before a restart. Within a job, SageMaker gives no host what the others have written."""
+        """Gives each host the others' checkpoint files before a restart, which SageMaker does not do within a job."""
         checkpoints = self.workspace.checkpoints
         if self.group.size > 1 and (
             problem := self._together(checkpoints.push) or self._together(checkpoints.pull)

@@ -1,4 +1,4 @@
-"""This host, as SageMaker's container contract describes it."""
+"""Describes this host, from the files of SageMaker's container contract."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Host:
     rank: int
     interface: str
     port: int
-    """The agents meet on this one, and the entry points on the next."""
+    """The agents meet on this port, and the entry points on the next."""
 
     @classmethod
     def read(cls) -> Host:
@@ -71,7 +71,7 @@ class Host:
 
 
 def cuda_compatibility(libraries: Path, driver: Path) -> dict[str, str]:
-    """Use the image's own CUDA driver where the host's is older. The entry point that ours replaces would."""
+    """Picks the image's CUDA driver where the host's is older, as the entry point that ours replaces would."""
     with suppress(OSError):
         texts = (driver.read_text(), (libraries / "libcuda.so.1").resolve(strict=True).name)
         host, image = (re.search(r"\b(\d{3})\.(\d+)", text) for text in texts)

@@ -1,4 +1,4 @@
-"""Where things lie: in the run folder, in S3 and in the container.
+"""Says where things lie: in the run folder, in S3 and in the container.
 
 <output_path>/<run>/  launcher/      runtime.zip, the stages' files, and the name of the run's secret
                       data/<stage>/  what the stage reads from the submitting machine, by absolute path
@@ -21,16 +21,14 @@ CHECKPOINTS = "/opt/ml/checkpoints"
 CODE_CHANNEL = "launcher"
 DATA_CHANNEL = "launcher-data"
 
-RUNTIME = "runtime.zip"
 STAGE_FILES = "stages.tar.gz"
 SECRET_NAME = "secret-name"
-CANCELLED = "cancelled"
 REQUEST = "request.json"
 MANIFEST = "sagemaker.json"
 BOARD = "states"
 
 GRACE_SECONDS = 100
-"""Of the 120 that SageMaker gives a job that it stops. The rest is for the uploads."""
+"""SageMaker gives a job that it stops 120 seconds. A checkpoint may take this many, and the uploads get the rest."""
 
 FOLDER_VARIABLE = "LAUNCHER_S3_FOLDER"
 REGION_VARIABLE = "LAUNCHER_AWS_REGION"
@@ -43,12 +41,12 @@ OPEN_REGISTRY = f"000000000000.dkr.ecr.{OPEN_REGION}.amazonaws.com"
 
 
 def mark(run: str, stage: str, its_round: int, state: str) -> str:
-    """On a sweep's board, where one listing tells how all its stages stand."""
+    """Returns the name of a stage's file on its sweep's board, where one listing tells how all stages stand."""
     return f"{run}/{stage}.{its_round}.{state}"
 
 
 def data_folder(run: str, sweep: str | None, stage: str, uploads: Mapping[str, str]) -> str:
-    """Within the output path."""
+    """Returns where a stage's uploaded data lies within the output path."""
     if not sweep:
         return f"{run}/data/{stage}"
     return f"{sweep}/data/{hashlib.sha256(json.dumps(sorted(uploads.items())).encode()).hexdigest()[:16]}"
@@ -56,15 +54,15 @@ def data_folder(run: str, sweep: str | None, stage: str, uploads: Mapping[str, s
 
 @dataclass(frozen=True)
 class Manifest:
-    """`sagemaker.json`: what submission and the entry point need beside the requests."""
+    """`sagemaker.json` holds what submission and the entry point need beside the requests."""
 
     run_id: str
     name: str
-    """Of the run's folder in S3, and of its pipeline."""
+    """This names the run's folder in S3, and its pipeline."""
     stages: list[str]
     dependency: str
     after: str | None
-    """A training job to wait for."""
+    """The run waits for this training job."""
     role: str | None
     output_path: str | None
     region: str | None
@@ -73,14 +71,14 @@ class Manifest:
     secrets: list[str]
     optional_secrets: list[str]
     uploads: dict[str, dict[str, str]]
-    """By stage: each path or pattern in the container, and the one on the submitting machine."""
+    """For each stage, this maps paths and patterns in the container to those on the submitting machine."""
     data_stages: list[str]
-    """Their output is data for a later stage, and no model artifact."""
+    """The output of these stages is data for a later stage, and no model artifact."""
     tensorboard_dir: str | None
     borrowed: dict[str, str] = field(default_factory=dict)
-    """Stages that another run holds, each with the name of that run's folder in S3."""
+    """Another run holds these stages. Each maps to the name of that run's folder in S3."""
     sweep: str | None = None
-    """The name of its sweep's folder in S3."""
+    """This names the folder of the run's sweep in S3."""
     format: int = 1
 
     @classmethod

@@ -1,4 +1,4 @@
-"""A folder in S3, and a local folder that is kept in step with one."""
+"""Reads and writes a folder in S3, and keeps a local folder in step with one."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class S3Folder:
         return (self / name).uri.split("/", 3)[3]
 
     def listing(self) -> dict[str, Any]:
-        """S3's description of each file, by its path in the folder. A path that leads out of it is no file."""
+        """Returns S3's description of each file, by its path in the folder. Paths that lead out of it are dropped."""
         prefix = self._key("")
         with trying_to(f"list {self.uri}"):
             found = list(paged(self._s3, "list_objects_v2", "Contents", Bucket=self.bucket, Prefix=prefix))
@@ -63,7 +63,7 @@ class S3Folder:
             self._s3.delete_object(Bucket=self.bucket, Key=self._key(name))
 
     def upload(self, files: Mapping[str, Path]) -> None:
-        """Leaves out the large files that SageMaker has copied there since they were written."""
+        """Uploads the files, except large ones that SageMaker has copied there since they were written."""
         sizes = {name: path.stat() for name, path in files.items()}
         there = self.listing() if any(stat.st_size > _WORTH_SKIPPING for stat in sizes.values()) else {}
 
@@ -78,7 +78,7 @@ class S3Folder:
         _each(one, files)
 
     def make_equal(self, files: Mapping[str, Path]) -> None:
-        """Leave exactly these files here. A large one is not sent again if its checksum is the one on record."""
+        """Leaves exactly these files here. A large one is not sent again if its checksum is the one on record."""
         there, s3 = self.listing(), self._s3
 
         def one(name: str) -> None:
@@ -94,7 +94,7 @@ class S3Folder:
         _each(one, files)
 
     def download(self, entries: Mapping[str, Any], folder: Path) -> None:
-        """`entries` are from `listing`. Each file appears whole; one that is gone by now is left out."""
+        """Downloads these entries of `listing`. Each file appears whole; one that is gone by now is left out."""
 
         def one(name: str) -> None:
             path, size, time = folder / name, entries[name]["Size"], entries[name]["LastModified"].timestamp()
@@ -122,7 +122,7 @@ class Mirror:
         self._versions = {name: entry["ETag"] for name, entry in self._remote.listing().items()}
 
     def pull(self) -> None:
-        """Call it while nothing here is unsent."""
+        """Downloads what other hosts have changed. Call it only while nothing here is unsent."""
         entries = {n: e for n, e in self._remote.listing().items() if n.split("/")[0] not in self._leave_out}
         new = {n: e for n, e in entries.items() if e["ETag"] != self._versions.get(n)}
         self._remote.download({n: e for n, e in new.items() if n not in self._just_sent}, self._local)
@@ -145,7 +145,7 @@ class Mirror:
 
 
 def files_under(top: Path) -> Iterable[Path]:
-    """Follows links, but not one to a folder that it is in."""
+    """Yields the files under a path. It follows links, but not one to a folder that it is in."""
     if top.is_file():
         yield top
     for folder, folders, names in os.walk(top, followlinks=True):

@@ -1,4 +1,4 @@
-"""The run folder in the container: laid out from the channels and S3, and sent back there."""
+"""Lays out the run folder in the container from the channels and S3, and sends it back there."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import contract, records
+from launcher.agent import cancellation, contract, records
 from launcher.agent.files import write_atomically
 from launcher.agent.spec import JobSpec
 from launcher.bootstrap.sagemaker import layout
@@ -31,7 +31,7 @@ class Workspace:
         with tarfile.open(_CODE / layout.STAGE_FILES) as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(draft)
-        shutil.copy(_CODE / layout.RUNTIME, draft)
+        shutil.copy(_CODE / contract.RUNTIME_FILE, draft)
         self.manifest = manifest = Manifest.read(draft)
         # The path is the same in every job of the run, so that one which a stage records holds in the next.
         self.run_dir = SCRATCH / manifest.run_id
@@ -62,20 +62,20 @@ class Workspace:
         self._published: dict[str, object] = {}
 
     def bring_state(self) -> None:
-        """Find out whether the stage has anything left to do."""
+        """Downloads what shows whether the stage has anything left to do."""
         self._bring(f"{self.stage}/{records.RECORD_FILE}")
         self.bring_cancellation()
 
     def bring_cancellation(self) -> None:
-        self._bring(layout.CANCELLED)
+        self._bring(cancellation.FILE)
 
     @property
     def has_work(self) -> bool:
         is_over = records.is_final(records.read_record(self.stage_dir))
-        return not is_over and not (self.run_dir / layout.CANCELLED).exists()
+        return not is_over and not (self.run_dir / cancellation.FILE).exists()
 
     def fill(self) -> None:
-        """Bring in what earlier stages made, and what earlier jobs of this stage left."""
+        """Downloads what earlier stages made, and what earlier jobs of this stage left."""
         makers = {needed["stage"] for needed in self.spec.inputs} | set(self.spec.requires)
         for maker in makers:
             self._bring(f"{maker}/{records.RECORD_FILE}")
@@ -90,7 +90,7 @@ class Workspace:
             _graft(uploaded, Path("/"))
 
     def _remote(self, name: str) -> S3Folder:
-        """The folder of the run that has this file: a sweep's shared stages lie in one beside ours."""
+        """Returns the folder of the run that has this file: a sweep's shared stages lie in one beside ours."""
         other = self.manifest.borrowed.get(name.partition("/")[0])
         return self._beside(other) if other else self._folder
 
@@ -117,7 +117,7 @@ class Workspace:
         return {name: value for name, value in json.loads(answer["SecretString"]).items() if name in wanted}
 
     def publish(self, *, outcome_too: bool) -> None:
-        """The record and the metrics, from the first host. An outcome must wait until all files are in S3."""
+        """Uploads the record and metrics from the first host. An outcome must wait until all files are in S3."""
         record = records.read_record(self.stage_dir)
         if not self._leads or not record or (records.is_final(record) and not outcome_too):
             return
@@ -144,7 +144,7 @@ class Workspace:
 
 
 def _graft(source: Path, target: Path) -> None:
-    """Link everything in `source` into `target`, going down through the folders that both have."""
+    """Links everything in `source` into `target`, going down through the folders that both have."""
     for child in source.iterdir():
         place = target / child.name
         if child.is_dir() and place.is_dir():

@@ -1,1 +1,1 @@
-"""Kubernetes: manifests, their submission, and what runs inside the pods."""
+"""Renders Kubernetes manifests, submits them, and follows the pods."""

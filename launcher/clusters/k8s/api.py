@@ -19,7 +19,7 @@ _OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 class Api:
     retry_pauses: Sequence[float] = (0.5, 1, 2, 4, 8)
-    """Seconds between tries while the API is away."""
+    """These seconds pass between retries while the API is unreachable."""
 
     def __init__(self, context: str | None, namespace: str | None) -> None:
         from kubernetes import client
@@ -30,7 +30,7 @@ class Api:
         self._pool = client.ApiClient(self._configuration).rest_client.pool_manager
 
     def _headers(self) -> dict[str, str]:
-        """Asking each time lets the client renew a token."""
+        """Returns the credentials. Asking for them each time lets the client renew a token."""
         entries = self._configuration.auth_settings().values()
         return {entry["key"].lower(): entry["value"] for entry in entries if entry["value"]}
 
@@ -98,7 +98,7 @@ class Api:
         return b""
 
     def execute(self, pod: Object, command: Sequence[str]) -> Iterator[bytes]:
-        """The command's output as it comes. The client's own wrapper would gather it all in memory."""
+        """Yields the command's output as it comes. The client's own wrapper would gather it all in memory."""
         from kubernetes.stream.ws_client import create_websocket
         from websocket import ABNF, WebSocketException
 
@@ -107,7 +107,7 @@ class Api:
         url = (
             f"ws{self._configuration.host.removeprefix('http')}{POD.path(name, self.namespace)}/exec?{query}"
         )
-        said = {2: b"", 3: b""}  # standard error, and the outcome
+        streams = {2: b"", 3: b""}  # standard error, and the outcome
         try:
             with closing(create_websocket(self._configuration, url, self._headers())) as socket:
                 socket.settimeout(120)
@@ -115,15 +115,15 @@ class Api:
                     channel, data = frame[1][0], frame[1][1:]
                     if channel == 1:
                         yield data
-                    elif channel in said:
-                        said[channel] += data
+                    elif channel in streams:
+                        streams[channel] += data
         except (OSError, WebSocketException) as error:
             if status := getattr(error, "status_code", None):
                 message = _message(status, getattr(error, "resp_body", None) or b"")
                 raise RefusalError(status, f"cannot exec in the pod {name}: {message}") from error
-            said[2] += str(error).encode()
-        if b'"Success"' not in said[3]:
-            problem = (said[2] or said[3]).decode(errors="replace").strip().rpartition("\n")[2]
+            streams[2] += str(error).encode()
+        if b'"Success"' not in streams[3]:
+            problem = (streams[2] or streams[3]).decode(errors="replace").strip().rpartition("\n")[2]
             raise ClusterError(f"reading through the pod {name} failed: {problem}")
 
 
@@ -147,7 +147,7 @@ def _message(status: int, body: bytes) -> str:
 
 
 def _load(configuration: Any, context: str | None) -> tuple[str | None, str]:
-    """The context's name and its namespace."""
+    """Loads the kubeconfig into `configuration`, and returns the context's name and its namespace."""
     import yaml
     from kubernetes import config
 

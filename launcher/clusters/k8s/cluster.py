@@ -1,4 +1,4 @@
-"""The Kubernetes back end."""
+"""Implements `cluster=k8s`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache

@@ -6,7 +6,7 @@ from launcher.bootstrap.k8s.start import OUT_OF_MEMORY
 from launcher.bootstrap.k8s.turns import Object
 
 Warnings = Callable[[Object], list[Object]]
-"""A function that returns an object's warning events, oldest first."""
+"""Such a function returns an object's warning events, oldest first."""
 
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _CURES = {
@@ -49,7 +49,7 @@ def _with_cure(problem: str) -> str:
 
 
 def diagnose_pending(warnings: Warnings, pod: Object) -> str:
-    """What keeps a pod from starting, if anything does."""
+    """Returns what keeps a pod from starting, if anything does."""
     for condition in pod["status"].get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             why = condition.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
@@ -67,7 +67,7 @@ def last_warning(warnings: Warnings, item: Object) -> str:
 
 
 def diagnose_failure(pod: Object) -> str:
-    """Why a pod failed, where that was not the agent's verdict."""
+    """Returns why a pod failed, where that was not the agent's verdict."""
     if pod["status"].get("reason") == "Evicted":
         return f"evicted: {pod['status'].get('message', '')}"
     for end in terminations(pod):

@@ -1,4 +1,4 @@
-"""What a launch on Kubernetes will need, asked of the cluster."""
+"""Asks the cluster for what a launch on Kubernetes will need."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -81,7 +81,10 @@ class Manifests:
         return [*others, own]
 
     def shared(self) -> dict[str, list[Object]]:
-        """By file name. The ConfigMaps and the Secret are filled when they are sent."""
+        """Returns the objects of no one stage, by file name.
+
+        ConfigMaps and the Secret are filled when they are sent.
+        """
         parts = {part: [names.CONFIG_MAP.new(self._metadata(part))] for part in ("runtime", "files")}
         if self.plan.secrets or self.plan.optional_secrets or self.has_groups:
             parts["secrets"] = [names.SECRET.new(self._metadata("secrets"))]

@@ -1,4 +1,4 @@
-"""The names and labels of a run's objects, and where the API keeps each kind."""
+"""Names and labels a run's objects, and says where the API keeps each kind."""
 
 import hashlib
 import re
@@ -75,7 +75,7 @@ class Names:
         return f"{RUN_LABEL}={self.run}"
 
     def of(self, part: str) -> str:
-        """For a stage, or for `sequencer`, `runtime`, `files` or `secrets`."""
+        """Returns the object name of a stage, or of `sequencer`, `runtime`, `files` or `secrets`."""
         label = re.sub(r"[^a-z0-9]+", "-", part.lower()).strip("-")
         if not 0 < len(label) <= _LONGEST_STAGE:
             label = label[: _LONGEST_STAGE - 4] + hashlib.sha256(part.encode()).hexdigest()[:4]
@@ -85,7 +85,7 @@ class Names:
         return self.of(part).removeprefix(f"{self.run}-")
 
     def marks(self, settings: KubernetesSettings, part: str) -> Object:
-        """Labels and annotations. The queue's label is given only to a stage whose turn has come."""
+        """Returns labels and annotations. The queue's label is given only to a stage whose turn has come."""
         labels = {key: value for key, value in settings.custom_labels.items() if key != QUEUE_LABEL}
         labels |= {RUN_LABEL: self.run, STAGE_LABEL: self.stage_label(part)}
         return without_empty({"labels": labels, "annotations": dict(settings.annotations)})

@@ -1,4 +1,4 @@
-"""The nodes that `on-nodes` can reach, and the settings that put one pod on each."""
+"""Finds the nodes that `on-nodes` can reach, and the settings that put one pod on each."""
 
 from collections.abc import Mapping
 
@@ -16,10 +16,7 @@ _ACCELERATORS = (*_GPUS, "aws.amazon.com/neuron")
 
 def every_node(settings: KubernetesSettings, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
     """Kubernetes taints a node that is cordoned or not ready, which leaves it out."""
-    tolerations = [
-        t.saved() | {"operator": t.operator or ("Equal" if t.value else "Exists")}
-        for t in settings.tolerations
-    ]
+    tolerations = [toleration.with_operator() for toleration in settings.tolerations]
     tolerations += [{"key": key, "operator": "Exists"} for key in _ACCELERATORS]
     required = settings.label_selector.required
 

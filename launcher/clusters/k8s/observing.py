@@ -1,4 +1,4 @@
-"""Each stage's state, from its object, its pods and the agent's record."""
+"""Works out each stage's state from its object, its pods and the agent's record."""
 
 import json
 from collections import defaultdict
@@ -209,13 +209,13 @@ class _Observer:
         seen = Observation(State.SUCCEEDED, record=self._last_record(stage))
         if ending["type"] != "Failed":
             return seen
-        said = f"{ending.get('reason', '')} {ending.get('message', '')}".strip()
-        if "deadline" in said.lower():
+        condition = f"{ending.get('reason', '')} {ending.get('message', '')}".strip()
+        if "deadline" in condition.lower():
             saved = "saved its work" in (seen.record or {}).get("reason", "")
             reason = "reached its time limit, and saved its work" if saved else "reached its time limit"
         else:
             reason = next(filter(None, map(diagnosis.diagnose_failure, reversed(pods))), "")
-            reason = reason or (seen.record or {}).get("reason") or said
+            reason = reason or (seen.record or {}).get("reason") or condition
         return replace(seen, state=State.FAILED, reason=reason)
 
     def _last_record(self, stage: str) -> Record | None:
@@ -237,7 +237,7 @@ class _Observer:
 
 
 def _carried(pods: list[Object]) -> Record | None:
-    """The record that a pod left in its termination message: a final one, else the newest."""
+    """Returns the record that a pod left in its termination message: a final one, else the newest."""
     found = []
     for end in (end for pod in pods for end in diagnosis.terminations(pod)):
         with suppress(ValueError):

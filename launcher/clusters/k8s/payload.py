@@ -1,4 +1,4 @@
-"""What travels in the ConfigMaps: the runtime in one; the stages' files, the code and small inputs in the other."""
+"""Packs a run's own ConfigMap: the stages' files, the code and small inputs. The runtime travels in another."""
 
 import io
 import tarfile
@@ -22,7 +22,7 @@ _WAYS_OUT = (
 
 
 def rendered(storage: Storage) -> dict[str, str]:
-    """The list of what to pack, and copies of the small inputs."""
+    """Returns the list of what to pack, and copies of the small inputs."""
     members = [RECORD_FILE, "config.yaml", "launcher_cmd.log"]
     for job in storage.plan.jobs:
         own = ["run.sh", "config.yaml", SPEC_FILE, *job.files]
@@ -37,7 +37,7 @@ def rendered(storage: Storage) -> dict[str, str]:
 
 
 def packed(folder: Path) -> dict[str, bytes]:
-    """The second ConfigMap's keys, from a written run."""
+    """Returns the ConfigMap's contents by key, from a written run."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", dereference=True) as archive:
         for member in (folder / _LIST).read_text(encoding="utf-8").splitlines():

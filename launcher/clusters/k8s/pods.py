@@ -1,4 +1,4 @@
-"""The pods' specs: a stage's, and the small ones of the sequencer and the reader."""
+"""Builds the pods' specs: a stage's, and the small ones of the sequencer and the reader."""
 
 import json
 import posixpath
@@ -30,7 +30,7 @@ def reader_source() -> str:
 
 
 def literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in commands and variables, and halves `$$`."""
+    """Escapes `$`, since Kubernetes expands `$(NAME)` in commands and variables, and halves `$$`."""
     return text.replace("$", "$$")
 
 
@@ -64,7 +64,7 @@ class Pods:
         return Names(sweep) if sweep and part == "runtime" and not self.plan.round else self.names
 
     def stage(self, job: Job) -> Object:
-        """Its kind adds where node 0 is, and each pod's index."""
+        """Returns a stage's pod spec. Its kind adds where node 0 is, and each pod's index."""
         settings, storage = self.settings, self.storage
         command = self._entry("start", PAYLOAD_DIR, posixpath.join(storage.run_dir, job.name))
         spec = self._base(command, storage.volumes)
@@ -136,10 +136,7 @@ class Pods:
             "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
             "securityContext": for_pod,
             "affinity": self._affinity(),
-            "tolerations": [
-                without_empty(t.saved() | {"operator": t.operator or ("Equal" if t.value else "Exists")})
-                for t in settings.tolerations
-            ],
+            "tolerations": [without_empty(toleration.with_operator()) for toleration in settings.tolerations],
             "containers": [without_empty(container)],
             "volumes": list({v.name: {"name": v.name, **(v.source or {})} for v in own}.values()),
         }
@@ -220,7 +217,7 @@ class Pods:
         return without_empty({"nodeAffinity": without_empty(rules)})
 
     def _instance_affinity(self, job: Job) -> Object:
-        """Only preferred: an AWS type also stands for the same hardware elsewhere."""
+        """Prefers the instance type without requiring it: an AWS type also stands for the same hardware elsewhere."""
         if not job.instance.on_aws:
             return {}
         among = _among("node.kubernetes.io/instance-type", [job.instance.name, f"ml.{job.instance.name}"])

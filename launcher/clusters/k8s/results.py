@@ -27,16 +27,16 @@ from validations.errors import ClusterError
 
 _LOG_BYTES = 4 * 2**20
 _READER_START_SECONDS = 600
-"""For a reader pod, whose image may have to be pulled."""
+"""A reader pod may take this long to start, since its image may have to be pulled."""
 _STATUS_SECONDS = 30
 
 
 _READERS: dict[tuple[object, ...], tuple[str, float]] = {}
-"""The reader pods of this process, each with its name and when it was made."""
+"""These are the reader pods of this process, each with its name and when it was made."""
 
 
 class Results:
-    """Through a pod of the run while one lives, else through a reader pod that lasts as long as this process."""
+    """Reads through a pod of the run while one lives, else through a reader pod that lasts as long as this process."""
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -54,7 +54,7 @@ class Results:
 
     @property
     def are_here(self) -> bool:
-        """Whether the pods write to this very run folder. A copy would then replace files that they hold open."""
+        """Returns whether the pods write to this very run folder, where a copy would replace their open files."""
         return any(self.site.run.folder.glob(f"{LAID_OUT}*"))
 
     @cached_property
@@ -129,7 +129,7 @@ class Results:
         return b""
 
     def record(self, stage: str, through: Object | None = None) -> dict[str, Any] | None:
-        """None if there is none, or it cannot be had soon."""
+        """Returns the stage's record, or None if there is none or it cannot be had soon."""
         if self.are_here:
             return records.read_record(self.site.run.folder / stage)
         try:
@@ -143,7 +143,7 @@ class Results:
         return record
 
     def cancel(self, stage: str, grace: int) -> dict[str, Any] | None:
-        """Tell the stage's first agent that the run is cancelled. Returns its record, if it has a living pod."""
+        """Tells the stage's first agent that the run is cancelled. Returns its record, if it has a living pod."""
         if self.are_here:
             return self.record(stage)
         pod = self._living_pod(stage)
@@ -153,16 +153,16 @@ class Results:
         return record
 
     def folder_of(self, stage: str) -> str:
-        """As the pods see it."""
+        """Returns the stage's folder as the pods see it."""
         return f"{self._python_and_folder[1]}/{stage}"
 
     def records_in(self, folders: Sequence[str], stage: str, through: Object | None) -> dict[str, Any]:
-        """By stage folder, of any runs on this volume."""
+        """Returns the records in these stage folders, which may belong to any runs on this volume."""
         pod = through or self._reader_pod(_STATUS_SECONDS)
         return dict(json.loads(b"".join(self._stream(pod, "records_in", stage, *folders))))
 
     def log(self, stage: str, node: int, cursor: Any) -> LogChunk | None:
-        """None if only the run folder here can have it. The cursor is a source and an offset in it."""
+        """Returns None if only the local run folder can have the log. The cursor is a source and an offset in it."""
         source, start = cursor or (None, 0)
         if not source and self.are_here:
             return None

@@ -1,4 +1,4 @@
-"""The keys of `cluster=k8s`."""
+"""Defines the keys of `cluster=k8s`."""
 
 import posixpath
 import re
@@ -124,6 +124,9 @@ class Toleration(Settings):
     """By default all."""
     tolerationSeconds: NonNegativeInt | None = None
     """How long a pod stays on a node with a `NoExecute` taint."""
+
+    def with_operator(self) -> dict[str, Any]:
+        return self.saved() | {"operator": self.operator or ("Equal" if self.value else "Exists")}
 
 
 class KubernetesSettings(Settings):

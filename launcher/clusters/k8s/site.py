@@ -1,4 +1,4 @@
-"""A written run together with the cluster that it goes to."""
+"""Joins a written run to the cluster that it goes to."""
 
 import os
 import time
@@ -21,14 +21,14 @@ _PLACE = ("context", "namespace")
 
 
 def noted_place(folder: Path) -> dict[str, str | None]:
-    """Where a run went. Later verbs look there, whatever the current context is by then."""
+    """Returns where a run went. Later verbs look there, whatever the current context is by then."""
     files = {name: folder / "k8s" / name for name in _PLACE}
     return {name: file.read_text().strip() or None if file.exists() else None for name, file in files.items()}
 
 
 @cache
 def _connection(context: str | None, namespace: str | None, _kubeconfig: str | None) -> Api:
-    """One for all points: each connection may run a credential plugin, and holds a socket."""
+    """Connects once for all points of a sweep: each connection may run a credential plugin, and holds a socket."""
     return Api(context, namespace)
 
 
@@ -51,12 +51,12 @@ class Site:
 
     @property
     def family(self) -> str:
-        """The same for all runs of a sweep, which share a reader pod."""
+        """Returns a name that is the same for all runs of a sweep, which share a reader pod."""
         return self.run.record.sweep or self.run.record.run_id
 
     @property
     def was_sent(self) -> bool:
-        """Whether anything of the run may be in the cluster."""
+        """Returns whether anything of the run may be in the cluster."""
         return (self.run.folder / "k8s" / "namespace").exists() or bool(self.run.job_ids())
 
     def note_place(self) -> None:
@@ -68,7 +68,7 @@ class Site:
             (self.run.folder / "k8s" / name).unlink(missing_ok=True)
 
     def shared(self, part: str) -> list[Object]:
-        """Empty if the run has no such part."""
+        """Returns the objects of a manifest in k8s/, or none if the run has no such part."""
         file = self.run.folder / "k8s" / f"{part}.yaml"
         return _read(file) if file.exists() else []
 
@@ -76,7 +76,7 @@ class Site:
         return _read(self.run.folder / name / STAGE_FILE)
 
     def owns(self, item: Object) -> bool:
-        """If not, the object is its sweep's."""
+        """Returns whether the object is the run's own, rather than its sweep's."""
         return bool(item["metadata"].get("labels", {}).get(RUN_LABEL, self.names.run) == self.names.run)
 
     def find(self, resource: Resource) -> list[Object]:

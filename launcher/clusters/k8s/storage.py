@@ -1,4 +1,4 @@
-"""What the pods can see: their volumes, where results lie, and which local files must travel with the run."""
+"""Works out what the pods can see: their volumes, where results lie, and which local files must travel along."""
 
 import glob
 import os
@@ -17,7 +17,7 @@ from launcher.plan import Job, Plan
 from validations.errors import Fault
 
 MOST_BYTES = 2**20
-"""In a ConfigMap."""
+"""A ConfigMap holds no more than this."""
 ADD_A_CLAIM = "'cluster.persistent_volume_claims=[{claimName: NAME, mountPath: /data}]'"
 
 _MOST_SHIPPED_FILES = 100
@@ -32,7 +32,7 @@ class Volume:
     path: str
     read_only: bool
     source: Object | None
-    """None for one that pod_patch brings."""
+    """This is None for a volume that pod_patch brings."""
 
     def holds(self, path: str) -> bool:
         return PurePosixPath(path).is_relative_to(self.path)
@@ -89,12 +89,12 @@ class Storage:
 
     @property
     def lasts(self) -> bool:
-        """Whether the results outlive the pods."""
+        """Returns whether the results outlive the pods."""
         return self._is_writable(self.results_dir)
 
     @property
     def unaccepted_loss(self) -> str | None:
-        """What stands against submitting a stage whose results would go with its pods."""
+        """Returns what stands against submitting a stage whose results would go with its pods."""
         if self.lasts or self.settings.allow_ephemeral_results:
             return None
         losing = [job.name for job in self.plan.jobs if job.stage_class not in _MAY_MAKE_NOTHING]
@@ -106,7 +106,7 @@ class Storage:
         )
 
     def shipped(self, job: Job) -> list[Path]:
-        """Local files that the job reads and no volume holds."""
+        """Returns the local files that the job reads and no volume holds."""
         return sorted({file for _, path in self._off_volume(job) for file in _local_files(path)})
 
     @cached_property
@@ -160,7 +160,7 @@ class Storage:
 
 
 def _local_files(path: str) -> list[Path]:
-    """Stops just past the most that can travel."""
+    """Returns the files of a path or pattern, but stops just past the most that can travel."""
     is_pattern = not os.path.exists(path) and re.search(r"[*?[]", path)
     tops = map(Path, glob.iglob(path, recursive=True) if is_pattern else [path])
     files = (

@@ -80,7 +80,7 @@ def _filled(site: Site, secrets: Mapping[str, str]) -> list[Object]:
 
 
 def _check_awaited(site: Site) -> None:
-    """The sequencer takes what it cannot find as over."""
+    """Refuses an `after` that the sequencer could not find, since it would take that for over."""
     after = site.run.record.after
     if not after or after.cluster not in (None, "k8s") or not after.job_ids:
         return
@@ -99,7 +99,7 @@ def _check_awaited(site: Site) -> None:
 
 
 def dry_run(api: Api, item: Object) -> Object:
-    """A dry run on the server. Returns the object as it would be stored."""
+    """Has the server check an object, and returns it as it would be stored."""
     try:
         return api.create(item, dry_run=True)
     except RefusalError as refusal:

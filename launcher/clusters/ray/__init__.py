@@ -1,1 +1,1 @@
-"""`cluster=ray`: a run is one Ray job, whose driver places the stages in turn."""
+"""Submits a run to Ray as one job, whose driver places the stages in turn."""

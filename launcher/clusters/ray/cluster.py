@@ -1,4 +1,4 @@
-"""The Ray back end, as the submitting machine sees it."""
+"""Implements `cluster=ray`, as the submitting machine sees it."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -152,7 +152,7 @@ class RayCluster(Cluster[RaySettings]):
         return self._dashboard.job(job_id) if job_id else None
 
     def _is_shared(self, run: Run) -> bool:
-        """Whether the cluster works in this very folder. `fetch` never brings this file."""
+        """Returns whether the cluster works in this very folder. `fetch` never brings this file."""
         return (run.folder / PROGRESS_FILE).exists()
 
     def _remote(self, job: Mapping[str, Any] | None) -> RemoteFolder | None:

@@ -1,4 +1,4 @@
-"""The REST API of a Ray dashboard. Standard library only: Ray's own client would need all of Ray here."""
+"""Calls the REST API of a Ray dashboard with the standard library. Ray's own client would need all of Ray here."""
 
 import json
 import os
@@ -22,7 +22,7 @@ _TOKEN_CURE = "Export its token as RAY_AUTH_TOKEN; if it has none, export RAY_AU
 
 
 def token() -> str:
-    """From where Ray's own tools take it."""
+    """Returns the cluster's token, from where Ray's own tools take it."""
     if os.environ.get("RAY_AUTH_MODE") == "disabled":
         return ""
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
@@ -36,7 +36,7 @@ class Dashboard:
 
     @property
     def is_plaintext(self) -> bool:
-        """Whether requests cross a network unencrypted. It asks no name server."""
+        """Returns whether requests cross a network unencrypted. It asks no name server."""
         parts = urlsplit(self.address)
         host = parts.hostname or ""
         is_here = is_loopback(host) or host in ("localhost", socket.gethostname().lower())
@@ -46,7 +46,7 @@ class Dashboard:
         return str(self._json("GET", "/api/version")["ray_version"])
 
     def live_nodes(self) -> list[dict[str, Any]]:
-        """Each has `node_id`, `node_ip` and `resources_total`."""
+        """Returns the nodes that are alive. Each has `node_id`, `node_ip` and `resources_total`."""
         nodes = self._json("GET", "/api/v0/nodes?limit=10000")["data"]["result"]["result"]
         return sorted((node for node in nodes if node["state"] == "ALIVE"), key=lambda node: node["node_id"])
 
@@ -74,7 +74,7 @@ class Dashboard:
         self._json("POST", f"/api/jobs/{job_id}/stop", {})
 
     def files(self, node_id: str, pattern: str) -> list[str]:
-        """Within a node's log folder."""
+        """Returns the names that match a pattern within a node's log folder."""
         listing = self._json("GET", "/api/v0/logs?" + urlencode({"node_id": node_id, "glob": pattern}))
         return [name for names in listing["data"]["result"].values() for name in names if name[-1] != "/"]
 

@@ -1,4 +1,4 @@
-"""Many runs at once: the Jobs API's list, and the names of the files that the drivers keep on their board."""
+"""Lists and stops the jobs of many runs. Their states come from the Jobs API and the drivers' board."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.agent import cancellation
 from launcher.agent.records import State
-from launcher.bootstrap.ray.layout import BOARD, hurry_uri
+from launcher.bootstrap.ray.layout import BOARD, stop_now_uri
 from launcher.clusters.base import Observed
 from launcher.clusters.listing import final_observation
 from launcher.clusters.ray.dashboard import Dashboard
@@ -41,8 +41,8 @@ def list_states(dashboard: Dashboard, runs: Sequence[Run]) -> list[Observed]:
         return Observation(state) if state.is_over or job["status"] in ALIVE else Observation(*ending(job))
 
     return [
-        {name: seen for name, job_id in its.items() if (seen := stage(run, name, job_id, is_in))}
-        for run, its, is_in in zip(runs, ids, is_whole, strict=True)
+        {name: seen for name, job_id in of_run.items() if (seen := stage(run, name, job_id, is_in))}
+        for run, of_run, is_in in zip(runs, ids, is_whole, strict=True)
     ]
 
 
@@ -64,20 +64,20 @@ def _prepare_stop(dashboard: Dashboard, runs: Sequence[Run], alive: Collection[s
     for run in runs:
         if not cancellation.grace_of(run.folder):
             for job_id in set(run.job_ids().values()).intersection(alive):
-                dashboard.upload(hurry_uri(job_id), b"now")
+                dashboard.upload(stop_now_uri(job_id), b"now")
     grace = max(cancellation.grace_of(run.folder) or 0 for run in runs)
     return time.monotonic() + grace + _CANCEL_SECONDS
 
 
 def ending(job: Mapping[str, Any]) -> tuple[State, str]:
-    """Of a stage that the chain never saw to its end."""
+    """Returns the state and reason of a stage that the driver never saw to its end."""
     if job["status"] == "STOPPED":
         return State.CANCELLED, "its Ray job was stopped"
-    last_words = (job.get("message") or "").strip().rpartition("\n")[2].removeprefix("error: ")
-    return State.FAILED, f"its Ray job ended: {last_words}"
+    last_line = (job.get("message") or "").strip().rpartition("\n")[2].removeprefix("error: ")
+    return State.FAILED, f"its Ray job ended: {last_line}"
 
 
 def _jobs(dashboard: Dashboard, ids: Sequence[Mapping[str, str]]) -> dict[str, dict[str, Any]]:
-    wanted = {job_id for its in ids for job_id in its.values()}
+    wanted = {job_id for of_run in ids for job_id in of_run.values()}
     listed = dashboard.jobs() if wanted and len(ids) > 1 else filter(None, map(dashboard.job, wanted))
     return {job["submission_id"]: job for job in listed if job.get("submission_id") in wanted}

@@ -1,4 +1,4 @@
-"""The cluster's copy of a run folder. The chain links it into its node's log folder, which the dashboard serves."""
+"""Reads the cluster's copy of a run folder. The driver links it among its node's logs, which the dashboard serves."""
 
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -20,7 +20,7 @@ class RemoteFolder:
         return [name.removeprefix(prefix) for name in self.dashboard.files(self.node_id, prefix + pattern)]
 
     def read(self, name: str) -> bytes:
-        """Empty if there is no such file yet."""
+        """Returns a file's contents, which are empty if there is no such file yet."""
         if not self.names(name):
             return b""
         return b"".join(self.dashboard.read(self.node_id, f"{link_name(self.job_id)}/{name}"))

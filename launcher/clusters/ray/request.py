@@ -12,7 +12,7 @@ from launcher.rendering import render_template, to_json
 from launcher.runs.names import dns_label
 
 _STOP_SECONDS = 75
-"""Between Ray's SIGTERM and its SIGKILL, beside the grace period: time for the agents to end their processes."""
+"""Beside the grace period, the agents get this long between Ray's SIGTERM and SIGKILL to end their processes."""
 
 
 def bundle(settings: RaySettings, job: Job) -> dict[str, float]:

@@ -5,7 +5,7 @@ from launcher.settings.kinds import Device
 
 
 def devices_of(job: Job) -> dict[str, int]:
-    """A node's accelerators, as Ray resources."""
+    """Returns a node's accelerators, as Ray resources."""
     if job.device is Device.TRAINIUM:
         return {"neuron_cores": job.processes_per_node}
     return {"GPU": job.devices_per_node} if job.device is Device.GPU else {}

@@ -1,4 +1,4 @@
-"""The keys of `cluster=ray`."""
+"""Defines the keys of `cluster=ray`."""
 
 import re
 from typing import Annotated

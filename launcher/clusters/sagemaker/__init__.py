@@ -1,1 +1,1 @@
-"""SageMaker training jobs. One stage is a job; several are a SageMaker Pipeline."""
+"""Runs one stage as a SageMaker training job, and several as a SageMaker Pipeline."""

@@ -23,7 +23,7 @@ class Place:
     output_path: str
 
     def fill(self, request: str) -> dict[str, Any]:
-        """The request in this text, with what was left open in it."""
+        """Returns the request in this text, with what was left open in it."""
         for blank, value in (
             (layout.OPEN_REGISTRY, images.registry(self.region)),
             (layout.OPEN_REGION, self.region),
@@ -59,7 +59,7 @@ class Caller:
         return manifest.output_path or f"s3://{self.default_bucket}/recipe-launcher"
 
     def own_role(self) -> Any:
-        """IAM's description of the role that is calling, if one is and it may be read."""
+        """Returns IAM's description of the role that is calling, if one is and it may be read."""
         if ":assumed-role/" not in self.arn:
             return None
         try:
@@ -89,7 +89,7 @@ class Caller:
         return False
 
     def settle(self, manifest: Manifest) -> Place:
-        """Makes the default bucket, if that is used and missing."""
+        """Returns where the run goes, and makes the default bucket if that is used and missing."""
         place = Place(self.region, self.execution_role(manifest), self.output_path(manifest))
         if not manifest.output_path and not self.has_default_bucket():
             where = {"CreateBucketConfiguration": {"LocationConstraint": self.region}}
@@ -110,7 +110,7 @@ def trusts_sagemaker(role: Any) -> bool:
 
 
 def empty_channels(request: dict[str, Any], region: str) -> list[str]:
-    """The addresses of the user's S3 channels that hold nothing, for which SageMaker would fail the job."""
+    """Returns the addresses of the user's S3 channels that hold nothing, for which SageMaker would fail the job."""
     empty = []
     for channel in request["InputDataConfig"]:
         uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")

@@ -1,4 +1,4 @@
-"""How data reaches a stage: the user's channels, and what is uploaded from this machine."""
+"""Brings data to a stage, through the user's channels and by uploads from this machine."""
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -59,7 +59,7 @@ def _s3_channel(name: str, uri: str, mode: str) -> dict[str, Any]:
 
 
 def _reads(job: Job) -> Iterator[tuple[str, str]]:
-    """Key and path, but for what a mount brings."""
+    """Yields the key and path of all that the job reads, except what a mount brings."""
     for key, paths in job.reads.items():
         for path in paths:
             if not any(PurePosixPath(path).is_relative_to(mount.target) for mount in job.mounts):
@@ -76,7 +76,7 @@ def _named(job: Job) -> set[str]:
 
 
 def uploads(job: Job) -> dict[str, str]:
-    """Each path or pattern in the container, and the one here."""
+    """Maps each path or pattern in the container to the one on this machine."""
     wanted = {path: path for _, path in _reads(job) if not _channel_of(path)}
     wanted |= {mount.target: mount.source for mount in job.mounts}
     return {target: source for target, source in wanted.items() if any(files_of(target, source))}

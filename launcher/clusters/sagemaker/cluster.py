@@ -1,4 +1,4 @@
-"""The SageMaker back end."""
+"""Implements `cluster=sm_jobs`."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

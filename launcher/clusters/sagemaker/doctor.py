@@ -1,4 +1,4 @@
-"""What a launch on SageMaker will need, asked of AWS."""
+"""Asks AWS for what a launch on SageMaker will need."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ def diagnose(config: JobsConfig, plan: Plan) -> Iterator[Finding]:
     try:
         caller = account.Caller.find(manifest)
     except LauncherError as error:
-        yield _miss("AWS credentials and a region", error, f"Sign in to AWS, and set {KEY}.region")
+        yield _failed("AWS credentials and a region", error, f"Sign in to AWS, and set {KEY}.region")
         return
     yield Finding("AWS credentials and a region", True, f"{caller.arn} in {caller.region}")
     cure = f"Set {KEY}.role to a role that trusts sagemaker.amazonaws.com"
@@ -27,16 +27,16 @@ def diagnose(config: JobsConfig, plan: Plan) -> Iterator[Finding]:
         role = caller.execution_role(manifest)
     except LauncherError as error:
         role = OPEN_ROLE
-        yield _miss("the execution role", error, cure)
+        yield _failed("the execution role", error, cure)
     else:
-        yield _ask("the execution role", partial(_role, role, caller.region), cure)
+        yield _check("the execution role", partial(_role, role, caller.region), cure)
     place = account.Place(caller.region, role, caller.output_path(manifest))
     cure = f"Set {KEY}.output_path to a bucket of yours in {caller.region}"
-    yield _ask("the bucket", partial(_bucket, caller, manifest), cure)
+    yield _check("the bucket", partial(_bucket, caller, manifest), cure)
     if role != OPEN_ROLE:
         cure = "Ask for them; docs/sagemaker.md lists what each side needs"
         has_secret = bool(manifest.secrets) or any(job.nodes > 1 for job in plan.jobs)
-        yield _ask("permissions", partial(_permissions, caller, manifest, place, has_secret), cure)
+        yield _check("permissions", partial(_permissions, caller, manifest, place, has_secret), cure)
 
     quotas = cache(partial(_quotas, caller.region))
     for job in plan.jobs:
@@ -45,31 +45,31 @@ def diagnose(config: JobsConfig, plan: Plan) -> Iterator[Finding]:
         cure = (
             "Raise it in the Service Quotas console under Amazon SageMaker, or choose another instance_type"
         )
-        yield _ask(subject, partial(_quota, request, quotas), cure)
+        yield _check(subject, partial(_quota, request, quotas), cure)
         if config.inputs.s3:
             cure = f"Upload the data, or correct {KEY}.inputs.s3"
-            yield _ask(f"the channels of {job.name}", partial(_channels, request, caller.region), cure)
+            yield _check(f"the channels of {job.name}", partial(_channels, request, caller.region), cure)
     image = plan.jobs[0].container
     if image != images.DEFAULT and (found := limits.ECR_IMAGE.fullmatch(image or "")):
-        yield _ask(
+        yield _check(
             "the image", partial(_image, found.groupdict(), caller.region), "Push it, or correct `container`"
         )
 
 
-def _miss(subject: str, error: LauncherError, cure: str) -> Finding:
+def _failed(subject: str, error: LauncherError, cure: str) -> Finding:
     if isinstance(error, AwsError):
         return Finding(subject, False, error.detail, error.cure or cure)
     return Finding(subject, False, str(error), cure)
 
 
-def _ask(subject: str, question: Callable[[], str], cure: str) -> Finding:
-    """A question gives a detail, or raises. A launch does not need the right to ask most of them."""
+def _check(subject: str, check: Callable[[], str], cure: str) -> Finding:
+    """Runs a check, which returns a detail or raises. A launch does not need the right to run most of them."""
     try:
-        return Finding(subject, True, question())
+        return Finding(subject, True, check())
     except LauncherError as error:
         if isinstance(error, AwsError) and error.is_denial and subject != "the bucket":
             return Finding(subject, True, f"not checked: {error.detail}")
-        return _miss(subject, error, cure)
+        return _failed(subject, error, cure)
 
 
 def _role(arn: str, region: str) -> str:
@@ -147,7 +147,8 @@ def _quota(request: Mapping[str, Any], quotas: Callable[[], Mapping[str, float]]
     resources = request["ResourceConfig"]
     if "TrainingPlanArn" in resources:
         return "from the training plan; not checked"
-    name = f"{resources.get('InstanceType')} for {'spot ' * ('EnableManagedSpotTraining' in request)}training job usage"
+    usage = "spot training job usage" if "EnableManagedSpotTraining" in request else "training job usage"
+    name = f"{resources.get('InstanceType')} for {usage}"
     if name not in quotas():
         return f"not checked: the region lists no quota '{name}'"
     detail = f"the quota '{name}' is {quotas()[name]:g}"

@@ -1,4 +1,4 @@
-"""The default images. SageMaker pulls from private ECR registries, so they are AWS's Deep Learning Containers."""
+"""Names the default images. SageMaker pulls from private ECR registries, so they are AWS's Deep Learning Containers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ BY_DEVICE = {
     "trainium": NEURON_TAG,
 }
 TOO_OLD = ("K80", "M60", "V100")
-"""GPUs that CUDA 13 has dropped."""
+"""CUDA 13 has dropped these GPUs."""
 
 _USUAL_ACCOUNT = "763104351884"
 _ACCOUNTS = {

@@ -1,4 +1,4 @@
-"""Looks at and stops what SageMaker runs. A stage's job id is a training job's name or an execution's ARN."""
+"""Describes and stops what SageMaker runs. A stage's job id is a training job's name or an execution's ARN."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _OUT_OF_TIME = {
 
 
 @dataclass(frozen=True)
-class Seen:
+class JobStatus:
     state: State
     reason: str = ""
     training_job: str | None = None
@@ -36,8 +36,8 @@ def is_execution(job_id: str) -> bool:
     return ":pipeline/" in job_id
 
 
-def look_at(job_id: str, region: str) -> Seen | None:
-    """None if SageMaker does not know it."""
+def describe_job(job_id: str, region: str) -> JobStatus | None:
+    """Returns the state of a job or execution, or None if SageMaker does not know it."""
     with trying_to(f"describe {job_id}", absent_ok=True):
         sagemaker = client("sagemaker", region)
         if not is_execution(job_id):
@@ -46,30 +46,30 @@ def look_at(job_id: str, region: str) -> Seen | None:
     return None
 
 
-def of_execution(execution: Any) -> Seen:
+def of_execution(execution: Any) -> JobStatus:
     status = execution["PipelineExecutionStatus"]
     reason = _STOPPING if status == "Stopping" else execution.get("FailureReason", "")
-    return Seen(_STATES.get(status, State.RUNNING), reason)
+    return JobStatus(_STATES.get(status, State.RUNNING), reason)
 
 
-def of_job(job: Any) -> Seen:
-    """From its description, or its line in a listing."""
+def of_job(job: Any) -> JobStatus:
+    """Returns a training job's state from its description, or from its line in a listing."""
     name, detail = job["TrainingJobName"], job.get("SecondaryStatus", "")
     state = _STATES.get(job["TrainingJobStatus"], State.RUNNING)
     if detail in _OUT_OF_TIME and state.is_over:
-        return Seen(State.FAILED, _OUT_OF_TIME[detail], name)
+        return JobStatus(State.FAILED, _OUT_OF_TIME[detail], name)
     if state.is_over:
         stopped = "was stopped in SageMaker" if state is State.CANCELLED else ""
-        return Seen(state, job.get("FailureReason") or stopped, name)
+        return JobStatus(state, job.get("FailureReason") or stopped, name)
     if job["TrainingJobStatus"] == "Stopping":
-        return Seen(state, _STOPPING, name)
+        return JobStatus(state, _STOPPING, name)
     message = (job.get("SecondaryStatusTransitions") or [{}])[-1].get("StatusMessage") or detail
     waits = detail in _BEFORE_THE_START or detail.startswith("Downloading")
-    return Seen(State.PENDING if waits else state, "" if detail == "Training" else message, name)
+    return JobStatus(State.PENDING if waits else state, "" if detail == "Training" else message, name)
 
 
 def steps(execution: str, region: str) -> dict[str, Any]:
-    """The newest try of each step that has begun, by stage."""
+    """Returns the newest try of each step that has begun, by stage."""
     with trying_to(f"list the steps of {execution}"):
         found = paged(
             client("sagemaker", region),
@@ -81,21 +81,21 @@ def steps(execution: str, region: str) -> dict[str, Any]:
         return {step["StepName"]: step for step in found}
 
 
-def look_at_step(step: Any, region: str) -> Seen:
+def describe_step(step: Any, region: str) -> JobStatus:
     state = _STATES.get(step["StepStatus"], State.RUNNING)
     arn = step.get("Metadata", {}).get("TrainingJob", {}).get("Arn")
-    job = look_at(arn.rpartition("/")[2], region) if arn else None
+    job = describe_job(arn.rpartition("/")[2], region) if arn else None
     if job is None:
-        return Seen(state if state.is_over else State.PENDING, step.get("FailureReason", ""))
+        return JobStatus(state if state.is_over else State.PENDING, step.get("FailureReason", ""))
     if job.state is State.FAILED and not state.is_over:
         # The pipeline may try it again.
-        return Seen(State.RUNNING, job.reason, job.training_job)
+        return JobStatus(State.RUNNING, job.reason, job.training_job)
     return job
 
 
 def stop(job_id: str, region: str) -> None:
     def is_going() -> bool:
-        seen = look_at(job_id, region)
+        seen = describe_job(job_id, region)
         return bool(seen and not seen.state.is_over and seen.reason != _STOPPING)
 
     if not is_going():

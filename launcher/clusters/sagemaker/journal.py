@@ -1,4 +1,4 @@
-"""`submission.json`: where a run went, and what is being sent. Each step is noted here before it is taken."""
+"""Keeps `submission.json`: where a run went, and what is being sent. Each step is noted before it is taken."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ JOURNAL = "submission.json"
 class Journal:
     place: Place
     finished: int = 0
-    """Submissions so far. Stages that are submitted again get new names."""
+    """This counts the submissions so far. Stages that are submitted again get new names."""
     sending: list[str] = field(default_factory=list)
-    """The stages of a submission that has begun and not finished."""
+    """These are the stages of a submission that has begun and not finished."""
     name: str = ""
-    """Of its training job, or of its pipeline if it has several stages."""
+    """This names that submission's training job, or its pipeline if it has several stages."""
     secret: str | None = None
     format: int = 1
 
@@ -41,7 +41,7 @@ class Journal:
         return S3Folder(self.place.output_path, self.place.region, manifest.kms_key) / manifest.name
 
     def started(self) -> str | None:
-        """The job or execution that an unfinished submission got as far as starting."""
+        """Returns the job or execution that an unfinished submission got as far as starting."""
         if not self.sending:
             return None
         with trying_to(f"look for {self.name}", absent_ok=True):

@@ -36,14 +36,14 @@ ECR_IMAGE = re.compile(
 
 
 @dataclass(frozen=True)
-class Breach:
+class Violation:
     path: str
-    """Within the request, such as `Tags.0.Value`."""
+    """This is the place within the request, such as `Tags.0.Value`."""
     problem: str
     value: object = None
 
 
-def breaches(request: Mapping[str, Any]) -> list[Breach]:
+def violations(request: Mapping[str, Any]) -> list[Violation]:
     return list(_against(_REQUEST, request, "")) or list(_across_fields(request))
 
 
@@ -53,7 +53,7 @@ def instance_types() -> list[str]:
 
 @cache
 def _shapes() -> Mapping[str, Any]:
-    """The shapes that a request can hold. They are a fiftieth of the model, so they are kept in a cache."""
+    """Returns the shapes that a request can hold. They are a fiftieth of the model, so they are kept in a cache."""
     spec = importlib.util.find_spec("botocore")
     if not spec or not spec.origin:
         raise UsageError("cluster=sm_jobs needs boto3. Install it with `pip install boto3`.")
@@ -84,22 +84,22 @@ def _shapes() -> Mapping[str, Any]:
     return shapes
 
 
-def _against(name: str, value: Any, path: str) -> Iterator[Breach]:
+def _against(name: str, value: Any, path: str) -> Iterator[Violation]:
     shape = _shapes()[name]
     kind = shape["type"]
     if type(value) not in _TYPES.get(kind, (type(value),)):
-        yield Breach(path, f"must be of the type {kind}", value)
+        yield Violation(path, f"must be of the type {kind}", value)
         return
     yield from _bounds(shape, value, path)
     below = f"{path}." if path else ""
     if kind == "structure":
         for missing in (key for key in shape.get("required", ()) if key not in value):
-            yield Breach(below + missing, "is required")
+            yield Violation(below + missing, "is required")
         for key, child in value.items():
             if key in shape["members"]:
                 yield from _against(shape["members"][key]["shape"], child, below + key)
             else:
-                yield Breach(
+                yield Violation(
                     below + key, f"is no field. {suggest(key, shape['members'], most=8)}".strip(), child
                 )
     elif kind == "list":
@@ -111,64 +111,66 @@ def _against(name: str, value: Any, path: str) -> Iterator[Breach]:
             yield from _against(shape["value"]["shape"], child, f"{below}{key}")
 
 
-def _bounds(shape: Mapping[str, Any], value: Any, path: str) -> Iterator[Breach]:
+def _bounds(shape: Mapping[str, Any], value: Any, path: str) -> Iterator[Violation]:
     unit = {"string": " characters", "list": " items", "map": " entries"}.get(shape["type"], "")
     size = len(value) if unit else value
     has = f"{'has' if unit else 'is'} {size}{unit}"
     if "max" in shape and size > shape["max"]:
-        yield Breach(path, f"{has}, and SageMaker allows at most {shape['max']}", value)
+        yield Violation(path, f"{has}, and SageMaker allows at most {shape['max']}", value)
     elif "min" in shape and size < shape["min"]:
-        yield Breach(path, f"{has}, and SageMaker wants at least {shape['min']}", value)
+        yield Violation(path, f"{has}, and SageMaker wants at least {shape['min']}", value)
     elif "enum" in shape and value not in shape["enum"]:
-        yield Breach(path, f"is not one that SageMaker knows. {suggest(value, shape['enum'])}".strip(), value)
+        yield Violation(
+            path, f"is not one that SageMaker knows. {suggest(value, shape['enum'])}".strip(), value
+        )
     elif pattern := shape.get("pattern"):
         for java, python in _JAVA_CLASSES.items():
             pattern = pattern.replace(java, python)
         # A later model may use more of Java's syntax. The service then has the last word.
         with suppress(re.error):
             if not re.fullmatch(pattern, value):
-                yield Breach(path, f"must match {shape['pattern']}", value)
+                yield Violation(path, f"must match {shape['pattern']}", value)
 
 
-def _across_fields(request: Mapping[str, Any]) -> Iterator[Breach]:
+def _across_fields(request: Mapping[str, Any]) -> Iterator[Violation]:
     resources, stopping = request.get("ResourceConfig", {}), request.get("StoppingCondition", {})
     runtime, wait = stopping.get("MaxRuntimeInSeconds", 86400), stopping.get("MaxWaitTimeInSeconds")
     if runtime > _LONGEST_RUN:
         problem = "is over SageMaker's 28 days. Shorten it"
-        yield Breach("StoppingCondition.MaxRuntimeInSeconds", problem, runtime)
+        yield Violation("StoppingCondition.MaxRuntimeInSeconds", problem, runtime)
     if request.get("EnableManagedSpotTraining"):
         if not wait or wait <= runtime:
             problem = f"must be longer than the stage's time limit of {runtime} seconds"
-            yield Breach("StoppingCondition.MaxWaitTimeInSeconds", problem, wait)
+            yield Violation("StoppingCondition.MaxWaitTimeInSeconds", problem, wait)
         for field in ("KeepAlivePeriodInSeconds", "TrainingPlanArn"):
             if resources.get(field):
-                yield Breach(f"ResourceConfig.{field}", "cannot go with spot. Drop one", resources[field])
+                yield Violation(f"ResourceConfig.{field}", "cannot go with spot. Drop one", resources[field])
     elif wait:
-        yield Breach("StoppingCondition.MaxWaitTimeInSeconds", "is for spot alone. Set spot=true", wait)
+        yield Violation("StoppingCondition.MaxWaitTimeInSeconds", "is for spot alone. Set spot=true", wait)
     if request.get("EnableNetworkIsolation"):
         problem = "would cut the job off from S3, where it keeps its record and outputs. Use a VPC instead"
-        yield Breach("EnableNetworkIsolation", problem, True)
+        yield Violation("EnableNetworkIsolation", problem, True)
     for index, tag in enumerate(request.get("Tags", ())):
         if tag["Key"].lower().startswith("aws:"):
-            yield Breach(f"Tags.{index}.Key", "starts with aws:, which AWS keeps for itself", tag["Key"])
+            yield Violation(f"Tags.{index}.Key", "starts with aws:, which AWS keeps for itself", tag["Key"])
     yield from _channels(request)
     yield from _image(request)
 
 
-def _channels(request: Mapping[str, Any]) -> Iterator[Breach]:
+def _channels(request: Mapping[str, Any]) -> Iterator[Violation]:
     channels = request.get("InputDataConfig", ())
     names = [channel["ChannelName"] for channel in channels]
     if layout.CODE_CHANNEL not in names:
-        yield Breach(
+        yield Violation(
             "InputDataConfig", f"lacks the channel {layout.CODE_CHANNEL}, which holds the code", names
         )
     for name in {name for name in names if names.count(name) > 1}:
-        yield Breach("InputDataConfig", "has this channel twice. Choose another name", name)
+        yield Violation("InputDataConfig", "has this channel twice. Choose another name", name)
     if "VpcConfig" not in request and any("FileSystemDataSource" in c["DataSource"] for c in channels):
-        yield Breach("VpcConfig.Subnets", "a file system needs a VPC. Set subnets and security_group_ids")
+        yield Violation("VpcConfig.Subnets", "a file system needs a VPC. Set subnets and security_group_ids")
 
 
-def _image(request: Mapping[str, Any]) -> Iterator[Breach]:
+def _image(request: Mapping[str, Any]) -> Iterator[Violation]:
     algorithm, path = request.get("AlgorithmSpecification", {}), "AlgorithmSpecification.TrainingImage"
     image, region = (
         algorithm.get("TrainingImage", ""),
@@ -176,13 +178,15 @@ def _image(request: Mapping[str, Any]) -> Iterator[Breach]:
     )
     if algorithm.get("TrainingImageConfig", {}).get("TrainingRepositoryAccessMode") == "Vpc":
         if "VpcConfig" not in request:
-            yield Breach(
+            yield Violation(
                 "VpcConfig.Subnets", "a private registry needs a VPC. Set subnets and security_group_ids"
             )
     elif not (found := ECR_IMAGE.fullmatch(image)):
         problem = (
             "is not in a private ECR registry, from which SageMaker pulls. Push it there, or drop `container`"
         )
-        yield Breach(path, problem, image)
+        yield Violation(path, problem, image)
     elif region not in (found["region"], layout.OPEN_REGION):
-        yield Breach(path, f"lies in {found['region']}, but the job runs in {region}. Use one region", image)
+        yield Violation(
+            path, f"lies in {found['region']}, but the job runs in {region}. Use one region", image
+        )

@@ -11,7 +11,7 @@ from launcher.bootstrap.sagemaker.s3 import files_under
 
 
 def files_of(target: str, source: str) -> Iterator[tuple[str, Path]]:
-    """Each file of a path or pattern, with its absolute path in the container less the first slash."""
+    """Yields each file of a path or pattern, with its absolute path in the container less the first slash."""
     for match in [source] if os.path.exists(source) else glob.iglob(source, recursive=True):
         for file in files_under(Path(match)):
             place = file if target == source else Path(target, file.relative_to(source))

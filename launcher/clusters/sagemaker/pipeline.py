@@ -14,7 +14,7 @@ _RETRIED = (
 
 
 def definition(requests: Mapping[str, Mapping[str, Any]], dependency: str) -> dict[str, Any]:
-    """`requests` are by stage, in order. No step refers to another's properties: that would need its success."""
+    """Chains these requests in order. No step refers to another's properties: that would need its success."""
     steps: list[dict[str, Any]] = []
     for stage, request in requests.items():
         step = {

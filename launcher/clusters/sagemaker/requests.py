@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.agent import contract
 from launcher.bootstrap.sagemaker import layout
 from launcher.clusters.sagemaker import images, limits
 from launcher.clusters.sagemaker.channels import channels, sweep_folder, uploads
@@ -16,9 +17,9 @@ from validations.errors import Fault
 
 _ONE_DAY = 86400
 _LONGEST_NAME = 59
-"""Of 63: a later submission of the same run adds its number."""
+"""SageMaker allows 63 characters, and a later submission of the same run adds its number."""
 _START = (
-    f"import sys; sys.path.insert(0, '{layout.CHANNELS}/{layout.CODE_CHANNEL}/{layout.RUNTIME}'); "
+    f"import sys; sys.path.insert(0, '{layout.CHANNELS}/{layout.CODE_CHANNEL}/{contract.RUNTIME_FILE}'); "
     "from launcher.bootstrap.sagemaker.entry import main; main()"
 )
 _HAS_NVME = re.compile(r"ml\.(g|trn|i|p[4-9]|p3dn|[a-z]\d[a-z]*d)")
@@ -144,10 +145,12 @@ def check_request(config: JobsConfig, plan: Plan, job: Job) -> Iterator[Fault]:
     if job.container == images.DEFAULT and instance.device_count and instance.device_name in images.TOO_OLD:
         problem = f"the default image's CUDA does not run on the {instance.device_name}"
         yield Fault("instance_type", problem, "Choose a newer type, or set `container`", instance.name)
-    for breach in limits.breaches(request(config, plan, job)):
-        key = next((key for path, key in _KEYS.items() if breach.path.startswith(path)), f"{KEY}.output_path")
-        if _is_patched(config.patch, breach.path):
-            yield Fault(f"{KEY}.patch.{breach.path}", breach.problem, value=breach.value)
+    for violation in limits.violations(request(config, plan, job)):
+        key = next(
+            (key for path, key in _KEYS.items() if violation.path.startswith(path)), f"{KEY}.output_path"
+        )
+        if _is_patched(config.patch, violation.path):
+            yield Fault(f"{KEY}.patch.{violation.path}", violation.problem, value=violation.value)
         elif key == "instance_type" and instance.name != "cpu":
             yield Fault(key, "SageMaker trains on no such type", _other_types(job), instance.name)
         else:
@@ -155,7 +158,7 @@ def check_request(config: JobsConfig, plan: Plan, job: Job) -> Iterator[Fault]:
                 "instance_type": f"{KEY}.cpu_instance_type",
                 "run.time_limit": f"{'recipes' if job.name == 'training' else job.name}.run.time_limit",
             }.get(key, key)
-            yield Fault(key, f"the request's {breach.path}: {breach.problem}", value=breach.value)
+            yield Fault(key, f"the request's {violation.path}: {violation.problem}", value=violation.value)
 
 
 def _is_patched(patch: object, path: str) -> bool:

@@ -1,4 +1,4 @@
-"""The keys of `cluster=sm_jobs`."""
+"""Defines the keys of `cluster=sm_jobs`."""
 
 import re
 from typing import Annotated, Literal

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import contract, records
+from launcher.agent import cancellation, contract, records
 from launcher.agent.files import file_lock, write_atomically
 from launcher.agent.group_secret import new_secret
 from launcher.agent.records import State
@@ -32,7 +32,7 @@ from validations.errors import UsageError
 
 _POLL_SECONDS = 30
 _SENT_DATA: set[S3Folder] = set()
-"""What this process has uploaded, so that the next points of a sweep need not."""
+"""This process has uploaded these folders, so the next points of a sweep need not."""
 _RESULTS = {"output", "checkpoints", "logs", "tensorboard", "metrics.jsonl", "job_id"} | {
     records.RECORD_FILE,
     contract.ATTEMPT_FILE,
@@ -72,9 +72,9 @@ class _Submission:
             request = self.journal.place.fill(file.read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError) as error:
             raise UsageError(f"{file} is not a request: {error}") from error
-        if found := limits.breaches(request):
+        if found := limits.violations(request):
             problems = "".join(
-                f"\n  - {breach.path} = {breach.value!r}: {breach.problem}" for breach in found
+                f"\n  - {violation.path} = {violation.value!r}: {violation.problem}" for violation in found
             )
             raise UsageError(f"SageMaker would refuse {file}:{problems}")
         return request
@@ -98,7 +98,7 @@ class _Submission:
         try:
             self._upload()
             self._store(secrets)
-            if (self.run_dir / layout.CANCELLED).exists():
+            if (self.run_dir / cancellation.FILE).exists():
                 journal.discard_secret(self.run_dir)
                 raise UsageError(f"{self.run_dir.name} was cancelled, so nothing was submitted.")
             return self._start_pipeline() if later else self._start_job(first)
@@ -113,16 +113,16 @@ class _Submission:
             raise
 
     def _wait_for(self, job_id: str) -> None:
-        said = False
+        announced = False
         while True:
-            seen = jobs.look_at(job_id, self.region)
+            seen = jobs.describe_job(job_id, self.region)
             if seen is None:
                 raise UsageError(f"after={job_id}: is neither a run nor a training job in {self.region}.")
             if seen.state.is_over:
                 break
-            if not said:
+            if not announced:
                 print(f"Waiting for {job_id} to end.", file=sys.stderr)
-            said = True
+            announced = True
             time.sleep(_POLL_SECONDS)
         if seen.state is not State.SUCCEEDED and self.manifest.dependency == "afterok":
             raise UsageError(
@@ -139,13 +139,13 @@ class _Submission:
                     for path in (self.run_dir / stage).iterdir():
                         if path.name not in _RESULTS:
                             archive.add(path, f"{stage}/{path.name}")
-            code = {layout.STAGE_FILES: packed, layout.RUNTIME: self.run_dir / layout.RUNTIME}
+            code = {layout.STAGE_FILES: packed, contract.RUNTIME_FILE: self.run_dir / contract.RUNTIME_FILE}
             (self.folder / layout.CODE_CHANNEL).make_equal(code)
         for stage in self.requests:
             self._upload_data(stage)
         if self.journal.finished:
             # What ended these stages before must not end them again. Their checkpoints stay.
-            for name in (layout.CANCELLED, *(f"{stage}/{records.RECORD_FILE}" for stage in self.requests)):
+            for name in (cancellation.FILE, *(f"{stage}/{records.RECORD_FILE}" for stage in self.requests)):
                 self.folder.delete(name)
             for stage in self.requests:
                 if (history := records.read_record(self.run_dir / stage)) and not State(
@@ -213,7 +213,7 @@ class _Submission:
         return str(started["PipelineExecutionArn"])
 
     def _withdraw(self, is_pipeline: bool) -> None:
-        """As far as AWS lets us: the refusal is the error to show."""
+        """Undoes a refused submission as far as AWS allows. The refusal is the error to show."""
         with suppress(AwsError):
             self.journal.discard_secret(self.run_dir)
         if is_pipeline:

@@ -1,4 +1,4 @@
-"""A run that has gone to SageMaker: its state, its logs, its files, and ending it."""
+"""Observes, reads, fetches and cancels a run that has gone to SageMaker."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class Submitted:
 
     @classmethod
     def find(cls, run: Run) -> "Submitted | None":
-        """Also finds what a submission started just before it was cut short."""
+        """Returns the run's submission, even one that was cut short just after it started a job."""
         journal = Journal.read(run.folder)
         if journal is None:
             return None
@@ -50,7 +50,7 @@ class Submitted:
         observed: dict[str, Observation] = {}
         is_over = bool(self.job_ids) and not self.journal.sending
         for job_id in dict.fromkeys(self.job_ids.values()):
-            whole = jobs.look_at(job_id, self.region)
+            whole = jobs.describe_job(job_id, self.region)
             # Records are read second: a job that has just ended has then written its own.
             written = {stage: self._record(stage) for stage, its in self.job_ids.items() if its == job_id}
             seen = self._stages(job_id, whole, written) if whole else {}
@@ -72,18 +72,20 @@ class Submitted:
             return records.is_final(seen.record)
         return seen.state.is_over
 
-    def _stages(self, job_id: str, whole: jobs.Seen, written: Mapping[str, Any]) -> dict[str, jobs.Seen]:
-        """What SageMaker says of the stages that have no final record."""
+    def _stages(
+        self, job_id: str, whole: jobs.JobStatus, written: Mapping[str, Any]
+    ) -> dict[str, jobs.JobStatus]:
+        """Returns what SageMaker says of the stages that have no final record."""
         open_stages = [stage for stage, record in written.items() if not records.is_final(record)]
         unremarkable = whole.state is State.SUCCEEDED and not any(written[stage] for stage in open_stages)
         if not jobs.is_execution(job_id) or not open_stages or unremarkable:
             return dict.fromkeys(open_stages, whole)
         steps = jobs.steps(job_id, self.region)
         seen = {
-            stage: jobs.look_at_step(steps[stage], self.region) for stage in open_stages if stage in steps
+            stage: jobs.describe_step(steps[stage], self.region) for stage in open_stages if stage in steps
         }
         if not whole.state.is_over:
-            return dict.fromkeys(open_stages, jobs.Seen(State.PENDING, "waits for its turn")) | seen
+            return dict.fromkeys(open_stages, jobs.JobStatus(State.PENDING, "waits for its turn")) | seen
         return seen if steps else {open_stages[0]: whole}
 
     def cancel(self) -> None:
@@ -91,7 +93,7 @@ class Submitted:
             # A step that follows on any ending may still be started, and must then do nothing.
             # The one that runs reads there how long it has for a last checkpoint.
             with suppress(AwsError):
-                self.folder.write(layout.CANCELLED, b"%d\n" % (cancellation.grace_of(self.run.folder) or 0))
+                self.folder.write(cancellation.FILE, b"%d\n" % (cancellation.grace_of(self.run.folder) or 0))
         for job_id in dict.fromkeys(self.job_ids.values()):
             jobs.stop(job_id, self.region)
         with suppress(AwsError):
@@ -104,7 +106,7 @@ class Submitted:
         if record := self._record(stage):
             return record.get("training_job")
         step = jobs.steps(job_id, self.region).get(stage)
-        return jobs.look_at_step(step, self.region).training_job if step else None
+        return jobs.describe_step(step, self.region).training_job if step else None
 
     def logs(self, stage: str, node: int, cursor: Mapping[str, str] | None) -> LogChunk:
         """The cursor holds a token for each stream. A host gets a new stream whenever its job is restarted."""

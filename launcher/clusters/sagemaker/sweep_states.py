@@ -1,4 +1,4 @@
-"""Many runs at once: the names of the files on a sweep's board in S3, and SageMaker's lists of what it runs."""
+"""Lists the states of a sweep's runs, from the names of the files on its board in S3 and from SageMaker's lists."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ class _Sent:
 
 
 def list_states(runs: Sequence[Run]) -> list[Observed | None]:
-    """None for a run that must be looked at by itself."""
+    """Returns each run's stages, or None for a run whose state the listings do not tell."""
     seen: dict[object, Observed | None] = {}
     groups: dict[tuple[Place, str], list[_Sent]] = {}
     for run in runs:
@@ -55,7 +55,7 @@ class _Listings:
         self._ids = {job_id for sent in group for job_id in sent.job_ids.values()}
         self._since = min(datetime.fromisoformat(sent.run.record.created) for sent in group) - _CLOCK_SKEW
         self._folder = S3Folder(place.output_path, place.region) / sweep / layout.BOARD
-        self._known: dict[str, jobs.Seen] = {}
+        self._known: dict[str, jobs.JobStatus] = {}
         # Without the right to list, each is asked for by name.
         for listing in (self._list_jobs, self._list_executions):
             try:
@@ -67,7 +67,7 @@ class _Listings:
 
     @cached_property
     def _board(self) -> set[str]:
-        """Read after the lists: a job that has ended has then left its mark."""
+        """Lists the board. It is read after SageMaker's lists, so that a job that has ended has left its mark."""
         return set(self._folder.listing())
 
     def _list_jobs(self) -> None:

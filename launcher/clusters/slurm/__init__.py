@@ -1,1 +1,1 @@
-"""Slurm: an sbatch script a stage, chained by submit.sh."""
+"""Runs each stage on Slurm as an sbatch script, and chains them in submit.sh."""

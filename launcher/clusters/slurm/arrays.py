@@ -1,4 +1,4 @@
-"""A sweep as job arrays: one for each stage of the points whose shapes agree. A task runs its point's job.sbatch."""
+"""Renders a sweep as job arrays, one for each stage of the points of one shape. A task runs its point's job.sbatch."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from launcher.rendering import render_template
 _OF_ONE_RUN = ("job-name", "chdir", "output")
 
 Shape = tuple[tuple[str, tuple[tuple[str, str | int | bool], ...]], ...]
-"""Each stage's name and sbatch options."""
+"""A run's shape is each stage's name and sbatch options."""
 
 
 def render_arrays(settings: SlurmSettings, sweep: SweepPlan) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""The Slurm back end. Submitting is running `submit.sh`, so there is one way in, with or without the launcher."""
+"""Implements `cluster=slurm`. Submitting is running `submit.sh`, so there is one way in, with or without us."""
 
 import os
 import re
@@ -72,7 +72,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
         return render_arrays(self.settings, sweep)
 
     def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
-        """Or a run: either is a folder with a submit.sh."""
+        """Runs the `submit.sh` in a sweep's folder, or in a run's."""
         script = str(folder / "submit.sh")
         if not shutil.which("sbatch"):
             raise ClusterError(
@@ -96,7 +96,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
         return job_name(self.settings, str(run.record.sweep) if in_array else run.record.run_id, stage)
 
     def _queued(self, runs: Sequence[Run]) -> list[dict[str, queue.QueuedJob]]:
-        """For each run, by stage. A job whose id a broken submission never noted counts too, while it waits."""
+        """Returns each run's jobs by stage. One whose id a broken submission never noted counts too, while it waits."""
         names = [{stage: self._job_name(run, stage) for stage in _begun(run)} for run in runs]
         wanted = {name for stages in names for name in stages.values()}
         jobs = queue.jobs_named(wanted) if wanted else []
@@ -159,7 +159,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
 
 
 def _begun(run: Run) -> list[str]:
-    """The stages for which a submission has at least been tried."""
+    """Returns the stages for which a submission has at least been tried."""
     return [
         stage for stage in run.stage_names if (run.folder / stage / "job_id").exists() or run.job_id(stage)
     ]

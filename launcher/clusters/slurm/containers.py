@@ -1,4 +1,4 @@
-"""How a Slurm task enters its container: Pyxis, Apptainer or Docker. The variables named here are job.sbatch's."""
+"""Puts a Slurm task in its container, with Pyxis, Apptainer or Docker. The variables named here are job.sbatch's."""
 
 import os
 import re
@@ -21,7 +21,7 @@ class ContainerCommands:
     runtime: str | None = None
     srun_args: tuple[Word, ...] = ()
     prefix: tuple[Word, ...] = ()
-    """Before the agent's command, on each node."""
+    """These words go before the agent's command, on each node."""
     pyxis_mounts: str = ""
 
 
@@ -44,7 +44,7 @@ def container_commands(settings: SlurmSettings, plan: Plan, job: Job) -> Contain
     if runtime == "docker":
         start = ("docker", "run", *_docker_flags(job), *_each("--volume", volumes))
         return ContainerCommands(runtime, prefix=(*start, *settings.container_args, image))
-    gpus = ("--rocm" if job.instance.device_maker == "AMD" else "--nv",) * (job.device is Device.GPU)
+    gpus = ["--rocm" if job.instance.device_maker == "AMD" else "--nv"] if job.device is Device.GPU else []
     if not re.match(r"[/.]|[\w-]+://", image) and not image.endswith(".sif"):
         image = f"docker://{image}"
     binds = _each("--bind", volumes)
@@ -58,7 +58,7 @@ def _each(flag: str, values: tuple[Word, ...]) -> list[Word]:
 
 
 def mounts_of(plan: Plan, job: Job) -> list[Mount]:
-    """The user's mounts, and at their own paths the run folder and whatever the job is known to read or write."""
+    """Returns the user's mounts, and at their own paths the run folder and all that the job is known to use."""
     mounts = list(job.mounts)
     written = [str(plan.run_dir.parent), *(other.storage for other in plan.jobs if other.storage)]
     read = [_before_pattern(path) for paths in job.reads.values() for path in paths]

@@ -1,4 +1,4 @@
-"""What a launch on Slurm will need, checked from the login node."""
+"""Checks from the login node what a launch on Slurm will need."""
 
 import os
 import shutil

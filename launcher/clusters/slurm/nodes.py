@@ -1,4 +1,4 @@
-"""The nodes of a partition that `on-nodes` can reach."""
+"""Finds the nodes of a partition that `on-nodes` can reach."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ _TAKING_JOBS = ("idle", "mixed", "allocated", "completing", "planned")
 
 
 def every_node(settings: SlurmSettings, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
-    """Without `cluster.partition`, those of the default one. Nodes that are down, drained or off are left out."""
+    """Uses the default partition without `cluster.partition`. Nodes that are down, drained or off are left out."""
     partitions = slurm("sinfo", "--noheader", "--format=%P").split()
     partition = settings.partition or next((name[:-1] for name in partitions if name.endswith("*")), "")
     only = [f"--nodes={','.join(settings.nodelist)}"] if settings.nodelist else []

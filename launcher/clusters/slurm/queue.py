@@ -58,7 +58,7 @@ def slurm(*command: str) -> str:
 
 
 def jobs_named(names: Collection[str]) -> list[QueuedJob]:
-    """By name, since ids are reused, and squeue fails on an id that it has forgotten. Oldest first."""
+    """Lists jobs by name, oldest first. Ids are reused, and squeue fails on one that it has forgotten."""
     # The name comes last, as it may hold the separator.
     listing = slurm(
         "squeue",
@@ -75,7 +75,7 @@ def jobs_named(names: Collection[str]) -> list[QueuedJob]:
 
 
 def accounted(job_ids: Collection[str]) -> Mapping[str, Observation]:
-    """How forgotten jobs ended. Empty on a cluster without accounting."""
+    """Returns how forgotten jobs ended, or nothing on a cluster without accounting."""
     if not job_ids or not shutil.which("sacct"):
         return {}
     from submitit.slurm.slurm import SlurmInfoWatcher
@@ -93,7 +93,7 @@ def accounted(job_ids: Collection[str]) -> Mapping[str, Observation]:
 
 
 def noticed(stage_dir: Path) -> Observation | None:
-    """How a forgotten job ended, if Slurm ended it: job.sbatch leaves a notice."""
+    """Returns how a forgotten job ended, if Slurm ended it: job.sbatch leaves a notice."""
     record = records.read_record(stage_dir) or {}
     if not record.get("attempts") or record["state"] == State.PENDING:
         return None

@@ -47,7 +47,7 @@ def dependency_ids(plan: Plan) -> str:
 
 
 def overruled_variables(all_options: Iterable[Options]) -> list[str]:
-    """The SBATCH_* variables that would beat these options."""
+    """Returns the SBATCH_* variables that would beat these options."""
     names = {name for options in all_options for name in options} - _NO_VARIABLE
     variables = (_VARIABLE_NAMES.get(name, name.upper().replace("-", "_")) for name in names)
     return sorted(f"SBATCH_{name}" for name in variables if name)

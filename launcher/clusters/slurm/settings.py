@@ -1,4 +1,4 @@
-"""The keys of `cluster=slurm`."""
+"""Defines the keys of `cluster=slurm`."""
 
 import re
 from typing import Annotated, Literal

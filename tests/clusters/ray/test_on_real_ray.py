@@ -58,6 +58,10 @@ def seen_by(folder, name):
     return json.loads(until(lambda: next(folder.glob(f"*/output/{name}.json"), None)).read_text())
 
 
+def reason(run):
+    return api.status(api.find(run)).stages[0].reason
+
+
 def test_the_tiny_pipeline_runs_on_after_submit_sh_has_exited_and_its_results_can_be_fetched(launcher, ray):
     run = launcher.dry_run("pipeline=tiny", SET_UP, *ray.on)
     env = {**os.environ, "PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}"}
@@ -117,7 +121,7 @@ def test_cancel_ends_the_processes_and_releases_the_run_that_waits(launcher, ray
     seen = seen_by(ray.shared / first.name, "1-0")
     assert (seen["node"], sorted(seen["gpus"].split(","))) == ("1", ["0", "1"])
     second = launcher.launch(*launcher.script("print('my turn')"), f"after={first}", *ray.on)
-    until(lambda: launcher.stages(second)["training"]["reason"].startswith("waiting for script-"))
+    until(lambda: reason(second).startswith("waiting for script-"))
 
     assert json.loads(launcher.cli("cancel", first, "--json").stdout)["state"] == "cancelled"
     assert not process_tree.command_line(seen["pid"])
@@ -213,7 +217,7 @@ def test_a_gang_spans_the_nodes_and_is_placed_anew_when_one_is_lost(launcher, ra
     assert {seen["node"] for seen in before} == {"0", "1"}
 
     ray.kill_node(1)
-    until(lambda: launcher.stages(run)["training"]["reason"] == "waiting for 2 nodes with 1 CPU free")
+    until(lambda: reason(run) == "waiting for 2 nodes with 1 CPU free")
     assert not any(process_tree.command_line(seen["pid"]) for seen in before)
     ray.add_node()
     [stage] = json.loads(launcher.cli("wait", run, "--json").stdout)["stages"]

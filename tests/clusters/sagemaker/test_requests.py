@@ -41,7 +41,7 @@ def test_a_dry_run_needs_no_argument_and_imports_no_boto(launcher):
     assert not re.search(r"\| +boto", done.stderr)
     run = launcher.results / json.loads(done.stdout)["run_id"]
     request = Place("eu-south-1", ROLE, "s3://mine").fill((run / "training/request.json").read_text())
-    assert limits.breaches(request) == []
+    assert limits.violations(request) == []
     assert "chosen-at-submit" not in json.dumps(request).lower()
     assert request["ResourceConfig"]["InstanceType"] == "ml.p4d.24xlarge"
     assert request["AlgorithmSpecification"]["TrainingImage"].startswith("692866216735.dkr.ecr.eu-south-1.")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from launcher import api
 from tests.support import awkward
 from tests.support.faults import STEPPER, Victim
 from tests.support.testbeds import unavailable
@@ -26,12 +27,12 @@ CHAIN = (
 )
 
 
-def job_ids(launcher, run):
-    return [stage["job_id"] for stage in launcher.status(run)["stages"]]
+def job_ids(run):
+    return [stage.job_id for stage in api.status(api.find(run)).stages]
 
 
-def states(launcher, run):
-    return [stage["state"] for stage in launcher.status(run)["stages"]]
+def states(run):
+    return [stage.state for stage in api.status(api.find(run)).stages]
 
 
 def waiting(launcher, key="training_cfg"):
@@ -63,7 +64,7 @@ def test_awkward_text_arrives_on_every_node(launcher, slurm):
     launcher.cli("wait", run)
     for node in (0, 1):
         awkward.assert_arrived(run, node=node)
-    job = slurm.job(job_ids(launcher, run)[0])
+    job = slurm.job(job_ids(run)[0])
     assert (f"Comment={comment}" in job, "TimeLimit=04:00:00" in job) == (True, True)
 
 
@@ -72,7 +73,8 @@ def test_two_runs_share_their_nodes_without_a_clash(launcher, slurm):
     script = launcher.script(meets + WAITS + "\ndist.barrier()\ndist.destroy_process_group()")
     same_nodes = "cluster=slurm", "cluster.nodelist=[n1,n2]", "training_cfg.run.nodes=2", "max_restarts=0"
     runs = [launcher.launch(*script, *same_nodes, f"env_vars.GATE={launcher.folder}/gate") for _ in range(2)]
-    until(lambda: all("joined" in launcher.cli("logs", run, "--node", "1").stdout for run in runs))
+    until(lambda: all("joined" in Victim(run / "training").log(1) for run in runs))
+    assert "joined" in launcher.cli("logs", runs[0], "--node", "1").stdout
     launcher.write("gate", "")
     for run in runs:
         launcher.cli("wait", run)
@@ -93,26 +95,26 @@ def test_submit_sh_needs_no_launcher_and_the_job_gets_its_gpus_and_secret(launch
 
 def test_each_job_waits_for_all_earlier_ones_and_cancel_ends_all(launcher, slurm):
     run = launcher.launch(*CHAIN, *waiting(launcher, "custom"))
-    first, second, third = job_ids(launcher, run)
+    first, second, third = job_ids(run)
     assert [stage["job_id"] for stage in json.loads((run / "run.json").read_text())["stages"]] == [
         first,
         second,
         third,
     ]
     assert f"afterany:{first}(unfulfilled),afterany:{second}(unfulfilled)" in slurm.job(third)
-    until(lambda: launcher.stages(run)["custom"]["attempts"])
-    assert states(launcher, run) == ["running", "pending", "pending"]
+    until(lambda: Victim(run / "custom").attempts)
+    assert states(run) == ["running", "pending", "pending"]
     launcher.cli("cancel", run)
     launcher.cli("wait", run, expect=1)
-    assert states(launcher, run) == ["cancelled"] * 3
+    assert states(run) == ["cancelled"] * 3
 
 
 def test_scancel_of_one_job_skips_the_stages_that_need_it(launcher, slurm):
     run = launcher.launch(*CHAIN, *waiting(launcher, "custom"))
-    until(lambda: launcher.stages(run)["custom"]["attempts"])
-    slurm.run("scancel", job_ids(launcher, run)[0])
+    until(lambda: Victim(run / "custom").attempts)
+    slurm.run("scancel", job_ids(run)[0])
     launcher.cli("wait", run, expect=1)
-    assert states(launcher, run) == ["cancelled", "skipped", "skipped"]
+    assert states(run) == ["cancelled", "skipped", "skipped"]
 
 
 def test_afterok_stops_the_chain(launcher, slurm):
@@ -123,11 +125,11 @@ def test_afterok_stops_the_chain(launcher, slurm):
 
 def test_after_waits_in_the_queue_for_a_run_or_a_job(launcher, slurm):
     first = launcher.launch(*waiting(launcher), "cluster=slurm", "training_cfg.run.name=first")
-    (job,) = job_ids(launcher, first)
+    (job,) = job_ids(first)
     later = [
         launcher.launch(*launcher.script(""), "cluster=slurm", f"after={what}") for what in ("first", job)
     ]
-    assert all(f"Dependency=afterany:{job}" in slurm.job(job_ids(launcher, run)[0]) for run in later)
+    assert all(f"Dependency=afterany:{job}" in slurm.job(job_ids(run)[0]) for run in later)
     launcher.write("gate", "")
     for run in later:
         launcher.cli("wait", run)
@@ -151,7 +153,7 @@ def test_a_refused_later_job_takes_the_earlier_ones_with_it(launcher, slurm):
     assert [job.split()[1] for job in jobs if run.name in job] == ["CANCELLED"] * 2
     launcher.cli("submit", run)
     launcher.cli("wait", run, expect=1)
-    assert states(launcher, run) == ["succeeded", "skipped", "skipped"]
+    assert states(run) == ["succeeded", "skipped", "skipped"]
 
 
 def test_sacct_tells_how_a_forgotten_job_ended(launcher, slurm):
@@ -195,7 +197,7 @@ def test_the_warning_reaches_a_script_in_a_container(launcher, slurm, in_apptain
     run = in_apptainer(*launcher.script(STEPPER), "max_restarts=0")
     victim = Victim(run / "training")
     victim.at_work(1)
-    slurm.run("scancel", "--batch", "--signal=USR1", *job_ids(launcher, run))
+    slurm.run("scancel", "--batch", "--signal=USR1", *job_ids(run))
     victim.at_work(2)
     victim.finish()
     launcher.cli("wait", run)
@@ -224,9 +226,9 @@ def test_a_singleton_waits_for_the_earlier_run_of_its_name_and_no_other(launcher
     runs = [
         launcher.launch(*script, f"training_cfg.run.name={name}") for name in ("same", "same", "same-too")
     ]
-    until(lambda: [states(launcher, run) for run in runs] == [["running"], ["pending"], ["running"]])
+    until(lambda: [states(run) for run in runs] == [["running"], ["pending"], ["running"]])
     assert launcher.stages(runs[1])["training"]["reason"] == "waits for an earlier job"
     launcher.cli("cancel", runs[0])
-    until(lambda: states(launcher, runs[1]) == ["running"])
+    until(lambda: states(runs[1]) == ["running"])
     for run in runs[1:]:
         launcher.cli("cancel", run)

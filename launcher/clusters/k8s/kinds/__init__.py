@@ -1,4 +1,4 @@
-"""The kinds that `cluster.kind` offers."""
+"""Lists the kinds that `cluster.kind` offers."""
 
 from launcher.clusters.k8s.kinds.base import Kind
 from launcher.clusters.k8s.kinds.job import IndexedJob
@@ -15,7 +15,7 @@ KINDS: dict[str, Kind] = {
 
 
 def parse_job_id(job_id: str) -> tuple[Resource, str] | None:
-    """A Job's name, or `kind/name`."""
+    """Parses a Job's name or `kind/name`, and returns None for anything else."""
     prefix, _, name = job_id.rpartition("/")
     kind = next((kind for title, kind in KINDS.items() if title.lower() == (prefix.lower() or "job")), None)
     return (kind.resource, name) if kind and is_object_name(name) else None

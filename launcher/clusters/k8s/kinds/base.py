@@ -1,4 +1,4 @@
-"""What a kind of Kubernetes object must say to serve as a stage."""
+"""Defines what a kind of Kubernetes object must provide to serve as a stage."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -16,12 +16,12 @@ from validations.errors import Fault
 
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _KEPT_SECONDS = 300
-"""With cleanPodPolicy=All. Whoever waits for the object must get to see how it ended."""
+"""With cleanPodPolicy=All an object stays this long, so that whoever waits for it can see how it ended."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One stage, ready to be wrapped."""
+    """Holds one stage's pod and metadata, which a kind wraps in its own object."""
 
     settings: KubernetesSettings
     job: Job
@@ -35,7 +35,7 @@ class Workload:
         return str(self.metadata["name"])
 
     def template(self, first_host: str, index: str = f"metadata.annotations['{COMPLETION_INDEX}']") -> Object:
-        """The pod, told where node 0 is and which field holds its own index."""
+        """Returns the pod template, with node 0's address and the field that holds the pod's own index."""
         env = [
             {"name": "MASTER_ADDR", "value": first_host if self.job.nodes > 1 else "127.0.0.1"},
             {"name": POD_INDEX, "valueFrom": {"fieldRef": {"fieldPath": index}}},
@@ -53,11 +53,11 @@ class Kind(ABC):
 
     @abstractmethod
     def objects(self, workload: Workload) -> list[Object]:
-        """The stage's own object comes last."""
+        """Returns the objects that a stage needs. Its own comes last."""
 
     @abstractmethod
     def pod_template(self, stage: Object) -> Object:
-        """Node 0's, from what `objects` made."""
+        """Returns node 0's pod template, from what `objects` made."""
 
     def suspension(self, suspended: bool) -> Object:
         return {"spec": {"suspend": suspended}}
@@ -72,5 +72,5 @@ class Kind(ABC):
         return ()
 
     def job_id(self, name: str) -> str:
-        """As kubectl takes it."""
+        """Returns the object's name as kubectl takes it."""
         return f"{self.resource.kind.lower()}/{name}"

@@ -1,4 +1,4 @@
-"""An Indexed Job and a headless Service: nothing to install."""
+"""Runs a stage as an Indexed Job with a headless Service, which needs nothing installed."""
 
 from launcher.agent import records
 from launcher.bootstrap.k8s.turns import EXIT_REPLACE_ME, Object
@@ -7,7 +7,7 @@ from launcher.clusters.k8s.names import JOB, RUN_LABEL, SERVICE, STAGE_LABEL, wi
 
 
 def failure_policy() -> Object:
-    """A verdict is final. A pod that was told to go is replaced for free; any other loss counts."""
+    """Makes the agent's outcome final. A terminated pod is replaced for free; any other loss counts."""
 
     def on_exit(action: str, *statuses: int) -> Object:
         codes = {"containerName": "main", "operator": "In", "values": list(statuses)}

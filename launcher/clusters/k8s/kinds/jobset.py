@@ -1,4 +1,4 @@
-"""A JobSet of one Indexed Job. Its controller adds the Service."""
+"""Runs a stage as a JobSet of one Indexed Job. Its controller adds the Service."""
 
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload, seconds_to_live

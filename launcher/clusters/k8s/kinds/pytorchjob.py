@@ -1,4 +1,4 @@
-"""A PyTorchJob of Kubeflow's Training Operator: one master, and workers."""
+"""Runs a stage as a PyTorchJob of Kubeflow's Training Operator: one master, and workers."""
 
 from launcher.bootstrap.k8s.start import FIRST_RANK
 from launcher.bootstrap.k8s.turns import Object

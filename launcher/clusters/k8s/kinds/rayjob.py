@@ -1,4 +1,4 @@
-"""A RayJob of KubeRay, which starts Ray on the pods. Its entry point then starts an agent on each."""
+"""Runs a stage as a RayJob of KubeRay, which starts Ray on the pods. Its entry point then starts an agent on each."""
 
 import json
 import shlex
@@ -42,7 +42,7 @@ class RayJob(Kind):
             "rayVersion": _OLDEST_RAY,
             "authOptions": {"mode": "token"},
             "headGroupSpec": group,
-            "workerGroupSpecs": [{"groupName": "workers", **count, **group}] * (job.nodes > 1),
+            "workerGroupSpecs": [{"groupName": "workers", **count, **group}] if job.nodes > 1 else [],
         }
         spec = {
             "entrypoint": shlex.join([python, flag, code.replace(start.__name__, _ENTRY_MODULE), *folders]),
@@ -60,7 +60,7 @@ class RayJob(Kind):
         return template
 
     def node_of(self, pod: Object) -> int:
-        """Only roughly: ranks are given out once Ray is up, and logs are read from the volume."""
+        """Returns only a rough rank: ranks are given out once Ray is up, and logs are read from the volume."""
         return int(pod["metadata"]["labels"].get("ray.io/node-type") == "worker")
 
     def check(self, settings: KubernetesSettings) -> Iterable[Fault]:

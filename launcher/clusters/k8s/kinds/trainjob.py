@@ -1,4 +1,4 @@
-"""A TrainJob of Kubeflow Trainer. The pod belongs to a runtime, of which a TrainJob may change only some fields."""
+"""Runs a stage as a Kubeflow TrainJob. The pod belongs to a runtime, of which it may change only some fields."""
 
 from collections.abc import Iterable
 
