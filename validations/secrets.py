@@ -1,6 +1,5 @@
 """Defines secrets, which travel by the name of a variable. Their values are never saved."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -8,11 +7,6 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from validations.types import spell
-
-
-def is_exempt(key: str, keys: Iterable[str]) -> bool:
-    """Returns whether the dotted key is one of `keys`, or lies below one."""
-    return any(f"{key}.".startswith(f"{other}.") for other in keys)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from launcher.stages.training.memory import search_for
 from launcher.stages.training.stage import Training
 from launcher.verbs import launching
 from validations.errors import UsageError, refuse
-from validations.memory.verdict import in_units
+from validations.memory.verdict import format_bytes
 
 _HELP = "Show the memory that a launch would need, and the smallest settings that fit."
 _NAMES = {"optimizer": "optimiser", "further_models": "further models"}
@@ -94,7 +94,7 @@ def _report(stage: Training) -> dict[str, Any]:
         "bytes_available": found.capacity,
         "fits": found.fits,
         "verdict": found.verdict,
-        "remark": found.doubt or None,
+        "remark": found.caveat or None,
         "breakdown": estimate and estimate.parts,
         "model_state_bytes": estimate and estimate.model_states,
         "checkpoint_bytes": estimate and estimate.checkpoint_bytes,
@@ -121,7 +121,7 @@ def _described(stage: Training) -> str:
     lines += [f"num_nodes=auto chose {' '.join(stage.picked)}"] * bool(stage.picked)
     if found.estimate:
         parts = {**found.estimate.parts, "total": found.estimate.total}
-        rows = [(_NAMES.get(name, name), f"{in_units(size):>12}") for name, size in parts.items() if size]
+        rows = [(_NAMES.get(name, name), f"{format_bytes(size):>12}") for name, size in parts.items() if size]
         lines += ["", table(("at the peak", f"a {found.unit}".rjust(12)), rows)]
     if proposals := _proposals(stage):
         options = [

@@ -13,7 +13,7 @@ from launcher.config.overrides import Override
 from launcher.config.validate import Draft
 from launcher.verbs import launching
 from validations.errors import UsageError
-from validations.memory.verdict import in_units, in_words
+from validations.memory.verdict import format_bytes, format_count
 
 _FIGURES = ("parameters", "instance_type", "nodes", "bytes_per_device")
 
@@ -37,9 +37,9 @@ def recipes(arguments: Sequence[str]) -> int:
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     return (
         row["name"],
-        in_words(row["parameters"]) if row["parameters"] else "-",
+        format_count(row["parameters"]) if row["parameters"] else "-",
         f"{row['nodes']} x {row['instance_type']}" if row["nodes"] else "-",
-        in_units(row["bytes_per_device"]) if row["bytes_per_device"] else "-",
+        format_bytes(row["bytes_per_device"]) if row["bytes_per_device"] else "-",
         row["description"],
     )
 

@@ -13,7 +13,7 @@ from validations.types import Items, Line, Location, Settings, spell
 PILE_SHARDS = 30
 DEFAULT_VOCAB_SIZE = 32_000
 # Every byte, and the special tokens.
-_SMALLEST_VOCABULARY = 260
+SMALLEST_VOCABULARY = 260
 
 
 MC4_LANGUAGES = re.findall(
@@ -55,7 +55,7 @@ class TokenizerSettings(Settings):
     """Its branch, tag or commit on the hub."""
     trust_remote_code: bool = False
     """Let the tokenizer's repository run its own code."""
-    vocab_size: int | None = Field(None, ge=_SMALLEST_VOCABULARY, le=2**24)
+    vocab_size: int | None = Field(None, ge=SMALLEST_VOCABULARY, le=2**24)
     """Train a byte-level BPE tokenizer of this size. With no other tokenizer in sight, the size is 32000."""
     sentinels: int = Field(0, ge=0)
     """How many of a new tokenizer's tokens are `<extra_id_N>`, which T5's pre-training needs."""

@@ -20,8 +20,8 @@ _CODES = (
     "ro ron, ru rus, sk slk, sl slv, sq sqi als, sr srp, sv swe, tn tsn, tr tur, tt tat, uk ukr"
 )
 LANGUAGES = {codes[0]: codes for codes in map(str.split, _CODES.split(", "))}
-_OWN_FULL_STOP = ("hi", "hy")
-_WITH_SCRIPT = re.compile(r"[a-z]{2,3}_[A-Z][a-z]{3}")
+OWN_FULL_STOP = ("hi", "hy")
+WITH_SCRIPT = re.compile(r"[a-z]{2,3}_[A-Z][a-z]{3}")
 
 
 def known_language(language: str) -> str | None:

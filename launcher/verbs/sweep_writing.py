@@ -16,11 +16,12 @@ from launcher.runs.names import folder_name, random_suffix
 from launcher.runs.sources import closed, readers_for
 from launcher.runs.sweep import RECORD_FILE, Point, PointRecord, Sweep, SweepRecord
 from launcher.runs.writing import write_files
+from launcher.settings.dotted import is_under
 from launcher.verbs.launching import RunWriter, Written
 from launcher.verbs.sweep_planning import PlannedRun, plan_points, split_shared
 from validations.errors import Fault, refuse
 from validations.secret_forms import redact
-from validations.secrets import Secret, is_exempt
+from validations.secrets import Secret
 
 _ONE_FOR_ALL = ("dry_run", "json", "sweep")
 
@@ -105,6 +106,6 @@ def _secrets_of(points: Sequence[PlannedRun]) -> list[Secret]:
 
 def _saved_text(override: Override, point: PlannedRun) -> str:
     """A signed URL keeps its host and path, which tell the points apart."""
-    if is_exempt(override.key, point.config.launch.not_secret):
+    if is_under(override.key, point.config.launch.not_secret):
         return override.text
     return redact(override.text)

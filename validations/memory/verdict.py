@@ -21,7 +21,7 @@ class Fit:
     unit: str
     """Names what a process runs on, such as `GPU`."""
     tokens_per_step: int
-    doubt: str = ""
+    caveat: str = ""
     """Says why there is no estimate, or why it is a rough one."""
 
     @property
@@ -38,25 +38,25 @@ class Fit:
     @property
     def need(self) -> str:
         """Returns text such as `30.5 GiB of 40.0 GiB a GPU`."""
-        present = f" of {in_units(self.capacity)}" if self.capacity else ""
-        return f"{in_units(self.estimate.total)}{present} a {self.unit}" if self.estimate else "unknown"
+        present = f" of {format_bytes(self.capacity)}" if self.capacity else ""
+        return f"{format_bytes(self.estimate.total)}{present} a {self.unit}" if self.estimate else "unknown"
 
     def __str__(self) -> str:
         step = f"{self.tokens_per_step:,} tokens a step"
         if self.estimate is None:
-            return f"Memory was not checked: {self.doubt}. Up to {step}."
-        rough = f" That is rough: {self.doubt}." if self.doubt else ""
+            return f"Memory was not checked: {self.caveat}. Up to {step}."
+        rough = f" That is rough: {self.caveat}." if self.caveat else ""
         return (
-            f"{in_words(self.estimate.parameters)} parameters, up to {step}, "
-            f"{in_units(self.estimate.checkpoint_bytes)} a checkpoint. Memory: about {self.need}.{rough}"
+            f"{format_count(self.estimate.parameters)} parameters, up to {step}, "
+            f"{format_bytes(self.estimate.checkpoint_bytes)} a checkpoint. Memory: about {self.need}.{rough}"
         )
 
 
-def in_units(size: float) -> str:
+def format_bytes(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
-def in_words(count: int) -> str:
+def format_count(count: int) -> str:
     """Returns a count in short, such as `8.03B` or `135M`."""
     scale, letter = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= pair[0])
     value = count / (scale or 1)

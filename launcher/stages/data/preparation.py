@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from launcher.plan import Artifact, Job
 from launcher.settings.data_preparation import (
-    _SMALLEST_VOCABULARY,
     DEFAULT_VOCAB_SIZE,
     PILE_SHARDS,
+    SMALLEST_VOCABULARY,
     DataPreparationSettings,
     MC4Settings,
     PileSettings,
@@ -46,10 +46,10 @@ class DataPreparation(Stage[P]):
 
     def check(self) -> Iterable[Fault]:
         tokenizer = self.settings.tokenizer
-        size, least = tokenizer.vocab_size or DEFAULT_VOCAB_SIZE, _SMALLEST_VOCABULARY + tokenizer.sentinels
+        size, least = tokenizer.vocab_size or DEFAULT_VOCAB_SIZE, SMALLEST_VOCABULARY + tokenizer.sentinels
         if size < least:
             problem = (
-                f"leaves no room for {tokenizer.sentinels} sentinels beside {_SMALLEST_VOCABULARY} tokens"
+                f"leaves no room for {tokenizer.sentinels} sentinels beside {SMALLEST_VOCABULARY} tokens"
             )
             yield self.fault("tokenizer.vocab_size", problem, f"Use at least {least}", size)
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from launcher.plan import Artifact, Job
 from launcher.settings.quality_filtering import (
-    _OWN_FULL_STOP,
-    _WITH_SCRIPT,
     LANGUAGES,
+    OWN_FULL_STOP,
+    WITH_SCRIPT,
     QualityFilteringSettings,
     known_language,
 )
@@ -29,12 +29,12 @@ class QualityFiltering(Stage[QualityFilteringSettings]):
     def check(self) -> Iterable[Fault]:
         language, filters = self.settings.language, self.settings.filters
         code, gopher, c4 = known_language(language), filters.gopher_quality, filters.c4_quality
-        if code in _OWN_FULL_STOP and c4.enabled and c4.filter_no_terminal_punct:
+        if code in OWN_FULL_STOP and c4.enabled and c4.filter_no_terminal_punct:
             problem = f"would remove every line, since it does not know the full stop of {language}"
             yield self.fault("filters.c4_quality.filter_no_terminal_punct", problem, "Set it to false", True)
         if code or not filters.wanted:
             return
-        if not _WITH_SCRIPT.fullmatch(language):
+        if not WITH_SCRIPT.fullmatch(language):
             cure = (
                 f"There are rules for {', '.join(LANGUAGES)}. Choose generic/deduplicate, which suits any language; "
                 "or give datatrove's code with a script, such as cmn_Hani, and your own stop words and thresholds"

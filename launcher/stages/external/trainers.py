@@ -14,7 +14,7 @@ from launcher.stages import commands
 from launcher.stages.base import Stage
 from launcher.stages.model_configs import ModelConfig
 from validations.errors import Fault
-from validations.memory.verdict import in_units
+from validations.memory.verdict import format_bytes
 from validations.parallelism import Layout, divisors, nearest, nearest_multiples
 
 _LEAST_BYTES_A_PARAMETER = 8  # weights, gradients and two moments, all in bf16
@@ -199,7 +199,7 @@ class ExternalTraining(Stage[ExternalSettings]):
             if needed > (present := instance.device_memory_mib * 2**20 / instance.cores_per_device):
                 yield (
                     f"training will probably run out of memory: weights, gradients and optimiser alone need "
-                    f"{in_units(needed)} a device on {self.layout.total}, and each has {in_units(present)}."
+                    f"{format_bytes(needed)} a device on {self.layout.total}, and each has {format_bytes(present)}."
                 )
 
     def _notes(self) -> Iterator[str]:

@@ -7,7 +7,7 @@ from launcher.stages.model_configs import ModelConfig
 from launcher.stages.training.fitting import Search
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
-from validations.memory.verdict import Fit, in_units
+from validations.memory.verdict import Fit, format_bytes
 
 _OTHERS_IN_A_REFUSAL = 2
 
@@ -24,12 +24,12 @@ def search_for(stage: SizedStage) -> Search | None:
 def refusals(stage: SizedStage) -> Iterator[Fault]:
     key, fit = stage.context.key, stage.fit
     if isinstance(stage.settings.trainer.num_nodes, AutoNodes):
-        problem = f"needs the model's size, but {fit.doubt}"
+        problem = f"needs the model's size, but {fit.caveat}"
         if fit.estimate:
             name = stage.context.instance.name
             problem = f"finds no number of {name} nodes whose memory suffices for this batch"
         yield stage.fault("trainer.num_nodes", problem, _suggestions(stage) + "Set a number", "auto")
-    elif stage.context.checks_memory and fit.verdict == "overflow" and stage.on_gpu and not fit.doubt:
+    elif stage.context.checks_memory and fit.verdict == "overflow" and stage.on_gpu and not fit.caveat:
         cure = (
             f"{_suggestions(stage)}The verb `fit` shows more. To launch all the same, add skip_checks=memory"
         )
@@ -41,7 +41,7 @@ def warnings(stage: SizedStage) -> Iterator[str]:
     if fit.estimate is None and recipes and (assumed := stage.fit_of(recipes)).verdict == "overflow":
         yield f"{stage.context.name} will not fit if its model is the recipe's size: {_shortfall(stage, assumed)}."
     elif fit.verdict in ("near miss", "overflow"):
-        likely = "may" if fit.verdict == "near miss" or fit.doubt else "will probably"
+        likely = "may" if fit.verdict == "near miss" or fit.caveat else "will probably"
         yield (
             f"{stage.context.name} {likely} run out of memory: {_shortfall(stage, fit)}. "
             "The verb `fit` shows settings with more room."
@@ -49,7 +49,7 @@ def warnings(stage: SizedStage) -> Iterator[str]:
 
 
 def _shortfall(stage: SizedStage, fit: Fit) -> str:
-    needed, present = in_units(fit.estimate.total if fit.estimate else 0), in_units(fit.capacity or 0)
+    needed, present = format_bytes(fit.estimate.total if fit.estimate else 0), format_bytes(fit.capacity or 0)
     hardware = f"{stage.layout.total} of {stage.context.instance.name}"
     return f"on {hardware} it needs about {needed} of memory a {fit.unit}, and each has {present}"
 

@@ -113,4 +113,4 @@ class SizedStage(Stage[TrainingSettings]):
         config = self.model_config.fields or {}
         # The published gpt-oss is widened to bf16 as it is loaded.
         is_quantised = config.get("quantization_config") and config["model_type"] != "gpt_oss"
-        return replace(fit, doubt="the stored weights are quantised") if is_quantised else fit
+        return replace(fit, caveat="the stored weights are quantised") if is_quantised else fit
