@@ -24,7 +24,7 @@ from launcher.settings.data_preparation import (
 )
 from launcher.settings.data_source import is_hub_name
 from launcher.workloads.data import commits, corpora
-from launcher.workloads.data.account import EMPTY, Account, Allowance, Entry
+from launcher.workloads.data.account import EMPTY, Account, Entry, LossLimit
 from launcher.workloads.data.prepared import (
     ACCOUNT,
     DESCRIPTION,
@@ -147,7 +147,7 @@ def _pinned(records: Records, node: Node) -> Records:
 def _save_and_check_account(run: Run, node: Node, account: Account, share: float) -> None:
     """Saves the account and checks its losses. A node with no shared disk does so for its own shards."""
     run.require_newest_attempt()
-    account.settle(run.folder, Allowance(share, run.key("data.max_lost_share")))
+    account.write_and_check(run.folder, LossLimit(share, run.key("data.max_lost_share")))
     name = ACCOUNT if node.sees_all_shards else f"{ACCOUNT}-node{node.rank}"
     write_json(run.output_dir / f"{name}.json", account.saved())
 

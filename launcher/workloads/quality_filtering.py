@@ -14,7 +14,7 @@ from typing import Any
 from launcher.agent.files import atomic_file, write_atomically
 from launcher.settings.quality_filtering import QualityFilteringSettings
 from launcher.workloads.data import corpus, duplicates
-from launcher.workloads.data.account import BROKEN, Account, Allowance, Entry, Reason
+from launcher.workloads.data.account import BROKEN, Account, Entry, LossLimit, Reason
 from launcher.workloads.data.filters import DocumentFilter
 from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shards import SPLITS, Split, name_shards
@@ -196,7 +196,7 @@ def _check_losses(node: Node, total: DropStats, account: Account, most_broken: f
     """Raises if too much was dropped. The output stays, so a resume with a looser limit repeats no work."""
     if broken := account.reasons.get(("dropped", BROKEN)):
         unread = Account(account.records, reasons={("dropped", BROKEN): broken})
-        unread.judge(Allowance(most_broken, node.run.key("data.max_lost_share")))
+        unread.check(LossLimit(most_broken, node.run.key("data.max_lost_share")))
     cure = (
         "Loosen the filters that output/report.json names, and check `language`; "
         "for text files, see data.text_unit, which makes each line a document"

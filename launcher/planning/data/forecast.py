@@ -19,10 +19,10 @@ from launcher.workloads.data.account import (
     EMPTY,
     EQUAL_SIDES,
     Account,
-    Allowance,
     Entry,
-    changed_data,
-    recorded_in,
+    LossLimit,
+    changed_data_message,
+    checkpoint_account,
 )
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Records
@@ -101,11 +101,11 @@ def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_B
 def _changed_data(source: DataSource, details: Mapping[str, Any], checkpoint: Path) -> Problem | None:
     # GRPO also skips the lines that its rewards cannot use, which only its job can tell.
     may_skip_more = details["shape"] == "prompt" and source.skip_broken_lines
-    if may_skip_more or not (recorded := recorded_in(checkpoint)):
+    if may_skip_more or not (recorded := checkpoint_account(checkpoint)):
         return None
     account, is_all = _read(source, details, _MOST_CHARACTERS)
     is_changed = is_all and account.identity != recorded["identity"]
-    return Problem(changed_data(checkpoint, recorded, account)) if is_changed else None
+    return Problem(changed_data_message(checkpoint, recorded, account)) if is_changed else None
 
 
 def _predicted_loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -> Problem | None:
@@ -127,10 +127,10 @@ def _predicted_loss(key: str, source: DataSource, details: Mapping[str, Any], ro
     if not is_all and room < _MOST_CHARACTERS:
         return _predicted_loss(key, source, details, _MOST_CHARACTERS)
     widest = lengths.measure(long, account) if lengths and long else None
-    allowance = Allowance(
+    limit = LossLimit(
         share, f"{key}.max_lost_share", f"{key.removesuffix('.data')}.max_context_width", widest
     )
-    refusal = account.refusal(allowance)
+    refusal = account.refusal(limit)
     if refusal is None or is_exact:
         return Problem(refusal) if refusal else None
     if not _is_beyond_chance(account.lost, len(sample), share):

@@ -3,7 +3,7 @@
 account = Account()
 for entry in records.entries(account):
     account.keep(entry)  # or `cut`, or `drop`
-account.settle(run.folder, Allowance(records.max_lost_share, "data.max_lost_share"))
+account.write_and_check(run.folder, LossLimit(records.max_lost_share, "data.max_lost_share"))
 """
 
 import hashlib
@@ -56,7 +56,7 @@ class Reason:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class LossLimit:
     """Holds the share of records that may be lost, and the config keys that the error names."""
 
     share: float
@@ -122,30 +122,30 @@ class Account:
         """Returns a digest of the records and their splits. File names, times and formats do not affect it."""
         return self._identity or str(self._digest.hexdigest())
 
-    def refusal(self, allowance: Allowance) -> str | None:
+    def refusal(self, limit: LossLimit) -> str | None:
         """Returns an error message with the ways to fix it, if more is lost than is allowed."""
-        if self.lost_share <= allowance.share:
+        if self.lost_share <= limit.share:
             return None
         lost, records = max(self._losses(), key=lambda loss: loss[0] / max(loss[1], 1))
         what = "records" if records == self.records else "training records"
-        accepting = f"{allowance.key}={math.ceil(round(100 * self.lost_share, 9)) / 100:g}"
+        accepting = f"{limit.key}={math.ceil(round(100 * self.lost_share, 9)) / 100:g}"
         return (
-            f"{lost} of {records} {what} would be cut or dropped, and {allowance.key} allows "
-            f"{allowance.share:g} of them: {self._listed()}. {self._advice(allowance)}. "
+            f"{lost} of {records} {what} would be cut or dropped, and {limit.key} allows "
+            f"{limit.share:g} of them: {self._listed()}. {self._advice(limit)}. "
             f"To accept the loss, set {accepting}."
         )
 
-    def settle(self, folder: Path, allowance: Allowance) -> None:
+    def write_and_check(self, folder: Path, limit: LossLimit) -> None:
         """Writes the stage's data.json and then checks the losses, so that `status` can explain a refusal."""
         self.write(folder)
-        self.judge(allowance)
+        self.check(limit)
 
-    def judge(self, allowance: Allowance) -> None:
+    def check(self, limit: LossLimit) -> None:
         """Raises for a large loss, and warns of a small one."""
-        if refusal := self.refusal(allowance):
+        if refusal := self.refusal(limit):
             raise WorkloadError(refusal)
         if self.lost:
-            warn(f"of {self.records} records, {self._listed()}. {self._advice(allowance)}.")
+            warn(f"of {self.records} records, {self._listed()}. {self._advice(limit)}.")
 
     def write(self, folder: Path, **more: object) -> None:
         write_json(folder / DATA_FILE, {**self.summary(), **more})
@@ -214,11 +214,11 @@ class Account:
     def _listed(self) -> str:
         return ", ".join(map(str, self.reasons.values()))
 
-    def _advice(self, allowance: Allowance) -> str:
+    def _advice(self, limit: LossLimit) -> str:
         if not self.needed_widths:
             return "Mend or remove those records"
-        longest, widest, key = max(self.needed_widths), allowance.widest, allowance.width_key
-        enough = self._enough_width(allowance)
+        longest, widest, key = max(self.needed_widths), limit.widest, limit.width_key
+        enough = self._enough_width(limit)
         if widest is None or longest <= widest:
             cure = f"{key}={longest} would fit every record"
             return f"{cure}, and {enough} would fit enough" if enough and enough < longest else cure
@@ -227,25 +227,25 @@ class Account:
             return f"{cure}. {key}={enough} would fit enough"
         return f"{cure}. Shorten the records, or choose a model with a longer context"
 
-    def _enough_width(self, allowance: Allowance) -> int | None:
+    def _enough_width(self, limit: LossLimit) -> int | None:
         """Returns the least width at which the loss would be allowed, or None if it already is."""
-        if self.lost_share <= allowance.share:
+        if self.lost_share <= limit.share:
             return None
         lost, records = self.lost, (self.records - self.validation_records) or self.records
         for width, count in sorted(self.needed_widths.items()):
             lost -= count
-            if lost / records <= allowance.share:
+            if lost / records <= limit.share:
                 return width
         return None
 
 
-def recorded_in(checkpoint: Path) -> dict[str, Any]:
+def checkpoint_account(checkpoint: Path) -> dict[str, Any]:
     """Returns the account of the data that a checkpoint was trained on, which is empty if it has none."""
     file = checkpoint / DATA_FILE
     return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
-def changed_data(checkpoint: Path | None, recorded: Mapping[str, Any], account: Account) -> str:
+def changed_data_message(checkpoint: Path | None, recorded: Mapping[str, Any], account: Account) -> str:
     """Returns the error message for data that differs from what was `recorded`."""
     then, now = recorded["records"], account.records
     if then == now:

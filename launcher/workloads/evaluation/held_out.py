@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.settings.evaluation import LossSettings
 from launcher.workloads import models
-from launcher.workloads.data.account import Account, Allowance, Entry
+from launcher.workloads.data.account import Account, Entry, LossLimit
 from launcher.workloads.data.prepared import PreparedDataset, is_prepared
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.shapes import as_example
@@ -64,13 +64,13 @@ class HeldOut:
             account = Account()
             deque(self.encoder(loaded).accounted(self.entries(account), account), maxlen=0)
             widest = context_width(loaded.model, None, ANY_WIDTH)
-            allowance = Allowance(
+            limit = LossLimit(
                 self.source.max_lost_share,
                 run.key("data.max_lost_share"),
                 run.key("max_context_width"),
                 widest,
             )
-            account.settle(run.folder, allowance)
+            account.write_and_check(run.folder, limit)
 
     def examples(self, encoder: Encoder) -> Iterable[Example]:
         if isinstance(self.source, Records):

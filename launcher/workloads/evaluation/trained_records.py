@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from launcher.settings.data_source import DataSource
@@ -12,8 +11,8 @@ from launcher.settings.trained_on import TrainedOn, may_share_records
 from launcher.workloads import history
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.prepared import is_prepared
-from launcher.workloads.data.records import Record, Records, Shape, as_text
-from launcher.workloads.data.shapes import as_example, as_pair, as_prompt
+from launcher.workloads.data.records import Record, Records
+from launcher.workloads.data.shapes import shape_named
 from launcher.workloads.stage_run import StageRun, WorkloadError, warn
 
 
@@ -83,13 +82,8 @@ def _trained(run: StageRun[Any], source: TrainedOn) -> Iterator[bytes]:
     corpus = run.input(f"trained_{source.stage}") if source.stage else None
     if source.train_dir and is_prepared(source.train_dir):
         return
-    shapes: dict[str, Shape] = {
-        "example": as_example,
-        "text": as_text,
-        "pair": partial(as_pair, as_chat=source.apply_chat_template),
-        "prompt": partial(as_prompt, as_chat=source.apply_chat_template),
-    }
-    for record in Records.open(source, corpus, shape=shapes[source.shape]).train():
+    shape = shape_named(source.shape, as_chat=source.apply_chat_template)
+    for record in Records.open(source, corpus, shape=shape).train():
         if source.shape in ("pair", "prompt"):
             yield _digest(record["prompt"] or "")
         else:

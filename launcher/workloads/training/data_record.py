@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.agent import checkpoints
 from launcher.workloads.data import commits
-from launcher.workloads.data.account import Account, Allowance, changed_data, recorded_in
+from launcher.workloads.data.account import Account, LossLimit, changed_data_message, checkpoint_account
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.stored_splits import require_same_files
@@ -30,7 +30,7 @@ class DataRecord:
         # On Trainium and in PPO's makers, the process that reads the data is not one that resumes.
         whole = checkpoints.complete(start.session.run.checkpoint_dir)
         checkpoint = start.session.resume_from or (whole[-1] if whole else None)
-        return cls(start, checkpoint, recorded_in(checkpoint) if checkpoint else {})
+        return cls(start, checkpoint, checkpoint_account(checkpoint) if checkpoint else {})
 
     def resolve(self, records: Records) -> dict[str, str]:
         """Returns the commits to read from the hub: the checkpoint's, else the newest."""
@@ -65,7 +65,7 @@ class DataRecord:
         start, more = self.start, dict[str, object](commits=self.commits) if self.commits else {}
         whole = Account.total([*settled_earlier, account]) if settled_earlier else account
         if self.trained_on and self.trained_on["identity"] != whole.identity:
-            raise WorkloadError(changed_data(self.checkpoint, self.trained_on, whole))
+            raise WorkloadError(changed_data_message(self.checkpoint, self.trained_on, whole))
         accepted = self.trained_on.get("accepted_lost_share", 0)
         if self.checkpoint and not self.trained_on:
             accepted = account.lost_share
@@ -75,7 +75,7 @@ class DataRecord:
             share = more["accepted_lost_share"] = accepted
         key, width_key = map(start.session.run.key, ("model.data.max_lost_share", "model.max_context_width"))
         whole.write(start.session.run.folder, **more)
-        account.judge(Allowance(share, key, width_key, widest(start.settings, start.config)))
+        account.check(LossLimit(share, key, width_key, widest(start.settings, start.config)))
         if whole.held_out and not validates:
             warn(
                 f"this trainer has no validation, so the data's {whole.held_out} validation records are only "

@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.settings.data_source import DataSource
-from launcher.workloads.data.account import Account, Allowance, Entry
+from launcher.workloads.data.account import Account, Entry, LossLimit
 from launcher.workloads.data.records import Records
 from launcher.workloads.stage_run import WorkloadError
 
@@ -33,14 +33,14 @@ def test_a_fallbacks_allowance_goes_with_its_data_and_yields_to_the_users(keys, 
 
 
 def test_the_share_itself_may_be_lost_and_a_refusal_names_widths_within_the_model():
-    allowance = Allowance(0.05, "share", "width")
-    assert with_lengths([1] * 95 + [99] * 5).refusal(allowance) is None
+    limit = LossLimit(0.05, "share", "width")
+    assert with_lengths([1] * 95 + [99] * 5).refusal(limit) is None
 
     account = with_lengths([1] * 90 + [20] * 7 + [99] * 3)
 
-    assert "width=99 would fit every record, and 20 would fit enough" in account.refusal(allowance)
-    assert "64 tokens. width=20 would fit enough" in account.refusal(Allowance(0.05, "share", "width", 64))
-    assert "16 tokens. Shorten the records" in account.refusal(Allowance(0.05, "share", "width", 16))
+    assert "width=99 would fit every record, and 20 would fit enough" in account.refusal(limit)
+    assert "64 tokens. width=20 would fit enough" in account.refusal(LossLimit(0.05, "share", "width", 64))
+    assert "16 tokens. Shorten the records" in account.refusal(LossLimit(0.05, "share", "width", 16))
 
 
 def test_a_record_with_no_fate_fails_the_stage(tmp_path):
