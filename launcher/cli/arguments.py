@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
         return self
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
-        """The keys `json` and `base_results_dir` are spelled as in a launch, too."""
+        """Parses the arguments. The keys `json` and `base_results_dir` may be spelled as in a launch."""
         words = list(arguments)
         if self.get_default("results_dir"):
             words = [

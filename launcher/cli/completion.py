@@ -1,4 +1,4 @@
-"""The verb `completion`, and Hydra's spelling of it: `-sc install=bash`."""
+"""The verb `completion` prints scripts for tab completion. Hydra spells it `-sc install=bash`."""
 
 import os
 import re

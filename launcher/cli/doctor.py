@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
-from launcher.cli.output import complain, print_json, say
+from launcher.cli.output import echo, echo_stderr, print_json
 from launcher.clusters.base import Finding
 from launcher.plan import Plan
 from launcher.verbs import launching
@@ -33,13 +33,13 @@ def doctor(arguments: Sequence[str]) -> int:
         print_json({"ok": not misses, "findings": [asdict(finding) for finding in findings]})
     else:
         for finding in findings:
-            say(
+            echo(
                 f"{'ok  ' if finding.ok else 'MISS'}  {': '.join(filter(None, [finding.subject, finding.detail]))}"
             )
             if not finding.ok:
-                say(f"      {finding.cure}")
+                echo(f"      {finding.cure}")
     if misses:
-        complain(
+        echo_stderr(
             f"error: a launch on {config.cluster_name} would miss: {', '.join(m.subject for m in misses)}."
         )
     return ClusterError.exit_status if misses else 0

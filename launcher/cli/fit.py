@@ -1,4 +1,4 @@
-"""The verb `fit`."""
+"""The verb `fit` estimates a launch's memory, and proposes the smallest settings that fit."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
-from launcher.cli.output import print_json, say, table
+from launcher.cli.output import echo, print_json, table
 from launcher.config.catalogue import model_named
 from launcher.config.validate import Draft
 from launcher.planning.planner import Planner
@@ -38,12 +38,15 @@ def fit(arguments: Sequence[str]) -> int:
         tightest = max(reports, key=lambda r: (r["bytes_per_device"] or 0) / (r["bytes_available"] or 2**62))
         print_json({**tightest, "stages": reports})
     else:
-        say("\n\n".join(map(_described, stages)))
+        echo("\n\n".join(map(_describe, stages)))
     return 0
 
 
 def stages_to_fit(drafted: Draft, *, fetches: bool = False) -> tuple[list[Training], bool]:
-    """The stages that train, and whether `json=true` was set. Without a cluster, on the recipe's own hardware."""
+    """Returns the stages that train, and whether `json=true` was set.
+
+    Unless a cluster was chosen, they are planned for the recipe's own hardware.
+    """
     checked = drafted.validate()
     config, faults = checked.config, list(checked.faults)
     planner = Planner(config, model_named, faults, prefers_defaults=not drafted.cluster_was_chosen)
@@ -57,7 +60,7 @@ def stages_to_fit(drafted: Draft, *, fetches: bool = False) -> tuple[list[Traini
 
 
 def _fetch_config(stage: Training) -> None:
-    """Into the hub's cache, where later launches find it too. Without it, the report says that it is missing."""
+    """Downloads the model's config to the hub's cache, where launches find it too. `fit` reports a missing one."""
     model = stage.settings.model
     if is_hub_name(model.hf_model_name_or_path or "") and not os.environ.get("HF_HUB_OFFLINE"):
         # The hub's library may be absent, and raises many types.
@@ -114,11 +117,12 @@ def _report(stage: Training) -> dict[str, Any]:
     }
 
 
-def _described(stage: Training) -> str:
+def _describe(stage: Training) -> str:
     found = stage.fit
     where = f"{stage.layout.total} of {stage.context.instance.name}"
     lines = [f"{stage.context.name} on {where}: {found.verdict}", str(found)]
-    lines += [f"num_nodes=auto chose {' '.join(stage.picked)}"] * bool(stage.picked)
+    if stage.picked:
+        lines.append(f"num_nodes=auto chose {' '.join(stage.picked)}")
     if found.estimate:
         parts = {**found.estimate.parts, "total": found.estimate.total}
         rows = [(_NAMES.get(name, name), f"{format_bytes(size):>12}") for name, size in parts.items() if size]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from launcher.cli import startup
 from launcher.cli.arguments import Parser
-from launcher.cli.output import PROGRAM, command_for, print_json, say, warn
+from launcher.cli.output import PROGRAM, command_for, echo, print_json, warn
 from launcher.cli.plan_view import describe_plans
 from launcher.config.compose import Collection
 from launcher.config.saving import shown_config
@@ -50,7 +50,7 @@ def _show_and_submit(written: launching.Written[RunOrSweep]) -> int:
     startup.restore_environment()
     target, as_json = written.target, written.settings.json_output
     warn(*written.warnings)
-    say(describe_plans(target, written.plans), sys.stderr if as_json else None)
+    echo(describe_plans(target, written.plans), sys.stderr if as_json else None)
     if not written.settings.dry_run:
         from launcher.cli.run_verbs import submit_and_follow
 
@@ -59,11 +59,11 @@ def _show_and_submit(written: launching.Written[RunOrSweep]) -> int:
     if as_json:
         print_json(*target.summaries())
     elif isinstance(target, Sweep):
-        say(f"Dry run: nothing was submitted. To submit, run: {submit}")
+        echo(f"Dry run: nothing was submitted. To submit, run: {submit}")
     else:
         secrets = written.plans[0].secrets
         export = f"export {', '.join(secrets)}, then " if secrets else ""
-        say(
+        echo(
             f"Dry run: nothing was submitted, and no data was read. To check it and submit, {export}run: {submit}"
         )
     return 0

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from launcher.agent.records import State
-from launcher.cli.output import complain, printable, say
+from launcher.cli.output import echo, echo_stderr, printable
 from launcher.cli.status_view import count_states, elapsed, figures
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
@@ -20,33 +20,33 @@ _SECONDS_BETWEEN_LINES = 5
 _COLOURS = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.PENDING: "dim"}
 
 Show = Callable[[RunStatus, list[str], list[str]], None]
-"""Takes the status, new lines to print, and new warnings."""
+"""It is called with the status, new lines to print, and new warnings."""
 
 
 def follow(target: Run | Sweep, file: TextIO, *, with_logs: bool) -> list[RunStatus]:
     """Shows progress until the runs are over. `with_logs` adds the output of stages that exist to print."""
-    news = News(target.runs)
+    messages = MessageTracker(target.runs)
     if isinstance(target, Sweep):
         shown = ""
         for statuses in control.watch(target):
-            for line in summarised(map(news.warnings, statuses)):
-                complain(line)
+            for line in summarised(map(messages.warnings, statuses)):
+                echo_stderr(line)
             if (counts := count_states(target, statuses)) != shown:
-                say(shown := counts, file)
+                echo(shown := counts, file)
         return statuses
     reader = LogReader(target, [stage.name for stage in target.record.stages if stage.show_log and with_logs])
     with (_on_terminal if file.isatty() else _as_lines)(file, Progress()) as show:
         for [status] in control.watch(target):
             lines = [line for line in reader.new_lines() if "[launcher] " not in line]
-            show(status, [*lines, *news.data(target, status)], news.warnings(status))
+            show(status, [*lines, *messages.data(target, status)], messages.warnings(status))
     return [status]
 
 
-class News:
-    """Gives each remark of the jobs once. The launch has printed its own warnings already."""
+class MessageTracker:
+    """Returns each warning and data count of the jobs once. The launch has printed its own warnings already."""
 
     def __init__(self, runs: Iterable[Run]) -> None:
-        self._said = {
+        self._shown = {
             f"{stage.name}: {warning}"
             for run in runs
             for stage in run.record.stages
@@ -60,8 +60,8 @@ class News:
         return self._new(status.data_lines(run))
 
     def _new(self, lines: list[str]) -> list[str]:
-        new = [line for line in lines if line not in self._said]
-        self._said.update(new)
+        new = [line for line in lines if line not in self._shown]
+        self._shown.update(new)
         return new
 
 
@@ -94,16 +94,16 @@ def _as_lines(file: TextIO, progress: Progress) -> Iterator[Show]:
 
     def show(status: RunStatus, lines: list[str], warnings: list[str]) -> None:
         for line in lines:
-            say(line, file)
+            echo(line, file)
         for warning in warnings:
-            complain(warning)
+            echo_stderr(warning)
         for stage in status.stages:
             text = progress.describe(stage)
-            state, said, when = last.get(stage.name, (State.PENDING, "", 0.0))
+            state, shown, when = last.get(stage.name, (State.PENDING, "", 0.0))
             if stage.state is not state or (
-                text != said and time.monotonic() - when > _SECONDS_BETWEEN_LINES
+                text != shown and time.monotonic() - when > _SECONDS_BETWEEN_LINES
             ):
-                say(f"{stage.name}: {stage.state}{', ' if text else ''}{text}", file)
+                echo(f"{stage.name}: {stage.state}{', ' if text else ''}{text}", file)
                 last[stage.name] = stage.state, text, time.monotonic()
 
     yield show

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from launcher.cli.arguments import Parser
 from launcher.cli.lookup import find_target
-from launcher.cli.output import complain
+from launcher.cli.output import echo_stderr
 from launcher.runs.sweep import Sweep
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
@@ -32,7 +32,7 @@ def logs(arguments: Sequence[str]) -> int:
             if all(stage.state.is_over for stage in status.stages if stage.name in stages):
                 break
     elif not _print_new_lines(reader, options.json):
-        complain("There is no log yet.")
+        echo_stderr("There is no log yet.")
     return 0
 
 

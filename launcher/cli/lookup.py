@@ -2,7 +2,7 @@
 
 import argparse
 
-from launcher.cli.output import complain
+from launcher.cli.output import echo_stderr
 from launcher.runs.run import Run, find_runs
 from launcher.runs.sweep import Sweep, find_sweeps
 from validations.errors import UsageError
@@ -26,5 +26,5 @@ def find_target(options: argparse.Namespace, *, changes_it: bool = False) -> Run
         names = ", ".join(folder.name for folder in folders[-10:])
         raise UsageError(f"{len(folders)} runs are named {options.run}. Give one of their folders: {names}.")
     if len(folders) > 1:
-        complain(f"{len(folders)} runs are named {options.run}; this is the newest, {folders[-1].name}.")
+        echo_stderr(f"{len(folders)} runs are named {options.run}; this is the newest, {folders[-1].name}.")
     return Sweep.open(folders[-1]) if folders[-1] in sweeps else Run.open(folders[-1])

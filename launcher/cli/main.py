@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from launcher import __version__
 from launcher.cli import startup
-from launcher.cli.output import PROGRAM, complain
+from launcher.cli.output import PROGRAM, echo_stderr
 from launcher.cli.registry import VERBS
 from validations.errors import LauncherError, UsageError, suggest
 
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         return _dispatch(arguments)
     except LauncherError as error:
-        complain(f"error: {error}")
+        echo_stderr(f"error: {error}")
         return error.exit_status
     except KeyboardInterrupt:
         return 130

@@ -12,7 +12,7 @@ from launcher.agent.node_setup import VERDICT
 from launcher.agent.records import State
 from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
-from launcher.cli.output import PROGRAM, command_for, complain, print_json, say
+from launcher.cli.output import PROGRAM, command_for, echo, echo_stderr, print_json
 from launcher.config.keys import is_list, value_kind
 from launcher.config.overrides import Override
 from launcher.config.validate import Checked, Draft
@@ -31,7 +31,7 @@ _LOG_LAG_SECONDS = 60
 
 
 class _SetupDraft(Draft):
-    """A launch's config, with the set-up as its only stage."""
+    """This is a launch's config with the set-up as its only stage."""
 
     nodes = 1
 
@@ -54,15 +54,17 @@ def on_nodes(arguments: Sequence[str]) -> int:
     refuse(checked.faults)
     drafted.nodes, settings = checked.config.cluster.every_node(options.gpus_only)
     if not drafted.nodes:
-        raise ClusterError(f"the cluster has no live node{' with a GPU' * options.gpus_only}.")
+        raise ClusterError(f"the cluster has no live node{' with a GPU' if options.gpus_only else ''}.")
     drafted.tree["cluster"].update(settings)
     written = launching.write(drafted, [*PROGRAM.split(), "on-nodes", *arguments])
     if written.settings.dry_run:
-        say(f"Dry run: nothing was submitted. To submit, run: {command_for('submit', written.target.folder)}")
+        echo(
+            f"Dry run: nothing was submitted. To submit, run: {command_for('submit', written.target.folder)}"
+        )
         return 0
     try:
-        run = control.submit(written.target, written.secrets, complain)
-        complain(f"{run.folder.name}: waiting for {drafted.nodes} node{'s' * (drafted.nodes > 1)}.")
+        run = control.submit(written.target, written.secrets, echo_stderr)
+        echo_stderr(f"{run.folder.name}: waiting for {drafted.nodes} node{'s' if drafted.nodes > 1 else ''}.")
         [ended] = control.wait(run).stages
     except KeyboardInterrupt:
         control.cancel(written.target)
@@ -72,8 +74,8 @@ def on_nodes(arguments: Sequence[str]) -> int:
         print_json({"state": ended.state, "run_dir": str(run.folder), "nodes": results})
     else:
         for result in results:
-            say(f"{_name(result)}: {result['state']}")
-            say("".join(f"    {line}\n" for line in result["output"]))
+            echo(f"{_name(result)}: {result['state']}")
+            echo("".join(f"    {line}\n" for line in result["output"]))
     if ended.state is not State.SUCCEEDED:
         failures = [f"{_name(r)}: {r['reason']}" for r in results if r["state"] == "failed"]
         raise LauncherError(

@@ -1,4 +1,4 @@
-"""Printing. Users' text is always printed as text, never as markup or terminal codes."""
+"""Prints text, tables and JSON. Users' text is always printed as text, never as markup or terminal codes."""
 
 import json
 import os
@@ -16,17 +16,17 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
-def say(text: str = "", file: TextIO | None = None) -> None:
+def echo(text: str = "", file: TextIO | None = None) -> None:
     print(printable(text), file=file, flush=True)
 
 
-def complain(text: str) -> None:
-    say(text, sys.stderr)
+def echo_stderr(text: str) -> None:
+    echo(text, sys.stderr)
 
 
 def warn(*warnings: str) -> None:
     for warning in warnings:
-        complain(f"warning: {warning}")
+        echo_stderr(f"warning: {warning}")
 
 
 def print_json(*lines: object) -> None:
@@ -39,11 +39,11 @@ def print_result(data: object, text: str, as_json: bool) -> None:
     if as_json:
         print_json(data)
     else:
-        say(text)
+        echo(text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Never wrapped or cut, so that a path in it can be copied."""
+    """Formats a table that is never wrapped or cut, so that a path in it can be copied."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

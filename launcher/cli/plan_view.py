@@ -1,4 +1,4 @@
-"""The plan, as a table with the paths of the scripts."""
+"""Describes a plan as a table, with the paths of the scripts."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The verb `recipes`."""
+"""The verb `recipes` lists the recipes, each with its size, hardware and memory."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -45,7 +45,7 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _figures(collection: Collection, name: str) -> dict[str, Any]:
-    """On its default hardware. A recipe that is incomplete, or for another trainer, has none."""
+    """Returns a recipe's figures on its default hardware. One that is incomplete or not ours has none."""
     source = collection.source_of(f"recipes/{name}")
     served = source and source.catalogued(f"recipes/{name}")
     try:
@@ -65,7 +65,7 @@ def _figures(collection: Collection, name: str) -> dict[str, Any]:
 
 
 def _description(collection: Collection, name: str) -> str:
-    """The catalogue's, or the first sentence of the comment at the top of its file."""
+    """Returns the catalogue's description, or the first sentence of the comment at the top of the file."""
     source = collection.source_of(f"recipes/{name}")
     if source and (served := source.catalogued(f"recipes/{name}")):
         return served[0]

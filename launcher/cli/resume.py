@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from launcher.cli.arguments import Parser
 from launcher.cli.lookup import find_target
-from launcher.cli.output import PROGRAM, command_for, print_json, say, warn
+from launcher.cli.output import PROGRAM, command_for, echo, print_json, warn
 from launcher.cli.run_verbs import submit_and_follow
 from launcher.verbs import resuming
 
@@ -23,17 +23,17 @@ def resume(arguments: Sequence[str]) -> int:
             run, [plan] = written.target, written.plans
             warn(*written.warnings)
             kept = ", ".join(name for name in run.stage_names if name in plan.kept)
-            say(
+            echo(
                 f"Resuming {', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' if kept else ''}.",
                 file,
             )
             if not written.settings.dry_run:
                 return submit_and_follow(run, written.secrets, options.json, on_submitted=lock.close)
             keeps = ", and keeps these overrides" if options.overrides else ""
-            say(f"Dry run: the run is rewritten{keeps}.", file)
-            say(f"Nothing was submitted. To submit, run: {command_for('submit', run.folder)}", file)
+            echo(f"Dry run: the run is rewritten{keeps}.", file)
+            echo(f"Nothing was submitted. To submit, run: {command_for('submit', run.folder)}", file)
         else:
-            say(f"Every stage of {run.folder.name} has succeeded, so there is nothing to resume.", file)
+            echo(f"Every stage of {run.folder.name} has succeeded, so there is nothing to resume.", file)
     if options.json:
         print_json(*run.summaries())
     return 0

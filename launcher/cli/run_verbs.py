@@ -12,7 +12,16 @@ from launcher.cli.arguments import Parser
 from launcher.cli.interrupts import cancelling_on_interrupt
 from launcher.cli.live_view import follow
 from launcher.cli.lookup import find_target
-from launcher.cli.output import command_for, complain, print_json, print_result, say, short_path, table, warn
+from launcher.cli.output import (
+    command_for,
+    echo,
+    echo_stderr,
+    print_json,
+    print_result,
+    short_path,
+    table,
+    warn,
+)
 from launcher.cli.status_view import describe_status, describe_sweep, print_status
 from launcher.clusters.registry import cluster_of
 from launcher.planning import preflight
@@ -43,24 +52,24 @@ def submit_and_follow(
     cluster, file = cluster_of(target.runs[0]), sys.stderr if as_json else sys.stdout
     with cancelling_on_interrupt(target.folder, partial(control.cancel, target), cluster.single_machine):
         if isinstance(target, Sweep):
-            control.submit(target, secrets, partial(say, file=file))
+            control.submit(target, secrets, partial(echo, file=file))
             submitted, stays = f"{len(target.points)} points", False
         else:
-            target = control.submit(target, secrets, complain)
+            target = control.submit(target, secrets, echo_stderr)
             submitted = ", ".join(f"{stage} ({job_id})" for stage, job_id in target.job_ids().items())
             stays = cluster.stays_to_watch()
         on_submitted()
         if as_json:
             print_json(*target.summaries())
         if not cluster.single_machine:
-            say(f"Submitted {submitted}.\nTo see how it goes: {command_for('status', target.folder)}", file)
+            echo(f"Submitted {submitted}.\nTo see how it goes: {command_for('status', target.folder)}", file)
             if not stays:
                 return 0
         ended = follow(target, file, with_logs=True)
     if isinstance(target, Sweep):
-        say(describe_sweep(target, ended), file)
+        echo(describe_sweep(target, ended), file)
     else:
-        say("\n" + describe_status(target, ended[0]), sys.stderr if _exit_status(ended) else file)
+        echo("\n" + describe_status(target, ended[0]), sys.stderr if _exit_status(ended) else file)
     return _exit_status(ended)
 
 

@@ -1,4 +1,4 @@
-"""The verb `schema`."""
+"""The verb `schema` prints the JSON Schema of a group of config files."""
 
 from collections.abc import Sequence
 

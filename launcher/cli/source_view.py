@@ -1,4 +1,4 @@
-"""Where each stage's model and data come from, in words for the plan."""
+"""Describes where each stage's model and data come from, for the plan."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +13,8 @@ _DATA = (Artifact.CORPUS, Artifact.DATASET)
 
 def describe_sources(job: Job) -> Iterator[str]:
     parts = {"model": _model(job), "reward model": _reward_model(job), "data": _data(job)}
-    if said := "; ".join(f"{what}: {source}" for what, source in parts.items() if source):
-        yield f"{said[0].upper()}{said[1:]}."
+    if text := "; ".join(f"{what}: {source}" for what, source in parts.items() if source):
+        yield f"{text[0].upper()}{text[1:]}."
     for entry in job.records.values():
         from launcher.planning.data.file_list import describe_files
 
@@ -69,5 +69,5 @@ def _data(job: Job) -> str | None:
 
 
 def _shown(place: str) -> str:
-    """A URL's query may hold a signature."""
+    """Shortens a path, and drops a URL's query, which may hold a signature."""
     return short_path(Path(place)) if place.startswith("/") else place.partition("?")[0]

@@ -11,6 +11,6 @@ def skip_plugins() -> None:
 
 
 def restore_environment() -> None:
-    """Before submitting, since jobs inherit it."""
+    """Undoes `skip_plugins`. Call it before submitting, since jobs inherit the environment."""
     if not _WAS_SET:
         os.environ.pop(_VARIABLE, None)

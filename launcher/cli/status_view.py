@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.agent.records import State
-from launcher.cli.output import command_for, print_json, say, table
+from launcher.cli.output import command_for, echo, print_json, table
 from launcher.runs.headline import BOOKKEEPING, REWARDS, rank
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
@@ -21,7 +21,7 @@ _MOST_ATTEMPTS = 10
 
 def print_status(target: Run | Sweep, statuses: Sequence[RunStatus], as_json: bool) -> None:
     if not as_json:
-        say(
+        echo(
             describe_sweep(target, statuses)
             if isinstance(target, Sweep)
             else describe_status(target, statuses[0])

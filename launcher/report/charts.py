@@ -20,12 +20,12 @@ def _line(curve: Curve) -> dict[str, Any]:
 
 
 def stage_charts(stage: StageView) -> list[Chart]:
-    """A figure shares its chart with its twin from validation: `loss` with `eval_loss`."""
+    """Returns a chart for each figure, which it shares with its held-out form: `loss` with `eval_loss`."""
     drawn = stage.drawn
     groups: dict[str, list[str]] = {}
     for name in drawn:
-        twin = name.removeprefix("eval_")
-        groups.setdefault(twin if twin in drawn else name, []).append(name)
+        base = name.removeprefix("eval_")
+        groups.setdefault(base if base in drawn else name, []).append(name)
     ranks = {title: min(rank(name, drawn) for name in names) for title, names in groups.items()}
     restarts = [attempt.get("checkpoint") or 0 for attempt in stage.status.history[:-1]]
     return [
@@ -42,7 +42,7 @@ def stage_charts(stage: StageView) -> list[Chart]:
 
 
 def sweep_charts(points: Sequence[Sequence[StageView]]) -> list[Chart]:
-    """A chart for each figure of each stage, with a line for each point that has it."""
+    """Returns a chart for each figure of each stage, with a line for each point that has it."""
     lines: dict[tuple[str, str], list[tuple[int, Curve]]] = {}
     ranks: dict[tuple[str, str], int] = {}
     for index, stages in enumerate(points):

@@ -13,7 +13,7 @@ from launcher.runs.headline import BOOKKEEPING
 MOST_FIGURES = 200
 
 Point = tuple[float, float | None]
-"""A step and a value. None stands for NaN or infinity, and is drawn as a gap."""
+"""A point is a step and a value. None stands for NaN or infinity, and is drawn as a gap."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Curves:
 
 
 def _number(value: object) -> float | None:
-    """A script that formats its figures writes them as text, such as `"0.250"`."""
+    """Returns the value as a number, if it is one. A script may write its figures as text, such as `"0.250"`."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return None
     try:
@@ -70,7 +70,7 @@ def _drawable(number: float | None) -> float | None:
 
 
 def figures_in(line: Mapping[str, Any]) -> Iterator[tuple[str, float | None]]:
-    """Words, flags and nested values are not figures."""
+    """Yields the figures of a line of metrics. Words, flags and nested values are not figures."""
     for name, value in line.items():
         if name not in BOOKKEEPING and ((number := _number(value)) is not None or value is None):
             yield name, _drawable(number)

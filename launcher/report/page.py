@@ -44,8 +44,8 @@ def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]
     status = SweepStatus.of(sweep, statuses)
     most_points = min(_POINTS_OF_A_CURVE, max(32, _POINTS_OF_A_CHART // len(sweep.points)))
     points = [
-        stage_views(point.run, seen, most_points)
-        for point, seen in zip(sweep.points, status.points, strict=True)
+        stage_views(point.run, each, most_points)
+        for point, each in zip(sweep.points, status.points, strict=True)
     ]
     shared = stage_views(sweep.shared, status.shared, most_points) if sweep.shared and status.shared else []
     return _render(
@@ -55,9 +55,9 @@ def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]
         notes=notes,
         name=sweep.name,
         state=status.state,
-        warnings=summarised(seen.warning_lines() for seen in status.runs),
-        data=summarised(seen.data_lines(run) for run, seen in zip(sweep.runs, status.runs, strict=True)),
-        counts=Counter(seen.state for seen in status.points),
+        warnings=summarised(each.warning_lines() for each in status.runs),
+        data=summarised(each.data_lines(run) for run, each in zip(sweep.runs, status.runs, strict=True)),
+        counts=Counter(each.state for each in status.points),
         stages=shared,
         span=whole_span(shared),
         table=PointsTable.of(sweep.points, status.points, points),
@@ -66,7 +66,7 @@ def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]
 
 
 def _render(template: str, folder: Path, run: Run, **values: object) -> str:
-    """The command line and the config are masked again, since a stored run may hold a secret in clear."""
+    """Renders a page. The command and the config are masked again, since a stored run may hold a secret in clear."""
     from plotly.offline import get_plotlyjs
 
     environment = jinja2.Environment(

@@ -1,4 +1,4 @@
-"""A sweep's table: a row for each point, with the keys that vary and its newest figures."""
+"""Builds a sweep's table: a row for each point, with the keys that vary and its newest figures."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from launcher.runs.sweep import Point
 _MOST_COLUMNS = 16
 
 Column = tuple[str, str]
-"""A stage, and the name of one of its figures."""
+"""A column is named by a stage and one of its figures."""
 
 
 @dataclass(frozen=True)
 class Row:
     point: Point
     state: State
-    trouble: str
+    error: str
     span: tuple[float, float] | None
     figures: Mapping[Column, float | None]
 
@@ -53,17 +53,17 @@ class PointsTable:
 
     @property
     def first_order(self) -> str | None:
-        """The direction that puts the best points first by the first column, where that is known."""
+        """Returns the direction that puts the best points first by the first column, where that is known."""
         name = self.columns[0][1] if self.columns else None
         return None if name not in HEADLINE else "descending" if name in HIGHER_IS_BETTER else "ascending"
 
 
 def _row(point: Point, status: RunStatus, stages: Sequence[StageView]) -> Row:
-    troubled = (s for s in status.stages if s.state in (State.FAILED, State.SKIPPED))
+    failed = (s for s in status.stages if s.state in (State.FAILED, State.SKIPPED))
     return Row(
         point,
         status.state,
-        next((" ".join([f"{s.name}: {s.reason}", *s.last_lines[-1:]]) for s in troubled), ""),
+        next((" ".join([f"{s.name}: {s.reason}", *s.last_lines[-1:]]) for s in failed), ""),
         whole_span(stages),
         {(stage.name, name): value for stage in stages for name, value in stage.latest.items()},
     )

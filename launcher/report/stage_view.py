@@ -1,4 +1,4 @@
-"""What the page shows of one stage, read from its folder."""
+"""Reads what the page shows of one stage from its folder."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,14 +16,14 @@ Figures = Mapping[str, float | None]
 class Results:
     figures: Figures
     base: Figures
-    """The same figures for the model before training, if it was measured."""
+    """These are the same figures for the model before training, if it was measured."""
     about: Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class StageView:
     folder: Path
-    shape: StageRecord
+    record: StageRecord
     status: StageStatus
     curves: Curves
 
@@ -32,23 +32,19 @@ class StageView:
         return self.status.name
 
     @property
-    def span(self) -> tuple[float, float] | None:
-        return self.status.span
-
-    @property
     def latest(self) -> Figures:
-        """The record's figures win: they can be newer than a fetched metrics file."""
+        """Returns each figure's newest value. The record's wins, since it can be newer than a fetched metrics file."""
         logged = {name: curve.points[-1][1] for name, curve in self.curves.by_name.items()}
         return dict(list((logged | dict(figures_in(self.status.metrics))).items())[:MOST_FIGURES])
 
     @property
     def drawn(self) -> list[str]:
-        """The figures that have enough points for a line."""
+        """Returns the names of the figures that have enough points for a line."""
         return [name for name, curve in self.curves.by_name.items() if len(curve.points) > 1]
 
     @property
     def results(self) -> Results:
-        """An evaluation's results, or else the figures that have no curve."""
+        """Returns an evaluation's results, or else the figures that have no curve."""
         try:
             saved = json.loads((self.folder / "output" / "results.json").read_bytes())
             base = saved.get("base", {})
@@ -86,12 +82,12 @@ class StageView:
 
 def stage_views(run: Run, status: RunStatus, most_points: int) -> list[StageView]:
     return [
-        StageView(folder, shape, seen, read_curves(folder / "metrics.jsonl", most_points))
-        for shape, seen in zip(run.record.stages, status.stages, strict=True)
-        for folder in [run.folder / shape.name]
+        StageView(folder, record, each, read_curves(folder / "metrics.jsonl", most_points))
+        for record, each in zip(run.record.stages, status.stages, strict=True)
+        for folder in [run.folder / record.name]
     ]
 
 
 def whole_span(stages: Sequence[StageView]) -> tuple[float, float] | None:
-    spans = [span for stage in stages if (span := stage.span)]
+    spans = [span for stage in stages if (span := stage.status.span)]
     return (min(start for start, _ in spans), max(end for _, end in spans)) if spans else None

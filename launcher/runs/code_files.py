@@ -16,32 +16,19 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 IGNORE_FILE = ".launcherignore"
-"""At the top of the folder, in the syntax of `.gitignore`. It has the last word: `!name` takes a file in."""
+"""This file lies at the top of the folder, in the syntax of `.gitignore`. It has the last word: `!name` includes."""
 
-_NOT_CODE = frozenset(
-    {
-        *(
-            ".git",
-            ".hg",
-            "__pycache__",
-            "node_modules",
-            ".mypy_cache",
-            ".pytest_cache",
-            ".ruff_cache",
-            ".cache",
-        ),
-        *("wandb", "neuron-compile-cache"),
-    }
-)
+_CACHES = (".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache", "__pycache__", "neuron-compile-cache")
+_NOT_CODE = frozenset({".git", ".hg", "node_modules", "wandb", *_CACHES})
 _MARKS_OF_NO_CODE = (RECORD_FILE, "sweep.json", "pyvenv.cfg", "conda-meta")
 
 _Rules = Sequence[tuple[Path, "GitIgnoreSpec"]]
-"""Each `.gitignore` with its folder, the innermost first."""
+"""These are the `.gitignore` files with their folders, the innermost first."""
 
 
 @dataclass
 class CodeFiles:
-    """All paths are relative to `folder`. The lists fill up as `walk` is consumed."""
+    """Lists a folder of code, by relative paths. `credentials` and `ignored` fill up as `walk` is consumed."""
 
     folder: Path
     credentials: list[Path] = field(default_factory=list)
@@ -63,11 +50,11 @@ class CodeFiles:
         ]
 
     def walk(self) -> Iterator[Path]:
-        """Raises OSError for what cannot be read."""
+        """Yields the files to copy, and raises OSError for what cannot be read."""
         return self._walk(Path(), (), (self.folder.resolve(),), False)
 
     def is_taken_in(self, file: Path) -> bool:
-        return _verdict(self._own, file, False) is False
+        return _is_excluded(self._own, file, False) is False
 
     def _walk(self, inside: Path, rules: _Rules, above: tuple[Path, ...], ignored: bool) -> Iterator[Path]:
         by_git = inside in self._listed_by_git
@@ -77,11 +64,11 @@ class CodeFiles:
             path, is_folder = inside / entry.name, os.path.isdir(entry)
             if entry.name in _NOT_CODE or not (_is_code(entry) if is_folder else os.path.isfile(entry)):
                 continue
-            excluded = _verdict(self._own, path, is_folder)
+            excluded = _is_excluded(self._own, path, is_folder)
             if excluded:
                 continue
             is_ignored = excluded is None and (
-                ignored or (path not in self._known if by_git else bool(_verdict(rules, path, is_folder)))
+                ignored or (path not in self._known if by_git else bool(_is_excluded(rules, path, is_folder)))
             )
             if is_ignored and not (is_folder and any(path in taken.parents for taken in self._taken_in)):
                 self.ignored += [path] if not is_folder or _holds_more_than_runs(entry) else []
@@ -97,7 +84,7 @@ class CodeFiles:
 
 
 def _is_code(folder: os.DirEntry[str]) -> bool:
-    """False for the folder of a run or a sweep, and for a virtual environment."""
+    """Returns False for the folder of a run or a sweep, and for a virtual environment."""
     return not any(os.path.exists(os.path.join(folder, mark)) for mark in _MARKS_OF_NO_CODE)
 
 
@@ -125,7 +112,7 @@ def _patterns(file: Path) -> "GitIgnoreSpec | None":
 
 @cache
 def _is_pattern(line: str) -> bool:
-    """Git passes over a line that is no pattern, where pathspec raises."""
+    """Returns whether the line is a valid pattern. Git ignores one that is not, where pathspec raises."""
     from pathspec import GitIgnoreSpec
 
     try:
@@ -135,17 +122,17 @@ def _is_pattern(line: str) -> bool:
     return True
 
 
-def _verdict(rules: _Rules, path: Path, is_folder: bool) -> bool | None:
-    """Whether the rules leave the path out, or take it in. None if they do not speak of it."""
+def _is_excluded(rules: _Rules, path: Path, is_folder: bool) -> bool | None:
+    """Returns True if the rules exclude the path, False if they include it, and None if none matches."""
     for folder, patterns in rules:
         name = str(path.relative_to(folder)) + ("/" if is_folder else "")
-        if (verdict := patterns.check_file(name).include) is not None:
-            return verdict
+        if (excluded := patterns.check_file(name).include) is not None:
+            return excluded
     return None
 
 
 def _known_to_git(folder: Path) -> list[Path]:
-    """Tracked files, and new ones that are not ignored. Empty outside a repository, or in a folder it ignores."""
+    """Returns the tracked files and the new ones that git does not ignore. Outside a repository there are none."""
     if not shutil.which("git") or not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return []
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]

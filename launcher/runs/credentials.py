@@ -26,7 +26,7 @@ _HEAD_BYTES = 16384
 
 
 def is_credential(file: Path) -> bool:
-    """Code is never one, whatever its name: without it the script could not run. Raises OSError."""
+    """Returns whether the file holds a credential, or raises OSError. Code never does: the script needs it to run."""
     if file.suffix in _CODE:
         return False
     if _NAME.fullmatch(file.name):

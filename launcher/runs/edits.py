@@ -18,16 +18,13 @@ _CLOCK_SLACK_SECONDS = 1
 
 
 def digests(files: Mapping[str, str]) -> str:
-    """The text of `DIGESTS_FILE` for these rendered files."""
+    """Returns the text of `DIGESTS_FILE` for these rendered files."""
     found = {name: _digest(_encoded(text)) for name, text in files.items() if _is_for_editing(name)}
     return json.dumps(found, indent=2) + "\n"
 
 
 def edits_to_keep(folder: Path, files: Mapping[str, str]) -> set[str]:
-    """Of the `files` that are about to be written, those that were edited and need no other change.
-
-    An edited file that must also change is refused.
-    """
+    """Returns those of `files` that were edited and need no other change, and refuses an edited one that does."""
     recorded = _recorded(folder)
     kept, faults = set(), []
     for name, text in files.items():
@@ -62,7 +59,7 @@ def _recorded(folder: Path) -> dict[str, str]:
 
 
 def _is_newer_than_the_launch(folder: Path, name: str) -> bool:
-    """Without a digest, times tell: the log is written after the scripts, and a copy renews a whole folder's."""
+    """Detects an edit by times: the log is written after the scripts, and a copy renews a whole folder's."""
     file = folder / name
     untouched = (folder / _COMMAND_LOG, file.with_name(SPEC_FILE))
     times = [path.stat().st_mtime for path in untouched if path.exists()]

@@ -10,7 +10,7 @@ from launcher.settings.kinds import Device
 
 
 def stage_files(plan: Plan) -> dict[str, str]:
-    """By path within the run folder."""
+    """Returns the text of each file by its path within the run folder."""
     files: dict[str, str] = {}
     for job in plan.jobs:
         own = {

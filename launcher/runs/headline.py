@@ -1,4 +1,4 @@
-"""Which of a stage's figures tell best how well it did. A held-out figure goes before its twin from training."""
+"""Ranks a stage's figures by how well they show its quality. A held-out figure goes before that of training."""
 
 from collections.abc import Collection
 
@@ -9,7 +9,7 @@ HEADLINE = (*HIGHER_IS_BETTER, "eval_loss", "loss")
 
 
 def rank(name: str, beside: Collection[str]) -> int:
-    """The figure's place in `HEADLINE`, or the place after the last. `beside` has all names of its stage."""
+    """Returns the figure's place in `HEADLINE`, or the place after the last. `beside` names all of its stage's."""
     # Training on preferences logs a reward too, which only measures the distance from the reference.
     if name not in HEADLINE or (name in REWARDS and ("margin" in beside or "eval_margin" in beside)):
         return len(HEADLINE)

@@ -1,4 +1,4 @@
-"""A run's folder name, and the narrower names that clusters want."""
+"""Makes a run's folder name, and the narrower names that clusters want."""
 
 import re
 import secrets
@@ -14,13 +14,13 @@ def random_suffix() -> str:
 
 
 def folder_name(name: str, suffix: str) -> str:
-    """Letters of any script stay. What a shell, a scheduler or a mount list would trip over becomes a dash."""
+    """Keeps letters of any script, and turns what a shell, a scheduler or a mount list would trip over into dashes."""
     safe = re.sub(r"[^\w.-]+", "-", name).encode()[:_LONGEST_FOLDER_BYTES].decode(errors="ignore")
     return f"{safe.strip('.-') or 'run'}-{suffix}"
 
 
 def dns_label(run_id: str, longest: int) -> str:
-    """Lower-case letters, digits and inner dashes, starting with a letter and ending in the run's random suffix."""
+    """Returns lower-case letters, digits and inner dashes, which start with a letter and end in the run's suffix."""
     name, _, suffix = run_id.rpartition("-")
     latin = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     label = re.sub(r"[^a-z0-9]+", "-", latin).strip("-")

@@ -1,4 +1,4 @@
-"""A stage's warnings and its account of the data, as `status`, the console and the report show them."""
+"""Reads a stage's warnings and its account of the data, for `status`, the console and the report."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from launcher.agent import records
 
 _PASS_DATA_ON = ("QualityFiltering", "DataPreparation")
-"""How the names of these classes end."""
+"""The names of the classes that pass data on, and do not train on it, end in these."""
 _MOST_OF_A_SWEEP = 20
 
 
@@ -46,7 +46,7 @@ class DataReason:
 def read_remarks(
     stage_dir: Path, record: Mapping[str, Any]
 ) -> tuple[list[str], DataCounts | None, list[DataReason]]:
-    """The record has what a remote job noted; the folder has the launch's warnings before the job starts."""
+    """Merges what a remote job noted in its record with the folder's files, which hold the launch's warnings."""
     here = records.remarks(stage_dir)
     warnings = list(dict.fromkeys(filter(None, [*here["warnings"], *record.get("warnings", ())])))
     data: Any = record.get("data") or here.get("data")
@@ -63,7 +63,7 @@ def read_remarks(
 
 
 def summarised(lines_of_runs: Iterable[Sequence[str]]) -> list[str]:
-    """What a sweep's runs say, each thing once, with the number of runs that say it."""
+    """Returns each line of a sweep's runs once, with the number of runs that have it."""
     counts = Counter(line for lines in lines_of_runs for line in lines)
     shown = [
         line if count == 1 else f"{line} ({count:,} runs)"

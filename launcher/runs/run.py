@@ -1,4 +1,4 @@
-"""A run folder, and its record `run.json`."""
+"""Opens and finds run folders, and defines their record `run.json`."""
 
 import json
 import os
@@ -33,7 +33,7 @@ class StageRecord(Settings, populate_by_name=True):
     job_id: str | None = None
     show_log: bool = False
     warnings: tuple[str, ...] = ()
-    """Those of the launch or of the last resume."""
+    """These come from the launch or from the last resume."""
 
 
 class AfterRecord(Settings):
@@ -134,7 +134,7 @@ class Run:
         return [(self, [self.stage(stage).name] if stage else self.stage_names)]
 
     def job_id(self, stage: str) -> str | None:
-        """`submit.sh` notes each id in `<stage>/job_id`, where it can with no launcher installed."""
+        """Returns the id of a stage's job. `submit.sh` notes it in `<stage>/job_id`, which needs no launcher."""
         file = self.folder / stage / "job_id"
         return (file.read_text().strip() if file.exists() else self.stage(stage).job_id) or None
 
@@ -145,7 +145,7 @@ class Run:
         write_atomically(self.folder / stage / "job_id", job_id + "\n")
 
     def with_job_ids(self) -> "Run":
-        """Bring `run.json` up to date with the ids that submission noted."""
+        """Brings `run.json` up to date with the ids that submission noted, and returns the updated run."""
         stages = tuple(
             stage.model_copy(update={"job_id": self.job_id(stage.name)}) for stage in self.record.stages
         )
@@ -171,7 +171,7 @@ class Run:
 
 
 def list_runs(results_dir: Path) -> list[Run]:
-    """Oldest first. A folder whose record cannot be read is no run."""
+    """Returns the runs in a folder, oldest first. A folder whose record cannot be read is no run."""
     runs = []
     for file in results_dir.glob(f"*/{RECORD_FILE}"):
         with suppress(UsageError):
@@ -180,7 +180,7 @@ def list_runs(results_dir: Path) -> list[Run]:
 
 
 def find_runs(reference: str, results_dir: Path) -> list[Run]:
-    """The runs that a folder or a name stands for, oldest first; at least one."""
+    """Returns the runs that a folder or a name stands for, oldest first. Raises UsageError if there is none."""
     for folder in (Path(reference).expanduser(), results_dir / reference):
         if os.path.isfile(folder / RECORD_FILE):
             return [Run.open(folder)]

@@ -20,9 +20,12 @@ from validations.errors import UsageError
 
 
 def find_sources(
-    plan: Plan, snapshots: Mapping[str, Snapshot], shares_files: bool, known: Readers, lender: Plan | None
+    plan: Plan, snapshots: Mapping[str, Snapshot], shares_files: bool, known: Readers, shared: Plan | None
 ) -> Sources:
-    """`known` is what the config alone says. `lender` is the run whose stages this one borrows."""
+    """Returns what the run reads and who may read that.
+
+    `known` is what the config alone allows. `shared` is the plan of a sweep's shared stages.
+    """
     reads = [(job, path) for job in plan.jobs for paths in job.reads.values() for path in paths]
     named = [(job, path) for job in plan.jobs for path in _named_paths(job)]
     # A job that shares these files looks at all of them before it reads any.
@@ -47,7 +50,7 @@ def find_sources(
     )
     # After a resume the code comes from the run's own copy, and what was made from earlier data is still there.
     stored = (Sources.read(plan.run_dir / job.name) for job in plan.jobs if plan.round)
-    return reduce(_joined, filter(None, (*stored, sources_in(lender) if lender else None)), found)
+    return reduce(_joined, filter(None, (*stored, sources_in(shared) if shared else None)), found)
 
 
 def _joined(sources: Sources, earlier: Sources) -> Sources:
@@ -62,7 +65,7 @@ def _joined(sources: Sources, earlier: Sources) -> Sources:
 
 
 def _named_paths(job: Job) -> Iterator[str]:
-    """A local repository, and the paths among a script's arguments."""
+    """Yields the path of a local repository, and the paths among a script's arguments."""
     if isinstance(job.code, GitCode) and job.code.url.startswith("/"):
         yield from (job.code.url, f"{job.code.url}/.git")
     for word in job.command:
@@ -100,14 +103,14 @@ def describe(readers: Readers) -> str:
 
 @contextmanager
 def closed(folder: Path, readers: Readers) -> Iterator[None]:
-    """What is written to the folder within the block is never open to others than `readers`."""
+    """Keeps what is written to the folder within the block closed to all but `readers`."""
     privacy.close(folder, readers)
     yield
     privacy.close_contents(folder)
 
 
 def follow_jobs(run: Run, observed: Mapping[str, Observation]) -> None:
-    """Close the launcher's folder if a job says that it has read something private. Raises PrivacyError."""
+    """Closes the launcher's folder if a job says that it has read something private. Raises PrivacyError."""
     stored = (records.read_record(run.folder / stage) for stage in run.stage_names)
     if any(record and record.get("private") for record in (*stored, *(o.record for o in observed.values()))):
         privacy.close(run.folder, Readers(because="a source that a job has read"))
@@ -115,7 +118,7 @@ def follow_jobs(run: Run, observed: Mapping[str, Observation]) -> None:
 
 @contextmanager
 def fetching(run: Run, observed: Mapping[str, Observation]) -> Iterator[None]:
-    """What is brought to the run's folder within the block is as private as what its jobs have read."""
+    """Keeps what is brought to the run's folder within the block as private as what its jobs have read."""
     try:
         follow_jobs(run, observed)
     except privacy.PrivacyError as error:

@@ -1,4 +1,4 @@
-"""A run's state, from the agents' records and what the scheduler still knows."""
+"""Works out a run's state from the agents' records and what the scheduler still knows."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,12 +17,12 @@ _OF_AN_ATTEMPT = ("number", "started", "ended", "outcome", "reason", "step", "ch
 
 @dataclass(frozen=True)
 class Observation:
-    """What a scheduler says of one stage. A back end leaves out the stages that it has never seen or has forgotten."""
+    """This is what a scheduler says of one stage. A back end leaves out those that it does not know."""
 
     state: State
     reason: str = ""
     record: Mapping[str, Any] | None = None
-    """The agent's `status.json`, from a back end whose run folder is not on this machine."""
+    """A back end whose run folder is not on this machine gives the agent's `status.json` here."""
 
 
 @dataclass(frozen=True)
@@ -35,22 +35,22 @@ class StageStatus:
     started: float | None = None
     ended: float | None = None
     last_lines: Sequence[str] = ()
-    """Of the error, if it failed."""
+    """These show the error, if the stage failed."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    """The newest value of each figure."""
+    """This has the newest value of each figure."""
     cause: str | None = None
-    """The kind of failure, by its name in agent/causes.py."""
+    """This names the kind of failure, as agent/causes.py does."""
     cure: str | None = None
     gave_up: str | None = None
-    """Why no further attempt was made."""
+    """This says why no further attempt was made."""
     history: Sequence[Mapping[str, Any]] = ()
-    """The attempts, oldest first."""
+    """This lists the attempts, oldest first."""
     useful_share: float | None = None
-    """Of the attempts' time, how much went into work that was kept."""
+    """This share of the attempts' time went into work that was kept."""
     warnings: Sequence[str] = ()
-    """Of the launch and of the job."""
+    """These come from the launch and from the job."""
     data: DataCounts | None = None
-    """What became of the records, if the stage has read any."""
+    """This says what became of the records, if the stage has read any."""
     data_reasons: Sequence[DataReason] = ()
     """These say why records were cut or dropped, the most frequent reason first."""
 
@@ -87,21 +87,21 @@ class RunStatus:
 
 
 def is_settled(run: Run) -> bool:
-    """Whether the records alone tell the whole story, so that the scheduler need not be asked."""
+    """Returns whether every stage has a final record, so that the scheduler need not be asked."""
     return all(records.is_final(records.read_record(run.folder / stage)) for stage in run.stage_names)
 
 
 def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
-    """Observe first: a job that ends in between has then written its record by the time it is read here."""
+    """Joins the records with what was observed. Observe first: a job that ends in between has its record by now."""
     stages: list[StageStatus] = []
     for name in run.stage_names:
-        seen = observed.get(name)
-        told = seen and seen.record and records.current(seen.record, run.folder / name)
-        record = told or records.read_record(run.folder / name) or {}
+        observation = observed.get(name)
+        remote = observation and observation.record and records.current(observation.record, run.folder / name)
+        record = remote or records.read_record(run.folder / name) or {}
         attempts = record.get("attempts", [])
         # After `resume`, only the history is left of it.
         record = {} if record.get("state") == State.PENDING else record
-        state, reason = _state(run, name, record, seen, stages)
+        state, reason = _state(run, name, record, observation, stages)
         cause = cause_of(reason) if state is State.FAILED else None
         lines = record.get("last_lines") or (_log_tail(run, name) if not records.is_final(record) else [])
         warnings, data, data_reasons = read_remarks(run.folder / name, record)
@@ -130,12 +130,18 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
 
 
 def _state(
-    run: Run, name: str, record: Mapping[str, Any], seen: Observation | None, earlier: Sequence[StageStatus]
+    run: Run,
+    name: str,
+    record: Mapping[str, Any],
+    observation: Observation | None,
+    earlier: Sequence[StageStatus],
 ) -> tuple[State, str]:
     if records.is_final(record):
         return State(record["state"]), record.get("reason", "")
-    if seen and not seen.state.is_over:
-        return seen.state, seen.reason or (record.get("reason", "") if seen.state is State.RUNNING else "")
+    if observation and not observation.state.is_over:
+        return observation.state, observation.reason or (
+            record.get("reason", "") if observation.state is State.RUNNING else ""
+        )
     if run.cancelled:
         return State.CANCELLED, cancellation.REASON
     at_fault = next(
@@ -144,8 +150,8 @@ def _state(
     if at_fault and not record and run.record.dependency == "afterok":
         return State.SKIPPED, f"{at_fault.name} did not succeed, and dependency=afterok"
     # A program that has paused has not succeeded, whatever its job's exit looked like.
-    if seen and not (seen.state is State.SUCCEEDED and record.get("interrupted")):
-        return seen.state, seen.reason or record.get("reason", "")
+    if observation and not (observation.state is State.SUCCEEDED and record.get("interrupted")):
+        return observation.state, observation.reason or record.get("reason", "")
     if record and State(record["state"]).is_over:
         return State(record["state"]), record.get("reason", "")
     if record or (_log_tail(run, name) and not records.round_of(run.folder / name)):

@@ -1,4 +1,4 @@
-"""A sweep's folder, and its record `sweep.json`. Its runs are ordinary ones, and lie beside it."""
+"""Opens and finds sweeps, and defines their record `sweep.json`. Their runs are ordinary ones, and lie beside it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,9 @@ RECORD_FILE = "sweep.json"
 
 class PointRecord(Settings):
     run: str
-    """Its folder, relative to the sweep's."""
+    """This is the run's folder, relative to the sweep's."""
     overrides: dict[str, str]
-    """The keys that vary, as typed."""
+    """These are the keys that vary, with their values as typed."""
 
 
 class SweepRecord(Settings):
@@ -30,7 +30,7 @@ class SweepRecord(Settings):
     created: str
     max_parallel: int | None
     shared: str | None
-    """The run of the stages that all points have in common, relative to the sweep's folder."""
+    """This is the folder of the stages that all points have in common, relative to the sweep's."""
     points: tuple[PointRecord, ...]
 
 
@@ -96,7 +96,7 @@ class SweepStatus:
 
 
 def find_sweeps(reference: str, results_dir: Path) -> dict[Path, str]:
-    """The folders that a folder or a name stands for, each with the time when it was made."""
+    """Returns the sweep folders that a folder or a name stands for, each with the time when it was made."""
     for folder in (Path(reference).expanduser(), results_dir / reference):
         if os.path.isfile(folder / RECORD_FILE):
             return {folder: ""}

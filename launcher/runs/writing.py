@@ -17,7 +17,10 @@ from validations.errors import ConfigError, Fault
 def write_run(
     plan: Plan, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], runtime_from: Path | None = None
 ) -> Run:
-    """Raises FileExistsError if the folder is taken. `snapshots` are by stage; `runtime_from` has the same runtime."""
+    """Writes the run, or raises FileExistsError if its folder is taken.
+
+    `snapshots` holds the code by stage. `runtime_from` is another run's folder, whose runtime is linked.
+    """
     folder = plan.run_dir
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -49,7 +52,7 @@ def write_run(
 
 
 def write_files(folder: Path, files: Mapping[str, str]) -> None:
-    """In order. The record is rendered last, so a folder that has one is whole."""
+    """Writes the files in order. The record is rendered last, so a folder that has one is whole."""
     for parent in sorted({os.path.dirname(name) for name in files} - {""}):
         os.makedirs(f"{folder}/{parent}", exist_ok=True)
     for name, text in files.items():

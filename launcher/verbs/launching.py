@@ -1,4 +1,4 @@
-"""The way of a launch, up to the run folder: compose, validate, plan, render, write."""
+"""The verb `launch`, up to the run folder: compose, validate, plan, render, write."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -76,7 +76,10 @@ def plan_draft(
     run_id: str | None = None,
     renewed: Sequence[str] = (),
 ) -> tuple[Config, Plan]:
-    """Raises one ConfigError with every fault that can be seen. A resume gives `run_id`, and the keys `renewed`."""
+    """Validates and plans, or raises one ConfigError with every fault that can be seen.
+
+    A resume gives the `run_id`, and as `renewed` the keys that were typed anew.
+    """
     drafted.resolve()
     faults = carry_signed_urls(drafted.tree, renewed if run_id else None)
     checked = drafted.validate()
@@ -136,7 +139,7 @@ def write(
 
 
 def render(config: Config, plan: Plan, command: Sequence[str], now: datetime) -> Mapping[str, str]:
-    """Every file of the run but the code, by path within its folder. The plan is a `completed` one."""
+    """Returns the text of every file of the run but the code, by its path. The plan must be `completed`."""
     record = RunRecord.of(plan, config.cluster_name, config.cluster.settings, now.isoformat())
     files = {
         **stage_files(plan),

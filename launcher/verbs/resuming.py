@@ -62,12 +62,12 @@ def lock(run: Run | Sweep) -> IO[bytes]:
 def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -> Written[Run] | None:
     """Makes the run ready for `submit`, or returns None if every stage has succeeded. A refusal changes nothing."""
     run = Run.open(run.folder)
-    status, told = _ended(run)
-    kept = frozenset(stage.name for stage in status.stages if stage.state is State.SUCCEEDED)
+    status, remote_records = _wait_for_end(run)
+    kept = _succeeded(status)
     if len(kept) == len(status.stages) and not arguments:
         return None
     saved = _load(run.folder / "config.yaml")
-    typed = _typed(run, arguments)
+    typed = _parse_overrides(run, arguments)
     config, plan = _plan(run, saved, typed)
     if same_batch := list(_keeping_batches(run, plan, status, typed)):
         # The stage's own arithmetic may not allow it, and then there is a warning.
@@ -82,7 +82,7 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
     refuse(
         [
             *refused_changes(found, config, finished, _with_checkpoints(run, status)),
-            *_moved(run, plan, status),
+            *_check_folders(run, plan, status),
         ]
     )
     if len(kept) == len(status.stages):
@@ -102,13 +102,11 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
         sweep=run.record.sweep,
         borrowed=first.borrowed,
     )
-    renewed = {
-        s.name for s in config.stages for o in typed if o.path[0] == s.key and o.path[-1] in _CODE_KEYS
-    }
+    renewed = {stage.name for stage in config.stages if stage.key in _sections(typed, _CODE_KEYS)}
     snapshots = inspection.snapshots_of(job for job in plan.to_run if job.name in renewed)
-    doubts = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
-    doubts = [*doubts, *_batch_warnings(run, plan, status), *_code_warnings(plan, saved, renewed)]
-    plan = inspection.completed(config, plan, snapshots, doubts)
+    warnings = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
+    warnings = [*warnings, *_batch_warnings(run, plan, status), *_code_warnings(plan, saved, renewed)]
+    plan = inspection.completed(config, plan, snapshots, warnings)
     rendered = launching.render(config, plan, command, datetime.now(UTC))
     files = {name: text for name, text in rendered.items() if name.partition("/")[0] not in kept}
     for name in edits_to_keep(run.folder, files):
@@ -116,30 +114,38 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
     try:
         # A new source may be more private than those of the launch.
         with sources.closed(run.folder, sources.readers_for([plan])):
-            _rewrite(run, plan, files, snapshots, told)
+            _rewrite(run, plan, files, snapshots, remote_records)
     except OSError as error:
         raise _unwritable(run.folder, error) from error
     return Written(Run.open(run.folder), [plan], config.launch, config.secrets())
 
 
-def _ended(run: Run) -> tuple[RunStatus, dict[str, Mapping[str, Any]]]:
-    """Also the records that only the cluster has. The scheduler is always asked: a job outlives its record."""
+def _wait_for_end(run: Run) -> tuple[RunStatus, dict[str, Mapping[str, Any]]]:
+    """Returns the status of a run that has ended, and the records that only the cluster has.
+
+    The scheduler is always asked, since a job goes on for a moment after writing its record.
+    """
     deadline = time.monotonic() + _WINDING_DOWN_SECONDS
     while True:
         observed = cluster_of(run).observe(run)
         status = run_status(run, observed)
-        done = {stage.name for stage in status.stages if stage.state is State.SUCCEEDED}
+        done = _succeeded(status)
         if all(
             s.state.is_over or (name in done and s.state is State.PENDING) for name, s in observed.items()
         ):
             return status, {name: seen.record for name, seen in observed.items() if seen.record}
         if not (status.state.is_over or run.cancelled) or time.monotonic() > deadline:
             stage = next((s for s in status.stages if not s.state.is_over), None)
-            detail = (
-                f": {stage.name} is {stage.state}{f' ({stage.reason})' * bool(stage.reason)}" if stage else ""
+            detail = f": {stage.name} is {stage.state}" if stage else ""
+            reason = f" ({stage.reason})" if stage and stage.reason else ""
+            raise UsageError(
+                f"{run.folder.name} is still going{detail}{reason}. Use `wait` or `cancel` first."
             )
-            raise UsageError(f"{run.folder.name} is still going{detail}. Use `wait` or `cancel` first.")
         time.sleep(0.3)
+
+
+def _succeeded(status: RunStatus) -> frozenset[str]:
+    return frozenset(stage.name for stage in status.stages if stage.state is State.SUCCEEDED)
 
 
 def _load(file: Path) -> dict[str, Any]:
@@ -149,7 +155,7 @@ def _load(file: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read {file}: {error}") from error
 
 
-def _typed(run: Run, arguments: Sequence[str]) -> list[Override]:
+def _parse_overrides(run: Run, arguments: Sequence[str]) -> list[Override]:
     typed = [Override.parse(word) for word in arguments if word != f"cluster={run.record.cluster}"]
     cure = "Set single keys, such as cluster.partition or recipes.trainer.num_nodes, or launch a new run"
     refuse(
@@ -160,18 +166,23 @@ def _typed(run: Run, arguments: Sequence[str]) -> list[Override]:
     return typed
 
 
+def _sections(typed: Sequence[Override], keys: Container[str]) -> set[str]:
+    """Returns the top-level keys beneath which the user has set one of `keys`."""
+    return {override.path[0] for override in typed if override.path[-1] in keys}
+
+
 def _plan(run: Run, saved: Mapping[str, Any], typed: Sequence[Override]) -> tuple[Config, Plan]:
     composed = replace(Collection(run.folder).compose(()), resumes=True)
     tree = composed.tree
     tree.update(base_results_dir=_literal(run.folder.parent), after=None)
     for stage in run.stage_names:
         key = SCRIPT_KEY if saved.get(SCRIPT_KEY) else config_key(stage)
-        if not any(override.path[0] == key and override.path[-1] in _CODE_KEYS for override in typed):
+        if key not in _sections(typed, _CODE_KEYS):
             tree[key].update(_snapshot_keys(saved[key], run.folder / stage))
         if git := JobSpec.read(run.folder / stage).git:
             tree["git"]["commit"] = git["commit"]
     # A new script replaces the snapshot that an earlier `resume` pointed the config at.
-    for key in {override.path[0] for override in typed if override.path[-1] in _CODE_KEYS} & set(tree):
+    for key in _sections(typed, _CODE_KEYS) & set(tree):
         if Path(tree[key].get("code_dir") or "/").is_relative_to(run.folder):
             tree[key]["code_dir"] = None
     keys = [".".join(our_path(override.path)) for override in typed]
@@ -179,7 +190,7 @@ def _plan(run: Run, saved: Mapping[str, Any], typed: Sequence[Override]) -> tupl
 
 
 def _snapshot_keys(section: Mapping[str, Any], stage_dir: Path) -> dict[str, str]:
-    """Point a script's settings at its snapshot: the original may be gone, or relative to another folder."""
+    """Returns the keys that point a script at its snapshot: the original may be gone, or relative to elsewhere."""
     code = stage_dir / "code"
     if not code.is_dir() or JobSpec.read(stage_dir).git:
         return {}
@@ -196,7 +207,7 @@ def _literal(path: Path) -> str:
 
 
 def _is_pinned(change: Change, typed: Sequence[Override]) -> bool:
-    """Whether `_plan` made this change, and not the user."""
+    """Returns whether `_plan` made this change, and not the user."""
     ours = change.key in ("base_results_dir", "git.commit") or change.key.partition(".")[2] in _CODE_KEYS
     return ours and all(override.key != change.key for override in typed)
 
@@ -210,7 +221,7 @@ def _with_checkpoints(run: Run, status: RunStatus) -> set[str]:
     }
 
 
-def _moved(run: Run, plan: Plan, status: RunStatus) -> Iterator[Fault]:
+def _check_folders(run: Run, plan: Plan, status: RunStatus) -> Iterator[Fault]:
     if run.folder.name != run.record.run_id:
         yield Fault(
             "RUN", "its folder has been renamed", f"Name it {run.record.run_id} again", run.folder.name
@@ -230,8 +241,8 @@ def _still_awaited(run: Run, status: RunStatus) -> After | None:
 
 
 def _changed_batches(run: Run, plan: Plan, status: RunStatus) -> Iterator[tuple[Job, int, int]]:
-    """The unfinished jobs whose checkpoints were made with another global batch, with the old and the new one."""
-    begun = _with_checkpoints(run, status) - {s.name for s in status.stages if s.state is State.SUCCEEDED}
+    """Yields each unfinished job whose checkpoints have another global batch, with the old and the new size."""
+    begun = _with_checkpoints(run, status) - _succeeded(status)
     for job in plan.jobs:
         if job.name in begun and (file := run.folder / job.name / "config.yaml").exists():
             old, new = (get(config, "model.global_batch_size") for config in (_load(file), job.config))
@@ -242,11 +253,11 @@ def _changed_batches(run: Run, plan: Plan, status: RunStatus) -> Iterator[tuple[
 def _keeping_batches(
     run: Run, plan: Plan, status: RunStatus, typed: Sequence[Override]
 ) -> Iterator[Override]:
-    """On other hardware a stage goes on with the batch that it had, unless the user asks for another."""
+    """Yields the overrides that keep a stage's batch on other hardware, unless the user asks for another."""
     for job, old, new in _changed_batches(run, plan, status):
         key, size = config_key(job.name), get(job.config, "model.train_batch_size")
         passes = get(job.config, "trainer.accumulate_grad_batches")
-        is_asked_for = any(override.path[0] == key and override.path[-1] in _BATCH_KEYS for override in typed)
+        is_asked_for = key in _sections(typed, _BATCH_KEYS)
         if size and passes and not is_asked_for and old % (ranks := new // (size * passes)) == 0:
             fitting = max(divisor for divisor in divisors(old // ranks) if divisor <= size)
             yield Override("", f"{key}.model.global_batch_size", str(old))
@@ -259,7 +270,7 @@ def _batch_warnings(run: Run, plan: Plan, status: RunStatus) -> Iterator[str]:
 
 
 def _code_warnings(plan: Plan, saved: Mapping[str, Any], renewed: Container[str]) -> Iterator[str]:
-    """A user who has mended the original script may expect the resume to run that."""
+    """Warns if the original script has changed, since the user may expect the resume to run that."""
     for job in plan.to_run:
         key = SCRIPT_KEY if saved.get(SCRIPT_KEY) else config_key(job.name)
         given = get(saved, f"{key}.entry_script")
@@ -277,11 +288,11 @@ def _rewrite(
     plan: Plan,
     files: Mapping[str, str],
     snapshots: Mapping[str, Snapshot],
-    told: Mapping[str, Mapping[str, Any]],
+    remote_records: Mapping[str, Mapping[str, Any]],
 ) -> None:
-    """If this is cut short, the run cannot be submitted yet, and can be resumed again."""
+    """Writes the new files. If this is cut short, the run cannot be submitted yet, and can be resumed again."""
     folder = run.folder
-    for stage, record in told.items():
+    for stage, record in remote_records.items():
         if not records.is_final(records.read_record(folder / stage)):
             records.write_record(folder / stage, record)
     run.mark_cancelled()
@@ -307,7 +318,7 @@ def _rewrite(
 
 
 def _replace_code(snapshot: Snapshot, code: Path) -> None:
-    """Over the old copy: a script runs in it, and may have left its work there."""
+    """Copies the code over the old copy, since a script runs in that and may have left its work there."""
     draft = code.with_name(".code.draft")
     shutil.rmtree(draft, ignore_errors=True)
     snapshot.copy_to(draft)

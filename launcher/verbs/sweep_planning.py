@@ -49,21 +49,23 @@ def plan_points(grid: Grid, collection: Collection, new_suffix: Callable[[], str
 
 def _where(points: Sequence[Sequence[Override]]) -> str:
     typed = " ".join(o.key if holds_a_secret(o.key) else str(o) for o in points[0])
-    return f" (at {typed}{f' and {len(points) - 1} more' * (len(points) > 1)})" if typed else ""
+    more = f" and {len(points) - 1} more" if len(points) > 1 else ""
+    return f" (at {typed}{more})" if typed else ""
 
 
 def split_shared(points: Sequence[PlannedRun], suffix: str) -> tuple[PlannedRun | None, list[PlannedRun]]:
-    """The leading stages that are the same in all points become a run of their own, which the points follow.
+    """Makes the leading stages that are the same in all points a run of their own, which the points follow.
 
     Each point keeps at least its last stage. A later stage may rely on an earlier one in ways that it does not
     declare, so nothing after the first difference is shared.
     """
     first = points[0]
-    if len(points) < 2 or any(_setting(point) != _setting(first) for point in points):
+    if len(points) < 2 or any(_without_jobs(point) != _without_jobs(first) for point in points):
         return None, list(points)
     count = 0
     while all(
-        count < len(point.plan.jobs) - 1 and _work(point.plan, count) == _work(first.plan, count)
+        count < len(point.plan.jobs) - 1
+        and _comparable_job(point.plan, count) == _comparable_job(first.plan, count)
         for point in points
     ):
         count += 1
@@ -80,21 +82,21 @@ def split_shared(points: Sequence[PlannedRun], suffix: str) -> tuple[PlannedRun 
         first.plan, name=name, run_id=run_id, run_dir=first.plan.run_dir.with_name(run_id), jobs=jobs
     )
     shared = PlannedRun(replace(first.config, stages=first.config.stages[:count]), plan, first.overrides)
-    return shared, [replace(point, plan=_borrowing(point.plan, shared)) for point in points]
+    return shared, [replace(point, plan=_after_shared(point.plan, shared)) for point in points]
 
 
-def _setting(point: PlannedRun) -> object:
-    """All but the jobs and the names."""
+def _without_jobs(point: PlannedRun) -> object:
+    """Returns the point's cluster and plan without its jobs and names, for comparing points."""
     plan = point.plan
     return point.config.cluster, replace(plan, name="", run_id="", run_dir=plan.run_dir.parent, jobs=())
 
 
-def _work(plan: Plan, index: int) -> Job:
+def _comparable_job(plan: Plan, index: int) -> Job:
     job = plan.jobs[index]
     return replace(job, storage=job.storage.replace(plan.run_id, "")) if job.storage else job
 
 
-def _borrowing(plan: Plan, shared: PlannedRun) -> Plan:
+def _after_shared(plan: Plan, shared: PlannedRun) -> Plan:
     borrowed = {job.name: shared.plan.run_id for job in shared.plan.jobs}
     jobs = tuple(
         replace(job, depends_on=tuple(name for name in job.depends_on if name not in borrowed))

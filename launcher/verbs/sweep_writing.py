@@ -96,7 +96,7 @@ def write_sweep(
 
 
 def _secrets_of(points: Sequence[PlannedRun]) -> list[Secret]:
-    """All points are submitted with one set of secrets."""
+    """Returns the one set of secrets with which all points are submitted."""
     secrets: dict[str, Secret] = {}
     for secret in (secret for point in points for secret in point.config.secrets()):
         if secrets.setdefault(secret.variable, secret) != secret:
@@ -105,7 +105,7 @@ def _secrets_of(points: Sequence[PlannedRun]) -> list[Secret]:
 
 
 def _saved_text(override: Override, point: PlannedRun) -> str:
-    """A signed URL keeps its host and path, which tell the points apart."""
+    """Returns the value with its secrets masked. A signed URL keeps its host and path, which tell points apart."""
     if is_under(override.key, point.config.launch.not_secret):
         return override.text
     return redact(override.text)

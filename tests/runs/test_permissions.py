@@ -15,6 +15,7 @@ from launcher.agent.records import State
 from launcher.cli.main import main
 from launcher.clusters.ray.cluster import RayCluster
 from launcher.runs.status import Observation
+from tests.support.sweeps import written_sweep
 
 DATA = "recipes.model.data.train_dir"
 TEXT = "".join(f'{{"text": "The secret number {n} is {n * n}."}}\n' for n in range(60))
@@ -153,6 +154,17 @@ def test_the_launchers_folder_follows_what_a_remote_job_has_read(launcher, monke
     monkeypatch.setattr(RayCluster, "fetch", fetch)
     assert main(["fetch", str(run)]) == 0
     assert (arrived, open_to_others(run)) == ([0o700], [])
+
+
+def test_the_status_of_a_sweep_closes_a_point_whose_remote_job_has_read_something_private(
+    launcher, monkeypatch
+):
+    sweep = written_sweep(launcher, *launcher.script(""), "env_vars.N=1,2", "cluster=ray")
+    records = [{"state": "succeeded", "private": is_private} for is_private in (False, True)]
+    observed = [{"training": Observation(State.SUCCEEDED, record=record)} for record in records]
+    monkeypatch.setattr(RayCluster, "observe_many", lambda *_: observed)
+    assert main(["status", str(sweep.folder)]) == 0
+    assert [mode(run.folder) for run in sweep.runs] == [0o755, 0o700]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs two users")
