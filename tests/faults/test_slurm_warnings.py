@@ -55,9 +55,7 @@ def forgotten(slurm, run):
     return api.status(run).stages[0]
 
 
-@pytest.mark.usefixtures(
-    "limited"
-)  # so that their minute passes during the tests that do not need them
+@pytest.mark.usefixtures("limited")  # so that their minute passes during the tests that do not need them
 def test_status_works_after_slurm_has_forgotten_the_jobs(launcher, slurm):
     chain = "stages=[custom,fine_tuning,evaluation]", "fine_tuning=tiny/default", "custom.makes=model"
     script = launcher.script("raise OSError('disk')", "custom")
