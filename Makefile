@@ -21,7 +21,7 @@ lint: .venv/has-ci
 	$(BIN)/mypy
 
 docs: .venv/has-test
-	$(BIN)/python -m launcher.reference.key_page >docs/keys.md.new
+	$(BIN)/python scripts/key_page.py >docs/keys.md.new
 	mv docs/keys.md.new docs/keys.md
 
 bench: .venv/has-train .venv/torchx/bin/torchx

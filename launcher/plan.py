@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from launcher.hardware.instance import Instance
@@ -122,6 +122,16 @@ class Job:
         """Returns how many GPUs or Trainium chips to ask the scheduler for."""
         wanted = math.ceil(self.processes_per_node / self.instance.cores_per_device)
         return min(wanted, self.instance.device_count)
+
+    def is_mounted(self, path: str) -> bool:
+        return any(PurePosixPath(path).is_relative_to(mount.target) for mount in self.mounts)
+
+    def on_host(self, path: str) -> str:
+        """Returns where a path of the job's container lies outside it."""
+        for mount in sorted(self.mounts, key=lambda mount: -len(mount.target)) if self.container else ():
+            if PurePosixPath(path).is_relative_to(mount.target):
+                return str(PurePosixPath(mount.source, PurePosixPath(path).relative_to(mount.target)))
+        return path
 
 
 @dataclass(frozen=True)

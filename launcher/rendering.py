@@ -83,7 +83,7 @@ else:
     FastDumper = yaml.CSafeDumper
 
 
-class _Dumper(FastDumper):
+class PlainDumper(FastDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -99,7 +99,7 @@ def to_yaml(data: object) -> str:
         if isinstance(data, dict) and any(map(_is_section, data.values())):
             text = _sections(data)
         else:
-            text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+            text = yaml.dump(data, Dumper=PlainDumper, sort_keys=False, allow_unicode=True, width=1000)
         if len(_dumped) > _MOST_DUMPED:
             _dumped.clear()
         _dumped[known_as] = text

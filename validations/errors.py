@@ -1,7 +1,7 @@
 """Defines the errors that users see. The command line turns each into a message and an exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Final
 
@@ -74,6 +74,13 @@ def suggest(name: str, known: Iterable[str], *, most: int = 20) -> str:
     if choices and len(choices) <= most:
         parts.append(f"Known: {', '.join(choices)}.")
     return " ".join(parts)
+
+
+def abbreviate(names: Sequence[object], most: int = 6) -> str:
+    """Joins the first few names, and counts the rest."""
+    return ", ".join(map(str, names[:most])) + (
+        f" and {len(names) - most:,} more" if len(names) > most else ""
+    )
 
 
 def _sentence(text: str) -> str:

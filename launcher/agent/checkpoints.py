@@ -17,13 +17,12 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from launcher.agent import contract, records
+from launcher.agent import records
 from launcher.agent.files import write_atomically
 from validations.errors import LauncherError
 
@@ -153,12 +152,6 @@ def complete(root: Path) -> list[Path]:
     return found
 
 
-def _warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
-    with suppress(KeyError, OSError):
-        records.add_warning(Path(os.environ[contract.STAGE_DIR]), message)
-
-
 def first_whole(
     folders: Iterable[Path], problem_of: Callable[[Path], str | None], warn: Callable[[str], object]
 ) -> Path | None:
@@ -179,7 +172,9 @@ def first_whole(
     return None
 
 
-def newest(root: Path, warn: Callable[[str], object] = _warn, *, checksums: bool = True) -> Path | None:
+def newest(
+    root: Path, warn: Callable[[str], object] = records.warn, *, checksums: bool = True
+) -> Path | None:
     """Returns the newest whole checkpoint, or None if none was ever sealed. `warn` hears of each newer, damaged one.
 
     Raises CheckpointError if one cannot be read, or if there are sealed ones and none is whole.

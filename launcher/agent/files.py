@@ -6,9 +6,9 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 PARTIAL_FILES = ".*.partial"
 """This pattern matches the files that are being written, and those that a killed process left."""
@@ -43,6 +43,14 @@ def write_atomically(path: Path, content: str | bytes, *, parents: bool = False,
 def write_json(path: Path, content: Mapping[str, object]) -> None:
     """Writes a JSON object with its format's version, and makes its folder if need be."""
     write_atomically(path, json.dumps({"format": 1, **content}, indent=2) + "\n", parents=True)
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or an empty one if the file is missing or holds none."""
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(file.read_bytes()), dict):
+            return content
+    return {}
 
 
 def remove_partial_files(folder: Path) -> None:

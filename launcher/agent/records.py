@@ -11,13 +11,15 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from launcher.agent.files import write_atomically
+from launcher.agent import contract
+from launcher.agent.files import read_json, write_atomically
 from launcher.agent.spec import SPEC_FILE
 
 RECORD_FILE = "status.json"
@@ -64,18 +66,12 @@ def write_record(stage_dir: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_record(stage_dir: Path) -> dict[str, Any] | None:
-    try:
-        record: dict[str, Any] = json.loads((stage_dir / RECORD_FILE).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return None
-    return current(record, stage_dir)
+    record = read_json(stage_dir / RECORD_FILE)
+    return current(record, stage_dir) if record else None
 
 
 def round_of(stage_dir: Path) -> int:
-    try:
-        return int(json.loads((stage_dir / SPEC_FILE).read_text(encoding="utf-8")).get("round", 0))
-    except (OSError, ValueError):
-        return 0
+    return int(read_json(stage_dir / SPEC_FILE).get("round", 0))
 
 
 def current(record: Mapping[str, Any], stage_dir: Path) -> dict[str, Any]:
@@ -114,6 +110,14 @@ def latest_metrics(stage_dir: Path) -> dict[str, Any]:
 def add_warning(stage_dir: Path, message: str) -> None:
     with (stage_dir / WARNINGS_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(" ".join(message.split()) + "\n")
+
+
+def warn(message: str) -> None:
+    """Puts a job's warning in its log, and where `status` and the report find it. Call it on one rank."""
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+    if folder := os.environ.get(contract.STAGE_DIR):
+        with suppress(OSError):
+            add_warning(Path(folder), message)
 
 
 def remarks(stage_dir: Path) -> dict[str, Any]:

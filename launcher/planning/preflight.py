@@ -8,7 +8,6 @@ import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import PurePosixPath
 from typing import Any
 
 from launcher.plan import Job, Plan
@@ -106,7 +105,7 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
     # Back ends that do not share this machine's files check for themselves what they ship or mount.
     for key, paths in job.reads.items() if shares_files else ():
         for path in paths:
-            place = {"here": _on_host(job, path), "is_model": key in job.model_folders}
+            place = {"here": job.on_host(path), "is_model": key in job.model_folders}
             yield Check("paths", key, path, _who_may_make(config, plan, job, path), place)
     section = next(stage.key for stage in config.stages if stage.name == job.name)
     for key in _PATHS_OR_HUB_NAMES:
@@ -119,7 +118,7 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
         for name in ("train_dir", "val_dir"):
             path = records["source"][name]
             if path in job.reads.get(f"{key}.{name}", ()):
-                details = {**records, "here": _on_host(job, path), "side": name}
+                details = {**records, "here": job.on_host(path), "side": name}
                 yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), details)
         if forecast := _forecast_details(config, plan, job, key):
             path = records["source"]["train_dir"]
@@ -141,7 +140,7 @@ def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[st
         return None
     if plan.round and not config.cluster.shares_files:
         return None  # The stage may have a checkpoint, which cannot be seen from here.
-    here = {name: _on_host(job, path) for name, path in places.items()}
+    here = {name: job.on_host(path) for name, path in places.items()}
     details: dict[str, Any] = {"forecast": key, "shape": records["shape"], "source": source, "here": here}
     if not trains:
         return details
@@ -149,7 +148,7 @@ def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[st
         source["val_share"] = 0
     model = {name: value for name, value in job.config["model"].items() if name in _TOKENIZING_KEYS}
     for name in ("hf_model_name_or_path", "tokenizer"):
-        model[name] = model.get(name) and _on_host(job, model[name])
+        model[name] = model.get(name) and job.on_host(model[name])
     for options in (job.config.get(section, {}) for section in ("rm", "dpo", "grpo", "ppo")):
         details |= {
             name: options[name] for name in ("apply_chat_template", "max_new_tokens") if name in options
@@ -159,16 +158,8 @@ def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[st
     return {**details, "model": model}
 
 
-def _on_host(job: Job, path: str) -> str:
-    for mount in sorted(job.mounts, key=lambda mount: -len(mount.target)) if job.container else ():
-        if PurePosixPath(path).is_relative_to(mount.target):
-            return str(PurePosixPath(mount.source, PurePosixPath(path).relative_to(mount.target)))
-    return path
-
-
 def _who_may_make(config: Config, plan: Plan, job: Job, path: str) -> str:
-    is_mounted = any(PurePosixPath(path).is_relative_to(mount.target) for mount in job.mounts)
-    in_image = "the image may hold it" if job.container and not is_mounted else ""
+    in_image = "the image may hold it" if job.container and not job.is_mounted(path) else ""
     return _who_may_write(config, plan, job) or in_image
 
 
@@ -221,10 +212,12 @@ def _check_path(check: Check) -> _Failure | None:
 
 
 def _check_records(details: Mapping[str, Any]) -> _Failure | None:
-    from launcher.planning.data.first_records import problem_in
+    from launcher.planning.data.forecast import problem_in_first_records
 
     path = details["here"]
-    problem = _exists(path) and problem_in(path, details["side"], details["source"], details["shape"])
+    problem = _exists(path) and problem_in_first_records(
+        path, details["side"], details["source"], details["shape"]
+    )
     return _Failure(problem.rstrip("."), "To submit all the same") if problem else None
 
 

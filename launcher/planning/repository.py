@@ -11,7 +11,7 @@ from typing import Any
 from launcher.agent.git import TOKEN, git_environment
 from launcher.plan import GitCode
 from launcher.planning.schema import Config
-from validations.errors import Fault, suggest
+from validations.errors import Fault, abbreviate, suggest
 from validations.types import absolute_path
 
 _KEY = "git.repo_url_or_path"
@@ -55,7 +55,7 @@ def git_code(config: Config, faults: list[Fault], references: References) -> Git
     if is_here and not git.commit and commit and commit == refs.get("HEAD"):
         folder = code.url.removeprefix("file://")
         if files := references.uncommitted(folder, git.branch, config.launch.base_results_dir):
-            some = ", ".join(files[:5]) + (f" and {len(files) - 5} more" if len(files) > 5 else "")
+            some = abbreviate(files, 5)
             problem = f"has changes that are not committed, and the job gets a clone without them: {some}"
             cure = "Commit them, or add git.commit=HEAD to launch the last commit as it is"
             faults.append(Fault(_KEY, problem, cure, url))

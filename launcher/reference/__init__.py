@@ -1,1 +1,1 @@
-"""Derives the key reference, the JSON Schema for editors, and shell completions from the settings models."""
+"""Derives the keys' descriptions, the JSON Schema for editors, and shell completions from the settings models."""

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
+from launcher.agent.files import read_json
 from launcher.agent.privacy import SOURCES_FILE
 from launcher.agent.records import WARNINGS_FILE
 from launcher.agent.spec import SPEC_FILE
@@ -25,7 +26,7 @@ def digests(files: Mapping[str, str]) -> str:
 
 def edits_to_keep(folder: Path, files: Mapping[str, str]) -> set[str]:
     """Returns those of `files` that were edited and need no other change, and refuses an edited one that does."""
-    recorded = _recorded(folder)
+    recorded = read_json(folder / DIGESTS_FILE)
     kept, faults = set(), []
     for name, text in files.items():
         if not _is_for_editing(name) or not (folder / name).is_file():
@@ -49,13 +50,6 @@ def edits_to_keep(folder: Path, files: Mapping[str, str]) -> set[str]:
 def _is_for_editing(name: str) -> bool:
     path = PurePosixPath(name)
     return name == "submit.sh" or (len(path.parts) > 1 and path.name not in _RECORDS)
-
-
-def _recorded(folder: Path) -> dict[str, str]:
-    try:
-        return dict(json.loads((folder / DIGESTS_FILE).read_text(encoding="utf-8")))
-    except (OSError, TypeError, ValueError):
-        return {}
 
 
 def _is_newer_than_the_launch(folder: Path, name: str) -> bool:

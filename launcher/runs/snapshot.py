@@ -18,7 +18,7 @@ from launcher.agent.privacy import Readers, readers_of
 from launcher.bundle import CONSTRAINTS, PACKAGE
 from launcher.plan import LocalCode
 from launcher.runs.code_files import IGNORE_FILE, CodeFiles
-from validations.errors import ConfigError, Fault
+from validations.errors import ConfigError, Fault, abbreviate
 
 RUNTIME_FILE = contract.RUNTIME_FILE
 LARGEST_FILE = 10 * 2**20
@@ -181,9 +181,8 @@ class Snapshot:
     def _left_out(self, paths: Sequence[Path], what: str, cure: str = "") -> str:
         if not paths:
             return ""
-        more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
         return (
-            f"The copy of {self.folder} leaves out {what}: {', '.join(map(str, paths[:_MOST_NAMED]))}{more}. "
+            f"The copy of {self.folder} leaves out {what}: {abbreviate(paths, _MOST_NAMED)}. "
             f"{cure or 'The script can read them by absolute paths'}; a line !NAME in {IGNORE_FILE} copies one."
         )
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import starmap
 from operator import and_
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from launcher.agent import privacy, records
 from launcher.agent.privacy import EVERYONE, SOURCES_FILE, Readers, Sources
@@ -31,8 +31,8 @@ def find_sources(
     # A job that shares these files looks at all of them before it reads any.
     most = privacy.QUICK_LOOK if shares_files else None
     seen = [
-        *privacy.expanded(dict.fromkeys(starmap(_on_this_machine, reads)), most),
-        *(path for path in starmap(_on_this_machine, named) if os.path.isfile(path) or os.path.isdir(path)),
+        *privacy.expanded(dict.fromkeys(starmap(Job.on_host, reads)), most),
+        *(path for path in starmap(Job.on_host, named) if os.path.isfile(path) or os.path.isdir(path)),
     ]
 
     def readers_in(parent: Path | None) -> Readers:
@@ -71,13 +71,6 @@ def _named_paths(job: Job) -> Iterator[str]:
     for word in job.command:
         if isinstance(word, str) and (path := word.rpartition("=")[2]).startswith("/"):
             yield path
-
-
-def _on_this_machine(job: Job, path: str) -> str:
-    for mount in sorted(job.mounts, key=lambda mount: -len(mount.target)) if job.container else ():
-        if PurePosixPath(path).is_relative_to(mount.target):
-            return str(PurePosixPath(mount.source, PurePosixPath(path).relative_to(mount.target)))
-    return path
 
 
 def sources_in(plan: Plan) -> Sources | None:

@@ -19,7 +19,7 @@ STAGES: Registry[StageEntry] = Registry(
         "download": "launcher.stages.data.download:Download",
         "dpo": "launcher.stages.rlhf.stages:Dpo",
         "evaluation": "launcher.stages.evaluation.stages:EVALUATION",
-        "export": "launcher.stages.evaluation.export:Export",
+        "export": "launcher.stages.evaluation.conversion:Export",
         "fine_tuning": "launcher.stages.training.tuning:FineTuning",
         "grpo": "launcher.stages.rlhf.stages:Grpo",
         "ia3_learning": "launcher.stages.training.tuning:IA3Learning",

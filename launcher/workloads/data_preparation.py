@@ -16,6 +16,7 @@ import yaml
 
 from launcher.agent import contract
 from launcher.agent.files import atomic_file, write_json
+from launcher.agent.records import warn
 from launcher.settings.data_preparation import (
     DEFAULT_VOCAB_SIZE,
     DataPreparationSettings,
@@ -23,7 +24,7 @@ from launcher.settings.data_preparation import (
     PileSettings,
 )
 from launcher.settings.data_source import is_hub_name
-from launcher.workloads.data import commits, corpora
+from launcher.workloads.data import corpora, hub
 from launcher.workloads.data.account import EMPTY, Account, Entry, LossLimit
 from launcher.workloads.data.prepared import (
     ACCOUNT,
@@ -37,7 +38,7 @@ from launcher.workloads.data.records import Records, as_text
 from launcher.workloads.data.shards import SPLITS, Shard, name_shards
 from launcher.workloads.data.tasks import Node, Result, Task, run_on_node, with_heartbeat
 from launcher.workloads.data.tokenizer import END_OF_TEXT_ID, copy_tokenizer, train_tokenizer
-from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
 Run = StageRun[DataPreparationSettings]
 
@@ -140,8 +141,8 @@ def _pinned(records: Records, node: Node) -> Records:
     named = [[str(shard), shard.reading.revision] for shard in records.shards if is_hub_name(shard.location)]
     if not named:
         return records
-    found = node.once(Task("commits", lambda: Result([], commits.resolve(records.shards, {})), named))
-    return replace(records, shards=commits.pinned(records.shards, found))
+    found = node.once(Task("commits", lambda: Result([], hub.resolve_commits(records.shards, {})), named))
+    return replace(records, shards=hub.pinned(records.shards, found))
 
 
 def _save_and_check_account(run: Run, node: Node, account: Account, share: float) -> None:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
+from launcher.agent.records import warn
 from launcher.settings.data_source import Reading
 from launcher.settings.download import (
     SPLIT_FILES_CURE,
@@ -25,7 +26,7 @@ from launcher.workloads.data.hub import RemotePath
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.shards import SPLITS, Shard, find_shards, name_shards
 from launcher.workloads.data.tasks import Node, Result, Task, digest, run_on_node, with_heartbeat
-from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
 Run = StageRun[DownloadSettings]
 

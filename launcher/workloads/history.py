@@ -9,14 +9,8 @@ from typing import Any
 
 import yaml
 
+from launcher.agent.files import read_json
 from launcher.settings.training import ModelSettings
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        if isinstance(content := json.loads(file.read_text(encoding="utf-8")), dict):
-            return content
-    return {}
 
 
 @dataclass(frozen=True)

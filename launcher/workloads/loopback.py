@@ -11,10 +11,8 @@ from __future__ import annotations
 import os
 import runpy
 import sys
-from contextlib import suppress
-from pathlib import Path
 
-from launcher.agent import contract, network, records
+from launcher.agent import network, records
 
 _STORES: list[object] = []
 """A server lasts as long as its store."""
@@ -31,16 +29,10 @@ def serve_store(address: str, port: int) -> int:
         _STORES.append(TCPStore(address, port, master_listen_fd=listener.fileno(), **options))
     except TypeError:
         listener.close()
-        _warn("PyTorch before 2.1 cannot keep its store on loopback, so it listens on every interface")
+        records.warn("PyTorch before 2.1 cannot keep its store on loopback, so it listens on every interface")
     else:
         listener.detach()
     return port
-
-
-def _warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
-    with suppress(KeyError, OSError):
-        records.add_warning(Path(os.environ[contract.STAGE_DIR]), message)
 
 
 def _prepare(module: str, address: str) -> None:

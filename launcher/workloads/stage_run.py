@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 
 import yaml
 
-from launcher.agent import contract, records
+from launcher.agent import contract
 from launcher.settings.base import config_key
 from launcher.workloads.sigterm import defer_sigterm
 from validations.errors import LauncherError
@@ -91,14 +91,6 @@ class StageRun(Generic[S]):
         marker = self.folder / contract.ATTEMPT_FILE
         if contract.ATTEMPT in os.environ and marker.exists() and int(marker.read_text()) > self.attempt:
             raise WorkloadError(f"attempt {self.attempt} has been replaced by a newer one")
-
-
-def warn(message: str) -> None:
-    """Puts a warning in the log, and where `status` and the report find it. Call it on one rank."""
-    print(f"warning: {message}", file=sys.stderr, flush=True)
-    if folder := os.environ.get(contract.STAGE_DIR):
-        with suppress(OSError):
-            records.add_warning(Path(folder), message)
 
 
 def _announce_stop_support(is_supported: bool) -> None:

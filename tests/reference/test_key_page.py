@@ -1,7 +1,7 @@
 from launcher.config.keys import all_keys
 from launcher.planning.schema import LaunchSettings
-from launcher.reference.key_page import key_page, sections
 from launcher.settings.training import TrainingSettings
+from scripts.key_page import key_page, sections
 from tests.support.driver import ROOT
 
 

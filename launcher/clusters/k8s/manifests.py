@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import yaml
 
@@ -19,15 +18,12 @@ from launcher.clusters.k8s.pods import Pods
 from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job, Plan
-from launcher.rendering import FastDumper, render_template
+from launcher.rendering import PlainDumper, render_template
 
 _SEQUENCER_RESTARTS = 1000
 
 
-class _Dumper(FastDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
+class _Dumper(PlainDumper):
     def text(self, value: str) -> yaml.ScalarNode:
         # kubectl reads more as numbers and flags than PyYAML does: 1e5, 0o7, y.
         style = "|" if "\n" in value else '"' if re.fullmatch(r"[-+.\d].*|[yYnN]", value) else None

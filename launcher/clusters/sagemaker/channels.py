@@ -10,6 +10,7 @@ from launcher.clusters.sagemaker.local_data import files_of
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.plan import Job, Plan
 from launcher.runs.names import dns_label
+from launcher.settings.base import config_key
 from validations.errors import Fault
 
 _USE_A_CHANNEL = f"Put it in S3, set {KEY}.inputs.s3.NAME=s3://..., and read {layout.CHANNELS}/NAME"
@@ -60,10 +61,7 @@ def _s3_channel(name: str, uri: str, mode: str) -> dict[str, Any]:
 
 def _reads(job: Job) -> Iterator[tuple[str, str]]:
     """Yields the key and path of all that the job reads, except what a mount brings."""
-    for key, paths in job.reads.items():
-        for path in paths:
-            if not any(PurePosixPath(path).is_relative_to(mount.target) for mount in job.mounts):
-                yield key, path
+    return ((key, path) for key, paths in job.reads.items() for path in paths if not job.is_mounted(path))
 
 
 def _channel_of(path: str) -> str | None:
@@ -93,7 +91,7 @@ def check_data(config: JobsConfig, job: Job) -> Iterator[Fault]:
         )
     if job.storage and not any(PurePosixPath(job.storage).is_relative_to(own) for own in _SAGEMAKERS_OWN):
         yield Fault(
-            f"{'recipes' if job.name == 'training' else job.name}.exp_manager.exp_dir",
+            f"{config_key(job.name)}.exp_manager.exp_dir",
             "on SageMaker, outputs and checkpoints go to S3",
             f"Remove it, and set {KEY}.output_path",
             str(PurePosixPath(job.storage).parents[1]),
@@ -112,7 +110,7 @@ def check_data(config: JobsConfig, job: Job) -> Iterator[Fault]:
             yield Fault(key, f"there is no channel {channel}", cure, path)
         elif not channel and path not in sent and job.container == images.DEFAULT:
             yield Fault(key, "there is no file here to upload", f"Check the path. Or: {_USE_A_CHANNEL}", path)
-    for key, uri in _models_in_s3(job.config, "recipes" if job.name == "training" else job.name):
+    for key, uri in _models_in_s3(job.config, config_key(job.name)):
         yield Fault(key, "a model is not read straight from S3", _USE_A_CHANNEL, uri)
     yield from _check_size(config, job, sent)
 

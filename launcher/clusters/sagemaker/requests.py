@@ -12,6 +12,7 @@ from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.hardware.catalogue import aws_instances
 from launcher.plan import Artifact, Job, Plan
 from launcher.runs.names import dns_label
+from launcher.settings.base import config_key
 from launcher.settings.dotted import merge, without_nulls
 from validations.errors import Fault
 
@@ -156,7 +157,7 @@ def check_request(config: JobsConfig, plan: Plan, job: Job) -> Iterator[Fault]:
         else:
             key = {
                 "instance_type": f"{KEY}.cpu_instance_type",
-                "run.time_limit": f"{'recipes' if job.name == 'training' else job.name}.run.time_limit",
+                "run.time_limit": f"{config_key(job.name)}.run.time_limit",
             }.get(key, key)
             yield Fault(key, f"the request's {violation.path}: {violation.problem}", value=violation.value)
 

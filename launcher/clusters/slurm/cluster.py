@@ -15,7 +15,7 @@ from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.arrays import render_arrays
 from launcher.clusters.slurm.containers import mounts_of
 from launcher.clusters.slurm.doctor import diagnose
-from launcher.clusters.slurm.nodes import every_node
+from launcher.clusters.slurm.queue import every_node
 from launcher.clusters.slurm.scripts import job_name, render_scripts
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.plan import Plan, SweepPlan

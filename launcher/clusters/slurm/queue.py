@@ -1,4 +1,4 @@
-"""Asks Slurm about jobs: squeue while it remembers them, then sacct where there is accounting."""
+"""Asks Slurm about nodes, and about jobs: squeue while it remembers them, then sacct where there is accounting."""
 
 import re
 import shutil
@@ -11,6 +11,7 @@ from pathlib import Path
 from launcher.agent import records
 from launcher.agent.notices import notices_for
 from launcher.agent.records import State
+from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.runs.status import Observation
 from validations.errors import ClusterError
 
@@ -109,3 +110,23 @@ def _observation(state: str, reason: str) -> Observation:
     if state in ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"):
         return Observation(State.RUNNING)
     return Observation(State.PENDING, _WAITING.get(reason, f"Slurm says {reason}"))
+
+
+_TAKING_JOBS = ("idle", "mixed", "allocated", "completing", "planned")
+
+
+def every_node(settings: SlurmSettings, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
+    """Returns the partition's nodes that `on-nodes` can reach. Those that are down, drained or off are left out."""
+    partitions = slurm("sinfo", "--noheader", "--format=%P").split()
+    partition = settings.partition or next((name[:-1] for name in partitions if name.endswith("*")), "")
+    only = [f"--nodes={','.join(settings.nodelist)}"] if settings.nodelist else []
+    rows = slurm("sinfo", "--noheader", "--Node", f"--partition={partition}", *only, "--format=%N|%T|%G")
+    excluded = slurm("scontrol", "show", "hostnames", ",".join(settings.exclude)) if settings.exclude else ""
+    names = {
+        name: None
+        for name, state, gres in (row.split("|") for row in rows.split())
+        if state.rstrip("+-") in _TAKING_JOBS
+        and name not in excluded.split()
+        and ("gpu" in gres or not gpus_only)
+    }
+    return len(names), {"nodelist": list(names), "cpu_partition": None}

@@ -8,6 +8,7 @@ from launcher.settings.files.splits import UNKNOWN_FORMAT, FileSplits
 from launcher.workloads.data import folders
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.stage_run import WorkloadError
+from validations.errors import abbreviate
 
 _MOST_FILES = 2000
 
@@ -30,7 +31,7 @@ def describe_files(source: DataSource, use: str = "trained on") -> list[str]:
                 files.left_out |= dict.fromkeys(files.validation, "val_dir takes its place")
                 files.validation = []
             sides = {use: files.train, "held out": files.validation}
-            lines += [f"{label}: {folders.abbreviate(paths)}" for label, paths in sides.items() if paths]
+            lines += [f"{label}: {abbreviate(paths)}" for label, paths in sides.items() if paths]
             if files.train and source.val_share and not (files.validation or source.val_dir):
                 lines.append(f"held out: {source.val_share * 100:g}% of those records")
             lines += folders.left_out_lines(files.left_out)

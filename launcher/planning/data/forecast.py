@@ -4,7 +4,9 @@ Time and memory are bounded. transformers is imported only where a rough count f
 """
 
 import io
+import itertools
 import math
+import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
@@ -15,6 +17,7 @@ from typing import Any
 from launcher.agent import checkpoints
 from launcher.planning.data.lengths import Lengths, texts_in
 from launcher.settings.data_source import DataSource
+from launcher.settings.files import formats
 from launcher.workloads.data.account import (
     EMPTY,
     EQUAL_SIDES,
@@ -27,8 +30,10 @@ from launcher.workloads.data.account import (
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.shapes import shape_named
+from launcher.workloads.data.shards import Shard, find_shards
 from launcher.workloads.stage_run import WorkloadError
 
+_FIRST_RECORDS, _FIRST_FILES = 50, 3
 _FIRST_CHARACTERS = 1 << 21
 """If this much shows no cause for concern, the rest is left to the job."""
 _MOST_CHARACTERS = 1 << 24
@@ -177,3 +182,28 @@ def _is_beyond_chance(lost: int, count: int, share: float) -> bool:
     pairs = ((lost, share), (count - lost, 1 - share))
     surprise = sum(seen * math.log(seen / (count * expected)) for seen, expected in pairs if seen)
     return surprise > -math.log(_CHANCE)
+
+
+class _FirstRows(Shard):
+    def rows(self) -> formats.Rows:
+        return itertools.islice(super().rows(), _FIRST_RECORDS)
+
+
+def problem_in_first_records(path: str, side: str, settings: Mapping[str, Any], shape: str) -> str | None:
+    """Returns the first error in `path`, which is the `train_dir` or the `val_dir`, as `side` says."""
+    source = DataSource.model_validate(settings)
+    try:
+        if is_prepared(path):
+            return None
+        # The readers' remarks belong in the job's log.
+        with redirect_stderr(io.StringIO()):
+            shards = find_shards(path, source, "train" if side == "train_dir" else "validation")
+            files = [_FirstRows(shard.location, source) for shard in shards if os.path.isfile(shard.location)]
+            found = list(Records(list(files[:_FIRST_FILES]), 0, source.skip_broken_lines, shape_named(shape)))
+    except WorkloadError as error:
+        return None if isinstance(error.__context__, ImportError) else str(error)
+    except ImportError:
+        return None  # The job may have the format's library.
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    return "holds no record" if 0 < len(files) <= _FIRST_FILES and not found else None

@@ -1,6 +1,5 @@
 """Measures records with a training stage's tokenizer, where that is on the launching machine."""
 
-import json
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.agent.files import read_json
 from launcher.settings.training import ModelSettings
 from launcher.settings.training_rules import DEFAULT_WIDTH, position_limit
 from launcher.stages.model_configs import cached_snapshot
@@ -37,7 +37,8 @@ class Lengths:
         tokenizer = _folder(settings.tokenizer, None) if settings.tokenizer else model
         if model is None or tokenizer is None or settings.trust_remote_code:
             return None
-        width = settings.max_context_width or min(DEFAULT_WIDTH, _positions(model) or DEFAULT_WIDTH)
+        positions = position_limit(read_json(model / "config.json"))
+        width = settings.max_context_width or min(DEFAULT_WIDTH, positions or DEFAULT_WIDTH)
         return cls(settings, model, tokenizer, details["shape"], details.get("max_new_tokens", 0), width)
 
     def possibly_too_long(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -121,10 +122,3 @@ def _folder(name: str | None, revision: str | None) -> Path | None:
     if not name.startswith("/"):
         return cached_snapshot(name, revision)
     return Path(name) if os.path.isdir(name) else None
-
-
-def _positions(model: Path) -> int | None:
-    try:
-        return position_limit(json.loads((model / "config.json").read_bytes()))
-    except (OSError, ValueError, AttributeError):
-        return None

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from launcher.agent.files import write_json
-from launcher.agent.records import DATA_FILE
+from launcher.agent.records import DATA_FILE, warn
 from launcher.settings.builtin_data import Record
 from launcher.workloads.data.shards import Split
-from launcher.workloads.stage_run import WorkloadError, warn
+from launcher.workloads.stage_run import WorkloadError
 
 Fate = Literal["cut", "dropped"]
 

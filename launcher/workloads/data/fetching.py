@@ -9,7 +9,6 @@ import threading
 import zipfile
 import zlib
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +17,7 @@ from launcher.agent.files import write_json
 from launcher.workloads.data.hub import HubFile, RemotePath
 from launcher.workloads.data.tasks import raise_if_stop_requested, with_heartbeat
 from launcher.workloads.data.transfer import ChangedError, RemoteFile
+from launcher.workloads.heartbeats import while_growing
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
 _BLOCK = 1 << 20
@@ -62,14 +62,9 @@ def _download_with_heartbeat(run: StageRun[Any], remote: HubFile, folder: Path) 
             outcome.set_exception(error)
 
     threading.Thread(target=download, daemon=True).start()
-    size = None
-    while not wait([outcome], _POLL_SECONDS).done:
-        raise_if_stop_requested(run)
-        # Only progress sends a heartbeat, so that the agent notices a stalled transfer.
-        with suppress(FileNotFoundError):
-            before, size = size, sum(path.stat().st_size for path in folder.rglob("*"))
-            if size != before:
-                run.heartbeat()
+    with while_growing(run, folder):
+        while not wait([outcome], _POLL_SECONDS).done:
+            raise_if_stop_requested(run)
     return outcome.result()
 
 

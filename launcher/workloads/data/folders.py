@@ -6,19 +6,19 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from launcher.settings.files import formats, splits
 from launcher.settings.files.splits import FileSplits
 from launcher.workloads.stage_run import WorkloadError
+from validations.errors import abbreviate
 
 FORMATS = "Use .jsonl, .json, .csv, .tsv, .parquet, .txt, .md or .rst, plain or as .gz, .zst, .bz2 or .xz"
 
 _HIDDEN = "hidden"
 _HIDDEN_NAMES = (".", "__MACOSX", "~$")
 _STAGE_REPORT = re.compile(r"report(-node\d+)?\.json")
-_NAMES_SHOWN = 6
 _SNIFFED_BYTES = 4096
 
 
@@ -126,12 +126,6 @@ def is_bare_text(path: str) -> bool:
 def holds_data(folder: Path) -> bool:
     paths = _walk(str(folder), "", set()) if folder.is_dir() else ()
     return bool(splits.select_data_files(paths, lambda path: is_bare_text(str(folder / path)))[0])
-
-
-def abbreviate(paths: Sequence[str]) -> str:
-    """Joins the first few paths, and counts the rest."""
-    shown = ", ".join(paths[:_NAMES_SHOWN])
-    return shown if len(paths) <= _NAMES_SHOWN else f"{shown} and {len(paths) - _NAMES_SHOWN:,} more"
 
 
 def left_out_lines(left_out: Mapping[str, str]) -> list[str]:

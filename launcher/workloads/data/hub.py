@@ -1,15 +1,17 @@
-"""Lists and downloads files on the Hugging Face hub."""
+"""Lists and downloads files on the Hugging Face hub, and pins a data set to one commit, so that no push changes it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.workloads.data.shards import hub_errors
+from launcher.settings.data_source import is_hub_name
+from launcher.workloads.data.shards import Shard, hub_errors
 from launcher.workloads.data.transfer import hub_endpoint
+from launcher.workloads.stage_run import WorkloadError
 
 
 @dataclass(frozen=True)
@@ -74,3 +76,35 @@ def _client(name: str) -> Iterator[Any]:
     use_saved_login()
     with hub_errors(name):
         yield HfApi(hub_endpoint())
+
+
+def resolve_commits(shards: Iterable[Shard], known: Mapping[str, str]) -> dict[str, str]:
+    """Returns the commit of each hub data set by `name@revision`, omitting any that the hub does not report."""
+    commits = {}
+    for name, shard in {_name(shard): shard for shard in shards if is_hub_name(shard.location)}.items():
+        if commit := known.get(name) or _commit(shard):
+            commits[name] = commit
+    return commits
+
+
+def pinned(shards: Iterable[Shard], commits: Mapping[str, str]) -> list[Shard]:
+    return [
+        replace(shard, reading=shard.reading.model_copy(update={"revision": commits[_name(shard)]}))
+        if _name(shard) in commits
+        else shard
+        for shard in shards
+    ]
+
+
+def _name(shard: Shard) -> str:
+    return f"{shard.location}@{shard.reading.revision or 'main'}"
+
+
+def _commit(shard: Shard) -> str | None:
+    from huggingface_hub import HfApi
+
+    # If the hub is out of reach, reading the records will say so.
+    with suppress(WorkloadError), hub_errors(shard.location):
+        commit: str | None = HfApi().dataset_info(shard.location, revision=shard.reading.revision).sha
+        return commit
+    return None

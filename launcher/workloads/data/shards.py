@@ -10,12 +10,13 @@ from functools import cache
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from launcher.agent.records import warn
 from launcher.settings.builtin_data import BUILTINS, PREFIX
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.files import formats
 from launcher.workloads.data import folders
 from launcher.workloads.data.tasks import is_disk_full
-from launcher.workloads.stage_run import WorkloadError, warn
+from launcher.workloads.stage_run import WorkloadError
 
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")

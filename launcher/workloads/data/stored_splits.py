@@ -6,6 +6,7 @@ import re
 from launcher.settings.files.splits import SPLIT_WORDS
 from launcher.workloads.data import folders
 from launcher.workloads.stage_run import WorkloadError
+from validations.errors import abbreviate
 
 _WAS_READ = re.compile(
     r"(.*/)?(?!(readme|licen[sc]e|notice|changelog|dataset_infos?)\.(md|txt|json)$|\.|~\$)"
@@ -25,7 +26,7 @@ def require_same_files(location: str, split: str) -> None:
     )
     if moved := sorted(path for path in before | sides if before.get(path) != sides.get(path)):
         raise WorkloadError(
-            f"{location}: this run began with {folders.abbreviate(moved)} in another split, or left out. "
+            f"{location}: this run began with {abbreviate(moved)} in another split, or left out. "
             "Start a new run, or move the files into train/, validation/ and test/ as the run had them."
         )
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from launcher.workloads.stage_run import warn
+from launcher.agent.records import warn
 
 _LEAST_TOKENS = 64
 

@@ -9,13 +9,14 @@ from typing import Any
 import datasets
 from lm_eval.api.samplers import ContextSampler
 
+from launcher.agent.records import warn
 from launcher.settings.evaluation import CustomTask, HarnessSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.records import Record, Records, text_in
 from launcher.workloads.data.shards import find_shards
 from launcher.workloads.evaluation.answer_limits import stop_sequence, token_limit
 from launcher.workloads.evaluation.trained_records import TrainedRecords
-from launcher.workloads.stage_run import StageRun, WorkloadError, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError
 
 
 def _question(record: Record) -> Record:

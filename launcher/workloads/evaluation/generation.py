@@ -13,6 +13,7 @@ import torch
 from rouge_score.rouge_scorer import RougeScorer
 
 from launcher.agent.files import atomic_file
+from launcher.agent.records import warn
 from launcher.settings.evaluation import GenerationSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.languages import first_target_token
@@ -22,7 +23,7 @@ from launcher.workloads.evaluation.loss import batches, held_out_loss
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
 from launcher.workloads.models import Kind, Loaded, encode, end_token_ids
-from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
 # A model's own generation config may ask for any of these.
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from launcher.agent.records import warn
 from launcher.settings.model_source import ModelSource
 from launcher.workloads import history, models, transformers_internals
 from launcher.workloads.models import Loaded, model_files
 from launcher.workloads.models.structure import unwrap_peft
-from launcher.workloads.stage_run import StageRun, WorkloadError, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import input_model
 
 # The rest of a GPU's memory is for activations and logits.

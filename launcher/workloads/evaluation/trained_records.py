@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from launcher.agent.records import warn
 from launcher.settings.data_source import DataSource
 from launcher.settings.trained_on import TrainedOn, may_share_records
 from launcher.workloads import history
@@ -13,7 +14,7 @@ from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Record, Records
 from launcher.workloads.data.shapes import shape_named
-from launcher.workloads.stage_run import StageRun, WorkloadError, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from launcher.agent.files import read_json
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.export import ExportSettings
 from launcher.workloads import history, models
@@ -53,7 +54,7 @@ def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
         "tags": ["recipe-launcher", "onnx"] if "onnx" in run.settings.formats else ["recipe-launcher"],
     }
     model = loaded.model
-    title = card.title or history.read_json(run.folder.parent / "run.json").get("name") or _public(source)
+    title = card.title or read_json(run.folder.parent / "run.json").get("name") or _public(source)
     parts = [
         f"---\n{yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False)}---",
         f"# {title}",
@@ -112,7 +113,7 @@ def _training(data: dict[PastStage, str | None]) -> Iterator[str]:
 
 def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
     """Yields the section on evaluation, but only if these very weights were evaluated."""
-    report = history.read_json(run.folder.parent / "evaluation" / "output" / "results.json")
+    report = read_json(run.folder.parent / "evaluation" / "output" / "results.json")
     if not report or _weights_of(report["model"]) != _weights_of(source):
         return
     base = report.get("base", {}).get("metrics")

@@ -27,7 +27,7 @@ from launcher.workloads.models.model_files import (
 )
 from launcher.workloads.models.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
-from validations.errors import suggest
+from validations.errors import abbreviate, suggest
 
 # Published models hold these beside the language model: BERT's second objective, and encoders of images or sound.
 _SPARE_WEIGHTS = re.compile(r"(^|\.)(pooler|seq_relationship|\w*(vision|visual|audio|multi_modal|mm_)\w*)\.")
@@ -151,7 +151,7 @@ def _with_adapter(model: Any, adapter: AdapterFiles, source: str | Path, revisio
     if len(stored) < len(held) or len(unused) > len(held - stored):
         wrong = sorted(held - stored or unused)
         raise WorkloadError(
-            f"the adapter {source} does not fit its base model: {_some(wrong)} "
+            f"the adapter {source} does not fit its base model: {abbreviate(wrong, 3)} "
             f"{'are missing' if held - stored else 'would go unused'}. Check which model it was trained on."
         )
     return adapted
@@ -212,18 +212,14 @@ def load_weights(
     )
     unused = [name for name in unused if not _SPARE_WEIGHTS.search(name)]
     if missing or unused:
-        problems = [f"{_some(missing)} would be random"] if missing else []
-        problems += [f"{_some(unused)} would go unused"] if unused else []
+        problems = [f"{abbreviate(missing, 3)} would be random"] if missing else []
+        problems += [f"{abbreviate(unused, 3)} would go unused"] if unused else []
         raise WorkloadError(
             f"the weights of {source} do not fit a {type(model).__name__}: {', and '.join(problems)}. "
             "Name a model of that kind, and check its config.json and any model.config_overrides."
         )
     generation_config.make_savable(model)
     return model
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def set_dtype(model: Any, dtype: str) -> None:

@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from transformers.utils import cached_file
 
+from launcher.agent.files import write_atomically
 from launcher.workloads import transformers_internals
 from launcher.workloads.models import bottleneck, provenance
 from launcher.workloads.models.provenance import Provenance
@@ -87,3 +89,17 @@ def explain_load_errors(source: str | Path) -> Iterator[None]:
         else:
             cure = "Check the name, set HF_TOKEN if it is private, or give a folder if the node is offline."
         raise WorkloadError(f"cannot load the model {source}: {reason} {cure}") from error
+
+
+def pinned_commit(run_dir: Path, source: str, revision: str | None) -> str | None:
+    """Resolves a hub model's branch or tag to a commit, once for a whole run. A local folder has none."""
+    if os.path.isabs(source):
+        return None
+    note = run_dir / "hub_commits" / quote(f"{source}@{revision or 'main'}", safe="@")
+    if note.exists():
+        return note.read_text(encoding="utf-8").strip()
+    commit = folder_of(source, revision).name
+    with suppress(OSError):  # A stage may see the run's folder read-only.
+        note.parent.mkdir(exist_ok=True)
+        write_atomically(note, commit + "\n")
+    return commit

@@ -11,9 +11,10 @@ from typing import Any
 
 from launcher import __version__
 from launcher.agent.files import write_atomically
+from launcher.agent.records import warn
 from launcher.workloads.models import probe
 from launcher.workloads.models.structure import unwrap_peft
-from launcher.workloads.stage_run import WorkloadError, warn
+from launcher.workloads.stage_run import WorkloadError
 
 FILE = "provenance.json"
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "trl", "bitsandbytes", "deepspeed")

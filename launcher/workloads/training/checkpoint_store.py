@@ -13,8 +13,9 @@ import torch
 
 from launcher.agent import checkpoints
 from launcher.agent.checkpoints import Entry
+from launcher.agent.records import warn
 from launcher.workloads import heartbeats
-from launcher.workloads.stage_run import StageRun, WorkloadError, warn
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.world import World
 
 _PARTIAL = ".partial-"

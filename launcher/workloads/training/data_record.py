@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import checkpoints
-from launcher.workloads.data import commits
+from launcher.agent.records import warn
+from launcher.workloads.data import hub
 from launcher.workloads.data.account import Account, LossLimit, changed_data_message, checkpoint_account
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.stored_splits import require_same_files
-from launcher.workloads.stage_run import WorkloadError, warn
+from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.width import widest
 
@@ -34,14 +35,14 @@ class DataRecord:
 
     def resolve(self, records: Records) -> dict[str, str]:
         """Returns the commits to read from the hub: the checkpoint's, else the newest."""
-        return commits.resolve(records.shards, self.trained_on.get("commits", {}))
+        return hub.resolve_commits(records.shards, self.trained_on.get("commits", {}))
 
     def pin(self, records: Records, resolved: dict[str, str]) -> Records:
         """Returns the records to read, at the `resolved` commits."""
         if self.checkpoint and not self.trained_on:
             self._require_same_files()
         self.commits = resolved
-        return replace(records, shards=commits.pinned(records.shards, resolved))
+        return replace(records, shards=hub.pinned(records.shards, resolved))
 
     def _require_same_files(self) -> None:
         source, earlier = self.start.settings.data, self.start.session.run.input("data")

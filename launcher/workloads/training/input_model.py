@@ -6,8 +6,8 @@ from typing import Any
 
 from launcher.agent import checkpoints
 from launcher.settings.model_source import MODEL_KEY, ModelSource
-from launcher.workloads import hub_commits, models
-from launcher.workloads.models import Loaded, rewriting
+from launcher.workloads import models
+from launcher.workloads.models import Loaded, model_files, rewriting
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import tensor_parallel_shards
 
@@ -21,7 +21,7 @@ def location(run: StageRun[Any]) -> str:
 
 def pinned_settings(run: StageRun[Any], source: str, settings: ModelSource) -> ModelSource:
     """Returns the settings with the run's commit in place of a hub model's branch or tag."""
-    commit = hub_commits.pinned(run.folder.parent, source, settings.revision)
+    commit = model_files.pinned_commit(run.folder.parent, source, settings.revision)
     return settings.model_copy(update={"revision": commit})
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from launcher.agent.files import write_atomically
 from launcher.settings.model_source import ModelSource
 from launcher.settings.training import TrainingSettings
-from launcher.workloads import hub_commits
 from launcher.workloads.models import model_files, provenance, rewriting
 from launcher.workloads.models.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
@@ -27,7 +26,9 @@ def prepare(session: Session, source: str) -> tuple[str, str | None, Base | None
         if began_on and began_on.commit and began_on.name == source:
             return source, began_on.commit
         checkpoint = input_model.locate_checkpoint(Path(source)) if os.path.isabs(source) else None
-        return str(checkpoint or source), hub_commits.pinned(run.folder.parent, source, settings.revision)
+        return str(checkpoint or source), model_files.pinned_commit(
+            run.folder.parent, source, settings.revision
+        )
 
     source, commit = world.gather(world.run_all(find if world.rank == 0 else lambda: (source, None)))[0]
     if settings.is_new:

@@ -18,6 +18,7 @@ from launcher.agent.files import write_json
 from launcher.workloads import models, transformers_internals
 from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.stage_run import WorkloadError
+from validations.parallelism import divisors
 
 INDEX = "tensor_parallel.json"
 
@@ -61,7 +62,7 @@ def _require_divisible(model: Any, size: int) -> None:
         )
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     if heads % size:
-        fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+        fitting = ", ".join(map(str, divisors(heads)))
         raise WorkloadError(
             f"tensor_parallel_size={size} does not divide the model's {heads} key-value heads. "
             f"Use one of {fitting}."

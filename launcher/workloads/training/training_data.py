@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from launcher.agent.files import atomic_file, write_json
+from launcher.agent.records import warn
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import is_hub_name
 from launcher.workloads import models
@@ -24,7 +25,7 @@ from launcher.workloads.data.records import Record, Records
 from launcher.workloads.data.shapes import as_example
 from launcher.workloads.data.shards import SPLITS, Shard, Split
 from launcher.workloads.data.tokenizer import train_tokenizer
-from launcher.workloads.stage_run import WorkloadError, warn
+from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.data_order import Examples
 from launcher.workloads.training.data_record import DataRecord
 from launcher.workloads.training.examples import Encoder, Example

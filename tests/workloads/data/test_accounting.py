@@ -225,15 +225,15 @@ def test_data_at_an_address_is_read_again_and_not_missed_once_it_is_gone(attempt
 
 def test_a_hub_data_set_stays_at_the_commit_that_was_read_first(tmp_path):
     from launcher.settings.data_source import DataSource
-    from launcher.workloads.data import commits
+    from launcher.workloads.data.hub import pinned, resolve_commits
     from launcher.workloads.data.records import Records
 
     shards = Records.open(DataSource(train_dir="owner/data")).shards
     with local_hub(tmp_path) as hub:
         hub.put("datasets/owner/data/train.jsonl", jsonl(["a"]))
-        first, later = commits.resolve(shards, {}), commits.resolve(shards, {"owner/data@main": "earlier"})
+        first, later = resolve_commits(shards, {}), resolve_commits(shards, {"owner/data@main": "earlier"})
 
-    assert [commits.pinned(shards, found)[0].reading.revision for found in (first, later)] == [
+    assert [pinned(shards, found)[0].reading.revision for found in (first, later)] == [
         COMMIT,
         "earlier",
     ]
