@@ -65,7 +65,7 @@ _CAUSES = (
     Cause(
         "failed_check",
         r"is not the model that was trained|is no longer the one that|would be cut or dropped"
-        r"|the data has changed since",
+        r"|the data has changed since|keeps only \d+% of what tuning changed",
         "Do what the message says, then resume.",
         tries=1,
     ),

@@ -90,6 +90,7 @@ def test_an_agent_that_was_given_up_for_lost_cannot_write_the_record(tmp_path):
             "collective_timeout",
         ),
         ("OSError: You are trying to access a gated repo.", 1, "gated_model"),
+        ("error: in bfloat16 the result keeps only 4% of what tuning changed", 1, "failed_check"),
         ("FileNotFoundError: [Errno 2] No such file or directory: 'a.csv'", 1, "missing_file"),
         ("OSError: [Errno 28] No space left on device", 1, "disk_full"),
         ("train.py: error: unrecognized arguments: --lr", 2, "wrong_program"),
