@@ -9,6 +9,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # On some CPUs, importing bitsandbytes asks the hub for this kernel.
+    LOCAL_KERNELS="kernels-community/quantization-bitsandbytes=/nonexistent",
     OMP_NUM_THREADS="1",
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",

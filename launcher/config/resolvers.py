@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from functools import cache, reduce
@@ -65,7 +66,6 @@ def register_resolvers() -> None:
         "divide_ceil": _dividing(math.ceil),
         "divide_floor": _dividing(math.floor),
         "spelled": read_scalar,
-        "hydra": lambda key, *, _root_: reduce(operator.getitem, key.split("."), _root_.hydra),
     }
     for name, resolver in resolvers.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
@@ -85,7 +85,7 @@ def resolve(
     """Returns a copy of `tree` with each `${...}` looked up in `scope`, and a fault for each that stays as text."""
     resolved = copy_tree(tree)
     scope = scope | {"hydra": {"runtime": {"choices": dict(choices), "cwd": os.getcwd()}}}
-    config = OmegaConf.create(map_leaves(to_omegaconf(scope), lambda leaf: leaf if _parses(leaf) else None))
+    config = OmegaConf.create(map_leaves(to_omegaconf(scope), _prepared))
     faults = []
     for path, text in interpolations(tree):
         key = ".".join(map(str, path))
@@ -109,6 +109,13 @@ def _look_up(config: DictConfig, path: KeyPath) -> Any:
     if OmegaConf.is_config(value):
         return from_omegaconf(OmegaConf.to_container(value, resolve=True))
     return value
+
+
+def _prepared(leaf: object) -> object:
+    """Turns `${hydra:key}` into a plain look-up. That resolver belongs to Hydra, which the calling program may use."""
+    if isinstance(leaf, str):
+        leaf = re.sub(r"(?<!\\)((?:\\\\)*\$\{\s*hydra):\s*", r"\1.", leaf)
+    return leaf if _parses(leaf) else None
 
 
 def _parses(leaf: object) -> bool:

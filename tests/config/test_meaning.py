@@ -2,6 +2,7 @@
 
 import pytest
 import yaml
+from hydra.core.utils import setup_globals
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -101,9 +102,13 @@ def test_an_interpolation_can_name_a_default_and_a_choice(launcher):
     overrides = (
         "env_vars.N=${multiply:${recipes.trainer.num_nodes},3}",
         "env_vars.R=${hydra:runtime.choices.recipes}",
+        r"env_vars.T='\${hydra:job}'",
     )
+    launcher.plan()
+    # As in a program that uses Hydra itself.
+    setup_globals()
     env = launcher.plan(*overrides).jobs[0].env
-    assert (env["N"], env["R"]) == ("3", "tiny/pretrain")
+    assert (env["N"], env["R"], env["T"]) == ("3", "tiny/pretrain", "${hydra:job}")
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)

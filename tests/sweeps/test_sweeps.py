@@ -204,7 +204,8 @@ def test_status_and_cancel_of_a_thousand_points_call_slurm_a_fixed_number_of_tim
         True,
     )
     launcher.cli("cancel", folder, env=counted)
-    assert len(calls.read_text().split()) <= 5
+    # A point that is at work by now gets a scancel of its own, after its last checkpoint.
+    assert len(calls.read_text().split()) <= 6
     launcher.cli("wait", folder, expect=1)
     assert {point["state"] for point in launcher.status(folder)["points"]} == {"cancelled"}
     assert slurm.run("squeue", "--noheader") == ""
