@@ -18,6 +18,7 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from launcher.config.catalogue import model_named
 from launcher.config.compose import Collection
 from launcher.planning.planner import Planner
 from launcher.stages.training.stage import Training
@@ -67,7 +68,7 @@ def stage_of(setting: str) -> Training:
     overrides += ["recipes.trainer.accelerator=cpu", "recipes.trainer.precision=bf16"]
     overrides += [f"recipes.{_SHORT.get(key, key)}={value}" for key, value in (c.split("=") for c in changes)]
     config, _ = launching.plan_draft(launching.draft(overrides, Collection()), "table")
-    stage = Planner(config).stages()[0]
+    stage = Planner(config, model_named).stages()[0]
     assert isinstance(stage, Training)
     return stage
 

@@ -79,7 +79,7 @@ def test_accelerate_reads_the_flags_and_the_default_config_as_meant(tmp_path):
     flags |= {"mixed_precision": False, "megatron_lm_no_save_optim": False, "role": "-x", "tee": None}
     flags |= {"fsdp_reshard_after_forward": False}
     command, _ = on_node(job_for("accelerate", flags, instance=GPUS, nodes=2), tmp_path, node=1)
-    read, *_ = _validate_launch_command(launch_command_parser().parse_args(command[3:]))
+    read, *_ = _validate_launch_command(launch_command_parser().parse_args(command[4:]))
     assert (read.dynamo_use_fullgraph, read.debug, read.env) == (True, False, ["A=1", "B=2"])
     assert (read.mixed_precision, read.megatron_lm_no_save_optim, read.role) == ("no", False, "-x")
     env = prepare_multi_gpu_env(read)
