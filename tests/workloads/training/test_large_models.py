@@ -69,6 +69,7 @@ def test_a_model_stored_in_mxfp4_is_widened_and_trained(tmp_path):
     config = json.loads((base.output / "config.json").read_text())
     stored = {"dtype": "bfloat16", "quantization_config": {"quant_method": "mxfp4"}}
     (base.output / "config.json").write_text(json.dumps(config | stored))
+    (base.output / "provenance.json").unlink()
 
     settings = tuning(base) | BRIEF | {"model.optim.sched.warmup_steps": 0}
     tuned = attempt(tmp_path / "tuned", stage_config(settings), as_on_a_gpu, env={"HF_HUB_OFFLINE": "1"})
@@ -92,7 +93,9 @@ def test_a_lone_process_that_sees_four_gpus_takes_one(tmp_path):
 
     settings = TrainingSettings.model_validate(stage_config({"model.train_batch_size": 3}))
     with mock.patch.dict(os.environ):
-        arguments = trainer_arguments(Session.start(StageRun(settings, tmp_path)), SeesFour, validates=False)
+        arguments = trainer_arguments(
+            Session.start(StageRun(settings, tmp_path)), SeesFour, validates=False, max_steps=2
+        )
     assert (arguments.n_gpu, arguments.train_batch_size) == (1, 3)
 
 
