@@ -253,12 +253,10 @@ def _unmet(stage: Stage[Any], need: Need, later: Sequence[Stage[Any]]) -> Fault:
     name, key = stage.context.name, f"{stage.context.key}.{need.key}"
     too_late = nearest_input(need, later)
     reorder = f"put {too_late.stage} before {name}" if too_late else "list a stage that makes one before it"
-    kinds = " or ".join(need.kinds)
-    return Fault(
-        key,
-        f"{name} needs a {kinds}, and no earlier stage makes one",
-        f"Set {key}, choose a config of {name} that has one, or {reorder} in `stages`",
-    )
+    problem = f"{name} needs a {' or '.join(need.kinds)}, and no earlier stage makes one"
+    if not need.key:
+        return Fault("stages", problem, f"In `stages`, {reorder}")
+    return Fault(key, problem, f"Set {key}, choose a config of {name} that has one, or {reorder} in `stages`")
 
 
 def _mount(text: str) -> Mount:

@@ -26,8 +26,8 @@ class Need:
 
     name: str
     kinds: tuple[Artifact, ...]
-    key: str
-    """This key, within the stage's settings, takes a path instead."""
+    key: str = ""
+    """This key, within the stage's settings, takes a path instead. A stage need not have one."""
     optional: bool = False
     folder: str = "output"
     """The input is this folder of the earlier stage: `output` or `checkpoints`."""
