@@ -5,7 +5,7 @@ IN_CI := $(filter true,$(CI))
 # The cluster tests often wait, so CI has more workers than cores.
 WORKERS ?= $(if $(IN_CI),3,2)
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test campaigns lint docs bench
 
 demo: .venv/has-train
 	$(BIN)/python main.py pipeline=tiny
@@ -13,6 +13,9 @@ demo: .venv/has-train
 test: $(if $(IN_CI),.venv/has-ci .venv/transformers4,.venv/has-train .venv/has-test)
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder \
 		--max-worker-restart 0 $(PYTEST_ARGS)
+
+campaigns:
+	$(MAKE) test CI=true PYTEST_ARGS='-m campaign'
 
 lint: .venv/has-ci
 	$(BIN)/ruff check .

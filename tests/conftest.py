@@ -8,6 +8,8 @@ from tests.support.testbeds import IN_CI, slurm_cluster
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="1",
+    # Huge pages save a process that imports torch most of its page faults.
+    GLIBC_TUNABLES="glibc.malloc.hugetlb=1",
     HF_HUB_DISABLE_TELEMETRY="1",
     # On some CPUs, importing bitsandbytes asks the hub for this kernel.
     LOCAL_KERNELS="kernels-community/quantization-bitsandbytes=/nonexistent",
@@ -24,13 +26,14 @@ def is_long(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without CI=true or a marker expression, only the quick tests run.
+    """Unless a marker expression chooses, the quick tests run, and with CI=true all but the campaigns.
 
     Files with cluster tests go first and files of quick tests last, so that the workers end together.
     """
-    if not (IN_CI or config.option.markexpr):
-        config.hook.pytest_deselected(items=list(filter(is_long, items)))
-        items[:] = [item for item in items if not is_long(item)]
+    if not config.option.markexpr:
+        is_left_out = (lambda item: item.get_closest_marker("campaign")) if IN_CI else is_long
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
     on_clusters = {item.path for item in items if item.get_closest_marker("cluster")}
     long = {item.path for item in items if is_long(item)}
     items.sort(key=lambda item: (item.path not in on_clusters, item.path not in long))

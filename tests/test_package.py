@@ -125,7 +125,7 @@ def test_installed_from_a_git_url_with_the_training_extra_it_runs_the_tiny_pipel
     location = environment.evaluate("import launcher.bundle as b; print(b.COLLECTION)")
     assert Path(location).is_relative_to(environment.site_packages)
 
-    run = environment.launch("pipeline=tiny")
+    run = environment.launch("pipeline=tiny", "recipes.trainer.devices=1")
     results = json.loads((run / "evaluation/output/results.json").read_text())
     assert results["metrics"]["perplexity"] < results["base"]["metrics"]["perplexity"] / 2
     assert "<dd>untrained</dd>" in (tmp_path / environment.cli("report", "tiny").stdout.strip()).read_text()

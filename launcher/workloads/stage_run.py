@@ -18,6 +18,7 @@ import yaml
 from launcher.agent import contract
 from launcher.settings.base import config_key
 from launcher.workloads.sigterm import defer_sigterm
+from launcher.workloads.training.imports import hide_unused_deepspeed
 from validations.errors import LauncherError
 from validations.types import Settings
 
@@ -116,6 +117,8 @@ def run_workload(model: type[S], work: Callable[[StageRun[S]], None]) -> None:
     defer_sigterm()
     _announce_stop_support(False)
     try:
-        work(StageRun.load(model))
+        run = StageRun.load(model)
+        hide_unused_deepspeed(run.settings)
+        work(run)
     except LauncherError as error:
         sys.exit(f"error: {error}")

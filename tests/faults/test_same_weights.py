@@ -71,6 +71,7 @@ def test_a_slurm_time_limit_and_a_killed_slurmd(launcher, slurm, undisturbed):
 
 
 @pytest.mark.cluster
+@pytest.mark.campaign
 def test_a_deleted_pod_and_resume_on_kubernetes(launcher, undisturbed):
     from tests.support.kubernetes import kubernetes_cluster
 

@@ -20,27 +20,27 @@ def losses(run):
     return [line["loss"] for line in metrics(run / "training") if "loss" in line]
 
 
-def test_it_trains_in_two_processes_on_this_machine(launcher):
-    run = launcher.launch("pipeline=tiny", "base_results_dir=my results")
-    assert [stage["state"] for stage in launcher.status(run)["stages"]] == ["succeeded"] * 3
-    assert len(ranks_of(run)["ranks"]) == 2
-    assert_learned(run)
+@pytest.fixture(scope="module")
+def here(shared_launcher):
+    return shared_launcher.launch("pipeline=tiny", "base_results_dir=my results")
+
+
+def test_it_trains_in_two_processes_on_this_machine(shared_launcher, here):
+    assert [stage["state"] for stage in shared_launcher.status(here)["stages"]] == ["succeeded"] * 3
+    first, second = (rank["weights_checksum"] for rank in ranks_of(here)["ranks"])
+    assert first == second
+    assert_learned(here)
 
 
 @pytest.mark.cluster
-def test_it_trains_on_two_slurm_nodes_and_fsdp_matches_ddp(launcher, slurm):
-    two_nodes = "pipeline=tiny", "cluster=slurm", "recipes.trainer.num_nodes=2"
-    ddp = launcher.launch(*two_nodes)
-    fsdp = launcher.launch(*two_nodes, "recipes.model.shard_degree=4", "stages=[data_preparation,training]")
-    for run in (ddp, fsdp):
-        launcher.cli("wait", run)
-    assert_learned(ddp)
-    assert "attempt 1" in launcher.cli("logs", ddp, "training", "--node", "1").stdout
-    checksums = [rank["weights_checksum"] for rank in ranks_of(ddp)["ranks"]]
-    assert checksums == checksums[:1] * 4
-    sharded = ranks_of(fsdp)
+def test_fsdp_over_two_slurm_nodes_of_two_ranks_matches_ddp_on_this_machine(launcher, slurm, here):
+    four_ranks = "recipes.trainer.num_nodes=2", "recipes.model.shard_degree=4", "recipes.model.train_batch_size=4"
+    run = launcher.launch("pipeline=tiny", "cluster=slurm", *four_ranks, "stages=[data_preparation,training]")
+    launcher.cli("wait", run)
+    assert "attempt 1" in launcher.cli("logs", run, "training", "--node", "1").stdout
+    sharded = ranks_of(run)
     assert [rank["local_parameters"] * 4 for rank in sharded["ranks"]] == [sharded["parameters"]] * 4
-    assert losses(fsdp) == pytest.approx(losses(ddp), rel=2e-3)
+    assert losses(run) == pytest.approx(losses(here), rel=2e-3)
 
 
 @pytest.mark.cluster

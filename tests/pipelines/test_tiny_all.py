@@ -21,8 +21,13 @@ def test_each_stage_takes_its_input_with_no_path_typed(launcher):
 
 
 @pytest.mark.cluster
-def test_it_runs_here_and_on_slurm(launcher, slurm):
-    queued = launcher.launch("pipeline=tiny_all", "cluster=slurm")
+def test_it_runs_on_slurm(launcher, slurm):
+    run = launcher.launch("pipeline=tiny_all", "cluster=slurm")
+    launcher.cli("wait", run)
+    assert_all_done(launcher, run)
+
+
+@pytest.mark.slow
+@pytest.mark.campaign
+def test_it_runs_on_this_machine(launcher):
     assert_all_done(launcher, launcher.launch("pipeline=tiny_all"))
-    launcher.cli("wait", queued)
-    assert_all_done(launcher, queued)

@@ -82,7 +82,10 @@ def test_a_shrunken_model_takes_real_steps(launcher, tokenizer, name):
     assert trained.weights()
 
 
-@pytest.mark.parametrize(("precision", "ranks"), [("bf16", 1), ("fp32", 2), ("bf16", 2)])
+@pytest.mark.parametrize(
+    ("precision", "ranks"),
+    [("bf16", 2), *(pytest.param(*case, marks=pytest.mark.campaign) for case in [("bf16", 1), ("fp32", 2)])],
+)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_checks_stay_quiet_in_bf16_and_sharded(launcher, tokenizer, name, precision, ranks):
     from launcher.workloads.training.saved_model import load_checkpoint

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.settings.rlhf import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import gc_paused, hide_unused_deepspeed
+from launcher.workloads.training.imports import gc_paused
 
 _METHODS: dict[str, tuple[type[TrainingSettings], str]] = {
     "rm": (RewardModelSettings, "reward_training"),
@@ -21,7 +21,6 @@ def main(method: str) -> None:
     settings, module = _METHODS[method]
 
     def work(run: StageRun[Any]) -> None:
-        hide_unused_deepspeed(run.settings)
         with gc_paused():
             workload = importlib.import_module(f"launcher.workloads.rlhf.{module}")
         workload.train(run)

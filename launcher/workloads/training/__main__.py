@@ -2,11 +2,10 @@
 
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import gc_paused, hide_unused_deepspeed
+from launcher.workloads.training.imports import gc_paused
 
 
 def main(run: StageRun[TrainingSettings]) -> None:
-    hide_unused_deepspeed(run.settings)
     with gc_paused():
         from launcher.workloads.training.supervised import train
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from launcher.settings.training import TrainingSettings
+from validations.types import Settings
 
 
-def hide_unused_deepspeed(settings: TrainingSettings) -> None:
+def hide_unused_deepspeed(settings: Settings) -> None:
     """Hides DeepSpeed unless it is used. accelerate imports it wherever it is installed, which costs seconds."""
-    if not settings.model.uses_deepspeed:
+    if not (isinstance(settings, TrainingSettings) and settings.model.uses_deepspeed):
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
 
 

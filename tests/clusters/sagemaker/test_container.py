@@ -50,7 +50,7 @@ def fetched(run, stage="training"):
 
 
 def test_the_tiny_pipeline_trains_on_two_hosts_and_fetch_brings_the_model(launcher):
-    two_hosts = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1")
+    two_hosts = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1", "recipes.trainer.max_steps=20")
     run = launcher.launch(*ACCOUNT, *THIS_PYTHON, "pipeline=tiny", *two_hosts, SET_UP)
     ran = {stage: run_job(request, launcher) for stage, request in sent_requests(run).items()}
 

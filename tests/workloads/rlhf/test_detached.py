@@ -1,4 +1,4 @@
-"""Detached PPO on real Ray. The three runs that learn each have their own seed."""
+"""Detached PPO on real Ray. The two runs that learn each have their own seed."""
 
 import json
 import os
@@ -54,20 +54,6 @@ def assert_learned_together(stage, staleness):
     assert (stage / "output/model.safetensors").exists()
 
 
-def test_a_killed_maker_is_replaced_and_training_goes_on(launcher, detached):
-    process = launcher.start(*detached({"model.seed": 1, "trainer.deterministic": False}), "max_restarts=0")
-    stage = after_step(launcher, process, 3)
-    log = stage / "logs/node-0.log"
-    maker = int(until(lambda: re.search(r"a maker is ready: process (\d+)", log.read_text()))[1])
-    assert maker in process_tree.descendants(process.pid)
-    os.kill(maker, signal.SIGKILL)
-    process.communicate()
-    assert process.returncode == 0, log.read_text()
-    assert_learned_together(stage, staleness=1)
-    assert [line["step"] for line in metrics(stage)] == list(range(1, 31))
-    assert metrics(stage)[-1]["makers_replaced"] == 1
-
-
 def test_it_learns_inside_a_slurm_job_of_two_nodes_with_a_strategy_for_each_side(launcher, detached):
     sides = {"model.strategy": "fsdp", "ppo.maker_strategy": "offload", "ppo.maker_precision": "bf16"}
     overrides = detached({"model.seed": 2, "trainer.num_nodes": 2, "ppo.max_staleness": 2, **sides})
@@ -83,15 +69,26 @@ def started_by(process, words):
     return [pid for pid in process_tree.descendants(process.pid) if words in process_tree.command_line(pid)]
 
 
-def test_a_killed_trainer_ends_the_attempt_and_the_next_goes_on_from_the_checkpoint(launcher, detached):
-    process = launcher.start(*detached({"model.seed": 3, f"{CHECKPOINTS}.every_n_train_steps": 5}))
-    stage = after_step(launcher, process, 6)
+def test_a_killed_maker_is_replaced_and_a_killed_trainer_goes_on_from_its_checkpoint(launcher, detached):
+    settings = {"model.seed": 1, "trainer.deterministic": False, f"{CHECKPOINTS}.every_n_train_steps": 5}
+    process = launcher.start(*detached(settings))
+    stage = after_step(launcher, process, 3)
+    log = stage / "logs/node-0.log"
+    maker = int(until(lambda: re.search(r"a maker is ready: process (\d+)", log.read_text()))[1])
+    assert maker in process_tree.descendants(process.pid)
+    os.kill(maker, signal.SIGKILL)
+    until(lambda: '"makers_replaced": 1' in (stage / "metrics.jsonl").read_text(), timeout=400)
+    after_step(launcher, process, 6)
+
     makers = started_by(process, "ray::Maker")
     os.kill(started_by(process, "ray::Trainer")[0], signal.SIGKILL)
     process.communicate()
-    assert process.returncode == 0, (stage / "logs/node-0.log").read_text()
-    assert [process_tree.command_line(maker) for maker in makers] == ["", ""]
+    assert process.returncode == 0, log.read_text()
+    assert {process_tree.command_line(maker) for maker in makers} == {""}
     assert_learned_together(stage, staleness=1)
+    first = [line for line in metrics(stage) if line["attempt"] == 1]
+    assert [line["step"] for line in first] == list(range(1, len(first) + 1))
+    assert first[-1]["makers_replaced"] == 1
     resumed = [(line["step"], line["episodes"]) for line in metrics(stage) if line["attempt"] == 2]
     assert resumed[0][0] in (6, 11, 16, 21, 26)
     assert resumed == [(step, 32 * step) for step in range(resumed[0][0], 31)]

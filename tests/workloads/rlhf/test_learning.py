@@ -48,6 +48,7 @@ def test_the_pipeline_learns_a_preference_from_pairs_and_ppo_follows_it(pipeline
     assert evaluation["base"]["model"] == str(pipeline / "training/output")
 
 
+@pytest.mark.campaign
 @pytest.mark.parametrize("seed", [1, 2])
 def test_ppo_learns_with_other_seeds(run, seed):
     assert_ppo_learned(run("rlhf_ppo", {"model.seed": seed}).folder)

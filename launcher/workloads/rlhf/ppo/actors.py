@@ -11,7 +11,7 @@ from launcher.agent.group import free_port
 from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 from launcher.workloads.stage_run import StageRun, show_stacks_when_hung
-from launcher.workloads.training.imports import hide_unused_deepspeed
+from launcher.workloads.training.imports import gc_paused, hide_unused_deepspeed
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Maker:
     @cached_property
     def _parts(self) -> tuple[Any, Any, int]:
         run = _load_run()
-        from launcher.workloads.rlhf.ppo.remote_maker import build
+        with gc_paused():
+            from launcher.workloads.rlhf.ppo.remote_maker import build
 
         parts = build(run)
         print(f"a maker is ready: {self._process}", flush=True)
@@ -80,7 +81,8 @@ class Trainer:
     def join(self, variables: dict[str, str]) -> None:
         os.environ.update(variables)
         run = _load_run()
-        from launcher.workloads.training.session import Session
+        with gc_paused():
+            from launcher.workloads.training.session import Session
 
         settings = run.settings
         # To a session, the trainers are the whole job.
