@@ -2,6 +2,10 @@
 
 import pytest
 
+from launcher.plan import Artifact
+from launcher.stages.base import Need
+from launcher.stages.evaluation.conversion import Export
+
 LLAMA = ("recipes=llama/7b_finetune", "cluster=slurm")
 
 
@@ -113,3 +117,11 @@ def test_bad_yaml_is_refused_with_file_and_line(launcher, text, line, said):
 
 def test_a_key_without_its_stage_is_answered_with_the_whole_key(launcher):
     assert "Did you mean recipes.model.max_context_width?" in launcher.refused("model.max_context_width=64")
+
+
+def test_an_input_that_has_no_key_is_asked_of_the_list_of_stages(launcher, monkeypatch):
+    monkeypatch.setattr(Export, "takes", lambda stage: [Need("model", (Artifact.MODEL,))])
+    message = launcher.refused("stages=[export,training]")
+    assert "stages: export needs a model, and no earlier stage makes one" in message
+    assert "In `stages`, put training before export" in message
+    assert launcher.plan("stages=[training,export]").jobs[1].inputs[0].stage == "training"
