@@ -46,7 +46,9 @@ def figures(metrics: Mapping[str, Any]) -> str:
         name for name, value in metrics.items() if name not in _NOT_SHOWN and isinstance(value, int | float)
     ]
     names.sort(key=lambda name: (rank(name, metrics), [*_NEXT_BEST, name].index(name)))
-    parts = [f"{name} {metrics[name]:{'d' if isinstance(metrics[name], int) else '.4g'}}" for name in names[:3]]
+    parts = [
+        f"{name} {metrics[name]:{'d' if isinstance(metrics[name], int) else '.4g'}}" for name in names[:3]
+    ]
     if metrics.get("total_steps"):
         parts.insert(0, f"step {metrics.get('step')}/{metrics['total_steps']}")
     elif metrics.get("step"):

@@ -34,7 +34,11 @@ def test_it_trains_in_two_processes_on_this_machine(shared_launcher, here):
 
 @pytest.mark.cluster
 def test_fsdp_over_two_slurm_nodes_of_two_ranks_matches_ddp_on_this_machine(launcher, slurm, here):
-    four_ranks = "recipes.trainer.num_nodes=2", "recipes.model.shard_degree=4", "recipes.model.train_batch_size=4"
+    four_ranks = (
+        "recipes.trainer.num_nodes=2",
+        "recipes.model.shard_degree=4",
+        "recipes.model.train_batch_size=4",
+    )
     run = launcher.launch("pipeline=tiny", "cluster=slurm", *four_ranks, "stages=[data_preparation,training]")
     launcher.cli("wait", run)
     assert "attempt 1" in launcher.cli("logs", run, "training", "--node", "1").stdout

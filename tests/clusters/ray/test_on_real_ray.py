@@ -63,7 +63,9 @@ def reason(run):
 
 
 def test_the_tiny_pipeline_runs_on_after_submit_sh_has_exited_and_its_results_can_be_fetched(launcher, ray):
-    run = launcher.dry_run("pipeline=tiny", "recipes.trainer.devices=1", "recipes.trainer.max_steps=20", SET_UP, *ray.on)
+    run = launcher.dry_run(
+        "pipeline=tiny", "recipes.trainer.devices=1", "recipes.trainer.max_steps=20", SET_UP, *ray.on
+    )
     env = {**os.environ, "PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}"}
     subprocess.run(["bash", run / "submit.sh"], env=env, check=True)
     assert launcher.status(run)["state"] in ("pending", "running")
