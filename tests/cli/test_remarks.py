@@ -129,6 +129,5 @@ def test_a_sweep_leads_with_the_held_out_figure(launcher, capsys, figures, leade
 
 def test_a_count_is_shown_whole_and_a_measure_to_four_digits(launcher, capsys):
     figures = {"loss": 0.123456, "parameters": 1234567}
-    assert "loss 0.1235, parameters 1234567" in shown(
-        capsys, "status", finished_sweep(launcher, capsys, figures, figures).runs[0].folder
-    )
+    point = Sweep.open(finished_sweep(launcher, capsys, figures, figures)).runs[0]
+    assert "loss 0.1235, parameters 1234567" in shown(capsys, "status", point.folder)
