@@ -17,8 +17,8 @@ import yaml
 
 from launcher.agent import contract
 from launcher.settings.base import config_key
+from launcher.workloads.imports import hide_unused_deepspeed
 from launcher.workloads.sigterm import defer_sigterm
-from launcher.workloads.training.imports import hide_unused_deepspeed
 from validations.errors import LauncherError
 from validations.types import Settings
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from launcher.settings.rlhf import DpoSettings, GrpoSettings, PpoSettings, RewardModelSettings
 from launcher.settings.training import TrainingSettings
+from launcher.workloads.imports import gc_paused
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import gc_paused
 
 _METHODS: dict[str, tuple[type[TrainingSettings], str]] = {
     "rm": (RewardModelSettings, "reward_training"),

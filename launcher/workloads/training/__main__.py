@@ -1,8 +1,8 @@
 """Runs on every rank, as `python -m launcher.workloads.training`."""
 
 from launcher.settings.training import TrainingSettings
+from launcher.workloads.imports import gc_paused
 from launcher.workloads.stage_run import StageRun, run_workload
-from launcher.workloads.training.imports import gc_paused
 
 
 def main(run: StageRun[TrainingSettings]) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from launcher.agent.group import free_port
 from launcher.settings.rlhf import PpoSettings
+from launcher.workloads.imports import gc_paused, hide_unused_deepspeed
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 from launcher.workloads.stage_run import StageRun, show_stacks_when_hung
-from launcher.workloads.training.imports import gc_paused, hide_unused_deepspeed
 
 
 @dataclass(frozen=True)
