@@ -1,11 +1,9 @@
 """Runs that the first release of format 1 wrote still open, resume and launch again."""
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -29,8 +27,7 @@ def first_release(tmp_path_factory):
     if archive.returncode:
         pytest.skip(f"this checkout has no commit {RELEASE}")
     folder = tmp_path_factory.mktemp("first_release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tree:
-        tree.extractall(folder, filter="data")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder / "main.py"
 
 

@@ -49,6 +49,8 @@ class Download(Stage[DownloadSettings]):
     def job(self, base: Job) -> Job:
         dataset = self.settings.dataset
         packages = ["huggingface_hub"] if any(files.hub_name for files in self._parts().values()) else []
+        if any(is_archive(url) for files in self._parts().values() for url in files.source):
+            packages += ["backports.tarfile"]
         if dataset.by_split:
             packages += ["datasets", "zstandard"]
         elif dataset.sample_size:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import tarfile
 import threading
 import zipfile
 import zlib
@@ -107,6 +106,8 @@ def _sha256(run: StageRun[Any], file: BinaryIO) -> str:
 
 def unpack(run: StageRun[Any], archive: Path, folder: Path) -> dict[Path, Path]:
     """Unpacks into `folder`. Returns the files by their paths in the archive, less a top folder that all share."""
+    from backports import tarfile  # Python's own has no filters before 3.11.4, as on Debian 12.
+
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     try:
