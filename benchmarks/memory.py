@@ -98,6 +98,7 @@ def measured(setting: str) -> int:
             model, optimizer = trainer.model_wrapped, trainer.optimizer.optimizer
             batch = _batch(stage, trainer.collator.kind if hasattr(trainer, "collator") else "causal")
             # As after an earlier step, or between the passes of one.
+            trainer._is_at_start = False
             for value in (value for value in model.parameters() if value.requires_grad):
                 value.grad = torch.zeros_like(value)
             optimizer.step()
