@@ -182,7 +182,7 @@ class Planner:
         taken = {found.stage for own in inputs.values() for found in own if found.kind in MODEL_OR_ADAPTER}
         for position, stage in enumerate(stages):
             name, section = stage.context.name, stage.context.key
-            offer = nearest_input(Need("model", MODEL_OR_ADAPTER, ""), stages[:position])
+            offer = nearest_input(Need("model", MODEL_OR_ADAPTER), stages[:position])
             if not (offer and offer.stage not in taken and (own := stage.own_model_key())):
                 continue
             key = f"{section}.{own}"
