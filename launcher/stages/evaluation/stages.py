@@ -49,6 +49,16 @@ class _Evaluation(Stage[E]):
                 problem = "names no earlier stage that makes a corpus"
                 yield self.fault("trained_on", problem, "Give the data's train_dir instead", source.stage)
 
+    def _check_untrained(self, key: str, location: str) -> Iterable[Fault]:
+        """Refuses a file that was trained on whole. Only the job can tell that of a folder or the hub."""
+        if not (self.settings.trained_on and (location.startswith(PREFIX) or os.path.isfile(location))):
+            return
+        for trainer in trainers_of(self):
+            if trainer.location == location and not trainer.trained_on().val_share:
+                problem = f"{trainer.name} trains on every record of {location}, so none is left to score"
+                cure = f"Set it to other data, or {self.context.key}.trained_on=[] to score trained records"
+                yield Fault(f"{self.context.key}.{key}", problem, cure)
+
     @abstractmethod
     def reads_from_hub(self) -> bool:
         """Returns whether the evaluation's data may come from the hub."""
@@ -140,16 +150,7 @@ class _OnHeldOutData(_Evaluation[L]):
 
     def check(self) -> Iterable[Fault]:
         yield from super().check()
-        (location,) = self.locations()
-        has_no_splits = location.startswith(PREFIX) or os.path.isfile(location)
-        if self.settings.data.val_dir or not self.settings.trained_on or not has_no_splits:
-            return
-        for trainer in trainers_of(self):
-            if trainer.location == location and not trainer.holds_out:
-                key = self.context.key
-                problem = f"{trainer.name} trains on every record of {location}, so none is left to score"
-                cure = f"Set it to other data, or {key}.trained_on=[] to score trained records"
-                yield Fault(f"{key}.data.val_dir", problem, cure)
+        yield from self._check_untrained("data.val_dir", *self.locations())
 
     def reads_from_hub(self) -> bool:
         return not self._data_input and is_hub_name(self.locations()[0])
@@ -246,6 +247,8 @@ class HarnessEvaluation(_Evaluation[HarnessSettings]):
 
     def check(self) -> Iterable[Fault]:
         yield from super().check()
+        for name, task in self.settings.custom_tasks.items():
+            yield from self._check_untrained(f"custom_tasks.{name}.path", task.path)
         names = Counter([*self.settings.tasks, *self.settings.custom_tasks])
         if not names:
             cure = "Name a task of the harness, such as hellaswag, or add one under custom_tasks"

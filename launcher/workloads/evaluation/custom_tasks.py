@@ -72,9 +72,7 @@ class OwnTask:
             find_shards(task.path, task, "train"), task.val_share or 0.0, task.skip_broken_lines, shape
         )
         found = list(records.entries(account, only="validation" if task.val_share else None))
-        trained = TrainedRecords.among(
-            run, task.path, lambda: (entry.record for entry in found), is_whole=not task.val_share
-        )
+        trained = TrainedRecords.among(run, task.path, lambda: (entry.record for entry in found))
         rows = []
         for entry in trained.left_out_of(found, account):
             account.keep(replace(entry, side="validation"))

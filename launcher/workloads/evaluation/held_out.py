@@ -44,7 +44,7 @@ class HeldOut:
             raise WorkloadError(
                 f"{location} has no held-out record. Set data.val_dir, or raise data.val_share."
             )
-        trained = TrainedRecords.among(run, location, records.validation, is_whole=bool(data.val_dir))
+        trained = TrainedRecords.among(run, location, records.validation)
         return cls(run.settings, location, records, trained)
 
     def entries(self, account: Account) -> Iterator[Entry]:

@@ -24,12 +24,9 @@ class TrainedRecords:
 
     @classmethod
     def among(
-        cls, run: StageRun[Any], location: str, records: Callable[[], Iterable[Record]], *, is_whole: bool
+        cls, run: StageRun[Any], location: str, records: Callable[[], Iterable[Record]]
     ) -> "TrainedRecords":
-        """Finds those of `records` that the model was trained on.
-
-        `is_whole` says that the user asked for all records of `location`, not for a held-out share.
-        """
+        """Finds those of `records` that the model was trained on."""
         sources = run.settings.trained_on
         sources = list(_from_history(run, location)) if sources is None else sources
         if not sources:
@@ -42,9 +39,6 @@ class TrainedRecords:
         count = sum(not found.isdisjoint(digests) for digests in own)
         if 0 < count < len(own):
             warn(f"{count} of {len(own)} records of {location} were trained on, and are not scored.")
-        elif count and is_whole:
-            warn(f"every record of {location} was trained on, so its scores show what the model remembers.")
-            return cls()
         elif count:
             raise WorkloadError(
                 f"the model was trained on every record that would be scored of {location}. Name other data, "

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from launcher.workloads.stage_run import StageRun
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from tests.support.finished_models import results, write_lines
 from tests.support.training_runs import _training, attempt
 
@@ -131,3 +131,30 @@ def test_a_filtered_corpus_reaches_the_evaluation_as_an_input(launcher):
 def test_data_that_training_holds_nothing_out_of_is_refused(launcher):
     refusal = launcher.refused(BOTH, "recipes.model.data.val_share=0")
     assert "training trains on every record of builtin:python_reference" in refusal
+
+
+@pytest.mark.parametrize("holding_out", ["val_share=0", "val_dir=builtin:python_reference_completions"])
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        ["evaluation.data.val_dir={}"],
+        ["evaluation=llama/custom", "evaluation.custom_tasks={{own: {{path: {}, type: generation}}}}"],
+    ],
+    ids=["val_dir", "task"],
+)
+def test_a_file_that_is_trained_on_whole_is_scored_only_on_request(launcher, holding_out, scoring):
+    file = write_lines(launcher.folder / "pairs.jsonl", PAIRS)
+    training = f"recipes.model.data.train_dir={file}", f"recipes.model.data.{holding_out}"
+    overrides = BOTH, *training, *(override.format(file) for override in scoring)
+    assert f"training trains on every record of {file}" in launcher.refused(*overrides)
+    assert launcher.plan(*overrides, "evaluation.trained_on=[]").jobs[-1].config["trained_on"] == []
+
+
+@pytest.mark.slow
+def test_a_job_that_finds_only_trained_records_scores_none(launcher, trained, tmp_path, monkeypatch):
+    _, file, training = trained
+    model = f"evaluation.model.hf_model_name_or_path={training.output}"
+    whole = f"evaluation.trained_on=[{{train_dir: {file}, val_share: 0}}]"
+    (job,) = launcher.plan("stages=[evaluation]", model, f"evaluation.data.val_dir={file}", whole).jobs
+    with pytest.raises(WorkloadError, match=r"trained on every record .* trained_on=\[\]"):
+        evaluated(job, tmp_path / "evaluation", monkeypatch)
