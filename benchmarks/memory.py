@@ -174,7 +174,7 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     from launcher.workloads.training.managed_trainer import trainer_arguments
     from launcher.workloads.training.session import Session, choose_strategy
     from launcher.workloads.training.starting_model import StartingModel
-    from launcher.workloads.training.supervised import SupervisedTrainer
+    from launcher.workloads.training.supervised import LanguageModelTrainer
     from launcher.workloads.training.world import World
 
     job = stage.job(Job("training", "", stage.context.instance, config=stage.settings.saved()))
@@ -214,7 +214,7 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     else:
         arguments = trainer_arguments(session, validates=False, max_steps=2)
         with fake:
-            trainer = SupervisedTrainer(args=arguments, collator=Collator(tokenizer, start.kind), **common)
+            trainer = LanguageModelTrainer(args=arguments, collator=Collator(tokenizer, start.kind), **common)
     with fake:
         if arguments.activation_checkpointing:
             trainer.model.activation_checkpointing_enable()

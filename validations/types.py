@@ -128,7 +128,7 @@ def _input_path(value: str) -> str:
 
 
 def _location(value: str) -> str:
-    has_extension = re.search(r"\.(jsonl?|csv|tsv|parquet|txt|md|gz|zst|bz2|xz)$", value, re.IGNORECASE)
+    has_extension = re.search(r"(?i)\.(jsonl?|csv|tsv|parquet|txt|md|gz|zst|bz2|xz|jinja2?|j2)$", value)
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not has_extension
     if value.startswith("builtin:") or (is_hub_name and not os.path.exists(value)):
         return value

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.cli.output import short_path
 from launcher.plan import Artifact, Job
-from launcher.settings.data_source import DataSource
+from launcher.settings.example_data import ExampleSource
 from launcher.settings.dotted import get
 
 _DATA = (Artifact.CORPUS, Artifact.DATASET)
@@ -19,7 +19,7 @@ def describe_sources(job: Job) -> Iterator[str]:
         from launcher.planning.data.file_list import describe_files
 
         use = "trained on" if "trainer" in job.config else "read"
-        yield from describe_files(DataSource.model_validate(entry["source"]), use)
+        yield from describe_files(ExampleSource.model_validate(entry["source"]), use)
 
 
 def _model(job: Job) -> str | None:
@@ -57,6 +57,12 @@ def _data(job: Job) -> str | None:
     fallback, held_out = get(data, "fallback.path"), data.get("val_dir")
     if own := data.get("train_dir"):
         source = _shown(own)
+    elif mixture := data.get("mixture"):
+        weighed = (
+            _shown(part["path"]) + (f" (weight {part['weight']:g})" if part["weight"] else "")
+            for part in mixture.values()
+        )
+        source = ", ".join(weighed)
     elif taken:
         source = f"the {taken.kind} of {taken.stage}"
     elif fallback and not {"pile", "mc4"} & job.config.keys():

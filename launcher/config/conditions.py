@@ -94,6 +94,15 @@ _STAGE_CONDITIONS = (
     _on_the_hub("grpo.reward_model.revision", lambda s: s.at("grpo.reward_model.hf_model_name_or_path")),
     _on_the_hub("ppo.reward_model.revision", lambda s: s.at("ppo.reward_model.hf_model_name_or_path")),
     *map(_from_the_hub, ("model.data", "data")),
+    *(
+        Condition(
+            tuple(f"{data}.{name}" for name in Reading.model_fields),
+            lambda scope, data=data: not scope.at(f"{data}.mixture") or scope.at(f"{data}.val_dir"),  # type: ignore[misc]
+            "each data set of a mixture has its own reading keys",
+            f"Set it under {{}}.{data}.mixture.<name>",
+        )
+        for data in ("model.data", "data")
+    ),
     Condition(
         ("trainer.nominal_nodes",),
         lambda scope: scope.settings.saved()["trainer"]["num_nodes"] == "auto",
@@ -253,7 +262,7 @@ def _ignored_architecture(scope: Scope, layers: Layers) -> Iterator[Fault]:
 def _ignored_reading_keys(stage: Stage[Any], scope: Scope, layers: Layers) -> Iterator[Fault]:
     """Refuses keys for reading the user's data where the stage reads its fallback, which has its own."""
     data = data_of(stage)
-    if not data or not data.fallback or data.train_dir or data.val_dir or data_maker(stage):
+    if not data or not data.fallback or data.locations or data.val_dir or data_maker(stage):
         return
     if scope.at("data") is data and any(map(data_of, stage.context.earlier)):
         return  # an evaluation reads the data of the stage that trained its model

@@ -134,6 +134,8 @@ class Section:
 
     def _has_own_data(self) -> bool:
         """Returns whether the user has named the training data."""
+        if self._value("model.data.mixture") and self._source("model.data.mixture") is not Source.SHIPPED:
+            return True
         keys = ("model.data.train_dir", "model.data.fallback.path", "model.data.fallback")
         key = next((key for key in keys if isinstance(self._value(key), str)), None)
         if key is None or self._source(key) is Source.SHIPPED:

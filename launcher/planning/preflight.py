@@ -115,14 +115,16 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
             here = {"here": os.path.abspath(name)}
             yield Check("paths", f"{section}.{key}", name, "it will be looked for on the hub", here)
     for key, records in job.records.items():
-        for name in ("train_dir", "val_dir"):
-            path = records["source"][name]
+        for name, path in _places(records["source"]).items():
             if path in job.reads.get(f"{key}.{name}", ()):
-                details = {**records, "here": job.on_host(path), "side": name}
+                # A resumed run has its columns settled, and a reward function may read any.
+                strict = not (plan.round or dotted.get(job.config, "grpo.function"))
+                details = {**records, "here": job.on_host(path), "side": name, "strict": strict}
                 yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), details)
         if forecast := _forecast_details(config, plan, job, key):
-            path = records["source"]["train_dir"]
-            yield Check("data", f"{key}.train_dir", path, _who_may_write(config, plan, job), forecast)
+            name, path = next(iter(_places(records["source"]).items()))
+            name = "mixture" if name.startswith("mixture.") else name
+            yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), forecast)
     for key, name in job.gated.items():
         has_own_way = any(variable in job.env for variable in _OTHER_WAYS_TO_THE_HUB)
         if not has_own_way and "HF_TOKEN" not in json.dumps(config.cluster.settings.saved()):
@@ -130,13 +132,20 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
             yield Check("token", key, name, doubt, {"shares_files": shares_files})
 
 
+def _places(source: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the locations in a data section by their keys, the training data first."""
+    parts = {f"mixture.{name}.path": part["path"] for name, part in source.get("mixture", {}).items()}
+    places = {"train_dir": source["train_dir"], **parts, "val_dir": source["val_dir"]}
+    return {key: path for key, path in places.items() if path}
+
+
 def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[str, Any] | None:
     """Returns what decides which records are cut or dropped, if all lie in files. A sweep's points share it."""
     records, trains = job.records[key], key.endswith(".model.data")
     source = dict(records["source"])
-    places = {name: source[name] for name in ("train_dir", "val_dir") if source[name]}
+    places = _places(source)
     is_local = all(path in job.reads.get(f"{key}.{name}", ()) for name, path in places.items())
-    if not is_local or "train_dir" not in places or not (trains or records.get("drops_empty_text")):
+    if not is_local or not places.keys() - {"val_dir"} or not (trains or records.get("drops_empty_text")):
         return None
     if plan.round and not config.cluster.shares_files:
         return None  # The stage may have a checkpoint, which cannot be seen from here.
@@ -149,11 +158,14 @@ def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[st
     model = {name: value for name, value in job.config["model"].items() if name in _TOKENIZING_KEYS}
     for name in ("hf_model_name_or_path", "tokenizer"):
         model[name] = model.get(name) and job.on_host(model[name])
+    if template := model["data"]["chat_template"]:
+        model["data"] = {**model["data"], "chat_template": job.on_host(template)}
     for options in (job.config.get(section, {}) for section in ("rm", "dpo", "grpo", "ppo")):
         details |= {
             name: options[name] for name in ("apply_chat_template", "max_new_tokens") if name in options
         }
     if plan.round:
+        details["model_key"] = f"{key.removesuffix('.data')}.hf_model_name_or_path"
         details["checkpoints"] = str(plan.run_dir / job.name / "checkpoints")
     return {**details, "model": model}
 
@@ -215,9 +227,7 @@ def _check_records(details: Mapping[str, Any]) -> _Failure | None:
     from launcher.planning.data.forecast import problem_in_first_records
 
     path = details["here"]
-    problem = _exists(path) and problem_in_first_records(
-        path, details["side"], details["source"], details["shape"]
-    )
+    problem = _exists(path) and problem_in_first_records(details)
     return _Failure(problem.rstrip("."), "To submit all the same") if problem else None
 
 

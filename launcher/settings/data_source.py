@@ -1,14 +1,14 @@
 """Defines where a stage's records come from. Any stage can embed or subclass these settings."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from launcher.settings.builtin_data import BUILTINS, PREFIX
 from validations.errors import suggest
-from validations.types import Line, Location, Settings
+from validations.types import Items, Line, Location, Settings
 
 
 def _readable(location: str) -> str:
@@ -50,6 +50,10 @@ class Reading(Settings):
     """The branch, tag or commit of a hub data set."""
     columns: dict[Line, Line] = Field(default_factory=dict)
     """Your column for each of ours, such as `{prompt: question, completion: answer}`. Any case matches."""
+    ignore_columns: Items[Line] = ()
+    """Columns to leave out. Training refuses a column of text that would go unused, unless it is named here."""
+    format: Literal["csv", "tsv", "jsonl", "txt"] | None = None
+    """How to read files whose names say `.txt`, or nothing."""
     encoding: Annotated[Line, AfterValidator(_known_encoding)] = "utf-8"
     """Of text, CSV and JSON files that have no byte-order mark."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
@@ -83,21 +87,37 @@ class DataSource(Reading):
     max_lost_share: float | None = Field(None, ge=0, le=1)
     """The share of records that may be cut or dropped; more is refused. By default 0.05, or the fallback's own."""
 
+    def training_places(self) -> Iterator[tuple[str, str, Reading]]:
+        """Yields the key and location of each training data set that the user has named, and how to read it."""
+        if self.train_dir:
+            yield "train_dir", self.train_dir, self
+
+    def places(self) -> Iterator[tuple[str, str, Reading]]:
+        """Yields those, and then the validation data."""
+        yield from self.training_places()
+        if self.val_dir:
+            yield "val_dir", self.val_dir, self
+
+    @property
+    def locations(self) -> list[str]:
+        """Returns where the user's training data lies."""
+        return [location for _, location, _ in self.training_places()]
+
     def allowed_loss(self, *, reads_fallback: bool = False) -> float:
         own = self.fallback.max_lost_share if self.fallback and reads_fallback else None
         return next(share for share in (self.max_lost_share, own, MAX_LOST_SHARE) if share is not None)
 
     def to_check(self, key: str, shape: str) -> dict[str, dict[str, Any]]:
         """Returns the entry of `Job.records` for the user's own files, if any. These settings lie under `key`."""
-        if not any(str(place).startswith("/") for place in (self.train_dir, self.val_dir)):
+        if not any(place.startswith("/") for _, place, _ in self.places()):
             return {}
         source = self.model_dump(mode="json", include=set(DataSource.model_fields) - {"fallback"})
         return {key: {"shape": shape, "source": source}}
 
     def packages(self) -> tuple[str, ...]:
         """Returns the packages that reading this data may import, for `Job.packages`."""
-        own = self.train_dir or (self.fallback.path if self.fallback else "")
-        return tuple(dict.fromkeys(name for place in (own, self.val_dir) for name in _packages(place)))
+        own = self.locations or [self.fallback.path if self.fallback else ""]
+        return tuple(dict.fromkeys(name for place in (*own, self.val_dir) for name in _packages(place)))
 
 
 def _packages(location: str | None) -> Iterable[str]:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from launcher.settings.base import StageSettings
-from launcher.settings.data_source import DataLocation, DataSource, Reading
+from launcher.settings.data_source import DataLocation, Reading
+from launcher.settings.example_data import ExampleSource, PromptFormat
 from launcher.settings.model_source import ModelSource
 from launcher.settings.trained_on import TrainedOn
 from validations.types import Items, Line, ReadPath, Text
@@ -32,7 +33,11 @@ class EvaluationSettings(StageSettings):
     it may share records with what is scored. `[]` scores every record."""
 
 
-class HeldOutData(DataSource):
+class HeldOutData(PromptFormat, ExampleSource):
+    apply_chat_template: bool | None = None
+    """Whether the plain prompt of a pair becomes a user's turn. By default as the model was trained."""
+    label_separator: Line | None = None
+    """What stands between several labels in one cell."""
     concatenate: bool = False
     """Join documents into full windows, as pre-training does."""
     loss_on_prompt: bool = False

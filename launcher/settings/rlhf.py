@@ -28,8 +28,8 @@ def _function(text: str) -> str:
 
 
 class Prompting(Settings):
-    apply_chat_template: bool = False
-    """Make a plain prompt a user's turn, as an instruction-tuned model expects. Chats always get the template."""
+    apply_chat_template: bool | None = None
+    """Whether a plain prompt becomes a user's turn. By default as in supervised training; chats always do."""
 
 
 class RewardModelOptions(Prompting):

@@ -5,11 +5,11 @@ import re
 from pathlib import PurePosixPath
 from typing import Literal
 
-from launcher.settings.data_source import DataSource
+from launcher.settings.example_data import ExampleSource
 from validations.types import Line
 
 
-class TrainedOn(DataSource):
+class TrainedOn(ExampleSource):
     """Names data that a model was trained on, apart from what these settings hold out."""
 
     shape: Literal["example", "text", "pair", "prompt"] = "example"

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
 
 from launcher.settings.base import StageSettings
-from launcher.settings.data_source import DataSource, Fallback
+from launcher.settings.data_source import Fallback
+from launcher.settings.example_data import ExampleSource, LabelFormat, PromptFormat
 from launcher.settings.experiment import ExperimentSettings
 from launcher.settings.launchers import LauncherSettings
 from validations.secrets import HubToken
@@ -139,13 +140,15 @@ class PeftSettings(Settings):
     """Any further field of the method's config class in PEFT, such as `use_rslora`."""
 
 
-class TrainingData(DataSource):
+class TrainingData(LabelFormat, PromptFormat, ExampleSource):
     packing: bool = True
     """Pack a batch's examples into rows with little padding. None attends to another."""
     concatenate: bool | None = None
     """Join documents into full sequences, where they see each other. By default only in pre-training."""
     loss_on_prompt: bool = False
     """Learn prompts and users' turns too, not only completions and the assistant's turns."""
+    special_tokens: Items[Line] = ()
+    """Texts to make single tokens, with embeddings that are trained. A new template's are added without this."""
     source_language: Line | None = None
     """For mBART, NLLB and M2M100: the tokenizer's code for the prompts, such as `en_XX`. By default its saved one."""
     target_language: Line | None = None
@@ -201,7 +204,7 @@ class ModelSettings(Settings):
     peft: PeftSettings = PeftSettings()
     """Parameter-efficient tuning."""
     data: TrainingData = TrainingData()
-    """Text, prompts and completions, or chats."""
+    """Text, prompts and completions, chats, or texts and labels."""
 
     @property
     def is_new(self) -> bool:
@@ -237,7 +240,7 @@ class TrainingSettings(StageSettings, LauncherSettings):
         *(
             f"model.data.{key}"
             for key in TrainingData.model_fields
-            if key not in ("max_lost_share", "packing", "fallback")
+            if key not in ("max_lost_share", "packing", "fallback", "format")
         ),
     )
 

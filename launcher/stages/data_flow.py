@@ -40,5 +40,5 @@ def reads_builtin(stage: Stage[Any]) -> bool:
     if maker := data_maker(stage):
         return reads_builtin(maker)
     data = data_of(stage)
-    place = data and (data.train_dir or (data.fallback and data.fallback.path))
-    return bool(place and place.startswith(PREFIX))
+    places = data and (data.locations or (data.fallback and [data.fallback.path]))
+    return bool(places and all(place.startswith(PREFIX) for place in places))

@@ -87,3 +87,11 @@ def lineage(source: str | Path) -> list[PastStage]:
         stages.append(stage)
         stage = PastStage.that_made(stage.model_taken() or "")
     return stages
+
+
+def joined_prompts(source: str | Path) -> bool:
+    """Says whether `source` was tuned by a release that gave prompts and completions no chat template."""
+    trainer = next((stage for stage in lineage(source) if stage.trains), None)
+    if trainer is None or "chat_template" in (trainer.setting("model.data") or {}):
+        return False
+    return not any(trainer.setting(f"{method}.apply_chat_template") for method in ("dpo", "grpo", "ppo", "rm"))

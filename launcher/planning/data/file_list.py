@@ -16,8 +16,9 @@ _MOST_FILES = 2000
 def describe_files(source: DataSource, use: str = "trained on") -> list[str]:
     """Returns a few lines, however large a folder is, and none for a location that this machine cannot see."""
     lines = []
-    for location, split in ((source.train_dir, "train"), (source.val_dir, "validation")):
-        if not location or not location.startswith("/") or is_prepared(location):
+    for key, location, _ in source.places():
+        split = "validation" if key == "val_dir" else "train"
+        if not location.startswith("/") or is_prepared(location):
             continue
         try:
             files = _divide(location, split)

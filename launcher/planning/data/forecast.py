@@ -15,25 +15,27 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import checkpoints
-from launcher.planning.data.lengths import Lengths, texts_in
+from launcher.planning.data.lengths import Lengths
+from launcher.workloads.data.cells import texts_in
+from launcher.settings import dotted
+from launcher.settings.example_data import ExampleSource
 from launcher.settings.data_source import DataSource
 from launcher.settings.files import formats
 from launcher.workloads.data.account import (
-    EMPTY,
-    EQUAL_SIDES,
     Account,
     Entry,
     LossLimit,
     changed_data_message,
     checkpoint_account,
+    other_tokens_message,
 )
 from launcher.workloads.data.prepared import is_prepared
-from launcher.workloads.data.records import Records
-from launcher.workloads.data.shapes import shape_named
+from launcher.workloads.data.records import Record, Records
+from launcher.workloads.data.shapes import flaw_of, shape_named
 from launcher.workloads.data.shards import Shard, find_shards
 from launcher.workloads.stage_run import WorkloadError
 
-_FIRST_RECORDS, _FIRST_FILES = 50, 3
+_FIRST_RECORDS, _FIRST_FILES = 1000, 3
 _FIRST_CHARACTERS = 1 << 21
 """If this much shows no cause for concern, the rest is left to the job."""
 _MOST_CHARACTERS = 1 << 24
@@ -72,7 +74,10 @@ class _BoundedAccount(Account):
 
 def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
     """Returns why the job would refuse the data whose settings are at `key`, if that can be told here."""
-    source = DataSource.model_validate({**details["source"], **details["here"]})
+    settings = dotted.copy_tree(details["source"])
+    for name, path in details["here"].items():
+        dotted.put(settings, name, path)
+    source = ExampleSource.model_validate(settings)
     if any(is_prepared(place) for place in details["here"].values()):
         return None
     whole = checkpoints.complete(Path(details["checkpoints"])) if "checkpoints" in details else []
@@ -92,7 +97,7 @@ def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
 
 def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_BoundedAccount, bool]:
     """Reads up to `room` characters. Returns their account, and whether they are all of the data."""
-    shape = shape_named(details["shape"], as_chat=details.get("apply_chat_template", False))
+    shape = shape_named(details["shape"], as_chat=bool(details.get("apply_chat_template")))
     records = replace(Records.open(source, shape=shape), most_compared=_MOST_COMPARED)
     account = _BoundedAccount(room=room)
     try:
@@ -106,11 +111,24 @@ def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_B
 def _changed_data(source: DataSource, details: Mapping[str, Any], checkpoint: Path) -> Problem | None:
     # GRPO also skips the lines that its rewards cannot use, which only its job can tell.
     may_skip_more = details["shape"] == "prompt" and source.skip_broken_lines
-    if may_skip_more or not (recorded := checkpoint_account(checkpoint)):
+    if "tokens" not in (recorded := checkpoint_account(checkpoint)):
+        return _other_tokens(source, details, checkpoint)
+    if may_skip_more:
         return None
     account, is_all = _read(source, details, _MOST_CHARACTERS)
     is_changed = is_all and account.identity != recorded["identity"]
     return Problem(changed_data_message(checkpoint, recorded, account)) if is_changed else None
+
+
+def _other_tokens(source: DataSource, details: Mapping[str, Any], checkpoint: Path) -> Problem | None:
+    """Looks at a run of a release that kept no digest of its tokens. If it kept the tokens, they are used."""
+    if any(checkpoint.parent.parent.glob("tokens/*/train.arrow")):
+        return None
+    entries = [one for one in _read(source, details, _SAMPLED_CHARACTERS)[0].entries if "text" not in one.record]
+    lengths = Lengths.of(details) if entries else None
+    if entry := lengths and lengths.first_that_would_differ(entries):
+        return Problem(other_tokens_message(checkpoint, f"line {entry.line}", details["model_key"]))
+    return None
 
 
 def _predicted_loss(key: str, source: DataSource, details: Mapping[str, Any], room: int) -> Problem | None:
@@ -121,8 +139,9 @@ def _predicted_loss(key: str, source: DataSource, details: Mapping[str, Any], ro
     # A sample leaves the broken lines out, so it can only understate the loss.
     account = read if is_exact else Account(len(sample))
     lengths = Lengths.of(details) if "model" in details else None
-    sure = {id(entry): reason for entry in sample if (reason := _certain_drop_reason(entry))}
-    long = lengths.possibly_too_long([entry for entry in sample if id(entry) not in sure]) if lengths else []
+    shape = "example" if details["shape"] == "text" else details["shape"]
+    sure = {id(entry): reason for entry in sample if (reason := flaw_of(_shaped(entry, details), shape))}
+    long = lengths.possibly_lost([entry for entry in sample if id(entry) not in sure]) if lengths else []
     for entry in sample:
         if id(entry) in sure:
             account.drop(entry, sure[id(entry)])
@@ -160,13 +179,9 @@ def _sample(entries: Sequence[Entry]) -> list[Entry]:
     return [entries[index] for index in sorted(drawn())]
 
 
-def _certain_drop_reason(entry: Entry) -> str | None:
-    """Returns why the record is dropped with any tokenizer, or None if it may be kept."""
-    record = entry.record
-    if "prompt" in record:
-        is_pair = record.keys() == {"prompt", "chosen", "rejected"}
-        return EQUAL_SIDES if is_pair and record["chosen"] == record["rejected"] else None
-    return EMPTY if "text" in record and not record["text"].strip() else None
+def _shaped(entry: Entry, details: Mapping[str, Any]) -> Record:
+    """Returns the record without the further columns that a document keeps."""
+    return {"text": entry.record["text"]} if details["shape"] == "text" else entry.record
 
 
 def _size(entry: Entry) -> int:
@@ -189,17 +204,19 @@ class _FirstRows(Shard):
         return itertools.islice(super().rows(), _FIRST_RECORDS)
 
 
-def problem_in_first_records(path: str, side: str, settings: Mapping[str, Any], shape: str) -> str | None:
-    """Returns the first error in `path`, which is the `train_dir` or the `val_dir`, as `side` says."""
-    source = DataSource.model_validate(settings)
+def problem_in_first_records(details: Mapping[str, Any]) -> str | None:
+    """Returns the first error in the data at `here`, which the key `side` of the settings `source` names."""
+    source, path, side = ExampleSource.model_validate(details["source"]), details["here"], details["side"]
+    reading = next(reading for key, _, reading in source.places() if key == side)
+    shape = shape_named(details["shape"], strict=details.get("strict", False))
     try:
         if is_prepared(path):
             return None
         # The readers' remarks belong in the job's log.
         with redirect_stderr(io.StringIO()):
-            shards = find_shards(path, source, "train" if side == "train_dir" else "validation")
-            files = [_FirstRows(shard.location, source) for shard in shards if os.path.isfile(shard.location)]
-            found = list(Records(list(files[:_FIRST_FILES]), 0, source.skip_broken_lines, shape_named(shape)))
+            shards = find_shards(path, reading, "validation" if side == "val_dir" else "train")
+            files = [_FirstRows(shard.location, reading) for shard in shards if os.path.isfile(shard.location)]
+            found = list(Records(list(files[:_FIRST_FILES]), 0, source.skip_broken_lines, shape))
     except WorkloadError as error:
         return None if isinstance(error.__context__, ImportError) else str(error)
     except ImportError:

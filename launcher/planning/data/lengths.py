@@ -2,10 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.agent.files import read_json
 from launcher.settings.training import ModelSettings
@@ -13,6 +13,12 @@ from launcher.settings.training_rules import DEFAULT_WIDTH, position_limit
 from launcher.stages.model_configs import cached_snapshot
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.data.cells import texts_in
+from launcher.settings.base import with_values
+from launcher.settings.example_data import NO_TEMPLATE
+
+if TYPE_CHECKING:
+    from launcher.workloads.preview import Tokenizing
 
 # What special tokens and a chat template may add. Too high a guess only costs an exact count.
 _ADDED_TO_TEXT = 4
@@ -28,6 +34,7 @@ class Lengths:
     shape: str
     new_tokens: int
     rough_width: int
+    as_chat: bool | None
 
     @classmethod
     def of(cls, details: Mapping[str, Any]) -> "Lengths | None":
@@ -37,12 +44,34 @@ class Lengths:
         tokenizer = _folder(settings.tokenizer, None) if settings.tokenizer else model
         if model is None or tokenizer is None or settings.trust_remote_code:
             return None
+        if (template := settings.data.chat_template) not in (None, NO_TEMPLATE) and not os.path.isfile(template or ""):
+            if (folder := _folder(template, None)) is None:
+                return None
+            settings = with_values(settings, {"data.chat_template": str(folder)})
         positions = position_limit(read_json(model / "config.json"))
         width = settings.max_context_width or min(DEFAULT_WIDTH, positions or DEFAULT_WIDTH)
-        return cls(settings, model, tokenizer, details["shape"], details.get("max_new_tokens", 0), width)
+        return cls(settings, model, tokenizer, details["shape"], details.get("max_new_tokens", 0), width, details.get("apply_chat_template"))
 
-    def possibly_too_long(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Returns the records that may be too long, without importing transformers."""
+    def possibly_lost(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Returns the records that may be too long or more than a template can write, without importing transformers."""
+        lost = {id(entry) for entry in self._possibly_too_long(entries)}
+        return [entry for entry in entries if id(entry) in lost or self._may_be_unwritable(entry.record)]
+
+    def _may_be_unwritable(self, record: Mapping[str, Any]) -> bool:
+        """Says whether the record has more than questions and answers in turn, which every template writes."""
+        data, prompt = self.settings.data, record.get("prompt")
+        if "text" in record and self.shape == "example":
+            return False
+        if data.system_prompt or data.chat_template not in (None, NO_TEMPLATE) or record.keys() & {"tools", "system"}:
+            return True
+        turns = next((record[key] for key in ("messages", "chosen", "prompt") if isinstance(record.get(key), list)), [])
+        is_plain = all(
+            turn["role"] == ("user", "assistant")[number % 2] and "tool_calls" not in turn
+            for number, turn in enumerate(turns)
+        )
+        return not is_plain or (isinstance(prompt, str) and ("<|" in prompt or not prompt.strip()))
+
+    def _possibly_too_long(self, entries: Sequence[Entry]) -> list[Entry]:
         room = self.rough_width - self.new_tokens
         # A token holds a byte at least, so short records need no tokenizer.
         long = [
@@ -55,29 +84,32 @@ class Lengths:
             long = [found for found, count in zip(long, counts, strict=True) if count + found[2] > room]
         return list({id(entry): entry for entry, _, _ in long}.values())
 
-    def measure(self, entries: Iterable[Entry], account: Account) -> int | None:
+    def measure(self, entries: Sequence[Entry], account: Account) -> int | None:
         """Tokenizes with the job's own code, noting losses in `account`. Returns the model's context length."""
+        if (tokenizing := self._tokenizing()) is None:
+            return None
+        # A sample need not hold two labels, and their names make no text longer.
+        deque(tokenizing.examples(entries, account, checks_labels=False), maxlen=0)
+        return tokenizing.widest
+
+    def first_that_would_differ(self, entries: Sequence[Entry]) -> Entry | None:
+        """Returns a record whose tokens are not those of the releases that kept no digest of them."""
+        if (tokenizing := self._tokenizing()) is None:
+            return None
+        from launcher.workloads.training.earlier_tokens import would_differ
+
+        return next((one for one in entries if would_differ(one.record, self.shape, tokenizing.prompting)), None)
+
+    def _tokenizing(self) -> "Tokenizing | None":
         try:
             from launcher.workloads import models
-            from launcher.workloads.rlhf.dialogues import tokenized_pairs, tokenized_prompts
-            from launcher.workloads.training.examples import Encoder
-            from launcher.workloads.training.width import widest, width_of
+            from launcher.workloads.preview import Tokenizing
 
             config = models.load_config(self.model, self.settings.config_overrides)
             tokenizer = models.load_tokenizer(self.tokenizer)
         except (ImportError, WorkloadError):
             return None  # The job may have the libraries and files that are missing here.
-        width = width_of(self.settings, config)
-        tokenized: Iterator[object]
-        if self.shape == "pair":
-            tokenized = tokenized_pairs(entries, tokenizer, width, account)
-        elif self.shape == "prompt":
-            tokenized = tokenized_prompts(entries, tokenizer, width, self.new_tokens, account)
-        else:
-            encoder = Encoder.of(self.settings, tokenizer, models.Kind.of(config), width)
-            tokenized = encoder.accounted(entries, account)
-        deque(tokenized, maxlen=0)
-        return widest(self.settings, config)
+        return Tokenizing(self.settings, config, tokenizer, self.shape, self.as_chat, self.new_tokens)
 
     def _sequences(self, record: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
         """Yields the text of each sequence in the record, and how many tokens a template may add to it."""
@@ -87,13 +119,13 @@ class Lengths:
             dialogues = [record["prompt"]]
         elif "text" in record:
             dialogues = []
+            if "label" in record:
+                yield record["text"] + record.get("text_pair", ""), _ADDED_TO_TEXT
         else:
             dialogues = [record.get("messages") or record["prompt"] + record["completion"]]
         for dialogue in dialogues:
-            if isinstance(dialogue, str):
-                yield dialogue, _ADDED_TO_TEXT
-            else:
-                yield "\n".join(texts_in(dialogue)), _ADDED_TO_CHAT + _ADDED_TO_TURN * len(dialogue)
+            turns = 2 if isinstance(dialogue, str) else len(dialogue)
+            yield "\n".join(texts_in([dialogue, record.get("input")])), _ADDED_TO_CHAT + _ADDED_TO_TURN * turns
 
     def _token_counts(self, texts: list[str]) -> list[int] | None:
         try:
@@ -106,14 +138,6 @@ class Lengths:
         tokenizer.no_truncation()
         # One at a time, since a batch would start threads in a process that is about to fork.
         return [len(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
-
-
-def texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(item)
 
 
 def _folder(name: str | None, revision: str | None) -> Path | None:

@@ -23,6 +23,7 @@ from launcher.settings.files.table_header import AmbiguousHeaderError, column_na
 
 USUAL_COLUMNS = frozenset(
     {"text", "prompt", "completion", "messages", "chosen", "rejected", "choices", "answer"}
+    | {"question", "instruction", "conversations"}
 )
 
 _RECORD_FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet")
@@ -106,9 +107,35 @@ def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
     # Bytes that do not decode are kept, so that the error can name their line.
     text = io.TextIOWrapper(file, next(marked, reading.encoding), errors="surrogateescape")
     wanted = USUAL_COLUMNS.union(map(column_name, reading.columns.values()))
-    if kind in ("csv", "tsv"):
-        return _table(text, "\t,;|" if kind == "tsv" else ",;\t|", wanted)
-    return _json(text, kind, wanted) if "json" in kind else _plain_text(text, reading.text_unit)
+    if kind not in _RECORD_FORMATS:
+        return _text_file(text, reading, wanted)
+    return _records(text, kind, wanted)
+
+
+def _records(file: TextIO, kind: str, wanted: frozenset[str]) -> Rows:
+    if "json" in kind:
+        return _json(file, kind, wanted)
+    return _table(file, "\t,;|" if kind == "tsv" else ",;\t|", wanted)
+
+
+def _text_file(file: TextIO, reading: Reading, wanted: frozenset[str]) -> Rows:
+    """Reads a file whose name says text. Spreadsheets save tables under such names too."""
+    if reading.format not in (None, "txt"):
+        return _records(file, str(reading.format), wanted)
+    head = list(itertools.islice(file, _TITLE_LINES))
+    lines = itertools.chain(head, file)
+    first = next(filter(str.strip, head), "")
+    cells = [column_name(cell.strip().strip('"')) for cell in re.split(r"[\t,;|]", first)]
+    mapped = set(map(column_name, reading.columns.values())) - {"text"}
+    is_header = len(wanted.intersection(cells)) > 1 or ("\t" in first.strip() and not wanted.isdisjoint(cells))
+    if reading.format is None and mapped and mapped <= set(cells):
+        return _table(lines, "\t,;|", wanted)
+    if reading.format is None and (is_header or cells == ["text", "label"]):
+        raise UnreadableError(
+            f"its first line, {first.strip()[:60]!r}, looks like the header of a table. "
+            "Set `format: tsv` to read it as one, or `format: txt` to read it as plain text"
+        )
+    return _plain_text(lines, reading.text_unit)
 
 
 def _encoding_error(text: str) -> Broken | None:
@@ -121,7 +148,7 @@ def _encoding_error(text: str) -> Broken | None:
     return None
 
 
-def _plain_text(file: TextIO, unit: str) -> Rows:
+def _plain_text(file: Iterable[str], unit: str) -> Rows:
     start, size, lines = 0, 0, list[str]()
     for number, line in enumerate(file, 1):
         if broken := _encoding_error(line):
@@ -234,7 +261,7 @@ def _json_values(file: TextIO, buffer: str, number: int, *, in_list: bool) -> Ro
         number += buffer.count("\n", start, position)
 
 
-def _table(file: TextIO, delimiters: str, wanted: frozenset[str]) -> Rows:
+def _table(file: Iterator[str], delimiters: str, wanted: frozenset[str]) -> Rows:
     csv.field_size_limit(_LONGEST_RECORD)
     head = list(itertools.islice(file, _TITLE_LINES))
     try:
@@ -307,6 +334,17 @@ def _parquet(file: IO[bytes], *, can_seek: bool) -> Rows:
             if repeated := [name for name in names if names.count(name) > 1]:
                 raise UnreadableError(f"two columns are named {repeated[0]!r}. Rename one")
             batches = table.iter_batches(256, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate((without_filling(row) for batch in batches for row in batch.to_pylist()), 1)
         except pyarrow.ArrowException as error:
             raise UnreadableError(f"not a whole Parquet file ({error})") from None
+
+
+def without_filling(row: dict[str, Any]) -> dict[str, Any]:
+    """Removes the nulls within a row's objects. Arrow gives each call the arguments of all others, as nulls."""
+
+    def cleaned(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: cleaned(item) for key, item in value.items() if item is not None or key == "content"}
+        return list(map(cleaned, value)) if isinstance(value, list) else value
+
+    return {name: cleaned(value) for name, value in row.items()}

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from launcher.plan import Artifact, Input, Job
 from launcher.settings.builtin_data import PREFIX
-from launcher.settings.data_source import DataSource, Reading, is_hub_name
+from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.evaluation import (
     BUILTIN_TEXT,
     EvaluationSettings,
@@ -25,7 +25,7 @@ from launcher.stages import commands
 from launcher.stages.base import ByFamily, Need, Stage
 from launcher.stages.data_flow import taken_by
 from launcher.stages.evaluation.trained_data import Trainer, output_of, trainers_of
-from launcher.stages.model_source import MODEL_PACKAGES, model_needs, with_hub_token
+from launcher.stages.model_source import MODEL_OR_ADAPTER, MODEL_PACKAGES, model_needs, with_hub_token
 from validations.errors import Fault
 
 _SPLITTING = frozenset({*Reading.model_fields, "val_share"})
@@ -54,7 +54,7 @@ class _Evaluation(Stage[E]):
         if not (self.settings.trained_on and (location.startswith(PREFIX) or os.path.isfile(location))):
             return
         for trainer in trainers_of(self):
-            if trainer.location == location and not trainer.trained_on().val_share:
+            if location in trainer.locations and not trainer.trained_on().val_share:
                 problem = f"{trainer.name} trains on every record of {location}, so none is left to score"
                 cure = f"Set it to other data, or {self.context.key}.trained_on=[] to score trained records"
                 yield Fault(f"{self.context.key}.{key}", problem, cure)
@@ -112,8 +112,11 @@ class _OnHeldOutData(_Evaluation[L]):
     def takes(self) -> Sequence[Need]:
         data = self.settings.data
         need = Need("data", self.data_kinds, "data.val_dir", optional=data.fallback is not None)
-        is_given = data.val_dir or data.train_dir or self.follows or self._nearest_data_is_feedback
-        return (*super().takes(), *(() if is_given else (need,)))
+        is_given = data.val_dir or data.locations or self.follows or self._nearest_data_is_feedback
+        has_model = any(map(self.context.maker_of, MODEL_OR_ADAPTER))
+        is_reward = not has_model and self.context.maker_of(Artifact.REWARD_MODEL)
+        model = model_needs(self.settings.model, (Artifact.REWARD_MODEL,) if is_reward else MODEL_OR_ADAPTER)
+        return (*model, *(() if is_given else (need,)))
 
     @property
     def _nearest_data_is_feedback(self) -> bool:
@@ -132,14 +135,14 @@ class _OnHeldOutData(_Evaluation[L]):
     def locations(self) -> Sequence[str]:
         data, taken = self.settings.data, self._data_input
         fallback = data.fallback.path if data.fallback else ""
-        return (data.val_dir or data.train_dir or (output_of(taken.stage) if taken else fallback),)
+        return [data.val_dir] if data.val_dir else data.locations or [output_of(taken.stage) if taken else fallback]
 
     def can_score(self, trainer: Trainer) -> bool:
-        return trainer.shape == "example" and trainer.holds_out
+        return trainer.shape != "prompt" and trainer.holds_out
 
     def settled(self) -> Self:
         data, trainers = self.settings.data, trainers_of(self)
-        fitting = (t for t in trainers if self.can_score(t) and data.train_dir in (None, t.location))
+        fitting = (t for t in trainers if self.can_score(t) and ", ".join(data.locations) in ("", t.location))
         if data.val_dir or self.follows or not (trainer := next(fitting, None)):
             return self._leaving_out(trainers)
         theirs, own = _held_out_by(trainer), _changed(data)
@@ -150,10 +153,11 @@ class _OnHeldOutData(_Evaluation[L]):
 
     def check(self) -> Iterable[Fault]:
         yield from super().check()
-        yield from self._check_untrained("data.val_dir", *self.locations())
+        for location in self.locations():
+            yield from self._check_untrained("data.val_dir", location)
 
     def reads_from_hub(self) -> bool:
-        return not self._data_input and is_hub_name(self.locations()[0])
+        return not self._data_input and any(map(is_hub_name, self.locations()))
 
     def job(self, base: Job) -> Job:
         job, data, taken = super().job(base), self.settings.data, self._data_input
@@ -163,13 +167,13 @@ class _OnHeldOutData(_Evaluation[L]):
             inputs=tuple(dict.fromkeys((*job.inputs, *filter(None, [taken])))),
             notes=(*job.notes, *self._what_is_scored()),
             packages=packages,
-            records={} if self.follows else data.to_check(f"{self.context.key}.data", "example"),
+            records={} if self.follows else data.to_check(f"{self.context.key}.data", "example or pair"),
         )
 
     def _what_is_scored(self) -> Iterable[str]:
         # A URL's query may hold a signature.
-        data, location = self.settings.data, self.locations()[0].partition("?")[0]
-        if not self.follows and (data.val_dir or data.train_dir):
+        data, location = self.settings.data, ", ".join(one.partition("?")[0] for one in self.locations())
+        if not self.follows and (data.val_dir or data.locations):
             return
         for trainer in trainers_of(self):
             if self.follows and trainer.name == self.follows.name:
@@ -186,7 +190,7 @@ class _OnHeldOutData(_Evaluation[L]):
 def _changed(data: HeldOutData) -> dict[str, Any]:
     """Returns the keys that the user has set to something other than their default."""
     usual = HeldOutData()
-    names = set(HeldOutData.model_fields) - {"fallback", "train_dir"}
+    names = set(HeldOutData.model_fields) - {"fallback", "train_dir", "mixture"}
     return {name: getattr(data, name) for name in names if getattr(data, name) != getattr(usual, name)}
 
 
@@ -194,23 +198,25 @@ def _held_out_by(trainer: Trainer) -> HeldOutData:
     """Returns the trainer's data as it validates on it, so that the evaluation repeats training's last loss."""
     model = trainer.stage.settings.model
     data = model.data
-    fields = {name: getattr(data, name) for name in DataSource.model_fields}
-    if data.val_dir or data.train_dir or trainer.data_input:
+    fields = data.source_fields()
+    if data.val_dir or data.locations or trainer.data_input:
         fields["fallback"] = None
     if data.val_dir:
-        fields["train_dir"] = None
+        fields |= {"train_dir": None, "mixture": {}}
     # Training has judged the share of cut records. Among the few held out, chance could make it larger.
     fields |= {"val_share": trainer.val_share, "max_lost_share": 1.0}
     return HeldOutData.model_construct(
         **fields,
         concatenate=model.is_new if data.concatenate is None else data.concatenate,
         loss_on_prompt=data.loss_on_prompt,
+        apply_chat_template=trainer.apply_chat_template,
+        label_separator=data.label_separator,
         training_width=model.max_context_width,
     )
 
 
 class LossEvaluation(_OnHeldOutData[LossSettings]):
-    """Measures the loss and perplexity on held-out data."""
+    """Measures the held-out loss, or the accuracy on pairs or labels."""
 
     settings_model = LossSettings
     workload = "loss"
@@ -228,7 +234,7 @@ class GenerationEvaluation(_OnHeldOutData[GenerationSettings]):
     def can_score(self, trainer: Trainer) -> bool:
         has_no_prompts = trainer.is_on_prepared_data or trainer.location == BUILTIN_TEXT
         has_val_dir = bool(trainer.stage.settings.model.data.val_dir)
-        return super().can_score(trainer) and (has_val_dir or not has_no_prompts)
+        return trainer.shape == "example" and trainer.holds_out and (has_val_dir or not has_no_prompts)
 
 
 class HarnessEvaluation(_Evaluation[HarnessSettings]):
@@ -267,6 +273,7 @@ _GENERATION_FAMILIES = "t5 mt5 prompt_t5 prompt_mt5 adapter_t5 adapter_gpt3 ia3_
 EVALUATION = ByFamily(
     {
         "generic": LossEvaluation,
+        "answers": GenerationEvaluation,
         **dict.fromkeys(_HARNESS_FAMILIES.split(), HarnessEvaluation),
         **dict.fromkeys(_GENERATION_FAMILIES.split(), GenerationEvaluation),
     }

@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.plan import Artifact, Input
 from launcher.settings.data_source import DataSource
+from launcher.settings.example_data import ExampleSource
 from launcher.settings.kinds import Device
 from launcher.settings.trained_on import TrainedOn
 from launcher.settings.training import TrainingSettings
@@ -37,7 +38,16 @@ class Trainer:
     @property
     def location(self) -> str:
         """Returns where its records come from, in words."""
-        return _location(self.stage.settings.model.data, self.data_input)
+        return ", ".join(self.locations)
+
+    @property
+    def locations(self) -> list[str]:
+        return _locations(self.stage.settings.model.data, self.data_input)
+
+    @property
+    def apply_chat_template(self) -> bool | None:
+        section = getattr(self.stage.settings, str(getattr(self.stage, "section", "")), None)
+        return getattr(section, "apply_chat_template", None)
 
     @property
     def val_share(self) -> float:
@@ -53,13 +63,13 @@ class Trainer:
     @property
     def holds_out(self) -> bool:
         data = self.stage.settings.model.data
-        reading = data if data.train_dir or self.data_input else data.fallback or data
-        return bool(self.val_share or data.val_dir or reading.val_split or self.is_on_prepared_data)
+        reading = data if data.locations or self.data_input else data.fallback or data
+        has_split = reading.val_split or any(part.val_split for part in data.mixture.values())
+        return bool(self.val_share or data.val_dir or has_split or self.is_on_prepared_data)
 
     def trained_on(self) -> TrainedOn:
         """Describes what it trained on. For prepared data, the stage that prepared it says what was held out."""
         settings, taken = self.stage.settings, self.data_input
-        section = getattr(settings, str(getattr(self.stage, "section", "")), None)
         data: DataSource = settings.model.data
         own: dict[str, Any] = {"shape": self.shape, "val_share": self.val_share}
         if taken and self.is_on_prepared_data:
@@ -67,22 +77,22 @@ class Trainer:
             data, taken, own = data_of(maker) or DataSource(), taken_by(maker, "corpus"), {"shape": "text"}
         if data.val_dir:
             own |= {"val_dir": None, "val_share": 0.0}
-        if data.train_dir or taken:
+        if data.locations or taken:
             own["fallback"] = None
         return TrainedOn.model_construct(
-            **{name: getattr(data, name) for name in DataSource.model_fields} | own,
-            apply_chat_template=getattr(section, "apply_chat_template", False),
+            **{name: getattr(data, name) for name in ExampleSource.model_fields if hasattr(data, name)} | own,
+            apply_chat_template=bool(self.apply_chat_template),
             stage=taken.stage if taken else None,
         )
 
     def origins(self) -> Iterator[str]:
         """Yields where its records come from, and then where the stages that prepared them took theirs."""
-        yield self.location
+        yield from self.locations
         taken = self.data_input
         while taken:
             maker = _named(self.stage, taken.stage)
             taken = taken_by(maker, "corpus")
-            yield _location(data_of(maker) or DataSource(), taken)
+            yield from _locations(data_of(maker) or DataSource(), taken)
 
 
 def trainers_of(stage: Stage[Any]) -> list[Trainer]:
@@ -99,9 +109,9 @@ def output_of(stage: str) -> str:
     return f"the output of {stage}"
 
 
-def _location(data: DataSource, taken: Input | None) -> str:
+def _locations(data: DataSource, taken: Input | None) -> list[str]:
     fallback = data.fallback.path if data.fallback else ""
-    return data.train_dir or (output_of(taken.stage) if taken else fallback)
+    return data.locations or [output_of(taken.stage) if taken else fallback]
 
 
 def _named(stage: Stage[Any], name: str) -> Stage[Any]:

@@ -8,6 +8,8 @@ from typing import ClassVar
 
 from launcher.plan import Artifact, Job, LocalCode
 from launcher.settings.data_source import is_hub_name
+from launcher.settings.example_data import NO_TEMPLATE, LabelFormat
+from validations.types import spell
 from launcher.settings.rlhf import DpoSettings, GrpoSettings, RewardModelSettings, Sampling
 from launcher.settings.training import Strategy
 from launcher.stages import commands
@@ -42,9 +44,13 @@ class AlignmentStage(Tuning):
             yield self.fault("model.strategy", cannot, f"Use {', '.join(self.strategies)}", model.strategy)
         if (degree := model.tensor_model_parallel_degree) > 1:
             yield self.fault("model.tensor_model_parallel_degree", cannot, "Use model.strategy=fsdp", degree)
-        for name in ("concatenate", "loss_on_prompt"):
-            if getattr(model.data, name):
-                yield self.fault(f"model.data.{name}", "is for supervised training", "Remove it", True)
+        for name in ("concatenate", "loss_on_prompt", *LabelFormat.model_fields):
+            if value := getattr(model.data, name):
+                yield self.fault(f"model.data.{name}", "is for supervised training", "Remove it", value)
+        as_chat, template = getattr(self.settings, self.section).apply_chat_template, model.data.chat_template
+        if template and as_chat == (template == NO_TEMPLATE):
+            problem = f"contradicts {self.section}.apply_chat_template={spell(as_chat)}"
+            yield self.fault("model.data.chat_template", problem, "Set that to null", template)
         for name, value in self.settings.trainer.args.items():
             if cure := self.owned_arguments.get(name):
                 yield self.fault(f"trainer.args.{name}", "the launcher depends on this", cure, value)
@@ -139,11 +145,16 @@ class Grpo(OnPolicyStage):
     owned_arguments: ClassVar[Mapping[str, str]] = {
         "beta": "Use grpo.kl_coef",
         "num_generations": "Use grpo.num_generations",
+        "chat_template_kwargs": "Use model.data.chat_template_kwargs",
         "max_completion_length": "Use grpo.max_new_tokens",
         "sync_ref_model": _FIXED_REFERENCE,
         **dict.fromkeys(
             ("generation_batch_size", "steps_per_generation", "num_iterations"),
             "Use model.global_batch_size: each step samples its own completions",
+        ),
+        **dict.fromkeys(
+            ("use_transformers_continuous_batching", "use_transformers_paged"),
+            "Remove it: the launcher generates the completions",
         ),
         **dict.fromkeys(("use_vllm", "use_adaptive_entropy"), "Remove it: checkpoints do not cover it"),
     }

@@ -49,7 +49,7 @@ class SizedStage(Stage[TrainingSettings]):
 
     def _width(self, architecture: Architecture | None) -> int:
         model = self.settings.model
-        maker = None if model.data.train_dir else self.context.maker_of(Artifact.DATASET)
+        maker = None if model.data.locations else self.context.maker_of(Artifact.DATASET)
         prepared = getattr(maker and maker.settings, "sequence_length", None)
         width = model.max_context_width or prepared or DEFAULT_WIDTH
         return min(width, (architecture and architecture.positions) or width)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from launcher.plan import Artifact, Job, Word
 from launcher.settings.base import with_values
 from launcher.settings.data_source import is_hub_name
+from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.kinds import Device
 from launcher.settings.model_source import MODEL_KEY
 from launcher.settings.training import AutoNodes, TrainingSettings
@@ -45,7 +46,7 @@ class Training(SizedStage):
         model, needs = self.settings.model, []
         if model.hf_model_name_or_path is None and not model.is_new:
             needs.append(Need("model", MODEL_OR_ADAPTER, MODEL_KEY, passes_over=self.alternatives))
-        if model.data.train_dir is None:
+        if not model.data.locations:
             kinds = (Artifact.DATASET, Artifact.CORPUS)
             has_fallback = model.data.fallback is not None
             needs.append(Need("data", kinds, "model.data.train_dir", optional=has_fallback))
@@ -155,7 +156,7 @@ class Training(SizedStage):
         if self.settings.run.name != DERIVED_NAME:
             return self.settings.run.name
         model, data = self.settings.model, self.settings.model.data
-        source = data.train_dir or (data.fallback.path if data.fallback else "")
+        source = next(iter(data.locations), None) or (data.fallback.path if data.fallback else "")
         parts = (
             PurePosixPath(model.hf_model_name_or_path or str(model.architecture.get("model_type", ""))).name,
             PurePosixPath(source.rpartition(":")[2]).name.partition(".")[0],
@@ -227,8 +228,9 @@ class Training(SizedStage):
 
     def _uses_hub(self, base: Job) -> bool:
         model, data = self.settings.model, self.settings.model.data
-        places = [model.hf_model_name_or_path, model.tokenizer, data.train_dir, data.val_dir]
-        if data.fallback and not data.train_dir and not any(found.name == "data" for found in base.inputs):
+        places = [model.hf_model_name_or_path, model.tokenizer, *data.locations, data.val_dir]
+        places += [data.chat_template] if data.chat_template != NO_TEMPLATE else []
+        if data.fallback and not data.locations and not any(found.name == "data" for found in base.inputs):
             places.append(data.fallback.path)
         return any(is_hub_name(place) for place in places if place)
 

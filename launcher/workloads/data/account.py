@@ -28,6 +28,8 @@ EMPTY = "empty"
 EQUAL_SIDES = "equal sides"
 TOO_LONG = "too long"
 ALSO_TRAINED_ON = "validation record that is also trained on"
+# A reason may quote a record, as an unknown role's does.
+_MOST_REASONS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,10 @@ class Entry:
     file: str
     line: int
     is_from_validation_file: bool = False
+    number: int = 0
+    """Counts the file's records from 1."""
+    part: str = ""
+    """Names its data set in a mixture."""
 
 
 @dataclass
@@ -202,6 +208,8 @@ class Account:
         return whole
 
     def _lose(self, entry: Entry, fate: Fate, reason: str, needed_width: int | None) -> None:
+        if len(self.reasons) >= _MOST_REASONS and (fate, reason) not in self.reasons:
+            reason = "further reasons"
         self.add_reason(Reason(fate, reason, 1, entry.file, entry.line))
         self.validation_lost += entry.is_from_validation_file
         if needed_width:
@@ -256,4 +264,11 @@ def changed_data_message(checkpoint: Path | None, recorded: Mapping[str, Any], a
         f"the data has changed since {checkpoint} was trained on it: {difference}. Going on would repeat some "
         "records, miss others, or validate on trained ones. Put the data and the keys of model.data back, "
         "or launch a new run."
+    )
+
+
+def other_tokens_message(checkpoint: Path | None, what: str, model_key: str) -> str:
+    return (
+        f"{what} would now give other tokens than those that {checkpoint} was trained on, and the run has not "
+        f"kept its own. To go on from its weights, launch a new run with {model_key}={checkpoint}."
     )

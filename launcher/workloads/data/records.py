@@ -10,8 +10,8 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -81,10 +81,16 @@ class Records:
         shape: Shape | None = None,
         default: list[Shard] | None = None,
     ) -> "Records":
-        """Opens `train_dir`, else `corpus` (an earlier stage's output), else `default`, else the fallback."""
+        """Opens the user's data, else `corpus` (an earlier stage's output), else `default`, else the fallback."""
         reads_fallback = False
-        if location := source.train_dir or (corpus and str(corpus.absolute())):
-            shards = find_shards(location, source, "train")
+        if source.locations:
+            shards = [
+                replace(shard, data_set="" if reading is source else key.removesuffix(".path").partition(".")[2])
+                for key, location, reading in source.training_places()
+                for shard in find_shards(location, reading, "train")
+            ]
+        elif corpus:
+            shards = find_shards(str(corpus.absolute()), source, "train")
         elif default:
             shards = default
         elif source.fallback:
@@ -141,13 +147,13 @@ class Records:
     def entries_of(self, shard: Shard, account: Account, only: Split | None = None) -> Iterator[Entry]:
         """Yields one shard's entries. A broken line that may be skipped is dropped in `account` instead."""
         file, is_validation = str(shard), shard.split == "validation"
-        for line, record in self._numbered(shard):
+        for number, (line, record) in enumerate(self._numbered(shard), 1):
             if isinstance(record, Broken):
                 if only in (None, shard.split):
                     account.read(entry := Entry({}, shard.split, file, line, is_validation))
                     account.drop(entry, BROKEN)
             elif only in (None, side := self._side_of(record, shard)):
-                account.read(entry := Entry(record, side, file, line, is_validation))
+                account.read(entry := Entry(record, side, file, line, is_validation, number, shard.data_set))
                 yield entry
 
     def only(self, shard: Shard) -> "Records":
@@ -158,7 +164,8 @@ class Records:
 
     def identity(self, shard: Shard) -> object:
         """Returns JSON that changes whenever the shard's records or their splits may have changed."""
-        reading = shard.reading.model_dump(include=set(Reading.model_fields))
+        unset = {name for name in ("ignore_columns", "format") if not getattr(shard.reading, name)}
+        reading = shard.reading.model_dump(mode="json", include=set(Reading.model_fields) - unset)
         stat = os.stat(shard.location) if os.path.isfile(shard.location) else None
         return [str(shard), shard.split, reading, self.threshold, stat and (stat.st_size, stat.st_mtime_ns)]
 
@@ -169,7 +176,10 @@ class Records:
         good = skipped = 0
         first_problem = ""
         for number, row in shard.rows():
-            record = self._record(row, shard.reading.columns)
+            try:
+                record = self._record(row, shard.reading)
+            except WorkloadError as error:
+                raise WorkloadError(f"{shard}, line {number}: {error}") from None
             if not isinstance(record, Broken):
                 good += 1
                 yield number, record
@@ -229,7 +239,7 @@ class Records:
         if empty := [str(shard) for shard in self.shards if shard.split == side]:
             raise WorkloadError(f"there are no records in {', '.join(empty[:3])}.")
 
-    def _record(self, row: object, columns: Mapping[str, str]) -> Record | Broken:
+    def _record(self, row: object, reading: Reading) -> Record | Broken:
         if isinstance(row, Broken):
             return row
         if not isinstance(row, dict):
@@ -238,7 +248,9 @@ class Records:
         record = {
             name if column_name(name) in row else column_name(name): value for name, value in row.items()
         }
-        if columns:
+        for name in reading.ignore_columns:
+            record.pop(column_name(name), None)
+        if columns := reading.columns:
             renames = {column_name(target): column_name(source) for target, source in columns.items()}
             # An earlier stage may have renamed the columns already.
             if missing := [

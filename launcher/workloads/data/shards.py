@@ -30,6 +30,8 @@ class Shard:
     """For a hub data set, this chooses between `reading.split` and `reading.val_split`."""
     part: tuple[int, int] = (0, 1)
     """For a hub data set, these are the part's index and the number of parts."""
+    data_set: str = ""
+    """Names its data set in a mixture."""
 
     def __str__(self) -> str:
         # A signed address holds its credentials in the query.
@@ -58,11 +60,12 @@ class Shard:
         with hub_errors(self.location):
             index, count = self.part
             stream = self._hub_stream()
-            yield from enumerate(stream.shard(count, index) if count > 1 else stream, 1)
+            rows = stream.shard(count, index) if count > 1 else stream
+            yield from enumerate(map(formats.without_filling, rows), 1)
 
     def _file_rows(self) -> formats.Rows:
         kind = formats.format_of(urlsplit(self.location).path if "://" in self.location else self.location)
-        if kind is None and not folders.is_bare_text(self.location):
+        if kind is None and not self.reading.format and not folders.is_bare_text(self.location):
             raise WorkloadError(f"{self}: its name does not tell its format. {folders.FORMATS}.")
         try:
             with self._open() as file:

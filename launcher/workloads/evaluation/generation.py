@@ -6,10 +6,10 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from contextlib import suppress
 
 import regex  # type: ignore[import-untyped, unused-ignore]
-import torch
 from rouge_score.rouge_scorer import RougeScorer
 
 from launcher.agent.files import atomic_file
@@ -18,15 +18,18 @@ from launcher.settings.evaluation import GenerationSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.languages import first_target_token
 from launcher.workloads.evaluation.answer_limits import token_limit
-from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut
-from launcher.workloads.evaluation.loss import batches, held_out_loss
+from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut, batches
+from launcher.workloads.evaluation.loss import by_the_data
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
-from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
-from launcher.workloads.models import Kind, Loaded, encode, end_token_ids
+from launcher.workloads.evaluation.subjects import context_width
+from launcher.workloads.models import Kind, Loaded, is_classifier
+from launcher.workloads.generation import generate, generates_in_batches
+from launcher.workloads.data.shapes import flaw_of
+from launcher.workloads.tokens.examples import Encoder
+from launcher.workloads.tokens.prompting import Prompting
+from launcher.workloads.tokens.template import UnwritableError
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
-# A model's own generation config may ask for any of these.
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 _PROGRESS_LINES = 20
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
@@ -65,74 +68,73 @@ class _Question:
     reference: str
     ids: list[int]
     new_tokens: int
+    is_chat: bool
 
 
-def _questions(loaded: Loaded, data: HeldOut, asked: int | None) -> list[_Question]:
+def _asked(encoder: Encoder, data: HeldOut) -> Iterator[tuple[_Question, int]]:
+    """Yields each record's question, not yet limited, and the length of its reference with any reasoning."""
+    for record in (entry.record for entry in data.entries(Account())):
+        if "text" in record or flaw_of(record, "example"):
+            continue
+        with suppress(UnwritableError):  # The stage's account has the record as dropped.
+            prompt, answer = encoder.question(record)
+            whole, is_chat = encoder.answer_text(prompt, answer), not isinstance(prompt, str)
+            shown = prompt if isinstance(prompt, str) else prompt.messages[-1]["content"]
+            reference = encoder.prompting.final_text(whole) if is_chat else whole
+            length = len(encoder.tokenizer(whole, verbose=False)["input_ids"])
+            yield _Question(shown, reference, encoder.source_ids(prompt), 0, is_chat), length
+
+
+def _questions(loaded: Loaded, encoder: Encoder, data: HeldOut, asked: int | None) -> list[_Question]:
     """Tokenizes the held-out prompts. A prompt loses its start only if the reference would not fit behind it."""
-    tokenizer, encoder, is_causal = loaded.tokenizer, data.encoder(loaded), loaded.kind is Kind.CAUSAL
-    width = context_width(loaded.model, data.settings.max_context_width, ANY_WIDTH)
-    records = (entry.record for entry in data.entries(Account()))
-    pairs = [encoder.prompt_and_answer(record) for record in records if "text" not in record]
-    lengths = [len(tokenizer(reference, verbose=False)["input_ids"]) for _, reference in pairs]
-    limit, questions = token_limit(lengths, asked, "max_new_tokens"), []
-    for (prompt, reference), length in zip(pairs, lengths, strict=True):
-        if is_causal:
-            whole = encode(tokenizer, [prompt])[0] or [tokenizer.pad_token_id]
-            ids = whole[-max(1, width - min(limit, length + 1)) :]
+    width, found = context_width(loaded.model, data.settings.max_context_width, ANY_WIDTH), list(_asked(encoder, data))
+    limit, questions = token_limit([length for _, length in found], asked, "max_new_tokens"), []
+    for question, length in found:
+        if loaded.kind is Kind.CAUSAL:
+            ids = (question.ids or [loaded.tokenizer.pad_token_id])[-max(1, width - min(limit, length + 1)) :]
+            room = width - len(ids)
         else:
-            whole, end = tokenizer(prompt, verbose=False)["input_ids"], tokenizer.eos_token_id
-            whole = whole if end is None or end in whole[-2:] else [*whole, end]
-            ids = whole[:width]
-        room = width - len(ids) if is_causal else width - 1
-        questions.append(_Question(prompt, reference, ids, min(limit, room)))
+            ids, room = question.ids[:width], width - 1
+        questions.append(replace(question, ids=ids, new_tokens=min(limit, room)))
     return questions
 
 
-@torch.no_grad()
-def _answers(loaded: Loaded, questions: Sequence[_Question], batch_size: int) -> Iterator[str]:
-    tokenizer, is_causal = loaded.tokenizer, loaded.kind is Kind.CAUSAL
-    ends = end_token_ids(loaded.model, tokenizer)
+def _answers(
+    loaded: Loaded, prompting: Prompting, questions: Sequence[_Question], batch_size: int
+) -> Iterator[tuple[str, bool]]:
+    """Yields each answer, and whether the model ended it."""
+    tokenizer, ends = loaded.tokenizer, prompting.end_ids(loaded.model)
     language = first_target_token(tokenizer)
     for new_tokens, alike in itertools.groupby(questions, lambda question: question.new_tokens):
         for batch in batches(alike, batch_size if generates_in_batches(loaded.model) else 1):
-            inputs = tokenizer.pad(
-                {"input_ids": [question.ids for question in batch]},
-                padding_side="left" if is_causal else "right",
-                return_attention_mask=True,
-                return_tensors="pt",
-            ).to(loaded.model.device)
-            written = loaded.model.generate(
-                **inputs,
-                max_new_tokens=new_tokens,
-                **_GREEDY,
-                pad_token_id=tokenizer.pad_token_id,
-                eos_token_id=sorted(ends) or None,
-                **({} if language is None else {"forced_bos_token_id": language}),
-            )
-            new = written[:, inputs["input_ids"].shape[1] :] if is_causal else written
-            yield from tokenizer.batch_decode(new, skip_special_tokens=True)
+            prompts = [question.ids for question in batch]
+            written = generate(loaded.model, prompts, ends, max_new_tokens=new_tokens, forced_bos_token_id=language)
+            for question, completion in zip(batch, written, strict=True):
+                words = completion.ids[:-1] if completion.stopped else completion.ids
+                text = tokenizer.decode(words, skip_special_tokens=not question.is_chat)
+                yield prompting.final_text(text) if question.is_chat else text, completion.stopped
 
 
 def evaluate(run: StageRun[GenerationSettings]) -> None:
     data, settings = HeldOut.open(run), run.settings
 
     def measure(loaded: Loaded, prefix: str) -> Metrics:
-        if loaded.kind is Kind.MASKED:
+        is_about_answers = not (data.has_pairs or is_classifier(loaded.model.config))
+        if loaded.kind is Kind.MASKED and is_about_answers:
             raise WorkloadError("a masked model generates nothing. Use evaluation=generic/loss.")
-        if not prefix:
-            data.settle(run, loaded)
-        loss: Metrics = held_out_loss(loaded, data)
-        if not math.isfinite(loss["loss"]):
+        loss = by_the_data(run, loaded, data, prefix)
+        if not is_about_answers or not math.isfinite(loss["loss"]):
             return loss
-        questions = _questions(loaded, data, settings.max_new_tokens)
+        encoder = data.encoder(loaded)
+        questions = _questions(loaded, encoder, data, settings.max_new_tokens)
         sums, empty, count = Counter[str](), 0, len(questions)
-        answers = _answers(loaded, questions, settings.batch_size)
+        answers = _answers(loaded, encoder.prompting, questions, settings.batch_size)
         with atomic_file(run.output_dir / f"{prefix}predictions.jsonl", parents=True) as file:
-            for number, (question, text) in enumerate(zip(questions, answers, strict=True), 1):
+            for number, (question, (text, stopped)) in enumerate(zip(questions, answers, strict=True), 1):
                 if number % max(settings.batch_size, count // _PROGRESS_LINES) == 0:
                     print(f"answered {number} of {count} prompts", flush=True)
                 empty += not text.strip()
-                scores = score(text, question.reference)
+                scores = {**score(text, question.reference), "stopped": float(stopped)}
                 line = {"prompt": question.prompt, "reference": question.reference, "prediction": text}
                 file.write(json.dumps(line | scores, ensure_ascii=False).encode() + b"\n")
                 sums.update(scores)

@@ -15,7 +15,9 @@ from launcher.settings.evaluation import HarnessSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.evaluation.custom_tasks import OwnTask
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
-from launcher.workloads.evaluation.subjects import context_width, generates_in_batches
+from launcher.workloads.evaluation.subjects import context_width
+from launcher.workloads.generation import generates_in_batches
+from launcher.workloads.models import is_classifier
 from launcher.workloads.heartbeats import while_computing
 from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
@@ -111,6 +113,8 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
     def measure(loaded: Loaded, prefix: str) -> Metrics:
         if loaded.kind is Kind.MASKED:
             raise WorkloadError("the harness cannot score a masked model. Use evaluation=generic/loss.")
+        if is_classifier(loaded.model.config):
+            raise WorkloadError("the model is a classifier or a reward model. Use evaluation=generic/loss.")
         if settings.apply_chat_template and loaded.tokenizer.chat_template is None:
             raise WorkloadError("the model has no chat template. Set apply_chat_template=false.")
         model = _Model(loaded, settings)
@@ -122,6 +126,7 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             num_fewshot=settings.num_fewshot,
             limit=settings.limit,
             apply_chat_template=settings.apply_chat_template,
+            system_instruction=loaded.tokenizer.init_kwargs.get("system_prompt") if settings.apply_chat_template else None,
             confirm_run_unsafe_code=settings.allow_code_execution,
             log_samples=False,
         )

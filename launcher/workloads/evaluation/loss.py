@@ -1,26 +1,17 @@
 """Measures held-out loss and perplexity, with the same examples and the same loss as training uses."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any
 
 import torch
 
 from launcher.settings.evaluation import LossSettings
-from launcher.workloads.evaluation.held_out import HeldOut
+from launcher.workloads.evaluation.held_out import HeldOut, batches
+from launcher.workloads.evaluation.classifiers import classifier_scores
+from launcher.workloads.evaluation.preferences import preference_scores
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
-from launcher.workloads.models import Loaded
+from launcher.workloads.models import Loaded, is_classifier
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from launcher.workloads.training.batches import Collator, summed_loss
-
-T = TypeVar("T")
-
-
-def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    stream = iter(items)
-    while batch := list(itertools.islice(stream, size)):
-        yield batch
-
 
 @torch.no_grad()
 def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
@@ -44,16 +35,21 @@ def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
     }
 
 
+def by_the_data(run: StageRun[Any], loaded: Loaded, data: HeldOut, prefix: str) -> Metrics:
+    """Returns the scores that suit the records: those of pairs, of labels, or the loss."""
+    if not prefix:
+        data.settle(run, loaded)
+    if data.has_pairs:
+        return preference_scores(loaded, data)
+    if is_classifier(loaded.model.config):
+        return classifier_scores(run, loaded, data, prefix)
+    figures: Metrics = held_out_loss(loaded, data)
+    return figures
+
+
 def evaluate(run: StageRun[LossSettings]) -> None:
     data = HeldOut.open(run)
-
-    def measure(loaded: Loaded, prefix: str) -> Metrics:
-        if not prefix:
-            data.settle(run, loaded)
-        figures: Metrics = held_out_loss(loaded, data)
-        return figures
-
-    measure_and_report(run, [data.location], measure)
+    measure_and_report(run, [data.location], lambda loaded, prefix: by_the_data(run, loaded, data, prefix))
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ from launcher.workloads import history, models, transformers_internals
 from launcher.workloads.models import Loaded, model_files
 from launcher.workloads.models.structure import unwrap_peft
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.tokens.prompting import speak_alike
 from launcher.workloads.training import input_model
 
 # The rest of a GPU's memory is for activations and logits.
 _SHARE_FOR_WEIGHTS = 0.7
-_IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,28 @@ def base(run: StageRun[Any], measured: Loaded) -> EvaluatedModel | None:
     if run.settings.compare_with_base == "untrained" or (not start and was_new):
         config, tokenizer, dtype = measured.model.config, measured.tokenizer, measured.model.dtype
         return EvaluatedModel(
-            "untrained", lambda: _placed(run, _untrained(config, tokenizer, dtype, settings))
+            "untrained", lambda: placed(_untrained(config, tokenizer, dtype, settings), run.settings.devices)
         )
     if start:
         revision = trainer.setting("model.revision") if trainer and start == trainer.model_taken() else None
         revision = on_hub.commit if on_hub and start == on_hub.name else revision
-        return _stored(run, str(start), settings.model_copy(update={"revision": revision}), None)
+        reading = settings.model_copy(update={"revision": revision})
+        if models.is_classifier(measured.model.config) and not _has_the_same_head(str(start), reading, measured):
+            print(f"{start} has no head for these labels, so there is no comparison")
+            return None
+        return _stored(run, str(start), reading, None, measured.tokenizer)
     warn(
         f"nothing here says what {source} was trained from, so there is no comparison. "
         "Set model.base_model_name_or_path, or compare_with_base=untrained."
     )
     return None
+
+
+def _has_the_same_head(source: str, settings: ModelSource, measured: Loaded) -> bool:
+    if model_files.find_adapter(source, settings.revision):
+        return False
+    config = models.load_config(source, trust_remote_code=settings.trust_remote_code, revision=settings.revision)
+    return models.is_classifier(config) and config.id2label == measured.model.config.id2label
 
 
 def context_width(model: Any, asked: int | None, usual: int) -> int:
@@ -69,15 +80,6 @@ def context_width(model: Any, asked: int | None, usual: int) -> int:
     if asked and asked > limit:
         raise WorkloadError(f"max_context_width is {asked}, but the model takes {limit} tokens. Lower it.")
     return asked or min(usual, int(limit))
-
-
-def generates_in_batches(model: Any) -> bool:
-    """Returns False for a model whose answer would change with padding on the left.
-
-    Some recurrent models ignore the attention mask, and after a learned prompt the pads count as positions.
-    """
-    has_prompt = hasattr(model, "prompt_encoder") and not model.config.is_encoder_decoder
-    return not (model.config.model_type in _IGNORE_THE_MASK or has_prompt)
 
 
 def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
@@ -94,14 +96,12 @@ def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
     return dict(infer_auto_device_map(model, room, no_split_module_classes=whole))
 
 
-def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None) -> EvaluatedModel:
+def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None, speaks_as: Any = None) -> EvaluatedModel:
     def load() -> Loaded:
         loaded = input_model.load(source, input_model.pinned_settings(run, source, settings), base_model)
-        if models.is_classifier(loaded.model.config):
-            raise WorkloadError(
-                f"{source} is a classifier or a reward model, and predicts no text to evaluate."
-            )
-        return _placed(run, loaded)
+        if speaks_as is not None:
+            speak_alike(loaded.tokenizer, speaks_as)
+        return placed(loaded, run.settings.devices)
 
     return EvaluatedModel(source, load)
 
@@ -109,17 +109,18 @@ def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: 
 def _untrained(config: Any, tokenizer: Any, dtype: torch.dtype, settings: ModelSource) -> Loaded:
     torch.manual_seed(0)
     kind = models.Kind.of(config)
-    model = kind.auto_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+    model = models.auto_class_of(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
     return Loaded(model.eval(), tokenizer, kind)
 
 
-def _placed(run: StageRun[Any], loaded: Loaded) -> Loaded:
+def placed(loaded: Loaded, devices: int | None = None) -> Loaded:
+    """Moves the model to the GPUs, if there are any."""
     model = loaded.model
     # transformers puts a quantised model on a GPU itself, and it cannot be moved.
     if not torch.cuda.is_available() or model.device.type != "cpu":
         return loaded
     free = [
-        torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())[: run.settings.devices]
+        torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())[:devices]
     ]
     inner = unwrap_peft(model)
     layers = plan_devices(inner, free)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.agent.records import warn
-from launcher.settings.data_source import DataSource
+from launcher.settings.example_data import ExampleSource
 from launcher.settings.trained_on import TrainedOn, may_share_records
 from launcher.workloads import history
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Record, Records
-from launcher.workloads.data.shapes import shape_named
+from launcher.workloads.data.shapes import is_pair, shape_named, with_input
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
 
@@ -62,11 +62,11 @@ def _from_history(run: StageRun[Any], location: str) -> Iterator[TrainedOn]:
     """Yields the training data of a model of another run, as that run's stage folders record it."""
     for stage in history.lineage(run.settings.model.hf_model_name_or_path or ""):
         data = stage.setting("model.data") or {}
-        path = data.get("train_dir") or ""
+        paths = [data.get("train_dir") or "", *(part["path"] for part in data.get("mixture", {}).values())]
         is_supervised = not any(map(stage.setting, ("dpo", "grpo", "ppo", "rm")))
-        is_gone = path.startswith("/") and not os.path.exists(path)
-        if is_supervised and may_share_records(location, path) and not is_gone:
-            fields = {name: data[name] for name in DataSource.model_fields if name in data}
+        is_gone = any(path.startswith("/") and not os.path.exists(path) for path in paths)
+        if is_supervised and any(may_share_records(location, path) for path in paths) and not is_gone:
+            fields = {name: data[name] for name in ExampleSource.model_fields if name in data}
             # A validation file means that no share was held out. The file itself may be gone.
             yield TrainedOn.model_validate(
                 fields | ({"val_dir": None, "val_share": 0} if data.get("val_dir") else {})
@@ -80,7 +80,7 @@ def _trained(run: StageRun[Any], source: TrainedOn) -> Iterator[bytes]:
     shape = shape_named(source.shape, as_chat=source.apply_chat_template)
     for record in Records.open(source, corpus, shape=shape).train():
         if source.shape in ("pair", "prompt"):
-            yield _digest(record["prompt"] or "")
+            yield _digest(with_input(record["prompt"] or "", record))
         else:
             yield _digest(record["text"]) if "text" in record else _digest(*_question_and_answer(record))
 
@@ -89,6 +89,8 @@ def _digests(record: Record) -> set[bytes]:
     """Hashes the whole record, and its prompt alone, which is all that preference and reinforcement training see."""
     if "text" in record:
         return {_digest(record["text"])}
+    if is_pair(record):
+        return {_digest(record["prompt"] or record["chosen"])}
     question, answer = _question_and_answer(record)
     return {_digest(question, answer), _digest(question)}
 
@@ -97,7 +99,12 @@ def _question_and_answer(record: Record) -> tuple[Any, Any]:
     if "messages" in record:
         return record["messages"][:-1], record["messages"][-1:]
     answer = record["completion"] if "completion" in record else record["choices"][record["answer"]]
-    return record["prompt"], answer
+    return with_input(record["prompt"], record), answer
+
+
+def _text_of(turn: Record) -> str:
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    return str(turn["content"]) + (repr(calls) if calls else "")
 
 
 def _digest(*dialogues: Any) -> bytes:
@@ -105,6 +112,6 @@ def _digest(*dialogues: Any) -> bytes:
     texts = (
         text.strip()
         for dialogue in dialogues
-        for text in ([dialogue] if isinstance(dialogue, str) else (turn["content"] for turn in dialogue))
+        for text in ([dialogue] if isinstance(dialogue, str) else map(_text_of, dialogue))
     )
     return hashlib.blake2b("\0".join(texts).encode(), digest_size=16).digest()

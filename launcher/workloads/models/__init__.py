@@ -32,6 +32,11 @@ from validations.errors import abbreviate, suggest
 # Published models hold these beside the language model: BERT's second objective, and encoders of images or sound.
 _SPARE_WEIGHTS = re.compile(r"(^|\.)(pooler|seq_relationship|\w*(vision|visual|audio|multi_modal|mm_)\w*)\.")
 
+STOP_TOKENS = "trained_stops"
+"""This key of tokenizer_config.json lists the tokens with which the model was trained to end its turn."""
+END_OF_TEXT = "end_of_text"
+"""This one keeps the token that ends a document, once a chat's stop token has become the `eos_token`."""
+
 
 class Kind(StrEnum):
     CAUSAL = "causal"
@@ -120,7 +125,12 @@ def load_base(
         config.architectures = ["ForSequenceClassification"]
         config.num_labels = _labels_of(adapter) or config.num_labels
         config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    if is_classifier(config) and stored_head is auto_class_of(config):
+        options["ignore_mismatched_sizes"] = True  # The adapter brings its own head, perhaps for other labels.
     model = load_weights(source, config, new_head=auto_class_of(config) is not stored_head, **hub, **options)
+    if STOP_TOKENS in tokenizer.init_kwargs and model.can_generate():
+        stops = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs[STOP_TOKENS])
+        model.generation_config.eos_token_id = [*stops, *sorted(end_token_ids(model, tokenizer) - set(stops))]
     if saved and saved.quantised:
         quantised.round_like_training(model, saved.quantised)
     return model, tokenizer, Base.of(source, folder_of(source, revision).name)
@@ -211,6 +221,9 @@ def load_weights(
         for kind in ("missing_keys", "unexpected_keys")
     )
     unused = [name for name in unused if not _SPARE_WEIGHTS.search(name)]
+    # BERT's pooler serves only a head, and a masked model is saved without it.
+    missing += sorted(name for name, *_ in report["mismatched_keys"] if name.partition(".")[0] in body)
+    missing = [name for name in missing if not (new_head and ".pooler." in name)]
     if missing or unused:
         problems = [f"{abbreviate(missing, 3)} would be random"] if missing else []
         problems += [f"{abbreviate(unused, 3)} would go unused"] if unused else []
@@ -250,26 +263,32 @@ def load_tokenizer(source: str | Path, **hub: Any) -> Any:
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """Tokenizes for a causal model, with one beginning-of-text token if the model expects it, and no end token."""
-    bos = tokenizer.bos_token_id
-    expects_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
+    bos, adds_bos = tokenizer.bos_token_id, expects_bos(tokenizer)
     encoded: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     for ids in encoded:
-        if expects_bos:
+        if adds_bos:
             ids.insert(0, bos)
         while ids[:2] == [bos, bos]:
             del ids[0]
     return encoded
 
 
+def expects_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+
+
 def with_end_token(tokenizer: Any, ids: list[int]) -> list[int]:
-    end = tokenizer.eos_token_id
+    """Ends plain text with the token that ends a document."""
+    saved = tokenizer.init_kwargs.get(END_OF_TEXT)
+    end = tokenizer.convert_tokens_to_ids(saved) if saved else tokenizer.eos_token_id
     return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
 
 def end_token_ids(model: Any, tokenizer: Any) -> set[int]:
     """Returns the tokens at which generation stops: the model's own, and the tokenizer's."""
     own = model.generation_config.eos_token_id
-    return {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
+    stops = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get(STOP_TOKENS, []))
+    return {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *stops} - {None}
 
 
 def share_per_umask(folder: Path) -> None:

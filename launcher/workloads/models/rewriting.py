@@ -117,7 +117,9 @@ def _kept_share(trained: Provenance, outputs: probe.Outputs) -> float:
 def _untie_adapted_embeddings(model: Any) -> None:
     """Gives the head a tensor of its own, so that merging an update into it or into the embedding spares the other."""
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
-    if layers[1] is None or not any(hasattr(layer, "get_base_layer") for layer in layers):
+    # Rows that were trained for new tokens are the same in both.
+    adapted = [layer for layer in layers if hasattr(layer, "get_base_layer") and hasattr(layer, "lora_A")]
+    if layers[1] is None or not adapted:
         return
     embedding, head = (
         layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer for layer in layers

@@ -8,10 +8,10 @@ import torch
 
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.models import Kind
-from launcher.workloads.stage_run import StageRun
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.batches import Collator
 from launcher.workloads.training.data_order import Stream
-from launcher.workloads.training.examples import IGNORED, Example
+from launcher.workloads.tokens.examples import IGNORED, Example
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.strategies import Strategy
@@ -32,7 +32,11 @@ def tokenized(run: StageRun[TrainingSettings]) -> tuple[StartingModel, Tokenized
     on_cpu = StageRun(settings.model_copy(update={"model": model}), run.folder)
     world = World(int(os.environ.get("RANK", "0")), 1, 0, torch.device("cpu"), shared_storage=False)
     start = StartingModel.find(Session.without_checkpoints(on_cpu, Strategy(model, world, "bf16")))
-    return start, load_data(start, validates=False, is_settled=torch.distributed.is_torchelastic_launched())
+    data = load_data(start, validates=False, is_settled=torch.distributed.is_torchelastic_launched())
+    if data.labels or start.new_tokens:
+        what = "a classifier; set model.data.ignore_columns=[label]" if data.labels else "new special tokens; remove them"
+        raise WorkloadError(f"on Trainium, the stage cannot train {what}, or use GPUs.")
+    return start, data
 
 
 @dataclass(frozen=True)

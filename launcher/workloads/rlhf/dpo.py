@@ -14,7 +14,7 @@ from launcher.workloads.rlhf.feedback_data import load_pairs
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.trl_internals import DpoBase
 from launcher.workloads.stage_run import StageRun
-from launcher.workloads.training.examples import IGNORED
+from launcher.workloads.tokens.examples import IGNORED
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
@@ -77,7 +77,7 @@ class Dpo(OrderedTrainer, DpoBase, _ShortNames):
 def train(run: StageRun[DpoSettings]) -> None:
     session, options = Session.start(run), run.settings.dpo
     start, tokenizer = find_start(session)
-    examples, held_out = load_pairs(start, tokenizer, options)
+    examples, held_out = load_pairs(start, options, generates=True)
     arguments = trainer_arguments(
         session,
         DPOConfig,

@@ -1,17 +1,22 @@
 """Loads a stage's pairs or prompts, tokenized and limited to the context width. Each process keeps its own copy."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from datetime import datetime
 from typing import Any, TypeVar
+
+import numpy as np
 
 from launcher.settings.rlhf import Prompting, Sampling
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.records import Record, Records, Shape
-from launcher.workloads.data.shapes import as_pair, as_prompt
-from launcher.workloads.rlhf.dialogues import tokenized_pairs, tokenized_prompts
+from launcher.workloads.data.shapes import shape_named
+from launcher.workloads.tokens.feedback import tokenized_pairs, tokenized_prompts
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training.data_record import DataRecord
+from launcher.workloads.training.data_record import DataRecord, TokenDigest
+from launcher.workloads.training.mixture import mixed
+from launcher.workloads.tokens import prompting
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.training_data import context_width
 
@@ -25,71 +30,98 @@ class Prompt:
     ids: list[int]
 
 
-def load_pairs(start: StartingModel, tokenizer: Any, options: Prompting) -> tuple[Any, Any | None]:
+def load_pairs(start: StartingModel, options: Prompting, *, generates: bool) -> tuple[Any, Any | None]:
     """Returns the training and validation sets, with the columns `prompt_ids`, `chosen_ids` and `rejected_ids`."""
     from datasets import Dataset
 
-    width = context_width(start, None)
-    train, held_out = _load(
-        start,
-        "pairs",
-        partial(as_pair, as_chat=options.apply_chat_template),
-        lambda entries, account: tokenized_pairs(entries, tokenizer, width, account),
-    )
+    reader = _Reader(start, "pair", options, context_width(start, None))
+
+    def tokenize(entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, dict[str, Any]]]:
+        for entry, pair in tokenized_pairs(entries, reader.prompting, reader.width, account):
+            reader.digest.add(*pair.values())
+            yield entry, {name: np.array(ids, dtype=np.int32) for name, ids in pair.items()}
+
+    train, held_out = reader.load(tokenize, generates=generates)
     return Dataset.from_list(train), Dataset.from_list(held_out) if held_out else None
 
 
 def load_prompts(
     start: StartingModel,
-    tokenizer: Any,
     options: Sampling,
     *,
     holds_out: bool,
-    check: Shape = lambda record: record,
+    check: Shape = dict,
+    reads_all_columns: bool = False,
 ) -> tuple[list[Prompt], list[Prompt]]:
     """Returns the training and the validation prompts."""
-    width = context_width(start, None)
+    width, new_tokens = context_width(start, None), options.max_new_tokens
+    reader = _Reader(start, "prompt", options, width - new_tokens, check, reads_all_columns)
 
-    def shape(record: Record) -> Record:
-        return check(as_prompt(record, as_chat=options.apply_chat_template))
+    def tokenize(entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, Prompt]]:
+        for entry, ids in tokenized_prompts(entries, reader.prompting, width, new_tokens, account):
+            reader.digest.add(ids)
+            yield entry, Prompt(entry.record, ids)
 
-    def tokenize(entries: Iterable[Entry], account: Account) -> Iterable[tuple[Entry, Prompt]]:
-        fitting = tokenized_prompts(entries, tokenizer, width, options.max_new_tokens, account)
-        return ((entry, Prompt(entry.record, ids)) for entry, ids in fitting)
-
-    return _load(start, "prompts", shape, tokenize, validates=holds_out)
+    return reader.load(tokenize, validates=holds_out)
 
 
-def _load(
-    start: StartingModel,
-    what: str,
-    shape: Shape,
-    tokenize: Callable[[Iterable[Entry], Account], Iterable[tuple[Entry, T]]],
-    *,
-    validates: bool = True,
-) -> tuple[list[T], list[T]]:
-    """Tokenizes and accounts for every record, also those beyond what validation takes. All ranks must call it."""
-    if start.settings.data.source_language or start.settings.data.target_language:
-        raise WorkloadError("only translation models have languages. Remove them from model.data.")
-    world, record, account = start.session.world, DataRecord.of(start), Account()
-    source = start.settings.data if validates else start.settings.data.model_copy(update={"val_share": 0})
-    records = Records.open(source, start.session.run.input("data"), shape=shape)
-    resolved = world.run_all(lambda: record.resolve(records) if world.rank == 0 else {})
-    records = record.pin(records, world.gather(resolved)[0])
-    most_held_out = _most_held_out(start) if validates else 0
-    train, held_out = list[T](), list[T]()
-    for entry, tokens in tokenize(records.entries(account), account):
-        if entry.side == "train":
-            train.append(tokens)
-        elif most_held_out is None or len(held_out) < most_held_out:
-            held_out.append(tokens)
-    world.on_writers(lambda: record.settle(account, records.max_lost_share, validates=validates))
-    if not train:
-        raise WorkloadError(
-            f"no {what} are left to train on. Check model.data, or raise model.max_context_width."
+@dataclass
+class _Reader:
+    start: StartingModel
+    shape: str
+    options: Prompting
+    width: int
+    check: Shape = dict
+    reads_all_columns: bool = False
+
+    def __post_init__(self) -> None:
+        start, self.record = self.start, DataRecord.of(self.start)
+        today = datetime.fromisoformat(start.session.world.gather(self.record.today.isoformat())[0])
+        self.digest = TokenDigest(self.width, today)
+        self.prompting = prompting.Prompting.of(
+            start.tokenizer, start.settings.data, as_chat=self.options.apply_chat_template, now=today
         )
-    world.print(f"{len(train)} training and {len(held_out)} validation {what}")
-    return train, held_out
+
+    def load(
+        self,
+        tokenize: Callable[[Iterable[Entry], Account], Iterable[tuple[Entry, T]]],
+        *,
+        validates: bool = True,
+        generates: bool = True,
+    ) -> tuple[list[T], list[T]]:
+        """Tokenizes and accounts for every record, also those beyond what validation takes. All ranks must call it."""
+        start, record, account, sizes = self.start, self.record, Account(), Counter[str]()
+        world, records = start.session.world, self._open(validates)
+        most_held_out = _most_held_out(start) if validates else 0
+        train, held_out = list[T](), list[T]()
+        entries = record.as_when_begun(records.entries(account), self.shape, self.prompting)
+        for entry, tokens in tokenize(entries, account):
+            if entry.side == "train":
+                train.append(tokens)
+                sizes[entry.part] += 1
+            elif most_held_out is None or len(held_out) < most_held_out:
+                held_out.append(tokens)
+        digest = self.digest.saved()
+        world.on_writers(lambda: record.settle(account, records.max_lost_share, digest, validates=validates))
+        if not train:
+            raise WorkloadError(
+                f"no {self.shape}s are left to train on. Check model.data, or raise model.max_context_width."
+            )
+        self.prompting.save_in_tokenizer(self.prompting.used, generates=generates)
+        train = list(mixed(train, start.settings, sizes))
+        world.print(f"{len(train)} training and {len(held_out)} validation {self.shape}s")
+        return train, held_out
+
+    def _open(self, validates: bool) -> Records:
+        start, record, world = self.start, self.record, self.start.session.world
+        if start.settings.data.source_language or start.settings.data.target_language:
+            raise WorkloadError("only translation models have languages. Remove them from model.data.")
+        strict = not (record.checkpoint or self.reads_all_columns)
+        shape = shape_named(self.shape, as_chat=bool(self.options.apply_chat_template), strict=strict)
+        source = start.settings.data if validates else start.settings.data.model_copy(update={"val_share": 0})
+        records = Records.open(source, start.session.run.input("data"), shape=lambda one: self.check(shape(one)))
+        resolved = world.run_all(lambda: record.resolve(records) if world.rank == 0 else {})
+        return record.pin(records, world.gather(resolved)[0])
 
 
 def _most_held_out(start: StartingModel) -> int | None:

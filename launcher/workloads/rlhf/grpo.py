@@ -14,13 +14,16 @@ from trl import GRPOConfig
 from launcher.settings.rlhf import GrpoOptions, GrpoSettings, Reward
 from launcher.workloads import heartbeats
 from launcher.workloads.data.records import Record, text_in
-from launcher.workloads.data.shapes import Dialogue
+from launcher.workloads.data.shapes import CONTEXT, Dialogue
+from launcher.workloads.generation import text_of
+from launcher.workloads.training import samples
+from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.rlhf import rewards, signals
 from launcher.workloads.rlhf.feedback_data import Prompt, load_prompts
 from launcher.workloads.rlhf.numbers import final_number, same_number
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
-from launcher.workloads.rlhf.trl_internals import GrpoBase, get_callable_name, is_async_callable
+from launcher.workloads.rlhf.trl_internals import TOKENS, GrpoBase, get_callable_name, is_async_callable
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.data_order import RankBatches
 from launcher.workloads.training.managed_trainer import trainer_arguments
@@ -74,11 +77,27 @@ class Grpo(OrderedTrainer, GrpoBase):
         logit = signals.largest_logit(policy, ids[0][attended[0] > 0])
         signals.require_same_start(self.session, "grpo", log_ratios, logit)
 
-    def on_rewards(self, rewards: torch.Tensor) -> None:
+    def on_rewards(self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]) -> None:
         """Fails on a reward that is always absent. Every rank sees all rewards, so the ranks stop together."""
         self._absent.count(rewards, len(rewards) // (self.num_generations if self.model.training else 1))
         if self.model.training:
             self._absent.check(is_last_step=self.state.global_step + 1 >= self.state.max_steps)
+            self._keep_samples(rewards, prompts, completions)
+
+    def _keep_samples(self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]) -> None:
+        step, tokenizer, ends = self.state.global_step + 1, self.processing_class, self.eos_token_ids
+        if samples.is_due(step, self.state.max_steps):
+            sums = (rewards.cpu() * self.reward_weights).nansum(1).tolist()
+            found = (
+                {
+                    "prompt": tokenizer.decode(prompt, skip_special_tokens=True),
+                    "answer": text_of(tokenizer, prompt, completion, ends),
+                    "reward": reward,
+                    "stopped": completion[-1] in ends,
+                }
+                for prompt, completion, reward in zip(prompts, completions, sums, strict=False)
+            )
+            samples.write(self.session, step, found)
 
     def _epoch_length(self) -> int:
         return len(self.train_dataset) * int(self.num_generations)
@@ -95,7 +114,7 @@ class Grpo(OrderedTrainer, GrpoBase):
 
 def _packed(prompts: Sequence[Prompt], columns: Sequence[str]) -> Any:
     """Makes a data set of the prompts. The other columns go as JSON, since a table cannot hold one of mixed types."""
-    rows = [(p.record["prompt"], {name: p.record.get(name) for name in columns}) for p in prompts]
+    rows = [(p.record["prompt"], {TOKENS: p.ids, **{name: p.record.get(name) for name in columns}}) for p in prompts]
     return Dataset.from_list(
         [{"prompt": text, "columns": json.dumps(rest, default=str)} for text, rest in rows]
     )
@@ -114,19 +133,25 @@ def _checked(options: GrpoOptions, record: Record) -> Record:
     return record
 
 
-def _reward(name: Reward, session: Session) -> Callable[..., Any]:
+def _reward(name: Reward, start: StartingModel) -> Callable[..., Any]:
+    session = start.session
     run, options = session.run, session.run.settings.grpo
     if name == "function":
         return rewards.users_function(options.function, run.folder / "code")
     if name == "model":
         loaded = load_reward_model(run, options.reward_model, session.strategy.compute_dtype)
-        device, size = session.world.device, run.settings.model.train_batch_size
-        scorer = Scorer(loaded.model.to(device), loaded.tokenizer, device, size)
+        loaded.model.to(session.world.device)
+        scorer = Scorer.of(loaded, start, options, run.settings.model.train_batch_size)
 
     def reward(prompts: list[Dialogue], completions: list[str], **columns: Any) -> list[float]:
         texts = list(map(str, completions))
         if name == "model":
-            return list(scorer(prompts, texts))
+            context = {key: columns[key] for key in CONTEXT if key in columns}
+            records = [
+                {"prompt": prompt, **{key: cells[row] for key, cells in context.items() if cells[row]}}
+                for row, prompt in enumerate(prompts)
+            ]
+            return list(scorer(records, texts))
         if name == "pattern":
             return [rewards.has_pattern(text, options.pattern) for text in texts]
         rule = same_number if name == "number" else rewards.exact_match
@@ -163,7 +188,7 @@ def train(run: StageRun[GrpoSettings]) -> None:
     session, options = Session.start(run), run.settings.grpo
     start, tokenizer = find_start(session)
     examples, held_out = load_prompts(
-        start, tokenizer, options, holds_out=True, check=partial(_checked, options)
+        start, options, holds_out=True, check=partial(_checked, options), reads_all_columns="function" in options.rewards
     )
     if len({type(prompt.record["prompt"]) for prompt in (*examples, *held_out)}) > 1:
         raise WorkloadError("some prompts are text and some are chats. Set grpo.apply_chat_template=true.")
@@ -185,7 +210,7 @@ def train(run: StageRun[GrpoSettings]) -> None:
         disable_dropout=True,
     )
     names = [_described(name, run) for name in options.rewards]
-    functions = [_for_trl(_reward(name, session), _described(name, run)) for name in options.rewards]
+    functions = [_for_trl(_reward(name, start), _described(name, run)) for name in options.rewards]
     model = start.build(tokenizer)
     if run.settings.model.peft.peft_type:
         # An adapter generates past its own forward call, in which FSDP would gather the outer weights.

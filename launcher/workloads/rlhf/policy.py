@@ -17,7 +17,7 @@ def find_start(session: Session) -> tuple[StartingModel, Any]:
             f"{start.source} is a {start.kind} model, but this stage needs a causal one. "
             "Name one in model.hf_model_name_or_path."
         )
-    return start, start.own_tokenizer()
+    return start, start.tokenizer
 
 
 def load_like(start: StartingModel, auto_class: Any = None, config: Any = None, **options: Any) -> Any:

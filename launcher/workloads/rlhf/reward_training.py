@@ -70,7 +70,7 @@ def _batch(pairs: Sequence[dict[str, list[int]]], pad: int) -> dict[str, torch.T
 def train(run: StageRun[RewardModelSettings]) -> None:
     session = Session.start(run)
     start, tokenizer = find_start(session)
-    examples, held_out = load_pairs(start, tokenizer, run.settings.rm)
+    examples, held_out = load_pairs(start, run.settings.rm, generates=False)
     with_one_output(start.config, tokenizer)
     arguments = trainer_arguments(
         session,

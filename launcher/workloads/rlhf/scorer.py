@@ -8,11 +8,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from launcher.settings.model_source import ModelSource
-from launcher.settings.rlhf import RewardModelSource
+from launcher.settings.rlhf import RewardModelSource, Sampling
 from launcher.settings.training_rules import position_limit
 from launcher.workloads import models
-from launcher.workloads.data.shapes import Dialogue, answered
-from launcher.workloads.rlhf.dialogues import finished_ids
+from launcher.workloads.data.records import Record
+from launcher.workloads.tokens.feedback import with_answer
+from launcher.workloads.tokens.prompting import Prompting
+from launcher.workloads.tokens.template import UnwritableError
+from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import input_model
 
@@ -63,18 +66,30 @@ def load_reward_model(
 @dataclass(frozen=True)
 class Scorer:
     model: Any
-    tokenizer: Any
+    prompting: Prompting
     device: torch.device
     batch_size: int
 
+    @classmethod
+    def of(cls, loaded: models.Loaded, start: StartingModel, options: Sampling, batch_size: int) -> "Scorer":
+        """Speaks to the reward model as it was trained. Without a system prompt of its own, it sees the policy's."""
+        prompting = Prompting.of(loaded.tokenizer, as_chat=options.apply_chat_template)
+        policy = Prompting.of(start.tokenizer, start.settings.data)
+        prompting.system_prompt = prompting.system_prompt or policy.system_prompt
+        return cls(loaded.model, prompting, start.session.world.device, batch_size)
+
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[Dialogue], completions: Sequence[Dialogue]) -> list[float]:
-        """Returns each dialogue's score. One that is too long for the reward model loses its start."""
-        limit = position_limit(self.model.config.get_text_config().to_dict()) or 0
-        rows = [finished_ids(self.tokenizer, d)[-limit:] for d in map(answered, prompts, completions)]
+    def __call__(self, records: Sequence[Record], completions: Sequence[str]) -> list[float]:
+        """Returns the score of each answer to a record's prompt. A dialogue that is too long loses its start."""
+        limit, prompting = position_limit(self.model.config.get_text_config().to_dict()) or 0, self.prompting
+        try:
+            prompts = [prompting.write(record["prompt"], record) for record in records]
+            rows = [prompting.finished_ids(whole)[-limit:] for whole in map(with_answer, prompts, completions)]
+        except UnwritableError as error:
+            raise WorkloadError(f"the reward model cannot read a completion: {error}") from None
         scores: list[float] = []
         for first in range(0, len(rows), self.batch_size):
-            batch = padded(rows[first : first + self.batch_size], self.tokenizer.pad_token_id)
+            batch = padded(rows[first : first + self.batch_size], prompting.tokenizer.pad_token_id)
             inputs = {name: value.to(self.device) for name, value in batch.items()}
             scores += self.model(**inputs, use_cache=False).logits[:, 0].float().tolist()
         return scores

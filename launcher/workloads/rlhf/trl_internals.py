@@ -7,9 +7,15 @@ from typing import Any
 
 import torch
 from trl import DPOTrainer, GRPOTrainer
+from trl.models import unwrap_model_for_generation
 from trl.trainer.utils import add_fused_lm_head, get_callable_name, is_async_callable
 
-__all__ = ["DpoBase", "GrpoBase", "get_callable_name", "is_async_callable"]
+from launcher.workloads.generation import generate
+
+TOKENS = "__prompt_ids"
+"""Each row that `GrpoBase` gets has its prompt's tokens under this key."""
+
+__all__ = ["TOKENS", "DpoBase", "GrpoBase", "get_callable_name", "is_async_callable"]
 
 
 class DpoBase(DPOTrainer):
@@ -20,7 +26,7 @@ class DpoBase(DPOTrainer):
 
 
 class GrpoBase(GRPOTrainer):
-    """Takes a reference model from outside, and shows the rewards and log-probabilities that it trains on."""
+    """Takes a reference model, tokenized prompts and our way of generating, and shows what it trains on."""
 
     def set_reference(self, reference: Any) -> None:
         add_fused_lm_head(reference, self.temperature, self.args.cast_lm_head_to_fp32)
@@ -34,10 +40,30 @@ class GrpoBase(GRPOTrainer):
             model, ids, attention_mask, length, sampling_mask=sampling_mask
         )[0]
 
-    def on_rewards(self, rewards: torch.Tensor) -> None:
-        """Receives all ranks' rewards: a row for each completion, a column for each function, NaN for None."""
+    def on_rewards(self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]) -> None:
+        """Receives all ranks' rewards: a row for each completion, a column for each function, NaN for None.
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        rewards = super()._calculate_rewards(*args, **kwargs)
-        self.on_rewards(rewards)
+        The tokens are this rank's.
+        """
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids, *args, **kwargs)
+        self.on_rewards(rewards, self._prompt_ids, completion_ids)
         return rewards
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
+        self._prompt_ids = [row[TOKENS] for row in inputs]
+        return super()._generate_and_score_completions(
+            [{name: value for name, value in row.items() if name != TOKENS} for row in inputs]
+        )
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        return self._prompt_ids, None, {}
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        decoding = {name: value for name, value in self.generation_kwargs.items() if value is not None}
+        recomputing = self.args.gradient_checkpointing_kwargs
+        with unwrap_model_for_generation(
+            self.model_wrapped, self.accelerator, gradient_checkpointing_kwargs=recomputing
+        ) as model:
+            return [one.ids for one in generate(model, prompt_ids, self.eos_token_ids, **decoding)], None, None

@@ -1,13 +1,17 @@
 """Attaches the adapter that `model.peft` describes."""
 
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from launcher.agent.files import read_json
 from launcher.settings.training import ALL_LINEAR, LOW_RANK_METHODS, PEFT_CONFIGS, PeftSettings
 from launcher.workloads.models import Kind, bottleneck
+from launcher.workloads.models.model_files import PEFT_CONFIG_FILE
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.managed_trainer import require_arguments
 from validations.errors import suggest
@@ -42,8 +46,12 @@ def attach(
     tokenizer: str,
     task: str | None = None,
     revision: str | None = None,
+    rows: Sequence[int] = (),
 ) -> Any:
-    """Attaches the adapter. `base` and `tokenizer` name their sources; `task` is PEFT's, if not language modelling."""
+    """Attaches the adapter. `base` and `tokenizer` name their sources; `task` is PEFT's, if not language modelling.
+
+    The embeddings of the tokens in `rows` are trained with it.
+    """
     if settings.peft_type is None:
         return model
     _require_targets(model, settings)
@@ -56,12 +64,36 @@ def attach(
     import peft
 
     kind, fields = getattr(peft, PEFT_CONFIGS[settings.peft_type]), _fields(model, settings, tokenizer)
+    if rows and (layers := _embeddings(model, settings)):
+        fields["trainable_token_indices"] = dict.fromkeys(layers, list(rows))
+    if task == "SEQ_CLS":
+        fields["modules_to_save"] = _head(model)
     require_arguments("model.peft.args", settings.args, kind)
     try:
         config = kind(**{"task_type": task or _TASKS[Kind.of(model.config)], **fields, **settings.args})
         return peft.get_peft_model(model, config, revision=revision)
     except ValueError as error:
         raise WorkloadError(f"model.peft does not fit {type(model).__name__}: {error}") from error
+
+
+def trained_rows(checkpoint: Path) -> list[int]:
+    saved = read_json(checkpoint / PEFT_CONFIG_FILE).get("trainable_token_indices")
+    return list(next(iter(saved.values()))) if isinstance(saved, dict) else []
+
+
+def _embeddings(model: Any, settings: PeftSettings) -> list[str]:
+    """Names the input embeddings, and the head unless it is tied to them. One that is adapted whole is left out."""
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [first] if last is None or last.weight is first.weight else [first, last]
+    whole = (*settings.target_modules, *(settings.args.get("modules_to_save") or ()))
+    names = [name for name, module in model.named_modules() if any(module is layer for layer in layers)]
+    return [name for name in names if not name.endswith(whole)]
+
+
+def _head(model: Any) -> list[str]:
+    """Names the layers of a classifier that its base model may lack."""
+    own = [name for name, child in model.named_children() if child is not model.base_model and any(True for _ in child.parameters())]
+    return [*own, "pooler"] if getattr(model.base_model, "pooler", None) is not None else own
 
 
 def _keep_differentiable(model: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training.examples import IGNORED, Example
+from launcher.workloads.tokens.examples import IGNORED, Example
 
 Batch = dict[str, torch.Tensor]
 """Holds the model's inputs, `labels`, the counts `tokens` (padding aside) and `targets`, and if packed `is_token`."""
@@ -46,9 +46,9 @@ class Collator:
     def _padded(self, examples: Sequence[Example]) -> Batch:
         inputs = [example["input_ids"] for example in examples]
         return {
-            "input_ids": _table(inputs, self.tokenizer.pad_token_id),
-            "attention_mask": _table([[1] * len(ids) for ids in inputs], 0),
-            "labels": _table([example["labels"] for example in examples], IGNORED),
+            "input_ids": padded_table(inputs, self.tokenizer.pad_token_id),
+            "attention_mask": padded_table([[1] * len(ids) for ids in inputs], 0),
+            "labels": padded_table([example["labels"] for example in examples], IGNORED),
         }
 
     def _packed(self, examples: Sequence[Example]) -> Batch:
@@ -64,10 +64,10 @@ class Collator:
             labels.append(np.concatenate([part["labels"] for part in parts]))
             positions.append(np.concatenate([np.arange(len(part["input_ids"])) for part in parts]))
         return {
-            "input_ids": _table(ids, 0),
-            "position_ids": _table(positions, 0),
-            "labels": _table(labels, 0),
-            "is_token": _table([[1] * sum(lengths[number] for number in row) for row in rows], 0).bool(),
+            "input_ids": padded_table(ids, 0),
+            "position_ids": padded_table(positions, 0),
+            "labels": padded_table(labels, 0),
+            "is_token": padded_table([[1] * sum(lengths[number] for number in row) for row in rows], 0).bool(),
         }
 
     def _with_labels(self, example: Example, seed: int) -> Example:
@@ -199,7 +199,7 @@ def _balancing_loss(config: Any, outputs: Any, batch: Batch) -> Any:
     return coefficient * len(share) * (share * probability).sum()
 
 
-def _table(rows: Sequence[Any], fill: int) -> torch.Tensor:
+def padded_table(rows: Sequence[Any], fill: int) -> torch.Tensor:
     table = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
     for number, row in enumerate(rows):
         table[number, : len(row)] = row

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from launcher.workloads.training.examples import Example
+from launcher.workloads.tokens.examples import Example
 
 
 class Examples(Protocol):

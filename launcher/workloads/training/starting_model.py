@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,14 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
-from launcher.settings.training import ModelSettings
+from launcher.agent import checkpoints
+from launcher.settings.training import LOW_RANK_METHODS, ModelSettings
 from launcher.settings.training_rules import head_counts
 from launcher.workloads import models, transformers_internals
 from launcher.workloads.models.provenance import Base
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import adapters, host_memory, starting_weights
+from launcher.workloads.tokens import vocabulary
+from launcher.workloads.training import adapters, host_memory, new_tokens, starting_weights
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.session import Session
 from validations.errors import refuse, suggest
@@ -33,16 +36,24 @@ class StartingModel:
     """This is the commit of a hub model."""
     base: Base | None = None
     """The trained model's provenance names this base. A new model has none."""
+    tokenizer: Any = None
+    """It has the stage's template and special tokens. It is None for a new model whose settings name none."""
+    new_tokens: frozenset[int] = frozenset()
+    """The starting weights have never seen these."""
 
     @classmethod
     def find(cls, session: Session) -> "StartingModel":
         """Reads the model's config, and its weights only to verify or merge them. All ranks must call it."""
         settings: ModelSettings = session.run.settings.model
         source, revision, base = settings.hf_model_name_or_path or session.run.input("model"), None, None
+        if source is not None:
+            source, revision = starting_weights.locate(session, str(source))
+        tokenizer, new = _tokenizer(session, source, revision)
         if source is None:
-            config = _new_config(settings)
+            config = new_config(settings)
         else:
-            source, revision, base = starting_weights.prepare(session, str(source))
+            grown = tokenizer if new else None
+            source, revision, base = starting_weights.prepare(session, source, revision, grown)
             hub = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
             config = models.load_config(source, settings.config_overrides, **hub)
         has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", None)
@@ -62,7 +73,7 @@ class StartingModel:
         if getattr(config, "rescale_every", 0):
             # RWKV would rescale its weights in place for each validation, and they would be saved so.
             config.rescale_every = 0
-        return cls(session, source, config, revision, base)
+        return cls(session, source, config, revision, base, tokenizer, new)
 
     @property
     def settings(self) -> ModelSettings:
@@ -81,13 +92,9 @@ class StartingModel:
     def _drawn_weights(self) -> Path:
         return self.session.run.folder / ".initial-weights"
 
-    def own_tokenizer(self) -> Any | None:
-        """Loads the model's tokenizer. Returns None for a new model whose settings name none."""
-        if self.settings.tokenizer:
-            return models.load_tokenizer(
-                self.settings.tokenizer, trust_remote_code=self.settings.trust_remote_code
-            )
-        return models.load_tokenizer(self.source, **self.hub_options) if self.source else None
+    def with_own_tokens(self, tokenizer: Any) -> Any:
+        """Gives a tokenizer the stage's template and special tokens."""
+        return _with_own_tokens(self.session, tokenizer)
 
     def build(self, tokenizer: Any, auto_class: Any = None, peft_task: str | None = None) -> Any:
         """Builds the model; all ranks must call it. `auto_class` and `peft_task` ask for another head."""
@@ -99,14 +106,16 @@ class StartingModel:
             options["attn_implementation"] = settings.attn_implementation
         transformers.set_seed(settings.seed)
         load = (self._new_model if settings.is_new else self._stored_model)(tokenizer, auto_class, options)
-        model = host_memory.distributed(self.session, self.config, lambda: self._adapted(load(), peft_task))
+        model = host_memory.distributed(
+            self.session, self.config, lambda: self._adapted(load(), tokenizer, peft_task)
+        )
         self.session.checks = ModelChecks(self.session.run, strategy, tokenizer, self.base)
         self.session.world.barrier()
         if self.session.world.is_writer:
             shutil.rmtree(self._drawn_weights, ignore_errors=True)
         return model
 
-    def _adapted(self, model: Any, peft_task: str | None) -> Any:
+    def _adapted(self, model: Any, tokenizer: Any, peft_task: str | None) -> Any:
         settings, base = self.settings, str(self.source)
         running = transformers_internals.attention_implementation(model)
         if settings.attn_implementation not in (None, running):
@@ -117,14 +126,32 @@ class StartingModel:
             raise WorkloadError(
                 f"{type(model).__name__} cannot do model.activation_checkpointing. Turn it off."
             )
+        rows = self._rows_to_train(model, tokenizer)
+        new_tokens.name_stop_tokens(model, tokenizer)
         return adapters.attach(
-            model, settings.peft, base, settings.tokenizer or base, peft_task, self.revision
+            model, settings.peft, base, settings.tokenizer or base, peft_task, self.revision, rows
         )
+
+    def _rows_to_train(self, model: Any, tokenizer: Any) -> list[int]:
+        """Returns the tokens whose embeddings the adapter trains. A resumed run keeps those that it began with."""
+        method, checkpoint = self.settings.peft.peft_type, self.session.resume_from
+        if method in LOW_RANK_METHODS and checkpoint:
+            return adapters.trained_rows(checkpoint)
+        if method in LOW_RANK_METHODS:
+            return new_tokens.untrained_tokens(model, tokenizer, self.new_tokens)
+        if method and self.new_tokens:
+            raise WorkloadError(
+                f"{method} cannot train the embeddings of new special tokens. Use lora or full tuning, or remove "
+                "model.data.chat_template and model.data.special_tokens."
+            )
+        return []
 
     def _stored_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Callable[[], Any]:
         if len(tokenizer) > (size := self.config.get_text_config().vocab_size):
             raise WorkloadError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {size}")
         options |= {**self.hub_options, "new_head": auto_class is not self.kind.auto_class}
+        if options["new_head"] and models.is_classifier(self.config):
+            options["ignore_mismatched_sizes"] = True  # The stored head may be for other labels.
         return partial(models.load_weights, str(self.source), self.config, auto_class, **options)
 
     def _new_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Callable[[], Any]:
@@ -155,7 +182,35 @@ def _draw_weights(config: Any, auto_class: Any, trust_remote_code: bool, folder:
     transformers_internals.save_from_this_rank(model, folder)
 
 
-def _new_config(settings: ModelSettings) -> Any:
+def _tokenizer(session: Session, source: str | None, revision: str | None) -> tuple[Any, frozenset[int]]:
+    """Loads the stage's tokenizer. Also returns its added tokens that the model's own tokenizer lacks."""
+    settings: ModelSettings = session.run.settings.model
+    trust, own = settings.trust_remote_code, None
+    if source is not None:
+        with suppress(*((WorkloadError,) if settings.tokenizer else ())):
+            own = models.load_tokenizer(source, trust_remote_code=trust, revision=revision)
+    known = len(own) if own else None
+    tokenizer = models.load_tokenizer(settings.tokenizer, trust_remote_code=trust) if settings.tokenizer else own
+    if tokenizer is None:
+        return None, frozenset()
+    known = known or len(tokenizer)
+    _with_own_tokens(session, tokenizer)
+    new, added = frozenset(range(known, len(tokenizer))), set(tokenizer.get_added_vocab().values())
+    # A tokenizer with further ordinary tokens is another model's, and is refused.
+    return tokenizer, new if new <= added and not settings.is_new else frozenset()
+
+
+def _with_own_tokens(session: Session, tokenizer: Any) -> Any:
+    settings: ModelSettings = session.run.settings.model
+    checkpoint = session.resume_from or next(reversed(checkpoints.complete(session.run.checkpoint_dir)), None)
+    if checkpoint and (checkpoint / "tokenizer_config.json").exists():
+        vocabulary.adopt_checkpoint(tokenizer, checkpoint, trust_remote_code=settings.trust_remote_code)
+    else:
+        vocabulary.adopt_settings(tokenizer, settings.data)
+    return tokenizer
+
+
+def new_config(settings: ModelSettings) -> Any:
     fields = {name: value for name, value in settings.architecture.items() if name != "name_or_path"}
     kind = fields.pop("model_type", None)
     if kind not in transformers.CONFIG_MAPPING:

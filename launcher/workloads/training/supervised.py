@@ -1,4 +1,4 @@
-"""Runs pre-training and supervised tuning of causal, sequence-to-sequence and masked models.
+"""Runs pre-training and supervised tuning of causal, sequence-to-sequence and masked models, and classifiers.
 
 The loss is the mean over all targets of a step, so neither the number of ranks nor packing changes it.
 """
@@ -6,20 +6,23 @@ The loss is the mean over all targets of a step, so neither the number of ranks 
 import itertools
 import math
 import time
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils import send_to_device
 
-from launcher.settings.training import PROMPT_METHODS, TrainingSettings
+from launcher.settings.training import LOW_RANK_METHODS, PROMPT_METHODS, TrainingSettings
 from launcher.workloads.data.languages import first_target_token
 from launcher.workloads.models import Kind
-from launcher.workloads.stage_run import StageRun
-from launcher.workloads.training import packing
+from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training import packing, samples
 from launcher.workloads.training.batches import Batch, Collator, summed_loss
+from launcher.workloads.training.classification import Classification
 from launcher.workloads.training.data_order import RankBatches
-from launcher.workloads.training.examples import Example
+from launcher.workloads.tokens.examples import Example
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
@@ -29,28 +32,17 @@ from launcher.workloads.transformers_internals import attention_implementation
 
 
 class SupervisedTrainer(OrderedTrainer):
-    def __init__(self, *args: Any, collator: Collator, **kwargs: Any) -> None:
+    """Trains on examples whose loss is a sum over targets. Its two subclasses say what a target is."""
+
+    def __init__(self, *args: Any, collator: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.collator = collator
         self.loss_is_scaled_for_ga = True
-        self._sparse_logits = False
         self._tokens = 0
         self._since: float | None = None
 
     def _collate(self, drawn: Sequence[tuple[Example, int]]) -> Batch:
         return self.collator([example for example, _ in drawn], [seed for _, seed in drawn])
-
-    def before_first_step(self) -> None:
-        super().before_first_step()
-        settings, world = self.session.run.settings.model, self.session.world
-        if self.collator.kind is Kind.CAUSAL and settings.peft.peft_type not in PROMPT_METHODS:
-            self.model.eval()
-            self._sparse_logits = packing.skips_logits(self.model, world.device)
-            if settings.data.packing:
-                isolates = packing.isolates(self.model, len(self.collator.tokenizer), world.device)
-                self.collator.pack = not world.any(not isolates)
-                self.collator.one_row = "flash" in attention_implementation(self.model)
-        world.print(f"batches are {'packed' if self.collator.pack else 'padded'}")
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """Returns a step's batches and its targets, as a mean over the ranks, since their gradients are averaged."""
@@ -66,11 +58,17 @@ class SupervisedTrainer(OrderedTrainer):
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        smoothing = self.args.label_smoothing_factor
-        loss = summed_loss(
-            model, inputs, self.collator.kind, sparse_logits=self._sparse_logits, label_smoothing=smoothing
-        )
-        return loss / num_items_in_batch
+        return self._summed_loss(model, inputs, self.args.label_smoothing_factor) / num_items_in_batch
+
+    @abstractmethod
+    def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor: ...
+
+    @abstractmethod
+    def _sums(self, batch: Batch) -> torch.Tensor:
+        """Returns what validation adds up over batches and ranks."""
+
+    @abstractmethod
+    def _scores(self, sums: torch.Tensor) -> dict[str, float]: ...
 
     def floating_point_ops(self, inputs: Batch) -> int:
         """Counts nothing, since Trainer would count the parameters anew for every batch."""
@@ -89,7 +87,7 @@ class SupervisedTrainer(OrderedTrainer):
         ranks, limit = session.strategy.data_parallel, session.run.settings.trainer.limit_val_batches
         count = min(len(examples), limit * size * ranks) if limit else len(examples)
         is_last = self.state.global_step >= self.state.max_steps
-        loss = targets = 0.0
+        sums: Any = 0
         self.model.eval()
         for positions in RankBatches(
             0, size, session.strategy.data_rank, ranks, math.ceil(count / (size * ranks))
@@ -97,35 +95,88 @@ class SupervisedTrainer(OrderedTrainer):
             # Sharded ranks must all run the model equally often, with data of their own or not.
             own = [examples[position] for position in positions if position < count]
             batch = send_to_device(self.collator(own or [examples[0]]), self.args.device)
-            summed = summed_loss(self.model, batch, self.collator.kind, sparse_logits=self._sparse_logits)
-            if own:
-                loss, targets = loss + float(summed), targets + int(batch["targets"])
+            found = self._sums(batch)
+            sums += found if own else torch.zeros_like(found)
             session.run.heartbeat()
             if not is_last and session.world.any(session.run.stop_requested()):
                 self.control.should_evaluate = False
                 return {}
-        loss, targets = session.world.sum(loss, targets)
-        metrics = {"eval_loss": loss / targets, "eval_perplexity": math.exp(min(loss / targets, 700))}
+        whole = torch.tensor(session.world.sum(*sums.tolist()), dtype=torch.float64)
+        metrics = {f"eval_{name}": value for name, value in self._scores(whole).items()}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
 
+class LanguageModelTrainer(SupervisedTrainer):
+    collator: Collator
+    _sparse_logits = False
+
+    def before_first_step(self) -> None:
+        super().before_first_step()
+        settings, world = self.session.run.settings.model, self.session.world
+        if self.collator.kind is Kind.CAUSAL and settings.peft.peft_type not in PROMPT_METHODS:
+            self.model.eval()
+            self._sparse_logits = packing.skips_logits(self.model, world.device)
+            if settings.data.packing:
+                isolates = packing.isolates(self.model, len(self.collator.tokenizer), world.device)
+                self.collator.pack = not world.any(not isolates)
+                self.collator.one_row = "flash" in attention_implementation(self.model)
+        world.print(f"batches are {'packed' if self.collator.pack else 'padded'}")
+
+    def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
+        kind = self.collator.kind
+        return summed_loss(model, batch, kind, sparse_logits=self._sparse_logits, label_smoothing=label_smoothing)
+
+    def _sums(self, batch: Batch) -> torch.Tensor:
+        loss = float(self._summed_loss(self.model, batch, 0.0))
+        return torch.tensor([loss, int(batch["targets"])], dtype=torch.float64)
+
+    def _scores(self, sums: torch.Tensor) -> dict[str, float]:
+        loss = float(sums[0] / sums[1])
+        return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        metrics: dict[str, float] = super().evaluate(*args, **kwargs)
+        session, step = self.session, self.state.global_step
+        holds_it_whole = session.strategy.name == "ddp" and session.world.rank == 0
+        if metrics and step >= self.state.max_steps and holds_it_whole and self.collator.kind is Kind.CAUSAL:
+            first = (self.eval_dataset[index] for index in range(min(len(self.eval_dataset), samples.AT_A_STEP)))
+            samples.answer_held_out(session, step, self.model, self.processing_class, first)
+        return metrics
+
+
+class ClassifierTrainer(SupervisedTrainer):
+    collator: Classification
+
+    def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
+        return self.collator.summed_loss(self.collator.logits(model, batch), batch, label_smoothing)
+
+    def _sums(self, batch: Batch) -> torch.Tensor:
+        return self.collator.sums(self.collator.logits(self.model, batch), batch)
+
+    def _scores(self, sums: torch.Tensor) -> dict[str, float]:
+        return self.collator.scores(sums)
+
+
 def train(run: StageRun[TrainingSettings]) -> None:
     session = Session.start(run)
     start = StartingModel.find(session)
-    data = load_data(start)
-    steps = total_steps(session, len(data.train))
+    data, method = load_data(start), run.settings.model.peft.peft_type
+    tokenizer, steps = data.tokenizer, total_steps(session, len(data.train))
     arguments = trainer_arguments(session, validates=data.validation is not None, max_steps=steps)
-    model = start.build(data.tokenizer)
-    if (first := first_target_token(data.tokenizer)) is not None:
+    parts = {"session": session, "args": arguments, "processing_class": tokenizer}
+    parts |= {"train_dataset": data.train, "eval_dataset": data.validation}
+    if data.labels:
+        if method and method not in LOW_RANK_METHODS:
+            raise WorkloadError(f"the data has labels, and {method} trains no classifier. Use lora or full tuning.")
+        session.world.print(f"training a classifier: {data.labels}")
+        data.labels.describe(start.config, tokenizer)
+        model = start.build(tokenizer, transformers.AutoModelForSequenceClassification, "SEQ_CLS")
+        collator = Classification(data.labels, tokenizer.pad_token_id)
+        ClassifierTrainer(model=model, collator=collator, **parts).train_to_end()
+        return
+    model = start.build(tokenizer)
+    if (first := first_target_token(tokenizer)) is not None:
         model.generation_config.forced_bos_token_id = first
-    SupervisedTrainer(
-        session=session,
-        args=arguments,
-        model=model,
-        processing_class=data.tokenizer,
-        train_dataset=data.train,
-        eval_dataset=data.validation,
-        collator=Collator(data.tokenizer, start.kind),
-    ).train_to_end()
+    LanguageModelTrainer(model=model, collator=Collator(tokenizer, start.kind), **parts).train_to_end()

@@ -23,7 +23,7 @@ TEXT = ("Well?", " yes</s>", " no</s>")
 def split(tmp_path_factory):
     from launcher.workloads.data.shapes import as_pair
     from launcher.workloads.models import load_tokenizer
-    from launcher.workloads.rlhf.dialogues import tokenized_pairs
+    from launcher.workloads.tokens.feedback import tokenized_pairs
 
     tokenizer = load_tokenizer(
         train_tokenizer(["Well? yes no"] * 9, 300, tmp_path_factory.mktemp("tokenizer"))

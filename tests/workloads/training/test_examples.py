@@ -14,7 +14,7 @@ from launcher.workloads.models import Kind
 from launcher.workloads.training import packing
 from launcher.workloads.training.batches import Collator, arrange, summed_loss
 from launcher.workloads.training.data_order import RankBatches, shuffled
-from launcher.workloads.training.examples import IGNORED, Encoder
+from launcher.workloads.tokens.examples import IGNORED, Encoder
 
 CHAT = [
     {"role": role, "content": content}

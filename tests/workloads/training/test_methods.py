@@ -64,7 +64,7 @@ def held_out_loss(loaded, run, batches=None):
     import torch
 
     from launcher.workloads.training.batches import Collator, summed_loss
-    from launcher.workloads.training.training_data import ExampleFile
+    from launcher.workloads.training.example_file import ExampleFile
 
     examples = ExampleFile(next(run.folder.glob("tokens/*/validation.arrow")))
     batch = Collator(loaded.tokenizer, loaded.kind)(

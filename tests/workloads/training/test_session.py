@@ -52,7 +52,7 @@ def test_a_trl_trainer_pauses_and_resumes_under_a_session(tmp_path, monkeypatch)
     def attempt(folder):
         session = start(folder, tuning(base) | {"trainer.max_steps": 4})
         origin = StartingModel.find(session)
-        tokenizer = origin.own_tokenizer()
+        tokenizer = origin.tokenizer
         origin.config.num_labels = 1
         Reward(
             session=session,

@@ -12,7 +12,7 @@ from launcher.workloads.training.session import Session
 def train(run: StageRun[PpoSettings]) -> None:
     session = Session.start(run)
     start, tokenizer = find_start(session)
-    prompts, _ = load_prompts(start, tokenizer, run.settings.ppo, holds_out=False)
+    prompts, _ = load_prompts(start, run.settings.ppo, holds_out=False)
     learner = Learner(start, tokenizer, len(prompts))
     maker = ExperienceMaker(start, learner.actor.model, tokenizer, prompts)
     for step in learner.schedule.steps:

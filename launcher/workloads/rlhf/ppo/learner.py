@@ -19,6 +19,8 @@ from launcher.workloads.rlhf.ppo import objectives
 from launcher.workloads.rlhf.ppo.critic import build_critic
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs, mask_of, table
+from launcher.workloads.generation import text_of
+from launcher.workloads.training import samples
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.ordered_trainer import position_of
 from launcher.workloads.training.session import Session
@@ -123,10 +125,21 @@ class Learner:
             session.log(
                 step, **figures, **more_figures, learning_rate=rate, episodes=position, total_steps=total
             )
+        if samples.is_due(step, total):
+            samples.write(session, step, map(self._sample, episodes))
         if saves:
             critic = {"critic": (self.critic.model, self.critic.optimizer)}
             state = (actor.model, self._tokenizer, actor.optimizer, actor.scheduler)
             session.save(step, *state, {"position": position}, companions=critic)
+
+    def _sample(self, episode: Episode) -> dict[str, Any]:
+        stop = () if episode.is_cut_short else episode.completion[-1:]
+        return {
+            "prompt": self._tokenizer.decode(episode.prompt, skip_special_tokens=True),
+            "answer": text_of(self._tokenizer, episode.prompt, episode.completion, stop),
+            "reward": episode.score,
+            "stopped": not episode.is_cut_short,
+        }
 
     def finish(self) -> None:
         # If DDP is the last to let go of a Gloo group, it waits for a thread that waits for the GIL.

@@ -30,7 +30,7 @@ def build(run: StageRun[PpoSettings]) -> tuple[ExperienceMaker, Any, int]:
     world = World.join(trainer, run.shared_storage)
     strategy = Inference(run.settings.model, world, set_numerics(trainer, world.device, can_scale_loss=False))
     start, tokenizer = find_start(Session.without_checkpoints(run, strategy))
-    prompts, _ = load_prompts(start, tokenizer, run.settings.ppo, holds_out=False)
+    prompts, _ = load_prompts(start, run.settings.ppo, holds_out=False)
     policy = start.build(tokenizer).to(world.device)
     return ExperienceMaker(start, policy, tokenizer, prompts), policy, len(prompts)
 

@@ -1,16 +1,16 @@
 """Runs a causal model on prompts padded on the left and completions padded on the right."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from launcher.settings.rlhf import Sampling
+from launcher.workloads.generation import Completion, generate
 from launcher.workloads.models.structure import unwrap_peft
 
 
@@ -62,43 +62,12 @@ def log_probs(model: Any, batch: Batch, temperature: float) -> Tensor:
     return logits.gather(2, batch.completions[..., None])[..., 0] - logits.logsumexp(2)
 
 
-@torch.no_grad()
 def sample(
-    model: Any,
-    prompts: Sequence[list[int]],
-    options: Sampling,
-    end_ids: Collection[int],
-    generator: torch.Generator,
-    should_continue: Callable[[bool], bool] = bool,
-) -> list[tuple[list[int], list[float]]]:
-    """Samples a completion for each prompt, with its tokens' log-probabilities before top-k and top-p.
-
-    `generate` would mix in the model's own settings, such as a repetition penalty, and so sample from another
-    distribution than the one that is trained. Sharded ranks use `should_continue` to stop together.
-    """
-    device = generator.device
-    ids, attended = table(prompts, device, "left"), mask_of(prompts, device, "left")
-    ends = torch.tensor(list(end_ids), dtype=torch.long, device=device)
-    filters = [TopKLogitsWarper(options.top_k)] if options.top_k else []
-    filters += [TopPLogitsWarper(options.top_p)] if options.top_p < 1 else []
-    is_open, cache, tokens, sampled_log_probs = torch.ones_like(attended[:, :1]), None, [], []
-    lengths = torch.zeros_like(ids[:, :1])
-    for _ in range(options.max_new_tokens):
-        output = model(**model_inputs(model, ids, attended, 1), cache=cache, use_cache=True)
-        scores = whole = (output.logits[:, -1].float() / options.temperature).log_softmax(1)
-        for narrow in filters:
-            scores = narrow(ids, scores)
-        ids, cache = torch.multinomial(scores.softmax(1), 1, generator=generator), output.cache
-        tokens.append(ids)
-        sampled_log_probs.append(whole.gather(1, ids))
-        lengths += is_open
-        attended, is_open = torch.cat([attended, is_open], 1), is_open & ~torch.isin(ids, ends)
-        if not should_continue(bool(is_open.any())):
-            break
-    rows = zip(
-        torch.cat(tokens, 1).tolist(),
-        torch.cat(sampled_log_probs, 1).tolist(),
-        lengths[:, 0].tolist(),
-        strict=True,
-    )
-    return [(row[:length], log_prob[:length]) for row, log_prob, length in rows]
+    model: Any, prompts: Sequence[list[int]], options: Sampling, end_ids: Collection[int], seed: int, in_step: bool = False
+) -> list[Completion]:
+    """Samples a completion for each prompt. The seed alone decides the draws, and other draws are not disturbed."""
+    decoding = options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
+    device = next(model.parameters()).device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        return generate(model, prompts, end_ids, with_log_probs=True, in_step=in_step, do_sample=True, **decoding)

@@ -1,0 +1,1 @@
+"""Turns records into tokens. Training, evaluation, `preview` and `chat` all go this one way."""
