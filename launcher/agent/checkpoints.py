@@ -211,12 +211,20 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def prune(root: Path, safe_step: int, keep: int) -> None:
-    """Given a whole checkpoint at `safe_step`, keeps `keep` sealed ones up to it and deletes the older."""
+def prune(
+    root: Path, safe_step: int, keep: int, needs: Callable[[Path], int | None] = lambda folder: None
+) -> None:
+    """Given a whole checkpoint at `safe_step`, keeps `keep` sealed ones up to it and deletes the older.
+
+    `needs` returns the step of a further checkpoint that must stay as long as the given one does.
+    """
     older = [folder for folder in numbered(root) if (step_of(folder) or 0) < safe_step]
     try:
         sealed = [folder for folder in reversed(older) if read_manifest(folder) is not None]
+        kept = [folder_for(root, safe_step), *sealed[: keep - 1]]
+        needed = set(map(needs, kept))
     except CheckpointError:
         return  # the next checkpoint's turn makes up for it
-    for folder in set(older) - set(sealed[: keep - 1]):
-        remove(folder)
+    for folder in older:
+        if folder not in kept and step_of(folder) not in needed:
+            remove(folder)

@@ -27,6 +27,13 @@ WARNINGS_FILE = "warnings.txt"
 """This file in the stage's folder holds one warning a line, from the launch and from the job."""
 DATA_FILE = "data.json"
 """This file in the stage's folder says what became of each record that the stage read."""
+SELECTION_FILE = "selection.json"
+"""This file in the stage's folder says which step was published and why, if the validation loss decided that."""
+SAMPLES_FILE = "samples.jsonl"
+"""This file in the stage's folder holds a few of the model's answers, an object a line."""
+RESULTS_FILE = "output/results.json"
+
+_LARGEST_RESULTS = 1 << 20
 
 
 class State(str, Enum):
@@ -121,8 +128,33 @@ def warn(message: str) -> None:
 
 
 def remarks(stage_dir: Path) -> dict[str, Any]:
-    """Returns the stage's `warnings`, each once, and its account of the `data` if it has written one."""
+    """Returns the stage's `warnings`, each once, and whichever it has of `data`, `selection` and its results."""
     found: dict[str, Any] = {"warnings": list(dict.fromkeys(last_lines(stage_dir / WARNINGS_FILE)))}
     with suppress(OSError, ValueError):
         found["data"] = json.loads((stage_dir / DATA_FILE).read_text(encoding="utf-8"))
-    return found
+    if selection := read_json(stage_dir / SELECTION_FILE):
+        found["selection"] = selection
+    return found | _results(stage_dir / RESULTS_FILE)
+
+
+def _results(file: Path) -> dict[str, dict[str, float | None]]:
+    """Returns `results` and `base_results`, as far as the file has them. A script may write anything by its name."""
+    try:
+        saved = read_json(file) if file.stat().st_size <= _LARGEST_RESULTS else {}
+    except (OSError, RecursionError):
+        return {}
+    base = saved.get("base")
+    parts = {
+        "results": numbers_in(saved.get("metrics")),
+        "base_results": numbers_in(base.get("metrics") if isinstance(base, dict) else None),
+    }
+    return {name: figures for name, figures in parts.items() if figures}
+
+
+def numbers_in(figures: object) -> dict[str, float | None]:
+    """Returns the entries of a JSON object that are numbers. None stands for one that is not finite."""
+    return {
+        name: value if value is not None and abs(value) <= sys.float_info.max else None
+        for name, value in (figures.items() if isinstance(figures, dict) else ())
+        if value is None or type(value) in (int, float)
+    }

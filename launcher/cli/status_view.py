@@ -8,6 +8,7 @@ from typing import Any
 from launcher.agent.records import State
 from launcher.cli.output import command_for, echo, print_json, table
 from launcher.runs.headline import BOOKKEEPING, REWARDS, rank
+from launcher.runs.outcomes import Figures, is_of_the_base
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus, state_of
@@ -15,8 +16,9 @@ from launcher.runs.sweep import Sweep, SweepStatus
 from validations.types import format_duration
 
 _NOT_SHOWN = BOOKKEEPING | {"learning_rate", "grad_norm"}
-_NEXT_BEST = ("exact_match", "rougeL", "perplexity")
+_NEXT_BEST = ("accuracy", "exact_match", "f1", "pearson", "rougeL", "mse", "margin", "perplexity")
 _MOST_ATTEMPTS = 10
+_MOST_RESULTS = 20
 
 
 def print_status(target: Run | Sweep, statuses: Sequence[RunStatus], as_json: bool) -> None:
@@ -43,17 +45,23 @@ def print_status(target: Run | Sweep, statuses: Sequence[RunStatus], as_json: bo
 def figures(metrics: Mapping[str, Any]) -> str:
     """Returns the step and the three most telling figures, such as `step 40/200, loss 3.21`."""
     names = [
-        name for name, value in metrics.items() if name not in _NOT_SHOWN and isinstance(value, int | float)
+        name
+        for name, value in metrics.items()
+        if name not in _NOT_SHOWN and isinstance(value, int | float) and not is_of_the_base(name, metrics)
     ]
     names.sort(key=lambda name: (rank(name, metrics), [*_NEXT_BEST, name].index(name)))
-    parts = [
-        f"{name} {metrics[name]:{'d' if isinstance(metrics[name], int) else '.4g'}}" for name in names[:3]
-    ]
+    parts = [f"{name} {_number(metrics[name])}" for name in names[:3]]
     if metrics.get("total_steps"):
         parts.insert(0, f"step {metrics.get('step')}/{metrics['total_steps']}")
     elif metrics.get("step"):
         parts.insert(0, f"step {metrics['step']}")
     return ", ".join(parts)
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def elapsed(stage: StageStatus) -> str:
@@ -100,6 +108,9 @@ def describe_status(run: Run, status: RunStatus) -> str:
     lines.append(table(("stage", "state", "job", "attempts", "time", "useful", ""), rows))
     for stage in status.stages:
         lines += _account(run, stage)
+        if stage.selection:
+            lines += ["", f"{stage.name}: {stage.selection.summary}"]
+        lines += _results(stage)
     if warnings := status.warning_lines():
         lines += ["", *(f"warning: {line}" for line in warnings)]
     for stage in status.stages:
@@ -127,6 +138,28 @@ def _account(run: Run, stage: StageStatus) -> list[str]:
     if rows := [(f"{each.count:,}", each.fate, each.reason, each.first) for each in stage.data_reasons]:
         lines += [f"  {line}" for line in table(("records", "", "reason", "the first"), rows).splitlines()]
     return lines
+
+
+def _results(stage: StageStatus) -> list[str]:
+    if not stage.results:
+        return []
+    own, base = stage.results, stage.base_results
+    names = [name for name in own if "_stderr" not in name][:_MOST_RESULTS]
+    rows = [(name, _number(own[name]), *(_beside_base(name, own, base) if base else ())) for name in names]
+    text = table(("", "model", "base", "change") if base else ("", "model"), rows).splitlines()
+    if more := len(own) - len(names):
+        text.append(f"and {more:,} more, which --json shows")
+    return ["", f"The results of {stage.name}:", *(f"  {line}" for line in text)]
+
+
+def _beside_base(name: str, own: Figures, base: Figures) -> tuple[str, str]:
+    """Returns the base's figure, and the change from it."""
+    now, before = own[name], base.get(name)
+    if now is None or before is None:
+        return _number(before) if name in base else "-", ""
+    if now == before:
+        return _number(before), ""
+    return _number(before), ("+" if now > before else "") + _number(now - before)
 
 
 def _unsaved(stage: StageStatus) -> str:

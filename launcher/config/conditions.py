@@ -122,6 +122,12 @@ _STAGE_CONDITIONS = (
         f"Remove it, or set {{}}.{_CHECKPOINTS}.save_top_k=1",
     ),
     Condition(
+        ("exp_manager.early_stopping_callback_params",),
+        lambda scope: scope.at("exp_manager.patience"),
+        "early stopping is off",
+        "Remove it, or set {}.exp_manager.create_early_stopping_callback=true",
+    ),
+    Condition(
         ("model.val_batch_size", "model.data.val_share"),
         lambda scope: not scope.at("ppo"),
         "PPO has no validation",

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.report.curves import MOST_FIGURES, Curves, figures_in, read_curves
+from launcher.report.samples import SampleTable, sample_tables
+from launcher.runs.outcomes import Figures
 from launcher.runs.run import Run, StageRecord
 from launcher.runs.status import RunStatus, StageStatus
-
-Figures = Mapping[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,15 @@ class StageView:
                 },
             )
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            # There is none yet, or a script has written a file of its own by that name.
+            # There is none here yet, or it is not an evaluation's.
+            if self.status.results:
+                return Results(self.status.results, self.status.base_results or {}, {})
             drawn = set(self.drawn)
             return Results({name: value for name, value in self.latest.items() if name not in drawn}, {}, {})
+
+    @property
+    def samples(self) -> list[SampleTable]:
+        return sample_tables(self.folder)
 
     @property
     def notes(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from launcher.agent import cancellation, records
 from launcher.agent.causes import cause_of
 from launcher.agent.records import State
+from launcher.runs.outcomes import Figures, Selection, read_results, read_selection
 from launcher.runs.remarks import DataCounts, DataReason, read_remarks
 from launcher.runs.run import Run
 
@@ -37,7 +38,7 @@ class StageStatus:
     last_lines: Sequence[str] = ()
     """These show the error, if the stage failed."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    """This has the newest value of each figure."""
+    """This has the newest value of each figure. With a `selection`, validation's are those of the published step."""
     cause: str | None = None
     """This names the kind of failure, as agent/causes.py does."""
     cure: str | None = None
@@ -53,6 +54,11 @@ class StageStatus:
     """This says what became of the records, if the stage has read any."""
     data_reasons: Sequence[DataReason] = ()
     """These say why records were cut or dropped, the most frequent reason first."""
+    results: Figures | None = None
+    """These are the figures of output/results.json, if the stage has written one."""
+    base_results: Figures | None = None
+    """These are the same figures for the model before training, if it was measured."""
+    selection: Selection | None = None
 
     @property
     def span(self) -> tuple[float, float] | None:
@@ -105,6 +111,9 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
         cause = cause_of(reason) if state is State.FAILED else None
         lines = record.get("last_lines") or (_log_tail(run, name) if not records.is_final(record) else [])
         warnings, data, data_reasons = read_remarks(run.folder / name, record)
+        results, base_results = read_results(run.folder / name, record, run.stage(name).stage_class)
+        selection = read_selection(run.folder / name, record)
+        metrics = record.get("metrics") or records.latest_metrics(run.folder / name)
         stages.append(
             StageStatus(
                 name=name,
@@ -115,7 +124,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 started=record.get("started"),
                 ended=record.get("ended") if state.is_over else None,
                 last_lines=lines if state is State.FAILED else (),
-                metrics=record.get("metrics") or records.latest_metrics(run.folder / name),
+                metrics={**metrics, **(selection.figures if selection else {})},
                 cause=cause.name if cause else None,
                 cure=cause.cure if cause else None,
                 gave_up=record.get("gave_up"),
@@ -124,6 +133,9 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 warnings=warnings,
                 data=data,
                 data_reasons=data_reasons,
+                results=results,
+                base_results=base_results,
+                selection=selection,
             )
         )
     return RunStatus(state_of(stages), stages)

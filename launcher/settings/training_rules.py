@@ -1,9 +1,12 @@
 """Refuses the combinations of training settings that cannot work. The faults' keys are relative to the stage."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.settings.training import PROMPT_METHODS, ModelSettings, Strategy, TrainingSettings
+from launcher.settings.data_source import is_hub_name
+from launcher.settings.rlhf import GrpoSettings, PpoSettings
+from launcher.settings.training import PROMPT_METHODS, ModelSettings, Strategy, TrainingData, TrainingSettings
 from validations import parallelism
 from validations.errors import Fault
 from validations.parallelism import Layout
@@ -13,6 +16,7 @@ DEFAULT_WIDTH = 2048
 _HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "n_head", "num_heads")
 _CLASSIFIER_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
 _CHECKPOINTS = "exp_manager.checkpoint_callback_params"
+_VALIDATION_ARGUMENTS = ("eval_strategy", "eval_steps", "eval_delay", "eval_on_start")
 
 OWNED_ARGUMENTS = {
     "output_dir": "exp_manager.exp_dir",
@@ -31,9 +35,8 @@ OWNED_ARGUMENTS = {
     "deepspeed": "model.deepspeed_config",
     **dict.fromkeys(("fsdp", "fsdp_config", "parallelism_config"), "model.strategy"),
     **dict.fromkeys(("save_strategy", "save_steps", "save_total_limit", "save_only_model"), _CHECKPOINTS),
-    **dict.fromkeys(
-        ("resume_from_checkpoint", "enable_jit_checkpoint", "load_best_model_at_end"), _CHECKPOINTS
-    ),
+    **dict.fromkeys(("resume_from_checkpoint", "enable_jit_checkpoint"), _CHECKPOINTS),
+    "load_best_model_at_end": f"{_CHECKPOINTS}.monitor=val_loss",
 }
 """Maps each Trainer argument that the launcher's arithmetic or checkpoints depend on to the key that sets it."""
 
@@ -69,6 +72,7 @@ def check_training(settings: TrainingSettings, layout: Layout, on_gpu: bool) -> 
     yield from _check_arithmetic(settings, layout)
     yield from _check_model(model)
     yield from _check_strategy(model, layout)
+    yield from _check_selection(settings)
     is_sharded = strategy_of(model, layout)[0] == "fsdp" or layout.tensor_degree > 1
     if trainer.precision == "fp16" and not on_gpu:
         yield Fault("trainer.precision", "needs a GPU", "Use bf16 or fp32", "fp16")
@@ -83,6 +87,42 @@ def check_training(settings: TrainingSettings, layout: Layout, on_gpu: bool) -> 
         yield Fault("model.optim.sched.min_lr", problem, "Lower it, or set it to 0", schedule.min_lr)
     for name in (name for name in trainer.args if name in OWNED_ARGUMENTS):
         yield Fault(f"trainer.args.{name}", "the launcher sets this", f"Use {OWNED_ARGUMENTS[name]}")
+
+
+def _check_selection(settings: TrainingSettings) -> Iterator[Fault]:
+    """Refuses keeping the best checkpoint, or stopping early, where there is no validation loss to follow."""
+    experiment, trainer = settings.exp_manager, settings.trainer
+    policy, key = experiment.checkpoint_callback_params, experiment.selection_key
+    monitor, mode = ("val_loss", "min") if experiment.keeps_best else ("step", "max")
+    if policy.mode not in (None, mode):
+        cure = f"Use {mode}, or change {_CHECKPOINTS}.monitor"
+        yield Fault(f"{_CHECKPOINTS}.mode", f"does not suit monitor={monitor}", cure, policy.mode)
+    if key is None:
+        return
+    if isinstance(settings, GrpoSettings | PpoSettings):
+        yield Fault(key, "PPO and GRPO have no validation loss that tells a better model", "Remove it")
+        return
+    if trainer.limit_val_batches == 0:
+        yield Fault(
+            key, "needs validation, which trainer.limit_val_batches=0 turns off", "Remove one of the two"
+        )
+    if _lacks_validation_data(settings.model.data):
+        yield Fault(key, "needs validation data", "Set model.data.val_dir, or model.data.val_share above 0")
+    if policy.save_top_k == 0:
+        problem = "needs checkpoints, and checkpoint_callback_params.save_top_k=0 takes none"
+        yield Fault(key, problem, "Set save_top_k=1")
+    for name in (name for name in _VALIDATION_ARGUMENTS if name in trainer.args):
+        problem = f"the launcher schedules validation for {key}"
+        yield Fault(f"trainer.args.{name}", problem, "Use trainer.val_check_interval")
+
+
+def _lacks_validation_data(data: TrainingData) -> bool:
+    """Returns whether that is certain. A folder or an earlier stage's output may bring some, which the job checks."""
+    if data.val_share or data.val_dir or not data.train_dir:
+        return False
+    if is_hub_name(data.train_dir):
+        return not data.val_split
+    return not data.train_dir.startswith("/") or os.path.isfile(data.train_dir)
 
 
 def _check_arithmetic(settings: TrainingSettings, layout: Layout) -> Iterator[Fault]:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from launcher.agent.files import read_json
+from launcher.agent.records import SELECTION_FILE
 from launcher.settings.training import ModelSettings
 
 
@@ -70,12 +71,15 @@ class PastStage:
         return str(self.folder.parent / taken["stage"] / taken["folder"]) if taken else None
 
     def last_figures(self) -> dict[str, float]:
-        """Returns the newest value of each figure in metrics.jsonl."""
+        """Returns the newest value of each figure in metrics.jsonl, up to the step that was published."""
         figures: dict[str, float] = {}
+        published = read_json(self.folder / SELECTION_FILE).get("published_step")
         with suppress(OSError), (self.folder / "metrics.jsonl").open(encoding="utf-8") as lines:
             for line in lines:
                 with suppress(ValueError, AttributeError):  # A killed job can leave half a line.
-                    figures |= {k: v for k, v in json.loads(line).items() if isinstance(v, int | float)}
+                    found = {k: v for k, v in json.loads(line).items() if isinstance(v, int | float)}
+                    if published is None or found.get("step", 0) <= published:
+                        figures |= found
         return figures
 
 

@@ -34,6 +34,14 @@ class ExternallyManaged(Trainer):
             arguments.pop("parallelism_config", None)
         return arguments
 
+    def after_validation(self) -> None:
+        """Runs after each validation that the loop has scheduled, also one that was broken off."""
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        figures: dict[str, float] = super()._evaluate(*args, **kwargs)
+        self.after_validation()
+        return figures
+
     # To resume, Trainer is left to read only its step from the checkpoint.
 
     def _prepare_for_training(

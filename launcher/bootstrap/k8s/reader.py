@@ -47,7 +47,7 @@ def _record(folder: Path) -> object:
 
 
 def results(folder: Path) -> None:
-    paths = [folder / "metrics.jsonl"]
+    paths = [folder / "metrics.jsonl", folder / "samples.jsonl"]
     for top in ("logs", "output"):
         for parent, _, names in os.walk(folder / top):
             paths += [Path(parent, name) for name in sorted(names)]

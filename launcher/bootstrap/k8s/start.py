@@ -98,7 +98,10 @@ def as_message(record: dict[str, Any]) -> str:
         more = [f"{len(warnings) - _MOST_WARNINGS} more warnings are in the log"]
         kept = [warning[:250] for warning in warnings[:_MOST_WARNINGS]]
         cuts.append({"warnings": kept + more if len(warnings) > _MOST_WARNINGS else kept})
+    results = [name for name in ("results", "base_results") if name in record]
+    cuts.append({name: dict(list(record[name].items())[:12]) for name in results})
     last_cut: dict[str, Any] = {"attempts": [{}] * len(record["attempts"]), "metrics": {}}
+    last_cut.update({name: {} for name in results})
     while len(text := json.dumps(short, separators=(",", ":"))) > _LONGEST_MESSAGE:
         if cuts:
             short.update(cuts.pop(0))

@@ -2,7 +2,7 @@
 
 <output_path>/<run>/  launcher/      runtime.zip, the stages' files, and the name of the run's secret
                       data/<stage>/  what the stage reads from the submitting machine, by absolute path
-                      <stage>/       status.json, metrics.jsonl, logs/, output/, checkpoints/
+                      <stage>/       status.json, metrics.jsonl, samples.jsonl, logs/, output/, checkpoints/
                       artifacts/     SageMaker's own copy of /opt/ml/model
 <output_path>/<sweep>/  data/<digest>/   in place of data/<stage>/, once for the points that read the same files
                         states/          an empty file for each state that a stage has reached

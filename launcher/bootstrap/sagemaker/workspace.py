@@ -20,7 +20,12 @@ from launcher.bootstrap.sagemaker.layout import Manifest
 from launcher.bootstrap.sagemaker.s3 import Mirror, S3Folder
 
 _CODE = Path(layout.CHANNELS, layout.CODE_CHANNEL)
-_METRICS = "metrics.jsonl"
+_GROWING = ("metrics.jsonl", records.SAMPLES_FILE)
+"""These files are sent while the stage runs."""
+_OF_THE_FIRST_HOST = (
+    *_GROWING,
+    *(contract.ATTEMPT_FILE, records.WARNINGS_FILE, records.DATA_FILE, records.SELECTION_FILE),
+)
 
 
 class Workspace:
@@ -53,10 +58,7 @@ class Workspace:
         for name, target in links.items():
             target.mkdir(parents=True, exist_ok=True)
             (self.stage_dir / name).symlink_to(target)
-        not_mine = (
-            () if leads else (_METRICS, contract.ATTEMPT_FILE, records.WARNINGS_FILE, records.DATA_FILE)
-        )
-        left_out = ("code", "checkpoints", records.RECORD_FILE, *not_mine)
+        left_out = ("code", "checkpoints", records.RECORD_FILE, *(() if leads else _OF_THE_FIRST_HOST))
         self.results = Mirror(self.stage_dir, self._folder / stage, left_out)
         self.checkpoints = Mirror(Path(layout.CHECKPOINTS), self._folder / stage / "checkpoints")
         self._published: dict[str, object] = {}
@@ -117,14 +119,16 @@ class Workspace:
         return {name: value for name, value in json.loads(answer["SecretString"]).items() if name in wanted}
 
     def publish(self, *, outcome_too: bool) -> None:
-        """Uploads the record and metrics from the first host. An outcome must wait until all files are in S3."""
+        """Uploads the record, metrics and samples from the first host. An outcome must wait until all files are in S3."""
         record = records.read_record(self.stage_dir)
         if not self._leads or not record or (records.is_final(record) and not outcome_too):
             return
-        remote, metrics = self._folder / self.stage, self.stage_dir / _METRICS
-        if metrics.exists() and self._published.get(_METRICS) != (size := metrics.stat().st_size):
-            remote.write(_METRICS, metrics.read_bytes())
-            self._published[_METRICS] = size
+        remote = self._folder / self.stage
+        for name in _GROWING:
+            file = self.stage_dir / name
+            if file.exists() and self._published.get(name) != (size := file.stat().st_size):
+                remote.write(name, file.read_bytes())
+                self._published[name] = size
         record["metrics"] = records.latest_metrics(self.stage_dir)
         record.update(records.remarks(self.stage_dir))
         record["training_job"] = os.environ.get("TRAINING_JOB_NAME")

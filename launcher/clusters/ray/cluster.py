@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from launcher.agent.records import RECORD_FILE, State
+from launcher.agent.records import RECORD_FILE, SAMPLES_FILE, State
 from launcher.bootstrap.ray.layout import CHAIN_FILE, PROGRESS_FILE
 from launcher.clusters import listing
 from launcher.clusters.base import Cluster, Finding, LogChunk
@@ -116,7 +116,7 @@ class RayCluster(Cluster[RaySettings]):
             )
         for stage in stages:
             # The record is listed first and copied last: one that says `succeeded` has the whole output beside it.
-            patterns = (RECORD_FILE, "metrics.jsonl", "logs/*", "output/**/*")
+            patterns = (RECORD_FILE, "metrics.jsonl", SAMPLES_FILE, "logs/*", "output/**/*")
             for name in reversed(
                 [name for pattern in patterns for name in remote.names(f"{stage}/{pattern}")]
             ):

@@ -17,7 +17,7 @@ from launcher.clusters.ray.dashboard import Dashboard, token
 from validations.errors import LauncherError, UsageError
 
 REQUEST_FILE = "request.json"
-_RESULTS = ("output", "checkpoints", "metrics.jsonl", records.RECORD_FILE)
+_RESULTS = ("output", "checkpoints", "metrics.jsonl", records.SAMPLES_FILE, records.RECORD_FILE)
 _LARGEST_UPLOAD = 100 * 2**20
 
 

@@ -35,6 +35,8 @@ _SENT_DATA: set[S3Folder] = set()
 """This process has uploaded these folders, so the next points of a sweep need not."""
 _RESULTS = {"output", "checkpoints", "logs", "tensorboard", "metrics.jsonl", "job_id"} | {
     records.RECORD_FILE,
+    records.SAMPLES_FILE,
+    records.SELECTION_FILE,
     contract.ATTEMPT_FILE,
 }
 

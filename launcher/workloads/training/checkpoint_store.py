@@ -18,6 +18,8 @@ from launcher.workloads import heartbeats
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.world import World
 
+STATE_FILE = "state.json"
+
 _PARTIAL = ".partial-"
 _BLOCK = 1 << 26
 
@@ -30,6 +32,8 @@ class CheckpointStore:
     world: World
     keep: int
     """Says how many checkpoints to keep; -1 keeps all."""
+    needs: Callable[[Path], int | None] = lambda folder: None
+    """Returns the step of a further checkpoint that must stay as long as the given one does."""
 
     def save(
         self,
@@ -75,7 +79,8 @@ class CheckpointStore:
                 f"cannot write {final}: {error}. {cure}Earlier checkpoints are intact."
             ) from error
         if self.keep >= 0:
-            world.on_writers(lambda: checkpoints.prune(self.run.checkpoint_dir, step, max(1, self.keep)))
+            keep = max(1, self.keep)
+            world.on_writers(lambda: checkpoints.prune(self.run.checkpoint_dir, step, keep, self.needs))
         self.run.heartbeat()
         return final
 
@@ -105,6 +110,16 @@ class CheckpointStore:
                 # Left sealed, a corrupt one would count as one of the checkpoints to keep.
                 world.on_writers(partial((folder / checkpoints.MANIFEST).unlink, missing_ok=True))
         return found
+
+    def best(self, step: int) -> Path:
+        """Returns the checkpoint of the best step, once it is whole on every node."""
+        folder = checkpoints.folder_for(self.run.checkpoint_dir, step)
+        if problem := self._repair(folder):
+            raise WorkloadError(
+                f"{folder} has the lowest validation loss, but cannot be used: {problem}. Put it back, or resume "
+                f"with {self.run.key('exp_manager.checkpoint_callback_params.monitor')}=step to publish the last step."
+            )
+        return folder
 
     def _gather_entries(self, entries: Mapping[str, Entry] | None) -> list[dict[str, Entry]]:
         parts = self.world.gather({name: vars(entry) for name, entry in (entries or {}).items()})

@@ -13,10 +13,15 @@ from transformers.trainer import TRAINER_STATE_NAME
 from launcher.settings.training import TrainingSettings
 from launcher.workloads import transformers_internals
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.selection import LOSS, Selection, default_interval
 from launcher.workloads.training.session import Session
 from validations.errors import suggest
 
 _NEVER = 2**62
+
+
+class _NoStepLeft(Exception):  # noqa: N818
+    """Leaves Trainer's loop before its first step. Trainer looks for a wish to stop only after a step."""
 
 
 def shared_arguments(settings: TrainingSettings, max_steps: int) -> dict[str, Any]:
@@ -50,6 +55,7 @@ def trainer_arguments(
     """Returns the recipe as `kind`, such as a TRL config. Call it first: ZeRO-3 splits a model as it loads."""
     settings: TrainingSettings = session.run.settings
     trainer, model, optim = settings.trainer, settings.model, settings.model.optim
+    interval = trainer.val_check_interval or (default_interval(max_steps) if session.selection else _NEVER)
     arguments = shared_arguments(settings, max_steps) | {
         "output_dir": str(session.run.checkpoint_dir),
         "run_name": "-".join(session.run.folder.parts[-2:]),
@@ -61,8 +67,8 @@ def trainer_arguments(
         "activation_checkpointing": model.activation_checkpointing,
         "logging_nan_inf_filter": False,
         "eval_strategy": "steps" if validates else "no",
-        "eval_steps": trainer.val_check_interval or _NEVER,
-        "eval_on_start": validates and session.resume_from is None,
+        "eval_steps": interval,
+        "eval_on_start": validates and _validates_first(session, interval, max_steps),
         "report_to": _loggers(session),
         "dataloader_pin_memory": session.world.device.type == "cuda",
         "ddp_timeout": trainer.process_group_timeout,
@@ -80,6 +86,14 @@ def trainer_arguments(
         ) from error
     transformers_internals.use_one_gpu(made)
     return made
+
+
+def _validates_first(session: Session, interval: int, max_steps: int) -> bool:
+    """Returns whether to validate before the first step, which makes up for a validation that a pause put off."""
+    if session.resume_from is None or session.selection is None:
+        return session.resume_from is None
+    step, validated = session.first_step, session.selection.progress.step
+    return validated != step and (validated is None or step % interval == 0 or step >= max_steps)
 
 
 def require_arguments(key: str, arguments: Mapping[str, Any], kind: Any) -> None:
@@ -113,15 +127,61 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         self.session = session
         super().__init__(*args, is_sharded=session.strategy.owns_gradients, **kwargs)
         self.remove_callback(PrinterCallback)
-        self.add_callback(_SessionCallback(session, self.before_first_step))
+        self._callback = _SessionCallback(session, self.before_first_step)
+        self.add_callback(self._callback)
 
     def train_to_end(self) -> None:
         """Resumes if there is a checkpoint, trains until done or asked to stop, then publishes or pauses."""
         session = self.session
-        self.train(resume_from_checkpoint=str(session.resume_from) if session.resume_from else None)
-        if self.state.global_step == session.first_step and self.eval_dataset is not None:
+        if session.selection:
+            session.selection.begin(self._validation_examples(), self.args.eval_steps)
+        try:
+            self.train(resume_from_checkpoint=str(session.resume_from) if session.resume_from else None)
+        except _NoStepLeft:
+            self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        if session.selection and not session.is_pausing:
+            self._publish_selected(session.selection)
+            return
+        is_idle = self.state.global_step == session.first_step and not session.is_pausing
+        if is_idle and self.eval_dataset is not None:
             self.evaluate()
         session.finish(self.model, self.processing_class)
+
+    def _validation_examples(self) -> int:
+        limit = self.session.run.settings.trainer.limit_val_batches
+        count = 0 if self.eval_dataset is None else len(self.eval_dataset)
+        each_batch = self.args.per_device_eval_batch_size * self.session.strategy.data_parallel
+        return int(min(count, limit * each_batch)) if limit else count
+
+    def after_validation(self) -> None:
+        """Follows the loss, and takes the checkpoint that is due, which then holds what this validation showed."""
+        session, selection, step = self.session, self.session.selection, self.state.global_step
+        if selection is None:
+            return
+        if self._callback.validated_step == step:
+            selection.note(step, self._callback.figures[LOSS], lambda: session.checks.has_changed(self.model))
+        else:
+            # A warning broke it off. Pausing at this very step lets the next attempt make up for it.
+            session.is_pausing = True
+        ends = session.is_pausing or selection.is_out_of_patience
+        is_wanted = ends or self._callback.is_save_put_off or session.best_step == step
+        if is_wanted and not session.has_saved(step):
+            self._take_checkpoint()
+        if ends and step == session.first_step:
+            raise _NoStepLeft
+        self.control.should_training_stop |= ends
+
+    def _publish_selected(self, selection: Selection) -> None:
+        session, last, total = self.session, self.state.global_step, self.state.max_steps
+        if session.restore_best(self.model) or last < total or self._callback.validated_step != last:
+            # A trainer writes its results in the last step's validation, and they must be the published model's.
+            # No logger hears of it, since it would put these figures at the last step.
+            self.state.max_steps, self._callback.is_quiet = last, True
+            self.callback_handler.callbacks = [self._callback]
+            self.evaluate()
+        session.finish(self.model, self.processing_class)
+        if session.world.rank == 0:
+            selection.report(last, total, self._callback.figures)
 
     def loop_state(self) -> dict[str, Any]:
         """Returns the state to checkpoint, which a resumed attempt finds in `session.saved["loop"]`."""
@@ -156,7 +216,6 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         super().log(logs, start_time)
         if self.control.should_save:
             self._take_checkpoint()
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _take_checkpoint(self) -> None:
         # The history is in metrics.jsonl, and nodes that share no disk must write the same bytes.
@@ -176,14 +235,22 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
             self.loop_state(),
             lambda folder: state.save_to_json(folder / TRAINER_STATE_NAME),
         )
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
 
 class _SessionCallback(TrainerCallback):
     def __init__(self, session: Session, before_first_step: Callable[[], None]) -> None:
         self.session, self._before_first_step = session, before_first_step
+        self.is_save_put_off = False
+        self.is_quiet = False
+        self.validated_step: int | None = None
+        self.figures: dict[str, float] = {}
+        """These are from the newest validation."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._before_first_step()
+        if self.session.selection and self.session.selection.is_out_of_patience:
+            raise _NoStepLeft
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.session.begin_step(state.global_step + 1)
@@ -194,6 +261,11 @@ class _SessionCallback(TrainerCallback):
         control.should_evaluate &= not self.session.is_pausing
         # The checkpoint is taken after logging, which looks at the loss and stops a run that has diverged.
         control.should_log |= control.should_save or control.should_training_stop
+        # A checkpoint waits for this step's validation, to hold its outcome. At the end, saving the work comes first.
+        waits = bool(self.session.selection) and control.should_evaluate and not control.should_training_stop
+        self.is_save_put_off = waits and control.should_save
+        control.should_save &= not waits
+        control.should_log |= waits
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_evaluate &= not self.session.is_pausing
@@ -205,7 +277,10 @@ class _SessionCallback(TrainerCallback):
         if "train_runtime" in logs and "loss" not in logs:
             return
         figures = {name: value for name, value in logs.items() if isinstance(value, int | float)}
-        self.session.log(state.global_step, **figures, total_steps=state.max_steps)
+        if LOSS in figures:
+            self.validated_step, self.figures = state.global_step, figures
+        if not self.is_quiet:
+            self.session.log(state.global_step, **figures, total_steps=state.max_steps)
         # Under fp16 an overflowing gradient is routine: the step is skipped and the loss scale lowered.
         if not math.isfinite(figures.get("loss", 0) + (0 if args.fp16 else figures.get("grad_norm", 0))):
             raise WorkloadError(

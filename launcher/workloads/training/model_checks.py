@@ -92,8 +92,11 @@ class ModelChecks:
             **world.gather(own if world.rank == 0 else {})[0],
         )
 
+    def has_changed(self, model: Any) -> bool:
+        return self.strategy.world.any(self.strategy.local_checksum(model) != self._checksum_at_start)
+
     def require_change(self, model: Any) -> None:
-        if not self.strategy.world.any(self.strategy.local_checksum(model) != self._checksum_at_start):
+        if not self.has_changed(model):
             raise WorkloadError(
                 "training has changed no weight: the learning rate or the gradient was 0 in every step, or too "
                 "small for the precision. Check model.optim.lr, its warm-up and the number of steps; with "
@@ -141,7 +144,8 @@ class ModelChecks:
         count = sum(getattr(w, "ds_numel", w.numel()) for w in saved_model.trained_tensors(model).values())
         output = count * (self.strategy.compute_dtype.itemsize if run.settings.model.uses_deepspeed else 4)
         is_adam = run.settings.model.optim.name == "adamw"
-        checkpoint = count * (12 if is_adam else 4) if policy.save_top_k and policy.save_last else 0
+        saves = policy.save_top_k and (policy.save_last or run.settings.exp_manager.keeps_best)
+        checkpoint = count * (12 if is_adam else 4) if saves else 0
         disks = [folder.stat().st_dev for folder in (output_dir, checkpoint_dir)]
         if not self.strategy.world.shared_storage or is_resuming:
             needs = {output_dir: output if self.strategy.world.rank == 0 else 0}

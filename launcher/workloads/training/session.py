@@ -32,18 +32,18 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from launcher.agent.records import DATA_FILE
+from launcher.agent.records import DATA_FILE, SELECTION_FILE
 from launcher.settings.training import ModelSettings, Precision
 from launcher.workloads import heartbeats, models
 from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model, tensor_files
-from launcher.workloads.training.checkpoint_store import CheckpointStore
+from launcher.workloads.training.checkpoint_store import STATE_FILE, CheckpointStore
 from launcher.workloads.training.model_checks import ModelChecks
+from launcher.workloads.training.selection import Selection, best_step_of
 from launcher.workloads.training.strategies import FullySharded, Strategy, TensorParallel, bit_sum
 from launcher.workloads.training.world import World, set_numerics
 
-STATE_FILE = "state.json"
 RANKS_FILE = "ranks.json"
 MERGED_BASE = "merged_base"
 """Names the folder that holds, until the stage has finished, the merged adapter that it started from."""
@@ -69,10 +69,13 @@ class Session:
     resume_from: Path | None
     saved: dict[str, Any]
     """Holds that checkpoint's state.json. What the loop gave to `save` is under `loop`."""
+    selection: Selection | None = None
+    """There is one if the stage keeps its best checkpoint or stops early. The loop gives it each validation."""
     is_pausing: bool = False
     checks: ModelChecks = field(init=False)
     """Whoever builds the model sets this."""
     _step: int = 0
+    _saved_step: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
 
     @classmethod
@@ -89,12 +92,19 @@ class Session:
         strategy = choose_strategy(
             model, world, set_numerics(trainer, world.device, can_scale_loss=not is_sharded)
         )
-        store = CheckpointStore(run, world, run.settings.exp_manager.checkpoint_callback_params.save_top_k)
+        keep = run.settings.exp_manager.checkpoint_callback_params.save_top_k
+        store = CheckpointStore(run, world, keep, best_step_of)
         folder, saved = store.newest(), {}
         if folder:
             saved = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
             world.print(f"resuming from {folder}, after step {saved['step']}")
-        return cls(run, world, strategy, store, folder, saved)
+        if world.rank == 0:
+            (run.folder / SELECTION_FILE).unlink(missing_ok=True)
+        session = cls(run, world, strategy, store, folder, saved, Selection.of(run, world, saved))
+        if session.best_step and session.best_step != session.first_step:
+            # Damage is better found now than after the last step.
+            store.best(session.best_step)
+        return session
 
     @classmethod
     def without_checkpoints(cls, run: StageRun[Any], strategy: Strategy) -> "Session":
@@ -105,6 +115,14 @@ class Session:
     def first_step(self) -> int:
         """Returns the number of steps that were done before this attempt."""
         return int(self.saved.get("step", 0))
+
+    @property
+    def best_step(self) -> int | None:
+        return self.selection.progress.best_step if self.selection else None
+
+    def has_saved(self, step: int) -> bool:
+        """Returns whether a later attempt could start from this step."""
+        return step in (self.first_step, self._saved_step)
 
     def begin_step(self, step: int) -> None:
         """Seeds the step. Seed, rank and step are the whole random state, so any number of ranks can resume."""
@@ -157,6 +175,7 @@ class Session:
             "optimizer": snapshot.scalars,
             "loop": loop or {},
             "companions": {name: other.scalars for name, other in others.items()},
+            **(self.selection.state() if self.selection else {}),
         }
 
         def write_common(folder: Path) -> None:
@@ -176,7 +195,7 @@ class Session:
             return files
 
         self.world.print(f"saved {self.store.save(step, write_pieces, write_common)}")
-        self._saved_at = time.monotonic()
+        self._saved_step, self._saved_at = step, time.monotonic()
 
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
         """Restores any checkpoint; always call it before the first step. A companion follows the model's schedule."""
@@ -198,6 +217,17 @@ class Session:
             rates = self.saved["learning_rates"]
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
+
+    def restore_best(self, model: Any) -> bool:
+        """Puts the best step's weights into the model, and returns whether those are others than it had."""
+        if self.best_step is None or self.best_step == (self._step or self.first_step):
+            return False
+        folder = self.store.best(self.best_step)
+        with heartbeats.while_computing(self.run):
+            self.strategy.restore_weights(model, folder)
+        self.checks.after_restoring(model, folder)
+        self._step = self.best_step
+        return True
 
     def finish(self, model: Any, tokenizer: Any) -> None:
         """Pauses, or else checks the weights, publishes output/ from rank 0, and loads it as a later stage will."""

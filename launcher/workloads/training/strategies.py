@@ -136,14 +136,16 @@ class Strategy:
                     snapshot.moments[f"{name}/{key}"] = value
         return snapshot
 
-    def restore(self, model: Any, optimizer: Any, folder: Path, scalars: dict[str, Any]) -> None:
+    def restore_weights(self, model: Any, folder: Path) -> None:
         self.reshard(model)
         weights = trained_tensors(model)
         reader = Reader(folder / WEIGHTS)
         require_same_model(folder, reader, {name: value.shape for name, value in weights.items()})
         reader.fill(weights)
 
-        reader = Reader(folder / OPTIMIZER)
+    def restore(self, model: Any, optimizer: Any, folder: Path, scalars: dict[str, Any]) -> None:
+        self.restore_weights(model, folder)
+        weights, reader = trained_tensors(model), Reader(folder / OPTIMIZER)
         moments = {}
         for entry, shape in reader.shapes.items():
             parameter, dtype = weights[entry.partition("/")[0]], reader.dtype(entry)

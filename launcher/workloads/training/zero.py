@@ -125,20 +125,28 @@ class Zero(Strategy):
 
     @torch.no_grad()
     def restore(self, model: Any, optimizer: Any, folder: Path, scalars: dict[str, Any]) -> None:
-        tensors, zero = trained_tensors(model), self._engine.optimizer
-        weights, moments = Reader(folder / WEIGHTS), Reader(folder / OPTIMIZER)
-        require_same_model(folder, weights, {name: _shape(value) for name, value in tensors.items()})
+        self.restore_weights(model, folder)
+        moments = Reader(folder / OPTIMIZER)
         if steps := [value["tensor"] for entry, value in scalars.items() if entry.endswith("/step")]:
             self._start_moments(max(steps))
-        for name, value in tensors.items():
-            whole = weights.whole(name)[name]
-            if not value.requires_grad:
-                value.copy_(whole)
-                continue
-            self._set(value, whole)
-            for key in _MOMENTS:
+        for name, value in trained_tensors(model).items():
+            for key in _MOMENTS if value.requires_grad else ():
                 if (entry := f"{name}/{key}") in moments.shapes:
                     self._set(value, moments.whole(entry)[entry], key)
+
+    @torch.no_grad()
+    def restore_weights(self, model: Any, folder: Path) -> None:
+        tensors, zero, weights = trained_tensors(model), self._engine.optimizer, Reader(folder / WEIGHTS)
+        require_same_model(folder, weights, {name: _shape(value) for name, value in tensors.items()})
+        if self.stage == 3:
+            # A validation can leave weights gathered, and those copies would go on being used.
+            self._engine.empty_partition_cache()
+        for name, value in tensors.items():
+            whole = weights.whole(name)[name]
+            if value.requires_grad:
+                self._set(value, whole)
+            else:
+                value.copy_(whole)
         if self.stage < 3:
             zero.update_lp_params()
             return
