@@ -76,7 +76,7 @@ class Ledger:
         records.write_record(self._stage_dir, self.record)
 
     def note_remarks(self) -> None:
-        """Saves new warnings, results and a new account of the data, for a launcher that sees nothing but the record."""
+        """Saves new warnings, results and accounts of the data, for a launcher that sees nothing but the record."""
         if any(self.record.get(name) != value for name, value in records.remarks(self._stage_dir).items()):
             with suppress(OSError):
                 self._save(State.RUNNING, self.record["reason"])

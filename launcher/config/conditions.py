@@ -9,6 +9,7 @@ from launcher.config.layers import Layers, Source
 from launcher.planning.schema import LaunchSettings
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.dotted import Tree, get
+from launcher.settings.training_rules import lacks_validation_data
 from launcher.stages.base import Stage
 from launcher.stages.data_flow import data_maker, data_of
 from validations.errors import Fault
@@ -17,6 +18,7 @@ from validations.types import Settings, unspell
 _LOW_RANK = ("lora", "dora", "qlora_4bit", "qlora_8bit")
 _PROMPTS = ("prompt_tuning", "p_tuning", "prefix_tuning")
 _CHECKPOINTS = "exp_manager.checkpoint_callback_params"
+_EARLY_STOPPING = "exp_manager.early_stopping_callback_params"
 _FILTERS = ("gopher_repetition", "gopher_quality", "c4_quality", "fineweb_quality")
 
 
@@ -83,6 +85,18 @@ def _of_filter(name: str) -> Condition:
     return Condition((f"filters.{name}",), lambda scope: scope.at(switch), "that filter is off", cure, switch)
 
 
+def _fallback_can_validate(scope: Scope) -> bool:
+    """The stage's own rules cover other data. They cannot tell whether an earlier stage replaces the fallback."""
+    data = scope.at("model.data")
+    if (
+        not scope.at("exp_manager.selection_key")
+        or data.train_dir
+        or (scope.stage and data_maker(scope.stage))
+    ):
+        return True
+    return not lacks_validation_data(data, reads_fallback=True)
+
+
 _STAGE_CONDITIONS = (
     _for_methods("rank", *_LOW_RANK, "bottleneck"),
     _for_methods("alpha", *_LOW_RANK),
@@ -122,7 +136,13 @@ _STAGE_CONDITIONS = (
         f"Remove it, or set {{}}.{_CHECKPOINTS}.save_top_k=1",
     ),
     Condition(
-        ("exp_manager.early_stopping_callback_params",),
+        (f"{_CHECKPOINTS}.monitor", "exp_manager.create_early_stopping_callback", _EARLY_STOPPING),
+        _fallback_can_validate,
+        "it needs validation data",
+        "Set {}.model.data.val_dir, or val_share above 0",
+    ),
+    Condition(
+        (_EARLY_STOPPING,),
         lambda scope: scope.at("exp_manager.patience"),
         "early stopping is off",
         "Remove it, or set {}.exp_manager.create_early_stopping_callback=true",

@@ -20,7 +20,8 @@ class CheckpointSettings(Settings):
     train_time_interval: Duration | None = Field("30m", validate_default=True)
     """The longest time without a checkpoint."""
     save_top_k: int = Field(2, ge=-1)
-    """How many of the newest to keep, besides the best. -1 keeps all; 0 takes one only when the job is about to be ended."""
+    """How many of the newest to keep, besides the best. -1 keeps all; 0 takes one only when the job is about
+    to be ended."""
     save_last: bool = True
     """Take one after the last step."""
     monitor: Annotated[Literal["step", "val_loss"] | None, BeforeValidator(_monitored)] = None

@@ -106,7 +106,7 @@ def _check_selection(settings: TrainingSettings) -> Iterator[Fault]:
         yield Fault(
             key, "needs validation, which trainer.limit_val_batches=0 turns off", "Remove one of the two"
         )
-    if _lacks_validation_data(settings.model.data):
+    if lacks_validation_data(settings.model.data):
         yield Fault(key, "needs validation data", "Set model.data.val_dir, or model.data.val_share above 0")
     if policy.save_top_k == 0:
         problem = "needs checkpoints, and checkpoint_callback_params.save_top_k=0 takes none"
@@ -116,13 +116,15 @@ def _check_selection(settings: TrainingSettings) -> Iterator[Fault]:
         yield Fault(f"trainer.args.{name}", problem, "Use trainer.val_check_interval")
 
 
-def _lacks_validation_data(data: TrainingData) -> bool:
+def lacks_validation_data(data: TrainingData, *, reads_fallback: bool = False) -> bool:
     """Returns whether that is certain. A folder or an earlier stage's output may bring some, which the job checks."""
-    if data.val_share or data.val_dir or not data.train_dir:
+    fallback = data.fallback if reads_fallback else None
+    place, split = (fallback.path, fallback.val_split) if fallback else (data.train_dir, data.val_split)
+    if data.val_share or data.val_dir or not place:
         return False
-    if is_hub_name(data.train_dir):
-        return not data.val_split
-    return not data.train_dir.startswith("/") or os.path.isfile(data.train_dir)
+    if is_hub_name(place):
+        return not split
+    return not place.startswith("/") or os.path.isfile(place)
 
 
 def _check_arithmetic(settings: TrainingSettings, layout: Layout) -> Iterator[Fault]:

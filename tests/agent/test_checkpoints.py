@@ -65,6 +65,16 @@ def test_pruning_counts_only_sealed_ones_and_spares_what_is_newer(tmp_path):
     assert {path.name.partition("-")[2] for path in tmp_path.iterdir()} == {"9", "11", "12", "best"}
 
 
+def test_pruning_spares_what_each_kept_one_needs(tmp_path):
+    for name in range(1, 7):
+        write(tmp_path, name)
+    needed = {"checkpoint-6": 3, "checkpoint-5": 2, "checkpoint-4": 1}
+
+    checkpoints.prune(tmp_path, safe_step=6, keep=2, needs=lambda folder: needed.get(folder.name))
+
+    assert [checkpoints.step_of(folder) for folder in checkpoints.complete(tmp_path)] == [2, 3, 5, 6]
+
+
 def loop(folder):
     """A link to itself cannot be read even by root."""
     (folder / "weights").rename(folder / "aside")

@@ -58,6 +58,11 @@ def test_a_wrong_value_is_refused_with_its_cure(launcher, typed, message):
     assert message in launcher.refused(*(f"recipes.{each}" for each in typed))
 
 
+def test_prepared_data_may_bring_its_own_validation(launcher):
+    plan = launcher.plan("pipeline=tiny", "recipes.model.data.val_share=0", f"recipes.{WAYS[0]}")
+    assert ExperimentSettings.model_validate(plan.jobs[1].config["exp_manager"]).keeps_best
+
+
 @pytest.mark.parametrize("stage", ["grpo", "rlhf_ppo"])
 def test_reinforcement_learning_refuses_them(launcher, stage):
     reward = {"ppo.reward_model.hf_model_name_or_path": "some/rm"} if stage == "rlhf_ppo" else {}

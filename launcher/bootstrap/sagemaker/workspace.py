@@ -119,7 +119,7 @@ class Workspace:
         return {name: value for name, value in json.loads(answer["SecretString"]).items() if name in wanted}
 
     def publish(self, *, outcome_too: bool) -> None:
-        """Uploads the record, metrics and samples from the first host. An outcome must wait until all files are in S3."""
+        """Uploads the first host's record, metrics and samples. An outcome waits until all files are in S3."""
         record = records.read_record(self.stage_dir)
         if not self._leads or not record or (records.is_final(record) and not outcome_too):
             return

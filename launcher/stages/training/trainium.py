@@ -78,7 +78,9 @@ class TrainiumTraining(Training):
             if value:
                 yield self.fault(key, "optimum-neuron's trainer cannot use it", "Remove it", value)
         if selection_key := self.settings.exp_manager.selection_key:
-            yield self.fault(selection_key, "there is no validation on Trainium", "Remove it")
+            yield Fault(
+                f"{self.context.key}.{selection_key}", "there is no validation on Trainium", "Remove it"
+            )
         width = model.max_context_width
         if model.attn_implementation == "flash_attention_2" and width and width % _FLASH_TILE:
             problem = f"Neuron's flash attention needs a multiple of {_FLASH_TILE}"

@@ -20,7 +20,7 @@ from validations.errors import suggest
 _NEVER = 2**62
 
 
-class _NoStepLeft(Exception):  # noqa: N818
+class _NoStepLeft(Exception):
     """Leaves Trainer's loop before its first step. Trainer looks for a wish to stop only after a step."""
 
 

@@ -62,6 +62,7 @@ def test_the_tiny_pipeline_trains_on_two_hosts_and_fetch_brings_the_model(launch
     status = launcher.stages(run)
     assert [(stage["state"], stage["attempts"]) for stage in status.values()] == [("succeeded", 1)] * 3
     assert not (run / "training/status.json").exists()
+    assert status["evaluation"]["results"]["loss"] == status["evaluation"]["metrics"]["loss"]
 
     launcher.cli("fetch", run)
     losses = [line["loss"] for line in metrics(run / "training") if "loss" in line]
@@ -166,6 +167,7 @@ if attempt == 1:
     pathlib.Path(env["LAUNCHER_HEARTBEAT_FILE"]).touch()
     (output / f"draft-{rank}").touch()
     if rank == "0":
+        pathlib.Path(env["LAUNCHER_STAGE_DIR"], "samples.jsonl").write_text("a sample")
         pathlib.Path(env["LAUNCHER_METRICS_FILE"]).write_text('{"step": 7}\\n')
     print("working", flush=True)
     while not os.path.exists(env["LAUNCHER_STOP_FILE"]):
@@ -180,6 +182,7 @@ else:
     request = sent_requests(run.folder)["training"]
     with Job(request, launcher) as job:
         until(lambda: stages(run)["training"].metrics.get("step") == 7 and "working" in job.log(1))
+        until(lambda: (fetched(run) / "samples.jsonl").exists())
         job.terminate()
         assert job.wait() == [75, 75]
     run_job(request, launcher)
