@@ -75,9 +75,12 @@ def test_the_tiny_pipeline_runs_on_after_submit_sh_has_exited_and_its_results_ca
     assert [stage["state"] for stage in stages] == ["succeeded"] * 3
     assert stages[1]["metrics"]["step"] > 1
     assert "train tokens" in launcher.cli("logs", run, "data_preparation").stdout
+    assert stages[2]["results"]["loss"] == stages[2]["metrics"]["loss"]
     assert not (run / "training/output").exists()
 
+    (ray.shared / run.name / "training/samples.jsonl").write_text("a sample")
     launcher.cli("fetch", run)
+    assert (run / "training/samples.jsonl").read_text() == "a sample"
     assert "set up node 0" in (run / "training/logs/node-0.log").read_text()
     weights = "training/output/model.safetensors"
     assert (run / weights).read_bytes() == (ray.shared / run.name / weights).read_bytes()
