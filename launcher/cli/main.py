@@ -36,8 +36,10 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   cancel RUN          end all its jobs, after a last checkpoint (--now: without one)
   resume RUN [K=V...] run again what did not succeed, from its checkpoints
   report RUN          write one HTML page: the chain, curves, results, config
+  chat RUN            talk to the model that it made (--prompt TEXT, --base)
   runs                list runs
   recipes [WORDS]     search the recipes, with size, hardware and memory
+  preview KEY=VALUE.. the first examples as the trainer will get them, and totals
   fit KEY=VALUE...    the memory of that launch, and the smallest settings that fit
   doctor KEY=VALUE... check what that launch will need
   on-nodes STEP ...   do a node set-up step now, on every node

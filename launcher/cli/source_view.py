@@ -5,8 +5,8 @@ from pathlib import Path
 
 from launcher.cli.output import short_path
 from launcher.plan import Artifact, Job
-from launcher.settings.example_data import ExampleSource
 from launcher.settings.dotted import get
+from launcher.settings.example_data import ExampleSource
 
 _DATA = (Artifact.CORPUS, Artifact.DATASET)
 

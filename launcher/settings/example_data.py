@@ -46,10 +46,14 @@ class ExampleSource(DataSource):
     @model_validator(mode="after")
     def _check_mixture(self) -> Self:
         if self.mixture and self.train_dir:
-            raise ValueError("has both train_dir and mixture. Make that data a part of the mixture, or remove one")
+            raise ValueError(
+                "has both train_dir and mixture. Make that data a part of the mixture, or remove one"
+            )
         if len({part.weight is None for part in self.mixture.values()}) > 1:
             bare = next(name for name, part in self.mixture.items() if part.weight is None)
-            raise ValueError(f"mixture.{bare} has no weight, but others have. Give every data set one, or none")
+            raise ValueError(
+                f"mixture.{bare} has no weight, but others have. Give every data set one, or none"
+            )
         return self
 
     def training_places(self) -> Iterator[tuple[str, str, Reading]]:

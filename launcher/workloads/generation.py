@@ -108,7 +108,9 @@ def _without_own_settings(model: Any) -> Iterator[None]:
     """Hides the model's generation config, from which transformers would fill in all that is not given."""
     inner = unwrap_peft(model)
     own = inner.generation_config
-    inner.generation_config = GenerationConfig(**{name: getattr(own, name, None) for name in _STARTING_TOKENS})
+    inner.generation_config = GenerationConfig(
+        **{name: getattr(own, name, None) for name in _STARTING_TOKENS}
+    )
     try:
         yield
     finally:

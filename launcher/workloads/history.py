@@ -98,4 +98,6 @@ def joined_prompts(source: str | Path) -> bool:
     trainer = next((stage for stage in lineage(source) if stage.trains), None)
     if trainer is None or "chat_template" in (trainer.setting("model.data") or {}):
         return False
-    return not any(trainer.setting(f"{method}.apply_chat_template") for method in ("dpo", "grpo", "ppo", "rm"))
+    return not any(
+        trainer.setting(f"{method}.apply_chat_template") for method in ("dpo", "grpo", "ppo", "rm")
+    )

@@ -9,7 +9,7 @@ from launcher.settings.training import TrainingSettings
 from validations.types import Settings
 
 
-def hide_unused_deepspeed(settings: Settings) -> None:
+def hide_unused_deepspeed(settings: Settings | None = None) -> None:
     """Hides DeepSpeed unless it is used. accelerate imports it wherever it is installed, which costs seconds."""
     if not (isinstance(settings, TrainingSettings) and settings.model.uses_deepspeed):
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Tokenizes a stage's records as its job will, with no weights. `preview` and the checks at launch use it."""
 
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,6 +11,7 @@ from typing import Any
 from launcher.settings.training import ModelSettings
 from launcher.workloads import models
 from launcher.workloads.data.account import Account, Entry
+from launcher.workloads.data.prepared import PreparedDataset
 from launcher.workloads.data.records import Record
 from launcher.workloads.models import model_files
 from launcher.workloads.tokens import vocabulary
@@ -19,6 +21,8 @@ from launcher.workloads.tokens.labels import Labels, labels_of
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.training.starting_model import new_config
 from launcher.workloads.training.width import widest, width_of
+
+_TELLING_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -51,23 +55,36 @@ class Tokenizing:
     def widest(self) -> int | None:
         return widest(self.settings, self.config)
 
-    def examples(
-        self, entries: Sequence[Entry], account: Account, *, checks_labels: bool = True
-    ) -> Iterator[tuple[Entry, list[Row]]]:
+    def find_labels(self, records: Sequence[Record]) -> None:
+        self.labels = labels_of(records, self.settings.data, self.config) if self.shape == "example" else None
+
+    def left_by(self, entries: Sequence[Entry]) -> Any:
+        """Returns the tokenizer as the stage saves it after training on such records."""
+        deque(self.examples(entries[:_TELLING_RECORDS], Account()), maxlen=0)
+        self.prompting.save_in_tokenizer(self.prompting.used, generates=self.kind is models.Kind.CAUSAL)
+        return self.tokenizer
+
+    def examples(self, entries: Sequence[Entry], account: Account) -> Iterator[tuple[Entry, list[Row]]]:
         if self.shape == "pair":
             for entry, pair in tokenized_pairs(entries, self.prompting, self.width, account):
-                yield entry, [_answering(pair["prompt_ids"], pair[f"{n}_ids"], n) for n in ("chosen", "rejected")]
+                yield (
+                    entry,
+                    [_answering(pair["prompt_ids"], pair[f"{n}_ids"], n) for n in ("chosen", "rejected")],
+                )
         elif self.shape == "prompt":
-            for entry, ids in tokenized_prompts(entries, self.prompting, self.width, self.new_tokens, account):
+            for entry, ids in tokenized_prompts(
+                entries, self.prompting, self.width, self.new_tokens, account
+            ):
                 yield entry, [_answering(ids, [])]
         else:
-            records = [entry.record for entry in entries]
-            if checks_labels:
-                self.labels = labels_of(records, self.settings.data, self.config)
-            elif "label" in records[0]:
-                self.labels = Labels.of_any((record.get("label") for record in records), self.settings.data)
+            if self.labels is None and entries and "label" in entries[0].record:
+                self.labels = Labels.of_any(
+                    (entry.record.get("label") for entry in entries), self.settings.data
+                )
             encoder = Encoder.of(self.settings, self.prompting, self.kind, self.width, self.labels)
-            yield from ((entry, self._rows(example)) for entry, example in encoder.accounted(entries, account))
+            yield from (
+                (entry, self._rows(example)) for entry, example in encoder.accounted(entries, account)
+            )
 
     def _rows(self, example: Example) -> list[Row]:
         ids = example["input_ids"]
@@ -96,7 +113,9 @@ def _answering(prompt: list[int], answer: list[int], name: str = "") -> Row:
     return Row(prompt + answer, [False] * len(prompt) + [True] * len(answer), name)
 
 
-def config_and_tokenizer(settings: ModelSettings, source: str | None, records: Sequence[Record]) -> tuple[Any, Any]:
+def config_and_tokenizer(
+    settings: ModelSettings, source: str | None, records: Sequence[Record]
+) -> tuple[Any, Any]:
     """Loads them from `source`, a model or an adapter. A new model gets a tokenizer trained on the records."""
     trust = settings.trust_remote_code
     if source is None:
@@ -116,3 +135,12 @@ def config_and_tokenizer(settings: ModelSettings, source: str | None, records: S
     with tempfile.TemporaryDirectory() as folder:
         vocabulary.new_tokenizer(records, settings.data, config, Path(folder))
         return config, models.load_tokenizer(folder)
+
+
+def prepared_rows(folder: str, width: int | None, shown: int) -> tuple[list[str], int, int]:
+    """Returns the first sequences of prepared data as text, the number of all, and their length."""
+    dataset = PreparedDataset.load(folder)
+    width, tokenizer = width or dataset.sequence_length, models.load_tokenizer(dataset.tokenizer_dir)
+    sequences = dataset.split("train", width)
+    first = (sequences[index]["input_ids"] for index in range(min(shown, len(sequences))))
+    return list(map(tokenizer.decode, first)), len(sequences), width

@@ -6,7 +6,9 @@ from pathlib import Path
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
-_TAG = re.compile(r"<[|｜][^\s<>{}'\"]+>|<[^\s<>{}'\"]+[|｜]>|</?(?:think|tool_call|assistant|\w+_of_\w+)>|</s>|\[/?[A-Z_]+\]")
+_TAG = re.compile(
+    r"<[|｜][^\s<>{}'\"]+>|<[^\s<>{}'\"]+[|｜]>|</?(?:think|tool_call|assistant|\w+_of_\w+)>|</s>|\[/?[A-Z_]+\]"
+)
 
 
 def template(name):
@@ -28,7 +30,9 @@ def byte_tokenizer(name=None, *, knows_tags=True):
     if name:
         tokenizer.chat_template = template(name)
         tags = sorted(set(_TAG.findall(tokenizer.chat_template))) if knows_tags else []
-        tokenizer.add_tokens([transformers.AddedToken(tag, special="|" in tag or "｜" in tag) for tag in tags])
+        tokenizer.add_tokens(
+            [transformers.AddedToken(tag, special="|" in tag or "｜" in tag) for tag in tags]
+        )
     return tokenizer
 
 

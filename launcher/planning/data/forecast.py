@@ -16,10 +16,9 @@ from typing import Any
 
 from launcher.agent import checkpoints
 from launcher.planning.data.lengths import Lengths
-from launcher.workloads.data.cells import texts_in
 from launcher.settings import dotted
-from launcher.settings.example_data import ExampleSource
 from launcher.settings.data_source import DataSource
+from launcher.settings.example_data import ExampleSource
 from launcher.settings.files import formats
 from launcher.workloads.data.account import (
     Account,
@@ -29,6 +28,7 @@ from launcher.workloads.data.account import (
     checkpoint_account,
     other_tokens_message,
 )
+from launcher.workloads.data.cells import texts_in
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Record, Records
 from launcher.workloads.data.shapes import flaw_of, shape_named
@@ -124,7 +124,9 @@ def _other_tokens(source: DataSource, details: Mapping[str, Any], checkpoint: Pa
     """Looks at a run of a release that kept no digest of its tokens. If it kept the tokens, they are used."""
     if any(checkpoint.parent.parent.glob("tokens/*/train.arrow")):
         return None
-    entries = [one for one in _read(source, details, _SAMPLED_CHARACTERS)[0].entries if "text" not in one.record]
+    entries = [
+        one for one in _read(source, details, _SAMPLED_CHARACTERS)[0].entries if "text" not in one.record
+    ]
     lengths = Lengths.of(details) if entries else None
     if entry := lengths and lengths.first_that_would_differ(entries):
         return Problem(other_tokens_message(checkpoint, f"line {entry.line}", details["model_key"]))
@@ -215,7 +217,9 @@ def problem_in_first_records(details: Mapping[str, Any]) -> str | None:
         # The readers' remarks belong in the job's log.
         with redirect_stderr(io.StringIO()):
             shards = find_shards(path, reading, "validation" if side == "val_dir" else "train")
-            files = [_FirstRows(shard.location, reading) for shard in shards if os.path.isfile(shard.location)]
+            files = [
+                _FirstRows(shard.location, reading) for shard in shards if os.path.isfile(shard.location)
+            ]
             found = list(Records(list(files[:_FIRST_FILES]), 0, source.skip_broken_lines, shape))
     except WorkloadError as error:
         return None if isinstance(error.__context__, ImportError) else str(error)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.agent.files import read_json
+from launcher.settings.base import with_values
+from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.training import ModelSettings
 from launcher.settings.training_rules import DEFAULT_WIDTH, position_limit
 from launcher.stages.model_configs import cached_snapshot
 from launcher.workloads.data.account import Account, Entry
-from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.data.cells import texts_in
-from launcher.settings.base import with_values
-from launcher.settings.example_data import NO_TEMPLATE
+from launcher.workloads.stage_run import WorkloadError
 
 if TYPE_CHECKING:
     from launcher.workloads.preview import Tokenizing
@@ -44,16 +44,26 @@ class Lengths:
         tokenizer = _folder(settings.tokenizer, None) if settings.tokenizer else model
         if model is None or tokenizer is None or settings.trust_remote_code:
             return None
-        if (template := settings.data.chat_template) not in (None, NO_TEMPLATE) and not os.path.isfile(template or ""):
+        if (template := settings.data.chat_template) not in (None, NO_TEMPLATE) and not os.path.isfile(
+            template or ""
+        ):
             if (folder := _folder(template, None)) is None:
                 return None
             settings = with_values(settings, {"data.chat_template": str(folder)})
         positions = position_limit(read_json(model / "config.json"))
         width = settings.max_context_width or min(DEFAULT_WIDTH, positions or DEFAULT_WIDTH)
-        return cls(settings, model, tokenizer, details["shape"], details.get("max_new_tokens", 0), width, details.get("apply_chat_template"))
+        return cls(
+            settings,
+            model,
+            tokenizer,
+            details["shape"],
+            details.get("max_new_tokens", 0),
+            width,
+            details.get("apply_chat_template"),
+        )
 
     def possibly_lost(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Returns the records that may be too long or more than a template can write, without importing transformers."""
+        """Returns the records that may be too long, or beyond a template, without importing transformers."""
         lost = {id(entry) for entry in self._possibly_too_long(entries)}
         return [entry for entry in entries if id(entry) in lost or self._may_be_unwritable(entry.record)]
 
@@ -62,9 +72,15 @@ class Lengths:
         data, prompt = self.settings.data, record.get("prompt")
         if "text" in record and self.shape == "example":
             return False
-        if data.system_prompt or data.chat_template not in (None, NO_TEMPLATE) or record.keys() & {"tools", "system"}:
+        if (
+            data.system_prompt
+            or data.chat_template not in (None, NO_TEMPLATE)
+            or record.keys() & {"tools", "system"}
+        ):
             return True
-        turns = next((record[key] for key in ("messages", "chosen", "prompt") if isinstance(record.get(key), list)), [])
+        turns: list[Any] = next(
+            (record[key] for key in ("messages", "chosen", "prompt") if isinstance(record.get(key), list)), []
+        )
         is_plain = all(
             turn["role"] == ("user", "assistant")[number % 2] and "tool_calls" not in turn
             for number, turn in enumerate(turns)
@@ -88,8 +104,7 @@ class Lengths:
         """Tokenizes with the job's own code, noting losses in `account`. Returns the model's context length."""
         if (tokenizing := self._tokenizing()) is None:
             return None
-        # A sample need not hold two labels, and their names make no text longer.
-        deque(tokenizing.examples(entries, account, checks_labels=False), maxlen=0)
+        deque(tokenizing.examples(entries, account), maxlen=0)
         return tokenizing.widest
 
     def first_that_would_differ(self, entries: Sequence[Entry]) -> Entry | None:
@@ -98,7 +113,9 @@ class Lengths:
             return None
         from launcher.workloads.training.earlier_tokens import would_differ
 
-        return next((one for one in entries if would_differ(one.record, self.shape, tokenizing.prompting)), None)
+        return next(
+            (one for one in entries if would_differ(one.record, self.shape, tokenizing.prompting)), None
+        )
 
     def _tokenizing(self) -> "Tokenizing | None":
         try:
@@ -125,7 +142,10 @@ class Lengths:
             dialogues = [record.get("messages") or record["prompt"] + record["completion"]]
         for dialogue in dialogues:
             turns = 2 if isinstance(dialogue, str) else len(dialogue)
-            yield "\n".join(texts_in([dialogue, record.get("input")])), _ADDED_TO_CHAT + _ADDED_TO_TURN * turns
+            yield (
+                "\n".join(texts_in([dialogue, record.get("input")])),
+                _ADDED_TO_CHAT + _ADDED_TO_TURN * turns,
+            )
 
     def _token_counts(self, texts: list[str]) -> list[int] | None:
         try:

@@ -127,7 +127,9 @@ def _text_file(file: TextIO, reading: Reading, wanted: frozenset[str]) -> Rows:
     first = next(filter(str.strip, head), "")
     cells = [column_name(cell.strip().strip('"')) for cell in re.split(r"[\t,;|]", first)]
     mapped = set(map(column_name, reading.columns.values())) - {"text"}
-    is_header = len(wanted.intersection(cells)) > 1 or ("\t" in first.strip() and not wanted.isdisjoint(cells))
+    is_header = len(wanted.intersection(cells)) > 1 or (
+        "\t" in first.strip() and not wanted.isdisjoint(cells)
+    )
     if reading.format is None and mapped and mapped <= set(cells):
         return _table(lines, "\t,;|", wanted)
     if reading.format is None and (is_header or cells == ["text", "label"]):

@@ -135,7 +135,11 @@ class _OnHeldOutData(_Evaluation[L]):
     def locations(self) -> Sequence[str]:
         data, taken = self.settings.data, self._data_input
         fallback = data.fallback.path if data.fallback else ""
-        return [data.val_dir] if data.val_dir else data.locations or [output_of(taken.stage) if taken else fallback]
+        return (
+            [data.val_dir]
+            if data.val_dir
+            else data.locations or [output_of(taken.stage) if taken else fallback]
+        )
 
     def can_score(self, trainer: Trainer) -> bool:
         return trainer.shape != "prompt" and trainer.holds_out

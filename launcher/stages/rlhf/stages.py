@@ -9,7 +9,6 @@ from typing import ClassVar
 from launcher.plan import Artifact, Job, LocalCode
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.example_data import NO_TEMPLATE, LabelFormat
-from validations.types import spell
 from launcher.settings.rlhf import DpoSettings, GrpoSettings, RewardModelSettings, Sampling
 from launcher.settings.training import Strategy
 from launcher.stages import commands
@@ -21,6 +20,7 @@ from validations.errors import Fault
 from validations.memory.architecture import Architecture
 from validations.memory.load import Load, Sampler
 from validations.parallelism import divisors, nearest
+from validations.types import spell
 
 
 class AlignmentStage(Tuning):

@@ -17,7 +17,9 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"
+    ),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -101,10 +103,9 @@ def _content(turn: Message) -> tuple[str, str]:
     if content is None:
         return "", ""
     parts = content if isinstance(content, list) else None
-    are_parts = parts is not None and all(isinstance(part, dict) and "type" in part for part in parts)
-    if turn["role"] == "tool" and not isinstance(content, str):
-        if not (parts and are_parts and all(part["type"] in _TEXT_PARTS for part in parts)):
-            return json.dumps(content, ensure_ascii=False, default=str), ""
+    is_text = parts and all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in parts)
+    if turn["role"] == "tool" and not (isinstance(content, str) or is_text):
+        return json.dumps(content, ensure_ascii=False, default=str), ""
     if parts is None:
         return text_in(turn, "content"), ""
     text = thought = ""

@@ -85,7 +85,9 @@ class Records:
         reads_fallback = False
         if source.locations:
             shards = [
-                replace(shard, data_set="" if reading is source else key.removesuffix(".path").partition(".")[2])
+                replace(
+                    shard, data_set="" if reading is source else key.removesuffix(".path").partition(".")[2]
+                )
                 for key, location, reading in source.training_places()
                 for shard in find_shards(location, reading, "train")
             ]

@@ -177,7 +177,9 @@ def _context(cells: Cells, *more_texts: str) -> Record:
 def _label(value: object) -> object:
     """Returns text, a number or a list of those, or None for a blank cell."""
     value = unpacked(value)
-    if not all(isinstance(one, str | int | float | None) for one in (value if isinstance(value, list) else [value])):
+    if not all(
+        isinstance(one, str | int | float | None) for one in (value if isinstance(value, list) else [value])
+    ):
         raise ValueError("a label must be text, a number, or a list of those")
     return value.strip() or None if isinstance(value, str) else value
 

@@ -23,7 +23,9 @@ def classifier_scores(run: StageRun[Any], loaded: Loaded, data: HeldOut, prefix:
     size = data.settings.batch_size if loaded.model.config.pad_token_id == task.pad else 1
     with atomic_file(run.output_dir / f"{prefix}predictions.jsonl", parents=True) as file:
         for found in batches(encoder.accounted(data.entries(account), account), size):
-            batch = {name: one.to(loaded.model.device) for name, one in task([one for _, one in found]).items()}
+            batch = {
+                name: one.to(loaded.model.device) for name, one in task([one for _, one in found]).items()
+            }
             logits = task.logits(loaded.model, batch)
             sums = [sum(sums, task.sums(logits, batch))]
             for (entry, example), given in zip(found, task.targets(logits), strict=True):

@@ -6,8 +6,8 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import regex  # type: ignore[import-untyped, unused-ignore]
 from rouge_score.rouge_scorer import RougeScorer
@@ -17,18 +17,18 @@ from launcher.agent.records import warn
 from launcher.settings.evaluation import GenerationSettings
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.languages import first_target_token
+from launcher.workloads.data.shapes import flaw_of
 from launcher.workloads.evaluation.answer_limits import token_limit
 from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut, batches
 from launcher.workloads.evaluation.loss import by_the_data
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.evaluation.subjects import context_width
-from launcher.workloads.models import Kind, Loaded, is_classifier
 from launcher.workloads.generation import generate, generates_in_batches
-from launcher.workloads.data.shapes import flaw_of
+from launcher.workloads.models import Kind, Loaded, is_classifier
+from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from launcher.workloads.tokens.examples import Encoder
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.tokens.template import UnwritableError
-from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 
 _PROGRESS_LINES = 20
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -87,7 +87,10 @@ def _asked(encoder: Encoder, data: HeldOut) -> Iterator[tuple[_Question, int]]:
 
 def _questions(loaded: Loaded, encoder: Encoder, data: HeldOut, asked: int | None) -> list[_Question]:
     """Tokenizes the held-out prompts. A prompt loses its start only if the reference would not fit behind it."""
-    width, found = context_width(loaded.model, data.settings.max_context_width, ANY_WIDTH), list(_asked(encoder, data))
+    width, found = (
+        context_width(loaded.model, data.settings.max_context_width, ANY_WIDTH),
+        list(_asked(encoder, data)),
+    )
     limit, questions = token_limit([length for _, length in found], asked, "max_new_tokens"), []
     for question, length in found:
         if loaded.kind is Kind.CAUSAL:
@@ -108,7 +111,9 @@ def _answers(
     for new_tokens, alike in itertools.groupby(questions, lambda question: question.new_tokens):
         for batch in batches(alike, batch_size if generates_in_batches(loaded.model) else 1):
             prompts = [question.ids for question in batch]
-            written = generate(loaded.model, prompts, ends, max_new_tokens=new_tokens, forced_bos_token_id=language)
+            written = generate(
+                loaded.model, prompts, ends, max_new_tokens=new_tokens, forced_bos_token_id=language
+            )
             for question, completion in zip(batch, written, strict=True):
                 words = completion.ids[:-1] if completion.stopped else completion.ids
                 text = tokenizer.decode(words, skip_special_tokens=not question.is_chat)

@@ -17,9 +17,8 @@ from launcher.workloads.evaluation.custom_tasks import OwnTask
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.evaluation.subjects import context_width
 from launcher.workloads.generation import generates_in_batches
-from launcher.workloads.models import is_classifier
 from launcher.workloads.heartbeats import while_computing
-from launcher.workloads.models import Kind, Loaded
+from launcher.workloads.models import Kind, Loaded, is_classifier
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from validations.errors import suggest
 
@@ -126,7 +125,9 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             num_fewshot=settings.num_fewshot,
             limit=settings.limit,
             apply_chat_template=settings.apply_chat_template,
-            system_instruction=loaded.tokenizer.init_kwargs.get("system_prompt") if settings.apply_chat_template else None,
+            system_instruction=loaded.tokenizer.init_kwargs.get("system_prompt")
+            if settings.apply_chat_template
+            else None,
             confirm_run_unsafe_code=settings.allow_code_execution,
             log_samples=False,
         )

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from launcher.settings.evaluation import LossSettings
-from launcher.workloads.evaluation.held_out import HeldOut, batches
 from launcher.workloads.evaluation.classifiers import classifier_scores
+from launcher.workloads.evaluation.held_out import HeldOut, batches
 from launcher.workloads.evaluation.preferences import preference_scores
 from launcher.workloads.evaluation.results import Metrics, measure_and_report
 from launcher.workloads.models import Loaded, is_classifier
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from launcher.workloads.training.batches import Collator, summed_loss
+
 
 @torch.no_grad()
 def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:

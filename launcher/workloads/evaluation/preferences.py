@@ -20,13 +20,18 @@ def preference_scores(loaded: models.Loaded, data: HeldOut) -> Metrics:
     config = loaded.model.config
     is_reward_model = models.is_classifier(config)
     if loaded.kind is not models.Kind.CAUSAL or (is_reward_model and config.num_labels != 1):
-        raise WorkloadError(f"{data.location} holds pairs, which only a causal model or a reward model can rank.")
+        raise WorkloadError(
+            f"{data.location} holds pairs, which only a causal model or a reward model can rank."
+        )
     right = count = tokens = 0
     margins = chosen_loss = 0.0
     for pair in data.pairs(loaded, Account()):
         chosen, rejected = (_score(loaded, pair, side, is_reward_model) for side in _SIDES)
         right, count, margins = right + (chosen > rejected), count + 1, margins + chosen - rejected
-        chosen_loss, tokens = chosen_loss - chosen, tokens + len(pair["chosen_ids"]) - (not pair["prompt_ids"])
+        chosen_loss, tokens = (
+            chosen_loss - chosen,
+            tokens + len(pair["chosen_ids"]) - (not pair["prompt_ids"]),
+        )
     if not count:
         raise WorkloadError(f"{data.location} has no pair whose sides differ. Name other data.")
     scores = {"accuracy": right / count, "margin": margins / count, "pairs": count}
@@ -43,4 +48,6 @@ def _score(loaded: models.Loaded, pair: Pair, side: str, is_reward_model: bool) 
         return float(loaded.model(input_ids=row, attention_mask=torch.ones_like(row)).logits[0, 0])
     labels = [IGNORED] * len(pair["prompt_ids"]) + pair[side]
     batch = Collator(loaded.tokenizer, loaded.kind)([{"input_ids": ids, "labels": labels}])
-    return -float(summed_loss(loaded.model, {name: one.to(device) for name, one in batch.items()}, loaded.kind))
+    return -float(
+        summed_loss(loaded.model, {name: one.to(device) for name, one in batch.items()}, loaded.kind)
+    )

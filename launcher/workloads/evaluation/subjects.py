@@ -53,7 +53,9 @@ def base(run: StageRun[Any], measured: Loaded) -> EvaluatedModel | None:
         revision = trainer.setting("model.revision") if trainer and start == trainer.model_taken() else None
         revision = on_hub.commit if on_hub and start == on_hub.name else revision
         reading = settings.model_copy(update={"revision": revision})
-        if models.is_classifier(measured.model.config) and not _has_the_same_head(str(start), reading, measured):
+        if models.is_classifier(measured.model.config) and not _has_the_same_head(
+            str(start), reading, measured
+        ):
             print(f"{start} has no head for these labels, so there is no comparison")
             return None
         return _stored(run, str(start), reading, None, measured.tokenizer)
@@ -67,7 +69,9 @@ def base(run: StageRun[Any], measured: Loaded) -> EvaluatedModel | None:
 def _has_the_same_head(source: str, settings: ModelSource, measured: Loaded) -> bool:
     if model_files.find_adapter(source, settings.revision):
         return False
-    config = models.load_config(source, trust_remote_code=settings.trust_remote_code, revision=settings.revision)
+    config = models.load_config(
+        source, trust_remote_code=settings.trust_remote_code, revision=settings.revision
+    )
     return models.is_classifier(config) and config.id2label == measured.model.config.id2label
 
 
@@ -96,7 +100,9 @@ def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
     return dict(infer_auto_device_map(model, room, no_split_module_classes=whole))
 
 
-def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None, speaks_as: Any = None) -> EvaluatedModel:
+def _stored(
+    run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None, speaks_as: Any = None
+) -> EvaluatedModel:
     def load() -> Loaded:
         loaded = input_model.load(source, input_model.pinned_settings(run, source, settings), base_model)
         if speaks_as is not None:
@@ -109,7 +115,9 @@ def _stored(run: StageRun[Any], source: str, settings: ModelSource, base_model: 
 def _untrained(config: Any, tokenizer: Any, dtype: torch.dtype, settings: ModelSource) -> Loaded:
     torch.manual_seed(0)
     kind = models.Kind.of(config)
-    model = models.auto_class_of(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+    model = models.auto_class_of(config).from_config(
+        config, dtype=dtype, trust_remote_code=settings.trust_remote_code
+    )
     return Loaded(model.eval(), tokenizer, kind)
 
 
@@ -119,9 +127,7 @@ def placed(loaded: Loaded, devices: int | None = None) -> Loaded:
     # transformers puts a quantised model on a GPU itself, and it cannot be moved.
     if not torch.cuda.is_available() or model.device.type != "cpu":
         return loaded
-    free = [
-        torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())[:devices]
-    ]
+    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())[:devices]]
     inner = unwrap_peft(model)
     layers = plan_devices(inner, free)
     if set(layers.values()) == {0}:

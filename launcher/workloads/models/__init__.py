@@ -126,7 +126,9 @@ def load_base(
         config.num_labels = _labels_of(adapter) or config.num_labels
         config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
     if is_classifier(config) and stored_head is auto_class_of(config):
-        options["ignore_mismatched_sizes"] = True  # The adapter brings its own head, perhaps for other labels.
+        options["ignore_mismatched_sizes"] = (
+            True  # The adapter brings its own head, perhaps for other labels.
+        )
     model = load_weights(source, config, new_head=auto_class_of(config) is not stored_head, **hub, **options)
     if STOP_TOKENS in tokenizer.init_kwargs and model.can_generate():
         stops = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs[STOP_TOKENS])

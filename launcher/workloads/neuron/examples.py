@@ -9,9 +9,9 @@ import torch
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.tokens.examples import IGNORED, Example
 from launcher.workloads.training.batches import Collator
 from launcher.workloads.training.data_order import Stream
-from launcher.workloads.tokens.examples import IGNORED, Example
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.strategies import Strategy
@@ -34,7 +34,11 @@ def tokenized(run: StageRun[TrainingSettings]) -> tuple[StartingModel, Tokenized
     start = StartingModel.find(Session.without_checkpoints(on_cpu, Strategy(model, world, "bf16")))
     data = load_data(start, validates=False, is_settled=torch.distributed.is_torchelastic_launched())
     if data.labels or start.new_tokens:
-        what = "a classifier; set model.data.ignore_columns=[label]" if data.labels else "new special tokens; remove them"
+        what = (
+            "a classifier; set model.data.ignore_columns=[label]"
+            if data.labels
+            else "new special tokens; remove them"
+        )
         raise WorkloadError(f"on Trainium, the stage cannot train {what}, or use GPUs.")
     return start, data
 

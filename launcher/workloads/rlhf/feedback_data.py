@@ -12,11 +12,11 @@ from launcher.settings.rlhf import Prompting, Sampling
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.records import Record, Records, Shape
 from launcher.workloads.data.shapes import shape_named
-from launcher.workloads.tokens.feedback import tokenized_pairs, tokenized_prompts
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.tokens import prompting
+from launcher.workloads.tokens.feedback import tokenized_pairs, tokenized_prompts
 from launcher.workloads.training.data_record import DataRecord, TokenDigest
 from launcher.workloads.training.mixture import mixed
-from launcher.workloads.tokens import prompting
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.training_data import context_width
 
@@ -119,7 +119,9 @@ class _Reader:
         strict = not (record.checkpoint or self.reads_all_columns)
         shape = shape_named(self.shape, as_chat=bool(self.options.apply_chat_template), strict=strict)
         source = start.settings.data if validates else start.settings.data.model_copy(update={"val_share": 0})
-        records = Records.open(source, start.session.run.input("data"), shape=lambda one: self.check(shape(one)))
+        records = Records.open(
+            source, start.session.run.input("data"), shape=lambda one: self.check(shape(one))
+        )
         resolved = world.run_all(lambda: record.resolve(records) if world.rank == 0 else {})
         return record.pin(records, world.gather(resolved)[0])
 

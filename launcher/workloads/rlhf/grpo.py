@@ -16,8 +16,6 @@ from launcher.workloads import heartbeats
 from launcher.workloads.data.records import Record, text_in
 from launcher.workloads.data.shapes import CONTEXT, Dialogue
 from launcher.workloads.generation import text_of
-from launcher.workloads.training import samples
-from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.rlhf import rewards, signals
 from launcher.workloads.rlhf.feedback_data import Prompt, load_prompts
 from launcher.workloads.rlhf.numbers import final_number, same_number
@@ -25,10 +23,12 @@ from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
 from launcher.workloads.rlhf.trl_internals import TOKENS, GrpoBase, get_callable_name, is_async_callable
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training import samples
 from launcher.workloads.training.data_order import RankBatches
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
+from launcher.workloads.training.starting_model import StartingModel
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,18 @@ class Grpo(OrderedTrainer, GrpoBase):
         logit = signals.largest_logit(policy, ids[0][attended[0] > 0])
         signals.require_same_start(self.session, "grpo", log_ratios, logit)
 
-    def on_rewards(self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]) -> None:
+    def on_rewards(
+        self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]
+    ) -> None:
         """Fails on a reward that is always absent. Every rank sees all rewards, so the ranks stop together."""
         self._absent.count(rewards, len(rewards) // (self.num_generations if self.model.training else 1))
         if self.model.training:
             self._absent.check(is_last_step=self.state.global_step + 1 >= self.state.max_steps)
             self._keep_samples(rewards, prompts, completions)
 
-    def _keep_samples(self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]) -> None:
+    def _keep_samples(
+        self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]
+    ) -> None:
         step, tokenizer, ends = self.state.global_step + 1, self.processing_class, self.eos_token_ids
         if samples.is_due(step, self.state.max_steps):
             sums = (rewards.cpu() * self.reward_weights).nansum(1).tolist()
@@ -114,7 +118,10 @@ class Grpo(OrderedTrainer, GrpoBase):
 
 def _packed(prompts: Sequence[Prompt], columns: Sequence[str]) -> Any:
     """Makes a data set of the prompts. The other columns go as JSON, since a table cannot hold one of mixed types."""
-    rows = [(p.record["prompt"], {TOKENS: p.ids, **{name: p.record.get(name) for name in columns}}) for p in prompts]
+    rows = [
+        (p.record["prompt"], {TOKENS: p.ids, **{name: p.record.get(name) for name in columns}})
+        for p in prompts
+    ]
     return Dataset.from_list(
         [{"prompt": text, "columns": json.dumps(rest, default=str)} for text, rest in rows]
     )
@@ -188,7 +195,11 @@ def train(run: StageRun[GrpoSettings]) -> None:
     session, options = Session.start(run), run.settings.grpo
     start, tokenizer = find_start(session)
     examples, held_out = load_prompts(
-        start, options, holds_out=True, check=partial(_checked, options), reads_all_columns="function" in options.rewards
+        start,
+        options,
+        holds_out=True,
+        check=partial(_checked, options),
+        reads_all_columns="function" in options.rewards,
     )
     if len({type(prompt.record["prompt"]) for prompt in (*examples, *held_out)}) > 1:
         raise WorkloadError("some prompts are text and some are chats. Set grpo.apply_chat_template=true.")

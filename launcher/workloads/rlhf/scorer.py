@@ -12,12 +12,12 @@ from launcher.settings.rlhf import RewardModelSource, Sampling
 from launcher.settings.training_rules import position_limit
 from launcher.workloads import models
 from launcher.workloads.data.records import Record
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.tokens.feedback import with_answer
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.tokens.template import UnwritableError
-from launcher.workloads.training.starting_model import StartingModel
-from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import input_model
+from launcher.workloads.training.starting_model import StartingModel
 
 
 def with_one_output(config: Any, tokenizer: Any) -> Any:
@@ -84,7 +84,9 @@ class Scorer:
         limit, prompting = position_limit(self.model.config.get_text_config().to_dict()) or 0, self.prompting
         try:
             prompts = [prompting.write(record["prompt"], record) for record in records]
-            rows = [prompting.finished_ids(whole)[-limit:] for whole in map(with_answer, prompts, completions)]
+            rows = [
+                prompting.finished_ids(whole)[-limit:] for whole in map(with_answer, prompts, completions)
+            ]
         except UnwritableError as error:
             raise WorkloadError(f"the reward model cannot read a completion: {error}") from None
         scores: list[float] = []

@@ -40,13 +40,17 @@ class GrpoBase(GRPOTrainer):
             model, ids, attention_mask, length, sampling_mask=sampling_mask
         )[0]
 
-    def on_rewards(self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]) -> None:
+    def on_rewards(
+        self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]
+    ) -> None:
         """Receives all ranks' rewards: a row for each completion, a column for each function, NaN for None.
 
         The tokens are this rank's.
         """
 
-    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def _calculate_rewards(
+        self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids, *args, **kwargs)
         self.on_rewards(rewards, self._prompt_ids, completion_ids)
         return rewards
@@ -66,4 +70,8 @@ class GrpoBase(GRPOTrainer):
         with unwrap_model_for_generation(
             self.model_wrapped, self.accelerator, gradient_checkpointing_kwargs=recomputing
         ) as model:
-            return [one.ids for one in generate(model, prompt_ids, self.eos_token_ids, **decoding)], None, None
+            return (
+                [one.ids for one in generate(model, prompt_ids, self.eos_token_ids, **decoding)],
+                None,
+                None,
+            )

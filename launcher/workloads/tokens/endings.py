@@ -1,6 +1,5 @@
 """Finds how a chat template ends an answer, and so the tokens at which a model must stop."""
 
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from launcher.workloads.tokens.template import (
     Chat,
     Template,
     UnwritableError,
+    shared_length,
 )
 
 
@@ -62,7 +62,7 @@ def _after_text(template: Template) -> Ending:
         opener = next((match[0] for match in _tokens_in(template, between) if not match.start()), None)
         return Ending(end if closing else opener or end, is_unwritten=bool(end or opener))
     # What closes every turn is the stop. What closes only the last one, such as Phi-3's end of text, follows it.
-    shared = [match for match in found if match.end() <= len(os.path.commonprefix([closing, between]))]
+    shared = [match for match in found if match.end() <= shared_length(closing, between)]
     always_opens_an_answer = template.render(Chat([ASKING]), as_prompt=True).endswith(QUESTION + closing)
     stop = found[0] if always_opens_an_answer else (shared or found)[-1]
     return Ending(stop[0], closing[stop.end() :])
@@ -73,7 +73,11 @@ def _after_calls(template: Template, after_text: Ending) -> Ending:
     if after_text.is_unwritten:
         going_on = template.render(Chat([ASKING, CALLING, {"role": "tool", "content": ANSWER}], TOOLS))
         following = _tokens_in(template, going_on[len(called) :]) if going_on.startswith(called) else []
-        return Ending(following[0][0], is_unwritten=True) if following and not following[0].start() else after_text
+        return (
+            Ending(following[0][0], is_unwritten=True)
+            if following and not following[0].start()
+            else after_text
+        )
     if after_text.stop and called.endswith(after_text.stop + after_text.trailing):
         return after_text
     last = [match[0] for match in _tokens_in(template, called) if match.end() == len(called.rstrip())]

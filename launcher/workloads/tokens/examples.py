@@ -42,7 +42,12 @@ class Encoder:
 
     @classmethod
     def of(
-        cls, settings: ModelSettings, prompting: Prompting, kind: Kind, width: int, labels: Labels | None = None
+        cls,
+        settings: ModelSettings,
+        prompting: Prompting,
+        kind: Kind,
+        width: int,
+        labels: Labels | None = None,
     ) -> "Encoder":
         """Makes the encoder that a training stage's settings describe, and gives the tokenizer their languages."""
         data = settings.data
@@ -72,7 +77,7 @@ class Encoder:
         for _, stream in itertools.groupby(entries, lambda entry: entry.part):
             pending: dict[Split, list[int]] = {side: [] for side in SPLITS}
             last: dict[Split, Entry] = {}
-            while chunk := list(itertools.islice(stream, _RECORDS_AT_ONCE)):  # noqa: B031
+            while chunk := list(itertools.islice(stream, _RECORDS_AT_ONCE)):
                 texts = [entry.record["text"] for entry in chunk if self._is_document(entry.record)]
                 documents = iter(self._documents(texts) if texts else ())
                 for entry in chunk:
@@ -183,7 +188,10 @@ class Encoder:
             yield self.source_ids(prompt), self._ended(target)
             return
         for ids, is_answer in self._marked(record):
-            labels = [one if own or self.loss_on_prompt else IGNORED for one, own in zip(ids, is_answer, strict=True)]
+            labels = [
+                one if own or self.loss_on_prompt else IGNORED
+                for one, own in zip(ids, is_answer, strict=True)
+            ]
             yield ids, [IGNORED, *labels[1:]]
 
     def answer_text(self, prompt: str | Chat, answer: dict[str, Any]) -> str:

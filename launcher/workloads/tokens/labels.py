@@ -69,7 +69,9 @@ class Labels:
     def of_model(cls, config: Any, separator: str | None = None) -> "Labels":
         usual: LabelType = "number" if config.num_labels == 1 else "single"
         kind = next((own for own, theirs in _PROBLEM_TYPES.items() if theirs == config.problem_type), usual)
-        return cls(kind, tuple(name for _, name in sorted(config.id2label.items())), separator, takes_ids=True)
+        return cls(
+            kind, tuple(name for _, name in sorted(config.id2label.items())), separator, takes_ids=True
+        )
 
     def __str__(self) -> str:
         if self.type == "number":
@@ -130,7 +132,9 @@ def labels_of(records: Iterable[Record], settings: LabelFormat, config: Any) -> 
 
 def _names(value: object, separator: str | None) -> list[str]:
     parts = value.split(separator) if isinstance(value, str) and separator else value
-    texts = (spell(part).strip() for part in (parts if isinstance(parts, list) else [parts]) if part is not None)
+    texts = (
+        spell(part).strip() for part in (parts if isinstance(parts, list) else [parts]) if part is not None
+    )
     # A column with a blank cell comes from pandas as 1.0 and 2.0.
     return [re.sub(r"^(-?\d+)\.0+$", r"\1", text) for text in texts if text]
 
@@ -164,7 +168,9 @@ def _require_unambiguous(names: list[str], *, may_be_joined: bool) -> None:
             "labels such as 3,5 may be numbers with a decimal comma, or several labels. Write numbers with a "
             "point, or set data.label_separator=','."
         )
-    for name, separator in ((name, one) for name in names for one in _SEPARATORS if may_be_joined and one in name):
+    for name, separator in (
+        (name, one) for name in names for one in _SEPARATORS if may_be_joined and one in name
+    ):
         if any(spellings.get(part.strip().casefold()) for part in name.split(separator)):
             raise WorkloadError(
                 f"the label {name!r} may be several. If so, set data.label_separator='{separator}'; "

@@ -16,7 +16,15 @@ from launcher.workloads.data.chats import Message
 from launcher.workloads.data.records import Record
 from launcher.workloads.data.shapes import Dialogue, with_input
 from launcher.workloads.data.tokenizer import CHAT_TEMPLATE
-from launcher.workloads.tokens.template import ANSWER, ANSWERING, ASKING, QUESTION, Chat, Template, UnwritableError
+from launcher.workloads.tokens.template import (
+    ANSWER,
+    ANSWERING,
+    ASKING,
+    QUESTION,
+    Chat,
+    Template,
+    UnwritableError,
+)
 from launcher.workloads.tokens.turns import Passage, Turns, require_seen
 
 PLAIN, CHAT, THINKING = "plain", "chat", "thinking"
@@ -69,7 +77,9 @@ class Prompting:
         self.used.add(CHAT)
         has_own = any(turn["role"] == "system" for turn in prompt[:1])
         first: list[Message] = [{"role": "system", "content": system}] if system and not has_own else []
-        return Chat(first + prompt, record.get("tools"), self.arguments | record.get("chat_template_kwargs", {}))
+        return Chat(
+            first + prompt, record.get("tools"), self.arguments | record.get("chat_template_kwargs", {})
+        )
 
     def prompt_text(self, prompt: str | Chat) -> str:
         """Returns what the model is given to answer."""
@@ -79,7 +89,9 @@ class Prompting:
             self.used.add(THINKING)
             prompt = prompt.thinking()
         text = self.turns.template.render(prompt, as_prompt=True)
-        last_answer = max((n for n, turn in enumerate(prompt.messages) if turn["role"] == "assistant"), default=-1)
+        last_answer = max(
+            (n for n, turn in enumerate(prompt.messages) if turn["role"] == "assistant"), default=-1
+        )
         require_seen(prompt, text, last_answer + 1)
         return text
 
@@ -173,7 +185,9 @@ class Prompting:
 
     def _require_unformatted(self, prompt: str) -> None:
         if any(token in prompt for token in self._turn_tokens):
-            raise UnwritableError("the prompt holds the template's tokens already; set data.chat_template=none")
+            raise UnwritableError(
+                "the prompt holds the template's tokens already; set data.chat_template=none"
+            )
 
     @cached_property
     def _turn_tokens(self) -> list[str]:
@@ -201,8 +215,3 @@ def has_own_template(tokenizer: Any) -> bool:
 
 def _stand_in(tokenizer: Any) -> str:
     return "{{ bos_token }}" + CHAT_TEMPLATE if models.expects_bos(tokenizer) else CHAT_TEMPLATE
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -47,7 +47,9 @@ CALLING: Message = {
     "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {"word": _ARGUMENT}}}],
 }
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
-TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}}
+]
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ class Template:
                 **chat.arguments,
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise UnwritableError(f"the chat template refuses it: {' '.join(str(error).split())[:120]}") from None
+            raise UnwritableError(
+                f"the chat template refuses it: {' '.join(str(error).split())[:120]}"
+            ) from None
         return text
 
     def _try(self, chat: Chat, form: _Form, as_prompt: bool = False) -> str:
@@ -103,9 +107,13 @@ class Template:
     @cached_property
     def _form(self) -> _Form:
         plain = self._try(Chat([ASKING, ANSWERING]), _Form())
-        form = _Form(as_parts=ANSWER not in plain and ANSWER in self._try(Chat([ASKING, ANSWERING]), _Form(True)))
+        form = _Form(
+            as_parts=ANSWER not in plain and ANSWER in self._try(Chat([ASKING, ANSWERING]), _Form(True))
+        )
         forms = (_Form(form.as_parts, as_text, omits) for as_text in (False, True) for omits in (False, True))
-        return next((one for one in forms if _ARGUMENT in self._try(Chat([ASKING, CALLING], TOOLS), one)), form)
+        return next(
+            (one for one in forms if _ARGUMENT in self._try(Chat([ASKING, CALLING], TOOLS), one)), form
+        )
 
     @cached_property
     def _style_before_text(self) -> ReasoningStyle:

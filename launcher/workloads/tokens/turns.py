@@ -1,6 +1,5 @@
 """Works out each answer of a conversation as the model would meet it: what it is given, and what it must write."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from launcher.workloads.tokens.template import (
     Template,
     UnwritableError,
     inline_reasoning,
+    shared_length,
     split_reasoning,
     without_reasoning,
 )
@@ -55,7 +55,7 @@ class Turns:
     def passages(self, chat: Chat, is_too_long: Callable[[str], bool] = lambda text: False) -> list[Passage]:
         """Returns one passage, or several where the template rewrites an answer once another has followed it."""
         passages, seen, turn = [Passage()], 0, Turn("", "")
-        for number in self._numbers(chat, lambda: is_too_long(turn.context)):
+        for number in self._numbers(chat, lambda: is_too_long(passages[-1].text)):
             passage, trailing, turn = passages[-1], turn.trailing, self.turn(chat, number)
             require_whole(chat, turn, seen, number)
             if not turn.context.startswith(passage.text):
@@ -107,7 +107,7 @@ class Turns:
             text.rpartition(_MARK)[2]
             for text in (render(marked, as_prompt=True), render(marked.until(count, message)))
         )
-        shared = os.path.commonprefix([opening, stored])
+        shared = opening[: shared_length(opening, stored)]
         # `<think>` and `</think>` share a character, but part before it.
         if shared.rfind("<") > shared.rfind(">"):
             shared = shared[: shared.rfind("<")]
@@ -129,7 +129,11 @@ def require_whole(chat: Chat, turn: Turn, first: int, number: int) -> None:
     message = chat.messages[number]
     for call in message.get("tool_calls", ()):
         if not _holds(turn.answer, call["function"]):
-            several = "several calls in one turn" if _holds(turn.answer, message["tool_calls"][0]["function"]) else ""
+            several = (
+                "several calls in one turn"
+                if _holds(turn.answer, message["tool_calls"][0]["function"])
+                else ""
+            )
             raise UnwritableError(f"the chat template cannot write {several or 'tool calls'}; {_CURE}")
     reasoning, text = split_reasoning(message)
     # Beside calls, most templates have no place for text.
@@ -145,7 +149,9 @@ def require_seen(chat: Chat, text: str, first: int = 0) -> None:
         raise UnwritableError(f"the chat template has no place for tools; {_CURE}")
     for message in chat.messages[first:]:
         if message["role"] != "assistant" and not _holds(text, message["content"]):
-            raise UnwritableError(f"the chat template leaves out a turn of the role {message['role']!r}; {_CURE}")
+            raise UnwritableError(
+                f"the chat template leaves out a turn of the role {message['role']!r}; {_CURE}"
+            )
 
 
 def _holds(text: str, value: object) -> bool:

@@ -36,15 +36,21 @@ def adopt_template(tokenizer: Any, source: str | None, *, adds_tokens: bool = Tr
     else:
         theirs = models.load_tokenizer(str(source))
         if not has_own_template(theirs):
-            raise WorkloadError(f"data.chat_template: {source} has no chat template. Name its instruction-tuned model.")
+            raise WorkloadError(
+                f"data.chat_template: {source} has no chat template. Name its instruction-tuned model."
+            )
         tokenizer.chat_template = theirs.chat_template
     template = Template(tokenizer)
     try:
         written = template.render(Chat([ASKING, ANSWERING, ASKING]), as_prompt=True)
     except UnwritableError as error:
-        raise WorkloadError(f"data.chat_template: {source} cannot write a question and its answer: {error}") from None
+        raise WorkloadError(
+            f"data.chat_template: {source} cannot write a question and its answer: {error}"
+        ) from None
     if ANSWER not in written:
-        raise WorkloadError(f"data.chat_template: {source} does not write the `messages`. Name a Jinja chat template.")
+        raise WorkloadError(
+            f"data.chat_template: {source} does not write the `messages`. Name a Jinja chat template."
+        )
     if not adds_tokens:
         return
     if theirs is None:
@@ -68,7 +74,9 @@ def new_tokenizer(records: Iterable[Record], settings: TrainingData, config: Any
         for record in records
     )
     texts = itertools.islice(itertools.chain.from_iterable(contents), _TOKENIZER_TEXTS)
-    train_tokenizer(texts, config.vocab_size, folder, sentinels=_SENTINELS if config.is_encoder_decoder else 0)
+    train_tokenizer(
+        texts, config.vocab_size, folder, sentinels=_SENTINELS if config.is_encoder_decoder else 0
+    )
     if settings.chat_template or settings.special_tokens:
         adopt_settings(tokenizer := models.load_tokenizer(folder), settings)
         tokenizer.save_pretrained(folder)

@@ -92,7 +92,11 @@ def _embeddings(model: Any, settings: PeftSettings) -> list[str]:
 
 def _head(model: Any) -> list[str]:
     """Names the layers of a classifier that its base model may lack."""
-    own = [name for name, child in model.named_children() if child is not model.base_model and any(True for _ in child.parameters())]
+    own = [
+        name
+        for name, child in model.named_children()
+        if child is not model.base_model and any(True for _ in child.parameters())
+    ]
     return [*own, "pooler"] if getattr(model.base_model, "pooler", None) is not None else own
 
 

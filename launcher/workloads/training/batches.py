@@ -67,7 +67,9 @@ class Collator:
             "input_ids": padded_table(ids, 0),
             "position_ids": padded_table(positions, 0),
             "labels": padded_table(labels, 0),
-            "is_token": padded_table([[1] * sum(lengths[number] for number in row) for row in rows], 0).bool(),
+            "is_token": padded_table(
+                [[1] * sum(lengths[number] for number in row) for row in rows], 0
+            ).bool(),
         }
 
     def _with_labels(self, example: Example, seed: int) -> Example:

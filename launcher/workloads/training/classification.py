@@ -28,11 +28,19 @@ class Classification:
                 row[0] = example["target"][0]
             else:
                 row[list(map(int, example["target"]))] = 1
-        batch = {"input_ids": padded_table(ids, self.pad), "attention_mask": padded_table([[1] * len(r) for r in ids], 0)}
+        batch = {
+            "input_ids": padded_table(ids, self.pad),
+            "attention_mask": padded_table([[1] * len(r) for r in ids], 0),
+        }
         if any("token_type_ids" in example for example in examples):
             types = [example.get("token_type_ids", [0] * len(example["input_ids"])) for example in examples]
             batch["token_type_ids"] = padded_table(types, 0)
-        return {**batch, "labels": wanted, "tokens": torch.tensor(sum(map(len, ids))), "targets": torch.tensor(len(ids))}
+        return {
+            **batch,
+            "labels": wanted,
+            "tokens": torch.tensor(sum(map(len, ids))),
+            "targets": torch.tensor(len(ids)),
+        }
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return model(**{name: batch[name] for name in _INPUTS if name in batch}).logits.float()

@@ -3,9 +3,9 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime
 from functools import cached_property
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,14 @@ from launcher.agent import checkpoints
 from launcher.agent.records import warn
 from launcher.settings.model_source import MODEL_KEY
 from launcher.workloads.data import hub
-from launcher.workloads.data.account import Account, Entry, LossLimit, changed_data_message, checkpoint_account, other_tokens_message
+from launcher.workloads.data.account import (
+    Account,
+    Entry,
+    LossLimit,
+    changed_data_message,
+    checkpoint_account,
+    other_tokens_message,
+)
 from launcher.workloads.data.prepared import is_prepared
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.stored_splits import require_same_files
@@ -65,7 +72,9 @@ class DataRecord:
     @cached_property
     def today(self) -> datetime:
         """Returns the day on which the run began, which some chat templates write."""
-        return datetime.fromisoformat(self.trained_on.get("tokens", {}).get("date") or date.today().isoformat())
+        return datetime.fromisoformat(
+            self.trained_on.get("tokens", {}).get("date") or date.today().isoformat()
+        )
 
     def as_when_begun(self, entries: Iterable[Entry], shape: str, prompting: Prompting) -> Iterator[Entry]:
         """Yields the entries, and refuses one that a run without a digest got other tokens for."""
@@ -106,7 +115,9 @@ class DataRecord:
             if place and not is_prepared(place):
                 require_same_files(str(place), split)
 
-    def settle(self, account: Account, share: float, tokens: Mapping[str, Any], *, validates: bool = True) -> None:
+    def settle(
+        self, account: Account, share: float, tokens: Mapping[str, Any], *, validates: bool = True
+    ) -> None:
         """Writes data.json, and refuses changed data or a loss above `share`. Call it on one rank of each file system."""
         start, whole = self.start, self._whole(account)
         more: dict[str, object] = {"tokens": tokens, **({"commits": self.commits} if self.commits else {})}

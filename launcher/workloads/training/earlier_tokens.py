@@ -62,7 +62,10 @@ def _chat_differs(chat: Chat, shape: str, prompting: Prompting) -> bool:
         return True
     tokenizer, is_prompt = prompting.tokenizer, shape == "prompt"
     text = tokenizer.apply_chat_template(
-        chat.messages, chat_template=prompting.turns.template.text, tokenize=False, add_generation_prompt=is_prompt
+        chat.messages,
+        chat_template=prompting.turns.template.text,
+        tokenize=False,
+        add_generation_prompt=is_prompt,
     )
     if shape == "example":
         now = [prompting.ids(passage.text) for passage in prompting.turns.passages(chat)]

@@ -37,7 +37,10 @@ class ExampleFile:
 
     @property
     def longest(self) -> int:
-        return max((int(chunk.value_lengths().to_numpy().max()) for chunk in self._table["input_ids"].chunks), default=0)
+        return max(
+            (int(chunk.value_lengths().to_numpy().max()) for chunk in self._table["input_ids"].chunks),
+            default=0,
+        )
 
     @staticmethod
     @contextmanager

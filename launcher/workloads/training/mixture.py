@@ -14,7 +14,9 @@ def drawn_in_an_epoch(settings: ModelSettings, sizes: Mapping[str, int]) -> dict
     """Returns how many examples of each data set an epoch holds. `sizes` says how many each has."""
     parts = settings.data.mixture
     if empty := [name for name in parts if not sizes.get(name)]:
-        raise WorkloadError(f"model.data.mixture.{empty[0]} gives no training example. Check it, or remove it.")
+        raise WorkloadError(
+            f"model.data.mixture.{empty[0]} gives no training example. Check it, or remove it."
+        )
     weights = {name: part.weight for name, part in parts.items() if part.weight}
     if not weights:
         return dict(sizes)

@@ -28,13 +28,21 @@ def write(session: Session, step: int, samples: Iterable[Mapping[str, Any]]) -> 
     session.run.require_newest_attempt()
     with (session.run.folder / SAMPLES_FILE).open("a", encoding="utf-8") as file:
         for sample in islice(samples, AT_A_STEP):
-            short = {"prompt": sample["prompt"][-_MOST_CHARACTERS:], "answer": sample["answer"][:_MOST_CHARACTERS]}
+            short = {
+                "prompt": sample["prompt"][-_MOST_CHARACTERS:],
+                "answer": sample["answer"][:_MOST_CHARACTERS],
+            }
             file.write(json.dumps({"step": step, "attempt": session.run.attempt, **sample, **short}) + "\n")
 
 
-def answer_held_out(session: Session, step: int, model: Any, tokenizer: Any, examples: Iterable[Example]) -> None:
+def answer_held_out(
+    session: Session, step: int, model: Any, tokenizer: Any, examples: Iterable[Example]
+) -> None:
     """Has a causal model that this process holds whole answer the first prompts of these examples."""
-    samples, ends = [], models.end_token_ids(model, tokenizer) if hasattr(model, "generation_config") else set()
+    samples, ends = (
+        [],
+        models.end_token_ids(model, tokenizer) if hasattr(model, "generation_config") else set(),
+    )
     for example in (example for example in examples if example.get("labels", [0, 0])[1] == IGNORED):
         prompt = example["input_ids"][: len(list(takewhile(IGNORED.__eq__, example["labels"])))]
         reference = list(takewhile(IGNORED.__ne__, example["labels"][len(prompt) :]))

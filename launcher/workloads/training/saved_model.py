@@ -76,7 +76,10 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
             module = model.get_submodule(owner)
             module.register_parameter(leaf, torch.nn.Parameter(weight.to(getattr(module, leaf).device)))
         model.eval().save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
-        if models.STOP_TOKENS in tokenizer.init_kwargs and getattr(model, "generation_config", None) is not None:
+        if (
+            models.STOP_TOKENS in tokenizer.init_kwargs
+            and getattr(model, "generation_config", None) is not None
+        ):
             model.generation_config.save_pretrained(folder)
     else:
         whole = _empty_model(plain_config(model), trust_remote_code=model.is_remote_code())

@@ -190,7 +190,9 @@ def _tokenizer(session: Session, source: str | None, revision: str | None) -> tu
         with suppress(*((WorkloadError,) if settings.tokenizer else ())):
             own = models.load_tokenizer(source, trust_remote_code=trust, revision=revision)
     known = len(own) if own else None
-    tokenizer = models.load_tokenizer(settings.tokenizer, trust_remote_code=trust) if settings.tokenizer else own
+    tokenizer = (
+        models.load_tokenizer(settings.tokenizer, trust_remote_code=trust) if settings.tokenizer else own
+    )
     if tokenizer is None:
         return None, frozenset()
     known = known or len(tokenizer)

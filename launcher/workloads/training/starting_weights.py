@@ -71,7 +71,9 @@ def prepare(
 
 
 def _vocabulary_size(source: str, reading: ModelSource) -> int:
-    config = models.load_config(source, trust_remote_code=reading.trust_remote_code, revision=reading.revision)
+    config = models.load_config(
+        source, trust_remote_code=reading.trust_remote_code, revision=reading.revision
+    )
     return int(config.get_text_config().vocab_size)
 
 
@@ -101,7 +103,9 @@ def _merge(session: Session, source: str, reading: ModelSource, folder: Path, gr
         lambda: input_model.load(source, reading, given),
         source,
         # Full tuning keeps fp32 weights anyway, and a frozen base is cast to the training's precision.
-        "auto" if _is_plain(source, reading.revision) and not model_files.provenance_of(source, reading.revision) else "float32",
+        "auto"
+        if _is_plain(source, reading.revision) and not model_files.provenance_of(source, reading.revision)
+        else "float32",
     )
     if result.kept_share is not None and result.kept_share < rewriting.LEAST_KEPT_SHARE:
         raise WorkloadError(f"merging {source} keeps only {result.kept_share:.0%} of what tuning changed.")

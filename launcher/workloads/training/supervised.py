@@ -18,11 +18,11 @@ from launcher.settings.training import LOW_RANK_METHODS, PROMPT_METHODS, Trainin
 from launcher.workloads.data.languages import first_target_token
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.tokens.examples import Example
 from launcher.workloads.training import packing, samples
 from launcher.workloads.training.batches import Batch, Collator, summed_loss
 from launcher.workloads.training.classification import Classification
 from launcher.workloads.training.data_order import RankBatches
-from launcher.workloads.tokens.examples import Example
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
@@ -126,7 +126,9 @@ class LanguageModelTrainer(SupervisedTrainer):
 
     def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
         kind = self.collator.kind
-        return summed_loss(model, batch, kind, sparse_logits=self._sparse_logits, label_smoothing=label_smoothing)
+        return summed_loss(
+            model, batch, kind, sparse_logits=self._sparse_logits, label_smoothing=label_smoothing
+        )
 
     def _sums(self, batch: Batch) -> torch.Tensor:
         loss = float(self._summed_loss(self.model, batch, 0.0))
@@ -141,7 +143,9 @@ class LanguageModelTrainer(SupervisedTrainer):
         session, step = self.session, self.state.global_step
         holds_it_whole = session.strategy.name == "ddp" and session.world.rank == 0
         if metrics and step >= self.state.max_steps and holds_it_whole and self.collator.kind is Kind.CAUSAL:
-            first = (self.eval_dataset[index] for index in range(min(len(self.eval_dataset), samples.AT_A_STEP)))
+            first = (
+                self.eval_dataset[index] for index in range(min(len(self.eval_dataset), samples.AT_A_STEP))
+            )
             samples.answer_held_out(session, step, self.model, self.processing_class, first)
         return metrics
 
@@ -169,7 +173,9 @@ def train(run: StageRun[TrainingSettings]) -> None:
     parts |= {"train_dataset": data.train, "eval_dataset": data.validation}
     if data.labels:
         if method and method not in LOW_RANK_METHODS:
-            raise WorkloadError(f"the data has labels, and {method} trains no classifier. Use lora or full tuning.")
+            raise WorkloadError(
+                f"the data has labels, and {method} trains no classifier. Use lora or full tuning."
+            )
         session.world.print(f"training a classifier: {data.labels}")
         data.labels.describe(start.config, tokenizer)
         model = start.build(tokenizer, transformers.AutoModelForSequenceClassification, "SEQ_CLS")

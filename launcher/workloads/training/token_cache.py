@@ -101,7 +101,9 @@ class TokenCache:
             record.require_same(account, digest.saved())
             self._notes_file.unlink(missing_ok=True)
         notes = {"stamps": stamps, "account": account.saved(), "tokens": digest.saved(), "sizes": sizes}
-        write_json(self._notes_file, notes | {"formats": sorted(prompting.used), "labels": labels and asdict(labels)})
+        write_json(
+            self._notes_file, notes | {"formats": sorted(prompting.used), "labels": labels and asdict(labels)}
+        )
         return account
 
     def _make_tokenizer(self, records: Records, checkpoint: Path | None) -> None:

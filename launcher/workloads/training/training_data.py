@@ -79,7 +79,9 @@ def _current(
         prepared[side].split(side, window) if side in prepared else cache.examples(side) for side in SPLITS
     )
     labels = Labels(**notes["labels"]) if notes.get("labels") else None
-    return TokenizedData(prompting.tokenizer, mixed(train, start.settings, notes.get("sizes", {})), validation, labels)
+    return TokenizedData(
+        prompting.tokenizer, mixed(train, start.settings, notes.get("sizes", {})), validation, labels
+    )
 
 
 def _stored(
@@ -103,7 +105,9 @@ def _settle(cache: TokenCache, prepared: dict[Split, PreparedDataset], validates
     record.settled_earlier = [dataset.account() for side, dataset in prepared.items() if side == "train"]
     if "validation" in prepared and source.val_dir != str(getattr(prepared.get("train"), "folder", "")):
         whole = prepared["validation"].account()
-        record.settled_earlier.append(Account.total([Account(whole.held_out, held_out=whole.held_out)], whole.identity))
+        record.settled_earlier.append(
+            Account.total([Account(whole.held_out, held_out=whole.held_out)], whole.identity)
+        )
     raw, share = Account(), 1.0
     if records := _raw_records(record, prepared):
         raw = cache.refresh(record.pin(records, record.resolve(records)), record)

@@ -27,7 +27,9 @@ def call(city, as_text=False):
 
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "a town"}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "SeenSchema", "parameters": CITY}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "SeenSchema", "parameters": CITY}}
+]
 ASK, ASK_AGAIN = says("user", "SeenOne"), says("user", "SeenTwo")
 PLAIN = [ASK, says("assistant", "LearnOne"), ASK_AGAIN, says("assistant", "LearnTwo")]
 AFTER_CALL = [says("tool", "SeenResult"), says("assistant", "LearnOne")]
@@ -74,8 +76,13 @@ def encoded(tokenizer, record):
 
 def answers_in(tokenizer, example):
     """Returns each run of trained tokens as text, with the text before it."""
-    ids, runs = example["input_ids"], re.finditer("y+", "".join("ny"[one != IGNORED] for one in example["labels"]))
-    return [(tokenizer.decode(ids[: run.start()]), tokenizer.decode(ids[run.start() : run.end()])) for run in runs]
+    ids, runs = (
+        example["input_ids"],
+        re.finditer("y+", "".join("ny"[one != IGNORED] for one in example["labels"])),
+    )
+    return [
+        (tokenizer.decode(ids[: run.start()]), tokenizer.decode(ids[run.start() : run.end()])) for run in runs
+    ]
 
 
 def rendered(tokenizer, messages, **options):
@@ -134,7 +141,9 @@ def test_a_plain_chat_has_the_tokens_of_apply_chat_template(name):
         text, (*_, example) = rendered(tokenizer, messages), encoded(tokenizer, {"messages": messages})[0]
         theirs = tokenizer(text, add_special_tokens=False)["input_ids"]
         # GLM's template leaves the last answer open, and its model stops by opening the user's turn.
-        stop = [tokenizer.convert_tokens_to_ids("<|user|>")] if text.endswith(("LearnOne", "LearnTwo")) else []
+        stop = (
+            [tokenizer.convert_tokens_to_ids("<|user|>")] if text.endswith(("LearnOne", "LearnTwo")) else []
+        )
         assert example["input_ids"] == theirs + stop
 
 
@@ -155,11 +164,18 @@ def test_each_answer_follows_the_prompt_that_the_model_would_be_given(name):
         ("phi3", "two answers", [["LearnOne<|end|>", "LearnTwo<|end|>"]]),
         ("llama3_1_v2", "one answer", [["LearnOne<|eot_id|>"]]),
         ("cohere2", "one answer", [["LearnOne<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]]),
-        ("gptoss", "two answers", [[f"<|channel|>final<|message|>Learn{n}<|return|>"] for n in ("One", "Two")]),
+        (
+            "gptoss",
+            "two answers",
+            [[f"<|channel|>final<|message|>Learn{n}<|return|>"] for n in ("One", "Two")],
+        ),
         (
             "deepseek_r1_distill",
             "inline reasoning",
-            [[f"Learn{a}\n</think>\n\nLearn{b}<｜end▁of▁sentence｜>"] for a, b in (("Why", "One"), ("How", "Two"))],
+            [
+                [f"Learn{a}\n</think>\n\nLearn{b}<｜end▁of▁sentence｜>"]
+                for a, b in (("Why", "One"), ("How", "Two"))
+            ],
         ),
         (
             "qwen2_5",

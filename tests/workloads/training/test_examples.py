@@ -11,10 +11,10 @@ from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.shapes import as_example
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.models import Kind
+from launcher.workloads.tokens.examples import IGNORED, Encoder
 from launcher.workloads.training import packing
 from launcher.workloads.training.batches import Collator, arrange, summed_loss
 from launcher.workloads.training.data_order import RankBatches, shuffled
-from launcher.workloads.tokens.examples import IGNORED, Encoder
 
 CHAT = [
     {"role": role, "content": content}

@@ -55,10 +55,14 @@ class ExperienceMaker:
         ids = [prompt.ids for prompt in prompts]
         self._policy.eval()
         with strategy.autocast():
-            sampled = sample(self._policy, ids, self._options, self._end_ids, seeds[0], strategy.shards_weights)
+            sampled = sample(
+                self._policy, ids, self._options, self._end_ids, seeds[0], strategy.shards_weights
+            )
             completions = [completion.ids for completion in sampled]
             references = self._reference_log_probs(ids, completions)
-        texts = [text_of(self._tokenizer, *pair, self._end_ids) for pair in zip(ids, completions, strict=True)]
+        texts = [
+            text_of(self._tokenizer, *pair, self._end_ids) for pair in zip(ids, completions, strict=True)
+        ]
         scores = self._scorer([prompt.record for prompt in prompts], texts)
         source = self._options.reward_model.hf_model_name_or_path or self._session.run.input("reward_model")
         signals.finite_rewards(f"the reward model {source}", scores, texts)

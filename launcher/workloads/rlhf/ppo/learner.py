@@ -14,14 +14,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.settings.rlhf import PpoSettings
+from launcher.workloads.generation import text_of
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.ppo import objectives
 from launcher.workloads.rlhf.ppo.critic import build_critic
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs, mask_of, table
-from launcher.workloads.generation import text_of
-from launcher.workloads.training import samples
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training import samples
 from launcher.workloads.training.ordered_trainer import position_of
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel

@@ -63,11 +63,18 @@ def log_probs(model: Any, batch: Batch, temperature: float) -> Tensor:
 
 
 def sample(
-    model: Any, prompts: Sequence[list[int]], options: Sampling, end_ids: Collection[int], seed: int, in_step: bool = False
+    model: Any,
+    prompts: Sequence[list[int]],
+    options: Sampling,
+    end_ids: Collection[int],
+    seed: int,
+    in_step: bool = False,
 ) -> list[Completion]:
     """Samples a completion for each prompt. The seed alone decides the draws, and other draws are not disturbed."""
     decoding = options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
     device = next(model.parameters()).device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-        return generate(model, prompts, end_ids, with_log_probs=True, in_step=in_step, do_sample=True, **decoding)
+        return generate(
+            model, prompts, end_ids, with_log_probs=True, in_step=in_step, do_sample=True, **decoding
+        )
