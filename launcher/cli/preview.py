@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _HELP = "Show the first examples as the trainer will get them, and the totals. It needs no weights."
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
-_BRACKETS = "⟦⟧"
+_BRACKETS = ("⟦", "⟧")
 _LONGEST_PIECE = 2000
 
 

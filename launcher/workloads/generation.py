@@ -42,7 +42,6 @@ class _LogProbs:
         return torch.zeros_like(ids[:, 0], dtype=torch.bool)
 
 
-@torch.no_grad()
 def generate(
     model: Any,
     prompts: Sequence[list[int]],
@@ -68,7 +67,7 @@ def generate(
     sampling = {"top_k": 0} if decoding.get("do_sample") else {}
     ends = {"eos_token_id": sorted(end_ids) or None, "pad_token_id": min(end_ids, default=0)}
     noted = _LogProbs(decoding.get("temperature", 1.0))
-    with _without_own_settings(model):
+    with torch.no_grad(), _without_own_settings(model):
         written = model.generate(
             input_ids=ids,
             attention_mask=attended,

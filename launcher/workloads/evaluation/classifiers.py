@@ -14,14 +14,13 @@ from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.classification import Classification
 
 
-@torch.no_grad()
 def classifier_scores(run: StageRun[Any], loaded: Loaded, data: HeldOut, prefix: str) -> Metrics:
     encoder, account = data.encoder(loaded), Account()
     assert encoder.labels
     task, sums = Classification(encoder.labels, loaded.tokenizer.pad_token_id), list[torch.Tensor]()
     # A causal classifier reads its result at the last token that is no pad token.
     size = data.settings.batch_size if loaded.model.config.pad_token_id == task.pad else 1
-    with atomic_file(run.output_dir / f"{prefix}predictions.jsonl", parents=True) as file:
+    with torch.no_grad(), atomic_file(run.output_dir / f"{prefix}predictions.jsonl", parents=True) as file:
         for found in batches(encoder.accounted(data.entries(account), account), size):
             batch = {
                 name: one.to(loaded.model.device) for name, one in task([one for _, one in found]).items()

@@ -14,7 +14,6 @@ from launcher.workloads.training.batches import Collator, summed_loss
 _SIDES = ("chosen_ids", "rejected_ids")
 
 
-@torch.no_grad()
 def preference_scores(loaded: models.Loaded, data: HeldOut) -> Metrics:
     """Returns accuracy and margin: by a reward model's scores, or by the log-probability of each whole answer."""
     config = loaded.model.config
@@ -41,6 +40,7 @@ def preference_scores(loaded: models.Loaded, data: HeldOut) -> Metrics:
     return {**scores, "loss": loss, "perplexity": float(torch.tensor(loss, dtype=torch.float64).exp())}
 
 
+@torch.no_grad()
 def _score(loaded: models.Loaded, pair: Pair, side: str, is_reward_model: bool) -> float:
     ids, device = pair["prompt_ids"] + pair[side], loaded.model.device
     if is_reward_model:

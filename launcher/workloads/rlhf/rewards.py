@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.workloads.data.shapes import Dialogue, Message
+from launcher.workloads.data.chats import Message
+from launcher.workloads.data.shapes import Dialogue
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import suggest
 

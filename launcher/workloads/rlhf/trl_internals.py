@@ -52,17 +52,17 @@ class GrpoBase(GRPOTrainer):
         self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any, *args: Any, **kwargs: Any
     ) -> Any:
         rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids, *args, **kwargs)
-        self.on_rewards(rewards, self._prompt_ids, completion_ids)
+        self.on_rewards(rewards, self.batch_prompts, completion_ids)
         return rewards
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
-        self._prompt_ids = [row[TOKENS] for row in inputs]
+        self.batch_prompts = [row[TOKENS] for row in inputs]
         return super()._generate_and_score_completions(
             [{name: value for name, value in row.items() if name != TOKENS} for row in inputs]
         )
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-        return self._prompt_ids, None, {}
+        return self.batch_prompts, None, {}
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
         decoding = {name: value for name, value in self.generation_kwargs.items() if value is not None}

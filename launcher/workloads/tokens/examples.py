@@ -15,8 +15,8 @@ from launcher.workloads.data.shards import SPLITS, Split
 from launcher.workloads.models import Kind, encode, with_end_token
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens.labels import Labels, UnknownLabelError
-from launcher.workloads.tokens.prompting import Prompting, shared_length
-from launcher.workloads.tokens.template import Chat, UnwritableError, inline_reasoning
+from launcher.workloads.tokens.prompting import Prompting
+from launcher.workloads.tokens.template import Chat, UnwritableError, inline_reasoning, shared_length
 
 IGNORED = -100
 """Labels a position that has no loss."""

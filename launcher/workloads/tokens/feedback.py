@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from launcher.workloads.data.account import EQUAL_SIDES, TOO_LONG, Account, Entry
 from launcher.workloads.data.records import Record
 from launcher.workloads.data.shapes import flaw_of
-from launcher.workloads.tokens.prompting import PLAIN, Prompting, shared_length
-from launcher.workloads.tokens.template import Chat, UnwritableError
+from launcher.workloads.tokens.prompting import PLAIN, Prompting
+from launcher.workloads.tokens.template import Chat, UnwritableError, shared_length
 from launcher.workloads.tokens.turns import require_whole
 
 Pair = dict[str, list[int]]

@@ -24,6 +24,7 @@ from launcher.workloads.tokens.template import (
     Chat,
     Template,
     UnwritableError,
+    shared_length,
 )
 from launcher.workloads.tokens.turns import Passage, Turns, require_seen
 
@@ -100,7 +101,7 @@ class Prompting:
         return models.encode(self.tokenizer, [text])[0] if isinstance(prompt, str) else self.ids(text)
 
     def finished_ids(self, dialogue: str | Chat) -> list[int]:
-        """Tokenizes a dialogue with its last answer. Plain text gets the end token; a chat ends as its template says."""
+        """Tokenizes an answered dialogue. Plain text gets the end token; a chat ends as its template says."""
         if isinstance(dialogue, str):
             return models.with_end_token(self.tokenizer, models.encode(self.tokenizer, [dialogue])[0])
         turn = self.turns.turn(dialogue, len(dialogue.messages) - 1)

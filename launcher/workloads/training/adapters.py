@@ -65,7 +65,7 @@ def attach(
 
     kind, fields = getattr(peft, PEFT_CONFIGS[settings.peft_type]), _fields(model, settings, tokenizer)
     if rows and (layers := _embeddings(model, settings)):
-        fields["trainable_token_indices"] = dict.fromkeys(layers, list(rows))
+        fields["trainable_token_indices"] = {layer: list(rows) for layer in layers}
     if task == "SEQ_CLS":
         fields["modules_to_save"] = _head(model)
     require_arguments("model.peft.args", settings.args, kind)

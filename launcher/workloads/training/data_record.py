@@ -118,7 +118,7 @@ class DataRecord:
     def settle(
         self, account: Account, share: float, tokens: Mapping[str, Any], *, validates: bool = True
     ) -> None:
-        """Writes data.json, and refuses changed data or a loss above `share`. Call it on one rank of each file system."""
+        """Writes data.json, and refuses changed data or a loss above `share`. One rank of each disk calls it."""
         start, whole = self.start, self._whole(account)
         more: dict[str, object] = {"tokens": tokens, **({"commits": self.commits} if self.commits else {})}
         self.require_same(account, tokens)

@@ -99,13 +99,12 @@ def _merge(session: Session, source: str, reading: ModelSource, folder: Path, gr
     if (folder / provenance.FILE).exists():
         return
     given = session.run.input("base_model")
+    # Full tuning keeps fp32 weights anyway, and a frozen base is cast to the training's precision.
+    is_untouched = _is_plain(source, reading.revision) and not model_files.provenance_of(
+        source, reading.revision
+    )
     result = rewriting.rewrite(
-        lambda: input_model.load(source, reading, given),
-        source,
-        # Full tuning keeps fp32 weights anyway, and a frozen base is cast to the training's precision.
-        "auto"
-        if _is_plain(source, reading.revision) and not model_files.provenance_of(source, reading.revision)
-        else "float32",
+        lambda: input_model.load(source, reading, given), source, "auto" if is_untouched else "float32"
     )
     if result.kept_share is not None and result.kept_share < rewriting.LEAST_KEPT_SHARE:
         raise WorkloadError(f"merging {source} keeps only {result.kept_share:.0%} of what tuning changed.")

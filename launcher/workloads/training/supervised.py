@@ -42,7 +42,8 @@ class SupervisedTrainer(OrderedTrainer):
         self._since: float | None = None
 
     def _collate(self, drawn: Sequence[tuple[Example, int]]) -> Batch:
-        return self.collator([example for example, _ in drawn], [seed for _, seed in drawn])
+        batch: Batch = self.collator([example for example, _ in drawn], [seed for _, seed in drawn])
+        return batch
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """Returns a step's batches and its targets, as a mean over the ranks, since their gradients are averaged."""

@@ -24,6 +24,7 @@ def split(tmp_path_factory):
     from launcher.workloads.data.shapes import as_pair
     from launcher.workloads.models import load_tokenizer
     from launcher.workloads.tokens.feedback import tokenized_pairs
+    from launcher.workloads.tokens.prompting import Prompting
 
     tokenizer = load_tokenizer(
         train_tokenizer(["Well? yes no"] * 9, 300, tmp_path_factory.mktemp("tokenizer"))
@@ -31,8 +32,8 @@ def split(tmp_path_factory):
 
     def split(record, as_chat=False, width=99):
         entry, account = Entry(as_pair(record, as_chat=as_chat), "train", "a.jsonl", 1), Account()
-        pairs = tokenized_pairs([entry], tokenizer, width, account)
-        texts = [tuple(tokenizer.decode(ids.tolist()) for ids in pair.values()) for _, pair in pairs]
+        pairs = tokenized_pairs([entry], Prompting.of(tokenizer), width, account)
+        texts = [tuple(tokenizer.decode(ids) for ids in pair.values()) for _, pair in pairs]
         return texts, {reason.fate: reason.count for reason in account.reasons.values()}
 
     return split

@@ -25,13 +25,10 @@ def model(request):
 
 
 def sampled(model, **options):
-    import torch
-
     from launcher.workloads.rlhf.ppo.sequences import sample
 
-    return sample(
-        model, PROMPTS, Sampling(max_new_tokens=8, **options), {END}, torch.Generator().manual_seed(0)
-    )
+    found = sample(model, PROMPTS, Sampling(max_new_tokens=8, **options), {END}, seed=0)
+    return [(completion.ids, completion.log_probs) for completion in found]
 
 
 def test_a_padded_batch_gives_the_probabilities_and_values_of_each_sequence_alone(model):

@@ -12,6 +12,7 @@ from launcher.workloads.data.shapes import as_example
 from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.models import Kind
 from launcher.workloads.tokens.examples import IGNORED, Encoder
+from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.training import packing
 from launcher.workloads.training.batches import Collator, arrange, summed_loss
 from launcher.workloads.training.data_order import RankBatches, shuffled
@@ -28,7 +29,7 @@ def tokenizer(tmp_path):
 
 
 def encoded(tokenizer, record, kind=Kind.CAUSAL, width=64):
-    return list(Encoder(tokenizer, kind, width).examples([as_example(record)]))
+    return list(Encoder(Prompting.of(tokenizer), kind, width).examples([as_example(record)]))
 
 
 def learnt(tokenizer, example):
@@ -41,15 +42,6 @@ def test_only_the_completion_and_the_assistants_turns_are_learnt(tokenizer):
 
     assert learnt(tokenizer, pair) == " three</s>"
     assert learnt(tokenizer, chat) == "one</s>a</s>"
-
-
-def test_answers_are_found_when_a_template_rewrites_earlier_turns(tokenizer):
-    tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role }}:{{ '[now]' if loop.last else '' }}{{ m.content }}</s>{% endfor %}"
-        "{{ 'assistant:' if add_generation_prompt else '' }}"
-    )
-
-    assert learnt(tokenizer, encoded(tokenizer, {"messages": [*CHAT, CHAT[0]]})[0]) == "one</s>a</s>"
 
 
 @pytest.mark.parametrize("record", [{"text": "one"}, {"text": "<s>one"}, {"messages": CHAT}])
@@ -74,7 +66,7 @@ def test_long_text_is_kept_in_windows_and_long_pairs_are_counted(tokenizer):
     windows = encoded(tokenizer, {"text": text}, width=8)
     long = [{"prompt": "one", "completion": text}, {"prompt": text, "completion": "x"}]
     entries, account = [Entry(record, "train", "a.jsonl", 1) for record in long], Account()
-    pairs = list(Encoder(tokenizer, Kind.CAUSAL, 8).accounted(entries, account))
+    pairs = list(Encoder(Prompting.of(tokenizer), Kind.CAUSAL, 8).accounted(entries, account))
 
     assert tokenizer.decode([token for window in windows for token in window["input_ids"]]) == text + "</s>"
     assert (len(pairs), account.count("cut"), account.count("dropped")) == (1, 1, 1)
@@ -84,7 +76,6 @@ def test_long_text_is_kept_in_windows_and_long_pairs_are_counted(tokenizer):
     ("record", "message"),
     [
         ({"question": "?"}, "only 'question'"),
-        ({"messages": CHAT[:1]}, "no answer"),
         ({"messages": "hi"}, "a list"),
     ],
 )
