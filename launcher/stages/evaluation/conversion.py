@@ -1,12 +1,18 @@
 """Defines the stages that write a model in another form: `conversion` and `export`."""
 
-from collections.abc import Iterable, Sequence
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from launcher.plan import Artifact, Job
-from launcher.settings.export import ConversionSettings, ExportSettings
+from launcher.settings import gguf_rules
+from launcher.settings.export import ConversionSettings, ExportSettings, GgufSettings
 from launcher.stages import commands
 from launcher.stages.base import Need, Stage
+from launcher.stages.data_flow import taken_by
+from launcher.stages.model_configs import config_of
 from launcher.stages.model_source import (
     MODEL_OR_ADAPTER,
     MODEL_PACKAGES,
@@ -14,7 +20,11 @@ from launcher.stages.model_source import (
     require_mergeable,
     with_hub_token,
 )
+from launcher.stages.training.stage import Training
 from validations.errors import Fault
+
+_PACKAGES = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "gguf": ("gguf",)}
+_CONVERTERS_PACKAGES = ("sentencepiece", "protobuf")
 
 
 class Conversion(Stage[ConversionSettings]):
@@ -50,7 +60,7 @@ class Conversion(Stage[ConversionSettings]):
 
 
 class Export(Stage[ExportSettings]):
-    """Writes a Hugging Face folder with a model card, and ONNX."""
+    """Writes a Hugging Face folder with a model card, ONNX and GGUF, and uploads them to the hub."""
 
     settings_model = ExportSettings
     cpu_only = True
@@ -66,14 +76,62 @@ class Export(Stage[ExportSettings]):
         return (kind,) if "huggingface" in self.settings.formats else ()
 
     def check(self) -> Iterable[Fault]:
-        if not self.settings.formats:
-            yield self.fault("formats", "there is nothing to write", "Name huggingface, onnx or both", [])
+        settings, key = self.settings, self.context.key
+        if not settings.formats:
+            yield self.fault("formats", "there is nothing to write", "Name huggingface, onnx or gguf", [])
+        if not settings.hub_private_repo and not settings.push_to_hub:
+            cure = f"Set {key}.push_to_hub=owner/name"
+            yield self.fault("hub_private_repo", "nothing is uploaded", cure, False)
+        if "gguf" in settings.formats:
+            yield from self._check_gguf()
+        elif settings.gguf != GgufSettings():
+            yield Fault(f"{key}.gguf", "applies only to the format gguf", f"Add gguf to {key}.formats")
+
+    def _check_gguf(self) -> Iterable[Fault]:
+        gguf, key = self.settings.gguf, self.context.key
+        if found := gguf_rules.problem_with(_known_config(self), gguf, key):
+            yield Fault(f"{key}.formats", *found)
+        if not (self.context.single_machine and self.context.sees_these_files):
+            return
+        if gguf.converter and not os.path.isfile(gguf.converter):
+            cure = "Name convert_hf_to_gguf.py in a checkout of llama.cpp"
+            yield self.fault("gguf.converter", "is not a file", cure, gguf.converter)
+        if gguf_rules.needs_quantize_program(gguf) and not shutil.which(gguf.quantize_program):
+            problem = f"needs {gguf.quantize_program}, which is not installed"
+            cure = gguf_rules.without_quantize_program(key)
+            yield self.fault("gguf.quantization", problem, cure, gguf.quantization)
 
     def job(self, base: Job) -> Job:
+        settings = self.settings
         cure = "Export before that stage; its own output/ is the adapter to serve"
         require_mergeable(base, self.context, cure)
-        for_onnx = ("onnx", "onnxscript", "onnxruntime") if "onnx" in self.settings.formats else ()
-        command = commands.python(commands.workload("export"))
-        return replace(
-            with_hub_token(base, self.settings.model), command=command, packages=(*MODEL_PACKAGES, *for_onnx)
+        packages = [package for name in settings.formats for package in _PACKAGES.get(name, ())]
+        if settings.gguf.converter:
+            packages += _CONVERTERS_PACKAGES
+        job = replace(
+            with_hub_token(base, settings.model),
+            command=commands.python(commands.workload("export")),
+            packages=(*MODEL_PACKAGES, *packages),
         )
+        if not settings.push_to_hub:
+            return job
+        visibility = "private" if settings.hub_private_repo else "public"
+        note = f"Uploads to the {visibility} repository {settings.push_to_hub}, with an HF_TOKEN that may write there."
+        return replace(job, secrets=(*job.secrets, "HF_TOKEN"), notes=(*job.notes, note))
+
+
+def _known_config(stage: Conversion | Export) -> Mapping[str, Any]:
+    """Returns what is known before the run of the config.json of the model that the stage takes."""
+    source = stage.settings.model
+    if source.hf_model_name_or_path:
+        return config_of(source.hf_model_name_or_path, source.revision, stage.context).fields or {}
+    if (taken := taken_by(stage, "model")) is None:
+        return {}
+    if taken.kind is Artifact.REWARD_MODEL:
+        return {"architectures": ["ForSequenceClassification"]}
+    maker = next(earlier for earlier in stage.context.earlier if earlier.context.name == taken.stage)
+    if isinstance(maker, Conversion | Export):
+        return _known_config(maker)
+    fields = maker.model_config.fields if isinstance(maker, Training) else None
+    # Training chooses the head, whatever its starting model had.
+    return {name: value for name, value in (fields or {}).items() if name != "architectures"}

@@ -15,6 +15,7 @@ from launcher.agent.files import read_json
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.export import ExportSettings
 from launcher.workloads import history, models
+from launcher.workloads.export import card_usage
 from launcher.workloads.history import PastStage
 from launcher.workloads.models import Kind, Loaded, model_files
 from launcher.workloads.stage_run import StageRun
@@ -37,7 +38,7 @@ _FIGURES = {"Steps": "step", "Last training loss": "loss", "Last validation loss
 _TASKS = {Kind.CAUSAL: "text-generation", Kind.MASKED: "fill-mask"}
 
 
-def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
+def compose(run: StageRun[ExportSettings], loaded: Loaded, gguf_file: str | None) -> str:
     card, source = run.settings.card, input_model.location(run)
     came_through = history.lineage(source)
     trainers = [stage for stage in reversed(came_through) if stage.trains]
@@ -51,22 +52,26 @@ def compose(run: StageRun[ExportSettings], loaded: Loaded) -> str:
         "license": card.license,
         "base_model": origin if origin and is_hub_name(origin) and origin != source else None,
         "datasets": sorted({place for place in data.values() if place and is_hub_name(place)}),
-        "tags": ["recipe-launcher", "onnx"] if "onnx" in run.settings.formats else ["recipe-launcher"],
+        "tags": ["recipe-launcher", *sorted(set(run.settings.formats) - {"huggingface"})],
     }
     model = loaded.model
-    title = card.title or read_json(run.folder.parent / "run.json").get("name") or _public(source)
     parts = [
         f"---\n{yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False)}---",
-        f"# {title}",
+        f"# {title_of(run)}",
         card.description,
         f"A `{type(model).__name__}` of {model.num_parameters():,} parameters in "
         f"{str(model.dtype).removeprefix('torch.')}."
         + (f" It comes from {_public(origin)}." if origin else ""),
         *_training(data),
         *_evaluation(run, source),
-        *_use(run.settings, models.auto_class_of(model.config).__name__),
+        *card_usage.section(run.settings, loaded, gguf_file),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def title_of(run: StageRun[ExportSettings]) -> str:
+    name = read_json(run.folder.parent / "run.json").get("name")
+    return run.settings.card.title or name or _public(input_model.location(run))
 
 
 def _origin(run: StageRun[ExportSettings], source: str, came_through: list[PastStage]) -> str | None:
@@ -131,19 +136,6 @@ def _weights_of(source: str) -> object:
             return stage.folder
         source = stage.model_taken() or source
     return source
-
-
-def _use(settings: ExportSettings, loader: str) -> Iterator[str]:
-    yield "## Use"
-    if "huggingface" in settings.formats:
-        yield (
-            f"```python\nfrom transformers import {loader}, AutoTokenizer\n\n"
-            f'model = {loader}.from_pretrained(".")\ntokenizer = AutoTokenizer.from_pretrained(".")\n```'
-        )
-        if loader == Kind.CAUSAL.auto_class.__name__:
-            yield "Where vLLM supports the architecture, `vllm serve .` serves this folder."
-    if "onnx" in settings.formats:
-        yield "`onnx/model.onnx` maps token ids to logits, in float32 and with no key-value cache."
 
 
 def _public(place: str) -> str:

@@ -1,0 +1,2 @@
+# One file for llama.cpp, and a Modelfile for Ollama.
+formats: [gguf]
