@@ -67,3 +67,57 @@ def test_the_plan_says_when_evaluation_falls_back_on_built_in_text(launcher):
 )
 def test_what_cannot_work_is_refused_at_launch(launcher, overrides, said):
     assert said in launcher.refused(*overrides)
+
+
+GGUF = ("stages=[training,export]", "export.formats=[gguf]")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ([*GGUF, "recipes=gemma/2b_lora", *CLUSTER], "Set export.gguf.converter"),
+        ([*GGUF, "recipes=tiny/t5", "export.gguf.converter=/convert.py", *CLUSTER], "has an encoder"),
+        (
+            ["stages=[rlhf_rm,export]", "export=generic/gguf", "rlhf_rm.model.hf_model_name_or_path=a/b"],
+            "reward model",
+        ),
+        (
+            [
+                "stages=[training,conversion,export]",
+                GGUF[1],
+                "recipes.model.config_overrides.hidden_act=gelu",
+            ],
+            "the activation gelu",
+        ),
+        ([*GGUF, "export.gguf.quantization=q9"], "q8_0"),
+        (
+            [*GGUF, "export.gguf.quantization=Q4_K_M", "export.gguf.quantize_program=absent"],
+            "Install llama.cpp",
+        ),
+        ([*GGUF, "export.gguf.converter=absent.py"], "is not a file"),
+        ([GGUF[0], "export.gguf.quantization=q8_0"], "Add gguf to export.formats"),
+        ([GGUF[0], "export.push_to_hub=https://huggingface.co/a/b"], "Write owner/name"),
+        ([GGUF[0], "export.hub_private_repo=false"], "nothing is uploaded"),
+    ],
+)
+def test_a_gguf_file_or_an_upload_that_cannot_work_is_refused_at_launch(launcher, overrides, said):
+    assert said in launcher.refused(*overrides)
+
+
+def test_the_config_of_a_named_model_decides_on_gguf_at_launch(launcher):
+    config = launcher.write("model/config.json", '{"model_type": "gpt2"}')
+    overrides = (
+        "stages=[export]",
+        "export=generic/gguf",
+        f"export.model.hf_model_name_or_path={config.parent}",
+    )
+    assert "a gpt2 model" in launcher.refused(*overrides)
+    on_the_nodes = ("export.gguf.converter=/on/the/nodes.py", "export.gguf.quantization=q4_k_m", *CLUSTER)
+    (job,) = launcher.plan(*overrides, *on_the_nodes).jobs
+    assert {"gguf", "sentencepiece"} <= set(job.packages)
+
+
+def test_an_upload_requires_the_token_and_the_plan_says_where_it_goes(launcher):
+    training, export = launcher.plan(GGUF[0], "export.push_to_hub=team/model").jobs
+    assert (training.secrets, export.secrets) == ((), ("HF_TOKEN",))
+    assert "private repository team/model" in " ".join(export.notes)

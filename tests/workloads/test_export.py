@@ -1,4 +1,6 @@
 import json
+import re
+from contextlib import chdir
 
 import pytest
 import torch
@@ -97,3 +99,64 @@ def test_a_graph_outside_the_tolerance_is_set_aside(tmp_path):
         exported(tmp_path, write_model(tmp_path / "model"), formats="onnx", onnx={"tolerance": 1e-12})
     assert not (tmp_path / "export/output/onnx").exists()
     assert (tmp_path / "export/output/onnx-rejected/model.onnx").exists()
+
+
+def run_the_cards_example(output):
+    """Returns the variables that the example leaves."""
+    (code,) = re.findall(r"(?ms)^```python\n(.*?)^```$", (output / "README.md").read_text())
+    with chdir(output):
+        exec(code, variables := {})
+    return variables
+
+
+def test_the_cards_example_chats_with_the_system_prompt_of_the_tuning(tmp_path):
+    source, system = write_model(tmp_path / "model"), 'Say "é🙂".\n```\n\\n {x}'
+    file = source / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"system_prompt": system}))
+    left = run_the_cards_example(exported(tmp_path, source))
+    assert (
+        left["tokenizer"]
+        .decode(left["output"][0])
+        .startswith(f"system:\n{system}\nuser:\nHello!\nassistant:\n")
+    )
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_the_cards_example_continues_a_text_where_there_is_no_chat(tmp_path, model_type):
+    source = write_model(tmp_path / "model", model_type)
+    (source / "chat_template.jinja").unlink()
+    left = run_the_cards_example(exported(tmp_path, source))
+    assert "messages" not in left
+    assert left["output"].shape[1] > 1
+
+
+def write_classifier(folder, model_type, labels):
+    source = write_model(folder / "model", model_type)
+    names = {"id2label": dict(enumerate(labels)), "label2id": {name: n for n, name in enumerate(labels)}}
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(source, **names)
+    model.save_pretrained(source)
+    return source, model.eval()
+
+
+@pytest.mark.parametrize("labels", [["score"], ["spam", "ham", "unsure"]])
+def test_a_classifiers_card_shows_how_to_classify(tmp_path, capsys, labels):
+    source, model = write_classifier(tmp_path, "llama", labels)
+    output = exported(tmp_path, source)
+    assert "pipeline_tag: text-classification" in (output / "README.md").read_text()
+    words = run_the_cards_example(output)["tokenizer"]
+    scores = model(**words("Some text.", return_tensors="pt")).logits[0]
+    expected = f"'label': '{labels[scores.argmax()]}'" if len(labels) > 1 else str(scores.item())
+    assert expected in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_a_classifiers_graph_has_its_head(tmp_path, model_type):
+    import onnxruntime
+
+    source, model = write_classifier(tmp_path, model_type, ["spam", "ham", "unsure"])
+    session = onnxruntime.InferenceSession(exported(tmp_path, source, formats="onnx") / "onnx/model.onnx")
+    ids = torch.tensor([[5, 6, 7, 8], [9, 10, model.config.pad_token_id, model.config.pad_token_id]])
+    inputs = {"input_ids": ids, "attention_mask": (ids != model.config.pad_token_id).long()}
+    (theirs,) = session.run(["logits"], {name: value.numpy() for name, value in inputs.items()})
+    torch.testing.assert_close(torch.from_numpy(theirs), model(**inputs).logits)

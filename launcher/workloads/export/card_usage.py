@@ -33,16 +33,15 @@ def section(settings: ExportSettings, loaded: Loaded, gguf_file: str | None) -> 
 
 def _python(loaded: Loaded, place: str) -> Iterator[str]:
     config = loaded.model.config
-    if models.is_classifier(config) and config.num_labels > 1:
-        yield "from transformers import pipeline\n"
-        yield f'classify = pipeline("text-classification", model="{place}")'
-        yield 'print(classify("Some text."))'
-        return
+    has_labels = models.is_classifier(config) and config.num_labels > 1
     loader = models.auto_class_of(config).__name__
-    yield f"from transformers import {loader}, AutoTokenizer\n"
+    yield f"from transformers import {loader}, AutoTokenizer{', pipeline' if has_labels else ''}\n"
     yield f'model = {loader}.from_pretrained("{place}")'
     yield f'tokenizer = AutoTokenizer.from_pretrained("{place}")'
-    if models.is_classifier(config):
+    if has_labels:
+        yield 'classify = pipeline("text-classification", model=model, tokenizer=tokenizer)'
+        yield 'print(classify("Some text."))'
+    elif models.is_classifier(config):
         yield 'print(model(**tokenizer("Some text.", return_tensors="pt")).logits.item())'
     elif loaded.kind is Kind.CAUSAL and loaded.tokenizer.chat_template:
         yield from _chat(loaded.tokenizer)

@@ -143,9 +143,8 @@ def _steps(part: Fields | None) -> list[Fields]:
         return []
     if part["type"] != "Sequence":
         return [part]
-    return [
-        step for inner in part.get("pretokenizers", part.get("normalizers", ())) for step in _steps(inner)
-    ]
+    parts = part.get("pretokenizers") or part.get("normalizers") or ()
+    return [step for inner in parts for step in _steps(inner)]
 
 
 def _pre_tokenizer(fields: Fields) -> str:
