@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
 import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
@@ -30,6 +31,17 @@ def _inputs(loaded: Loaded, batch: int, length: int) -> dict[str, Any]:
     mask[1:, -2:] = 0
     decoder = {"decoder_input_ids": tokens(length - 2)} if loaded.kind is Kind.SEQ2SEQ else {}
     return {"input_ids": tokens(length), "attention_mask": mask, **decoder}
+
+
+def _drop_debug_notes(file: Path) -> None:
+    """Removes the exporter's notes on each node. They hold stack traces, and so the paths of this machine."""
+    model = onnx.load(file, load_external_data=False)
+    graphs = [model.graph, *model.functions]
+    while graphs:
+        for node in graphs.pop().node:
+            del node.metadata_props[:]
+            graphs += (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+    onnx.save(model, file)
 
 
 def _differences(loaded: Loaded, graph: Path) -> tuple[float, float]:
@@ -59,6 +71,7 @@ def export(loaded: Loaded, settings: OnnxSettings, folder: Path) -> float:
     try:
         config = OnnxConfig(dynamic=True, opset_version=settings.opset)
         OnnxExporter().export(model, _inputs(loaded, *_TRACED), config=config).save_pretrained(folder)
+        _drop_debug_notes(folder / "model.onnx")
         difference, largest = _differences(loaded, folder / "model.onnx")
     except Exception as error:  # The tracer, the translator and the runtime share no base class.
         shutil.rmtree(folder, ignore_errors=True)
