@@ -76,7 +76,15 @@ GGUF = ("stages=[training,export]", "export.formats=[gguf]")
     ("overrides", "said"),
     [
         ([*GGUF, "recipes=gemma/2b_lora", *CLUSTER], "Set export.gguf.converter"),
-        ([*GGUF, "recipes.model.config_overrides.is_encoder_decoder=true", "export.gguf.converter=/convert.py", *CLUSTER], "has an encoder"),
+        (
+            [
+                *GGUF,
+                "recipes.model.config_overrides.is_encoder_decoder=true",
+                "export.gguf.converter=/convert.py",
+                *CLUSTER,
+            ],
+            "has an encoder",
+        ),
         (
             ["stages=[rlhf_rm,export]", "export=generic/gguf", "rlhf_rm.model.hf_model_name_or_path=a/b"],
             "reward model",

@@ -141,6 +141,15 @@ def test_llama_cpp_stops_at_each_stop_token_of_the_generation_config_and_the_tok
     assert ends == ["eos"] * 4 + ["limit"]
 
 
+@pytest.mark.slow
+def test_a_template_gets_the_special_tokens_that_transformers_gives_it(tmp_path):
+    words = families.qwen()
+    words.chat_template = "\n{{ bos_token }}{{ pad_token }}" + families.CHATML
+    with llama_server(exported(write(tmp_path, words))) as server:
+        prompt = server.post("/apply-template", messages=QUESTION)["prompt"]
+    assert prompt == words.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False)
+
+
 @pytest.fixture(scope="module")
 def ollama():
     with ollama_server() as server:

@@ -80,7 +80,7 @@ def _around(tokenizer: Any, *roles: str) -> list[str] | None:
     chat = [{"role": role, "content": f"Message{number}Text"} for number, role in enumerate(roles)]
     try:
         text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    except (jinja2.TemplateError, ValueError):
+    except (jinja2.TemplateError, TypeError, ValueError):  # It may refuse a role, or insist on tools.
         return None
     if prompting.adds_bos(tokenizer):
         # Ollama adds this token itself.

@@ -84,9 +84,22 @@ class Vocabulary:
         # Ollama's own engine reads this list in place of llama.cpp's roles.
         writer.add_array("tokenizer.ggml.eos_token_ids", stop_tokens(loaded))
         if isinstance(template := tokenizer.chat_template, dict):
-            writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
+            listed = [{"name": name, "template": _bound(text, tokenizer)} for name, text in template.items()]
+            writer.add_chat_template(listed)
         elif template:
-            writer.add_chat_template(template)
+            writer.add_chat_template(_bound(template, tokenizer))
+
+
+def _bound(template: str, tokenizer: Any) -> str:
+    """Defines the special tokens that a template uses. llama.cpp gives it only `bos_token` and `eos_token`."""
+    tokens = {
+        n: text for n, text in tokenizer.special_tokens_map.items() if n not in ("bos_token", "eos_token")
+    }
+    if tokenizer.bos_token is None:
+        tokens["bos_token"] = ""
+    used = {name: text for name, text in tokens.items() if re.search(rf"\b{name}\b", template)}
+    lines = (f"{{% set {name} = {json.dumps(text, ensure_ascii=False)} %}}\n" for name, text in used.items())
+    return "".join(lines) + template
 
 
 def stop_tokens(loaded: Loaded) -> list[int]:
@@ -176,8 +189,14 @@ def _adds_space(fields: Fields, is_for_chat: bool) -> bool:
         return len(steps) == 2
     match steps:
         case [{"type": "Metaspace", "replacement": "\u2581", "split": False, "prepend_scheme": scheme}]:
-            # `first` adds a space at the very start alone. A chat starts with a special token, so it gets none.
-            return bool(scheme == "always" or (scheme == "first" and not is_for_chat))
+            if scheme != "first":
+                return bool(scheme == "always")
+            # A chat starts with a special token, and so gets no space at all.
+            choice = "none, as a chat needs" if is_for_chat else "one there and after each special token"
+            warn(
+                f"this tokenizer adds a space only at the start of a text. llama.cpp cannot, and adds {choice}"
+            )
+            return not is_for_chat
     raise _Unsupported(f"its steps ({', '.join(step['type'] for step in steps)}) are not SentencePiece's")
 
 
