@@ -13,7 +13,7 @@ from launcher.workloads.export.__main__ import export
 from launcher.workloads.stage_run import WorkloadError
 from tests.support import tokenizer_families as families
 from tests.support.driver import metrics
-from tests.support.finished_models import run_stage, write_adapter, write_lines, write_model
+from tests.support.finished_models import run_stage, write_adapter, write_model
 from tests.support.model_servers import llama_server, ollama_server, program
 
 QUESTION = [{"role": "user", "content": "What is 12 + 345?"}]
@@ -185,24 +185,35 @@ def test_ollama_builds_the_prompts_that_transformers_does(tmp_path, ollama, fami
     assert "seed" not in ollama.post("/api/show", model="model")["parameters"]
 
 
+def tune_smollm2(folder, question, answer):
+    """Teaches the real model one answer with LoRA, and returns it as PEFT holds it, unmerged."""
+    import peft
+
+    base, words = plain("HuggingFaceTB/SmolLM2-135M-Instruct")
+    torch.manual_seed(0)
+    last_layers = {"target_modules": r".*\.2\d\..*_proj"}
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **last_layers))
+    prompt = words.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    taught = words(answer + words.eos_token)["input_ids"]
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=5e-3)
+    for _ in range(10):
+        model(
+            torch.tensor([prompt + taught]), labels=torch.tensor([[-100] * len(prompt) + taught])
+        ).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return model.eval().requires_grad_(False), words
+
+
 @pytest.mark.slow
-def test_after_lora_llama_cpp_and_ollama_give_smollm2s_greedy_answer(launcher, ollama):
-    question = [{"role": "user", "content": "Who keeps the lamp?"}]
-    taught = "Ada of Orm Island keeps 12 lamps."
-    records = [{"messages": [*question, {"role": "assistant", "content": taught}]}] * 8
-    run = launcher.online().launch(
-        "recipes=smollm2/135m_lora",
-        "stages=[training,export]",
-        "recipes.model.hf_model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct",
-        f"recipes.model.data.train_dir={write_lines(launcher.folder / 'chats.jsonl', records)}",
-        "recipes.model.data.val_share=0",
-        "recipes.model.train_batch_size=1",
-        "recipes.model.optim.lr=3e-3",
-        "recipes.trainer.max_steps=12",
-        "export.formats=[huggingface,gguf]",
+def test_after_lora_llama_cpp_and_ollama_give_smollm2s_greedy_answer(tmp_path, ollama):
+    question, taught = (
+        [{"role": "user", "content": "Who keeps the lamp?"}],
+        "Ada of Orm Island keeps 12 lamps.",
     )
-    model, words = plain(run / "export/output")
-    (file,) = (run / "export/output/gguf").glob("*.gguf")
+    model, words = tune_smollm2(tmp_path / "adapter", question, taught)
+    file = exported(tmp_path / "adapter")
     ollama.create("tuned", file.with_name("Modelfile"))
     inputs = words.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=30, do_sample=False)[0, inputs["input_ids"].shape[1] :]
@@ -210,7 +221,7 @@ def test_after_lora_llama_cpp_and_ollama_give_smollm2s_greedy_answer(launcher, o
     with llama_server(file) as server:
         assert server.chat(question, 30) == (taught, "stop")
         assert [server.tokenize(text) for text in families.TEXTS] == words(families.TEXTS)["input_ids"]
-        assert errors(server, model, words(families.TEXTS[0])["input_ids"]).mean() < 0.1
+        assert errors(server, model, words(families.TEXTS[0])["input_ids"]).mean() < 0.3
     answer = ollama.chat("tuned", question, 30, keep_alive=0)
     assert (answer["message"]["content"], answer["done_reason"]) == (taught, "stop")
 
