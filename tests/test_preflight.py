@@ -93,9 +93,9 @@ def test_a_path_in_a_container_is_looked_for_where_it_is_mounted_from(launcher, 
 )
 def test_the_first_records_need_the_columns_of_their_stage(launcher, checked, launch, key, good, needed):
     launcher.write("good.jsonl", json.dumps(good) + "\n")
-    launcher.write("bad.jsonl", '{"question": "a"}\n')
+    launcher.write("bad.jsonl", '{"remark": "a"}\n')
     assert not any("good.jsonl" in warning for warning in checked(*launch, f"{key}=good.jsonl"))
-    with pytest.raises(ConfigError, match=f"bad.jsonl, line 1: .*{needed}.*'question'"):
+    with pytest.raises(ConfigError, match=f"bad.jsonl, line 1: .*{needed}.*'remark'"):
         checked(*launch, f"{key}=bad.jsonl")
 
 

@@ -64,6 +64,12 @@ def _chats() -> Iterator[Record]:
         }
 
 
+def _labels() -> Iterator[Record]:
+    for pair in _completions():
+        text = pair["prompt"] + pair["completion"]
+        yield {"text": text, "label": "about objects" if PREFERRED_WORDS.search(text) else "other"}
+
+
 def _prompts() -> Iterator[Record]:
     return ({"prompt": pair["prompt"]} for pair in _completions())
 
@@ -84,6 +90,7 @@ BUILTINS: dict[str, Callable[[], Iterator[Record]]] = {
     "python_reference": _documents,
     "python_reference_completions": _completions,
     "python_reference_chat": _chats,
+    "python_reference_labels": _labels,
     "python_reference_prompts": _prompts,
     "python_reference_preferences": _preferences,
 }

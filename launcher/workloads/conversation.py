@@ -107,7 +107,7 @@ class Conversation:
             )
         ends = prompting.end_ids(model)
         stream = _Stream(tokenizer, ends, show, keeps_tags=is_chat)
-        sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+        sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {}
         (completion,) = generate(
             model,
             [ids],

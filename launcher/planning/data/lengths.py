@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from launcher.settings.training_rules import DEFAULT_WIDTH, position_limit
 from launcher.stages.model_configs import cached_snapshot
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.cells import texts_in
+from launcher.workloads.data.tokenizer import CHAT_TEMPLATE
 from launcher.workloads.stage_run import WorkloadError
 
 if TYPE_CHECKING:
@@ -141,11 +143,24 @@ class Lengths:
         else:
             dialogues = [record.get("messages") or record["prompt"] + record["completion"]]
         for dialogue in dialogues:
+            if isinstance(dialogue, str) and not self._has_template:
+                yield dialogue + (record.get("input") or ""), _ADDED_TO_TEXT
+                continue
             turns = 2 if isinstance(dialogue, str) else len(dialogue)
             yield (
                 "\n".join(texts_in([dialogue, record.get("input")])),
                 _ADDED_TO_CHAT + _ADDED_TO_TURN * turns,
             )
+
+    @cached_property
+    def _has_template(self) -> bool:
+        file = self.tokenizer / "chat_template.jinja"
+        own = (
+            file.read_bytes()
+            if file.exists()
+            else read_json(self.tokenizer / "tokenizer_config.json").get("chat_template")
+        )
+        return own not in (None, CHAT_TEMPLATE, CHAT_TEMPLATE.encode())
 
     def _token_counts(self, texts: list[str]) -> list[int] | None:
         try:

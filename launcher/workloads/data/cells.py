@@ -51,7 +51,7 @@ class Cells:
             if name in passing or _DESCRIBES_THE_RECORD.fullmatch(name):
                 continue
             for text in map(str.strip, texts_in(value)):
-                is_text = text and (name in _HOLDS_CONTENT or _is_prose(text))
+                is_text = _is_prose(text) or (name in _HOLDS_CONTENT and any(map(str.isalpha, text)))
                 if is_text and not any(text in used for used in texts_in(shaped)):
                     raise UnusedColumnError(name, text, shaped)
 

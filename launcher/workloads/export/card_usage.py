@@ -43,7 +43,7 @@ def _python(loaded: Loaded, place: str) -> Iterator[str]:
         yield 'print(classify("Some text."))'
     elif models.is_classifier(config):
         yield 'print(model(**tokenizer("Some text.", return_tensors="pt")).logits.item())'
-    elif loaded.kind is Kind.CAUSAL and loaded.tokenizer.chat_template:
+    elif loaded.kind is Kind.CAUSAL and prompting.takes_chats(loaded.tokenizer):
         yield from _chat(loaded.tokenizer)
     elif loaded.kind is not Kind.MASKED:
         yield 'output = model.generate(**tokenizer("Some text", return_tensors="pt"), max_new_tokens=40)'

@@ -88,6 +88,8 @@ def _data_of(trainer: PastStage) -> str | None:
     """Returns the first source of its data, behind any filtering and preparation."""
     if own := trainer.setting("model.data.train_dir"):
         return str(own)
+    if mixture := trainer.setting("model.data.mixture"):
+        return f"a mixture of {len(mixture)} data sets"
     found = trainer.setting("model.data.fallback.path")
     for stage in reversed(trainer.earlier()):
         if name := stage.downloaded("dataset"):

@@ -1,6 +1,11 @@
 """Reads how a model is to be prompted from its tokenizer, for the formats and the card that must say so."""
 
+from contextlib import suppress
 from typing import Any
+
+from launcher.workloads import models
+from launcher.workloads.tokens.prompting import PLAIN, Prompting
+from launcher.workloads.tokens.template import ASKING, Chat, Template, UnwritableError
 
 
 def system_prompt(tokenizer: Any) -> str | None:
@@ -9,7 +14,14 @@ def system_prompt(tokenizer: Any) -> str | None:
     return prompt if isinstance(prompt, str) and prompt else None
 
 
+def takes_chats(tokenizer: Any) -> bool:
+    """Returns whether the model is spoken to through its template. One that was tuned on plain prompts is not."""
+    return Prompting.of(tokenizer).prompt_format != PLAIN
+
+
 def adds_bos(tokenizer: Any) -> bool:
-    """Returns whether every text starts with the beginning-of-text token."""
-    bos = tokenizer.bos_token_id
-    return bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
+    """Returns whether every prompt starts with the beginning-of-text token. In a chat, the template decides."""
+    if takes_chats(tokenizer) and models.expects_bos(tokenizer):
+        with suppress(UnwritableError):
+            return Template(tokenizer).render(Chat([ASKING]), as_prompt=True).startswith(tokenizer.bos_token)
+    return models.expects_bos(tokenizer)

@@ -31,6 +31,10 @@ from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.width import widest
 
 
+class ChangedDataError(WorkloadError):
+    """The records are not those that the checkpoint was trained on."""
+
+
 class TokenDigest:
     """Hashes a stage's tokens, so that a resumed run knows whether the same records still give the same ones."""
 
@@ -87,7 +91,7 @@ class DataRecord:
         """Refuses records or tokens other than the checkpoint's. Another width may cut them otherwise."""
         whole, then = self._whole(account), self.trained_on.get("tokens", {})
         if self.trained_on and self.trained_on["identity"] != whole.identity:
-            raise WorkloadError(changed_data_message(self.checkpoint, self.trained_on, whole))
+            raise ChangedDataError(changed_data_message(self.checkpoint, self.trained_on, whole))
         if then.get("width") == tokens.get("width") and then.get("digest") != tokens.get("digest"):
             raise WorkloadError(self._other_tokens("the same data"))
 

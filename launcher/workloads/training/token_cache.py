@@ -24,7 +24,7 @@ from launcher.workloads.tokens.examples import Encoder
 from launcher.workloads.tokens.labels import labels_of
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.tokens.vocabulary import new_tokenizer
-from launcher.workloads.training.data_record import DataRecord, TokenDigest
+from launcher.workloads.training.data_record import ChangedDataError, DataRecord, TokenDigest
 from launcher.workloads.training.example_file import ExampleFile
 from launcher.workloads.training.starting_model import StartingModel
 
@@ -76,7 +76,12 @@ class TokenCache:
                 return Account.load(notes["account"])
             return self._fill(records, record, stamps)
         except WorkloadError as error:
-            if None not in stamps or not is_trained_on or not self.notes():
+            if (
+                None not in stamps
+                or not is_trained_on
+                or isinstance(error, ChangedDataError)
+                or not self.notes()
+            ):
                 raise
             # A signed address expires, and the run should not end with it.
             warn(f"going on with the tokens that the checkpoint was trained on, since {error}")

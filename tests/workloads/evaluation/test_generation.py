@@ -84,8 +84,15 @@ def test_batched_answers_are_those_of_each_prompt_alone(tmp_path, model_type, me
         expected.append(
             loaded.tokenizer.decode(written[len(ids) * (model_type != "t5") :], skip_special_tokens=True)
         )
-    predictions, report = answers(source, tmp_path, [*expected[:2], "something else"], compare_with_base=True)
+    predictions, report = answers(
+        source,
+        tmp_path,
+        [text if text.strip() else "?" for text in (*expected[:2], "something else")],
+        compare_with_base=True,
+    )
     assert any(expected)
     assert predictions == expected
-    assert report["metrics"]["exact_match"] == pytest.approx(2 / 3)
+    assert report["metrics"]["exact_match"] == pytest.approx(
+        sum(bool(text.strip()) for text in expected[:2]) / 3
+    )
     assert ("base" in report) == bool(method)

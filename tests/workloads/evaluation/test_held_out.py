@@ -106,9 +106,18 @@ def test_prepared_data_is_scored_in_trainings_window_which_is_named(launcher, tm
             ["pipeline=tiny_rlhf"],
             "rlhf_ppo holds out no records that this evaluation can score. Scores the records that training",
         ),
-        (["stages=[training,dpo,evaluation]", "dpo=tiny/default"], "that training holds out"),
+        (["stages=[training,dpo,evaluation]", "dpo=tiny/default"], "that dpo holds out"),
         (
-            ["stages=[dpo,evaluation]", "dpo=smollm2/135m"],
+            [
+                "stages=[training,peft,dpo,evaluation]",
+                "peft=tiny/default",
+                "dpo=tiny/default",
+                "evaluation=generic/answers",
+            ],
+            "that peft holds out",
+        ),
+        (
+            ["stages=[grpo,evaluation]", "grpo=smollm2/135m"],
             "Scores the held-out share of builtin:python_reference.",
         ),
         ([BOTH, "evaluation=t5/held_out"], "share of builtin:python_reference_completions"),
