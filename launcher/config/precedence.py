@@ -67,6 +67,7 @@ _EXCLUSIVE = (
     Exclusive(("mc4.weights", "mc4.sampling_exponent")),
     # The two of each of these pairs can agree, or their stage refuses them in words of its own.
     Exclusive(("model.global_batch_size", "trainer.accumulate_grad_batches"), refused_in=()),
+    *(Exclusive((f"{data}.train_dir", f"{data}.mixture"), refused_in=()) for data in _DATA_SECTIONS),
     Exclusive(("entry_script", "entry_module"), refused_in=()),
     *(
         Exclusive((f"{data}.val_share", f"{data}.{name}"), (Source.TYPED,), unset=(None, "", 0))

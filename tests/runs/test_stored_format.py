@@ -78,3 +78,29 @@ def test_an_edited_script_is_known_by_its_time(launcher, stored):
 
     script.unlink()
     assert api.wait(api.resume(run, launcher.script("pass")[0])).state == "succeeded"
+
+
+def test_a_run_on_a_table_goes_on_with_its_own_tokens_and_without_them_is_refused(launcher, stored):
+    import pyarrow as pa
+
+    from tests.support.templates import byte_tokenizer, tiny_model
+
+    model = tiny_model(launcher.folder / "model", byte_tokenizer("phi4"))
+    launcher.write("table.csv", "prompt,completion\n" + "".join(f"q{n:02},a{n:02}\n" for n in range(40)))
+    given = (f"recipes.model.hf_model_name_or_path={model}", "recipes.model.data.train_dir=table.csv")
+    brief = ("recipes.trainer.max_steps=2", "recipes.trainer.log_every_n_steps=1")
+    run = stored("stages=[training,evaluation]", *given, *brief, "post_script=false", "max_restarts=0")
+    going_on = ("resume", run, "post_script=[]", "recipes.trainer.max_steps=4")
+
+    (tokens := run / "training/tokens").rename(launcher.folder / "tokens")
+    refusal = " ".join(launcher.cli(*going_on, expect=2).stderr.split())
+    assert f"hf_model_name_or_path={run}/training/checkpoints/checkpoint-2" in refusal
+
+    (launcher.folder / "tokens").rename(tokens)
+    launcher.cli(*going_on)
+    (file,) = tokens.glob("*/validation.arrow")
+    held_out = pa.ipc.open_file(file).read_all().num_rows
+    scores = json.loads((run / "evaluation/output/results.json").read_text())["metrics"]
+    assert scores["tokens"] == held_out * len(["a", "0", "0", "<EOS>"])
+    assert scores["loss"] == pytest.approx(metrics(run / "training")[-1]["eval_loss"], abs=1e-5)
+    assert json.loads((run / "training/output/tokenizer_config.json").read_text())["prompt_format"] == "plain"

@@ -8,6 +8,7 @@ from tests.support.finished_models import write_lines
 from tests.support.local_verbs import marked, verb
 from tests.support.templates import FOLDER, byte_tokenizer, tiny_model
 
+TINY = "recipes=tiny/pretrain"
 DATA = "recipes.model.data"
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
 ASK = {"role": "user", "content": "Hi"}
@@ -34,7 +35,7 @@ def preview(launcher, models):
             write_lines(launcher.folder / name, data)
         elif data:
             launcher.write(name, data)
-        own = [f"{DATA}.train_dir={name}"] if name else []
+        own = [TINY, f"{DATA}.train_dir={name}"]
         own += [f"{DATA}.system_prompt='{system}'"] if system else []
         own += [
             f"recipes.model.hf_model_name_or_path={models / model}",
@@ -162,7 +163,7 @@ def test_what_would_be_ignored_is_refused_by_preview_and_at_launch(preview, laun
 def test_tool_calls_that_the_template_cannot_write_are_refused_at_launch(launcher, models):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "town", "arguments": {}}}]}
     write_lines(launcher.folder / "a.jsonl", [{"messages": [ASK, call]}])
-    given = (f"{DATA}.train_dir=a.jsonl", f"recipes.model.hf_model_name_or_path={models / 'smollm2'}")
+    given = (TINY, f"{DATA}.train_dir=a.jsonl", f"recipes.model.hf_model_name_or_path={models / 'smollm2'}")
     assert "cannot write tool calls" in verb(launcher.folder, *given, expect=2)
 
 
@@ -217,7 +218,7 @@ def test_a_later_stage_is_shown_with_the_template_and_system_prompt_of_the_one_b
 
 def test_the_text_marks_what_is_trained_and_shows_no_control_character(launcher, models):
     write_lines(launcher.folder / "a.jsonl", [{"prompt": "a\x1b[31m", "completion": "b"}])
-    given = (f"{DATA}.train_dir=a.jsonl", f"recipes.model.hf_model_name_or_path={models / 'base'}")
+    given = (TINY, f"{DATA}.train_dir=a.jsonl", f"recipes.model.hf_model_name_or_path={models / 'base'}")
     assert "record 1 (a.jsonl, line 1)\na?[31m⟦b<EOS>⟧\n" in verb(launcher.folder, "preview", *given)
 
 

@@ -15,7 +15,10 @@ from tests.support.training_runs import CHECKPOINTS, train
 pytestmark = pytest.mark.slow
 
 ANSWERS = {"sky?": "blue", "grass?": "green", "snow?": "white", "coal?": "black"}
-TEMPLATE = "{% for m in messages %}<|go|>{{ m.role[0] }}:{{ m.content }}<|halt|>{% endfor %}{{ '<|go|>a:' if add_generation_prompt }}"
+TEMPLATE = (
+    "{% for m in messages %}<|go|>{{ m.role[0] }}:{{ m.content }}<|halt|>{% endfor %}"
+    "{{ '<|go|>a:' if add_generation_prompt }}"
+)
 
 
 def on(base, file, steps, **more):
@@ -39,6 +42,7 @@ def plain_answer(model, tokenizer, messages, **options):
 
 
 def test_a_base_model_that_knows_the_template_but_not_its_stop_token_stops(tmp_path, table):
+    import pyarrow as pa
     import transformers
 
     base = tiny_model(tmp_path / "base", byte_tokenizer("qwen2_5_base"))
@@ -54,12 +58,12 @@ def test_a_base_model_that_knows_the_template_but_not_its_stop_token_stops(tmp_p
     assert asked(run.output, "snow?", "--base", "--max-new-tokens", 9)["base"]["answer"] != "white"
     assert verb(tmp_path, "chat", run.output, typed="sky?\n/new\ncoal?\n") == "blue\nblack\n"
 
-    overrides = [f"recipes.{key}={value}" for key, value in on(base, table, 60).items()]
+    overrides = ["recipes=tiny/pretrain"] + [
+        f"recipes.{key}={value}" for key, value in on(base, table, 60).items()
+    ]
     shown = verb(
         tmp_path, "preview", *overrides, "recipes.model.data.system_prompt=Colours.", "--records", 4, "--json"
     )
-    import pyarrow as pa
-
     stored = pa.ipc.open_file(next(run.folder.glob("tokens/*/train.arrow"))).read_all().to_pylist()
     assert [(one["record"], one["file"], one["input_ids"]) for one in json.loads(shown)["examples"]] == [
         (one["record"], one["file"], one["input_ids"]) for one in stored

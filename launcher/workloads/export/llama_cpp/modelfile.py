@@ -36,17 +36,18 @@ class _Layout:
 
 def compose(loaded: Loaded, file_name: str) -> str:
     tokenizer = loaded.tokenizer
-    system, layout = prompting.system_prompt(tokenizer), _layout_of(tokenizer)
+    system, takes_chats = prompting.system_prompt(tokenizer), prompting.takes_chats(tokenizer)
+    layout = _layout_of(tokenizer) if takes_chats else None
     lines = [f"FROM ./{file_name}"]
     quoted_system = _quoted(system) if system else None
     if layout:
         # A Go string can hold any text, so a prompt that SYSTEM cannot hold becomes the template's default.
         lines.append(f'TEMPLATE """{_go_template(layout, None if quoted_system else system)}"""')
-    elif tokenizer.chat_template:
+    elif takes_chats:
         warn("the chat template has no Go equivalent here, so Ollama needs release 0.30 or newer to run it")
         lines.append("# Ollama 0.30 and newer run the chat template in the GGUF file.")
     else:
-        lines.append('TEMPLATE """{{ .Prompt }}"""')
+        lines.append('TEMPLATE """{{ if .System }}{{ .System }}\n\n{{ end }}{{ .Prompt }}"""')
     if quoted_system:
         lines.append(f"SYSTEM {quoted_system}")
     elif system and not layout:
