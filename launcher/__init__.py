@@ -1,3 +1,3 @@
 """Turns a recipe into a checked chain of jobs. This file imports nothing, since the agent loads it on bare nodes."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -25,6 +25,8 @@ from launcher.cli.registry import VERBS
 from tests.support.driver import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+"""It needs the hub and llama.cpp, and has a test of its own."""
 BLOCK = re.compile(r"^( *<!-- not run -->\n)?( *)```(\w*)\n(.*?)^\2```$", re.MULTILINE | re.DOTALL)
 
 
@@ -83,7 +85,7 @@ def shows(shown, printed):
 
 
 def pages_with(find):
-    return [pytest.param(page, id=page.name) for page in PAGES if list(find(page))]
+    return [pytest.param(page, id=page.name) for page in PAGES if page != TUTORIAL and list(find(page))]
 
 
 @pytest.mark.slow

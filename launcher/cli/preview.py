@@ -69,7 +69,7 @@ def _show(found: "Preview", *, in_colour: bool) -> None:
     totals, lengths = found.totals, found.totals["lengths"]
     about = "about " if totals["sampled"] else ""
     trained = f", {totals['trained_tokens']:,} trained on" if totals["trained_tokens"] else ""
-    steps = f"{totals['steps']:,}" if totals["steps"] is not None else "unknown,"
+    steps = f"{totals['steps']:,}" if totals["steps"] is not None else "unknown"
     lines = [
         "",
         f"records  {about}{totals['records']:,}: {totals['held_out']:,} held out, "
@@ -78,7 +78,8 @@ def _show(found: "Preview", *, in_colour: bool) -> None:
         f"tokens   {about}{totals['tokens']:,}{trained}",
         f"lengths  {lengths['shortest']:,} to {lengths['longest']:,}, median {lengths['median']:,}, "
         f"95% within {lengths['p95']:,}; the limit is {totals['width']:,}",
-        f"steps    {steps} of {totals['batch']:,} examples each; an epoch has {about}{totals['examples']:,}",
+        f"steps    {steps}, with {totals['batch']:,} examples each; "
+        f"an epoch has {about}{totals['examples']:,} examples",
         *dict.fromkeys(found.notes),
     ]
     echo("\n".join(lines))

@@ -117,9 +117,12 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
     for key, records in job.records.items():
         for name, path in _places(records["source"]).items():
             if path in job.reads.get(f"{key}.{name}", ()):
-                # A resumed run has its columns settled, and a reward function may read any.
-                strict = not (plan.round or dotted.get(job.config, "grpo.function"))
-                details = {**records, "here": job.on_host(path), "side": name, "strict": strict}
+                details = {
+                    **records,
+                    "here": job.on_host(path),
+                    "side": name,
+                    "strict": _is_strict(plan, job),
+                }
                 yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), details)
         if forecast := _forecast_details(config, plan, job, key):
             name, path = next(iter(_places(records["source"]).items()))
@@ -130,6 +133,11 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
         if not has_own_way and "HF_TOKEN" not in json.dumps(config.cluster.settings.saved()):
             doubt = "pre_script may give it one" if launch.pre_script else ""
             yield Check("token", key, name, doubt, {"shares_files": shares_files})
+
+
+def _is_strict(plan: Plan, job: Job) -> bool:
+    """Says whether unused columns are refused. A resumed run has settled its own, and a reward function may read any."""
+    return not (plan.round or dotted.get(job.config, "grpo.function"))
 
 
 def _places(source: Mapping[str, Any]) -> dict[str, str]:
@@ -167,7 +175,7 @@ def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[st
     if plan.round:
         details["model_key"] = f"{key.removesuffix('.data')}.hf_model_name_or_path"
         details["checkpoints"] = str(plan.run_dir / job.name / "checkpoints")
-    return {**details, "model": model}
+    return {**details, "model": model, "strict": _is_strict(plan, job)}
 
 
 def _who_may_make(config: Config, plan: Plan, job: Job, path: str) -> str:

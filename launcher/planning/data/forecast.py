@@ -35,7 +35,7 @@ from launcher.workloads.data.shapes import flaw_of, shape_named
 from launcher.workloads.data.shards import Shard, find_shards
 from launcher.workloads.stage_run import WorkloadError
 
-_FIRST_RECORDS, _FIRST_FILES = 1000, 3
+_FIRST_RECORDS, _FIRST_FILES = 50, 3
 _FIRST_CHARACTERS = 1 << 21
 """If this much shows no cause for concern, the rest is left to the job."""
 _MOST_CHARACTERS = 1 << 24
@@ -97,7 +97,11 @@ def problem_in(key: str, details: Mapping[str, Any]) -> Problem | None:
 
 def _read(source: DataSource, details: Mapping[str, Any], room: int) -> tuple[_BoundedAccount, bool]:
     """Reads up to `room` characters. Returns their account, and whether they are all of the data."""
-    shape = shape_named(details["shape"], as_chat=bool(details.get("apply_chat_template")))
+    shape = shape_named(
+        details["shape"],
+        as_chat=bool(details.get("apply_chat_template")),
+        strict=details.get("strict", False),
+    )
     records = replace(Records.open(source, shape=shape), most_compared=_MOST_COMPARED)
     account = _BoundedAccount(room=room)
     try:

@@ -10,7 +10,7 @@ from launcher.workloads.data.cells import texts_in
 from launcher.workloads.data.records import Records
 from launcher.workloads.data.shards import Shard
 
-_TOKENIZED_CHARACTERS = 3 << 20
+_TOKENIZED_CHARACTERS = 1 << 21
 _COUNTED_CHARACTERS = 1 << 24
 _RECORD_COST = 256
 """Reading a record takes as long as this many characters do."""
