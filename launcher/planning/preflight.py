@@ -136,7 +136,7 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
 
 
 def _is_strict(plan: Plan, job: Job) -> bool:
-    """Says whether unused columns are refused. A resumed run has settled its own, and a reward function may read any."""
+    """Says whether unused columns are refused. A resumed run is past that, and a reward function may read any."""
     return not (plan.round or dotted.get(job.config, "grpo.function"))
 
 

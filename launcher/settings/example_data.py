@@ -49,6 +49,8 @@ class ExampleSource(DataSource):
             raise ValueError(
                 "has both train_dir and mixture. Make that data a part of the mixture, or remove one"
             )
+        if dotted := [name for name in self.mixture if "." in name]:
+            raise ValueError(f"the name {dotted[0]!r} in mixture has a dot, which keys cannot. Rename it")
         if len({part.weight is None for part in self.mixture.values()}) > 1:
             bare = next(name for name, part in self.mixture.items() if part.weight is None)
             raise ValueError(
@@ -81,6 +83,15 @@ class PromptFormat(Settings):
     """The system turn of every record that has none. It is saved with the model, and is the next stage's default."""
     chat_template_kwargs: Passthrough = Field(default_factory=dict)
     """Variables of the template, such as `enable_thinking`. They are saved with the model too."""
+
+    def without_prompts(self) -> str | None:
+        """Returns the error for data that is all plain text, if a key here would then have no effect."""
+        given = [name for name in ("system_prompt", "chat_template_kwargs") if getattr(self, name)]
+        return (
+            f"data.{given[0]} has no effect: the records are texts, not prompts or chats. Remove it."
+            if given
+            else None
+        )
 
 
 class LabelFormat(Settings):

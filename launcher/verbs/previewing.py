@@ -60,6 +60,8 @@ def preview(stage: Training, shown_records: int) -> Preview:
         counts.update({name: round(count * sample.scale) for name, count in own.items()})
         if own["examples"]:
             sizes[sample.entries[0].part] = round(own["examples"] * sample.scale)
+    if lengths and not tokenizing.prompting.used and (unused := stage.settings.model.data.without_prompts()):
+        raise UsageError(unused)
     drawn = drawn_in_an_epoch(stage.settings.model, sizes)
     names = ("records", "tokens", "trained_tokens", "cut", "dropped", "held_out")
     is_known = all(sample.records for sample in samples)

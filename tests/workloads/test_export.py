@@ -112,7 +112,9 @@ def run_the_cards_example(output):
 def test_the_cards_example_chats_with_the_system_prompt_of_the_tuning(tmp_path):
     source, system = write_model(tmp_path / "model"), 'Say "é🙂".\n```\n\\n {x}'
     file = source / "tokenizer_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"system_prompt": system}))
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"system_prompt": system, "prompt_format": "chat"})
+    )
     left = run_the_cards_example(exported(tmp_path, source))
     assert (
         left["tokenizer"]

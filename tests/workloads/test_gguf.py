@@ -168,7 +168,7 @@ def ollama():
 )
 def test_ollama_builds_the_prompts_that_transformers_does(tmp_path, ollama, family, system):
     words = family()
-    words.init_kwargs["system_prompt"] = system
+    words.init_kwargs |= {"system_prompt": system, "prompt_format": "chat"}
     ollama.create("model", exported(write(tmp_path, words)).with_name("Modelfile"))
     own = [{"role": "system", "content": "Be brief."}]
     trained = [{"role": "system", "content": system}] if system else []

@@ -20,6 +20,7 @@ from launcher.settings import dotted
 from launcher.settings.data_source import DataSource
 from launcher.settings.example_data import ExampleSource
 from launcher.settings.files import formats
+from launcher.settings.training import ModelSettings
 from launcher.workloads.data.account import (
     Account,
     Entry,
@@ -141,6 +142,11 @@ def _predicted_loss(key: str, source: DataSource, details: Mapping[str, Any], ro
     share = source.allowed_loss()
     read, is_all = _read(source, details, room)
     sample = _sample(read.entries)
+    is_all_text = (
+        is_all and details["shape"] == "example" and all("text" in one.record for one in read.entries)
+    )
+    if is_all_text and (unused := ModelSettings.model_validate(details["model"]).data.without_prompts()):
+        return Problem(unused)
     is_exact = is_all and len(sample) == len(read.entries)
     # A sample leaves the broken lines out, so it can only understate the loss.
     account = read if is_exact else Account(len(sample))

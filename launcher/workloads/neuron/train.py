@@ -25,6 +25,7 @@ from launcher.workloads.neuron.examples import FixedCollator, Remaining, tokeniz
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training.data_order import Stream
 from launcher.workloads.training.managed_trainer import require_arguments, shared_arguments
+from launcher.workloads.training.new_tokens import name_stop_tokens
 from launcher.workloads.training.starting_model import StartingModel
 
 # Split layers are no `nn.Linear`, so PEFT's "all-linear" would find none.
@@ -59,6 +60,7 @@ def train(run: StageRun[TrainingSettings]) -> None:
         dtype=torch.bfloat16,
         attn_implementation=settings.attn_implementation or "eager",
     )
+    name_stop_tokens(model, data.tokenizer)
     if settings.peft.peft_type:
         if settings.activation_checkpointing:
             model.enable_input_require_grads()

@@ -145,7 +145,15 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         is_idle = self.state.global_step == session.first_step and not session.is_pausing
         if is_idle and self.eval_dataset is not None:
             self.evaluate()
-        session.finish(self.model, self.processing_class)
+        self._finish()
+
+    def before_publishing(self, step: int) -> None:
+        """Is called on all ranks once the model has the weights to publish, which are those of `step`."""
+
+    def _finish(self) -> None:
+        if not self.session.is_pausing:
+            self.before_publishing(self.session.weights_step)
+        self.session.finish(self.model, self.processing_class)
 
     def _validation_examples(self) -> int:
         limit = self.session.run.settings.trainer.limit_val_batches
@@ -179,7 +187,7 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
             self.state.max_steps, self._callback.is_quiet = last, True
             self.callback_handler.callbacks = [self._callback]
             self.evaluate()
-        session.finish(self.model, self.processing_class)
+        self._finish()
         if session.world.rank == 0:
             selection.report(last, total, self._callback.figures)
 

@@ -124,6 +124,11 @@ class Session:
         """Returns whether a later attempt could start from this step."""
         return step in (self.first_step, self._saved_step)
 
+    @property
+    def weights_step(self) -> int:
+        """Returns the step whose weights the model holds."""
+        return self._step or self.first_step
+
     def begin_step(self, step: int) -> None:
         """Seeds the step. Seed, rank and step are the whole random state, so any number of ranks can resume."""
         words = f"{self.run.settings.model.seed}/{self.strategy.data_rank}/{step}"
@@ -220,7 +225,7 @@ class Session:
 
     def restore_best(self, model: Any) -> bool:
         """Puts the best step's weights into the model, and returns whether those are others than it had."""
-        if self.best_step is None or self.best_step == (self._step or self.first_step):
+        if self.best_step is None or self.best_step == self.weights_step:
             return False
         folder = self.store.best(self.best_step)
         with heartbeats.while_computing(self.run):
@@ -235,7 +240,7 @@ class Session:
             self.world.print("paused: the job is about to be ended, and the next attempt goes on from here")
             self.run.mark_paused()
         else:
-            provenance = self.checks.provenance(model, self._step or self.first_step)
+            provenance = self.checks.provenance(model, self.weights_step)
             self.checks.require_change(model)
             weights = self._agreed_weights(model)
 

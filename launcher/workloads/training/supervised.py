@@ -139,16 +139,11 @@ class LanguageModelTrainer(SupervisedTrainer):
         loss = float(sums[0] / sums[1])
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        metrics: dict[str, float] = super().evaluate(*args, **kwargs)
-        session, step = self.session, self.state.global_step
-        holds_it_whole = session.strategy.name == "ddp" and session.world.rank == 0
-        if metrics and step >= self.state.max_steps and holds_it_whole and self.collator.kind is Kind.CAUSAL:
-            first = (
-                self.eval_dataset[index] for index in range(min(len(self.eval_dataset), samples.AT_A_STEP))
-            )
-            samples.answer_held_out(session, step, self.model, self.processing_class, first)
-        return metrics
+    def before_publishing(self, step: int) -> None:
+        session, held_out = self.session, self.eval_dataset or ()
+        if session.strategy.name == "ddp" and session.world.rank == 0 and self.collator.kind is Kind.CAUSAL:
+            first = (held_out[index] for index in range(min(len(held_out), samples.AT_A_STEP)))
+            samples.answer_held_out(session, step, self.model.eval(), self.processing_class, first)
 
 
 class ClassifierTrainer(SupervisedTrainer):

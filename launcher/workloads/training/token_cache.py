@@ -102,6 +102,8 @@ class TokenCache:
                 digest.add(*example.values())
                 if entry.side == "train":
                     sizes[entry.part] += 1
+            if not prompting.used and sizes and (problem := start.settings.data.without_prompts()):
+                raise WorkloadError(problem)
             # Refused now, changed data leaves the tokens that the run began with in place.
             record.require_same(account, digest.saved())
             self._notes_file.unlink(missing_ok=True)

@@ -250,3 +250,9 @@ def test_the_date_in_a_template_stays_that_of_the_runs_first_day():
 def test_a_mixture_that_is_unclear_is_refused(launcher, overrides, words):
     launcher.write("a.csv", "text\nhello\n")
     assert words in verb(launcher.folder, *(f"{DATA}.{one}" for one in overrides), expect=2)
+
+
+def test_a_system_prompt_for_plain_text_is_refused(preview, launcher):
+    assert "system_prompt has no effect" in preview([{"text": "Hello there."}], expect=2)
+    given = (f"{DATA}.train_dir=data.jsonl", f"{DATA}.system_prompt=Hi")
+    assert "system_prompt has no effect" in verb(launcher.folder, *given, expect=2)
