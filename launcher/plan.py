@@ -11,6 +11,7 @@ from launcher.settings.kinds import Artifact as Artifact
 from launcher.settings.kinds import Device
 
 Dependency = Literal["afterany", "afterok"]
+Schedule = Literal["chain", "graph"]
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Job:
     container: str | None = None
     mounts: tuple[Mount, ...] = ()
     depends_on: tuple[str, ...] = ()
-    """Lists every earlier stage."""
+    """Lists all stages that this one waits for, directly or not, in the plan's order."""
     notes: tuple[str, ...] = ()
     """These lines are shown with the plan."""
     warnings: tuple[str, ...] = ()
@@ -136,7 +137,7 @@ class Job:
 
 @dataclass(frozen=True)
 class After:
-    """Names what the first stage waits for: an earlier run, or a job in the scheduler."""
+    """Names what the stages wait for before any starts: an earlier run, or a job in the scheduler."""
 
     job_ids: tuple[str, ...]
     run_dir: Path | None = None
@@ -166,7 +167,7 @@ class Plan:
     round: int = 0
     """Counts how often the run has been resumed."""
     kept: frozenset[str] = frozenset()
-    """These stages succeeded before the last `resume`, and do not run again."""
+    """These stages have succeeded already, before the last `resume` or in another run, and take no job."""
     templates_dir: str | None = None
     sweep: str | None = None
     """Names the folder of the sweep that this run is part of."""
@@ -176,6 +177,11 @@ class Plan:
     @property
     def to_run(self) -> tuple[Job, ...]:
         return tuple(job for job in self.jobs if job.name not in self.kept)
+
+    @property
+    def edges(self) -> dict[str, tuple[str, ...]]:
+        """Returns each stage that is to run, with those among them that it waits for."""
+        return {job.name: tuple(n for n in job.depends_on if n not in self.kept) for job in self.to_run}
 
     @property
     def secrets(self) -> tuple[str, ...]:

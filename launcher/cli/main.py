@@ -35,6 +35,9 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   fetch RUN [STAGE]   bring results from a remote cluster
   cancel RUN          end all its jobs, after a last checkpoint (--now: without one)
   resume RUN [K=V...] run again what did not succeed, from its checkpoints
+  rerun RUN [K=V...]  a new run with these changes; unchanged stages are reused
+  compare RUN RUN...  the keys that differ, and the results side by side
+  clean RUN...        free what finished runs no longer need; it asks first
   report RUN          write one HTML page: the chain, curves, results, config
   chat RUN            talk to the model that it made (--prompt TEXT, --base)
   runs                list runs

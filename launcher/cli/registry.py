@@ -9,6 +9,8 @@ VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
     {
         "cancel": "launcher.cli.run_verbs:cancel",
         "chat": "launcher.cli.chat:chat",
+        "clean": "launcher.cli.clean:clean",
+        "compare": "launcher.cli.compare:compare",
         "completion": "launcher.cli.completion:completion",
         "doctor": "launcher.cli.doctor:doctor",
         "fetch": "launcher.cli.run_verbs:fetch",
@@ -18,6 +20,7 @@ VERBS: Registry[Callable[[Sequence[str]], int]] = Registry(
         "preview": "launcher.cli.preview:preview",
         "recipes": "launcher.cli.recipes:recipes",
         "report": "launcher.cli.report:report",
+        "rerun": "launcher.cli.rerun:rerun",
         "resume": "launcher.cli.resume:resume",
         "runs": "launcher.cli.run_verbs:runs",
         "schema": "launcher.cli.schema:schema",

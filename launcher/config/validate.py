@@ -305,7 +305,11 @@ class Draft:
         if isinstance(entry, ByFamily) and family and serves is None:
             self.faults.append(unknown_family(key, family, entry, self.choices.get(key) or family))
         settings = self._validate_own(key, "family" if family else None)
-        return StageConfig(name, key, serves, settings, family) if serves and settings else None
+        return (
+            StageConfig(name, key, serves, settings, family, "custom" if key == SCRIPT_KEY else name)
+            if serves and settings
+            else None
+        )
 
 
 def _without_hardware(configs: Sequence[StageConfig]) -> list[Stage[Any]]:

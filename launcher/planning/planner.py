@@ -10,6 +10,7 @@ from launcher.clusters.image import for_device
 from launcher.hardware.catalogue import UnknownInstanceError, find_instance
 from launcher.hardware.instance import CPU, Instance
 from launcher.plan import After, Artifact, GitCode, Input, Job, Mount, Plan
+from launcher.planning.edges import check_needs, with_edges
 from launcher.planning.fabric import fabric_variables
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
@@ -50,6 +51,7 @@ class Planner:
         stages = self.stages()
         inputs = self._connect(stages) if len(stages) == len(self.config.stages) else {}
         self.faults += check_steps(launch.node_setup, stages) if inputs else ()
+        self.faults += check_needs(stages) if inputs else ()
         if inputs and run_id is None:
             self.faults += self._discarded_models(stages, inputs)
         refuse(self.faults)
@@ -57,13 +59,14 @@ class Planner:
         by_precedence = sorted(stages, key=lambda stage: stage.context.name != "training")
         name = next(filter(None, (stage.run_name() for stage in by_precedence)), stages[0].context.name)
         run_id = run_id or folder_name(name, suffix)
-        names = [stage.context.name for stage in stages]
-        jobs = [self._job(s, inputs[s.context.name], names[:i], run_id) for i, s in enumerate(stages)]
+        jobs = with_edges(
+            [self._job(s, inputs[s.context.name], run_id) for s in stages], stages, launch.schedule
+        )
         plan = Plan(
             name=name,
             run_id=run_id,
             run_dir=Path(launch.base_results_dir, run_id),
-            jobs=tuple(jobs),
+            jobs=jobs,
             python=launch.python or (sys.executable if self._sees_these_files else "python3"),
             python_is_default=launch.python is None,
             install_packages=bool(cluster.default_image) and not launch.container and not launch.python,
@@ -195,7 +198,7 @@ class Planner:
                     f"generic/finetune. To keep the config's own start, set {key} on the command line",
                 )
 
-    def _job(self, stage: Stage[Any], inputs: tuple[Input, ...], earlier: Sequence[str], run_id: str) -> Job:
+    def _job(self, stage: Stage[Any], inputs: tuple[Input, ...], run_id: str) -> Job:
         launch, context = self.config.launch, stage.context
         reads: dict[str, tuple[str, ...]] = {}
         for key, value in stage.settings.leaves(context.key):
@@ -215,7 +218,6 @@ class Planner:
                 container=launch.container
                 or for_device(self.config.cluster.default_image, context.instance.device),
                 mounts=tuple(map(_mount, launch.container_mounts)),
-                depends_on=tuple(earlier),
             )
         )
         job = with_node_setup(job, launch.node_setup)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from launcher.clusters.base import Cluster
 from launcher.hardware.catalogue import InstanceDescription
-from launcher.plan import Dependency
+from launcher.plan import Dependency, Schedule
 from launcher.settings.base import StageSettings
 from launcher.settings.dotted import is_under
 from launcher.stages.base import ByDevice, StageClass
@@ -60,11 +60,15 @@ class GitSettings(Settings):
 class SweepSettings(Settings):
     max_parallel: PositiveInt | None = None
     """With `-m`, the most points that run at a time. By default no cap; on `local`, 1; on `ray`, 32."""
+    samples: PositiveInt | None = None
+    """With `-m`, draw this many points at random, in place of every combination. An `interval` needs it."""
+    seed: NonNegativeInt = 0
+    """Decides the draws of `samples`."""
 
 
 class LaunchSettings(Settings):
     stages: Items[Line] | None = None
-    """The stages to run, in order. By default `[training]`."""
+    """The stages to run, in order; `evaluation@before` names one. By default `[training]`."""
     instance_type: Line | None = None
     """An AWS type (`p5.48xlarge`), a plain shape (`h100x8`, `a100-80gx4`) or `cpu`."""
     instance: InstanceDescription = InstanceDescription()
@@ -91,6 +95,12 @@ class LaunchSettings(Settings):
     """Steps that run once on each node before a stage. See docs/node-setup.md."""
     after: Line | None = None
     """A run (folder or name) or a job id that the first stage waits for."""
+    from_run: Line | None = None
+    """A run whose outputs serve as the inputs that no stage here makes. Of a sweep, its best point."""
+    reuse: bool = False
+    """Take the result of any finished stage in `base_results_dir` that has the same fingerprint, and run no job."""
+    schedule: Schedule = "chain"
+    """`chain` runs the stages in turn. With `graph`, each waits only for those that it takes from or `needs`."""
     dependency: Dependency = "afterany"
     """`afterany` releases every stage, to be skipped if it lacks an input; `afterok` stops at a failure."""
     max_restarts: NonNegativeInt = 3
@@ -130,6 +140,8 @@ class StageConfig:
     serves: StageClass | ByDevice
     settings: StageSettings
     family: str | None = None
+    kind: str = ""
+    """Names the stage's entry in the registry, which is `evaluation` for `evaluation@before`."""
 
 
 @dataclass(frozen=True)

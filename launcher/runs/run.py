@@ -34,6 +34,8 @@ class StageRecord(Settings, populate_by_name=True):
     show_log: bool = False
     warnings: tuple[str, ...] = ()
     """These come from the launch or from the last resume."""
+    reused_from: str | None = None
+    """This is the folder of the run whose result the stage has, in place of a job of its own."""
 
 
 class AfterRecord(Settings):

@@ -59,6 +59,8 @@ class StageStatus:
     base_results: Figures | None = None
     """These are the same figures for the model before training, if it was measured."""
     selection: Selection | None = None
+    reused_from: str | None = None
+    """The stage took no job, and has its result from the run in this folder."""
 
     @property
     def span(self) -> tuple[float, float] | None:
@@ -79,7 +81,8 @@ class RunStatus:
 
     @property
     def submitted(self) -> bool:
-        return any(stage.job_id or stage.state is not State.PENDING for stage in self.stages)
+        own = [stage for stage in self.stages if not stage.reused_from]
+        return not own or any(stage.job_id or stage.state is not State.PENDING for stage in own)
 
     def warning_lines(self) -> list[str]:
         return [f"{stage.name}: {warning}" for stage in self.stages for warning in stage.warnings]
@@ -136,6 +139,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 results=results,
                 base_results=base_results,
                 selection=selection,
+                reused_from=run.stage(name).reused_from,
             )
         )
     return RunStatus(state_of(stages), stages)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar, TypeVar
 
 from launcher.settings.kinds import Device
-from validations.types import Duration, Line, Settings
+from validations.types import Duration, Items, Line, Settings
 
 S = TypeVar("S", bound=Settings)
 
@@ -20,10 +20,15 @@ class RunSettings(Settings):
     """The run's hardware when the user names none and the cluster cannot tell."""
     runs_on: tuple[Device, ...] = tuple(Device)
     """The devices that this config is fit for. Others are refused."""
+    reusable: bool | None = None
+    """Whether a later run may reuse this stage's result. By default it may, unless the stage is a script or a
+    plug-in, or reads files that the launching machine cannot see."""
 
 
 class StageSettings(Settings):
     run: RunSettings = RunSettings()
+    needs: Items[Line] = ()
+    """Earlier stages to wait for under `schedule=graph`, beside those whose output this one takes."""
 
     fixed_by_checkpoints: ClassVar[tuple[str, ...]] = ()
     """`resume` cannot change these keys once the stage has a checkpoint."""
