@@ -43,6 +43,7 @@ __all__ = [
     "launch_sweep",
     "logs",
     "report",
+    "rerun",
     "resume",
     "status",
     "submit",
@@ -116,9 +117,15 @@ def submit(run: RunOrSweep) -> RunOrSweep:
 
 def resume(run: Run, *overrides: str) -> Run:
     """Submits again the stages that did not succeed. They go on from their checkpoints."""
-    with resuming.lock(run):
+    with resuming.lock(run, overrides):
         written = resuming.reopen(run, overrides, [_PROGRAM, "resume", str(run.folder), *overrides])
         return _submit_written(written) if written else run
+
+
+def rerun(run: Run | Sweep, *overrides: str) -> Run:
+    """Launches a new run with these changes, and reuses the stages that they leave as they were."""
+    command = [_PROGRAM, "rerun", str(run.folder), *overrides]
+    return _submit_written(launching.write(launching.draft_rerun(run, overrides), command))
 
 
 def report(run: Run | Sweep, output: StrPath | None = None) -> Path:
@@ -131,7 +138,7 @@ def report(run: Run | Sweep, output: StrPath | None = None) -> Path:
 def _submit_written(written: launching.Written[RunOrSweep]) -> RunOrSweep:
     for warning in written.warnings:
         _log.warning(warning)
-    if written.settings.dry_run:
+    if written.settings.dry_run or not any(plan.to_run for plan in written.plans):
         return written.target
     return control.submit(written.target, written.secrets, _log.info)
 

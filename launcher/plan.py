@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -67,6 +67,57 @@ class GitCode:
 
 
 @dataclass(frozen=True)
+class Fingerprint:
+    """Tells whether two stages make the same result. A stage whose `value` is None is never reused."""
+
+    value: str | None = None
+    apart_from_length: str | None = None
+    """This leaves out the steps and epochs, so that a longer stage finds a shorter one to go on from."""
+    is_exact: bool = True
+    """It is false where the stage, or one that it takes from, went on from a checkpoint of other settings."""
+    files: Mapping[str, str | None] = field(default_factory=dict)
+    """Maps each path that the stage reads to a digest of its files' sizes and times."""
+    makers: tuple[str, ...] = ()
+    """The work of these stages goes into the result."""
+    why_none: str = ""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Names a stage of another run, by that run's id and by its folder on the launching machine."""
+
+    run: str
+    folder: str
+    stage: str
+
+
+@dataclass(frozen=True)
+class Taken:
+    """Says where a folder of the run gets its files. agent/adoption.py lists the values of `part`."""
+
+    part: str
+    place: Place
+    origin: Place | None = None
+    """The files were made there, if `place` has only taken them too."""
+
+    def saved(self) -> dict[str, Any]:
+        return {**asdict(self.place), "part": self.part, "origin": self.origin and asdict(self.origin)}
+
+
+@dataclass(frozen=True)
+class Outside:
+    """Describes a stage of `from_run`, whole, so that this run can be planned again once that one is gone."""
+
+    name: str
+    kind: str
+    family: str | None
+    device: str
+    settings: Mapping[str, Any]
+    taken: Taken
+    fingerprint: Fingerprint
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     stage_class: str
@@ -113,6 +164,7 @@ class Job:
     """Maps a key to the hub model that it names, if that model needs a token."""
     show_log: bool = False
     """If true, what the job prints is its result, and a launch in the foreground shows it."""
+    fingerprint: Fingerprint = Fingerprint()
 
     @property
     def device(self) -> Device:
@@ -173,6 +225,15 @@ class Plan:
     """Names the folder of the sweep that this run is part of."""
     borrowed: Mapping[str, str] = field(default_factory=dict)
     """Maps each stage that ran once for a whole sweep to the id of the run that has its output."""
+    taken: Mapping[str, Taken] = field(default_factory=dict)
+    """Says, by folder, what comes from other runs: reused stages, inputs, and checkpoints to go on from."""
+    outside: tuple[Outside, ...] = ()
+    outcomes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Holds the record with which each reused stage ended."""
+    commits_from: Path | None = None
+    """Hub models stay at the commits that the run in this folder has noted."""
+    hub_as_of: str | None = None
+    """Those commits are the hub's at this time."""
 
     @property
     def to_run(self) -> tuple[Job, ...]:

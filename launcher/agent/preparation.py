@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import contract, records
+from launcher.agent import adoption, contract, records
 from launcher.agent.git import checkout_commands, git_environment
 from launcher.agent.node_log import NodeLog
 from launcher.agent.spec import JobSpec
@@ -28,9 +28,15 @@ def missing_input(spec: JobSpec, stage_dir: Path) -> tuple[str, str] | None:
     for stage, run_id in spec.borrowed.items():
         with suppress(FileExistsError):
             (stage_dir.parent / stage).symlink_to(Path("..", run_id, stage))
+    try:
+        adoption.take_all(stage_dir.parent, spec.taken, lambda text: records.add_warning(stage_dir, text))
+    except OSError as error:
+        return f"cannot take the files of an earlier run: {error}", stage_dir.name
     for needed in spec.inputs:
         maker = needed["stage"]
         wanted = f"needs the {needed['kind']} from {maker}"
+        if maker in spec.taken and not any((stage_dir.parent / maker).glob("output/*")):
+            wanted += f" of {spec.taken[maker]['run']}"
         if failure := _failure_of(stage_dir.parent / maker, wanted):
             return failure
         if not any((stage_dir.parent / maker / needed["folder"]).glob("*")):

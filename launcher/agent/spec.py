@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 SPEC_FILE = "job.json"
 
@@ -28,6 +29,8 @@ class JobSpec:
     max_restarts: int = 0
     borrowed: dict[str, str] = field(default_factory=dict)
     """These stages of other runs count as this run's. Each maps to the name of its run's folder."""
+    taken: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """These folders of the run get their files from other runs. Each has `run`, `folder`, `stage` and `part`."""
     hang_timeout: int | None = None
     round: int = 0
     """This counts how often `resume` has started the stage anew."""

@@ -40,17 +40,21 @@ def launch(arguments: Sequence[str]) -> int:
     if options.multirun:
         from launcher.verbs.sweep_writing import write_sweep
 
-        return _show_and_submit(write_sweep(overrides, collection, PROGRAM.split(), arguments))
-    return _show_and_submit(
+        return show_and_submit(write_sweep(overrides, collection, PROGRAM.split(), arguments))
+    return show_and_submit(
         launching.write(launching.draft(overrides, collection), [*PROGRAM.split(), *arguments])
     )
 
 
-def _show_and_submit(written: launching.Written[RunOrSweep]) -> int:
+def show_and_submit(written: launching.Written[RunOrSweep]) -> int:
     startup.restore_environment()
     target, as_json = written.target, written.settings.json_output
     warn(*written.warnings)
     echo(describe_plans(target, written.plans), sys.stderr if as_json else None)
+    if not any(plan.to_run for plan in written.plans):
+        echo("Every stage is reused, so there is nothing to submit.", sys.stderr if as_json else None)
+        print_json(*target.summaries() if as_json else ())
+        return 0
     if not written.settings.dry_run:
         from launcher.cli.run_verbs import submit_and_follow
 

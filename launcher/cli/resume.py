@@ -13,27 +13,28 @@ from launcher.verbs import resuming
 def resume(arguments: Sequence[str]) -> int:
     parser = Parser("resume", "Run again what did not succeed, from its checkpoints.").with_run()
     parser.with_overrides("such as a new time limit or partition")
-    parser.add_argument("--dry-run", action="store_true", help="rewrite the run, but submit nothing")
+    parser.add_argument("--dry-run", action="store_true", help="check it and say what would run, but change nothing")
+    parser.add_argument("--no-submit", action="store_true", help="rewrite the run's scripts, for `submit` to send")
     options = parser.read(arguments)
     run = find_target(options, changes_it=True)
     overrides = [*options.overrides, "dry_run=true"] if options.dry_run else options.overrides
     file = sys.stderr if options.json else sys.stdout
-    with resuming.lock(run) as lock:
+    with resuming.lock(run, overrides) as lock:
         if written := resuming.reopen(run, overrides, [*PROGRAM.split(), "resume", *arguments]):
             run, [plan] = written.target, written.plans
             warn(*written.warnings)
             kept = ", ".join(name for name in run.stage_names if name in plan.kept)
-            echo(
-                f"Resuming {', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' if kept else ''}.",
-                file,
-            )
-            if not written.settings.dry_run:
+            what = f"{', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' if kept else ''}"
+            if written.settings.dry_run:
+                echo(f"Would resume {what}.\nDry run: nothing was changed or submitted.", file)
+            elif options.no_submit:
+                echo(f"Rewrote {what}.\nTo submit, run: {command_for('submit', run.folder)}", file)
+            else:
+                echo(f"Resuming {what}.", file)
                 return submit_and_follow(run, written.secrets, options.json, on_submitted=lock.close)
-            keeps = ", and keeps these overrides" if options.overrides else ""
-            echo(f"Dry run: the run is rewritten{keeps}.", file)
-            echo(f"Nothing was submitted. To submit, run: {command_for('submit', run.folder)}", file)
         else:
             echo(f"Every stage of {run.folder.name} has succeeded, so there is nothing to resume.", file)
+            echo(f"To train on or change something: {command_for('rerun', run.folder)} KEY=VALUE", file)
     if options.json:
         print_json(*run.summaries())
     return 0

@@ -10,7 +10,7 @@ from launcher.settings.dotted import is_under
 from validations.errors import Fault
 
 _FIXED_FOR_A_RUN = (
-    *("stages", "base_results_dir", "cluster.cluster_type"),
+    *("stages", "schedule", "from_run", "reuse", "base_results_dir", "cluster.cluster_type"),
     *("git.repo_url_or_path", "git.branch", "git.commit"),
 )
 _NEW_RUN = "Leave it as it was, or launch a new run"
@@ -49,7 +49,7 @@ def refused_changes(
 ) -> Iterator[Fault]:
     places = [f"cluster.{key}" for key in config.cluster.fixed_keys]
     for change in found:
-        if change.is_under(*_FIXED_FOR_A_RUN, *places, *(f"{stage.key}.run.name" for stage in config.stages)):
+        if change.is_under(*_FIXED_FOR_A_RUN, *places, *(f"{stage.key}.{key}" for stage in config.stages for key in ("run.name", "needs"))):
             yield change.fault("cannot change within a run")
             continue
         for stage in (stage for stage in config.stages if change.is_under(stage.key)):

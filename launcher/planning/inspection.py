@@ -46,7 +46,7 @@ def completed(
     files = {SOURCES_FILE: to_json(asdict(found))} if found.matters or plan.round else {}
     notes = [] if found.here.everyone else [describe(found.here)]
     jobs = {job.name: job for job in plan.jobs}
-    for job in plan.to_run:
+    for job in plan.to_run or plan.jobs:
         lines = [*warnings[job.name], *(_earlier_job_warnings(plan, job.name) if plan.round else ())]
         text = "".join(f"{line}\n" for line in lines)
         logged = {records.WARNINGS_FILE: text} if lines or plan.round else {}
@@ -73,14 +73,15 @@ def _by_credentials(config: Config) -> Readers:
 
 
 def warnings_in(plan: Plan) -> list[str]:
-    return list(dict.fromkeys(warning for job in plan.to_run for warning in job.warnings))
+    return list(dict.fromkeys(warning for job in plan.to_run or plan.jobs for warning in job.warnings))
 
 
 def _warnings_by_stage(
     config: Config, plan: Plan, snapshots: Mapping[str, Snapshot], preflight_warnings: Sequence[str]
 ) -> dict[str, tuple[str, ...]]:
     """Gives each warning to the stage whose key it starts with. Those of the whole run go to its first stage."""
-    found = {job.name: list(job.warnings) for job in plan.to_run}
+    jobs = plan.to_run or plan.jobs
+    found = {job.name: list(job.warnings) for job in jobs}
     by_key = {stage.key: found[stage.name] for stage in config.stages if stage.name in found}
     for warning in (
         *config.warnings,
@@ -88,9 +89,9 @@ def _warnings_by_stage(
         *config.cluster.warnings(plan),
         *preflight_warnings,
     ):
-        by_key.get(warning.partition(".")[0], found[plan.to_run[0].name]).append(warning)
+        by_key.get(warning.partition(".")[0], found[jobs[0].name]).append(warning)
     for stage, snapshot in snapshots.items():
-        found[stage] += snapshot.warnings
+        found.get(stage, []).extend(snapshot.warnings)
     return {
         stage: tuple(dict.fromkeys(redact(" ".join(warning.split())) for warning in warnings))
         for stage, warnings in found.items()

@@ -3,15 +3,18 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from launcher.clusters.image import for_device
 from launcher.hardware.catalogue import UnknownInstanceError, find_instance
 from launcher.hardware.instance import CPU, Instance
-from launcher.plan import After, Artifact, GitCode, Input, Job, Mount, Plan
+from launcher.plan import After, Artifact, Fingerprint, GitCode, Input, Job, Mount, Outside, Plan, Taken
 from launcher.planning.edges import check_needs, with_edges
 from launcher.planning.fabric import fabric_variables
+from launcher.planning.fingerprints import Stamps, with_fingerprints
+from launcher.planning.outside import outside_stages
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
 from launcher.settings.dotted import is_under
@@ -37,19 +40,28 @@ class Planner:
     git: GitCode | None = None
     prefers_defaults: bool = False
     """If true, the plan is for the recipe's own hardware rather than for this machine."""
+    outside: Sequence[Outside] = ()
+    """These are the stages of `from_run`."""
+    known: Mapping[str, Fingerprint] = field(default_factory=dict)
+    """A resume gives the fingerprints of the stages that it keeps."""
+    stamps: Stamps = field(default_factory=dict)
+
+    @cached_property
+    def _outside_stages(self) -> tuple[Stage[Any], ...]:
+        return outside_stages(self.outside)
 
     def stages(self) -> list[Stage[Any]]:
         """Returns each stage on its hardware, and checks it. One whose hardware is unknown is left out."""
         instance = self._run_instance()
         stages: list[Stage[Any]] = []
         for config in self.config.stages:
-            stages += filter(None, [self._stage(config, instance, tuple(stages))])
+            stages += filter(None, [self._stage(config, instance, (*self._outside_stages, *stages))])
         return stages
 
     def plan(self, suffix: str, after: After | None, run_id: str | None = None) -> Plan:
         launch, cluster = self.config.launch, self.config.cluster
         stages = self.stages()
-        inputs = self._connect(stages) if len(stages) == len(self.config.stages) else {}
+        inputs = self._connect([*self._outside_stages, *stages]) if len(stages) == len(self.config.stages) else {}
         self.faults += check_steps(launch.node_setup, stages) if inputs else ()
         self.faults += check_needs(stages) if inputs else ()
         if inputs and run_id is None:
@@ -77,12 +89,23 @@ class Planner:
             max_restarts=launch.max_restarts,
             hang_timeout=launch.hang_timeout,
             templates_dir=launch.templates_dir,
+            taken=self._taken(jobs, inputs),
+            outside=tuple(self.outside),
         )
         if self.git and not any(job.code == self.git for job in jobs):
             cure = "Name a script in it with training_cfg.entry_script, or remove git.*"
             self.faults += [Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)]
         refuse([*self.faults, *cluster.check(plan)])
-        return plan
+        known = {**{one.name: one.fingerprint for one in self.outside}, **self.known}
+        return with_fingerprints(plan, stages, known, self.stamps)
+
+    def _taken(self, jobs: Sequence[Job], inputs: Mapping[str, Sequence[Input]]) -> dict[str, Taken]:
+        """Returns the stages of `from_run` that a job takes, and those whose models theirs were trained from."""
+        wanted = {found.stage for job in jobs for found in job.inputs}
+        for stage in reversed(self._outside_stages):
+            if stage.context.name in wanted:
+                wanted |= {found.stage for found in inputs[stage.context.name] if found.kind in MODEL_OR_ADAPTER}
+        return {one.name: one.taken for one in self.outside if one.name in wanted}
 
     @property
     def _sees_these_files(self) -> bool:
@@ -171,7 +194,7 @@ class Planner:
                 taken = nearest_input(need, stages[:position])
                 if taken:
                     found.append(taken)
-                elif not need.optional:
+                elif not (need.optional or stage.context.is_outside):
                     self.faults.append(_unmet(stage, need, stages[position + 1 :]))
                 if taken and by_name[taken.stage].makes_an_adapter:
                     found += _base_of(taken, by_name[taken.stage], inputs[taken.stage])
@@ -230,7 +253,7 @@ class Planner:
         return replace(
             job,
             # A script can write anywhere, so a path that a later stage reads may be its unfinished work.
-            requires=tuple(s.context.name for s in context.earlier if job.reads and s.writes_anywhere),
+            requires=tuple(s.context.name for s in context.earlier if job.reads and s.writes_anywhere and not s.context.is_outside),
             env={**job.env, **launch.plain_env},
             default_env={name: value for name, value in defaults.items() if name not in launch.env_vars},
             secrets=tuple(required),
@@ -257,8 +280,9 @@ def _unmet(stage: Stage[Any], need: Need, later: Sequence[Stage[Any]]) -> Fault:
     reorder = f"put {too_late.stage} before {name}" if too_late else "list a stage that makes one before it"
     problem = f"{name} needs a {' or '.join(need.kinds)}, and no earlier stage makes one"
     if not need.key:
-        return Fault("stages", problem, f"In `stages`, {reorder}")
-    return Fault(key, problem, f"Set {key}, choose a config of {name} that has one, or {reorder} in `stages`")
+        return Fault("stages", problem, f"In `stages`, {reorder}; or name an earlier run in from_run")
+    cure = f"Set {key}, choose a config of {name} that has one, or {reorder} in `stages`"
+    return Fault(key, problem, f"{cure}. from_run=RUN takes it from an earlier run")
 
 
 def _mount(text: str) -> Mount:

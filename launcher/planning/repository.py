@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from functools import cache
+from typing import Any
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ _KEY = "git.repo_url_or_path"
 
 
 class References:
-    """Caches what a repository answers, so that all points of a sweep get the same commit."""
+    """Caches what repositories, files and earlier runs say, so that all points of a sweep hear the same."""
 
     def __init__(self) -> None:
         self.of = cache(_references)
         self.uncommitted = cache(_uncommitted)
+        self.stamps: dict[str, str | None] = {}
+        self.runs: dict[tuple[str, str], Any] = {}
 
 
 def git_code(config: Config, faults: list[Fault], references: References) -> GitCode | None:

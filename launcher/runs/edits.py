@@ -40,7 +40,7 @@ def edits_to_keep(folder: Path, files: Mapping[str, str]) -> set[str]:
             problem = "has been edited, and this resume has to write it anew"
             cure = (
                 "Give the change as an override, such as pre_script or env_vars, and delete the file. "
-                "To edit the new one instead, delete it, resume with --dry-run, edit it, and `submit`"
+                "To edit the new one instead, delete it, resume with --no-submit, edit it, and `submit`"
             )
             faults.append(Fault(str(folder / name), problem, cure))
     refuse(faults)

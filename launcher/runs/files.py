@@ -3,6 +3,7 @@
 import os
 from dataclasses import asdict
 
+from launcher.agent.adoption import CHECKPOINTS
 from launcher.agent.spec import SPEC_FILE, JobSpec
 from launcher.plan import GitCode, Job, Plan
 from launcher.rendering import render_template, to_json, to_yaml
@@ -56,5 +57,8 @@ def _spec(plan: Plan, job: Job) -> str:
         hang_timeout=plan.hang_timeout,
         round=plan.round,
         borrowed=dict(plan.borrowed),
+        taken={
+            name: taken.saved() for name, taken in plan.taken.items() if taken.part != CHECKPOINTS or name == job.name
+        },
     )
     return to_json(asdict(spec))

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
+from launcher import __version__
 from launcher.agent import cancellation, privacy
 from launcher.agent.files import write_atomically
-from launcher.plan import Dependency, Plan
+from launcher.plan import Dependency, Fingerprint, LocalCode, Outside, Plan, Taken
 from validations.errors import UsageError, suggest
 from validations.types import Settings
 
@@ -36,6 +37,9 @@ class StageRecord(Settings, populate_by_name=True):
     """These come from the launch or from the last resume."""
     reused_from: str | None = None
     """This is the folder of the run whose result the stage has, in place of a job of its own."""
+    fingerprint: Fingerprint = Fingerprint()
+    code: tuple[str, str | None] | None = None
+    """The stage's code was copied from this folder, and this is its entry."""
 
 
 class AfterRecord(Settings):
@@ -57,6 +61,11 @@ class RunRecord(Settings):
     optional_secrets: tuple[str, ...]
     stages: tuple[StageRecord, ...]
     sweep: str | None = None
+    version: str | None = None
+    """This release of the launcher wrote the run, or last resumed it."""
+    taken: dict[str, Taken] = Field(default_factory=dict)
+    outside: tuple[Outside, ...] = ()
+    hub_as_of: str | None = None
 
     @classmethod
     def of(cls, plan: Plan, cluster: str, settings: Settings, created: str) -> "RunRecord":
@@ -73,6 +82,10 @@ class RunRecord(Settings):
                 job_ids=after.job_ids, run_dir=after.run_dir and str(after.run_dir), cluster=after.cluster
             ),
             sweep=plan.sweep,
+            version=__version__,
+            taken=dict(plan.taken),
+            outside=plan.outside,
+            hub_as_of=plan.hub_as_of,
             secrets=plan.secrets,
             optional_secrets=plan.optional_secrets,
             stages=tuple(
@@ -87,10 +100,17 @@ class RunRecord(Settings):
                     depends_on=job.depends_on,
                     show_log=job.show_log,
                     warnings=job.warnings,
+                    reused_from=plan.taken[job.name].place.folder if job.name in plan.outcomes else None,
+                    fingerprint=job.fingerprint,
+                    code=_origin_of(job.code) if isinstance(job.code, LocalCode) else None,
                 )
                 for job in plan.jobs
             ),
         )
+
+
+def _origin_of(code: LocalCode) -> tuple[str, str | None]:
+    return str(code.folder), str(code.entry) if code.entry else None
 
 
 def read_model(file: Path, model: type[S], owner: str) -> S:

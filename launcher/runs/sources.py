@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
-from itertools import starmap
+from itertools import chain, starmap
 from operator import and_
 from pathlib import Path
 
 from launcher.agent import privacy, records
 from launcher.agent.privacy import EVERYONE, SOURCES_FILE, Readers, Sources
 from launcher.plan import GitCode, Job, Plan
-from launcher.runs.run import Run
+from launcher.runs.run import RECORD_FILE, Run
 from launcher.runs.snapshot import Snapshot
 from launcher.runs.status import Observation
 from validations.errors import UsageError
@@ -33,6 +33,7 @@ def find_sources(
     seen = [
         *privacy.expanded(dict.fromkeys(starmap(Job.on_host, reads)), most),
         *(path for path in starmap(Job.on_host, named) if os.path.isfile(path) or os.path.isdir(path)),
+        *dict.fromkeys(f"{taken.place.folder}/{RECORD_FILE}" for taken in plan.taken.values() if not plan.round),
     ]
 
     def readers_in(parent: Path | None) -> Readers:
@@ -49,7 +50,10 @@ def find_sources(
         shares_files=shares_files,
     )
     # After a resume the code comes from the run's own copy, and what was made from earlier data is still there.
-    stored = (Sources.read(plan.run_dir / job.name) for job in plan.jobs if plan.round)
+    stored: Iterable[Sources | None] = (Sources.read(plan.run_dir / job.name) for job in plan.jobs if plan.round)
+    # A model can repeat what it has learned, so what comes from another run is as private as that run.
+    places = [taken.place for taken in plan.taken.values()]
+    stored = chain(stored, (Sources.read(Path(place.folder, place.stage)) for place in places))
     return reduce(_joined, filter(None, (*stored, sources_in(shared) if shared else None)), found)
 
 
@@ -74,7 +78,7 @@ def _named_paths(job: Job) -> Iterator[str]:
 
 
 def sources_in(plan: Plan) -> Sources | None:
-    text = plan.to_run[0].files.get(SOURCES_FILE)
+    text = (plan.to_run or plan.jobs)[0].files.get(SOURCES_FILE)
     return Sources.parse(text) if text else None
 
 

@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import sys
+from functools import partial
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.agent import adoption, records
 from launcher.agent.privacy import PrivacyError
 from launcher.plan import Plan
 from launcher.runs.run import Run
@@ -15,7 +18,7 @@ from validations.errors import ConfigError, Fault
 
 
 def write_run(
-    plan: Plan, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], runtime_from: Path | None = None
+    plan: Plan, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], runtime_from: Path | None, shares_files: bool
 ) -> Run:
     """Writes the run, or raises FileExistsError if its folder is taken.
 
@@ -42,6 +45,7 @@ def write_run(
             run = Run.open(folder)
             for stage in run.stage_names:
                 (folder / stage / "logs").mkdir()
+        _take_from_other_runs(plan, shares_files)
     except PrivacyError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise ConfigError([Fault("base_results_dir", str(error), value=str(folder.parent))]) from error
@@ -49,6 +53,23 @@ def write_run(
         shutil.rmtree(folder, ignore_errors=True)
         raise _unwritable(folder, error) from error
     return run
+
+
+def _take_from_other_runs(plan: Plan, shares_files: bool) -> None:
+    """Takes what can be taken now. A job takes what lies on the cluster's own disk, or is not finished yet."""
+    folder = plan.run_dir
+    for stage, outcome in plan.outcomes.items():
+        records.write_record(folder / stage, outcome)
+    if plan.commits_from:
+        adoption.take_commits(plan.commits_from, folder)
+    if shares_files:
+        taken = {name: one.saved() for name, one in plan.taken.items()}
+        adoption.take_all(folder, taken, partial(_warn, folder / plan.jobs[-1].name))
+
+
+def _warn(stage_dir: Path, text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+    records.add_warning(stage_dir, text)
 
 
 def write_files(folder: Path, files: Mapping[str, str]) -> None:

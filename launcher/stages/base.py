@@ -52,6 +52,8 @@ class Context:
     checks_names: bool = True
     catalogued: Callable[[str], Mapping[str, Any] | None] = lambda name: None
     """Returns the catalogue's entry for the model of this hub name."""
+    is_outside: bool = False
+    """The stage belongs to `from_run`. It only offers its output."""
 
     def maker_of(self, kind: Artifact) -> "Stage[Any] | None":
         return next((stage for stage in reversed(self.earlier) if kind in stage.makes()), None)
@@ -70,6 +72,13 @@ class Stage(ABC, Generic[S]):
     """If true, the stage merges an earlier adapter into its base model before it trains."""
     writes_anywhere: ClassVar[bool] = False
     """If true, the stage runs the user's code. When it fails, later stages that read a path are skipped."""
+
+    version: ClassVar[int] = 1
+    """Raise this when the stage's results change, so that those of earlier releases are no longer reused."""
+
+    def reads_results_of(self) -> Sequence[str]:
+        """Returns the earlier stages whose results go into this one's if it waits for them, though they are no input."""
+        return ()
 
     def takes(self) -> Sequence[Need]:
         return ()

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Generic
+import os
+from typing import TYPE_CHECKING, Generic
 
 from launcher.agent import records
 from launcher.config.catalogue import model_named
@@ -15,7 +16,7 @@ from launcher.config.overrides import Override
 from launcher.config.saving import saved_command, saved_config
 from launcher.config.screening import carry_signed_urls, leaks_in, overlaps
 from launcher.config.validate import Draft
-from launcher.plan import After, Plan
+from launcher.plan import After, Fingerprint, Outside, Plan
 from launcher.planning import preflight
 from launcher.planning.inspection import completed, snapshots_of, warnings_in
 from launcher.planning.planner import Planner
@@ -27,10 +28,15 @@ from launcher.runs.files import stage_files
 from launcher.runs.names import random_suffix
 from launcher.runs.run import RECORD_FILE, Run, RunRecord, find_runs
 from launcher.runs.snapshot import Snapshot
-from launcher.runs.sweep import RunOrSweep
+from launcher.runs.sweep import RunOrSweep, Sweep
+from launcher.settings.dotted import copy_tree
 from launcher.runs.writing import write_run
 from validations.errors import ConfigError, Fault, UsageError, refuse
 from validations.secrets import Secret
+
+if TYPE_CHECKING:
+    from launcher.verbs.earlier_runs import EarlierRun
+    from launcher.verbs.from_run import FromRun
 
 
 @dataclass(frozen=True)
@@ -53,20 +59,64 @@ class Written(Generic[RunOrSweep]):
         return list(dict.fromkeys(warning for plan in self.plans for warning in warnings_in(plan)))
 
 
+class RepeatDraft(Draft):
+    """Holds the draft of a run that repeats another, by `rerun` or by `--config-path`."""
+
+    previous: "EarlierRun"
+    is_rerun: bool
+    keeps_from_run: bool
+    warnings: list[str]
+    note: str
+
+
 class Drafter:
     """Applies overrides to a collection of configs. Hydra composes only once for each choice of groups."""
 
     def __init__(self, collection: Collection) -> None:
         self._selects = cache(collection.selects_group)
         self._compose: Callable[[tuple[Override, ...]], Composed] = cache(collection.compose)
+        path = collection.config_path
+        is_a_run = path and collection.config_name == "config" and (path / RECORD_FILE).is_file()
+        self._run = Run.open(path) if path and is_a_run else None
 
-    def draft(self, overrides: Sequence[Override]) -> Draft:
+    def draft(self, overrides: Sequence[Override], rerun_of: str | None = None) -> Draft:
+        """`rerun_of` has the words that name the collection's run, if this is the verb `rerun`."""
         composed = self._compose(tuple(filter(self._selects, overrides)))
-        return Draft(composed, [override for override in overrides if not self._selects(override)])
+        values = [override for override in overrides if not self._selects(override)]
+        if self._run is None:
+            return Draft(composed, values)
+        from launcher.verbs import repeating
+        from launcher.verbs.earlier_runs import EarlierRun
+
+        previous, tree, warnings = EarlierRun(self._run), copy_tree(composed.tree), list[str]()
+        if rerun_of:
+            warnings += repeating.use_todays_code(tree, previous, overrides)
+        else:
+            repeating.use_own_code(tree, previous, overrides)
+            repeating.use_own_commits(tree, previous, overrides)
+            tree["reuse"] = False
+        drafted = RepeatDraft(replace(composed, tree=tree), values)
+        drafted.previous, drafted.is_rerun, drafted.warnings = previous, bool(rerun_of), warnings
+        drafted.keeps_from_run = all(override.key != "from_run" for override in overrides)
+        drafted.note = f"Runs {rerun_of} again." if rerun_of else f"Repeats {self._run.folder.name}."
+        return drafted
 
 
 def draft(arguments: Sequence[str], collection: Collection) -> Draft:
     return Drafter(collection).draft([Override.parse(argument) for argument in arguments])
+
+
+def draft_rerun(target: Run | Sweep, arguments: Sequence[str]) -> Draft:
+    """Drafts a run from its saved config. It goes beside the old one, unless that is someone else's."""
+    from launcher.verbs.earlier_runs import run_or_best_point
+    from launcher.verbs.repeating import literal
+
+    run, words = run_or_best_point(target)
+    is_mine = run.folder.stat().st_uid == os.getuid() and os.access(run.folder.parent, os.W_OK)
+    typed = [Override.parse(argument) for argument in arguments]
+    if is_mine and all(override.key != "base_results_dir" for override in typed):
+        typed.append(Override("", "base_results_dir", literal(run.folder.parent)))
+    return Drafter(Collection(run.folder)).draft(typed, words)
 
 
 def plan_draft(
@@ -75,10 +125,13 @@ def plan_draft(
     references: References | None = None,
     run_id: str | None = None,
     renewed: Sequence[str] = (),
+    outside: Sequence[Outside] = (),
+    known: Mapping[str, Fingerprint] | None = None,
 ) -> tuple[Config, Plan]:
     """Validates and plans, or raises one ConfigError with every fault that can be seen.
 
-    A resume gives the `run_id`, and as `renewed` the keys that were typed anew.
+    A resume gives the `run_id`, and as `renewed` the keys that were typed anew. It also gives the stages of its
+    `from_run` as `outside`, and the fingerprints of the stages that it keeps as `known`.
     """
     drafted.resolve()
     faults = carry_signed_urls(drafted.tree, renewed if run_id else None)
@@ -93,11 +146,49 @@ def plan_draft(
             faults.append(leak.fault())
     faults += _conflicting_secrets(config)
     after = _after(config, faults)
-    planner = Planner(config, model_named, faults, git_code(config, faults, references or References()))
+    references, from_run = references or References(), None
+    if isinstance(drafted, RepeatDraft) and drafted.keeps_from_run:
+        outside = drafted.previous.own_outside()
+    elif config.launch.from_run and run_id is None:
+        from_run = _from_run(config, references)
+        outside = from_run.outside
+        pinned = config.launch.model_copy(update={"from_run": str(from_run.earlier.run.folder)})
+        config = replace(config, launch=pinned)
+    git = git_code(config, faults, references)
+    planner = Planner(config, model_named, faults, git, outside=outside, known=known or {}, stamps=references.stamps)
     if not checked.complete:
         planner.stages()
         raise ConfigError(planner.faults)
-    return config, planner.plan(suffix, after, run_id)
+    plan = planner.plan(suffix, after, run_id)
+    return config, from_run.checked(config, plan) if from_run else plan
+
+
+def _from_run(config: Config, references: References) -> "FromRun":
+    from launcher.verbs.from_run import FromRun
+
+    key = (str(config.launch.from_run), config.launch.base_results_dir)
+    if key not in references.runs:
+        references.runs[key] = FromRun.find(key[0], Path(key[1]))
+    found: FromRun = references.runs[key]
+    return found
+
+
+def _with_earlier_work(drafted: Draft, config: Config, plan: Plan) -> tuple[Plan, list[str]]:
+    """Returns the plan with the stages that need not run, and the warnings on how it differs from what it repeats."""
+    warnings: list[str] = []
+    is_rerun = isinstance(drafted, RepeatDraft) and drafted.is_rerun
+    if is_rerun or config.launch.reuse:
+        from launcher.verbs.reusing import with_reuse
+
+        plan = with_reuse(config, plan, drafted.previous if isinstance(drafted, RepeatDraft) and is_rerun else None)
+    if isinstance(drafted, RepeatDraft):
+        from launcher.verbs.repeating import differences
+
+        old, first = drafted.previous.run, plan.jobs[0]
+        warnings = drafted.warnings if is_rerun else differences(drafted.previous, plan)
+        jobs = (replace(first, notes=(drafted.note, *first.notes)), *plan.jobs[1:])
+        plan = replace(plan, jobs=jobs, commits_from=old.folder, hub_as_of=old.record.hub_as_of or old.record.created)
+    return plan, warnings
 
 
 class RunWriter:
@@ -121,7 +212,8 @@ class RunWriter:
         snapshots = snapshots_of(plan.jobs, self._snapshot)
         plan = completed(config, plan, snapshots, warnings, shared)
         runtime_from = self.runs[0].folder if self.runs else None
-        self.runs.append(write_run(plan, render(config, plan, command, self.now), snapshots, runtime_from))
+        files = render(config, plan, command, self.now)
+        self.runs.append(write_run(plan, files, snapshots, runtime_from, config.cluster.shares_files))
         self.plans.append(plan)
 
 
@@ -131,7 +223,8 @@ def write(
     """Checks and writes a single run, under another suffix if its folder is taken."""
     while True:
         config, plan = plan_draft(drafted, new_suffix())
-        warnings = preflight.before_launch([(config, plan)])
+        plan, warnings = _with_earlier_work(drafted, config, plan)
+        warnings = [*warnings, *preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])]
         with suppress(FileExistsError):
             writer = RunWriter()
             writer.write(config, plan, command, warnings)
@@ -143,8 +236,8 @@ def render(config: Config, plan: Plan, command: Sequence[str], now: datetime) ->
     record = RunRecord.of(plan, config.cluster_name, config.cluster.settings, now.isoformat())
     files = {
         **stage_files(plan),
-        **config.cluster.render(plan),
-        **preflight.saved(preflight.checks_of(config, plan)),
+        **(config.cluster.render(plan) if plan.to_run else {}),
+        **preflight.saved(preflight.checks_of(config, replace(plan, jobs=plan.to_run))),
         "config.yaml": to_yaml(saved_config(config)),
         "launcher_cmd.log": saved_command(command, config.secrets()) + "\n",
     }

@@ -1,5 +1,6 @@
 """Reopens a run that has ended: plans it again from its saved config, and rewrites the stages that are left."""
 
+import io
 import os
 import shutil
 import time
@@ -10,7 +11,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
-import yaml
 
 from launcher.agent import checkpoints, records
 from launcher.agent.files import write_atomically
@@ -37,22 +37,25 @@ from launcher.runs.writing import mode_of
 from launcher.settings.base import SCRIPT_KEY, config_key
 from launcher.settings.dotted import get
 from launcher.verbs import launching
+from launcher.verbs.earlier_runs import EarlierRun, load_yaml
+from launcher.verbs.repeating import CODE_KEYS, literal, older_code, sections_with, use_own_code
 from launcher.verbs.launching import Written
 from validations import signed_urls
 from validations.errors import ConfigError, Fault, UsageError, refuse
 from validations.parallelism import divisors
 
-_CODE_KEYS = ("entry_script", "entry_module", "code_dir")
 _BATCH_KEYS = ("global_batch_size", "train_batch_size", "accumulate_grad_batches")
 _WINDING_DOWN_SECONDS = 90
 
 
-def lock(run: Run | Sweep) -> IO[bytes]:
+def lock(run: Run | Sweep, arguments: Sequence[str] = ()) -> IO[bytes]:
     """Takes the lock to hold from `reopen` until the run is submitted, so that two resumes cannot both go ahead."""
     if isinstance(run, Sweep):
         raise UsageError(
             f"{run.folder.name} is a sweep. Resume its runs by their folders, which `status` lists."
         )
+    if "dry_run=true" in arguments:
+        return io.BytesIO()
     try:
         return locks.acquire(run.folder / "resume.lock")
     except OSError as error:
@@ -60,19 +63,22 @@ def lock(run: Run | Sweep) -> IO[bytes]:
 
 
 def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -> Written[Run] | None:
-    """Makes the run ready for `submit`, or returns None if every stage has succeeded. A refusal changes nothing."""
+    """Makes the run ready for `submit`, or returns None if every stage has succeeded. A refusal changes nothing.
+
+    Neither does `dry_run=true`.
+    """
     run = Run.open(run.folder)
     status, remote_records = _wait_for_end(run)
     kept = _succeeded(status)
     if len(kept) == len(status.stages) and not arguments:
         return None
-    saved = _load(run.folder / "config.yaml")
+    saved = load_yaml(run.folder / "config.yaml")
     typed = _parse_overrides(run, arguments)
-    config, plan = _plan(run, saved, typed)
+    config, plan = _plan(run, typed, kept)
     if same_batch := list(_keeping_batches(run, plan, status, typed)):
         # The stage's own arithmetic may not allow it, and then there is a warning.
         with suppress(ConfigError):
-            config, plan = _plan(run, saved, [*typed, *same_batch])
+            config, plan = _plan(run, [*typed, *same_batch], kept)
     found = [
         change
         for change in changes(saved, saved_config(config), typed)
@@ -92,7 +98,7 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
     plan = replace(
         plan,
         jobs=tuple(
-            replace(job, depends_on=run.stage(job.name).depends_on)
+            _as_resumed(job, run, _with_checkpoints(run, status))
             for job in plan.jobs
             if job.name in run.stage_names
         ),
@@ -101,16 +107,21 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
         after=plan.after or _still_awaited(run, status),
         sweep=run.record.sweep,
         borrowed=first.borrowed,
+        taken=run.record.taken,
+        hub_as_of=run.record.hub_as_of,
     )
-    renewed = {stage.name for stage in config.stages if stage.key in _sections(typed, _CODE_KEYS)}
+    renewed = {stage.name for stage in config.stages if stage.key in sections_with(typed, (*CODE_KEYS, "function"))}
     snapshots = inspection.snapshots_of(job for job in plan.to_run if job.name in renewed)
     warnings = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
     warnings = [*warnings, *_batch_warnings(run, plan, status), *_code_warnings(plan, saved, renewed)]
+    warnings += filter(None, [older_code(run)])
     plan = inspection.completed(config, plan, snapshots, warnings)
     rendered = launching.render(config, plan, command, datetime.now(UTC))
     files = {name: text for name, text in rendered.items() if name.partition("/")[0] not in kept}
     for name in edits_to_keep(run.folder, files):
         del files[name]
+    if config.launch.dry_run:
+        return Written(run, [plan], config.launch, config.secrets())
     try:
         # A new source may be more private than those of the launch.
         with sources.closed(run.folder, sources.readers_for([plan])):
@@ -148,13 +159,6 @@ def _succeeded(status: RunStatus) -> frozenset[str]:
     return frozenset(stage.name for stage in status.stages if stage.state is State.SUCCEEDED)
 
 
-def _load(file: Path) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load(file.read_text(encoding="utf-8")))
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise UsageError(f"cannot read {file}: {error}") from error
-
-
 def _parse_overrides(run: Run, arguments: Sequence[str]) -> list[Override]:
     typed = [Override.parse(word) for word in arguments if word != f"cluster={run.record.cluster}"]
     cure = "Set single keys, such as cluster.partition or recipes.trainer.num_nodes, or launch a new run"
@@ -166,49 +170,29 @@ def _parse_overrides(run: Run, arguments: Sequence[str]) -> list[Override]:
     return typed
 
 
-def _sections(typed: Sequence[Override], keys: Container[str]) -> set[str]:
-    """Returns the top-level keys beneath which the user has set one of `keys`."""
-    return {override.path[0] for override in typed if override.path[-1] in keys}
-
-
-def _plan(run: Run, saved: Mapping[str, Any], typed: Sequence[Override]) -> tuple[Config, Plan]:
+def _plan(run: Run, typed: Sequence[Override], kept: Container[str]) -> tuple[Config, Plan]:
     composed = replace(Collection(run.folder).compose(()), resumes=True)
-    tree = composed.tree
-    tree.update(base_results_dir=_literal(run.folder.parent), after=None)
-    for stage in run.stage_names:
-        key = SCRIPT_KEY if saved.get(SCRIPT_KEY) else config_key(stage)
-        if key not in _sections(typed, _CODE_KEYS):
-            tree[key].update(_snapshot_keys(saved[key], run.folder / stage))
-        if git := JobSpec.read(run.folder / stage).git:
-            tree["git"]["commit"] = git["commit"]
-    # A new script replaces the snapshot that an earlier `resume` pointed the config at.
-    for key in _sections(typed, _CODE_KEYS) & set(tree):
-        if Path(tree[key].get("code_dir") or "/").is_relative_to(run.folder):
-            tree[key]["code_dir"] = None
+    composed.tree.update(base_results_dir=literal(run.folder.parent), after=None)
+    earlier = EarlierRun(run)
+    use_own_code(composed.tree, earlier, typed)
+    holders = [run, *([earlier.shared.run] if earlier.shared else [])]
+    known = {s.name: s.fingerprint for one in holders for s in one.record.stages if one is not run or s.name in kept}
     keys = [".".join(our_path(override.path)) for override in typed]
-    return launching.plan_draft(Draft(composed, typed), "", run_id=run.record.run_id, renewed=keys)
+    drafted, record = Draft(composed, typed), run.record
+    return launching.plan_draft(drafted, "", None, record.run_id, keys, record.outside, known)
 
 
-def _snapshot_keys(section: Mapping[str, Any], stage_dir: Path) -> dict[str, str]:
-    """Returns the keys that point a script at its snapshot: the original may be gone, or relative to elsewhere."""
-    code = stage_dir / "code"
-    if not code.is_dir() or JobSpec.read(stage_dir).git:
-        return {}
-    if section.get("entry_module"):
-        return {"code_dir": _literal(code)}
-    parts = [part for part in Path(section.get("entry_script") or "").parts if part not in ("/", "..")]
-    starts = range(len(parts)) if section.get("code_dir") else range(len(parts))[-1:]
-    script = next(filter(Path.is_file, (code.joinpath(*parts[start:]) for start in starts)), None)
-    return {"code_dir": _literal(code), "entry_script": _literal(script)} if script else {}
-
-
-def _literal(path: Path) -> str:
-    return str(path).replace("${", "\\${")
+def _as_resumed(job: Job, run: Run, with_checkpoints: Container[str]) -> Job:
+    """Keeps the job's edges. One that goes on from checkpoints of other settings has no exact fingerprint."""
+    then = run.stage(job.name)
+    is_as_begun = then.fingerprint.is_exact and then.fingerprint.value == job.fingerprint.value
+    is_exact = job.fingerprint.is_exact and (is_as_begun or job.name not in with_checkpoints)
+    return replace(job, depends_on=then.depends_on, fingerprint=replace(job.fingerprint, is_exact=is_exact))
 
 
 def _is_pinned(change: Change, typed: Sequence[Override]) -> bool:
     """Returns whether `_plan` made this change, and not the user."""
-    ours = change.key in ("base_results_dir", "git.commit") or change.key.partition(".")[2] in _CODE_KEYS
+    ours = change.key in ("base_results_dir", "git.commit") or change.key.partition(".")[2] in (*CODE_KEYS, "grpo.function")
     return ours and all(override.key != change.key for override in typed)
 
 
@@ -245,7 +229,7 @@ def _changed_batches(run: Run, plan: Plan, status: RunStatus) -> Iterator[tuple[
     begun = _with_checkpoints(run, status) - _succeeded(status)
     for job in plan.jobs:
         if job.name in begun and (file := run.folder / job.name / "config.yaml").exists():
-            old, new = (get(config, "model.global_batch_size") for config in (_load(file), job.config))
+            old, new = (get(config, "model.global_batch_size") for config in (load_yaml(file), job.config))
             if old and new and old != new:
                 yield job, old, new
 
@@ -257,7 +241,7 @@ def _keeping_batches(
     for job, old, new in _changed_batches(run, plan, status):
         key, size = config_key(job.name), get(job.config, "model.train_batch_size")
         passes = get(job.config, "trainer.accumulate_grad_batches")
-        is_asked_for = key in _sections(typed, _BATCH_KEYS)
+        is_asked_for = key in sections_with(typed, _BATCH_KEYS)
         if size and passes and not is_asked_for and old % (ranks := new // (size * passes)) == 0:
             fitting = max(divisor for divisor in divisors(old // ranks) if divisor <= size)
             yield Override("", f"{key}.model.global_batch_size", str(old))
@@ -309,7 +293,13 @@ def _rewrite(
     with (folder / "launcher_cmd.log").open("a", encoding="utf-8", errors="surrogateescape") as log:
         log.write(files["launcher_cmd.log"])
     new = RunRecord.model_validate_json(files[RECORD_FILE])
-    stages = tuple(run.stage(stage.name) if stage.name in plan.kept else stage for stage in new.stages)
+    # Code that was not renewed comes from the run's copy now, and `rerun` wants to know its original.
+    stages = tuple(
+        run.stage(stage.name)
+        if stage.name in plan.kept
+        else stage.model_copy(update={} if stage.name in snapshots else {"code": run.stage(stage.name).code})
+        for stage in new.stages
+    )
     new = new.model_copy(update={"stages": stages, "created": run.record.created})
     write_atomically(folder / RECORD_FILE, to_json(new.saved()))
     for name in (*(f"{job.name}/job_id" for job in plan.to_run), "submitted", "host"):

@@ -28,5 +28,5 @@ def test_a_resume_renews_the_warnings_of_the_launch_and_keeps_those_of_the_job(l
     run = launcher.launch(*launcher.script("print("), "max_restarts=0", expect=1)
     records.add_warning(run / "training", "from the job")
     assert len(warnings_in(run, "training")) == 2
-    launcher.cli("resume", run, "--dry-run", launcher.script("print()")[0])
+    launcher.cli("resume", run, "--no-submit", launcher.script("print()")[0])
     assert warnings_in(run, "training") == ["from the job"]

@@ -98,7 +98,7 @@ def test_a_resume_that_names_a_private_script_closes_the_run(launcher):
     run = launcher.launch(*launcher.script("exit(1)"), "max_restarts=0", expect=1)
     assert mode(run) == 0o755
     launcher.write("mine/new.py", WRITES).chmod(0o600)
-    launcher.cli("resume", run, "training_cfg.entry_script=mine/new.py", "--dry-run")
+    launcher.cli("resume", run, "training_cfg.entry_script=mine/new.py", "--no-submit")
     assert open_to_others(run) == []
 
 

@@ -77,6 +77,10 @@ class Manifest:
     tensorboard_dir: str | None
     borrowed: dict[str, str] = field(default_factory=dict)
     """Another run holds these stages. Each maps to the name of that run's folder in S3."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """These folders have the files of another run's stage. Each maps to that stage's folder within the output path."""
+    continued: dict[str, str] = field(default_factory=dict)
+    """These stages start from the checkpoints in such a folder."""
     sweep: str | None = None
     """This names the folder of the run's sweep in S3."""
     format: int = 1

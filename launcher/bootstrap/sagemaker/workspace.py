@@ -83,25 +83,31 @@ class Workspace:
             self._bring(f"{maker}/{records.RECORD_FILE}")
         self.results.pull()
         self.checkpoints.assume_in_step()
+        if (earlier := self.manifest.continued.get(self.stage)) and not any(Path(layout.CHECKPOINTS).iterdir()):
+            remote = self._beside(earlier) / "checkpoints"
+            remote.download(remote.listing(), Path(layout.CHECKPOINTS))
         states = {(records.read_record(self.run_dir / maker) or {}).get("state") for maker in makers}
         if states <= {"succeeded"}:
             for name in {f"{needed['stage']}/{needed['folder']}" for needed in self.spec.inputs}:
-                remote = self._remote(name) / name
+                remote = self._stage_folder(name.partition("/")[0]) / name.partition("/")[2]
                 remote.download(remote.listing(), self.run_dir / name)
         if (uploaded := Path(layout.CHANNELS, layout.DATA_CHANNEL)).is_dir():
             _graft(uploaded, Path("/"))
 
-    def _remote(self, name: str) -> S3Folder:
-        """Returns the folder of the run that has this file: a sweep's shared stages lie in one beside ours."""
-        other = self.manifest.borrowed.get(name.partition("/")[0])
-        return self._beside(other) if other else self._folder
+    def _stage_folder(self, stage: str) -> S3Folder:
+        """Returns where a stage's files lie. A sweep's shared stages, and what is reused, belong to other runs."""
+        if earlier := self.manifest.taken.get(stage):
+            return self._beside(earlier)
+        other = self.manifest.borrowed.get(stage)
+        return (self._beside(other) if other else self._folder) / stage
 
     def _beside(self, other: str) -> S3Folder:
         output_path = os.environ[layout.FOLDER_VARIABLE].rpartition("/")[0]
         return S3Folder(f"{output_path}/{other}", self.region, self.manifest.kms_key)
 
     def _bring(self, name: str) -> None:
-        if (data := self._remote(name).read(name)) is not None:
+        stage, _, rest = name.partition("/")
+        if (data := self._stage_folder(stage).read(rest) if rest else self._folder.read(name)) is not None:
             (self.run_dir / name).parent.mkdir(exist_ok=True)
             write_atomically(self.run_dir / name, data.decode())
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.agent import contract
+from launcher.agent.adoption import CHECKPOINTS
+from launcher.plan import Taken
 from launcher.bootstrap.sagemaker import layout
 from launcher.clusters.sagemaker import images, limits
 from launcher.clusters.sagemaker.channels import channels, sweep_folder, uploads
@@ -62,8 +64,16 @@ def manifest(config: JobsConfig, plan: Plan) -> layout.Manifest:
         data_stages=sorted({taken.stage for job in plan.jobs for taken in job.inputs if taken.kind in data}),
         tensorboard_dir=_tensorboard_dir(config),
         borrowed={stage: dns_label(run_id, _LONGEST_NAME) for stage, run_id in plan.borrowed.items()},
+        taken={name: _in_s3(one) for name, one in plan.taken.items() if one.part != CHECKPOINTS},
+        continued={name: _in_s3(one) for name, one in plan.taken.items() if one.part == CHECKPOINTS},
         sweep=sweep_folder(plan),
     )
+
+
+def _in_s3(taken: Taken) -> str:
+    """Nothing is copied within S3, so the files are still where they were made."""
+    place = taken.origin or taken.place
+    return f"{dns_label(place.run, _LONGEST_NAME)}/{place.stage}"
 
 
 def request(config: JobsConfig, plan: Plan, job: Job) -> dict[str, Any]:
