@@ -102,7 +102,8 @@ def _draft(options: argparse.Namespace) -> _SetupDraft:
             selections.append(override)
         else:
             others.append(override)
-    drafted = _SetupDraft(collection.compose(selections), others)
+    # With `stages` unset, the sections of named stages go too.
+    drafted = _SetupDraft(collection.compose(selections), [Override("", "stages", "null"), *others])
     drafted.tree["node_setup"] = [step]
     for key in ["stages", *filter(entry_for, drafted.tree)]:
         drafted.tree.pop(key, None)

@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from launcher.config.resolvers import register_resolvers
 from launcher.config.scalars import EMPTY, from_omegaconf
 from launcher.config.source import CollectionSource
 from launcher.runs.run import RECORD_FILE
-from launcher.settings.base import config_key
+from launcher.settings.base import INHERITS_KEY, config_key
 from launcher.settings.dotted import get, merge
 from launcher.stages.base import ByFamily
 from launcher.stages.registry import STAGES, entry_for
@@ -49,6 +49,8 @@ class Composed:
     """`tree` was merged from these files, in this order."""
     resumes: bool = False
     """This is true when a run is resumed, and false for a new one."""
+    with_selections: Callable[[tuple[Override, ...]], "Composed"] | None = None
+    """Composes again, with further choices."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Collection:
         return sorted(found.union(CLUSTERS.names()) if group == "cluster" else found)
 
     def selects_group(self, override: Override) -> bool:
-        group = override.key.partition("@")[0]
+        group = _by_group(override).key.partition("@")[0]
         if group in TYPE_KEYS and not override.deletes and "${" not in override.text:
             return True
         if "." in group or override.text.startswith("{"):
@@ -90,21 +92,32 @@ class Collection:
 
     def compose(self, selections: Sequence[Override]) -> Composed:
         """Composes the configs that `selections` choose. Values are set afterwards, by `Override.apply`."""
+        selections = given = list(map(_by_group, selections))
         selected = {s.key: s.text.strip("'\"") for s in selections if s.text not in ("", "null")}
         selections = [selection for selection in selections if selection.key not in TYPE_KEYS]
         composed = self._compose(selections)
         if cluster := cluster_to_select(selected, composed.choices):
             composed = self._compose([*selections, Override("", "cluster", cluster)])
-        return replace(composed, selected=selected)
+        again = cache(partial(self._compose_with, given))
+        return replace(composed, selected=selected, with_selections=again)
+
+    def _compose_with(self, selections: Sequence[Override], more: Sequence[Override]) -> Composed:
+        return self.compose([*selections, *more])
 
     def _compose(self, selections: Sequence[Override]) -> Composed:
         if faults := [fault for selection in selections for fault in self._check(selection)]:
             raise ConfigError(faults)
         # Every stage's group is in the defaults list already, so Hydra would refuse a `+`.
         ours = self._groups(selections)
+        named = [s.key for s in selections if "@" in s.key and entry_for(s.key.partition("@")[0])]
         arguments = [
-            f"{s.key}={s.text or 'null'}" if s.key in ours and not s.deletes else str(s) for s in selections
+            f"{s.key}={s.text or 'null'}" if s.key in (*ours, *named) and not s.deletes else str(s)
+            for s in selections
         ]
+        if named:
+            # A pipeline's file may have an entry for the stage, and Hydra refuses a second one.
+            present = self._compose([s for s in selections if s.key not in named]).choices
+            ours[:0] = [group for group in dict.fromkeys(named) if group not in present]
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
@@ -176,7 +189,9 @@ class Collection:
             own = get(section, "cluster_type")
             differs = own not in (None, EMPTY) and back_end(own) != back_end(chosen[key])
             return differs and isinstance(section, dict) and "cluster_config" not in section
-        is_chosen = key in chosen or ("pipeline" in chosen and entry_for(key) is not None)
+        is_chosen = any(key == group.rpartition("@")[2] for group in chosen) or (
+            "pipeline" in chosen and (get(section, INHERITS_KEY) is not None or entry_for(key) is not None)
+        )
         return is_chosen and self._primary_source is Source.SAVED
 
     def _primary(self, groups: Sequence[str], selections: Sequence[Override]) -> Any:
@@ -212,6 +227,12 @@ class Collection:
                 yield from (key.split()[-1].lstrip("/") for key in entry if "override " not in key)
             elif entry != "_self_":
                 yield from self._mentioned_groups(str(entry).partition("@")[0].lstrip("/"), depth + 1)
+
+
+def _by_group(selection: Override) -> Override:
+    """Reads `training@x=...`, as `stages` spells it, as a choice from that stage's group."""
+    kind, at, name = selection.key.partition("@")
+    return replace(selection, key=f"{config_key(kind)}@{name}") if at else selection
 
 
 def _inherit_empty_sections(config: Any, earlier: Sequence[Layer]) -> Any:

@@ -27,13 +27,16 @@ _NEWER_TRANSFORMERS = {"deepseek_r1": "4.48.2", "llama_v4": "4.51.3"}
 _MULTI_MODAL_TRANSFORMERS = "4.45.2"
 
 
-def trainer_of(recipe: object, typed: Mapping[str, Override]) -> str | None:
-    """Returns the other trainer that a recipe is for, if any. NeMo's recipes are known by the keys in their files."""
+def trainer_of(recipe: object, typed: Mapping[str, Override], section: str) -> str | None:
+    """Returns the other trainer that a recipe is for, if any. NeMo's recipes are known by the keys in their files.
+
+    `typed` has the overrides by their keys within the recipe, which lies under `section`.
+    """
     if not isinstance(recipe, dict) or has(recipe, "model.architecture"):
         return None
 
     def given(key: str) -> str:
-        override = typed.get(f"recipes.{key}")
+        override = typed.get(key)
         return str((override and override.text.strip("'\"")) or get(recipe, key) or "null")
 
     if (named := given(f"{EXTERNAL_KEY}.name")) != "null":
@@ -44,17 +47,19 @@ def trainer_of(recipe: object, typed: Mapping[str, Override]) -> str | None:
                 "names no trainer that can be launched here. Our own recipes and NeMo's have no such key"
             )
             cure = suggest(model_type, _MODEL_TYPES)
-            raise ConfigError([Fault("recipes.run.model_type", problem, cure, model_type)])
+            raise ConfigError([Fault(f"{section}.run.model_type", problem, cure, model_type)])
         return _MODEL_TYPES[model_type]
     signs = sum(has(recipe, key) for key in _ONLY_NEMO) + 2 * has(recipe, "run.results_dir")
     return "nemo" if signs >= 2 and not any(has(recipe, f"model.{key}") for key in _ONLY_OURS) else None
 
 
-def describe_call(tree: Tree, name: str, recipe_name: str, entry: Tree, default_repository: bool) -> None:
-    """Fills in `recipes.external_trainer` and `git`. `entry` is the user's choice of script or module, if any."""
+def describe_call(
+    tree: Tree, section: str, name: str, recipe_name: str, entry: Tree, default_repository: bool
+) -> None:
+    """Fills in a recipe's `external_trainer` and `git`. `entry` is the user's choice of script or module, if any."""
     from launcher.stages.external.trainers import TRAINERS
 
-    recipe, trainer = tree["recipes"], TRAINERS.get(name)
+    recipe, trainer = tree[section], TRAINERS.get(name)
     how = recipe[EXTERNAL_KEY] = merge({"name": name}, recipe.get(EXTERNAL_KEY) or {})
     if trainer is None or not isinstance(how, dict):
         return

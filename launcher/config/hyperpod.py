@@ -12,7 +12,7 @@ from launcher.clusters.registry import CLUSTERS
 from launcher.config.external_recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
 from launcher.config.overrides import Override
 from launcher.config.run_dependency import apply_dependency
-from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY
+from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY, config_key
 from launcher.settings.dotted import Tree, extend, get, has, is_under, items, merge, pop, put
 from launcher.stages.registry import STAGES
 from validations.errors import ConfigError, Fault, suggest
@@ -78,6 +78,12 @@ def back_end(name: object) -> str:
     return _BACK_ENDS.get(str(name), str(name))
 
 
+def is_their_key(key: str) -> bool:
+    """Returns whether this top-level key is one of those that are rewritten here."""
+    is_choice = key.endswith("_config") and key.removesuffix("_config") in STAGES
+    return is_choice or key in (*_MOVED, *_WITHOUT_EFFECT, *_NOT_APPLIED, "wandb_api_key_file")
+
+
 def cluster_to_select(typed: Mapping[str, str], choices: Mapping[str, str | None]) -> str | None:
     """Returns the config that a bare `cluster_type=k8s` selects. It replaces a default one, never a site's own."""
     wanted = back_end(next(filter(None, map(typed.get, TYPE_KEYS)), ""))
@@ -119,8 +125,20 @@ class Rewriter:
         self._origins: dict[str, str] = {}
         self._finished = False
         self._choose_back_end(tree, selected)
-        self.trainer = trainer_of(tree.get("recipes"), self._typed)
-        """Names the other trainer that the recipe is written for, if any."""
+        self.trainers: dict[str, str] = {}
+        """Maps the key of each recipe that is written for another trainer to the name of that trainer."""
+        self.recognise("recipes", tree.get("recipes"))
+
+    def recognise(self, section: str, recipe: object, inherits: bool = False) -> None:
+        """Notes whether the recipe under this key is written for another trainer."""
+        typed = {
+            key.removeprefix(f"{prefix}."): override
+            for prefix in (("recipes", section) if inherits else (section,))
+            for key, override in self._typed.items()
+            if key.startswith(f"{prefix}.")
+        }
+        if trainer := trainer_of(recipe, typed, section):
+            self.trainers[section] = trainer
 
     def as_typed(self, faults: Iterable[Fault]) -> list[Fault]:
         """Returns the faults under the keys that the user wrote."""
@@ -170,7 +188,7 @@ class Rewriter:
     def applies_empty(self, tree: Tree, override: Override) -> bool:
         """Applies `key=` to another trainer's recipe as Hydra does, as empty text. A number keeps its value."""
         key = ".".join(override.path)
-        if override.text or override.deletes or not self.trainer or our_path(override.path)[0] != "recipes":
+        if override.text or override.deletes or our_path(override.path)[0] not in self.trainers:
             return False
         if len(override.path) < 2 or any(name.isdigit() or "." in name for name in override.path):
             return False
@@ -197,7 +215,7 @@ class Rewriter:
         if tree.get("base_results_dir") in (None, ""):
             tree.pop("base_results_dir", None)
         results = tree.get("base_results_dir", "results")
-        if self.trainer and isinstance(results, str) and "${" not in results and results != "???":
+        if self.trainers and isinstance(results, str) and "${" not in results and results != "???":
             # Recipes build paths on it, and the trainer runs in another folder.
             tree["base_results_dir"] = absolute_path(results)
 
@@ -331,20 +349,24 @@ class Rewriter:
         entry = {name: value for name in ENTRY_KEYS if (value := pop(tree, f"git.{name}"))}
         use_default, update = self._flag(tree, "git.use_default"), self._flag(tree, "git.update_adapter")
         script = tree.get(SCRIPT_KEY)
-        is_used = not script and "training" in (items(tree.get("stages")) or ["training"])
-        if self.trainer and is_used and isinstance(tree.get("recipes"), dict):
-            has_own_repository = bool(get(tree, "git.repo_url_or_path")) or use_default is False
-            self.warnings += choose_image(tree, self.trainer, has_own_repository, self.faults)
-            describe_call(tree, self.trainer, recipe_name, entry, use_default is not False)
-            self.faults += apply_dependency(tree, resumes=self._resumes)
-            how = f"recipes.{EXTERNAL_KEY}"
+        listed = [] if script else items(tree.get("stages")) or ["training"]
+        used = [config_key(str(stage).rpartition("@")[2]) for stage in listed]
+        sections = [key for key in used if key in self.trainers and isinstance(tree.get(key), dict)]
+        has_own_repository = bool(get(tree, "git.repo_url_or_path")) or use_default is False
+        if "recipes" in self.trainers and "recipes" not in sections:
+            tree.pop("recipes", None)
+        for section in sections:
+            trainer, chosen = self.trainers[section], section != "recipes" and self._choices.get(section)
+            self.warnings += choose_image(tree, trainer, has_own_repository, self.faults)
+            describe_call(tree, section, trainer, chosen or recipe_name, entry, use_default is not False)
+            self.faults += apply_dependency(tree, section, resumes=self._resumes)
+            how = f"{section}.{EXTERNAL_KEY}"
             if update:
                 put(tree, f"{how}.import_checkout", True)
             self._origins |= {f"{how}.{name}": f"git.{name}" for name in ENTRY_KEYS}
-            self._origins[f"{how}.compile_only"] = "recipes.run.compile"
+            self._origins[f"{how}.compile_only"] = f"{section}.run.compile"
+        if sections:
             return
-        if self.trainer:
-            tree.pop("recipes", None)
         if update:
             self._not_applied("git.update_adapter", "where the HyperPod adapter does not run", "Remove it")
         if entry and isinstance(script, dict) and not any(map(script.get, ENTRY_KEYS)):

@@ -8,9 +8,10 @@ from typing import Any
 import yaml
 
 from launcher.config.screening import flag_before, is_secret_under, sets_secret_variable
+from launcher.config.stage_names import Listed
 from launcher.planning.schema import Config
 from launcher.rendering import to_yaml
-from launcher.settings.base import SCRIPT_KEY
+from launcher.settings.base import INHERITS_KEY, SCRIPT_KEY
 from launcher.settings.dotted import map_leaves
 from validations import signed_urls
 from validations.secret_forms import HIDDEN, is_secret_name, redact
@@ -24,10 +25,13 @@ def saved_config(config: Config) -> dict[str, Any]:
     # The address of signed data names its own variable, and a resume may bring that address anew.
     carried = (s for s in config.launch.secret_env if not s.variable.startswith(signed_urls.VARIABLE_PREFIX))
     tree["env_vars"] = config.launch.plain_env | {secret.variable: secret.reference for secret in carried}
-    tree["stages"] = None if config.stages[0].key == SCRIPT_KEY else [stage.name for stage in config.stages]
+    listed = [Listed(stage.kind or stage.name, stage.name) for stage in config.stages]
+    tree["stages"] = None if config.stages[0].key == SCRIPT_KEY else list(map(str, listed))
     tree["cluster"] = {"cluster_type": config.cluster_name} | config.cluster.settings.saved()
-    for stage in config.stages:
+    for stage, entry in zip(config.stages, listed, strict=True):
         tree[stage.key] = ({"family": stage.family} if stage.family else {}) | stage.settings.saved()
+        if entry.is_named and stage.key != SCRIPT_KEY:
+            tree[stage.key][INHERITS_KEY] = False
     if "${" not in repr(tree):
         return tree
     references = {secret.reference for secret in config.secrets()}

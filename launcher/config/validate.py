@@ -1,7 +1,6 @@
 """Turns composed data and the user's overrides into the typed Config. OmegaConf and plain dicts end here."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -20,17 +19,19 @@ from launcher.config.keys import (
     value_kind,
 )
 from launcher.config.layers import Layer, Layers, Source, paths_to
+from launcher.config.named_stages import NamedStages
 from launcher.config.overrides import Override
 from launcher.config.precedence import Section, saved_limits
 from launcher.config.resolvers import interpolations, resolve
 from launcher.config.sections import validate_section
+from launcher.config.stage_names import Listed, read_stages
 from launcher.hardware.instance import CPU
 from launcher.planning.schema import Config, GitSettings, LaunchSettings, StageConfig
-from launcher.settings.base import SCRIPT_KEY, config_key
+from launcher.settings.base import INHERITS_KEY, SCRIPT_KEY, config_key
 from launcher.settings.dotted import Tree, copy_tree, get, is_under, merge, put
 from launcher.stages.base import ByDevice, ByFamily, Context, Stage, StageClass, any_class
 from launcher.stages.data_flow import data_maker, reads_builtin
-from launcher.stages.registry import STAGES, entry_for, external_stage, feedback_stage
+from launcher.stages.registry import STAGES, StageEntry, entry_for, external_stage, feedback_stage
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import Settings
 
@@ -52,11 +53,15 @@ class Draft:
     """Holds the config as plain data while overrides are applied to it."""
 
     def __init__(self, composed: Composed, overrides: Sequence[Override]) -> None:
-        self.choices = composed.choices
+        self._named = named = NamedStages(composed, overrides)
+        composed, overrides = named.composed, named.overrides
+        self.choices = named.choices
         self.tree: dict[str, Any] = copy_tree(composed.tree)
         self._selected = composed.selected
         self._typed_tree: Tree = {}
-        self._typed = frozenset(".".join(our_path(override.path)) for override in overrides)
+        typed = [our_path(override.path) for override in overrides]
+        typed += [(name, *path[1:]) for name, key in named.heirs.items() for path in typed if path[0] == key]
+        self._typed = frozenset(map(".".join, typed))
         self.cluster_was_chosen = "cluster" in composed.selected
         self.faults: list[Fault] = []
         self._resolved = False
@@ -64,26 +69,42 @@ class Draft:
             self.tree["cluster"] = {"cluster_type": self.tree["cluster"]}
         self._rewriter = Rewriter(self.tree, self.choices, composed.selected, overrides, composed.resumes)
         # Read before the overrides, so that a stray `recipes.dpo.beta` cannot change the method.
-        self._feedback = feedback_stage(self._section("recipes"))
-        self._clear_mappings(composed.layers)
+        self._feedback = {"recipes": feedback_stage(self._section("recipes"))}
+        for name in (name for name, stage in named.by_name.items() if stage.kind == "training"):
+            self._feedback[name] = feedback_stage(recipe := named.composed_section(name))
+            self._rewriter.recognise(name, recipe, inherits=name in named.heirs)
+        self._layers = self._apply_all(composed, overrides)
+        for key in self.tree:
+            self.faults += self._precedence(key).apply_precedence()
+            self.faults += () if composed.resumes else saved_limits(key, self.tree, self._layers)
+        for key in self.tree:
+            nodes = get(named.composed_section(key), "trainer.num_nodes")
+            if type(nodes) is int and get(self.tree, f"{key}.trainer.num_nodes") == "auto":
+                self.tree[key]["trainer"].setdefault("nominal_nodes", nodes)
+
+    def _apply_all(self, composed: Composed, overrides: Sequence[Override]) -> Layers:
+        """Applies the overrides. Those of named stages come last, since they go over what the stages inherit."""
+        named = self._named
+        self._clear_mappings(composed.layers, self.tree.keys() - named.by_name)
+        self._apply_each([override for override in overrides if override.path[0] not in named.by_name])
+        self._rewriter.gather(self.tree)
+        layers = list(composed.layers)
+        if moved := get(composed.tree, RECIPE_OVERRIDES):
+            layers.append(Layer(Source.FILE, {"recipes": moved}))
+        inherited = named.inherit(self.tree, [*layers, Layer(Source.TYPED, self._typed_tree)])
+        self._clear_mappings(composed.layers, named.by_name)
+        self._apply_each([override for override in overrides if override.path[0] in named.by_name])
+        named.finish(self.tree, self._typed_tree)
+        self.faults += named.faults
+        return Layers([*inherited, *layers, Layer(Source.TYPED, self._typed_tree)])
+
+    def _apply_each(self, overrides: Sequence[Override]) -> None:
         for override in overrides:
             try:
                 if not self._rewriter.applies_empty(self.tree, override):
                     self._apply(override)
             except ValueError as error:
                 self.faults.append(Fault(override.key, str(error)))
-        self._rewriter.gather(self.tree)
-        layers = list(composed.layers)
-        if moved := get(composed.tree, RECIPE_OVERRIDES):
-            layers.append(Layer(Source.FILE, {"recipes": moved}))
-        self._layers = Layers([*layers, Layer(Source.TYPED, self._typed_tree)])
-        for key in self.tree:
-            self.faults += self._precedence(key).apply_precedence()
-            self.faults += () if composed.resumes else saved_limits(key, self.tree, self._layers)
-        for key in self.tree:
-            nodes = get(composed.tree, f"{key}.trainer.num_nodes")
-            if type(nodes) is int and get(self.tree, f"{key}.trainer.num_nodes") == "auto":
-                self.tree[key]["trainer"].setdefault("nominal_nodes", nodes)
 
     def _apply(self, override: Override) -> None:
         override = override.with_last_parts_joined(parts_in_last_name(*self._in_schema(override.path)))
@@ -95,11 +116,12 @@ class Draft:
                 typed = {name: typed}
             self._typed_tree = merge(self._typed_tree, typed)
 
-    def _clear_mappings(self, layers: Sequence[Layer]) -> None:
+    def _clear_mappings(self, layers: Sequence[Layer], sections: Container[str]) -> None:
         """Makes `columns: {}` in a file drop the names that it inherits, which merging would keep."""
         for rank, layer in enumerate(layers):
             for path in paths_to({}, layer.tree) if layer.source is Source.FILE else ():
-                if get(self.tree, key := ".".join(path)) and is_mapping(*self._in_schema(path)):
+                key = ".".join(path)
+                if path[0] in sections and get(self.tree, key) and is_mapping(*self._in_schema(path)):
                     later = (found for above in layers[rank:] if (found := get(above.tree, key)))
                     put(self.tree, key, copy_tree(reduce(merge, later, {})))
 
@@ -124,12 +146,15 @@ class Draft:
         family, slash, _ = (self.choices.get(key) or "").partition("/")
         return str(self._section(key).get("family") or (family if slash else entry.default))
 
+    def _entry(self, key: str) -> StageEntry | None:
+        if key in self._named.by_name:
+            return STAGES[self._named.by_name[key].kind]
+        return None if key in _LAUNCH_KEYS or key == "cluster" else entry_for(key)
+
     def _serves(self, key: str) -> StageClass | ByDevice | None:
-        if key == "recipes" and self._rewriter.trainer:
+        if key in self._rewriter.trainers:
             return external_stage()
-        if key == "recipes" and self._feedback:
-            return self._feedback
-        entry = None if key in _LAUNCH_KEYS or key == "cluster" else entry_for(key)
+        entry = self._feedback.get(key) or self._entry(key)
         return entry.classes.get(self._family(key, entry)) if isinstance(entry, ByFamily) else entry
 
     def _model(self, key: str) -> type[Settings] | None:
@@ -161,7 +186,8 @@ class Draft:
         """Validates the section of a cluster or a stage, without the key that chose its class."""
         data, model = self.tree.get(key), self._model(key)
         if isinstance(data, dict):
-            data = {name: value for name, value in data.items() if name != selector}
+            ours = (selector, INHERITS_KEY if key in self._named.by_name else None)
+            data = {name: value for name, value in data.items() if name not in ours}
             if model and isinstance(data.get(key), dict) and key not in model.model_fields:
                 cure = "If it comes from a `defaults` list, end that entry with @_here_"
                 self.faults.append(Fault(f"{key}.{key}", "lies one level too deep", cure))
@@ -172,9 +198,9 @@ class Draft:
         self.resolve()
         self._resolved = True
         self._rewriter.finish(self.tree)
-        stage_keys = [key for key in self.tree if key not in {*_LAUNCH_KEYS, "cluster"} and entry_for(key)]
+        stage_keys = [key for key in self.tree if self._entry(key)]
         top = {key: value for key, value in self.tree.items() if key not in (*stage_keys, "cluster")}
-        groups = ["cluster", "pipeline", SCRIPT_KEY, *map(config_key, STAGES.built_in)]
+        groups = ["cluster", "pipeline", SCRIPT_KEY, *map(config_key, STAGES.built_in), *self._named.by_name]
         launch: LaunchSettings | None = self._validate(LaunchSettings, top, "", groups)
         self.faults = [self._with_section(fault, top, stage_keys) for fault in self.faults]
         at_fault = self._faulty_sections()
@@ -193,13 +219,16 @@ class Draft:
         if launch and all(stages):
             stages = [*self._without_demo_limits(list(filter(None, stages)))]
             self._refuse_ignored_keys(launch, cluster_settings, list(filter(None, stages)))
-        warnings = list(self._rewriter.warnings)
+        warnings = [*self._rewriter.warnings, *self._named.passed_over(self._typed_tree)]
+        used = {*wanted.values(), *self._named.heirs.values()}
         if "stages" not in self._faulty_sections():
             for key in dict.fromkeys([*stage_keys, *filter(entry_for, [*self._selected, *self._typed_tree])]):
-                warnings += () if key in wanted.values() else self._check_unused(key, wanted)
-        if "recipes" in wanted.values():
-            self._refuse_model_without_recipe()
-        faults = self._rewriter.as_typed([*self._rewriter.faults, *self.faults])
+                warnings += () if key in used else self._check_unused(key, wanted)
+        for key in wanted.values():
+            if self._named.heirs.get(key, key) == "recipes":
+                self._refuse_model_without_recipe(key)
+        faults = [replace(fault, key=self._named.origin(fault.key, self._layers)) for fault in self.faults]
+        faults = self._rewriter.as_typed([*self._rewriter.faults, *faults])
         if launch is None or cluster_name not in CLUSTERS:
             raise ConfigError(faults)
         cluster_class = CLUSTERS[cluster_name]
@@ -240,20 +269,30 @@ class Draft:
         scopes = [
             Scope(stage.context.key, stage.settings, launch, stage) for stage in _without_hardware(stages)
         ]
-        for scope in (*scopes, *([Scope("cluster", cluster, launch)] if cluster else [])):
-            self.faults += ignored_keys(scope, self.tree, self._layers)
+        scopes += [Scope("cluster", cluster, launch)] if cluster else []
+        found = [fault for scope in scopes for fault in ignored_keys(scope, self.tree, self._layers)]
+        ignored = {fault.key for fault in found}
+        for fault in found:
+            # A class's key has an effect if any of the stages that get it reads it.
+            origin = self._named.origin(fault.key, self._layers)
+            keys = (f"{scope.key}.{origin.partition('.')[2]}" for scope in scopes)
+            sharing = [key for key in keys if self._named.origin(key, self._layers) == origin]
+            if ignored.issuperset(sharing) and fault.key == sharing[0]:
+                self.faults.append(fault)
 
     @property
     def _has_default_recipe(self) -> bool:
         return self.choices.get("recipes") == DEFAULT_RECIPE and "recipes" not in self._selected
 
-    def _refuse_model_without_recipe(self) -> None:
-        for key in (f"recipes.{_MODEL}", "recipes.model.fallback"):
-            if self._has_default_recipe and (name := get(self._typed_tree, key)):
+    def _refuse_model_without_recipe(self, section: str) -> None:
+        for key in (f"{section}.{_MODEL}", f"{section}.model.fallback"):
+            is_typed = self._layers.source(key) is Source.TYPED
+            if self._has_default_recipe and is_typed and (name := get(self.tree, key)):
                 problem = (
                     f"would be tuned at the rate and width of {DEFAULT_RECIPE}, which is for a toy model"
                 )
-                cure = f"Add recipes=generic/finetune or recipes=generic/lora; recipes={DEFAULT_RECIPE} accepts it"
+                group = self._named.origin(key, self._layers).partition(".")[0]
+                cure = f"Add {group}=generic/finetune or {group}=generic/lora; {group}={DEFAULT_RECIPE} accepts it"
                 self.faults.append(Fault(key, problem, cure, name))
 
     def _check_unused(self, key: str, wanted: Mapping[str, str]) -> list[str]:
@@ -263,8 +302,11 @@ class Draft:
             cure = (
                 f"Remove it, or {SCRIPT_KEY}, which runs alone. In a pipeline, a script is the stage `custom`"
             )
+        elif apart := [name for name, one in self._named.by_name.items() if one.kind == stage]:
+            cure = f"{apart[0]} has a whole section of its own. Set its keys there: {apart[0]}.KEY=VALUE"
         else:
-            listed = sorted([*wanted, stage], key=lambda name: _USUAL_PLACE.get(name, 0))
+            entries = [str(self._named.by_name.get(name, name)) for name in wanted]
+            listed = sorted([*entries, stage], key=lambda name: _USUAL_PLACE.get(name, 0))
             cure = f"Remove it, or list the stage: stages=[{stage}] or stages=[{','.join(listed)}]"
         fault = Fault(key, "is configured, but no stage of this run uses it", cure)
         is_preset = self.choices.get("pipeline") or (key == "recipes" and self._has_default_recipe)
@@ -289,27 +331,23 @@ class Draft:
             return
         if names == ():
             self.faults.append(Fault("stages", "is empty", "List at least one stage"))
-        for name, count in Counter(("training",) if names is None else names).items():
-            if count > 1:
-                cure = "A stage runs once in a run; remove one"
-                self.faults.append(Fault("stages", "is listed twice", cure, name))
-            if name in STAGES:
-                yield name, config_key(name)
+        listed, faults = read_stages(("training",) if names is None else names, self._named.composed.choices)
+        self.faults += faults
+        for stage in listed:
+            if stage.is_named and stage != self._named.by_name.get(stage.name):
+                problem = "a stage's name cannot come from an interpolation"
+                self.faults.append(Fault("stages", problem, "Write it out", str(stage)))
             else:
-                cure = suggest(name, STAGES.names())
-                self.faults.append(Fault("stages", "there is no such stage", cure, name))
+                yield stage.name, stage.key
 
     def _stage(self, name: str, key: str) -> StageConfig | None:
-        entry, serves = entry_for(key), self._serves(key)
+        entry, serves = self._entry(key), self._serves(key)
         family = self._family(key, entry) if isinstance(entry, ByFamily) else None
         if isinstance(entry, ByFamily) and family and serves is None:
             self.faults.append(unknown_family(key, family, entry, self.choices.get(key) or family))
         settings = self._validate_own(key, "family" if family else None)
-        return (
-            StageConfig(name, key, serves, settings, family, "custom" if key == SCRIPT_KEY else name)
-            if serves and settings
-            else None
-        )
+        kind = "custom" if key == SCRIPT_KEY else self._named.by_name.get(name, Listed(name, name)).kind
+        return StageConfig(name, key, serves, settings, family, kind) if serves and settings else None
 
 
 def _without_hardware(configs: Sequence[StageConfig]) -> list[Stage[Any]]:

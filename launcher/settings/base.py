@@ -38,6 +38,8 @@ SCRIPT_KEY = "training_cfg"
 """Setting any key under this one turns the stage `training` into the user's script."""
 EXTERNAL_KEY = "external_trainer"
 """A recipe with this section is written for another trainer, and `external_stage` serves it."""
+INHERITS_KEY = "inherits"
+"""If this is false in a named stage's section, the section is whole and takes nothing from that of its class."""
 
 
 def with_values(settings: S, values: Mapping[str, object]) -> S:

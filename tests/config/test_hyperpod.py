@@ -140,7 +140,7 @@ def test_the_wandb_key_file_becomes_a_secret(launcher, theirs):
 def test_singleton_reaches_slurm_and_a_sweep(launcher, theirs):
     run = launcher.dry_run("recipes.run.dependency=singleton", **theirs)
     assert "singleton" in (run / "submit.sh").read_text()
-    assert yaml.safe_load((run / "config.yaml").read_text())["sweep"] == {"max_parallel": 1}
+    assert yaml.safe_load((run / "config.yaml").read_text())["sweep"]["max_parallel"] == 1
     assert "singleton" not in (launcher.dry_run(**theirs) / "submit.sh").read_text()
     plan = launcher.plan("recipes.run.dependency=afterok:77", **theirs)
     assert (plan.dependency, plan.after.job_ids) == ("afterok", ("77",))
