@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from launcher.agent.records import State
 from launcher.report.stage_view import StageView, whole_span
-from launcher.runs.headline import HEADLINE, HIGHER_IS_BETTER, rank
+from launcher.runs.headline import rank
+from launcher.runs.ranking import Measure, Ranking
 from launcher.runs.status import RunStatus
 from launcher.runs.sweep import Point
 
@@ -17,6 +18,8 @@ Column = tuple[str, str]
 
 @dataclass(frozen=True)
 class Row:
+    index: int
+    """This is the point's place in the sweep, by which the charts name it."""
     point: Point
     state: State
     error: str
@@ -36,12 +39,16 @@ class PointsTable:
     keys: Sequence[str]
     columns: Sequence[Column]
     rows: Sequence[Row]
+    """The best point comes first."""
+    ranked_by: Measure | None
+    """This is the first column, unless the points cannot be ranked."""
 
     @classmethod
     def of(
         cls, points: Sequence[Point], statuses: Sequence[RunStatus], stages: Sequence[Sequence[StageView]]
     ) -> "PointsTable":
-        rows = [_row(*parts) for parts in zip(points, statuses, stages, strict=True)]
+        ranking = Ranking.of(statuses)
+        rows = [_row(index, points[index], statuses[index], stages[index]) for index in ranking.order]
         columns = dict.fromkeys(column for row in rows for column in row.figures)
         # After the headline figures, later stages come first: they hold the results.
         order = list(dict.fromkeys(stage for stage, _ in columns))
@@ -49,21 +56,22 @@ class PointsTable:
         ranked = sorted(
             columns, key=lambda column: (rank(column[1], names[column[0]]), -order.index(column[0]))
         )
-        return cls(list(points[0].overrides), ranked[:_MOST_COLUMNS], rows)
-
-    @property
-    def first_order(self) -> str | None:
-        """Returns the direction that puts the best points first by the first column, where that is known."""
-        name = self.columns[0][1] if self.columns else None
-        return None if name not in HEADLINE else "descending" if name in HIGHER_IS_BETTER else "ascending"
+        first = next(iter(ranking.measures), None)
+        ranked = list(dict.fromkeys([(first.stage, first.name), *ranked])) if first else ranked
+        return cls(list(points[0].overrides), ranked[:_MOST_COLUMNS], rows, first)
 
 
-def _row(point: Point, status: RunStatus, stages: Sequence[StageView]) -> Row:
+def _row(index: int, point: Point, status: RunStatus, stages: Sequence[StageView]) -> Row:
     failed = (s for s in status.stages if s.state in (State.FAILED, State.SKIPPED))
     return Row(
+        index,
         point,
         status.state,
         next((" ".join([f"{s.name}: {s.reason}", *s.last_lines[-1:]]) for s in failed), ""),
         whole_span(stages),
-        {(stage.name, name): value for stage in stages for name, value in stage.latest.items()},
+        {
+            (stage.name, name): value
+            for stage in stages
+            for name, value in {**stage.latest, **(stage.status.results or {})}.items()
+        },
     )

@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 BOOKKEEPING = frozenset({"step", "total_steps", "time", "attempt", "epoch"})
 REWARDS = ("eval_reward", "reward")
-HIGHER_IS_BETTER = (*REWARDS, "eval_accuracy")
-HEADLINE = (*HIGHER_IS_BETTER, "eval_loss", "loss")
+HEADLINE = (*REWARDS, "eval_accuracy", "eval_loss", "loss")
 
 
 def rank(name: str, beside: Collection[str]) -> int:

@@ -6,7 +6,7 @@ const theme = (name) => getComputedStyle(document.documentElement).getPropertyVa
 const asText = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 
 const table = document.querySelector("#points table");
-const rowOfPoint = table ? [...table.tBodies[0].rows] : [];
+const allRows = table ? [...table.tBodies[0].rows] : [];
 const shownRows = () => [...table.tBodies[0].rows].filter((row) => !row.hidden);
 
 function trace(line, name, colour) {
@@ -22,11 +22,11 @@ function trace(line, name, colour) {
 
 // The table's first rows get a colour each. The rest are one grey trace, which stays fast with thousands.
 function sweepTraces(lines) {
-  const lineOfRow = new Map(lines.map((line) => [rowOfPoint[line.point], line]));
+  const lineOfPoint = new Map(lines.map((line) => [line.point, line]));
   const rest = { x: [], y: [], text: [] };
   const coloured = [];
   shownRows().forEach((row, place) => {
-    const line = lineOfRow.get(row);
+    const line = lineOfPoint.get(Number(row.dataset.point));
     if (!line) return;
     if (place < COLOURS.length) {
       coloured.unshift(trace(line, row.dataset.label, COLOURS[place]));
@@ -74,7 +74,7 @@ const nearWindow = new IntersectionObserver((entries) => {
 
 function refresh() {
   if (table) {
-    for (const row of rowOfPoint) row.style.removeProperty("--mark");
+    for (const row of allRows) row.style.removeProperty("--mark");
     shownRows().slice(0, COLOURS.length).forEach((row, place) => row.style.setProperty("--mark", COLOURS[place]));
   }
   figures.forEach((figure) => nearWindow.observe(figure));
@@ -85,7 +85,7 @@ function sortBy(header, order) {
   table.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
   header.setAttribute("aria-sort", order);
   const collator = new Intl.Collator(undefined, { numeric: true });
-  const keyed = rowOfPoint.map((row) => {
+  const keyed = allRows.map((row) => {
     const text = row.cells[header.cellIndex].dataset.value.trim();
     return { row, text, kind: text === "" ? 2 : Number.isFinite(Number(text)) ? 0 : 1 };
   });
@@ -97,7 +97,7 @@ function sortBy(header, order) {
 
 function filterBy(text) {
   const words = text.toLowerCase().split(/\s+/);
-  for (const row of rowOfPoint) {
+  for (const row of allRows) {
     const about = `${row.dataset.label} ${row.cells[1].textContent}`.toLowerCase();
     row.hidden = !words.every((word) => about.includes(word));
   }
@@ -113,7 +113,5 @@ if (table) {
     header.addEventListener("click", () => sortBy(header, flipped()));
   }
   document.querySelector("#points input").addEventListener("input", (event) => filterBy(event.target.value));
-  const best = table.querySelector("[aria-sort]");
-  if (best) sortBy(best, best.getAttribute("aria-sort"));
 }
 refresh();
