@@ -52,7 +52,11 @@ def _source_of(run_dir: Path, entry: Mapping[str, Any]) -> Path | None:
     On a cluster with its own disk, those lie beside this run, and not where the launcher has them.
     """
     places = (entry, entry.get("origin") or entry)
-    folders = [run / place["stage"] for place in places for run in (run_dir.parent / place["run"], Path(place["folder"]))]
+    folders = [
+        run / place["stage"]
+        for place in places
+        for run in (run_dir.parent / place["run"], Path(place["folder"]))
+    ]
     wanted = "checkpoints/*" if entry["part"] == CHECKPOINTS else "output/*"
     with_files = [folder for folder in folders if any(folder.glob(wanted))]
     return next((folder for folder in (*with_files, *folders) if records.read_record(folder)), None)
@@ -68,9 +72,13 @@ def _take(source: Path, target: Path, part: str, warn: Callable[[str], object]) 
             with suppress(FileExistsError):
                 (target / name).symlink_to(Path(storage or "", name))
         files = [file for name in _PARTS[part] for file in _files(source, name)]
-        pointers = [f for f in files if not _bring(source / f, target / f, may_link=f.parts[0] in _NEVER_EDITED)]
+        pointers = [
+            f for f in files if not _bring(source / f, target / f, may_link=f.parts[0] in _NEVER_EDITED)
+        ]
         if pointers:
-            warn(f"{target} only points at {source / pointers[0]}, which is too large to copy. Keep that run.")
+            warn(
+                f"{target} only points at {source / pointers[0]}, which is too large to copy. Keep that run."
+            )
         take_commits(source.parent, target.parent)
     if part == INPUT:
         spec = read_json(source / SPEC_FILE)
@@ -88,7 +96,9 @@ def _files(stage_dir: Path, name: str) -> Iterator[Path]:
         yield Path(name)
     for folder, _, names in os.walk(stage_dir / name, topdown=False):
         ordered = sorted(names, key=lambda own: own == "manifest.json")
-        yield from (Path(folder, own).relative_to(stage_dir) for own in ordered if Path(folder, own).is_file())
+        yield from (
+            Path(folder, own).relative_to(stage_dir) for own in ordered if Path(folder, own).is_file()
+        )
 
 
 def _bring(source: Path, target: Path, *, may_link: bool) -> bool:

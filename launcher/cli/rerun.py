@@ -10,9 +10,13 @@ from launcher.verbs import launching
 
 
 def rerun(arguments: Sequence[str]) -> int:
-    parser = Parser("rerun", "Make a new run of this one. Stages that have not changed are reused.").with_run()
+    parser = Parser(
+        "rerun", "Make a new run of this one. Stages that have not changed are reused."
+    ).with_run()
     parser.with_overrides("what is to change")
-    parser.add_argument("--dry-run", action="store_true", help="write the run and show the plan, but submit nothing")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="write the run and show the plan, but submit nothing"
+    )
     options = parser.read(arguments)
     flags = [f"{key}=true" for key in ("dry_run", "json") if getattr(options, key)]
     # `read` has taken this key as the place to look for the run. It is where the new run goes, too.

@@ -13,8 +13,12 @@ from launcher.verbs import resuming
 def resume(arguments: Sequence[str]) -> int:
     parser = Parser("resume", "Run again what did not succeed, from its checkpoints.").with_run()
     parser.with_overrides("such as a new time limit or partition")
-    parser.add_argument("--dry-run", action="store_true", help="check it and say what would run, but change nothing")
-    parser.add_argument("--no-submit", action="store_true", help="rewrite the run's scripts, for `submit` to send")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check it and say what would run, but change nothing"
+    )
+    parser.add_argument(
+        "--no-submit", action="store_true", help="rewrite the run's scripts, for `submit` to send"
+    )
     options = parser.read(arguments)
     run = find_target(options, changes_it=True)
     overrides = [*options.overrides, "dry_run=true"] if options.dry_run else options.overrides

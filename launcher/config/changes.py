@@ -49,7 +49,11 @@ def refused_changes(
 ) -> Iterator[Fault]:
     places = [f"cluster.{key}" for key in config.cluster.fixed_keys]
     for change in found:
-        if change.is_under(*_FIXED_FOR_A_RUN, *places, *(f"{stage.key}.{key}" for stage in config.stages for key in ("run.name", "needs"))):
+        if change.is_under(
+            *_FIXED_FOR_A_RUN,
+            *places,
+            *(f"{stage.key}.{key}" for stage in config.stages for key in ("run.name", "needs")),
+        ):
             yield change.fault("cannot change within a run")
             continue
         for stage in (stage for stage in config.stages if change.is_under(stage.key)):

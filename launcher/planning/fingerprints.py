@@ -46,7 +46,11 @@ def _fingerprint(
     for path in paths:
         if path not in stamps:
             stamps[path] = stamp_of(path)
-    files, allowed, module = {path: stamps[path] for path in paths}, stage.settings.run.reusable, type(stage).__module__
+    files, allowed, module = (
+        {path: stamps[path] for path in paths},
+        stage.settings.run.reusable,
+        type(stage).__module__,
+    )
     is_ours = module.startswith("launcher.") and not module.startswith("launcher.stages.external")
     makers = makers_of(job, stage)
     if allowed is False or not (allowed or is_ours):
@@ -58,7 +62,13 @@ def _fingerprint(
         return Fingerprint(files=files, why_none=f"{lacking[0]} is never reused")
     settings = _without(job.config, _WITHOUT_EFFECT)
     inputs = [[taken.name, taken.folder, earlier[taken.stage].value] for taken in job.inputs]
-    rest = [type(stage).__name__, stage.version, files, inputs, sorted(earlier[name].value or "" for name in makers)]
+    rest = [
+        type(stage).__name__,
+        stage.version,
+        files,
+        inputs,
+        sorted(earlier[name].value or "" for name in makers),
+    ]
     rest.append(_code(job))
     if not is_ours:
         rest += [module, job.command, job.env, job.container, plan.pre_script, plan.post_script]
@@ -71,7 +81,9 @@ def _fingerprint(
 def makers_of(job: Job, stage: Stage[Any]) -> list[str]:
     """Returns the stages whose work goes into this one's result."""
     read = (name for name in stage.reads_results_of() if name in job.depends_on)
-    return list(dict.fromkeys([*(taken.stage for taken in job.inputs), *job.requires, *stage.settings.needs, *read]))
+    return list(
+        dict.fromkeys([*(taken.stage for taken in job.inputs), *job.requires, *stage.settings.needs, *read])
+    )
 
 
 def stamp_of(path: str) -> str | None:

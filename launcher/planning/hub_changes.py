@@ -11,7 +11,13 @@ from launcher.settings.data_source import is_hub_name
 from launcher.settings.dotted import items
 from launcher.settings.example_data import NO_TEMPLATE
 
-_MODEL_KEYS = ("hf_model_name_or_path", "base_model_name_or_path", "name_or_path", "tokenizer", "chat_template")
+_MODEL_KEYS = (
+    "hf_model_name_or_path",
+    "base_model_name_or_path",
+    "name_or_path",
+    "tokenizer",
+    "chat_template",
+)
 _DATA_KEYS = ("train_dir", "val_dir", "path", "source")
 _SECONDS = 10
 
@@ -28,11 +34,15 @@ def what_may_have_changed(job: Job, since: datetime) -> str | None:
         try:
             from huggingface_hub import HfApi
 
-            changed = HfApi().repo_info(name, revision=revision, repo_type=kind, timeout=_SECONDS).last_modified
+            changed = (
+                HfApi().repo_info(name, revision=revision, repo_type=kind, timeout=_SECONDS).last_modified
+            )
         except Exception:  # The library may be absent, and raises many types.
             changed = None
         if changed is None:
-            return f"the hub does not say whether {name} has changed; a commit as its revision would settle that"
+            return (
+                f"the hub does not say whether {name} has changed; a commit as its revision would settle that"
+            )
         if changed > since:
             return f"{name} has changed on the hub"
     return None

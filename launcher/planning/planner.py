@@ -61,7 +61,9 @@ class Planner:
     def plan(self, suffix: str, after: After | None, run_id: str | None = None) -> Plan:
         launch, cluster = self.config.launch, self.config.cluster
         stages = self.stages()
-        inputs = self._connect([*self._outside_stages, *stages]) if len(stages) == len(self.config.stages) else {}
+        inputs = (
+            self._connect([*self._outside_stages, *stages]) if len(stages) == len(self.config.stages) else {}
+        )
         self.faults += check_steps(launch.node_setup, stages) if inputs else ()
         self.faults += check_needs(stages) if inputs else ()
         if inputs and run_id is None:
@@ -104,7 +106,9 @@ class Planner:
         wanted = {found.stage for job in jobs for found in job.inputs}
         for stage in reversed(self._outside_stages):
             if stage.context.name in wanted:
-                wanted |= {found.stage for found in inputs[stage.context.name] if found.kind in MODEL_OR_ADAPTER}
+                wanted |= {
+                    found.stage for found in inputs[stage.context.name] if found.kind in MODEL_OR_ADAPTER
+                }
         return {one.name: one.taken for one in self.outside if one.name in wanted}
 
     @property
@@ -253,7 +257,11 @@ class Planner:
         return replace(
             job,
             # A script can write anywhere, so a path that a later stage reads may be its unfinished work.
-            requires=tuple(s.context.name for s in context.earlier if job.reads and s.writes_anywhere and not s.context.is_outside),
+            requires=tuple(
+                s.context.name
+                for s in context.earlier
+                if job.reads and s.writes_anywhere and not s.context.is_outside
+            ),
             env={**job.env, **launch.plain_env},
             default_env={name: value for name, value in defaults.items() if name not in launch.env_vars},
             secrets=tuple(required),

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 from functools import cache
-from typing import Any
 from pathlib import Path
 from typing import Any
 

@@ -58,7 +58,9 @@ def _spec(plan: Plan, job: Job) -> str:
         round=plan.round,
         borrowed=dict(plan.borrowed),
         taken={
-            name: taken.saved() for name, taken in plan.taken.items() if taken.part != CHECKPOINTS or name == job.name
+            name: taken.saved()
+            for name, taken in plan.taken.items()
+            if taken.part != CHECKPOINTS or name == job.name
         },
     )
     return to_json(asdict(spec))

@@ -33,7 +33,9 @@ def find_sources(
     seen = [
         *privacy.expanded(dict.fromkeys(starmap(Job.on_host, reads)), most),
         *(path for path in starmap(Job.on_host, named) if os.path.isfile(path) or os.path.isdir(path)),
-        *dict.fromkeys(f"{taken.place.folder}/{RECORD_FILE}" for taken in plan.taken.values() if not plan.round),
+        *dict.fromkeys(
+            f"{taken.place.folder}/{RECORD_FILE}" for taken in plan.taken.values() if not plan.round
+        ),
     ]
 
     def readers_in(parent: Path | None) -> Readers:
@@ -50,7 +52,9 @@ def find_sources(
         shares_files=shares_files,
     )
     # After a resume the code comes from the run's own copy, and what was made from earlier data is still there.
-    stored: Iterable[Sources | None] = (Sources.read(plan.run_dir / job.name) for job in plan.jobs if plan.round)
+    stored: Iterable[Sources | None] = (
+        Sources.read(plan.run_dir / job.name) for job in plan.jobs if plan.round
+    )
     # A model can repeat what it has learned, so what comes from another run is as private as that run.
     places = [taken.place for taken in plan.taken.values()]
     stored = chain(stored, (Sources.read(Path(place.folder, place.stage)) for place in places))

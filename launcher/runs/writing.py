@@ -3,9 +3,9 @@
 import os
 import shutil
 import sys
-from functools import partial
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from launcher.agent import adoption, records
@@ -18,7 +18,11 @@ from validations.errors import ConfigError, Fault
 
 
 def write_run(
-    plan: Plan, files: Mapping[str, str], snapshots: Mapping[str, Snapshot], runtime_from: Path | None, shares_files: bool
+    plan: Plan,
+    files: Mapping[str, str],
+    snapshots: Mapping[str, Snapshot],
+    runtime_from: Path | None,
+    shares_files: bool,
 ) -> Run:
     """Writes the run, or raises FileExistsError if its folder is taken.
 

@@ -77,7 +77,7 @@ class Stage(ABC, Generic[S]):
     """Raise this when the stage's results change, so that those of earlier releases are no longer reused."""
 
     def reads_results_of(self) -> Sequence[str]:
-        """Returns the earlier stages whose results go into this one's if it waits for them, though they are no input."""
+        """Returns the earlier stages that are no input, but whose results it reads if it waits for them."""
         return ()
 
     def takes(self) -> Sequence[Need]:

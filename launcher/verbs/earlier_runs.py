@@ -59,7 +59,9 @@ class EarlierRun:
 
     @cached_property
     def _observed(self) -> Mapping[str, Observation]:
-        return {} if is_settled(self.run) or not self.run.job_ids() else cluster_of(self.run).observe(self.run)
+        return (
+            {} if is_settled(self.run) or not self.run.job_ids() else cluster_of(self.run).observe(self.run)
+        )
 
     @cached_property
     def status(self) -> RunStatus:
@@ -112,7 +114,9 @@ class EarlierRun:
 
     def _passed_on(self, one: Outside, name: str) -> Outside:
         place = Place(self.run.record.run_id, str(self.run.folder), one.name)
-        return replace(one, name=name, taken=Taken(adoption.INPUT, place, one.taken.origin or one.taken.place))
+        return replace(
+            one, name=name, taken=Taken(adoption.INPUT, place, one.taken.origin or one.taken.place)
+        )
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,9 @@ class FromRun:
         run, first = self.earlier.run, plan.jobs[0]
         jobs = (replace(first, notes=(*first.notes, f"from_run is {self.words}.")), *plan.jobs[1:])
         going = [stage for stage in self.earlier.status.stages if not stage.state.is_over]
-        awaited = After(tuple(filter(None, (stage.job_id for stage in going))), run.folder, run.record.cluster)
+        awaited = After(
+            tuple(filter(None, (stage.job_id for stage in going))), run.folder, run.record.cluster
+        )
         return replace(plan, jobs=jobs, after=awaited if going else plan.after)
 
     def _faults(self, config: Config, plan: Plan) -> Iterator[Fault]:
@@ -45,10 +47,14 @@ class FromRun:
         if not earlier.status.submitted:
             yield Fault("from_run", "has not been submitted", "Submit it first", name)
         elif not earlier.status.state.is_over and plan.after and plan.after.run_dir != earlier.run.folder:
-            yield Fault("from_run", "is still going, and `after` names something else", "Wait for one of them", name)
+            yield Fault(
+                "from_run", "is still going, and `after` names something else", "Wait for one of them", name
+            )
         elif not (config.cluster.shares_files or earlier.is_on_the_cluster_of(config)):
             cure = "Launch on the same cluster and volume, or copy its output there and name that path"
-            yield Fault("from_run", f"has its files where the jobs of {config.cluster_name} do not look", cure, name)
+            yield Fault(
+                "from_run", f"has its files where the jobs of {config.cluster_name} do not look", cure, name
+            )
         else:
             yield from self._missing_outputs(config, plan)
 
@@ -57,7 +63,9 @@ class FromRun:
         for stage in (one for one in self.earlier.stages() if adoption.OUTSIDE + one.name in plan.taken):
             if stage.status.state.is_over and not stage.has_succeeded:
                 problem = f"its stage {stage.name} is {stage.status.state}"
-                yield Fault("from_run", problem, "Resume it first, or name one of its checkpoints as the model", name)
+                yield Fault(
+                    "from_run", problem, "Resume it first, or name one of its checkpoints as the model", name
+                )
             elif config.cluster.shares_files and not _will_be_here(stage):
                 cure = "If it ran elsewhere, `fetch` it first; otherwise run it again"
                 yield Fault("from_run", f"{stage.folder}/output is empty here", cure, name)

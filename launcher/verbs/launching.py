@@ -1,12 +1,12 @@
 """The verb `launch`, up to the run folder: compose, validate, plan, render, write."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-import os
 from typing import TYPE_CHECKING, Generic
 
 from launcher.agent import records
@@ -29,8 +29,8 @@ from launcher.runs.names import random_suffix
 from launcher.runs.run import RECORD_FILE, Run, RunRecord, find_runs
 from launcher.runs.snapshot import Snapshot
 from launcher.runs.sweep import RunOrSweep, Sweep
-from launcher.settings.dotted import copy_tree
 from launcher.runs.writing import write_run
+from launcher.settings.dotted import copy_tree
 from validations.errors import ConfigError, Fault, UsageError, refuse
 from validations.secrets import Secret
 
@@ -155,7 +155,9 @@ def plan_draft(
         pinned = config.launch.model_copy(update={"from_run": str(from_run.earlier.run.folder)})
         config = replace(config, launch=pinned)
     git = git_code(config, faults, references)
-    planner = Planner(config, model_named, faults, git, outside=outside, known=known or {}, stamps=references.stamps)
+    planner = Planner(
+        config, model_named, faults, git, outside=outside, known=known or {}, stamps=references.stamps
+    )
     if not checked.complete:
         planner.stages()
         raise ConfigError(planner.faults)
@@ -180,14 +182,18 @@ def _with_earlier_work(drafted: Draft, config: Config, plan: Plan) -> tuple[Plan
     if is_rerun or config.launch.reuse:
         from launcher.verbs.reusing import with_reuse
 
-        plan = with_reuse(config, plan, drafted.previous if isinstance(drafted, RepeatDraft) and is_rerun else None)
+        plan = with_reuse(
+            config, plan, drafted.previous if isinstance(drafted, RepeatDraft) and is_rerun else None
+        )
     if isinstance(drafted, RepeatDraft):
         from launcher.verbs.repeating import differences
 
         old, first = drafted.previous.run, plan.jobs[0]
         warnings = drafted.warnings if is_rerun else differences(drafted.previous, plan)
         jobs = (replace(first, notes=(drafted.note, *first.notes)), *plan.jobs[1:])
-        plan = replace(plan, jobs=jobs, commits_from=old.folder, hub_as_of=old.record.hub_as_of or old.record.created)
+        plan = replace(
+            plan, jobs=jobs, commits_from=old.folder, hub_as_of=old.record.hub_as_of or old.record.created
+        )
     return plan, warnings
 
 

@@ -104,7 +104,9 @@ def use_own_commits(tree: Tree, earlier: EarlierRun, typed: Sequence[Override]) 
         name, revision = get(own, "model.hf_model_name_or_path"), get(own, "model.revision")
         note = run.folder / adoption.HUB_COMMITS / quote(f"{name}@{revision or 'main'}", safe="@")
         base = read_json(folder / "output/provenance.json").get("base") or {}
-        commit = note.read_text().strip() if note.is_file() else base.get("name") == name and base.get("commit")
+        commit = (
+            note.read_text().strip() if note.is_file() else base.get("name") == name and base.get("commit")
+        )
         if name and commit and not sections_with(typed, ("hf_model_name_or_path", "fallback")):
             section["model"]["revision"] = commit
         commits = read_json(folder / "data.json").get("commits", {})

@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
-
 from launcher.agent import checkpoints, records
 from launcher.agent.files import write_atomically
 from launcher.agent.records import State
@@ -38,8 +37,8 @@ from launcher.settings.base import SCRIPT_KEY, config_key
 from launcher.settings.dotted import get
 from launcher.verbs import launching
 from launcher.verbs.earlier_runs import EarlierRun, load_yaml
-from launcher.verbs.repeating import CODE_KEYS, literal, older_code, sections_with, use_own_code
 from launcher.verbs.launching import Written
+from launcher.verbs.repeating import CODE_KEYS, literal, older_code, sections_with, use_own_code
 from validations import signed_urls
 from validations.errors import ConfigError, Fault, UsageError, refuse
 from validations.parallelism import divisors
@@ -110,7 +109,9 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
         taken=run.record.taken,
         hub_as_of=run.record.hub_as_of,
     )
-    renewed = {stage.name for stage in config.stages if stage.key in sections_with(typed, (*CODE_KEYS, "function"))}
+    renewed = {
+        stage.name for stage in config.stages if stage.key in sections_with(typed, (*CODE_KEYS, "function"))
+    }
     snapshots = inspection.snapshots_of(job for job in plan.to_run if job.name in renewed)
     warnings = preflight.before_launch([(config, replace(plan, jobs=plan.to_run))])
     warnings = [*warnings, *_batch_warnings(run, plan, status), *_code_warnings(plan, saved, renewed)]
@@ -176,7 +177,12 @@ def _plan(run: Run, typed: Sequence[Override], kept: Container[str]) -> tuple[Co
     earlier = EarlierRun(run)
     use_own_code(composed.tree, earlier, typed)
     holders = [run, *([earlier.shared.run] if earlier.shared else [])]
-    known = {s.name: s.fingerprint for one in holders for s in one.record.stages if one is not run or s.name in kept}
+    known = {
+        s.name: s.fingerprint
+        for one in holders
+        for s in one.record.stages
+        if one is not run or s.name in kept
+    }
     keys = [".".join(our_path(override.path)) for override in typed]
     drafted, record = Draft(composed, typed), run.record
     return launching.plan_draft(drafted, "", None, record.run_id, keys, record.outside, known)
@@ -192,7 +198,10 @@ def _as_resumed(job: Job, run: Run, with_checkpoints: Container[str]) -> Job:
 
 def _is_pinned(change: Change, typed: Sequence[Override]) -> bool:
     """Returns whether `_plan` made this change, and not the user."""
-    ours = change.key in ("base_results_dir", "git.commit") or change.key.partition(".")[2] in (*CODE_KEYS, "grpo.function")
+    ours = change.key in ("base_results_dir", "git.commit") or change.key.partition(".")[2] in (
+        *CODE_KEYS,
+        "grpo.function",
+    )
     return ours and all(override.key != change.key for override in typed)
 
 

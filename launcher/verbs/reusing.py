@@ -105,13 +105,18 @@ class _Matching:
     def _alike(self, job: Job, stages: Iterable[EarlierStage], which: str) -> Iterator[EarlierStage]:
         """Yields the stages with the job's fingerprint that were made from the very files which the job would get."""
         wanted, makers = getattr(job.fingerprint, which), job.fingerprint.makers
-        if not wanted or any(name not in self.taken or self.taken[name].part == adoption.CHECKPOINTS for name in makers):
+        if not wanted or any(
+            name not in self.taken or self.taken[name].part == adoption.CHECKPOINTS for name in makers
+        ):
             return
         places = (self.taken[found.stage].origin or self.taken[found.stage].place for found in job.inputs)
         origins = {(place.run, place.stage) for place in places}
         for stage in stages:
             can_reach = self.config.cluster.shares_files or stage.earlier.is_on_the_cluster_of(self.config)
-            if getattr(stage.run.stage(stage.name).fingerprint, which) == wanted and stage.input_origins() == origins:
+            if (
+                getattr(stage.run.stage(stage.name).fingerprint, which) == wanted
+                and stage.input_origins() == origins
+            ):
                 if can_reach:
                     yield stage
                 else:
@@ -130,9 +135,15 @@ class _Matching:
         then = before.run.stage(before.name).fingerprint
         if not then.value:
             return f"Runs again: {before.run.folder.name} has no fingerprint for it."
-        if changed := [path for path, stamp in fingerprint.files.items() if then.files.get(path, stamp) != stamp]:
+        if changed := [
+            path for path, stamp in fingerprint.files.items() if then.files.get(path, stamp) != stamp
+        ]:
             return f"Runs again: {changed[0]} has changed."
-        if renewed := [name for name in fingerprint.makers if name not in self.outcomes and not name.startswith(adoption.OUTSIDE)]:
+        if renewed := [
+            name
+            for name in fingerprint.makers
+            if name not in self.outcomes and not name.startswith(adoption.OUTSIDE)
+        ]:
             return f"Runs again, since {renewed[0]} does."
         if then.value != fingerprint.value:
             return "Runs again: its settings or inputs have changed."

@@ -83,7 +83,9 @@ class Workspace:
             self._bring(f"{maker}/{records.RECORD_FILE}")
         self.results.pull()
         self.checkpoints.assume_in_step()
-        if (earlier := self.manifest.continued.get(self.stage)) and not any(Path(layout.CHECKPOINTS).iterdir()):
+        if (earlier := self.manifest.continued.get(self.stage)) and not any(
+            Path(layout.CHECKPOINTS).iterdir()
+        ):
             remote = self._beside(earlier) / "checkpoints"
             remote.download(remote.listing(), Path(layout.CHECKPOINTS))
         states = {(records.read_record(self.run_dir / maker) or {}).get("state") for maker in makers}

@@ -6,13 +6,12 @@ from typing import Any
 
 from launcher.agent import contract
 from launcher.agent.adoption import CHECKPOINTS
-from launcher.plan import Taken
 from launcher.bootstrap.sagemaker import layout
 from launcher.clusters.sagemaker import images, limits
 from launcher.clusters.sagemaker.channels import channels, sweep_folder, uploads
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.hardware.catalogue import aws_instances
-from launcher.plan import Artifact, Job, Plan
+from launcher.plan import Artifact, Job, Plan, Taken
 from launcher.runs.names import dns_label
 from launcher.settings.base import config_key
 from launcher.settings.dotted import merge, without_nulls
