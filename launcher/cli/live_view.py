@@ -7,7 +7,8 @@ from typing import TextIO
 
 from launcher.agent.records import State
 from launcher.cli.output import echo, echo_stderr, printable
-from launcher.cli.status_view import count_states, elapsed, figures
+from launcher.cli.status_view import elapsed, figures
+from launcher.cli.sweep_view import count_states
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus

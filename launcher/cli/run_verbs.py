@@ -22,7 +22,8 @@ from launcher.cli.output import (
     table,
     warn,
 )
-from launcher.cli.status_view import describe_status, describe_sweep, print_status
+from launcher.cli.status_view import describe_status, print_run_status
+from launcher.cli.sweep_view import describe_sweep, print_sweep_status
 from launcher.clusters.registry import cluster_of
 from launcher.planning import preflight
 from launcher.runs.run import Run, list_runs
@@ -77,10 +78,17 @@ def _exit_status(ended: Sequence[RunStatus]) -> int:
     return 0 if state_of(ended) is State.SUCCEEDED else 1
 
 
+def _print_status(target: Run | Sweep, statuses: Sequence[RunStatus], as_json: bool) -> None:
+    if isinstance(target, Sweep):
+        print_sweep_status(target, statuses, as_json)
+    else:
+        print_run_status(target, statuses[0], as_json)
+
+
 def status(arguments: Sequence[str]) -> int:
     options = Parser("status", "Show each stage's state.").with_run().read(arguments)
     target = find_target(options)
-    print_status(target, control.status(target).runs, options.json)
+    _print_status(target, control.status(target).runs, options.json)
     return 0
 
 
@@ -93,7 +101,7 @@ def wait(arguments: Sequence[str]) -> int:
         ended = control.wait(target).runs
     else:
         ended = follow(target, sys.stderr if options.json else sys.stdout, with_logs=False)
-    print_status(target, ended, options.json)
+    _print_status(target, ended, options.json)
     return _exit_status(ended)
 
 
@@ -102,7 +110,7 @@ def cancel(arguments: Sequence[str]) -> int:
     parser.add_argument("--now", action="store_true", help="do not wait for a last checkpoint")
     options = parser.read(arguments)
     target = find_target(options, changes_it=True)
-    print_status(target, control.cancel(target, options.now).runs, options.json)
+    _print_status(target, control.cancel(target, options.now).runs, options.json)
     return 0
 
 

@@ -1,18 +1,15 @@
 """Describes the status of a run or a sweep, in words or as JSON."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from launcher.agent.records import State
 from launcher.cli.output import command_for, echo, print_json, table
-from launcher.runs.headline import BOOKKEEPING, REWARDS, rank
+from launcher.runs.headline import BOOKKEEPING, rank
 from launcher.runs.outcomes import Figures, is_of_the_base
-from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
-from launcher.runs.status import RunStatus, StageStatus, state_of
-from launcher.runs.sweep import Sweep, SweepStatus
+from launcher.runs.status import RunStatus, StageStatus
 from validations.types import format_duration
 
 _NOT_SHOWN = BOOKKEEPING | {"learning_rate", "grad_norm"}
@@ -21,25 +18,11 @@ _MOST_ATTEMPTS = 10
 _MOST_RESULTS = 20
 
 
-def print_status(target: Run | Sweep, statuses: Sequence[RunStatus], as_json: bool) -> None:
-    if not as_json:
-        echo(
-            describe_sweep(target, statuses)
-            if isinstance(target, Sweep)
-            else describe_status(target, statuses[0])
-        )
-    elif isinstance(target, Run):
-        print_json(asdict(statuses[0]) | {"name": target.record.name, "run_dir": str(target.folder)})
+def print_run_status(run: Run, status: RunStatus, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(status) | {"name": run.record.name, "run_dir": str(run.folder)})
     else:
-        runs = [
-            asdict(s) | {"run_dir": str(run.folder)} for run, s in zip(target.runs, statuses, strict=True)
-        ]
-        shared = runs.pop(0) if target.shared else None
-        points = [
-            run | {"overrides": point.overrides} for run, point in zip(runs, target.points, strict=True)
-        ]
-        where = {"name": target.name, "sweep_dir": str(target.folder)}
-        print_json({"state": state_of(statuses), **where, "shared": shared, "points": points})
+        echo(describe_status(run, status))
 
 
 def figures(metrics: Mapping[str, Any]) -> str:
@@ -66,37 +49,6 @@ def _number(value: float | None) -> str:
 
 def elapsed(stage: StageStatus) -> str:
     return format_duration(round(span[1] - span[0])) if (span := stage.span) else "-"
-
-
-def describe_sweep(sweep: Sweep, statuses: Sequence[RunStatus]) -> str:
-    keys = list(sweep.points[0].overrides)
-    values = {point.run.folder: point.overrides.values() for point in sweep.points}
-    pairs = list(zip(sweep.runs, statuses, strict=True))
-    rows = [
-        (run.folder.name, *values.get(run.folder, ["-"] * len(keys)), s.state, _headline(s))
-        for run, s in pairs
-    ]
-    blocks = [
-        [table(("run", *keys, "state", ""), rows)],
-        summarised(status.data_lines(run) for run, status in pairs),
-        [f"warning: {line}" for line in summarised(status.warning_lines() for status in statuses)],
-        [f"{sweep.folder.name}: {state_of(statuses)} ({count_states(sweep, statuses)})"],
-    ]
-    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
-
-
-def count_states(sweep: Sweep, statuses: Sequence[RunStatus]) -> str:
-    """Returns how many points are in each state, such as `2 running, 1 failed`."""
-    counts = Counter(point.state for point in SweepStatus.of(sweep, statuses).points)
-    return ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
-
-
-def _headline(status: RunStatus) -> str:
-    """Describes the first stage that has not succeeded, or else the last with a reward, or else the last."""
-    unfinished = [stage for stage in status.stages if stage.state is not State.SUCCEEDED]
-    rewarded = [s for s in status.stages if any(rank(name, s.metrics) < len(REWARDS) for name in s.metrics)]
-    stage = unfinished[0] if unfinished else (rewarded or status.stages)[-1]
-    return ": ".join(filter(None, [stage.name, stage.reason or figures(stage.metrics)]))
 
 
 def describe_status(run: Run, status: RunStatus) -> str:

@@ -16,7 +16,7 @@ from launcher.report.stage_view import stage_views, whole_span
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus
-from launcher.runs.sweep import Sweep, SweepStatus
+from launcher.runs.sweep import REMOVED, Sweep, SweepStatus
 from validations.types import format_duration
 
 _POINTS_OF_A_CURVE = 3000
@@ -48,6 +48,7 @@ def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]
         for point, each in zip(sweep.points, status.points, strict=True)
     ]
     shared = stage_views(sweep.shared, status.shared, most_points) if sweep.shared and status.shared else []
+    removed = [run for run in sweep.removed if run.place is not None]
     return _render(
         "report/sweep.html.j2",
         sweep.folder,
@@ -57,7 +58,8 @@ def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]
         state=status.state,
         warnings=summarised(each.warning_lines() for each in status.runs),
         data=summarised(each.data_lines(run) for run, each in zip(sweep.runs, status.runs, strict=True)),
-        counts=Counter(each.state for each in status.points),
+        counts=Counter([*(each.state for each in status.points), *(REMOVED for _ in removed)]),
+        removed=removed,
         stages=shared,
         span=whole_span(shared),
         table=PointsTable.of(sweep.points, status.points, points),

@@ -15,6 +15,8 @@ from validations.errors import UsageError
 from validations.types import Settings
 
 RECORD_FILE = "sweep.json"
+REMOVED = "removed"
+"""This is shown as the state of a run whose folder has been deleted."""
 
 
 class PointRecord(Settings):
@@ -41,19 +43,46 @@ class Point:
 
 
 @dataclass(frozen=True)
+class RemovedRun:
+    folder: Path
+    place: int | None
+    """A point had this index among all points. The shared run has none."""
+    overrides: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Sweep:
     folder: Path
     name: str
     max_parallel: int | None
     shared: Run | None
     points: Sequence[Point]
+    """These are the points that are still there, at least one."""
+    removed: Sequence[RemovedRun] = ()
 
     @classmethod
     def open(cls, folder: Path) -> "Sweep":
         folder, record = Path(os.path.abspath(folder)), read_model(folder / RECORD_FILE, SweepRecord, "sweep")
-        points = [Point(Run.open(folder / point.run), point.overrides) for point in record.points]
-        shared = Run.open(folder / record.shared) if record.shared else None
-        return cls(folder, record.name, record.max_parallel, shared, points)
+        removed: list[RemovedRun] = []
+
+        def opened(path: str, place: int | None, overrides: Mapping[str, str]) -> Run | None:
+            if os.path.lexists(folder / path / RUN_FILE):
+                return Run.open(folder / path)
+            removed.append(RemovedRun(Path(os.path.abspath(folder / path)), place, overrides))
+            return None
+
+        shared = opened(record.shared, None, {}) if record.shared else None
+        points = [
+            Point(run, point.overrides)
+            for place, point in enumerate(record.points)
+            if (run := opened(point.run, place, point.overrides))
+        ]
+        if not points:
+            raise UsageError(
+                f"all points of {folder.name} have been removed from {folder.parent}. "
+                "Put the sweep's folder beside them, or remove it too."
+            )
+        return cls(folder, record.name, record.max_parallel, shared, points, removed)
 
     @property
     def runs(self) -> list[Run]:

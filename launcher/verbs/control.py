@@ -35,7 +35,8 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
             raise UsageError(f"{target.folder.name} was cancelled. Use the verb `resume` to go on with it.")
     elif all(run.cancelled or is_settled(run) for run in target.runs):
         raise UsageError(f"{target.folder.name} is over or was cancelled. Launch it again.")
-    elif not (target.folder / "submit.sh").exists():
+    # The sweep's own script would send a removed point too.
+    elif target.removed or not (target.folder / "submit.sh").exists():
         with _submit_lock(target):
             _submit_one_by_one(target, secrets, log)
         return target
