@@ -11,56 +11,90 @@ from typing import Any
 from hydra.core.override_parser.types import ChoiceSweep, Glob, IntervalSweep, QuotedString, RangeSweep
 
 from launcher.config.compose import Collection
+from launcher.config.draws import LOG, Space, draw_points
 from launcher.config.overrides import Override, parse_grammar, plain
 from validations.errors import ConfigError, Fault, UsageError
 from validations.types import spell
 
 MOST_POINTS = 10_000
 
+_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|tag)\(|((int|float)\()?interval\(")
+
 
 @dataclass(frozen=True)
 class Grid:
-    axes: Sequence[Sequence[Override]]
-    """Holds, for each argument in order, the overrides that it stands for."""
+    chosen: Sequence[tuple[Override, ...]]
+    """Each point has one override for each argument, in their order."""
+    varies: Sequence[bool]
+    """Says for each argument whether it stands for several values."""
 
     @classmethod
     def of(cls, arguments: Sequence[str], collection: Collection) -> "Grid":
-        axes = [_axis(Override.parse(argument), collection) for argument in arguments]
+        """Takes every combination. The last argument varies fastest, as in Hydra."""
+        axes = [_axis(override, _parsed(override), collection) for override in map(Override.parse, arguments)]
         if math.prod(map(len, axes)) > MOST_POINTS:
             sizes = " x ".join(
                 f"{len(axis) if len(axis) <= MOST_POINTS else f'over {MOST_POINTS:,}'} for {axis[0].key}"
                 for axis in axes
                 if len(axis) > 1
             )
-            raise UsageError(f"a sweep may have {MOST_POINTS:,} points, and this one has {sizes}. Split it.")
-        return cls(axes)
+            raise UsageError(
+                f"a sweep may have {MOST_POINTS:,} points, and this one has {sizes}. "
+                "Split it, or draw some with sweep.samples=N."
+            )
+        return cls(list(product(*axes)), [len(axis) > 1 for axis in axes])
+
+    @classmethod
+    def drawn(cls, spaces: Sequence[Space], count: int, seed: int) -> "Grid":
+        if count > MOST_POINTS:
+            raise ConfigError([Fault("sweep.samples", f"may be {MOST_POINTS:,} at most", "Lower it", count)])
+        return cls(draw_points(spaces, count, seed), [space.size > 1 for space in spaces])
 
     def points(self) -> Iterable[tuple[Override, ...]]:
-        """Returns every combination. The last argument varies fastest, as in Hydra."""
-        return product(*self.axes)
+        return self.chosen
 
     def varying(self, point: Sequence[Override]) -> list[Override]:
-        return [override for override, axis in zip(point, self.axes, strict=True) if len(axis) > 1]
+        return [override for override, varies in zip(point, self.varies, strict=True) if varies]
 
 
-def _axis(override: Override, collection: Collection) -> list[Override]:
+def space_of(argument: str, collection: Collection) -> Space:
+    """Returns the values that can be drawn for an argument."""
+    override = Override.parse(argument)
+    parsed = _parsed(override)
+    if isinstance(parsed, IntervalSweep):
+        return Space.of_interval(override, parsed)
+    if LOG in getattr(parsed, "tags", ()):
+        cure = "Use tag(log,interval(start,end)), or leave out the tag"
+        raise ConfigError([Fault(override.key, "only an interval can be log-scaled", cure, override.text)])
+    if isinstance(parsed, RangeSweep):
+        return Space.of_range(override, parsed)
+    if isinstance(parsed, ChoiceSweep):
+        parsed.shuffle = False  # the seed alone decides
+    return Space.of_choices(_axis(override, parsed, collection))
+
+
+def _parsed(override: Override) -> Any:
     try:
         parsed = parse_grammar(override.text) if override.text and not override.deletes else None
     except ValueError as error:
-        if override.text.startswith(("range(", "choice(", "glob(", "sort(", "shuffle(")):
+        if _FUNCTION.match(override.text):
             raise ConfigError([Fault(override.key, f"is not a sweep: {error.__cause__}")]) from error
-        return [override]  # text that Hydra's grammar cannot hold is one value
+        return None  # text that Hydra's grammar cannot hold is one value
+    if isinstance(parsed, RangeSweep) and not parsed.step:
+        raise ConfigError([Fault(override.key, "a range's step cannot be 0", value=override.text)])
+    return parsed
+
+
+def _axis(override: Override, parsed: Any, collection: Collection) -> list[Override]:
     values: Iterable[Any]
     if isinstance(parsed, ChoiceSweep):
         values = parsed.list
     elif isinstance(parsed, RangeSweep):
-        if not parsed.step:
-            raise ConfigError([Fault(override.key, "a range's step cannot be 0", value=override.text)])
         values = parsed.range()
     elif isinstance(parsed, Glob):
         values = parsed.filter(collection.choices(override.key))
     elif isinstance(parsed, IntervalSweep):
-        cure = "List the values, or use range(start,stop,step)"
+        cure = "Draw some with sweep.samples=N, list the values, or use range(start,stop,step)"
         raise ConfigError([Fault(override.key, "an interval has no points to launch", cure, override.text)])
     else:
         return [override]

@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from launcher.config.compose import Collection
-from launcher.config.grid import Grid
+from launcher.config.grid import Grid, space_of
 from launcher.config.overrides import Override
 from launcher.config.saving import holds_a_secret
+from launcher.config.sections import validate_section
 from launcher.plan import After, Job, Plan
 from launcher.planning.repository import References
-from launcher.planning.schema import Config
+from launcher.planning.schema import Config, SweepSettings
 from launcher.runs.names import folder_name
 from launcher.verbs.launching import Drafter, plan_draft
-from validations.errors import ConfigError, UsageError
+from validations.errors import ConfigError, Fault, UsageError, refuse
 
 _MOST_FAULTS = 20
+_ONE_FOR_ALL = ("dry_run", "json", "sweep")
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,28 @@ class PlannedRun:
     varying: Sequence[Override] = ()
 
 
-def plan_points(grid: Grid, collection: Collection, new_suffix: Callable[[], str]) -> list[PlannedRun]:
-    drafter, references = Drafter(collection), References()
+def grid_of(arguments: Sequence[str], collection: Collection, drafter: Drafter) -> Grid:
+    """Returns every combination of the values, or as many drawn ones as `sweep.samples` asks for."""
+    spaces = [space_of(argument, collection) for argument in arguments]
+    refuse(
+        Fault(
+            space.override.key, "has one value for the whole sweep", "Give one; quote it if it holds a comma"
+        )
+        for space in spaces
+        if space.size > 1 and (space.override.path[0] in _ONE_FOR_ALL or holds_a_secret(space.override.key))
+    )
+    # A file may set these keys, so only a composed point can tell.
+    first = drafter.draft([space.at(0) for space in spaces])
+    first.resolve()
+    settings, faults = validate_section(SweepSettings, first.tree.get("sweep"), "sweep")
+    refuse(faults)
+    if settings and settings.samples:
+        return Grid.drawn(spaces, settings.samples, settings.seed)
+    return Grid.of(arguments, collection)
+
+
+def plan_points(grid: Grid, drafter: Drafter, new_suffix: Callable[[], str]) -> list[PlannedRun]:
+    references = References()
     planned: dict[str, PlannedRun] = {}
     faulty: dict[str, list[Sequence[Override]]] = defaultdict(list)
     for point in grid.points():

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from launcher.config.compose import Collection
-from launcher.config.grid import Grid
 from launcher.config.overrides import Override
-from launcher.config.saving import holds_a_secret, saved_command
+from launcher.config.saving import saved_command
 from launcher.plan import SweepPlan
 from launcher.planning import preflight
 from launcher.rendering import to_json
@@ -17,13 +16,11 @@ from launcher.runs.sources import closed, readers_for
 from launcher.runs.sweep import RECORD_FILE, Point, PointRecord, Sweep, SweepRecord
 from launcher.runs.writing import write_files
 from launcher.settings.dotted import is_under
-from launcher.verbs.launching import RunWriter, Written
-from launcher.verbs.sweep_planning import PlannedRun, plan_points, split_shared
+from launcher.verbs.launching import Drafter, RunWriter, Written
+from launcher.verbs.sweep_planning import PlannedRun, grid_of, plan_points, split_shared
 from validations.errors import Fault, refuse
 from validations.secret_forms import redact
 from validations.secrets import Secret
-
-_ONE_FOR_ALL = ("dry_run", "json", "sweep")
 
 
 def write_sweep(
@@ -34,13 +31,9 @@ def write_sweep(
     new_suffix: Callable[[], str] = random_suffix,
 ) -> Written[Sweep]:
     """Checks every point, then writes all or nothing. `program` and `arguments` make the command that was typed."""
-    grid = Grid.of(overrides, collection)
-    refuse(
-        Fault(axis[0].key, "has one value for the whole sweep", "Give one; quote it if it holds a comma")
-        for axis in grid.axes
-        if len(axis) > 1 and (axis[0].path[0] in _ONE_FOR_ALL or holds_a_secret(axis[0].key))
-    )
-    shared, points = split_shared(plan_points(grid, collection, new_suffix), new_suffix())
+    drafter = Drafter(collection)
+    grid = grid_of(overrides, collection, drafter)
+    shared, points = split_shared(plan_points(grid, drafter, new_suffix), new_suffix())
     has_warnings = bool(preflight.before_launch((run.config, run.plan) for run in (shared, *points) if run))
     first, writer, command = points[0], RunWriter(), [*program, *arguments]
     name = os.path.commonprefix([point.plan.name for point in points]).rstrip("-_. ") or "runs"  # noqa: RUF071
