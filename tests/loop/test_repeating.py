@@ -51,13 +51,17 @@ def test_a_script_is_reused_only_if_it_says_so_and_until_it_is_edited(launcher):
 @pytest.mark.slow
 def test_from_run_waits_for_a_run_that_is_still_going(launcher):
     gate = launcher.folder / "gate"
-    waits = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.05)\n{WRITES.format('made')}"
+    waits = (
+        f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.05)\n{WRITES.format('made')}"
+    )
     first = launcher.dry_run("stages=[custom]", *launcher.script(waits, "custom"), "custom.makes=[corpus]")
     from launcher import api
 
     api.submit(api.find(first))
     reads = "import os, shutil; shutil.copy(os.environ['LAUNCHER_INPUT_CORPUS'] + '/said', os.environ['LAUNCHER_OUTPUT_DIR'])"
-    second = launcher.dry_run("stages=[custom]", *launcher.script(reads, "custom"), "custom.takes=[corpus]", f"from_run={first}")
+    second = launcher.dry_run(
+        "stages=[custom]", *launcher.script(reads, "custom"), "custom.takes=[corpus]", f"from_run={first}"
+    )
     submitting = launcher.start("submit", second)
     gate.touch()
     assert submitting.wait() == 0
@@ -97,15 +101,25 @@ def test_large_files_are_linked_and_those_that_grow_are_copied(tmp_path):
     for name in ("output/model.safetensors", "metrics.jsonl"):
         (old / name).write_bytes(bytes(2 << 20))
     records.write_record(old, {"state": "succeeded"})
-    place = {"run": "old", "folder": "/on/the/launching/machine", "stage": "training", "part": adoption.RESULT}
+    place = {
+        "run": "old",
+        "folder": "/on/the/launching/machine",
+        "stage": "training",
+        "part": adoption.RESULT,
+    }
 
     adoption.take_all(new, {"tuned": place}, print)
-    assert [(new / "tuned" / name).stat().st_nlink for name in ("output/model.safetensors", "metrics.jsonl")] == [2, 1]
+    assert [
+        (new / "tuned" / name).stat().st_nlink for name in ("output/model.safetensors", "metrics.jsonl")
+    ] == [2, 1]
     assert records.read_record(new / "tuned")["state"] == "succeeded"
 
 
 def trains(schedule="cosine", **length):
-    return {"trainer": {"max_epochs": 1, **length}, "model": {"optim": {"lr": 0.1, "sched": {"name": schedule, "warmup_steps": 0}}}}
+    return {
+        "trainer": {"max_epochs": 1, **length},
+        "model": {"optim": {"lr": 0.1, "sched": {"name": schedule, "warmup_steps": 0}}},
+    }
 
 
 def test_only_a_longer_run_goes_on_and_the_note_gives_the_jump_of_the_rate():

@@ -23,7 +23,9 @@ TINY = (
 
 
 def contents(folder):
-    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.rglob("*") if path.is_file()
+    }
 
 
 def planned(run, *overrides):
@@ -71,14 +73,17 @@ def test_a_changed_evaluation_runs_alone_and_outlives_the_old_run(launcher, copy
 
 def test_twenty_steps_and_twenty_more_end_on_the_bits_of_forty(shared_launcher, first):
     longer = shared_launcher.launch("rerun", first, f"{STEPS}=40")
-    at_once = shared_launcher.launch(*TINY, f"{STEPS}=40", "reuse=true", "stages=[data_preparation,training]")
+    at_once = shared_launcher.launch(*TINY, f"{STEPS}=40", "stages=[data_preparation,training]")
 
     weights = [(run / "training/output/model.safetensors").read_bytes() for run in (longer, at_once, first)]
     assert weights[0] == weights[1] != weights[2]
     assert "after step 20" in (longer / "training/logs/node-0.log").read_text()
     assert [line["step"] for line in metrics(longer / "training") if "loss" in line] == list(range(1, 41))
-    assert shared_launcher.stages(at_once)["data_preparation"]["reused_from"]
-    assert shared_launcher.stages(at_once)["training"]["reused_from"] == str(longer)
+    reusing = shared_launcher.dry_run(*TINY, f"{STEPS}=40", "reuse=true", "evaluation.limit=1")
+    assert [stage["reused_from"] for stage in shared_launcher.stages(reusing).values()] == [
+        *[str(at_once)] * 2,
+        None,
+    ]
 
 
 def test_the_plan_says_what_is_reused_and_why_the_rest_runs(first):
@@ -87,7 +92,9 @@ def test_the_plan_says_what_is_reused_and_why_the_rest_runs(first):
 
     other_rate = planned(first, "recipes.model.optim.lr=0.02", f"{STEPS}=40")
     assert list(other_rate.taken) == ["data_preparation"]
-    assert "its settings or inputs have changed" in notes(other_rate) and "since training does" in notes(other_rate)
+    assert "its settings or inputs have changed" in notes(other_rate) and "since training does" in notes(
+        other_rate
+    )
     assert "training" not in planned(first, f"{STEPS}=10").taken
     assert "Goes on from step 20" in notes(planned(first, f"{STEPS}=30"))
 
