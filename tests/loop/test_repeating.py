@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from launcher import api
 from launcher.agent import adoption, records
 from launcher.planning.continuing import has_grown, schedule_note
 from launcher.planning.hub_changes import what_may_have_changed
@@ -55,10 +56,9 @@ def test_from_run_waits_for_a_run_that_is_still_going(launcher):
         f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.05)\n{WRITES.format('made')}"
     )
     first = launcher.dry_run("stages=[custom]", *launcher.script(waits, "custom"), "custom.makes=[corpus]")
-    from launcher import api
-
     api.submit(api.find(first))
-    reads = "import os, shutil; shutil.copy(os.environ['LAUNCHER_INPUT_CORPUS'] + '/said', os.environ['LAUNCHER_OUTPUT_DIR'])"
+    reads = "from os import environ as e; import shutil\n"
+    reads += "shutil.copy(e['LAUNCHER_INPUT_CORPUS'] + '/said', e['LAUNCHER_OUTPUT_DIR'])"
     second = launcher.dry_run(
         "stages=[custom]", *launcher.script(reads, "custom"), "custom.takes=[corpus]", f"from_run={first}"
     )

@@ -124,7 +124,7 @@ def test_from_run_gives_the_model_and_the_data_that_it_held_out(launcher, copy):
     assert results(new / "evaluation/output")["metrics"]["loss"] == pytest.approx(expected, abs=1e-6)
     assert [stage["name"] for stage in json.loads((new / "run.json").read_text())["stages"]] == ["evaluation"]
     assert planned(new).to_run == ()
-    plan = planned(new, "stages=[peft,export]", "evaluation=null", "peft=tiny/default")
+    plan = planned(new, "stages=[peft,export]", "peft=tiny/default")
     assert {taken.stage for taken in plan.jobs[0].inputs} == {"from_training", "from_data_preparation"}
     assert any(Path(plan.run_dir).glob("from_training/output/*.safetensors"))
 
