@@ -24,7 +24,10 @@ from validations.errors import UsageError
 if TYPE_CHECKING:
     from launcher.workloads.conversation import Conversation
 
-_HELP = "Talk to a run's model, in the form that it was trained with. RUN may also be a model's or checkpoint's folder."
+_HELP = (
+    "Talk to a run's model, in the form that it was trained with. RUN may also be a model's or checkpoint's folder. "
+    "/new starts again, and /exit ends."
+)
 _NEW, _EXIT = "/new", "/exit"
 
 
@@ -56,7 +59,7 @@ def _read(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--prompt", metavar="TEXT", help="answer this and end")
     parser.add_argument("--base", action="store_true", help="show the starting model's answer too")
     parser.add_argument("--stage", help="by default the last that made a model")
-    parser.add_argument("--checkpoint", metavar="STEP", help="a checkpoint's step, or `last`")
+    parser.add_argument("--checkpoint", metavar="STEP", help="a checkpoint's step, `last` or `best`")
     parser.add_argument("--system", metavar="TEXT", help="in place of the system prompt of training")
     parser.add_argument("--tools", type=Path, metavar="FILE", help="a JSON list of the schemas of tools")
     parser.add_argument("--no-template", action="store_true", help="give the text to the model as it stands")
@@ -66,7 +69,10 @@ def _read(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy"
     )
+    parser.add_argument("stray", nargs="*", help=argparse.SUPPRESS)
     options = parser.read(arguments)
+    if options.stray:
+        raise UsageError(f"{options.stray[0]!r} is no option of `chat`. A question goes after --prompt.")
     if options.max_new_tokens < 1 or not 0 <= options.temperature < 100:
         raise UsageError("--max-new-tokens must be at least 1, and --temperature from 0 to below 100.")
     if options.prompt is not None and not options.prompt.strip():
@@ -79,6 +85,9 @@ def _model_folder(options: argparse.Namespace) -> Path:
         if options.stage or options.checkpoint:
             raise UsageError(f"{options.run} is a model's folder already. Remove --stage and --checkpoint.")
         return folder
+    inside = next((one for one in (folder / "output", *folder.parents[:2]) if holds_a_model(one)), None)
+    if inside and folder.exists():
+        raise UsageError(f"{options.run} is no model's folder, but {short_path(inside)} is. Name that.")
     if not isinstance(run := find_target(options), Run):
         raise UsageError(
             f"{options.run} is a sweep. Name the folder of one of its runs; `status` lists them."
@@ -116,7 +125,7 @@ def _lines(model: str) -> Iterator[str]:
             import readline  # noqa: F401  It gives `input` editing and a history.
         echo_stderr(f"Talking to {model}. {_NEW} starts again, and {_EXIT} or Ctrl-D ends.")
     with suppress(EOFError):
-        while (line := input("> " if is_typed else "").strip()) != _EXIT:
+        while (line := input("> " if is_typed else "").strip()) not in (_EXIT, "/quit"):
             if line:
                 yield line
 

@@ -11,6 +11,7 @@ from launcher.config.compose import DEFAULT_RECIPE, Composed, unknown_family
 from launcher.config.conditions import Scope, ignored_keys
 from launcher.config.hyperpod import RECIPE_OVERRIDES, Rewriter, our_path
 from launcher.config.keys import (
+    all_keys,
     defaults_of,
     fields_of,
     is_list,
@@ -221,7 +222,10 @@ class Draft:
         if fault.problem != "unknown key" or fault.key not in top or not typed:
             return fault
         models = ((key, self._model(key)) for key in stage_keys if self.tree[key])
-        full = [f"{key}.{typed}" for key, model in models if model and types_at(model, typed.split("."))]
+        full = []
+        for key, model in ((key, model) for key, model in models if model):
+            deeper = (one for one in all_keys(model, f"{key}.") if one.endswith(f".{typed}"))
+            full += [f"{key}.{typed}"] if types_at(model, typed.split(".")) else sorted(deeper, key=len)[:1]
         return replace(fault, cure=f"Did you mean {' or '.join(full)}?") if full else fault
 
     def _faulty_sections(self) -> set[str]:

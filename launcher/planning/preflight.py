@@ -172,6 +172,7 @@ def _forecast_details(config: Config, plan: Plan, job: Job, key: str) -> dict[st
         details |= {
             name: options[name] for name in ("apply_chat_template", "max_new_tokens") if name in options
         }
+    details["imitates_pairs"] = "dpo" in job.config and not plan.round
     if plan.round:
         details["model_key"] = f"{key.removesuffix('.data')}.hf_model_name_or_path"
         details["checkpoints"] = str(plan.run_dir / job.name / "checkpoints")

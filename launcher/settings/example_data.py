@@ -1,15 +1,20 @@
 """Defines how records become a model's examples. Training and evaluation share these settings."""
 
+import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from launcher.settings.data_source import DataLocation, DataSource, Reading
 from validations.types import Items, Line, Location, Passthrough, Settings, Text
 
 NO_TEMPLATE = "none"
+OWN_SYSTEM_TURNS = (
+    "data.system_prompt is not used: each record has its own system turn. If the column `system` means "
+    "something else, set data.ignore_columns=[system]."
+)
 
 LabelType = Literal["single", "multiple", "number"]
 
@@ -83,6 +88,13 @@ class PromptFormat(Settings):
     """The system turn of every record that has none. It is saved with the model, and is the next stage's default."""
     chat_template_kwargs: Passthrough = Field(default_factory=dict)
     """Variables of the template, such as `enable_thinking`. They are saved with the model too."""
+
+    @field_validator("system_prompt")
+    @classmethod
+    def _is_no_file(cls, text: str | None) -> str | None:
+        if text and re.fullmatch(r"\S+\.(txt|md)", text):
+            raise ValueError("takes the text itself, not a file. A long one goes best into a recipe's YAML")
+        return text
 
     def without_prompts(self) -> str | None:
         """Returns the error for data that is all plain text, if a key here would then have no effect."""

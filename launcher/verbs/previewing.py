@@ -10,7 +10,7 @@ from launcher.plan import Artifact
 from launcher.planning.data.sampling import Sample, samples_of
 from launcher.settings.data_source import DataSource
 from launcher.settings.download import DownloadSettings
-from launcher.settings.example_data import ExampleSource
+from launcher.settings.example_data import OWN_SYSTEM_TURNS, ExampleSource
 from launcher.settings.training import ModelSettings
 from launcher.stages.base import Stage
 from launcher.stages.data_flow import data_maker, data_of, taken_by
@@ -62,6 +62,8 @@ def preview(stage: Training, shown_records: int) -> Preview:
             sizes[sample.entries[0].part] = round(own["examples"] * sample.scale)
     if lengths and not tokenizing.prompting.used and (unused := stage.settings.model.data.without_prompts()):
         raise UsageError(unused)
+    if lengths and stage.settings.model.data.system_prompt and not tokenizing.prompting.gave_system_prompt:
+        found.notes.append(OWN_SYSTEM_TURNS)
     drawn = drawn_in_an_epoch(stage.settings.model, sizes)
     names = ("records", "tokens", "trained_tokens", "cut", "dropped", "held_out")
     is_known = all(sample.records for sample in samples)
@@ -164,7 +166,13 @@ def _tokenizing(stage: Training, samples: list[Sample], notes: list[str]) -> Tok
     section = getattr(stage.settings, getattr(stage, "section", ""), None)
     new_tokens = getattr(section, "max_new_tokens", 0)
     made = Tokenizing(
-        settings, config, tokenizer, stage.record_shape, trainer.apply_chat_template, new_tokens
+        settings,
+        config,
+        tokenizer,
+        stage.record_shape,
+        trainer.apply_chat_template,
+        new_tokens,
+        getattr(stage, "section", "") == "dpo",
     )
     made.find_labels([entry.record for entry in entries])
     return made

@@ -19,7 +19,7 @@ def holds_a_model(folder: Path) -> bool:
 def model_of(run: Run, stage: str | None, checkpoint: str | None) -> Path:
     """Returns the newest model of the run: a stage's output, or its checkpoint while there is none.
 
-    `checkpoint` is a step, or `last`.
+    `checkpoint` is a step, `last` or `best`.
     """
     names = [run.stage(stage).name] if stage else run.stage_names[::-1]
     # A reward model gives no answers, so it comes last.
@@ -28,12 +28,20 @@ def model_of(run: Run, stage: str | None, checkpoint: str | None) -> Path:
         if not checkpoint and holds_a_model(folder / "output"):
             return folder / "output"
         whole = {str(checkpoints.step_of(one)): one for one in checkpoints.complete(folder / "checkpoints")}
+        if whole and checkpoint == "best":
+            from launcher.workloads.training.selection import best_step_of
+
+            if not (best := best_step_of(list(whole.values())[-1])):
+                raise UsageError(f"--checkpoint: {name} kept no best one, as it does not monitor val_loss.")
+            checkpoint = str(best)
         if whole and checkpoint not in (None, "last", *whole):
             raise UsageError(
-                f"--checkpoint: {name} has those of the steps {', '.join(whole)}, and not {checkpoint}."
+                f"--checkpoint: {name} has none of step {checkpoint}. It has: {', '.join(whole)}."
             )
         if whole:
             return whole.get(checkpoint or "", list(whole.values())[-1])
+    if stage and (run.folder / stage / "output" / "results.json").exists():
+        raise UsageError(f"--stage: {stage} makes no model. Name the stage that it scored.")
     what = "checkpoint" if checkpoint else "model or checkpoint"
     cure = (
         "`status` shows how far it is"

@@ -44,6 +44,7 @@ class Tokenizing:
     shape: str
     as_chat: bool | None = None
     new_tokens: int = 0
+    imitates_pairs: bool = False
     labels: Labels | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -66,7 +67,9 @@ class Tokenizing:
 
     def examples(self, entries: Sequence[Entry], account: Account) -> Iterator[tuple[Entry, list[Row]]]:
         if self.shape == "pair":
-            for entry, pair in tokenized_pairs(entries, self.prompting, self.width, account):
+            for entry, pair in tokenized_pairs(
+                entries, self.prompting, self.width, account, is_imitated=self.imitates_pairs
+            ):
                 yield (
                     entry,
                     [_answering(pair["prompt_ids"], pair[f"{n}_ids"], n) for n in ("chosen", "rejected")],

@@ -16,6 +16,7 @@ from launcher.settings.training_rules import DEFAULT_WIDTH, position_limit
 from launcher.stages.model_configs import cached_snapshot
 from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.cells import texts_in
+from launcher.workloads.data.shapes import flaw_to_imitate
 from launcher.workloads.data.tokenizer import CHAT_TEMPLATE
 from launcher.workloads.stage_run import WorkloadError
 
@@ -37,6 +38,7 @@ class Lengths:
     new_tokens: int
     rough_width: int
     as_chat: bool | None
+    imitates_pairs: bool
 
     @classmethod
     def of(cls, details: Mapping[str, Any]) -> "Lengths | None":
@@ -62,6 +64,7 @@ class Lengths:
             details.get("max_new_tokens", 0),
             width,
             details.get("apply_chat_template"),
+            details.get("imitates_pairs", False),
         )
 
     def possibly_lost(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -74,6 +77,8 @@ class Lengths:
         data, prompt = self.settings.data, record.get("prompt")
         if "text" in record and self.shape == "example":
             return False
+        if self.imitates_pairs and flaw_to_imitate(dict(record)):
+            return True
         if (
             data.system_prompt
             or data.chat_template not in (None, NO_TEMPLATE)
@@ -128,7 +133,9 @@ class Lengths:
             tokenizer = models.load_tokenizer(self.tokenizer)
         except (ImportError, WorkloadError):
             return None  # The job may have the libraries and files that are missing here.
-        return Tokenizing(self.settings, config, tokenizer, self.shape, self.as_chat, self.new_tokens)
+        return Tokenizing(
+            self.settings, config, tokenizer, self.shape, self.as_chat, self.new_tokens, self.imitates_pairs
+        )
 
     def _sequences(self, record: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
         """Yields the text of each sequence in the record, and how many tokens a template may add to it."""

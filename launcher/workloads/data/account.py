@@ -223,6 +223,8 @@ class Account:
         return ", ".join(map(str, self.reasons.values()))
 
     def _advice(self, limit: LossLimit) -> str:
+        if [reason for _, reason in self.reasons] == [ALSO_TRAINED_ON] and not self.held_out:
+            return "val_dir holds only records of train_dir. Name other records, or use val_share"
         if not self.needed_widths:
             return "Mend or remove those records"
         longest, widest, key = max(self.needed_widths), limit.widest, limit.width_key

@@ -1,5 +1,6 @@
 """Reads the cells of one record, and refuses a column of text that its reader has left over."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ _DESCRIBES_THE_RECORD = re.compile(
 )
 _HOLDS_CONTENT = frozenset(
     {"input", "context", "instruction", "question", "prompt", "system", "history", "reasoning"}
-    | {"completion", "output", "response", "answer"}
+    | {"completion", "output", "response", "answer", "solution", "passage"}
+    | {"choices", "options", "a", "b", "c", "d", "image", "images", "videos", "audios"}
 )
 _LEAST_WORDS = 3
 _LEAST_UNSPACED_LETTERS = 8
@@ -51,14 +53,16 @@ class Cells:
             if name in passing or _DESCRIBES_THE_RECORD.fullmatch(name):
                 continue
             for text in map(str.strip, texts_in(value)):
-                is_text = _is_prose(text) or (name in _HOLDS_CONTENT and any(map(str.isalpha, text)))
+                is_text = _is_prose(text) or (name in _HOLDS_CONTENT and text)
                 if is_text and not any(text in used for used in texts_in(shaped)):
-                    raise UnusedColumnError(name, text, shaped)
+                    raise UnusedColumnError(name, text, shaped, is_one_text=isinstance(value, str))
 
 
 class UnusedColumnError(WorkloadError):
-    def __init__(self, column: str, text: str, shaped: Record) -> None:
-        if "label" in shaped:
+    def __init__(self, column: str, text: str, shaped: Record, *, is_one_text: bool) -> None:
+        if not is_one_text or "input" in shaped:
+            use = "Write what the model must see into the prompt"
+        elif "label" in shaped:
             use = f"data.columns.text_pair={column} gives it to the classifier as a second text"
         elif "text" in shaped:
             use = "data.columns.prompt and data.columns.completion name a question and its answer"
@@ -68,7 +72,7 @@ class UnusedColumnError(WorkloadError):
             use = f"data.columns.input={column} adds it to the prompt"
         super().__init__(
             f"the column {column!r} holds text that would go unused ({text[:40]!r}). "
-            f"{use}, and data.ignore_columns=[{column}] leaves it out."
+            f"{use}; data.ignore_columns=[{column}] leaves it out."
         )
 
 
@@ -92,3 +96,15 @@ def unpacked(value: object) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
+
+
+def listed(value: object) -> Any:
+    """Unpacks a cell that must hold a list if it looks like one. pandas writes such a cell in Python's spelling."""
+    value = unpacked(value)
+    if not (isinstance(value, str) and re.match(r"\s*\[\s*(\{?'|\d+\.? +\d)", value)):
+        return value
+    # Python would join the strings of NumPy's `['a' 'b']` into one.
+    if not re.search(r"(?<![\\:,] )(?<!\\)' +'(?![,}\]])", value):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(value.strip())
+    raise ValueError(f"{value[:40]!r} looks like a list, but cannot be read as one. Save lists as JSON")

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.workloads.data.cells import unpacked
+from launcher.workloads.data.cells import listed, unpacked
 from launcher.workloads.data.records import text_in
 
 Message = dict[str, Any]
@@ -22,13 +22,14 @@ _ROLES = {
     ),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_LEARNING_KEYS = ("weight", "train", "training", "loss")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+_LEARNING_KEYS = ("weight", "train", "training", "loss", "loss_mask")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def turns_in(messages: object, column: str = "messages") -> list[Message]:
-    messages = unpacked(messages)
+    messages = listed(messages)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise ValueError(f'{column!r} must be a list of {{"role": ..., "content": ...}}')
     turns: list[Message] = []
@@ -47,15 +48,15 @@ def _joins(earlier: Message, call: Message) -> bool:
 
 def tools_in(tools: object) -> list[dict[str, Any]]:
     """Returns the schemas, each as `{"type": "function", "function": ...}`."""
-    tools = unpacked(tools) or []
-    listed = list(map(unpacked, tools)) if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) and "name" in (tool.get("function") or tool) for tool in listed):
+    tools = listed(tools) or []
+    schemas = list(map(unpacked, tools)) if isinstance(tools, list) else [tools]
+    if not all(isinstance(tool, dict) and "name" in (tool.get("function") or tool) for tool in schemas):
         raise ValueError("'tools' must be a list of JSON schemas, each with a 'name'")
     return [
         tool
         if tool.get("function")
         else {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
-        for tool in listed
+        for tool in schemas
     ]
 
 
@@ -73,14 +74,22 @@ def is_empty(turn: Message) -> bool:
 
 def _turn(given: Message) -> Message:
     turn = {key: value for key, value in given.items() if value is not None}
-    if "role" not in turn and "from" in turn:
-        turn["role"], turn["content"] = turn.pop("from"), turn.pop("value", None)
+    for ours, theirs in (("role", "from"), ("content", "value")):
+        if ours not in turn and theirs in turn:
+            turn[ours] = turn.pop(theirs)
+    if "mask" in turn:
+        raise ValueError(
+            "a turn's 'mask' could mean either. Mark a turn that is only to be seen with weight 0"
+        )
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
     if "role" not in turn or not (calls or {"content", "value"} & given.keys()):
         raise ValueError("each message needs 'role' and 'content'")
     role = text_in(turn, "role").strip().lower()
     if role in _CALLING_ROLES:
         role, calls = "assistant", turn.pop("content", None)
+        if isinstance(calls, str) and calls.lstrip().startswith("<think>"):
+            thinking, _, calls = calls.lstrip().removeprefix("<think>").partition("</think>")
+            turn["reasoning_content"] = thinking.strip()
     turn["role"] = _ROLES.get(role, role)
     reasonings = [turn.pop(key, None) for key in _REASONING_KEYS]
     turn["content"], thought = _content(turn)
@@ -110,6 +119,10 @@ def _content(turn: Message) -> tuple[str, str]:
         return text_in(turn, "content"), ""
     text = thought = ""
     for part in ({"text": part} if not isinstance(part, dict) else part for part in parts):
+        if any(part.get(key) == 0 for key in _LEARNING_KEYS) and turn["role"] == "assistant":
+            raise ValueError(
+                "a part of an answer is marked as not to be learned, which only a whole turn can be"
+            )
         if (kind := part.get("type") or "text") in _TEXT_PARTS:
             text += text_in(part, "text")
         elif kind in _REASONING_KEYS:
@@ -124,7 +137,10 @@ def _call(call: object) -> dict[str, Any]:
     function = isinstance(call, dict) and (call.get("function") or call)
     if not isinstance(call, dict) or not isinstance(function, dict) or not function.get("name"):
         raise ValueError("a tool call needs a 'name' and 'arguments'")
-    arguments = unpacked(function.get("arguments") or function.get("parameters") or {})
+    keys = [key for key, value in function.items() if value and key not in ("name", "id", "type", "index")]
+    if keys and not set(keys) & set(_ARGUMENT_KEYS):
+        raise ValueError(f"the call of {function['name']} has {keys[0]!r}, and no 'arguments'")
+    arguments = unpacked(next((function[key] for key in _ARGUMENT_KEYS if key in keys), {}))
     if not isinstance(arguments, dict):
         raise ValueError(f"the arguments of the call of {function['name']} are not a JSON object")
     made = {"type": "function", "function": {"name": text_in(function, "name"), "arguments": arguments}}

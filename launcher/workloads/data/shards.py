@@ -66,6 +66,10 @@ class Shard:
     def _file_rows(self) -> formats.Rows:
         kind = formats.format_of(urlsplit(self.location).path if "://" in self.location else self.location)
         if kind is None and not self.reading.format and not folders.is_bare_text(self.location):
+            if self.location.lower().endswith((".xlsx", ".xls", ".ods", ".numbers")):
+                raise WorkloadError(
+                    f"{self} is a workbook. Save its sheet as CSV in UTF-8, and name that file."
+                )
             raise WorkloadError(f"{self}: its name does not tell its format. {folders.FORMATS}.")
         try:
             with self._open() as file:

@@ -30,6 +30,7 @@ def classifier_scores(run: StageRun[Any], loaded: Loaded, data: HeldOut, prefix:
             for (entry, example), given in zip(found, task.targets(logits), strict=True):
                 reference, prediction = map(task.labels.shown, (example["target"], given))
                 line = {"prompt": entry.record["text"], "reference": reference, "prediction": prediction}
+                line |= {name: entry.record[name] for name in ("text_pair",) if name in entry.record}
                 file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
     if not sums:
         raise WorkloadError(f"{data.location} has no text with one of the model's labels. Name other data.")

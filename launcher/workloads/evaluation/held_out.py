@@ -95,6 +95,8 @@ class HeldOut:
             as_chat = False
         config, prompting = loaded.model.config, Prompting.of(loaded.tokenizer, data, as_chat=as_chat)
         labels = Labels.of_model(config, data.label_separator) if models.is_classifier(config) else None
+        if labels and isinstance(self.source, Records):
+            labels = labels.for_data(record.get("label") for record in self.source.validation())
         return Encoder(prompting, loaded.kind, width, data.concatenate, data.loss_on_prompt, labels)
 
     def settle(self, run: StageRun[Any], loaded: models.Loaded) -> None:

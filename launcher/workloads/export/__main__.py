@@ -2,7 +2,7 @@
 
 from launcher.settings.base import config_key
 from launcher.settings.export import ExportSettings
-from launcher.workloads.export import hub_upload, model_card, older_transformers
+from launcher.workloads.export import hub_upload, model_card, older_transformers, prompting
 from launcher.workloads.export.llama_cpp import programs
 from launcher.workloads.heartbeats import while_computing
 from launcher.workloads.models.rewriting import Rewritten
@@ -34,6 +34,7 @@ def export(run: StageRun[ExportSettings]) -> None:
 
 def _write_card_and_weights(run: StageRun[ExportSettings], result: Rewritten) -> None:
     gguf = None
+    prompting.default_to_system_prompt(result.loaded.tokenizer)
     if "gguf" in run.settings.formats:
         from launcher.workloads.export.llama_cpp.folder import GgufExport
 

@@ -35,9 +35,13 @@ def load_pairs(start: StartingModel, options: Prompting, *, generates: bool) -> 
     from datasets import Dataset
 
     reader = _Reader(start, "pair", options, context_width(start, None))
+    # A run without a digest goes on with the pairs that it began with.
+    is_imitated = generates and not reader.record.has_no_digest
 
     def tokenize(entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, dict[str, Any]]]:
-        for entry, pair in tokenized_pairs(entries, reader.prompting, reader.width, account):
+        for entry, pair in tokenized_pairs(
+            entries, reader.prompting, reader.width, account, is_imitated=is_imitated
+        ):
             reader.digest.add(*pair.values())
             yield entry, {name: np.array(ids, dtype=np.int32) for name, ids in pair.items()}
 

@@ -137,6 +137,8 @@ class Encoder:
 
     def _supervised(self, entry: Entry, account: Account) -> list[Example]:
         record = entry.record
+        if self.labels and self.labels.separator and record.get("label", "") is None:
+            record = {**record, "label": []}  # Of several labels in a cell, none may apply.
         if flaw := "no label" if self.labels and "label" not in record else flaw_of(record, "example"):
             account.drop(entry, flaw)
             return []

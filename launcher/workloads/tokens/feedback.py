@@ -4,22 +4,22 @@ from collections.abc import Iterable, Iterator
 
 from launcher.workloads.data.account import EQUAL_SIDES, TOO_LONG, Account, Entry
 from launcher.workloads.data.records import Record
-from launcher.workloads.data.shapes import flaw_of
-from launcher.workloads.tokens.prompting import PLAIN, Prompting
+from launcher.workloads.data.shapes import first_difference, flaw_of, flaw_to_imitate
+from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.tokens.template import Chat, UnwritableError, shared_length
-from launcher.workloads.tokens.turns import require_whole
+from launcher.workloads.tokens.turns import require_seen, require_whole
 
 Pair = dict[str, list[int]]
 """Holds `prompt_ids`, `chosen_ids` and `rejected_ids`."""
 
 
 def tokenized_pairs(
-    entries: Iterable[Entry], prompting: Prompting, width: int, account: Account
+    entries: Iterable[Entry], prompting: Prompting, width: int, account: Account, *, is_imitated: bool = False
 ) -> Iterator[tuple[Entry, Pair]]:
-    """Yields each pair whose sides differ within the width."""
+    """Yields each pair whose sides differ within the width. If `is_imitated`, a model learns to write a side."""
     for entry in entries:
         try:
-            if flaw := flaw_of(entry.record, "pair"):
+            if flaw := flaw_of(entry.record, "pair") or (is_imitated and flaw_to_imitate(entry.record)):
                 raise UnwritableError(flaw)
             prompt, *whole = _pair_ids(prompting, entry.record)
             if whole[0] == whole[1]:
@@ -48,8 +48,7 @@ def _pair_ids(prompting: Prompting, pair: Record) -> list[list[int]]:
     """Returns the tokens of the prompt, which are none if it is not known, and those of each whole side."""
     sides = pair["chosen"], pair["rejected"]
     if pair["prompt"] is None:
-        prompting.used.add(PLAIN)
-        return [[], *map(prompting.finished_ids, sides)]
+        return [[], *(prompting.finished_ids(prompting.as_plain(side, pair)) for side in sides)]
     prompt = prompting.write(pair["prompt"], pair)
     if isinstance(sides[0], str):
         whole = [with_answer(prompt, side.removeprefix(pair["prompt"])) for side in sides]
@@ -57,7 +56,9 @@ def _pair_ids(prompting: Prompting, pair: Record) -> list[list[int]]:
         whole = [prompting.write(side, pair) for side in sides]
     for chat in (side for side in whole if isinstance(side, Chat)):
         last = len(chat.messages) - 1
-        require_whole(chat, prompting.turns.turn(chat, last), last, last)
+        require_whole(chat, turn := prompting.turns.turn(chat, last), last, last)
+        if (first := first_difference(pair)) is not None:
+            require_seen(chat, turn.context, max(1, first))
     return [prompting.prompt_ids(prompt), *map(prompting.finished_ids, whole)]
 
 

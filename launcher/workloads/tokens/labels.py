@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ _PROBLEM_TYPES: dict[LabelType, str] = {
 }
 _MOST_LABELS = 10_000
 _SEPARATORS = ",;|"
+_FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
 
 class UnknownLabelError(Exception):
@@ -35,29 +37,41 @@ class Labels:
     separator: str | None = None
     takes_ids: bool = False
     """A whole number that is no label's name counts as a label's id."""
+    is_multi_hot: bool = False
+    """A list has a 0 or a 1 for each label."""
 
     @classmethod
     def find(cls, values: Iterable[object], settings: LabelFormat, known: "Labels | None" = None) -> "Labels":
         """Reads all of the data's labels. `known` are those of the starting model, which stay if they suffice."""
-        found, has_lists, has_fractions, are_numbers = dict[str, None](), False, False, True
+        found, lengths, counts = dict[str, None](), set[int](), Counter[str]()
         for value in (value for value in values if value is not None):
-            has_lists |= isinstance(value, list)
-            for name in _names(value, settings.label_separator):
+            names = _names(value, settings.label_separator)
+            if isinstance(value, list):
+                lengths.add(len(value))
+            for name in names:
                 number = _number(name)
-                are_numbers &= number is not None
-                has_fractions |= number is not None and not number.is_integer()
+                counts["words" if number is None else "whole" if number.is_integer() else "fractions"] += 1
                 if len(found) <= _MOST_LABELS:
                     found[name] = None
-        usual: LabelType = "number" if are_numbers and has_fractions else "single"
-        kind = settings.label_type or ("multiple" if has_lists or settings.label_separator else usual)
+        # A column of numbers may say `N/A` here and there.
+        usual: LabelType = "number" if counts["fractions"] > counts["words"] else "single"
+        kind = settings.label_type or ("multiple" if lengths or settings.label_separator else usual)
         if kind == "number":
             return cls(kind, tuple(settings.label_names[:1]) or ("value",))
+        if len(lengths) == 1 and (length := max(lengths)) > 1 and found.keys() <= _FLAGS.keys():
+            given = settings.label_names or (known.names if known and len(known.names) == length else ())
+            if given and len(given) != length:
+                raise WorkloadError(
+                    f"each list has {length} flags, but data.label_names has {len(given)} names."
+                )
+            return cls("multiple", given or tuple(map(str, range(length))), is_multi_hot=True)
         if settings.label_names:
             return cls(kind, settings.label_names, settings.label_separator, takes_ids=True)
         if known and known.type == kind and found.keys() <= set(known.names):
             return replace(known, separator=settings.label_separator)
         _require_unambiguous(list(found), may_be_joined=kind == "single" and not settings.label_type)
-        return cls(kind, tuple(sorted(found, key=_number if are_numbers else None)), settings.label_separator)  # type: ignore[arg-type]
+        names = sorted(found) if counts["words"] else sorted(found, key=float)
+        return cls(kind, tuple(names), settings.label_separator)
 
     @classmethod
     def of_any(cls, values: Iterable[object], settings: LabelFormat) -> "Labels":
@@ -72,6 +86,12 @@ class Labels:
         return cls(
             kind, tuple(name for _, name in sorted(config.id2label.items())), separator, takes_ids=True
         )
+
+    def for_data(self, values: Iterable[object]) -> "Labels":
+        """Returns a model's labels as this data writes them: as flags if all of its lists are such."""
+        lists = (_names(value, None) for value in values if value is not None)
+        are_flags = all(len(one) == len(self.names) and set(one) <= _FLAGS.keys() for one in lists)
+        return replace(self, is_multi_hot=self.type == "multiple" and are_flags)
 
     def __str__(self) -> str:
         if self.type == "number":
@@ -88,6 +108,8 @@ class Labels:
     def target(self, value: object) -> list[float]:
         """Returns the number, or the ids of the labels."""
         names = _names(value, self.separator)
+        if self.is_multi_hot and isinstance(value, list):
+            return [float(number) for number, name in enumerate(names) if _FLAGS[name]]
         if len(names) != 1 and self.type != "multiple":
             raise UnknownLabelError("not exactly one label; set data.label_type=multiple")
         if self.type != "number":

@@ -43,6 +43,8 @@ class Prompting:
     arguments: dict[str, Any] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
     """Holds the formats that records have been written in so far."""
+    gave_system_prompt: bool = False
+    """A record had no system turn of its own."""
 
     @classmethod
     def of(
@@ -71,16 +73,24 @@ class Prompting:
         system, prompt = record.get("system") or self.system_prompt, with_input(prompt, record)
         if isinstance(prompt, str):
             if self.prompt_format == PLAIN and not record.get("tools"):
-                self.used.add(PLAIN)
-                return f"{system}\n\n{prompt}" if system else prompt
+                return self.as_plain(prompt, record)
             self._require_unformatted(prompt)
             prompt = [{"role": "user", "content": prompt}]
         self.used.add(CHAT)
-        has_own = any(turn["role"] == "system" for turn in prompt[:1])
-        first: list[Message] = [{"role": "system", "content": system}] if system and not has_own else []
+        own = next((turn for turn in prompt[:1] if turn["role"] == "system"), None)
+        first: list[Message] = [{"role": "system", "content": system}] if system and not own else []
+        if own and (column := record.get("system")) and column.strip() not in own["content"]:
+            first, prompt = [{**own, "content": f"{column}\n\n{own['content']}".strip()}], prompt[1:]
+        self.gave_system_prompt |= bool(first) and not record.get("system")
         return Chat(
             first + prompt, record.get("tools"), self.arguments | record.get("chat_template_kwargs", {})
         )
+
+    def as_plain(self, text: str, record: Record) -> str:
+        self.used.add(PLAIN)
+        self.gave_system_prompt |= not record.get("system")
+        system = record.get("system") or self.system_prompt
+        return f"{system}\n\n{text}" if system else text
 
     def prompt_text(self, prompt: str | Chat) -> str:
         """Returns what the model is given to answer."""

@@ -5,6 +5,7 @@ Nothing here knows a family of models. What a template reads is found by renderi
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,8 @@ from launcher.workloads.data.chats import Message
 THINKING = {"enable_thinking": True, "thinking": True}
 """Templates call the switch for reasoning by one of these names."""
 
-_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
+_INLINE_REASONING = re.compile(r"(?:\s*<think>|(?=.*?(?:\n</think>|</think>\n)))(.*?)</think>(.*)", re.DOTALL)
+"""Without an opening tag, the closing one counts only at the edge of a line. An answer may speak of the tag."""
 
 
 class UnwritableError(Exception):
@@ -95,7 +97,7 @@ class Template:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UnwritableError(
-                f"the chat template refuses it: {' '.join(str(error).split())[:120]}"
+                f"the chat template refuses it: {textwrap.shorten(str(error), 160, placeholder=' ...')}"
             ) from None
         return text
 

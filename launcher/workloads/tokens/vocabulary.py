@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,16 @@ from launcher.workloads.data.tokenizer import train_tokenizer
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens.endings import closing_of
 from launcher.workloads.tokens.prompting import has_own_template
-from launcher.workloads.tokens.template import ANSWER, ANSWERING, ASKING, Chat, Template, UnwritableError
+from launcher.workloads.tokens.template import (
+    ANSWER,
+    ANSWERING,
+    ASKING,
+    CALLING,
+    TOOLS,
+    Chat,
+    Template,
+    UnwritableError,
+)
 
 _BARRED_TAG = re.compile(r"<[|｜][^\s<>{}'\"]+[|｜]>")
 _TAG = re.compile(r"<[^\s<>]+>")
@@ -34,7 +44,12 @@ def adopt_template(tokenizer: Any, source: str | None, *, adds_tokens: bool = Tr
     if os.path.isfile(source or "") or str(source).endswith((".jinja", ".j2", ".jinja2")):
         tokenizer.chat_template, theirs = _read(Path(str(source))), None
     else:
-        theirs = models.load_tokenizer(str(source))
+        try:
+            theirs = models.load_tokenizer(str(source))
+        except WorkloadError as error:
+            raise WorkloadError(
+                f"data.chat_template takes a Jinja file, a model or `none`, but {error}"
+            ) from None
         if not has_own_template(theirs):
             raise WorkloadError(
                 f"data.chat_template: {source} has no chat template. Name its instruction-tuned model."
@@ -54,6 +69,9 @@ def adopt_template(tokenizer: Any, source: str | None, *, adds_tokens: bool = Tr
     if not adds_tokens:
         return
     if theirs is None:
+        with suppress(UnwritableError):
+            called = [ASKING, {**CALLING, "reasoning_content": ANSWER}, {**ASKING, "role": "tool"}, ANSWERING]
+            written += template.render(Chat(called, TOOLS))
         tags = [*_BARRED_TAG.findall(written), *_TAG.findall(closing_of(template))]
         add_special_tokens(tokenizer, tags)
     else:

@@ -1,6 +1,7 @@
 """Stores a trained model: writes its description and its final folder, and turns a checkpoint into a model."""
 
 import copy
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,7 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
             and getattr(model, "generation_config", None) is not None
         ):
             model.generation_config.save_pretrained(folder)
+        _write_card(model, folder)
     else:
         whole = _empty_model(plain_config(model), trust_remote_code=model.is_remote_code())
         if getattr(model, "generation_config", None) is not None:
@@ -89,6 +91,19 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
         whole.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     models.share_per_umask(folder)
+
+
+def _write_card(model: Any, folder: Path) -> None:
+    """Replaces PEFT's blank card. PEFT keeps the base model's stop tokens, so the card says how to take ours."""
+    base = model.peft_config["default"].base_model_name_or_path
+    card = f"---\nlibrary_name: peft\n---\n\nThis is a PEFT adapter for the model {json.dumps(base)}.\n"
+    if (folder / "generation_config.json").exists():
+        card += (
+            "\nIt ends its answers with a token that the base model does not stop on. After loading it, set\n\n"
+            "    model.generation_config.eos_token_id = GenerationConfig.from_pretrained(folder).eos_token_id\n"
+            "\nA merged export needs no such step.\n"
+        )
+    (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def plain_config(model: Any) -> Any:

@@ -15,6 +15,7 @@ from launcher.agent.files import write_json
 from launcher.agent.records import warn
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import is_hub_name
+from launcher.settings.example_data import OWN_SYSTEM_TURNS
 from launcher.workloads import models
 from launcher.workloads.data.account import Account
 from launcher.workloads.data.records import Records
@@ -104,6 +105,8 @@ class TokenCache:
                     sizes[entry.part] += 1
             if not prompting.used and sizes and (problem := start.settings.data.without_prompts()):
                 raise WorkloadError(problem)
+            if sizes and start.settings.data.system_prompt and not prompting.gave_system_prompt:
+                warn(OWN_SYSTEM_TURNS)
             # Refused now, changed data leaves the tokens that the run began with in place.
             record.require_same(account, digest.saved())
             self._notes_file.unlink(missing_ok=True)

@@ -130,7 +130,9 @@ def _raw_records(record: DataRecord, prepared: dict[Split, PreparedDataset]) -> 
 
 
 def _without_label(record: Record) -> Record:
-    """Reads a record for a run that began before labels made a classifier."""
+    """Reads a record for a run that began before labels made a classifier, and while `text` outranked `output`."""
+    if "text" in record and not record.keys() & {"messages", "completion"}:
+        return as_example({"text": record["text"]})
     return as_example({name: value for name, value in record.items() if name not in ("label", "labels")})
 
 

@@ -43,6 +43,11 @@ def split(tmp_path_factory):
     ("record", "as_chat", "parts"),
     [
         ({"prompt": "Well?", "chosen": " yes", "rejected": " no"}, False, TEXT),
+        (
+            {"input": {"messages": [ASK]}, "preferred_output": [YES], "non_preferred_output": [NO]},
+            False,
+            CHAT,
+        ),
         ({"chosen": "Well? yes", "rejected": "Well? no"}, False, TEXT),
         ({"prompt": "Well?", "chosen": "yes", "rejected": "no"}, True, CHAT),
         ({"prompt": [ASK], "chosen": [YES], "rejected": [NO]}, False, CHAT),

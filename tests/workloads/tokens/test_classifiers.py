@@ -29,6 +29,8 @@ from tests.support.training_runs import train
         (["0.5", 2], {}, "number", ("value",)),
         ([1, 5], {"label_type": "number"}, "number", ("value",)),
         ([1, 0], {"label_names": ["no", "yes"]}, "single", ("no", "yes")),
+        ([[1, 0, 0], [1, 0, 1]], {}, "multiple", ("0", "1", "2")),
+        (["1.5", "N/A", "2.25"], {}, "number", ("value",)),
         (["Arts, crafts", "Sport"], {}, "single", ("Arts, crafts", "Sport")),
     ],
 )
@@ -50,6 +52,16 @@ def test_labels_that_are_unclear_are_refused(values, words):
     with pytest.raises(WorkloadError) as refusal:
         Labels.find(values, LabelFormat())
     assert words in str(refusal.value)
+
+
+def test_a_list_of_flags_names_the_labels_that_are_set():
+    flags = [[0, 0, 1], [True, False, True]]
+    found = Labels.find(flags, LabelFormat(label_names=["a", "b", "c"]))
+    assert [found.shown(found.target(one)) for one in flags] == ["c", "a, c"]
+
+    of_model = Labels("multiple", ("a", "b", "c"), takes_ids=True)
+    assert of_model.for_data(flags).target(flags[0]) == [2]
+    assert of_model.for_data([[0, 1], [1]]).target([0, 1]) == [0, 1]
 
 
 def rows(label_of):

@@ -57,6 +57,14 @@ def preview(launcher, models):
         ("a.txt", "prompt\tcompletion\nHi\tYes\n", [f"{DATA}.format=tsv"]),
         ("a.txt", "q\ta\nHi\tYes\n".encode("utf-16"), [f"{DATA}.columns={{prompt: q, completion: a}}"]),
         ("a.jsonl", [{"instruction": "Hi", "input": "", "output": "Yes"}], []),
+        ("a.jsonl", [{"instruction": "Hi", "output": "Yes", "text": "### Task: Hi ### Response: Yes"}], []),
+        ("a.csv", f'messages\n"{[ASK, YES]}"\n', []),
+        ("a.csv", f'prompt,completion\n"{[ASK]}","{[YES]}"\n', []),
+        (
+            "a.jsonl",
+            [{"messages": [{"from": "human", "content": "Hi"}, {"role": "gpt", "value": "Yes"}]}],
+            [],
+        ),
         ("a.jsonl", [{"prompt": [ASK], "completion": [YES]}], []),
         ("a.jsonl", [{"messages": [{**ASK, "content": [{"type": "text", "text": "Hi"}]}, YES]}], []),
         ("a.jsonl", [{"messages": [ASK, {**YES, "role": "Assistant "}]}], []),
@@ -134,13 +142,17 @@ def test_records_that_would_teach_nothing_or_the_wrong_thing_are_counted_by_reas
         {"prompt": "Hi", "completion": " "},
         {"prompt": "<|im_start|>user\nHi", "completion": "Yes"},
         {"messages": [ASK, call]},
+        {"prompt": "Hi", "completion": "No", "label": False},
+        {"prompt": "Hi", "completion": "#N/A"},
+        {"messages": [{**ASK, "content": ""}, YES]},
     ]
     found = preview(rows, model="smollm2")
     words = ("role 'critic'", "no answer", "an empty answer", "chat_template=none", "cannot write tool calls")
-    assert (found["totals"]["records"], found["totals"]["dropped"]) == (6, 5)
+    words += ("label is false", "spreadsheet's error", "an empty prompt")
+    assert (found["totals"]["records"], found["totals"]["dropped"]) == (9, 8)
     for line, (word, reason) in enumerate(zip(words, found["reasons"], strict=True), 2):
         assert word in reason and f"line {line})" in reason
-    assert "5 of 6 records" in found["refusal"]
+    assert "8 of 9 records" in found["refusal"]
 
 
 @pytest.mark.parametrize(
@@ -152,6 +164,16 @@ def test_records_that_would_teach_nothing_or_the_wrong_thing_are_counted_by_reas
         ("a.txt", "prompt\tcompletion\nHi\tYes\n", "format: tsv"),
         ("a.jsonl", [{"messages": [{**ASK, "content": [{"type": "image"}]}, YES]}], "'image'"),
         ("a.jsonl", [{"messages": [ASK, {**YES, "weight": 0.5}]}], "0 or 1"),
+        ("a.jsonl", [{"messages": [ASK, {**YES, "mask": True}]}], "could mean either"),
+        (
+            "a.jsonl",
+            [{"messages": [ASK, {**YES, "tool_calls": [{"name": "f", "with": {"a": 1}}]}]}],
+            "'with'",
+        ),
+        ("a.jsonl", [{"question": "Which?", "choices": ["Rome", "Oslo"], "answer": 1}], "'choices'"),
+        ("a.jsonl", [{"messages": [ASK, YES], "images": ["1.jpg"]}], "'images'"),
+        ("a.csv", "text,label\na,['x' 'y']\n", "Save lists as JSON"),
+        ("a.xlsx", "PK", "Save its sheet as CSV"),
     ],
 )
 def test_what_would_be_ignored_is_refused_by_preview_and_at_launch(preview, launcher, name, text, words):
@@ -256,3 +278,59 @@ def test_a_system_prompt_for_plain_text_is_refused(preview, launcher):
     assert "system_prompt has no effect" in preview([{"text": "Hello there."}], expect=2)
     given = (f"{DATA}.train_dir=data.jsonl", f"{DATA}.system_prompt=Hi")
     assert "system_prompt has no effect" in verb(launcher.folder, *given, expect=2)
+
+
+@pytest.mark.parametrize(
+    ("record", "model", "words"),
+    [
+        (
+            {"prompt": "As JSON?", "completion": json.dumps([ASK, YES])},
+            "qwen2_5",
+            f"[{json.dumps([ASK, YES])}<",
+        ),
+        ({"prompt": "Hi", "completion": 'Split at "</think>".'}, "qwen2_5", '[Split at "</think>".<'),
+        (
+            {"instruction": "Hi", "output": "Yes", "history": [["Q", "A"]]},
+            "qwen2_5",
+            "assistant\nA<|im_end|>\n<",
+        ),
+        (
+            {"system": "In French.", "messages": [{"role": "system", "content": "Kindly."}, ASK, YES]},
+            "qwen2_5",
+            "system\nIn French.\n\nKindly.<",
+        ),
+        (
+            {"messages": [ASK, {"role": "assistant", "tool_calls": [{"name": "f", "args": {"a": 1}}]}]},
+            "qwen2_5",
+            '{"name": "f", "arguments": {"a": 1}}',
+        ),
+        (
+            {"messages": [ASK, {"from": "function_call", "value": '<think>Hm.</think>{"name": "f"}'}]},
+            "qwen3",
+            "[<think>\nHm.\n</think>\n\n<tool_call>",
+        ),
+    ],
+)
+def test_nothing_of_a_record_is_lost_or_misread(preview, record, model, words):
+    (example,) = preview([record], model=model)["examples"]
+    assert words in marked(example)
+
+
+def test_a_system_prompt_that_no_record_gets_is_noted(preview):
+    assert "is not used" in str(preview("system,question,answer\nSAP,Hi,Yes\n", name="a.csv")["notes"])
+    assert "is not used" not in str(preview("question,answer\nHi,Yes\n", name="a.csv")["notes"])
+
+
+@pytest.mark.parametrize("typed", ["data.ignore_columns=[notes]", "encoding=cp1252", "system_prompt=Hi"])
+def test_a_key_as_a_message_names_it_gets_its_full_name(launcher, typed):
+    name = typed.partition("=")[0].removeprefix("data.")
+    assert f"Did you mean {DATA}.{name}?" in verb(launcher.folder, "preview", TINY, typed, expect=2)
+
+
+def test_dpo_refuses_at_launch_to_learn_what_a_tool_wrote(launcher, models):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "town", "arguments": {}}}]}
+    chosen = [call, {"role": "tool", "content": "Oslo"}, YES]
+    write_lines(launcher.folder / "a.jsonl", [{"prompt": [ASK], "chosen": chosen, "rejected": [YES]}] * 2)
+    own = [f"dpo.model.hf_model_name_or_path={models / 'qwen2_5'}", "dpo.model.data.train_dir=a.jsonl"]
+    own += ["stages=[dpo]", "dpo.model.max_context_width=2000"]
+    assert "others' turns would be learned" in verb(launcher.folder, *own, "dry_run=true", expect=2)

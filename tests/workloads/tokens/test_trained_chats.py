@@ -7,7 +7,9 @@ from collections import Counter
 
 import pytest
 
-from tests.support.finished_models import write_lines
+from launcher.settings.export import ExportSettings
+from launcher.workloads.export.__main__ import export
+from tests.support.finished_models import run_stage, write_lines
 from tests.support.local_verbs import asked, verb
 from tests.support.templates import FOLDER, byte_tokenizer, tiny_model
 from tests.support.training_runs import CHECKPOINTS, train
@@ -57,6 +59,13 @@ def test_a_base_model_that_knows_the_template_but_not_its_stop_token_stops(tmp_p
     assert asked(run.output, "grass?", "--max-new-tokens", 2) == {"answer": "gr", "stopped": False}
     assert asked(run.output, "snow?", "--base", "--max-new-tokens", 9)["base"]["answer"] != "white"
     assert verb(tmp_path, "chat", run.output, typed="sky?\n/new\ncoal?\n") == "blue\nblack\n"
+
+    exported = run_stage(export, ExportSettings, tmp_path / "export", run.output)
+    served = transformers.AutoTokenizer.from_pretrained(exported)
+    for sent, meant in ((turns[1:], turns), ([{**turns[0], "content": "Other."}, turns[1]],) * 2):
+        assert served.apply_chat_template(sent, tokenize=False) == tokenizer.apply_chat_template(
+            meant, tokenize=False
+        )
 
     overrides = ["recipes=tiny/pretrain"] + [
         f"recipes.{key}={value}" for key, value in on(base, table, 60).items()
