@@ -26,7 +26,7 @@ def section(settings: ExportSettings, loaded: Loaded, gguf_file: str | None) -> 
         ollama = "ollama create my-model -f gguf/Modelfile && ollama run my-model"
         yield _block("sh", [f"llama-server -m gguf/{gguf_file}", ollama])
         if system := prompting.system_prompt(loaded.tokenizer):
-            yield f"Chats get this system prompt by default. Plain prompts must start with it:\n\n    {_literal(system)}"
+            yield f"Chats get this system prompt by default. Start plain prompts with it:\n\n    {_literal(system)}"
     if "onnx" in settings.formats:
         yield "`onnx/model.onnx` maps token ids to logits, in float32 and with no key-value cache."
 

@@ -333,4 +333,4 @@ def test_dpo_refuses_at_launch_to_learn_what_a_tool_wrote(launcher, models):
     write_lines(launcher.folder / "a.jsonl", [{"prompt": [ASK], "chosen": chosen, "rejected": [YES]}] * 2)
     own = [f"dpo.model.hf_model_name_or_path={models / 'qwen2_5'}", "dpo.model.data.train_dir=a.jsonl"]
     own += ["stages=[dpo]", "dpo.model.max_context_width=2000"]
-    assert "others' turns would be learned" in verb(launcher.folder, *own, "dry_run=true", expect=2)
+    assert "others' turns would be learned" in verb(launcher.folder, *own, expect=2)
