@@ -1,9 +1,12 @@
 import os
+import tempfile
 
 import pytest
 
 from tests.support.driver import Driver
 from tests.support.testbeds import IN_CI, slurm_cluster
+
+_CONFIG_HOME = tempfile.TemporaryDirectory(prefix="config-home-")
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -16,8 +19,10 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",
+    # No test is to read the site defaults of whoever runs it.
+    XDG_CONFIG_HOME=_CONFIG_HOME.name,
 )
-for name in ("HF_TOKEN", "GIT_TOKEN", "WANDB_API_KEY", "PYTHONDONTWRITEBYTECODE"):
+for name in ("HF_TOKEN", "GIT_TOKEN", "WANDB_API_KEY", "RECIPE_LAUNCHER_SITE", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
 
 

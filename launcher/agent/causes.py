@@ -77,7 +77,8 @@ _CAUSES = (
     ),
     Cause(
         "wrong_program",
-        r"\b(Syntax|Indentation|Tab)Error|unrecognized arguments:|arguments are required:",
+        r"\b(Syntax|Indentation|Tab)Error|unrecognized arguments:|arguments are required:"
+        r"|the config has (a fault|\d+ faults):",
         _OWN_ERROR.cure,
         tries=1,
     ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 _MOST_LINES = 12
 _RANK = re.compile(r"\[rank(\d+)\]: ?")
@@ -45,4 +46,9 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     rank = _RANK.match(lines[own[-1]])
     before = [line for line in lines[: own[-1] + 1] if not rank or line.startswith(rank[0].rstrip())]
     message = _RANK.sub("", lines[own[-1]], count=1).removeprefix("error: ")
+    # Our own message on faulty settings is a heading, and then a line for each fault.
+    after = (line for line in lines[own[-1] + 1 :] if not rank or line.startswith(rank[0].rstrip()))
+    faults = list(takewhile(lambda line: _RANK.sub("", line, count=1).startswith("  - "), after))
+    message = " ".join([message, *(line.partition("- ")[2] for line in faults)])
+    before += faults
     return Failure(f"rank {rank[1]}: {message}" if rank else message, before[-_MOST_LINES:], is_echo=False)

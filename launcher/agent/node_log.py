@@ -63,7 +63,7 @@ class NodeLog:
             if remember:
                 self.written += len(data)
                 text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", data.decode(errors="replace"))
-                self._recent.extend(line[:500] for line in text.splitlines() if line.strip())
+                self._recent.extend(line[:4000] for line in text.splitlines() if line.strip())
             for target in self._targets:
                 # A full disk must not stop the job from being heard, or from ending.
                 with suppress(OSError):

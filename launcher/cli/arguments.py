@@ -10,6 +10,8 @@ from validations.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):
+    _finds_runs = False
+
     def __init__(self, verb: str, description: str = "") -> None:
         super().__init__(f"{PROGRAM} {verb}".strip(), description=description, allow_abbrev=False)
 
@@ -17,21 +19,23 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
     def with_json(self) -> "Parser":
-        self.add_argument("--json", action="store_true", help="print JSON")
+        if self.get_default("json") is None:
+            self.add_argument("--json", action="store_true", help="print JSON")
         return self
 
     def with_results_dir(self) -> "Parser":
-        text = "where runs are looked up by name (also base_results_dir=DIR)"
-        self.add_argument(
-            "--results-dir", type=_path, default=Path("results").absolute(), metavar="DIR", help=text
-        )
-        return self.with_json()
+        text = "where runs are looked up by name (also base_results_dir=DIR); by default where a launch puts them"
+        self.add_argument("--results-dir", type=_path, metavar="DIR", help=text)
+        self._finds_runs = True
+        return self.with_config_folders()
 
     def with_run(self) -> "Parser":
         self.add_argument("run", metavar="RUN", help="a run's folder, or its name")
         return self.with_results_dir()
 
     def with_config_folders(self) -> "Parser":
+        if self.get_default("config_name"):
+            return self
         text = "a folder of configs, searched before ours"
         self.add_argument(
             "--config-dir", "-cd", type=_path, action="append", default=[], metavar="DIR", help=text
@@ -49,13 +53,29 @@ class Parser(argparse.ArgumentParser):
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Parses the arguments. The keys `json` and `base_results_dir` may be spelled as in a launch."""
         words = list(arguments)
-        if self.get_default("results_dir"):
+        if self._finds_runs:
             words = [
                 w.replace("base_results_dir=", "--results-dir=", 1) if w.startswith("base_") else w
                 for w in words
             ]
             words = ["--json" if word == "json=true" else word for word in words]
-        return self.parse_intermixed_args(words)
+        options = self.parse_intermixed_args(words)
+        if self._finds_runs and options.results_dir is None:
+            options.results_dir = _results_dir(options)
+        return options
+
+
+def _results_dir(options: argparse.Namespace) -> Path:
+    """Returns the first of the configs' results folders that has the run, or any run if none is named."""
+    from launcher.config.results_folder import results_folder, results_folders
+
+    if not (options.config_dir or options.config_path):
+        return results_folder()
+    from launcher.cli.launch import collection_of
+    from launcher.cli.lookup import has_run
+
+    folders = list(results_folders(collection_of(options)))
+    return next((folder for folder in folders if has_run(folder, getattr(options, "run", None))), folders[0])
 
 
 def _path(text: str) -> Path:

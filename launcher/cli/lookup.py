@@ -1,11 +1,22 @@
 """Finds the run that a verb's RUN argument means."""
 
 import argparse
+from pathlib import Path
 
 from launcher.cli.output import echo_stderr
-from launcher.runs.run import Run, find_runs
+from launcher.runs.run import Run, find_runs, list_runs
 from launcher.runs.sweep import Sweep, find_sweeps
 from validations.errors import UsageError
+
+
+def has_run(results_dir: Path, name: str | None) -> bool:
+    """Returns whether the folder has a run or sweep of this name, or any run if there is no name."""
+    if name is None:
+        return bool(list_runs(results_dir))
+    try:
+        return bool(find_sweeps(name, results_dir) or find_runs(name, results_dir))
+    except UsageError:
+        return False
 
 
 def find_target(options: argparse.Namespace, *, changes_it: bool = False) -> Run | Sweep:

@@ -1,6 +1,7 @@
 """The verb `recipes` lists the recipes, each with its size, hardware and memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -11,7 +12,6 @@ from launcher.cli.output import print_result, table
 from launcher.config.compose import Collection, Composed
 from launcher.config.overrides import Override
 from launcher.config.validate import Draft
-from launcher.verbs import launching
 from validations.errors import UsageError
 from validations.memory.verdict import format_bytes, format_count
 
@@ -52,10 +52,9 @@ def _figures(collection: Collection, name: str) -> dict[str, Any]:
         if served:
             # Composing each of several hundred would take Hydra half a minute.
             composed = Composed({"recipes": served[1]}, {"recipes": name})
-            drafted = Draft(composed, [Override.parse("skip_checks=memory")])
         else:
-            drafted = launching.draft([f"recipes={name}", "skip_checks=memory"], collection)
-        stages, _ = stages_to_fit(drafted)
+            composed = replace(collection.compose([Override("", "recipes", name)]), site=None)
+        stages, _ = stages_to_fit(Draft(composed, [Override.parse("skip_checks=memory")]))
     except UsageError:
         stages = []
     if not stages or not (estimate := stages[0].fit.estimate):

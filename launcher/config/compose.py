@@ -1,5 +1,6 @@
 """Has Hydra compose the config groups, and returns the result as plain data."""
 
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,11 +21,12 @@ from launcher.bundle import COLLECTION
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.hydra_internals import Loader
 from launcher.config.hyperpod import TYPE_KEYS, back_end, cluster_to_select
-from launcher.config.layers import Layer, Source, paths_to
+from launcher.config.layers import Layer, Layers, Source, paths_to
 from launcher.config.overrides import Override, parse_value
 from launcher.config.resolvers import register_resolvers
 from launcher.config.scalars import EMPTY, from_omegaconf
-from launcher.config.source import CollectionSource
+from launcher.config.site import Site, read_site
+from launcher.config.source import CollectionSource, name_for, with_paths
 from launcher.runs.run import RECORD_FILE
 from launcher.settings.base import INHERITS_KEY, config_key
 from launcher.settings.dotted import get, merge
@@ -35,6 +37,8 @@ from validations.errors import ConfigError, Fault, UsageError, suggest
 _PRIMARY = "recipe_launcher_primary"
 DEFAULT_RECIPE = "tiny/pretrain"
 _DEFAULT_CHOICES = {"cluster": "local", "recipes": DEFAULT_RECIPE}
+_OF_ONE_LAUNCH = ("after", "base_results_dir", "dry_run")
+"""A run that is launched from another's saved config does not take these keys from it."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Composed:
     """This is true when a run is resumed, and false for a new one."""
     with_selections: Callable[[tuple[Override, ...]], "Composed"] | None = None
     """Composes again, with further choices."""
+    site: Site | None = None
+    """Its choices of configs are made. Its other keys are not yet in `tree`."""
 
 
 @dataclass(frozen=True)
@@ -94,12 +100,47 @@ class Collection:
         """Composes the configs that `selections` choose. Values are set afterwards, by `Override.apply`."""
         selections = given = list(map(_by_group, selections))
         selected = {s.key: s.text.strip("'\"") for s in selections if s.text not in ("", "null")}
-        selections = [selection for selection in selections if selection.key not in TYPE_KEYS]
-        composed = self._compose(selections)
+        selections = [self._by_path(s) for s in selections if s.key not in TYPE_KEYS]
+        composed, site = self._compose(selections), read_site()
+        if site and (defaults := list(self._chosen_by(site, composed, given))):
+            if faults := [fault for selection in defaults for fault in self._check(selection)]:
+                raise ConfigError(replace(fault, key=f"{site.file}, key {fault.key}") for fault in faults)
+            composed = self._compose(selections := [*defaults, *selections])
         if cluster := cluster_to_select(selected, composed.choices):
             composed = self._compose([*selections, Override("", "cluster", cluster)])
         again = cache(partial(self._compose_with, given))
-        return replace(composed, selected=selected, with_selections=again)
+        return replace(composed, selected=selected, with_selections=again, site=site)
+
+    def _by_path(self, selection: Override) -> Override:
+        """Lets `recipes=./my.yaml` choose a file that lies in no config folder."""
+        text = selection.text.strip("'\"")
+        is_path = text.startswith(("/", "./", "../", "~/"))
+        if selection.deletes or not (is_path or text.endswith((".yaml", ".yml"))):
+            return selection
+        if not is_path and self.source_of(f"{selection.key.partition('@')[0]}/{text}"):
+            return selection
+        path = os.path.abspath(os.path.expanduser(text))
+        if file := next(filter(os.path.isfile, (path, f"{path}.yaml", f"{path}.yml")), None):
+            return replace(selection, text=name_for(Path(file)))
+        raise ConfigError([Fault(selection.key, f"there is no file {path}", "Check the path", text)])
+
+    def _chosen_by(self, site: Site, composed: Composed, typed: Sequence[Override]) -> Iterator[Override]:
+        """Yields the site's choice for each group for which the user has made none, typed or in a file."""
+        if self._primary_source is Source.SAVED:
+            return
+        own = Layers([layer for layer in composed.layers if layer.source is not Source.SHIPPED])
+        chosen = {"cluster" if s.key in TYPE_KEYS else s.key for s in typed}
+        chosen.update(self._mentioned_groups(self.config_name, by_the_user=True))
+        if any(map(own.source, TYPE_KEYS)) or isinstance(composed.tree.get("cluster"), str):
+            chosen.add("cluster")
+        for group, choice in composed.choices.items():
+            wanted = site.cluster if group == "cluster" else site.values.get(group)
+            is_described = group != "cluster" and (own.source(group) or composed.choices.get("pipeline"))
+            is_open = choice in (None, _DEFAULT_CHOICES.get(group)) and group not in chosen
+            if wanted and is_open and not is_described:
+                yield self._by_path(
+                    Override("", group, back_end(wanted) if group == "cluster" else str(wanted))
+                )
 
     def _compose_with(self, selections: Sequence[Override], more: Sequence[Override]) -> Composed:
         return self.compose([*selections, *more])
@@ -126,11 +167,11 @@ class Collection:
             message = str(error).partition("Config search path:")[0].strip()
             if missing := re.search(r"Could not load '([^/']+)/([^']+)'", message):
                 message += f" {suggest(missing[2], self.choices(missing[1]))}"
-            raise UsageError(message.replace(_PRIMARY, self.config_name).rstrip()) from error
+            raise UsageError(with_paths(message).replace(_PRIMARY, self.config_name).rstrip()) from error
         except RecursionError:
             raise UsageError(
-                f"{' '.join(arguments) or self.config_name}: its `defaults` lead back to itself. A file replaces "
-                "the config of the same name, so give one that extends it another name."
+                f"{with_paths(' '.join(arguments)) or self.config_name}: its `defaults` lead back to itself. "
+                "A file replaces the config of the same name, so give one that extends it another name."
             ) from None
 
     def _groups(self, selections: Sequence[Override]) -> list[str]:
@@ -165,14 +206,16 @@ class Collection:
                 store.store(group="cluster", name=selection.text, node={"cluster_type": selection.text})
         layers: list[Layer] = []
 
-        def add_layer(loaded: ConfigResult, is_primary: bool) -> None:
-            source = Source.SHIPPED if loaded.path == self.sources[-1].full_path() else Source.FILE
+        def add_layer(loaded: ConfigResult, name: str, is_primary: bool) -> None:
+            is_ours = loaded.path == self.sources[-1].full_path() and with_paths(name) == name
+            source = Source.SHIPPED if is_ours else Source.FILE
             tree = _inherit_empty_sections(loaded.config, layers)
             layers.append(Layer(self._primary_source if is_primary else source, from_omegaconf(tree)))
 
         config, choices = Loader(self.sources, add_layer).compose(_PRIMARY, arguments)
         tree = from_omegaconf(OmegaConf.to_container(config))
         tree.pop("hydra", None)
+        choices = {group: with_paths(c) if isinstance(c, str) else c for group, c in choices.items()}
         return Composed(tree, choices, layers=tuple(layers))
 
     @property
@@ -183,7 +226,7 @@ class Collection:
         return Source.SAVED if Path(source.path, RECORD_FILE).is_file() else Source.FILE
 
     def _is_replaced(self, key: str, section: object, selections: Sequence[Override]) -> bool:
-        """Returns whether a section of the primary config is dropped, since it would undo a typed choice."""
+        """Returns whether a section of the primary config is dropped, as one that would undo a typed choice is."""
         chosen = {s.key: s.text.strip("'\"") for s in selections if not s.deletes}
         if key == "cluster" and back_end(chosen.get(key)) in CLUSTERS:
             own = get(section, "cluster_type")
@@ -192,7 +235,7 @@ class Collection:
         is_chosen = any(key == group.rpartition("@")[2] for group in chosen) or (
             "pipeline" in chosen and (get(section, INHERITS_KEY) is not None or entry_for(key) is not None)
         )
-        return is_chosen and self._primary_source is Source.SAVED
+        return (is_chosen or key in _OF_ONE_LAUNCH) and self._primary_source is Source.SAVED
 
     def _primary(self, groups: Sequence[str], selections: Sequence[Override]) -> Any:
         """Returns the primary config, with each of our groups that it does not mention put beneath it."""
@@ -220,13 +263,21 @@ class Collection:
         defaults += pipeline + [entry for entry in overriding if "hydra/" not in "".join(entry)]
         return {key: value for key, value in tree.items() if key != "hydra"} | {"defaults": defaults}
 
-    def _mentioned_groups(self, config_name: str, depth: int = 0) -> Iterator[str]:
+    def _mentioned_groups(
+        self, config_name: str, depth: int = 0, *, by_the_user: bool = False
+    ) -> Iterator[str]:
         source = self.source_of(config_name)
+        if by_the_user and source is self.sources[-1]:
+            return
         for entry in (source and depth < 10 and source.read(config_name)[0].get("defaults")) or ():
             if isinstance(entry, dict):
-                yield from (key.split()[-1].lstrip("/") for key in entry if "override " not in key)
+                yield from (
+                    key.split()[-1].lstrip("/") for key in entry if by_the_user or "override " not in key
+                )
             elif entry != "_self_":
-                yield from self._mentioned_groups(str(entry).partition("@")[0].lstrip("/"), depth + 1)
+                yield from self._mentioned_groups(
+                    str(entry).partition("@")[0].lstrip("/"), depth + 1, by_the_user=by_the_user
+                )
 
 
 def _by_group(selection: Override) -> Override:

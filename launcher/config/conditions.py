@@ -203,6 +203,12 @@ _STAGE_CONDITIONS = (
         "deduplication.minhash",
     ),
     Condition(
+        ("chat_template", "system_prompt"),
+        lambda scope: scope.at("apply_chat_template"),
+        "the questions are not put in a chat",
+        "Remove it, or set {}.apply_chat_template=true",
+    ),
+    Condition(
         ("onnx",),
         lambda scope: "onnx" in scope.at("formats"),
         "no ONNX is written",

@@ -109,7 +109,7 @@ def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[F
 
 def _script(tree: Tree, trainer: str, recipe_name: str) -> str:
     """Returns the trainer's script for the recipe's family, which is `llama` in `fine-tuning/llama/8b`."""
-    folders = recipe_name.split("/")[:-1]
+    folders = recipe_name.split("/")[-2 if recipe_name.startswith("/") else 0 : -1]
     family = folders[:2][-1] if folders else ""
     if trainer == "nemo":
         return f"examples/nlp/language_modeling/megatron_{_NEMO_SCRIPTS.get(family, 'gpt')}_pretraining.py"

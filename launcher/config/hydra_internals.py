@@ -32,11 +32,11 @@ def read_header(text: str) -> dict[str, str | None]:
 class Loader(ConfigLoaderImpl):
     """Composes configs from `sources` and the ConfigStore.
 
-    `on_load` gets each config before it is merged, and whether it is the primary one. It may change the config.
+    `on_load` gets each config before it is merged, its name, and whether it is the primary one. It may change it.
     """
 
     def __init__(
-        self, sources: Sequence[ConfigSource], on_load: Callable[[ConfigResult, bool], None]
+        self, sources: Sequence[ConfigSource], on_load: Callable[[ConfigResult, str, bool], None]
     ) -> None:
         search_path = ConfigSearchPathImpl()
         for source in sources:
@@ -49,7 +49,7 @@ class Loader(ConfigLoaderImpl):
 
     def _load_single_config(self, default: ResultDefault, repo: Any) -> ConfigResult:
         loaded = super()._load_single_config(default, repo)
-        self._on_load(loaded, default.primary)
+        self._on_load(loaded, default.config_path or "", default.primary)
         return loaded
 
     def compose(self, primary: str, selections: list[str]) -> tuple[Any, dict[str, str | None]]:

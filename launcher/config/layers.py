@@ -11,6 +11,7 @@ from launcher.settings.dotted import Tree, get, has
 class Source(Enum):
     SHIPPED = auto()
     """The value comes from a config of our own collection."""
+    SITE = auto()
     FILE = auto()
     SAVED = auto()
     """The value comes from a run's `config.yaml`, which lists every key, whether or not anyone set it."""

@@ -111,7 +111,7 @@ class NamedStages:
     def origin(self, key: str, layers: Layers) -> str:
         """Returns the key as the user wrote it: `evaluation.x` where `before.x` is only inherited."""
         name, _, rest = key.partition(".")
-        if name not in self.heirs or not rest or layers.source(key) not in (Source.FILE, Source.TYPED):
+        if name not in self.heirs or not rest or layers.source(key) in (None, Source.SHIPPED):
             return key
         is_own = get(self.composed.tree, key) is not None or any(
             is_under(key, [o.key]) or is_under(o.key, [key]) for o in self.overrides

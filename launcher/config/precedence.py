@@ -10,7 +10,7 @@ from functools import cached_property
 from launcher.config.keys import defaults_of, types_at
 from launcher.config.layers import Layers, Source
 from launcher.settings.builtin_data import PREFIX
-from launcher.settings.dotted import Tree, get, pop
+from launcher.settings.dotted import Tree, get, pop, put
 from validations.errors import Fault
 from validations.types import Settings, unspell
 
@@ -18,6 +18,7 @@ DEMO_LIMITS = ("trainer.max_steps", "trainer.limit_val_batches", "ppo.episodes")
 """In a shipped config, these hold only for its own data."""
 
 _MODEL, _OWN_MODEL = "model.hf_model_name_or_path", "model.fallback"
+_WIDTH, _FITS_WIDTH = "model.max_context_width", "model.fit_context_width"
 _DATA_SECTIONS = ("model.data", "data")
 
 
@@ -84,6 +85,7 @@ _EXCLUSIVE = (
 _DATA_SET_KEYS = ("revision", "subset", "split", "val_split")
 _DEPENDENT = (
     Dependent((_MODEL, _OWN_MODEL), ("model.revision", "model.base_model_name_or_path")),
+    Dependent((_WIDTH,), (_FITS_WIDTH,)),
     Dependent(("tokenizer.name_or_path",), ("tokenizer.revision",)),
     *(
         Dependent((f"{method}.reward_model.hf_model_name_or_path",), (f"{method}.reward_model.revision",))
@@ -125,6 +127,15 @@ class Section:
             self._drop(_OWN_MODEL)
         if self._has_own_data():
             self.drop_demo_limits()
+        if self._source(_WIDTH) is Source.SHIPPED and self._rank(_FITS_WIDTH) < 0 and self._has_other_model():
+            put(self.tree, f"{self.key}.{_FITS_WIDTH}", True)
+
+    def _has_other_model(self) -> bool:
+        """Returns whether a shipped config is used on a model that it was not written for."""
+        sources = {
+            self._source(key) for key in (_MODEL, _OWN_MODEL, "model.architecture") if self._value(key)
+        }
+        return sources != {Source.SHIPPED} and self._is_ours(_FITS_WIDTH)
 
     def drop_demo_limits(self) -> bool:
         """Drops the limits that a shipped config sets for its own data, and returns whether there were any."""

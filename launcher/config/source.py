@@ -1,5 +1,7 @@
 """Gives Hydra its configs: from folders of YAML through our own reader, or from the catalogue if there is no file."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,20 @@ from launcher.config import catalogue
 from launcher.config.hydra_internals import read_header
 from launcher.config.resolvers import INTERPOLATION_HELP
 from launcher.config.scalars import EMPTY, from_omegaconf, to_omegaconf
-from launcher.config.yaml_files import parse_yaml, read_text
+from launcher.config.yaml_files import parse_yaml, read_text, with_own_folder
 from validations.errors import ConfigError, Fault
+
+_BY_PATH = re.compile(r"_file_((?:[0-9a-f]{2})+)_")
+
+
+def name_for(file: Path) -> str:
+    """Returns a config name that stands for this file. Hydra's grammar and look-up cannot take a path as it is."""
+    return f"_file_{os.fsencode(file).hex()}_"
+
+
+def with_paths(text: str) -> str:
+    """Puts the path of its file in place of each name that `name_for` made."""
+    return _BY_PATH.sub(lambda found: os.fsdecode(bytes.fromhex(found[1])), text)
 
 
 class CollectionSource(ConfigSource):
@@ -24,6 +38,8 @@ class CollectionSource(ConfigSource):
 
     def _file(self, config_path: str) -> Path | None:
         stem = config_path.removesuffix(".yaml").removesuffix(".yml")
+        if by_path := _BY_PATH.fullmatch(stem.rpartition("/")[2]):
+            return Path(with_paths(by_path[0]))
         candidates = (Path(self.path, stem + suffix) for suffix in (".yaml", ".yml"))
         return next((path for path in candidates if path.is_file()), None)
 
@@ -41,9 +57,14 @@ class CollectionSource(ConfigSource):
         if served := self.catalogued(config_path):
             return served[1], read_header("")
         text = self.text(config_path)
-        tree = parse_yaml(text, self._file(config_path) or Path(config_path), empty)
+        file = self._file(config_path) or Path(config_path)
+        tree = parse_yaml(text, file, empty)
+        if "${here:" in text:
+            tree = with_own_folder(tree, file)
         if "defaults" in tree:
             tree["defaults"] = from_omegaconf(tree["defaults"])
+        if _BY_PATH.search(config_path) and isinstance(tree.get("defaults"), list):
+            tree["defaults"] = [_beside(file, entry) for entry in tree["defaults"]]
         return tree, read_header(text[:512])
 
     def text(self, config_path: str) -> str:
@@ -83,3 +104,13 @@ class CollectionSource(ConfigSource):
         if results_filter is not ObjectType.CONFIG:
             names.update(path.name for path in Path(self.path, config_path).glob("*/"))
         return sorted(names)
+
+
+def _beside(file: Path, entry: object) -> object:
+    """Lets a file that was chosen by its path extend one that lies beside it."""
+    if not isinstance(entry, str) or entry.startswith("/"):
+        return entry
+    name, _, package = entry.partition("@")
+    others = (file.parent / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml"))
+    other = next((other for other in others if os.path.isfile(other) and other != file), None)
+    return f"{name_for(other)}@{package or '_here_'}" if other else entry

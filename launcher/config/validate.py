@@ -24,6 +24,7 @@ from launcher.config.overrides import Override
 from launcher.config.precedence import Section, saved_limits
 from launcher.config.resolvers import interpolations, resolve
 from launcher.config.sections import validate_section
+from launcher.config.site_layer import with_site
 from launcher.config.stage_names import Listed, read_stages
 from launcher.hardware.instance import CPU
 from launcher.planning.schema import Config, GitSettings, LaunchSettings, StageConfig
@@ -53,7 +54,7 @@ class Draft:
     """Holds the config as plain data while overrides are applied to it."""
 
     def __init__(self, composed: Composed, overrides: Sequence[Override]) -> None:
-        self._named = named = NamedStages(composed, overrides)
+        self._named = named = NamedStages(with_site(composed, overrides), overrides)
         composed, overrides = named.composed, named.overrides
         self.choices = named.choices
         self.tree: dict[str, Any] = copy_tree(composed.tree)
@@ -144,7 +145,7 @@ class Draft:
 
     def _family(self, key: str, entry: ByFamily) -> str:
         family, slash, _ = (self.choices.get(key) or "").partition("/")
-        return str(self._section(key).get("family") or (family if slash else entry.default))
+        return str(self._section(key).get("family") or (slash and family) or entry.default)
 
     def _entry(self, key: str) -> StageEntry | None:
         if key in self._named.by_name:
@@ -227,8 +228,7 @@ class Draft:
         for key in wanted.values():
             if self._named.heirs.get(key, key) == "recipes":
                 self._refuse_model_without_recipe(key)
-        faults = [replace(fault, key=self._named.origin(fault.key, self._layers)) for fault in self.faults]
-        faults = self._rewriter.as_typed([*self._rewriter.faults, *faults])
+        faults = self._rewriter.as_typed([*self._rewriter.faults, *map(self._at_its_origin, self.faults)])
         if launch is None or cluster_name not in CLUSTERS:
             raise ConfigError(faults)
         cluster_class = CLUSTERS[cluster_name]
@@ -243,6 +243,20 @@ class Draft:
         )
         complete = all(stages) and cluster_settings is not None and "stages" not in self._faulty_sections()
         return Checked(config, tuple(faults), complete)
+
+    def _at_its_origin(self, fault: Fault) -> Fault:
+        """Names the key as the user wrote it, and the site's file, which no command line shows."""
+        site, key = self._named.composed.site, self._named.origin(fault.key, self._layers)
+        if site and self._layers.source(fault.key) is Source.SITE:
+            fault = replace(fault, problem=f"{fault.problem.rstrip('.')} (set in {site.file})")
+        return replace(fault, key=key)
+
+    def _is_the_sites(self, key: str) -> bool:
+        """Returns whether a section is there only as a site's default, for the runs that have that stage."""
+        site = self._named.composed.site
+        sources = {layer.source for layer in self._layers.layers if key in layer.tree}
+        is_chosen = site and key in site.values
+        return bool(is_chosen) or (Source.SITE in sources and sources <= {Source.SITE, Source.SHIPPED})
 
     def _with_section(self, fault: Fault, top: Tree, stage_keys: Sequence[str]) -> Fault:
         """Suggests the full key where the user typed one without its stage, as messages and docs name it."""
@@ -312,7 +326,7 @@ class Draft:
         is_preset = self.choices.get("pipeline") or (key == "recipes" and self._has_default_recipe)
         if key in self._selected or self._typed_tree.get(key):
             self.faults.append(fault)
-        elif is_preset or "stages" in self._typed_tree or not self.tree.get(key):
+        elif is_preset or self._is_the_sites(key) or "stages" in self._typed_tree or not self.tree.get(key):
             return []
         elif self._has_default_recipe and not self.tree.get("stages") and "recipes" in wanted.values():
             # The run would pre-train the toy model in place of what the file describes.

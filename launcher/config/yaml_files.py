@@ -1,12 +1,15 @@
 """Reads users' YAML within limits, with file and line in every error."""
 
 import codecs
+import os
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
 from launcher.config.scalars import read_scalar
+from launcher.settings.dotted import map_leaves
 from validations.errors import ConfigError, Fault
 
 MOST_BYTES = 1_000_000
@@ -17,6 +20,7 @@ MOST_VALUES = 20_000
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "map", "seq")}
 _TEXT_TAG = "tag:yaml.org,2002:str"
+_HERE = re.compile(r"(?<!\\)\$\{here:([^${}]*)\}")
 
 
 def read_text(path: Path) -> str:
@@ -48,6 +52,16 @@ def parse_yaml(text: str, path: Path, empty: object = None) -> dict[str, Any]:
     if not isinstance(tree, dict | None):
         _refuse(path, 1, "must hold keys and values at the top")
     return tree or {}
+
+
+def with_own_folder(tree: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Turns `${here:data.jsonl}` into a path beside the file. Once files are merged, none is known any more."""
+
+    def beside(found: re.Match[str]) -> str:
+        return os.path.abspath(path.parent / found[1].strip()).replace("${", "\\${")
+
+    changed: dict[str, Any] = map_leaves(tree, lambda v: _HERE.sub(beside, v) if type(v) is str else v)
+    return changed
 
 
 def _refuse(path: Path, line: int, problem: str, cure: str = "") -> NoReturn:

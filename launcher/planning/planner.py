@@ -142,6 +142,7 @@ class Planner:
             sees_these_files=self._sees_these_files,
             git=self.git,
             earlier=earlier,
+            later=lambda: self._later(config, earlier),
             checks_memory="memory" not in self.config.launch.skip_checks,
             checks_names="names" not in self.config.launch.skip_checks,
             catalogued=self.catalogued,
@@ -149,6 +150,14 @@ class Planner:
         stage = stage_class(config.settings, context).settled()
         self.faults += stage.check()
         return stage
+
+    def _later(self, config: StageConfig, earlier: tuple[Stage[Any], ...]) -> tuple[Stage[Any], ...]:
+        # Their faults are reported when their turn comes.
+        apart, stages = replace(self, faults=[]), earlier
+        instance = apart._run_instance()
+        for later in self.config.stages[self.config.stages.index(config) + 1 :]:
+            stages += tuple(filter(None, [apart._stage(later, instance, stages)]))
+        return stages[len(earlier) :]
 
     def _wrong_device(self, config: StageConfig, instance: Instance, devices: Sequence[Device]) -> Fault:
         detected = self.config.cluster.single_machine and not self.config.launch.instance_type

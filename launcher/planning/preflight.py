@@ -17,7 +17,8 @@ from launcher.runs.run import Run
 from launcher.settings import dotted
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.kinds import Device
-from launcher.stages.model_configs import cached_snapshot, hub_home
+from launcher.stages.base import any_class
+from launcher.stages.model_configs import cached_snapshot, holds_a_model, hub_home
 from launcher.stages.node_setup import Command
 from validations.errors import Fault, UsageError, refuse
 
@@ -30,7 +31,7 @@ _PATHS_OR_HUB_NAMES = (
 )
 _TOKENIZING_KEYS = (
     *("hf_model_name_or_path", "revision", "trust_remote_code", "do_finetune", "config_overrides"),
-    *("tokenizer", "max_context_width", "peft", "data"),
+    *("tokenizer", "max_context_width", "fit_context_width", "peft", "data"),
 )
 _OTHER_WAYS_TO_THE_HUB = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH", "HF_ENDPOINT")
 
@@ -185,8 +186,9 @@ def _who_may_make(config: Config, plan: Plan, job: Job, path: str) -> str:
 
 def _who_may_write(config: Config, plan: Plan, job: Job) -> str:
     launch = config.launch
+    scripts = (stage.name for stage in config.stages if any_class(stage.serves).writes_anywhere)
     makers = {
-        "the stage custom": "custom" in job.depends_on,
+        **{f"the stage {name}": name in job.depends_on for name in scripts},
         "the job that this one waits for": plan.after,
         "pre_script": launch.pre_script,
         "node_setup": any(isinstance(step, Command) for step in launch.node_setup),
@@ -225,8 +227,8 @@ def _check_path(check: Check) -> _Failure | None:
     where = "here" if path == check.subject else f"here, as {path}"
     if not _exists(path):
         return _Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
-    if check.details.get("is_model") and not os.path.exists(os.path.join(path, "config.json")):
-        cure = "Name a model's folder, such as a run's training/output; `conversion` merges an adapter"
+    if check.details.get("is_model") and not holds_a_model(path):
+        cure = "Name the folder of a model, an adapter or a checkpoint, such as a run's training/output"
         return _Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")
     return None
 

@@ -9,6 +9,7 @@ from pydantic_core import core_schema
 from launcher.planning.schema import LaunchSettings
 from launcher.reference.descriptions import description_of
 from launcher.reference.sections import section_keys, selector_of, variants_of
+from launcher.settings.base import INHERITS_KEY, SCRIPT_KEY
 from validations.errors import UsageError, suggest
 from validations.types import Settings, parse_duration
 
@@ -22,6 +23,12 @@ _DURATION = {"type": "string", "pattern": r"^((\d+-)?\d+:[0-5]?\d:[0-5]?\d|(\d+(
 _NUMBER = {"type": "string", "pattern": r"^[-+]?([\d_]+\.?\d*|\.\d+)([eE][-+]?\d+)?$"}
 _FLAG = {"type": "string", "pattern": "^([Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF)$"}
 _DEFAULTS = {"type": "array", "description": "Hydra's defaults list: the configs that this one builds on."}
+_INHERITS = {
+    "type": "boolean",
+    "description": "If false, the stage takes no keys from the section of its class.",
+}
+_NAMED = {"type": "string", "pattern": "@"}
+_NAMES_A_STAGE = {"anyOf": [_NAMED, {"type": "array", "contains": _NAMED}]}
 
 
 def _any_of(*schemas: JsonSchemaValue) -> JsonSchemaValue:
@@ -110,6 +117,15 @@ def json_schema(group: str) -> JsonSchemaValue:
     if group == WHOLE_CONFIG:
         sections = {key: _any_of(section(key, {}), _NULL, {"type": "string"}) for key in keys}
         top = opened(LaunchSettings, {"defaults": _DEFAULTS, "hydra": {}, **sections})
+        # Any other key is a named stage's section, if `stages` names one.
+        named = (
+            section(key, {INHERITS_KEY: _INHERITS}) for key in keys if key not in ("cluster", SCRIPT_KEY)
+        )
+        top |= {
+            "additionalProperties": _any_of(*named, _NULL),
+            "if": {"required": ["stages"], "properties": {"stages": _NAMES_A_STAGE}},
+            "else": {"properties": dict.fromkeys(top["properties"], True), "additionalProperties": False},
+        }
     else:
         top = section(group, {"defaults": _DEFAULTS})
     dialect = {"$schema": _AsWritten.schema_dialect, "title": f"recipe-launcher: {group}"}

@@ -9,7 +9,7 @@ from launcher.settings.data_source import DataLocation, Reading
 from launcher.settings.example_data import ExampleSource, PromptFormat
 from launcher.settings.model_source import ModelSource
 from launcher.settings.trained_on import TrainedOn
-from validations.types import Items, Line, ReadPath, Text
+from validations.types import Items, Line, Location, ReadPath, Text
 
 BUILTIN_TEXT = "builtin:python_reference"
 
@@ -91,5 +91,9 @@ class HarnessSettings(EvaluationSettings):
     """Solved examples before each question. The default is each task's own."""
     apply_chat_template: bool = False
     """Put the questions in the model's chat format."""
+    chat_template: Location | None = None
+    """With `apply_chat_template`: a Jinja file, or a model whose template to take. By default the model's own."""
+    system_prompt: Text | None = None
+    """With `apply_chat_template`: the system turn. By default the one that the model was trained with."""
     allow_code_execution: bool = False
     """Let tasks such as humaneval run the code that the model writes."""

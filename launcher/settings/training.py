@@ -187,6 +187,8 @@ class ModelSettings(Settings):
     """By default `train_batch_size`."""
     max_context_width: int | None = Field(None, ge=4)
     """The most tokens in an example. By default the prepared length or 2048, within the model's limit."""
+    fit_context_width: bool = False
+    """Lower `max_context_width` to the model's limit, and do not refuse it. Our configs do so for a model of yours."""
     strategy: Strategy | None = None
     """`zero1` to `zero3` are DeepSpeed's. By default `fsdp` if there is a `shard_degree`, else `ddp`."""
     shard_degree: int | None = Field(None, ge=1)

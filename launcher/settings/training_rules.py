@@ -58,9 +58,9 @@ def position_limit(config: Mapping[str, Any]) -> int | None:
     return limit if isinstance(limit, int) else None
 
 
-def check_context_width(width: int | None, config: Mapping[str, Any]) -> Iterator[Fault]:
-    limit = position_limit(config)
-    if width and limit and width > limit:
+def check_context_width(model: ModelSettings, config: Mapping[str, Any]) -> Iterator[Fault]:
+    width, limit = model.max_context_width, position_limit(config)
+    if width and limit and width > limit and not model.fit_context_width:
         cure = (
             f"Use at most {limit}, or raise that field in model.config_overrides if the positions are rotary"
         )
@@ -146,7 +146,7 @@ def _check_arithmetic(settings: TrainingSettings, layout: Layout) -> Iterator[Fa
 
 def _check_model(model: ModelSettings) -> Iterator[Fault]:
     method = model.peft.peft_type
-    yield from check_context_width(model.max_context_width, model.known_config)
+    yield from check_context_width(model, model.known_config)
     yield from _check_heads(model)
     if model.is_new and not model.hf_model_name_or_path and "model_type" not in model.architecture:
         cure = "Set model_type and the sizes there, or name a model in model.hf_model_name_or_path"

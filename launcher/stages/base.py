@@ -48,6 +48,8 @@ class Context:
     """If true, the job sees just this machine's files: there is no container and no remote cluster."""
     git: GitCode | None = None
     earlier: tuple["Stage[Any]", ...] = ()
+    later: Callable[[], Sequence["Stage[Any]"]] = tuple
+    """Returns the stages after this one, planned as they would be without it."""
     checks_memory: bool = True
     checks_names: bool = True
     catalogued: Callable[[str], Mapping[str, Any] | None] = lambda name: None

@@ -32,6 +32,9 @@ STAGES: Registry[StageEntry] = Registry(
     },
 )
 
+FEEDBACK_STAGES = {"dpo": "dpo", "grpo": "grpo", "ppo": "rlhf_ppo", "rm": "rlhf_rm"}
+"""Maps the section that marks a recipe's method to the stage that serves it."""
+
 
 def external_stage() -> StageClass:
     from launcher.stages.external.trainers import ExternalTraining
@@ -41,8 +44,8 @@ def external_stage() -> StageClass:
 
 def feedback_stage(recipe: Container[str]) -> StageClass | None:
     """Returns the class that runs a recipe with a `dpo`, `grpo`, `ppo` or `rm` section as the stage `training`."""
-    stages = {"dpo": "dpo", "grpo": "grpo", "ppo": "rlhf_ppo", "rm": "rlhf_rm"}
-    return next((cast(StageClass, STAGES[name]) for key, name in stages.items() if key in recipe), None)
+    names = (name for key, name in FEEDBACK_STAGES.items() if key in recipe)
+    return next((cast(StageClass, STAGES[name]) for name in names), None)
 
 
 def entry_for(key: str) -> StageEntry | None:

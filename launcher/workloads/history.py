@@ -44,6 +44,15 @@ class PastStage:
         return self.setting("trainer") is not None
 
     @property
+    def converts(self) -> bool:
+        return self.setting("merge_adapter") is not None
+
+    @property
+    def works_on_data(self) -> bool:
+        """Says whether it filters or prepares records."""
+        return self.setting("data") is not None and self.setting("model") is None
+
+    @property
     def pretrains(self) -> bool:
         names = ("do_finetune", "hf_model_name_or_path", "fallback", "architecture")
         model = ModelSettings.model_construct(**{name: self.setting(f"model.{name}") for name in names})

@@ -12,6 +12,7 @@ from launcher.hardware.instance import CPU, Instance
 from launcher.plan import Job, Variable
 from launcher.settings.kinds import Device
 from launcher.settings.launchers import LauncherSettings
+from launcher.settings.script import ScriptSettings
 from launcher.stages import commands
 from launcher.stages.launchers.choice import check_launcher, with_launcher
 
@@ -51,7 +52,8 @@ def job_for(launcher, flags=None, *, instance=CPU, nodes=1, processes=None, prog
 
 
 def faults(flags, launcher="accelerate", key="training_cfg", processes=None):
-    settings = LauncherSettings(launcher=launcher, accelerate_launch_args=flags)
+    model = LauncherSettings if key == "recipes" else ScriptSettings
+    settings = model(launcher=launcher, accelerate_launch_args=flags)
     return " ".join(map(str, check_launcher(settings, key, processes)))
 
 

@@ -25,16 +25,18 @@ def run(tmp_path):
         yaml.safe_dump({"trainer": {"args": {"x": "hunter5"}}, "model": model})
     )
     write_lines(tmp_path / "peft/metrics.jsonl", [{"step": 1, "loss": 5.0}, {"step": 20, "loss": 1.25}])
-    (tmp_path / "run.json").write_text(json.dumps({"name": "My model", "stages": []}))
+    stages = [{"name": "export", "depends_on": ["peft", "scores"]}]
+    (tmp_path / "run.json").write_text(json.dumps({"name": "My model", "stages": stages}))
     evaluated(tmp_path, tmp_path / "peft/output")
     return tmp_path
 
 
 def evaluated(run, model):
-    (run / "evaluation/output").mkdir(parents=True, exist_ok=True)
+    (run / "scores/output").mkdir(parents=True, exist_ok=True)
+    (run / "scores/config.yaml").write_text("compare_with_base: true")
     report = {"model": str(model), "data": [str(run / "private/held.jsonl")], "metrics": {"perplexity": 7.5}}
     report["base"] = {"model": "owner/base", "metrics": {"perplexity": 300.0}}
-    (run / "evaluation/output/results.json").write_text(json.dumps(report))
+    (run / "scores/output/results.json").write_text(json.dumps(report))
 
 
 def exported(folder, source, **settings):

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from launcher.plan import Artifact, Input, Job
+from launcher.settings.base import with_values
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.evaluation import (
@@ -19,11 +20,13 @@ from launcher.settings.evaluation import (
     HeldOutData,
     LossSettings,
 )
+from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.kinds import Device
 from launcher.settings.trained_on import may_share_records
 from launcher.stages import commands
 from launcher.stages.base import ByFamily, Need, Stage
 from launcher.stages.data_flow import taken_by
+from launcher.stages.evaluation.baseline import Baseline
 from launcher.stages.evaluation.trained_data import Trainer, output_of, trainers_of
 from launcher.stages.model_source import MODEL_OR_ADAPTER, MODEL_PACKAGES, model_needs, with_hub_token
 from validations.errors import Fault
@@ -35,14 +38,35 @@ L = TypeVar("L", bound=LossSettings)
 
 @dataclass(frozen=True)
 class _Evaluation(Stage[E]):
+    baseline: Baseline | None = None
+    """This is set if the stage measures a model before the run trains it."""
+
     workload: ClassVar[str]
     packages: ClassVar[tuple[str, ...]] = ()
 
     def takes(self) -> Sequence[Need]:
-        return model_needs(self.settings.model)
+        return self._model_needs()
+
+    def _model_needs(self, kinds: tuple[Artifact, ...] = MODEL_OR_ADAPTER) -> tuple[Need, ...]:
+        is_given = self.baseline and self.baseline.gives_model
+        return () if is_given and self._baseline_faults() else model_needs(self.settings.model, kinds)
+
+    @property
+    def _trainers(self) -> Sequence[Trainer]:
+        """Returns the stages that trained the model, or that are going to."""
+        return self.baseline.trainers if self.baseline else trainers_of(self)
+
+    def _data_makers(self) -> list[str]:
+        return [source.stage for source in self.settings.trained_on or () if source.stage]
+
+    def _baseline_faults(self) -> list[Fault]:
+        return list(self.baseline.faults(self, self._data_makers())) if self.baseline else []
 
     def check(self) -> Iterable[Fault]:
         yield from self.check_processes("devices", self.settings.devices)
+        if faults := self._baseline_faults():
+            yield from faults
+            return
         corpora = [stage.context.name for stage in self.context.earlier if Artifact.CORPUS in stage.makes()]
         for source in self.settings.trained_on or ():
             if source.stage and source.stage not in corpora:
@@ -53,7 +77,7 @@ class _Evaluation(Stage[E]):
         """Refuses a file that was trained on whole. Only the job can tell that of a folder or the hub."""
         if not (self.settings.trained_on and (location.startswith(PREFIX) or os.path.isfile(location))):
             return
-        for trainer in trainers_of(self):
+        for trainer in self._trainers:
             if location in trainer.locations and not trainer.trained_on().val_share:
                 problem = f"{trainer.name} trains on every record of {location}, so none is left to score"
                 cure = f"Set it to other data, or {self.context.key}.trained_on=[] to score trained records"
@@ -68,11 +92,24 @@ class _Evaluation(Stage[E]):
         """Returns where the records to score come from."""
 
     def settled(self) -> Self:
-        return self._leaving_out(trainers_of(self))
+        baseline = Baseline.of(self)
+        return (self._as_baseline(baseline) if baseline else self)._with_data()
+
+    def _as_baseline(self, baseline: Baseline) -> Self:
+        values: dict[str, object] = {}
+        if baseline.gives_model:
+            values["model"] = baseline.model(self.settings.model)
+            if self.settings.compare_with_base is True:
+                values["compare_with_base"] = False  # This is the base.
+        return replace(self, settings=with_values(self.settings, values), baseline=baseline)
+
+    @abstractmethod
+    def _with_data(self) -> Self:
+        """Returns this stage with all that follows from its model's training."""
 
     def _leaving_out(self, trainers: Iterable[Trainer]) -> Self:
         """Returns this stage with `trained_on` set to the trainers' data that may overlap its own."""
-        if self.settings.trained_on is not None or not taken_by(self, "model"):
+        if self.settings.trained_on is not None or not (self.baseline or taken_by(self, "model")):
             return self
         found = [trainer.trained_on() for trainer in trainers if self._shares_records_with(trainer)]
         distinct = tuple({source.model_dump_json(): source for source in found}.values())
@@ -89,8 +126,11 @@ class _Evaluation(Stage[E]):
         readers += ["pyarrow", "xopen"] if makers else []
         has_gpus = base.device is Device.GPU
         notes = ["Evaluation runs on the node's CPUs."] if base.device is Device.TRAINIUM else []
+        if self.baseline and self.baseline.gives_model:
+            notes.append(f"Measures the model that {self.baseline.first.name} starts from.")
         if trained_on:
-            notes.append("Records that the model was trained on are not scored.")
+            tense = "will be" if self.baseline else "was"
+            notes.append(f"Records that the model {tense} trained on are not scored.")
         uses_hub = self.settings.compare_with_base is True or self.reads_from_hub()
         return replace(
             with_hub_token(base, self.settings.model, needed=uses_hub),
@@ -115,7 +155,7 @@ class _OnHeldOutData(_Evaluation[L]):
         is_given = data.val_dir or data.locations or self.follows or self._nearest_data_is_feedback
         has_model = any(map(self.context.maker_of, MODEL_OR_ADAPTER))
         is_reward = not has_model and self.context.maker_of(Artifact.REWARD_MODEL)
-        model = model_needs(self.settings.model, (Artifact.REWARD_MODEL,) if is_reward else MODEL_OR_ADAPTER)
+        model = self._model_needs((Artifact.REWARD_MODEL,) if is_reward else MODEL_OR_ADAPTER)
         return (*model, *(() if is_given else (need,)))
 
     @property
@@ -144,8 +184,21 @@ class _OnHeldOutData(_Evaluation[L]):
     def can_score(self, trainer: Trainer) -> bool:
         return trainer.shape != "prompt" and trainer.holds_out
 
-    def settled(self) -> Self:
-        data, trainers = self.settings.data, trainers_of(self)
+    def _data_makers(self) -> list[str]:
+        taken = self.follows.data_input if self.follows and not self.settings.data.val_dir else None
+        return [*([taken.stage] if taken else []), *super()._data_makers()]
+
+    def _as_baseline(self, baseline: Baseline) -> Self:
+        stage, data = super()._as_baseline(baseline), self.settings.data
+        later = baseline.counterpart
+        if isinstance(later, _OnHeldOutData) and not (later.follows or data.val_dir or data.locations):
+            data = later.settings.data.model_copy(update=_changed(data))
+        if baseline.gives_model:
+            data = data.model_copy(update=baseline.prompt_format() | _changed(data))
+        return replace(stage, settings=with_values(stage.settings, {"data": data}))
+
+    def _with_data(self) -> Self:
+        data, trainers = self.settings.data, self._trainers
         fitting = (t for t in trainers if self.can_score(t) and ", ".join(data.locations) in ("", t.location))
         if data.val_dir or self.follows or not (trainer := next(fitting, None)):
             return self._leaving_out(trainers)
@@ -179,7 +232,7 @@ class _OnHeldOutData(_Evaluation[L]):
         data, location = self.settings.data, ", ".join(one.partition("?")[0] for one in self.locations())
         if not self.follows and (data.val_dir or data.locations):
             return
-        for trainer in trainers_of(self):
+        for trainer in self._trainers:
             if self.follows and trainer.name == self.follows.name:
                 break
             if not self.can_score(trainer):
@@ -250,6 +303,20 @@ class HarnessEvaluation(_Evaluation[HarnessSettings]):
 
     def locations(self) -> Sequence[str]:
         return [task.path for task in self.settings.custom_tasks.values()]
+
+    def _as_baseline(self, baseline: Baseline) -> Self:
+        stage = super()._as_baseline(baseline)
+        if not (baseline.gives_model and self.settings.apply_chat_template):
+            return stage
+        values = {
+            name: value
+            for name, value in baseline.prompt_format().items()
+            if getattr(self.settings, name, "") is None and (name, value) != ("chat_template", NO_TEMPLATE)
+        }
+        return replace(stage, settings=with_values(stage.settings, values))
+
+    def _with_data(self) -> Self:
+        return self._leaving_out(self._trainers)
 
     def reads_from_hub(self) -> bool:
         own = self.settings.custom_tasks.values()

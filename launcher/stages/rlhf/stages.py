@@ -14,9 +14,10 @@ from launcher.settings.training import Strategy
 from launcher.stages import commands
 from launcher.stages.base import Need
 from launcher.stages.model_configs import config_of
+from launcher.stages.rlhf.reward_file import names_in
 from launcher.stages.training.stage import Training
 from launcher.stages.training.tuning import Tuning
-from validations.errors import Fault
+from validations.errors import Fault, suggest
 from validations.memory.architecture import Architecture
 from validations.memory.load import Load, Sampler
 from validations.parallelism import divisors, nearest
@@ -202,6 +203,10 @@ class Grpo(OnPolicyStage):
                 yield self.fault(f"grpo.{key}", "would be ignored", f"Add {name} to grpo.rewards", value)
         if (file := self._function_file) and not os.path.isfile(file):
             yield self.fault("grpo.function", f"there is no file {file}", "Check the path", grpo.function)
+        names, name = names_in(file) if file else None, str(grpo.function).rpartition(":")[2]
+        if names is not None and name not in names:
+            cure = suggest(name, names) or "Define it there"
+            yield self.fault("grpo.function", f"the file defines no {name}", cure, grpo.function)
 
     def job(self, base: Job) -> Job:
         file = self._function_file

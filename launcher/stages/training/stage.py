@@ -19,7 +19,7 @@ from launcher.stages.base import Need, Stage
 from launcher.stages.data.download import Download
 from launcher.stages.data.preparation import DataPreparation
 from launcher.stages.launchers.choice import check_launcher, with_launcher
-from launcher.stages.model_configs import ModelConfig, config_of
+from launcher.stages.model_configs import ModelConfig, adapter_file, config_of
 from launcher.stages.model_source import MODEL_OR_ADAPTER, require_mergeable
 from launcher.stages.training import memory
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
@@ -171,7 +171,11 @@ class Training(SizedStage):
         model, layout, experiment = self.settings.model, self.layout, self.settings.exp_manager
         require_mergeable(base, self.context, f"Put {self.context.name} before that stage, or name a model")
         takes_adapter = any(taken.kind is Artifact.ADAPTER for taken in base.inputs)
-        for_merging = ("peft", "bitsandbytes") if takes_adapter else ()
+        named = model.hf_model_name_or_path
+        takes_adapter = takes_adapter or bool(named and not is_hub_name(named) and adapter_file(named))
+        for_merging: tuple[str, ...] = ("peft", "bitsandbytes") if takes_adapter else ()
+        if named and self.model_config.fields is None:
+            for_merging += ("peft",)  # What cannot be looked at from here may be an adapter.
         secrets = ["HF_TOKEN"] if takes_adapter or self._uses_hub(base) else []
         if experiment.create_wandb_logger:
             secrets.append("WANDB_API_KEY")

@@ -20,6 +20,7 @@ from launcher.workloads.generation import generates_in_batches
 from launcher.workloads.heartbeats import while_computing
 from launcher.workloads.models import Kind, Loaded, is_classifier
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
+from launcher.workloads.tokens.vocabulary import adopt_template
 from validations.errors import suggest
 
 _KEPT = ("results", "groups", "n-shot", "n-samples", "versions", "higher_is_better", "lm_eval_version")
@@ -114,6 +115,9 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             raise WorkloadError("the harness cannot score a masked model. Use evaluation=generic/loss.")
         if is_classifier(loaded.model.config):
             raise WorkloadError("the model is a classifier or a reward model. Use evaluation=generic/loss.")
+        adopt_template(loaded.tokenizer, settings.chat_template, adds_tokens=False)
+        saved = loaded.tokenizer.init_kwargs.get("system_prompt")
+        system = saved if settings.system_prompt is None else settings.system_prompt
         if settings.apply_chat_template and loaded.tokenizer.chat_template is None:
             raise WorkloadError("the model has no chat template. Set apply_chat_template=false.")
         model = _Model(loaded, settings)
@@ -125,9 +129,7 @@ def evaluate(run: StageRun[HarnessSettings]) -> None:
             num_fewshot=settings.num_fewshot,
             limit=settings.limit,
             apply_chat_template=settings.apply_chat_template,
-            system_instruction=loaded.tokenizer.init_kwargs.get("system_prompt")
-            if settings.apply_chat_template
-            else None,
+            system_instruction=system if settings.apply_chat_template else None,
             confirm_run_unsafe_code=settings.allow_code_execution,
             log_samples=False,
         )

@@ -94,7 +94,7 @@ def _data_of(trainer: PastStage) -> str | None:
     for stage in reversed(trainer.earlier()):
         if name := stage.downloaded("dataset"):
             return name
-        if stage.folder.name in ("data_preparation", "quality_filtering"):
+        if stage.works_on_data:
             for key in ("data.train_dir", "pile.source", "mc4.source"):
                 if own := stage.setting(key):
                     return str(own)
@@ -119,13 +119,24 @@ def _training(data: dict[PastStage, str | None]) -> Iterator[str]:
 
 
 def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
-    """Yields the section on evaluation, but only if these very weights were evaluated."""
-    report = read_json(run.folder.parent / "evaluation" / "output" / "results.json")
-    if not report or _weights_of(report["model"]) != _weights_of(source):
-        return
+    """Yields the section on evaluation, from the earlier stages that evaluated these very weights."""
+    reports = [
+        report
+        for stage in PastStage(run.folder).earlier()
+        # A script may write a file of this name too.
+        if stage.setting("compare_with_base") is not None
+        and (report := read_json(stage.folder / "output" / "results.json"))
+        and _weights_of(stage.model_taken() or report["model"]) == _weights_of(source)
+    ]
+    if reports:
+        yield "## Evaluation"
+    for report in reports:
+        yield from _results(report)
+
+
+def _results(report: dict[str, Any]) -> Iterator[str]:
     base = report.get("base", {}).get("metrics")
     limit = f", at most {report['limit']} examples each" if report.get("limit") else ""
-    yield "## Evaluation"
     yield f"Measured on {_public(report['model'])}, with {', '.join(map(_public, report['data']))}{limit}."
     rows = [(name, value, *([base.get(name)] if base else [])) for name, value in report["metrics"].items()]
     yield _table(("Metric", "This model", *([_public(report["base"]["model"])] if base else [])), rows)
@@ -134,7 +145,7 @@ def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
 def _weights_of(source: str) -> object:
     """Returns a key that is equal for a stage's output and for whatever conversion made of it."""
     for stage in history.lineage(source):
-        if stage.folder.name != "conversion":
+        if not stage.converts:
             return stage.folder
         source = stage.model_taken() or source
     return source

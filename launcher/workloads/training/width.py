@@ -8,7 +8,7 @@ from validations.errors import refuse
 
 
 def width_of(settings: ModelSettings, config: Any, prepared_length: int | None = None) -> int:
-    refuse(check_context_width(settings.max_context_width, _fields(config)))
+    refuse(check_context_width(settings, _fields(config)))
     width, limit = settings.max_context_width or prepared_length or DEFAULT_WIDTH, widest(settings, config)
     return width if limit is None else min(width, limit)
 
