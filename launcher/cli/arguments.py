@@ -71,10 +71,11 @@ def _results_dir(options: argparse.Namespace) -> Path:
 
     if not (options.config_dir or options.config_path):
         return results_folder()
-    from launcher.cli.launch import collection_of
     from launcher.cli.lookup import has_run
+    from launcher.config.compose import Collection
 
-    folders = list(results_folders(collection_of(options)))
+    collection = Collection(options.config_path, tuple(options.config_dir), options.config_name)
+    folders = list(results_folders(collection))
     return next((folder for folder in folders if has_run(folder, getattr(options, "run", None))), folders[0])
 
 

@@ -45,7 +45,7 @@ torch.distributed.destroy_process_group()
 
 
 def job_for(launcher, flags=None, *, instance=CPU, nodes=1, processes=None, program=("train.py",)):
-    settings = LauncherSettings(launcher=launcher, accelerate_launch_args=flags or {})
+    settings = ScriptSettings(launcher=launcher, accelerate_launch_args=flags or {})
     assert not list(check_launcher(settings, "training_cfg", processes))
     base = Job("training", "X", instance, nodes=nodes, processes_per_node=processes or instance.processes)
     return with_launcher(base, settings, program)

@@ -11,6 +11,7 @@ from launcher.settings.training import ModelSettings, TrainingSettings
 from launcher.stages.base import Stage
 from launcher.stages.data_flow import taken_by
 from launcher.stages.evaluation.trained_data import Trainer, trainers_of
+from launcher.stages.registry import STAGES
 from validations.errors import Fault
 
 _OF_THE_MODEL = ("hf_model_name_or_path", "revision", "hf_access_token", "trust_remote_code")
@@ -37,7 +38,9 @@ class Baseline:
         if alike := [s for s in evaluations if type(s) is type(stage)] or evaluations:
             return cls(trainers_of(alike[-1]), alike[-1], gives_model)
         first = [Trainer(s) for s in later if isinstance(s.settings, TrainingSettings)][:1]
-        return cls(first, None, gives_model) if first and gives_model else None
+        # With no name of its own and nothing to be compared with, it is more likely listed in the wrong place.
+        is_meant = stage.context.name not in STAGES.built_in
+        return cls(first, None, gives_model) if first and gives_model and is_meant else None
 
     @property
     def first(self) -> Trainer:

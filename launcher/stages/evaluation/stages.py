@@ -3,7 +3,7 @@
 import os
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
@@ -101,7 +101,10 @@ class _Evaluation(Stage[E]):
             values["model"] = baseline.model(self.settings.model)
             if self.settings.compare_with_base is True:
                 values["compare_with_base"] = False  # This is the base.
-        return replace(self, settings=with_values(self.settings, values), baseline=baseline)
+        return replace(self._with(values), baseline=baseline)
+
+    def _with(self, values: Mapping[str, object]) -> Self:
+        return replace(self, settings=with_values(self.settings, values))
 
     @abstractmethod
     def _with_data(self) -> Self:
@@ -195,7 +198,7 @@ class _OnHeldOutData(_Evaluation[L]):
             data = later.settings.data.model_copy(update=_changed(data))
         if baseline.gives_model:
             data = data.model_copy(update=baseline.prompt_format() | _changed(data))
-        return replace(stage, settings=with_values(stage.settings, {"data": data}))
+        return stage._with({"data": data})
 
     def _with_data(self) -> Self:
         data, trainers = self.settings.data, self._trainers
@@ -313,7 +316,7 @@ class HarnessEvaluation(_Evaluation[HarnessSettings]):
             for name, value in baseline.prompt_format().items()
             if getattr(self.settings, name, "") is None and (name, value) != ("chat_template", NO_TEMPLATE)
         }
-        return replace(stage, settings=with_values(stage.settings, values))
+        return stage._with(values)
 
     def _with_data(self) -> Self:
         return self._leaving_out(self._trainers)
