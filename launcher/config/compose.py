@@ -94,7 +94,8 @@ class Collection:
             return True
         if "." in group or override.text.startswith("{"):
             return False
-        return any(source.is_group(group) for source in self.sources)
+        # The folders of a run are its stages', and no groups.
+        return any(source.is_group(group) and not _is_a_run(source) for source in self.sources)
 
     def compose(self, selections: Sequence[Override]) -> Composed:
         """Composes the configs that `selections` choose. Values are set afterwards, by `Override.apply`."""
@@ -223,7 +224,7 @@ class Collection:
         source = self.source_of(self.config_name)
         if source is None or source is self.sources[-1]:
             return Source.SHIPPED
-        return Source.SAVED if Path(source.path, RECORD_FILE).is_file() else Source.FILE
+        return Source.SAVED if _is_a_run(source) else Source.FILE
 
     def _is_replaced(self, key: str, section: object, selections: Sequence[Override]) -> bool:
         """Returns whether a section of the primary config is dropped, as one that would undo a typed choice is."""
@@ -275,9 +276,12 @@ class Collection:
                     key.split()[-1].lstrip("/") for key in entry if by_the_user or "override " not in key
                 )
             elif entry != "_self_":
-                yield from self._mentioned_groups(
-                    str(entry).partition("@")[0].lstrip("/"), depth + 1, by_the_user=by_the_user
-                )
+                name = str(entry).partition("@")[0].lstrip("/")
+                yield from self._mentioned_groups(name, depth + 1, by_the_user=by_the_user)
+
+
+def _is_a_run(source: CollectionSource) -> bool:
+    return Path(source.path, RECORD_FILE).is_file()
 
 
 def _by_group(selection: Override) -> Override:

@@ -15,7 +15,8 @@ from launcher.settings.base import SCRIPT_KEY
 from launcher.settings.dotted import Tree, copy_tree, get, merge
 from launcher.stages.registry import FEEDBACK_STAGES
 
-_OF_THE_NODES = ("container", "container_mounts", "instance", "instance_type")
+_OF_A_CONTAINER = ("container", "container_mounts")
+_OF_THE_NODES = ("instance", "instance_type", "python")
 """These keys describe the site's cluster, and not the machine that `cluster=local` runs on."""
 
 
@@ -56,12 +57,14 @@ def _applying(site: Site, composed: Composed, overrides: Sequence[Override]) -> 
 
     chosen, theirs = _back_end_of(composed), site.cluster
     section = {key: value for key, value in tree.pop("cluster", {}).items() if key != CLUSTER_TYPE}
+    is_elsewhere = theirs and chosen != back_end(theirs) and composed.choices.get("cluster") != theirs
     if theirs is None:
         section = {key: value for key, value in section.items() if not _is_for_another(key, chosen)}
-    elif chosen != back_end(theirs) and composed.choices.get("cluster") != theirs:
+    elif is_elsewhere:
         section = {}
-    if chosen == "local" and theirs != "local":
-        tree = {key: value for key, value in tree.items() if key not in _OF_THE_NODES}
+    if chosen == "local":
+        foreign = (*_OF_A_CONTAINER, *(_OF_THE_NODES if is_elsewhere else ()))
+        tree = {key: value for key, value in tree.items() if key not in foreign}
     return tree | ({"cluster": section} if section else {})
 
 
