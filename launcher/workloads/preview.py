@@ -19,6 +19,7 @@ from launcher.workloads.tokens.examples import IGNORED, Encoder, Example
 from launcher.workloads.tokens.feedback import tokenized_pairs, tokenized_prompts
 from launcher.workloads.tokens.labels import Labels, labels_of
 from launcher.workloads.tokens.prompting import Prompting
+from launcher.workloads.training.input_model import locate_checkpoint
 from launcher.workloads.training.starting_model import new_config
 from launcher.workloads.training.width import widest, width_of
 
@@ -121,6 +122,7 @@ def config_and_tokenizer(
     if source is None:
         config = new_config(settings)
     else:
+        source = str((source.startswith("/") and locate_checkpoint(Path(source))) or source)
         adapter, revision = model_files.find_adapter(source, settings.revision), settings.revision
         own = adapter and adapter.folder / model_files.OWN_BASE
         base = own if own and own.is_dir() else adapter.base_model if adapter else source

@@ -43,6 +43,7 @@ def test_each_stage_starts_from_the_weights_that_it_should(launcher):
         f"dpo.model.data.train_dir={write_lines(folder / 'pairs.jsonl', [pair] * 8)}",
         f"dpo.model.data.val_dir={write_lines(folder / 'held_out.jsonl', [held_out])}",
         *("dpo.trainer.max_steps=3", "dpo.trainer.log_every_n_steps=1", "dpo.model.optim.lr=1e-3"),
+        "export.model.dtype=float32",
     )
 
     tokenizer, load = AutoTokenizer.from_pretrained(base), AutoModelForCausalLM.from_pretrained
@@ -52,7 +53,6 @@ def test_each_stage_starts_from_the_weights_that_it_should(launcher):
         for model in (tuned, load(base))
     )
     first = next(line for line in metrics(run / "dpo") if "loss" in line)
-    print(first, start, untuned, results(run / "before/output"), results(run / "tuned/output"))
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-4)
     assert first["logps/chosen"] == pytest.approx(start, abs=1e-3)
     assert start > untuned + 0.5

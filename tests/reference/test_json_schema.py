@@ -84,3 +84,12 @@ def test_it_accepts_what_users_type(group, text):
 )
 def test_it_flags_mistakes(group, text):
     assert not validator(group).is_valid(yaml.safe_load(text))
+
+
+@pytest.mark.slow
+def test_a_section_of_another_name_is_a_named_stages(launcher):
+    run = launcher.dry_run("stages=[training@first,evaluation@quiz]", "quiz=llama/mmlu")
+    validator("config").validate(yaml.safe_load((run / "config.yaml").read_text()))
+
+    assert not validator("config").is_valid({"stages": ["evaluation@quiz"], "quiz": {"limt": 1}})
+    assert not validator("config").is_valid({"stages": ["evaluation"], "quiz": {"limit": 1}})
