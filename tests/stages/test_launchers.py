@@ -12,6 +12,7 @@ from launcher.hardware.instance import CPU, Instance
 from launcher.plan import Job, Variable
 from launcher.settings.kinds import Device
 from launcher.settings.launchers import LauncherSettings
+from launcher.settings.script import ScriptSettings
 from launcher.stages import commands
 from launcher.stages.launchers.choice import check_launcher, with_launcher
 
@@ -44,14 +45,15 @@ torch.distributed.destroy_process_group()
 
 
 def job_for(launcher, flags=None, *, instance=CPU, nodes=1, processes=None, program=("train.py",)):
-    settings = LauncherSettings(launcher=launcher, accelerate_launch_args=flags or {})
+    settings = ScriptSettings(launcher=launcher, accelerate_launch_args=flags or {})
     assert not list(check_launcher(settings, "training_cfg", processes))
     base = Job("training", "X", instance, nodes=nodes, processes_per_node=processes or instance.processes)
     return with_launcher(base, settings, program)
 
 
 def faults(flags, launcher="accelerate", key="training_cfg", processes=None):
-    settings = LauncherSettings(launcher=launcher, accelerate_launch_args=flags)
+    model = LauncherSettings if key == "recipes" else ScriptSettings
+    settings = model(launcher=launcher, accelerate_launch_args=flags)
     return " ".join(map(str, check_launcher(settings, key, processes)))
 
 
