@@ -5,6 +5,7 @@
       optimizer/*.safetensors   likewise, for the optimiser's moments
       state.json                step, schedule, position in the data, seed
       config.json, tokenizer*   the model's; adapter_config.json or bottleneck_config.json for an adapter
+      weights-only.txt          `clean` has removed the optimiser's state: this is a model, and cannot be resumed
       manifest.json             written last: {"format": 1, "step", "files": {path: {"bytes", "sha256"}}}
 
 The layout is the same for every strategy. A script of your own may write any files, then call `seal`.
@@ -12,6 +13,7 @@ The layout is the same for every strategy. A script of your own may write any fi
 
 from __future__ import annotations
 
+import fnmatch
 import hashlib
 import json
 import os
@@ -27,7 +29,11 @@ from launcher.agent.files import write_atomically
 from validations.errors import LauncherError
 
 MANIFEST = "manifest.json"
+WEIGHTS_ONLY = "weights-only.txt"
+OPTIMIZER_PARTS = ("optimizer", "*/optimizer", "optimizer.pt", "optimizer.bin", "optimizer.safetensors")
+"""These files and folders of a checkpoint hold an optimiser's state. PPO's critic has a folder of its own."""
 _IS_MISSING = "is missing"
+NO_OPTIMIZER = f"the optimiser's state {_IS_MISSING}"
 
 
 class CheckpointError(LauncherError):
@@ -133,11 +139,44 @@ def may_pass(problem: str) -> bool:
     return problem.endswith(_IS_MISSING)
 
 
+def lies_in(name: str, pattern: str) -> bool:
+    """Returns whether a relative path matches the glob pattern, or lies in a folder that does."""
+    parts, wanted = name.split("/"), pattern.split("/")
+    return len(parts) >= len(wanted) and all(map(fnmatch.fnmatchcase, parts, wanted))
+
+
+def _of_the_optimizer(names: Iterable[str]) -> set[str]:
+    return {name for name in names if any(lies_in(name, part) for part in OPTIMIZER_PARTS)}
+
+
+def can_resume(folder: Path) -> bool:
+    """Returns whether a whole checkpoint still has its optimiser's state. Without that it is only a model."""
+    states = _of_the_optimizer(read_manifest(folder) or ())
+    return read_file(folder, WEIGHTS_ONLY) is None and all((folder / name).exists() for name in states)
+
+
+def disown_optimizer(folder: Path) -> None:
+    """Makes a checkpoint whole without its optimiser's files, which the caller may then delete."""
+    entries = read_manifest(folder)
+    # Both files are replaced and not edited, since another run may have hard links to them.
+    write_atomically(folder / WEIGHTS_ONLY, "This loads as a model. Training cannot resume from it.\n")
+    if entries is not None:
+        kept = {name: entries[name] for name in entries.keys() - _of_the_optimizer(entries)}
+        seal(folder, step_of(folder) or 0, kept | settle(folder, [folder / WEIGHTS_ONLY]))
+
+
 def damage(folder: Path, *, checksums: bool = True) -> str | None:
-    """Returns why a checkpoint cannot be used, or None if it is whole. Without checksums, only sizes are compared."""
+    """Returns why a checkpoint cannot be loaded, or None if it is whole. Without checksums, only sizes are compared.
+
+    To go on training from it, ask `can_resume` too.
+    """
     entries = read_manifest(folder)
     if entries is None:
         return f"it has no readable {MANIFEST}"
+    states = _of_the_optimizer(entries)
+    # On a cluster's own storage, `clean` can delete these but cannot write the manifest anew.
+    if states != entries.keys() and not any(os.path.lexists(folder / name) for name in states):
+        entries = {name: entry for name, entry in entries.items() if name not in states}
     problems = (file_damage(folder, name, entry, checksums=checksums) for name, entry in entries.items())
     return next(filter(None, problems), None)
 

@@ -1,11 +1,8 @@
 """The command line of the verbs submit, status, wait, cancel, fetch and runs."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from launcher.agent.records import State
 from launcher.cli.arguments import Parser
@@ -19,18 +16,17 @@ from launcher.cli.output import (
     print_json,
     print_result,
     short_path,
-    table,
     warn,
 )
+from launcher.cli.run_list import print_runs
 from launcher.cli.status_view import describe_status, print_run_status
 from launcher.cli.sweep_view import describe_sweep, print_sweep_status
 from launcher.clusters.registry import cluster_of
 from launcher.planning import preflight
-from launcher.runs.run import Run, list_runs
+from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, state_of
 from launcher.runs.sweep import Sweep
 from launcher.verbs import control
-from validations.errors import LauncherError
 
 
 def submit(arguments: Sequence[str]) -> int:
@@ -132,36 +128,5 @@ def fetch(arguments: Sequence[str]) -> int:
 
 def runs(arguments: Sequence[str]) -> int:
     options = Parser("runs", "List runs, oldest first.").with_results_dir().read(arguments)
-    found = list_runs(options.results_dir)
-    states = _known_states(found)
-    rows = [
-        {
-            "name": run.record.name,
-            "cluster": run.record.cluster,
-            "state": states.get(run.folder, "unknown"),
-            "created": run.record.created,
-            "run_dir": str(run.folder),
-        }
-        for run in found
-    ]
-    cells = [
-        (Path(r["run_dir"]).name, r["cluster"], r["state"], r["created"][:16].replace("T", " ")) for r in rows
-    ]
-    text = table(("run", "cluster", "state", "created (UTC)"), cells)
-    print_result(
-        rows, text if rows else f"There are no runs in {short_path(options.results_dir)}.", options.json
-    )
+    print_runs(options.results_dir, options.json)
     return 0
-
-
-def _known_states(found: Sequence[Run]) -> dict[Path, str]:
-    """Asks once for each sweep or single run, so that an unreachable cluster hides no run on another."""
-    groups: dict[str, list[Run]] = defaultdict(list)
-    for run in found:
-        groups[run.record.sweep or run.folder.name].append(run)
-    states: dict[Path, str] = {}
-    for group in groups.values():
-        with suppress(LauncherError):
-            statuses = control.statuses(group, in_full=len(group) == 1)
-            states |= {run.folder: each.state.value for run, each in zip(group, statuses, strict=True)}
-    return states

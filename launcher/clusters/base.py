@@ -165,3 +165,22 @@ class Cluster(ABC, Generic[S]):
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
         """Copies these stages' records, metrics, logs and outputs to the local run folder, unless files are shared."""
         return
+
+    def leftovers(self, run: Run) -> list[str]:
+        """Names the objects that a finished run still has in the cluster, for `clean`."""
+        return []
+
+    def remove_leftovers(self, run: Run) -> None:
+        """Deletes those objects. It is safe to repeat."""
+        return
+
+    def stored_sizes(self, run: Run, patterns: Sequence[str]) -> dict[str, int]:
+        """Returns the bytes of each file or folder that matches a glob pattern, where files are not shared.
+
+        Patterns and paths are relative to the run's folder there. NotImplementedError means that it is out of reach.
+        """
+        raise NotImplementedError
+
+    def remove_stored(self, run: Run, paths: Sequence[str]) -> None:
+        """Deletes these paths, which `stored_sizes` has returned. It is safe to repeat."""
+        raise NotImplementedError

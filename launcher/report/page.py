@@ -15,8 +15,9 @@ from launcher.report.points_table import PointsTable
 from launcher.report.stage_view import stage_views, whole_span
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
-from launcher.runs.status import RunStatus
-from launcher.runs.sweep import REMOVED, Sweep, SweepStatus
+from launcher.runs.status import RunStatus, state_of
+from launcher.runs.sweep import REMOVED, Point, Sweep, SweepStatus
+from launcher.verbs.comparing import Compared, as_text
 from validations.types import format_duration
 
 _POINTS_OF_A_CURVE = 3000
@@ -42,7 +43,7 @@ def run_page(run: Run, status: RunStatus, notes: Sequence[str]) -> str:
 
 def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]) -> str:
     status = SweepStatus.of(sweep, statuses)
-    most_points = min(_POINTS_OF_A_CURVE, max(32, _POINTS_OF_A_CHART // len(sweep.points)))
+    most_points = _share_of(len(sweep.points))
     points = [
         stage_views(point.run, each, most_points)
         for point, each in zip(sweep.points, status.points, strict=True)
@@ -65,6 +66,32 @@ def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]
         table=PointsTable.of(sweep.points, status.points, points),
         charts=sweep_charts(points),
     )
+
+
+def comparison_page(compared: Sequence[Compared], notes: Sequence[str]) -> str:
+    """Shows the runs as the points of a sweep over the keys in which they differ."""
+    runs, statuses = [each.run for each in compared], [each.status for each in compared]
+    points = [Point(c.run, {key: as_text(value) for key, value in c.differences.items()}) for c in compared]
+    views = [stage_views(each.run, each.status, _share_of(len(compared))) for each in compared]
+    return _render(
+        "report/comparison.html.j2",
+        runs[0].folder,
+        runs[0],
+        notes=notes,
+        name=", ".join(dict.fromkeys(run.record.name for run in runs)),
+        state=state_of(statuses),
+        warnings=summarised(each.warning_lines() for each in statuses),
+        data=summarised(each.status.data_lines(each.run) for each in compared),
+        counts=Counter(each.state for each in statuses),
+        removed=(),
+        stages=(),
+        table=PointsTable.of(points, statuses, views),
+        charts=sweep_charts(views),
+    )
+
+
+def _share_of(count: int) -> int:
+    return min(_POINTS_OF_A_CURVE, max(32, _POINTS_OF_A_CHART // count))
 
 
 def _render(template: str, folder: Path, run: Run, **values: object) -> str:

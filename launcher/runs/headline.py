@@ -13,3 +13,10 @@ def rank(name: str, beside: Collection[str]) -> int:
     if name not in HEADLINE or (name in REWARDS and ("margin" in beside or "eval_margin" in beside)):
         return len(HEADLINE)
     return HEADLINE.index(name)
+
+
+def figure_text(value: float | None) -> str:
+    """Returns a count whole, and a measure to four digits."""
+    if value is None:
+        return "not finite"
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

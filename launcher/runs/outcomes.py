@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
+from launcher.agent.files import read_json
 from launcher.runs.headline import BOOKKEEPING
 
 BASE_PREFIX = "base_"
+CLEANED_FILE = "cleaned.json"
+"""This file in a stage's folder lists, under `removed`, the kinds of files that `clean` has deleted or begun to."""
 
 Figures = Mapping[str, float | None]
 """None stands for a figure that is not finite."""
@@ -53,6 +56,11 @@ def read_results(
     base = {name: logged[BASE_PREFIX + name] for name in logged if BASE_PREFIX + name in logged}
     own = {name: value for name, value in logged.items() if not is_of_the_base(name, logged)}
     return own or None, base or None
+
+
+def cleaned_of(stage_dir: Path) -> set[str]:
+    """Returns which of `optimizer`, `tokens`, `checkpoints` and `weights` the stage has lost to `clean`."""
+    return set(read_json(stage_dir / CLEANED_FILE).get("removed", ()))
 
 
 def is_of_the_base(name: str, beside: Mapping[str, Any]) -> bool:
