@@ -180,3 +180,17 @@ def test_a_sweep_of_1000_points_is_overlaid_sorted_and_filtered(launcher, browse
     assert shown(3) == ["42", *map(str, range(420, 430))]
     until(lambda: plotted(browser, "training: loss")[0]["x"].count(None) == 3)
     assert (browser.each("img, b"), browser.complaints()) == ([], [])
+
+
+@pytest.mark.slow
+def test_several_runs_are_overlaid_and_the_best_comes_first(launcher, browser, capsys):
+    runs = [launcher.dry_run(*launcher.script(""), f"env_vars.T='{text}'") for text in (MARKUP, "plain")]
+    for run, last in zip(runs, (2, 1), strict=True):
+        lines = ({"step": 1, "eval_loss": 3}, {"step": 2, "eval_loss": last})
+        (run / "training/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        records.write_record(run / "training", {"state": "succeeded", "attempts": []})
+    browser.open(report(capsys, runs[0], str(runs[1])))
+    _, worse, better = plotted(browser, "training: eval_loss")
+    assert (worse["y"], better["y"], better["name"]) == ([3, 2], [3, 1], f"{runs[1].name} env_vars.T=plain")
+    assert browser.each("#points tbody :nth-child(3)") == ["plain", MARKUP]
+    assert (browser.each("img, b"), browser.complaints()) == ([], [])
