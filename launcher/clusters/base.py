@@ -171,7 +171,7 @@ class Cluster(ABC, Generic[S]):
         return []
 
     def remove_leftovers(self, run: Run) -> None:
-        """Deletes those objects. It is safe to repeat."""
+        """Deletes those objects, once the run folder has the records that they hold. It is safe to repeat."""
         return
 
     def stored_sizes(self, run: Run, patterns: Sequence[str]) -> dict[str, int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from random import Random
+from typing import cast
 
 from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 
@@ -49,7 +50,7 @@ class Space:
     @classmethod
     def of_interval(cls, override: Override, sweep: IntervalSweep) -> "Space":
         """As in Hydra, the start belongs to the interval and the end does not."""
-        start, end, is_log = sweep.start, sweep.end, LOG in sweep.tags
+        start, end, is_log = cast(float, sweep.start), cast(float, sweep.end), LOG in sweep.tags
         problem = None
         if unknown := sweep.tags - {LOG}:
             problem = f"has the unknown tag {min(unknown)}", "Use tag(log,interval(start,end)), or no tag"

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher.agent import records
 from launcher.agent.files import read_json
 from launcher.agent.records import State
 from launcher.clusters.registry import cluster_of
@@ -14,7 +13,7 @@ from launcher.runs import locks, sweep
 from launcher.runs.disk_use import original_of
 from launcher.runs.outcomes import cleaned_of
 from launcher.runs.run import Run
-from launcher.runs.status import RunStatus, is_settled
+from launcher.runs.status import RunStatus
 from launcher.runs.sweep import Sweep
 from launcher.settings.dotted import get
 from launcher.verbs import cleaning_parts, control
@@ -88,19 +87,11 @@ def carry_out(cleaning: Cleaning) -> None:
         for part in cleaning.parts:
             cleaning_parts.remove(part)
         for run, _ in cleaning.objects:
-            _bring_records(run)
             cluster_of(run).remove_leftovers(run)
     except OSError as error:
         raise UsageError(
             f"cannot clean {error.filename}: {error.strerror}. Mend that, then clean again."
         ) from error
-
-
-def _bring_records(run: Run) -> None:
-    """`status` may have had them from the very objects that are about to go."""
-    for stage, seen in ({} if is_settled(run) else cluster_of(run).observe(run)).items():
-        if seen.record and not records.is_final(records.read_record(run.folder / stage)):
-            records.write_record(run.folder / stage, seen.record)
 
 
 @dataclass
@@ -182,8 +173,8 @@ class _Surveyor:
             self._keep(run, why, is_refusal=is_named)
             return dict.fromkeys(done, (Kind.OPTIMIZER, Kind.TOKENS))
         takes_models = self.checkpoints or has_lost
-        if takes_models and (why := self._why_models_stay(run, has_lost)):
-            self._keep(run, f"its weights and checkpoints, since {why}", is_refusal=is_named)
+        if takes_models and (need := self._why_models_stay(run, has_lost)):
+            self._keep(run, f"its weights and checkpoints, since {need}", is_refusal=is_named)
             takes_models = has_lost = False
         first = Kind.CHECKPOINTS if takes_models else Kind.OPTIMIZER
         # What the run took `from_run` has folders of its own, with checkpoints.

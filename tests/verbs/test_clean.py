@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher.agent import checkpoints
+from launcher.clusters.local import LocalCluster
 from launcher.runs.run import Run
 from launcher.verbs import cleaning, cleaning_parts, resuming
 from tests.support.finished_runs import SIZE, end, files_in, train, trained_run, trained_sweep
@@ -228,10 +229,28 @@ def test_it_works_on_a_full_disk(launcher, monkeypatch):
     assert is_only_a_model(run / CHECKPOINT)
 
 
-def test_a_checkpoint_whose_optimiser_went_without_a_new_manifest_is_only_a_model(launcher):
-    checkpoint = trained_run(launcher) / CHECKPOINT
-    shutil.rmtree(checkpoint / "optimizer")
-    assert is_only_a_model(checkpoint)
+def test_a_back_end_with_its_own_storage_is_asked_or_said_to_be_out_of_reach(launcher, monkeypatch):
+    run, objects = trained_run(launcher), ["job/training"]
+    stored = shutil.copytree(run, launcher.folder / "stored")
+    shutil.rmtree(run / "training/checkpoints")
+    monkeypatch.setattr(LocalCluster, "shares_files", False)
+    assert f"They lie in the folder {run.name}" in cleaned(launcher, run)["kept"][0]["why"]
+    methods = {
+        "stored_sizes": lambda _, run, globs: {
+            str(p.relative_to(stored)): 7 for g in globs for p in stored.glob(g)
+        },
+        "remove_stored": lambda _, run, paths: [shutil.rmtree(stored / path) for path in paths],
+        "leftovers": lambda _, run: list(objects),
+        "remove_leftovers": lambda _, run: objects.clear(),
+    }
+    for name, method in methods.items():
+        monkeypatch.setattr(LocalCluster, name, method)
+    done = cleaned(launcher, run)
+    assert (done["freed_bytes"], done["objects"][0]["names"], objects) == (14, ["job/training"], [])
+    assert is_only_a_model(stored / CHECKPOINT)
+    end(launcher.dry_run(*launcher.script(""), f"env_vars.BASE=/volume/{run.name}/{CHECKPOINT}") / "training")
+    assert "may hold an adapter" in refusal(launcher, run, "--checkpoints", "--yes")
+    assert (stored / CHECKPOINT).exists()
 
 
 @pytest.mark.slow
