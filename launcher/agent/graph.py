@@ -41,3 +41,10 @@ def direct_edges(edges: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
         stage: [name for name in own if not any(name in awaited[other] for other in own)]
         for stage, own in awaited.items()
     }
+
+
+def beside(edges: Mapping[str, Sequence[str]], stage: str) -> list[str]:
+    """Returns the stages that may run at the same time as this one: neither waits for the other."""
+    return [
+        name for name, own in edges.items() if name != stage and name not in edges[stage] and stage not in own
+    ]

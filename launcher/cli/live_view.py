@@ -7,7 +7,7 @@ from typing import TextIO
 
 from launcher.agent.records import State
 from launcher.cli.output import echo, echo_stderr, printable
-from launcher.cli.status_view import count_states, elapsed, figures
+from launcher.cli.status_view import count_states, elapsed, figures, remark
 from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus
@@ -73,7 +73,7 @@ class Progress:
 
     def describe(self, stage: StageStatus) -> str:
         if stage.state is not State.RUNNING:
-            return stage.reason or figures(stage.metrics)
+            return remark(stage)
         return ", ".join(filter(None, [stage.reason, figures(stage.metrics), self._time_left(stage)]))
 
     def _time_left(self, stage: StageStatus) -> str:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from launcher.cli.arguments import Parser
+from launcher.cli.graph_view import reuse_note
 from launcher.cli.lookup import find_target
 from launcher.cli.output import echo_stderr
 from launcher.runs.sweep import Sweep
@@ -26,12 +27,15 @@ def logs(arguments: Sequence[str]) -> int:
         )
     [(_, stages)] = run.select(options.stage or options.stage_flag)
     reader = LogReader(run, stages, options.node)
+    reused = {stage: origin for stage in stages if (origin := run.stage(stage).reused_from)}
+    for stage, origin in reused.items():
+        echo_stderr(f"{stage} succeeded without a job of its own: it is {reuse_note(origin)}.")
     if options.follow:
         for [status] in control.watch(run):
             _print_new_lines(reader, options.json)
             if all(stage.state.is_over for stage in status.stages if stage.name in stages):
                 break
-    elif not _print_new_lines(reader, options.json):
+    elif not _print_new_lines(reader, options.json) and len(reused) < len(stages):
         echo_stderr("There is no log yet.")
     return 0
 

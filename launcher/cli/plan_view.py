@@ -1,7 +1,8 @@
-"""Describes a plan as a table, with the paths of the scripts."""
+"""Describes a plan as a table, with the paths of the scripts, and draws its graph unless that is a chain."""
 
 from collections.abc import Sequence
 
+from launcher.cli.graph_view import draw_graph, reuse_note
 from launcher.cli.output import short_path, table
 from launcher.cli.source_view import describe_sources
 from launcher.plan import Job, Plan
@@ -16,7 +17,7 @@ _MOST_POINTS = 20
 
 def describe_plans(target: Run | Sweep, plans: Sequence[Plan]) -> str:
     """Describes a run's plan, or a sweep's shared stages, its first point and the keys that vary."""
-    texts = [_describe(plan, run.record.cluster) for plan, run in zip(plans[:2], target.runs, strict=False)]
+    texts = [_describe(plan, run) for plan, run in zip(plans[:2], target.runs, strict=False)]
     if isinstance(target, Run):
         return texts[0]
     points, cap = target.points, f", {target.max_parallel} at a time" if target.max_parallel else ""
@@ -30,16 +31,19 @@ def describe_plans(target: Run | Sweep, plans: Sequence[Plan]) -> str:
     return "\n".join(parts) + "\n"
 
 
-def _describe(plan: Plan, cluster: str) -> str:
+def _describe(plan: Plan, run: Run) -> str:
     header = ("stage", "class", "hardware", "nodes", "processes", "time", "takes", "script")
-    lines = [f"Run {plan.name} on {cluster}, in {short_path(plan.run_dir)}", ""]
-    lines.append(table(header, [_row(plan, job) for job in plan.jobs]))
+    lines = [f"Run {plan.name} on {run.record.cluster}, in {short_path(plan.run_dir)}", ""]
+    reused = {stage.name: reuse_note(stage.reused_from) for stage in run.record.stages if stage.reused_from}
+    lines.append(table(header, [_row(plan, job, reused.get(job.name)) for job in plan.jobs]))
+    if any(len(job.depends_on) < position for position, job in enumerate(plan.jobs)):
+        lines += ["", draw_graph({job.name: job.depends_on for job in plan.jobs}, reused)]
     if notes := [f"{job.name}: {note}" for job in plan.jobs for note in (*describe_sources(job), *job.notes)]:
         lines += ["", *notes]
     return "\n".join(lines) + "\n"
 
 
-def _row(plan: Plan, job: Job) -> tuple[object, ...]:
+def _row(plan: Plan, job: Job, reused: str | None) -> tuple[object, ...]:
     folder = plan.run_dir / job.name
     return (
         job.name,
@@ -49,5 +53,5 @@ def _row(plan: Plan, job: Job) -> tuple[object, ...]:
         job.processes_per_node,
         format_duration(job.time_limit) if job.time_limit else "-",
         ", ".join(dict.fromkeys(taken.stage for taken in job.inputs)) or "-",
-        short_path(next(folder / name for name in _CLUSTER_FILES if (folder / name).exists())),
+        reused or short_path(next(folder / name for name in _CLUSTER_FILES if (folder / name).exists())),
     )

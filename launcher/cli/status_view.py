@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.agent.records import State
+from launcher.cli.graph_view import reuse_note
 from launcher.cli.output import command_for, echo, print_json, table
 from launcher.runs.headline import BOOKKEEPING, REWARDS, rank
 from launcher.runs.outcomes import Figures, is_of_the_base
@@ -68,6 +69,12 @@ def elapsed(stage: StageStatus) -> str:
     return format_duration(round(span[1] - span[0])) if (span := stage.span) else "-"
 
 
+def remark(stage: StageStatus) -> str:
+    """Returns what follows a stage's state: why it is in it, or else where its result is from and its figures."""
+    origin = stage.reused_from and reuse_note(stage.reused_from)
+    return ", ".join(filter(None, [origin, stage.reason or figures(stage.metrics)]))
+
+
 def describe_sweep(sweep: Sweep, statuses: Sequence[RunStatus]) -> str:
     keys = list(sweep.points[0].overrides)
     values = {point.run.folder: point.overrides.values() for point in sweep.points}
@@ -101,7 +108,7 @@ def _headline(status: RunStatus) -> str:
 
 def describe_status(run: Run, status: RunStatus) -> str:
     rows = [
-        (s.name, s.state, s.job_id or "-", s.attempts, elapsed(s), _useful(s), s.reason or figures(s.metrics))
+        (s.name, s.state, s.job_id or "-", s.attempts, elapsed(s), _useful(s), remark(s))
         for s in status.stages
     ]
     lines = [f"{run.folder.name} on {run.record.cluster}: {status.state}", ""]

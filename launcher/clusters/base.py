@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from launcher.agent import cancellation, records
+from launcher.agent import cancellation, graph, records
+from launcher.agent.records import State
 from launcher.hardware.instance import Instance
 from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
@@ -38,7 +39,7 @@ class Finding:
 
 
 def awaited_jobs(plan: Plan, cluster: str) -> tuple[str, ...]:
-    """Returns the ids of the jobs on that back end which the plan's first stage waits for."""
+    """Returns the ids of the jobs on that back end which the plan's stages wait for."""
     return plan.after.job_ids if plan.after and plan.after.cluster in (None, cluster) else ()
 
 
@@ -46,6 +47,17 @@ def check_after(plan: Plan, is_job_id: Callable[[str], object], job_id_is: str) 
     """Yields a fault if `after` names no run, and does not look like a job of this back end either."""
     if plan.after and not plan.after.run_dir and not is_job_id(job := plan.after.job_ids[0]):
         yield Fault("after", f"is neither a run nor {job_id_is}", "`runs` lists the runs", job)
+
+
+def without_skipped(run: Run, observed: Observed) -> dict[str, Observation]:
+    """Leaves out the stages that a failure keeps from starting, for a scheduler that calls them pending."""
+    skipped = graph.next_turns(
+        {stage.name: stage.depends_on for stage in run.record.stages},
+        [name for name, seen in observed.items() if seen.state is not State.PENDING],
+        {name: seen.state is State.SUCCEEDED for name, seen in observed.items() if seen.state.is_over},
+        run.record.dependency,
+    ).skipped
+    return {name: seen for name, seen in observed.items() if name not in skipped}
 
 
 def wait_for_last_checkpoints(stages: Iterable[tuple[Run, str]]) -> None:
@@ -58,8 +70,9 @@ def wait_for_last_checkpoints(stages: Iterable[tuple[Run, str]]) -> None:
 
 @dataclass(frozen=True)
 class Cluster(ABC, Generic[S]):
-    """Starts `<plan.python> runtime.zip <stage folder>` once on each node of each job, in order.
+    """Starts `<plan.python> runtime.zip <stage folder>` once on each node of each job in `plan.to_run`.
 
+    A job starts once those that `plan.edges` gives it have ended. Running the jobs in turn is always right.
     It sets NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT there. agent/contract.py lists what else it may set.
     """
 
@@ -135,6 +148,10 @@ class Cluster(ABC, Generic[S]):
 
     def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
         """Returns files for the sweep's folder. With a `submit.sh` among them, `submit_sweep` takes the sweep whole."""
+        return {}
+
+    def render_mixed_sweep(self, sweep: SweepPlan, clusters: Sequence["Cluster[Any]"]) -> Mapping[str, str]:
+        """Does what `render_sweep` does, for points whose clusters differ. `clusters` has one for each point."""
         return {}
 
     def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:

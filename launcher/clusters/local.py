@@ -1,4 +1,4 @@
-"""Implements `cluster=local`: `submit.sh` runs the stages as processes of this machine, one after another."""
+"""Implements `cluster=local`: `submit.sh` runs the stages as processes of this machine."""
 
 import os
 import shutil
@@ -9,13 +9,14 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import Field
 
-from launcher.agent import contract, process_tree, records
+from launcher.agent import contract, graph, process_tree, records
 from launcher.agent.attempt import end_survivors
 from launcher.agent.records import State
+from launcher.bootstrap.local import devices, turns
 from launcher.clusters.base import Cluster, Finding, awaited_jobs, check_after, wait_for_last_checkpoints
 from launcher.hardware.detection import detect_instance
 from launcher.hardware.instance import Instance
-from launcher.plan import Plan
+from launcher.plan import Job, Plan
 from launcher.rendering import render_template
 from launcher.runs.run import Run
 from launcher.runs.status import Observation, is_settled
@@ -46,7 +47,7 @@ class LocalCluster(Cluster[LocalSettings]):
             cure = "Remove it, start the launcher inside that container, or choose another cluster"
             yield Fault("container", "cluster=local runs no containers", cure, container)
         yield from check_after(plan, str.isdigit, "a process id")
-        for job in plan.jobs:
+        for job in plan.to_run:
             # On CPUs, several nodes are several agents, which is a way to try a multi-node job.
             if job.nodes > (_MOST_PRETENDED_NODES if job.device is Device.CPU else 1):
                 problem = f"{job.name} asks for {job.nodes} nodes, and this machine is one"
@@ -56,7 +57,7 @@ class LocalCluster(Cluster[LocalSettings]):
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         yield Finding("bash", bool(shutil.which("bash")), "", "Install bash")
-        for job in plan.jobs:
+        for job in plan.to_run:
             lack = _lack(job.device, job.processes_per_node)
             yield Finding(f"{job.instance.name} for {job.name}", not lack, lack, _OTHER_HARDWARE)
 
@@ -64,13 +65,20 @@ class LocalCluster(Cluster[LocalSettings]):
         return int(not gpus_only or detect_instance().device is Device.GPU), {}
 
     def render(self, plan: Plan) -> Mapping[str, str]:
-        pids = set(awaited_jobs(plan, self.name))
         script = render_template(
-            "local/submit.sh.j2", plan.templates_dir, plan=plan, secrets=plan.secrets, after_pids=pids
+            "local/submit.sh.j2",
+            plan.templates_dir,
+            plan=plan,
+            secrets=plan.secrets,
+            after_pids=sorted(set(awaited_jobs(plan, self.name))),
+            devices={job.name: _devices_for(plan, job) for job in plan.to_run},
+            turns_file=turns.FILE,
         )
         return {"submit.sh": script}
 
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        if all(stage.reused_from for stage in run.record.stages):
+            return
         waiting = [
             stage
             for stage in run.stage_names
@@ -78,7 +86,7 @@ class LocalCluster(Cluster[LocalSettings]):
         ]
         if (run.folder / "host").exists() or not waiting:
             raise UsageError(f"{run.folder.name} has been started already.")
-        for stage in run.record.stages:
+        for stage in map(run.stage, waiting):
             if lack := _lack(Device(stage.device), stage.processes_per_node):
                 raise ClusterError(f"{stage.name} {lack}. {_OTHER_HARDWARE}.")
         # What goes wrong before an agent has opened its own log lands in the first stage's.
@@ -101,13 +109,15 @@ class LocalCluster(Cluster[LocalSettings]):
     def observe(self, run: Run) -> Mapping[str, Observation]:
         if not run.job_ids() or (self._is_here(run) and not self._pids(run)):
             return {}
-        states = {
-            stage: (records.read_record(run.folder / stage) or {}).get("state") for stage in run.stage_names
-        }
-        return {
-            stage: Observation(State.PENDING if state in (None, State.PENDING) else State.RUNNING)
-            for stage, state in states.items()
-        }
+        noted, observed = turns.read(run.folder), {}
+        for stage in (name for name in run.stage_names if name not in noted.over):
+            if (records.read_record(run.folder / stage) or {}).get("state") not in (None, State.PENDING):
+                observed[stage] = Observation(State.RUNNING)
+            elif stage in noted.short_of_devices:
+                observed[stage] = Observation(State.PENDING, "waits for devices that another stage holds")
+            else:
+                observed[stage] = Observation(State.PENDING)
+        return observed
 
     def grace_period(self) -> int:
         return self.settings.grace_period
@@ -134,7 +144,7 @@ class LocalCluster(Cluster[LocalSettings]):
     def _pids(self, run: Run) -> list[int]:
         """Returns the pid of `submit.sh`, or the agents' if it was killed. Ids are reused, so commands are checked."""
         noted = {int(job_id) for job_id in run.job_ids().values()}
-        if pids := [pid for pid in noted if "submit.sh" in process_tree.command_line(pid)]:
+        if pids := list(filter(_is_submit_script, noted)):
             return pids
         if is_settled(run) or not noted:
             return []
@@ -144,6 +154,23 @@ class LocalCluster(Cluster[LocalSettings]):
             if file.startswith(f"{run.folder}/")
             and f"runtime.zip {run.folder}/" in process_tree.command_line(pid)
         ]
+
+
+def _is_submit_script(pid: int) -> bool:
+    line = process_tree.command_line(pid)
+    # For a moment, while the script hands its process over to Python, there is a program but no command line.
+    return "submit.sh" in line or (not line and os.path.exists(f"/proc/{pid}/exe"))
+
+
+def _devices_for(plan: Plan, job: Job) -> str:
+    """Returns how many GPUs the stage is given, or `ALL` if it must not or need not share the machine's."""
+    if job.device is Device.CPU:
+        return "0"
+    beside = graph.beside(plan.edges, job.name)
+    has_rival = any(other.name in beside and other.device is not Device.CPU for other in plan.to_run)
+    chooses_its_own = devices.VISIBLE in job.env or any(devices.VISIBLE in line for line in plan.pre_script)
+    shares = job.device is Device.GPU and has_rival and not chooses_its_own
+    return str(job.devices_per_node) if shares else devices.ALL
 
 
 def _lack(device: Device, processes: int) -> str:

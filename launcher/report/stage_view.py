@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.report.curves import MOST_FIGURES, Curves, figures_in, read_curves
+from launcher.report.graph_layout import Box, lay_out
 from launcher.report.samples import SampleTable, sample_tables
 from launcher.runs.outcomes import Figures
 from launcher.runs.run import Run, StageRecord
@@ -26,6 +27,7 @@ class StageView:
     record: StageRecord
     status: StageStatus
     curves: Curves
+    box: Box
 
     @property
     def name(self) -> str:
@@ -87,8 +89,11 @@ class StageView:
 
 
 def stage_views(run: Run, status: RunStatus, most_points: int) -> list[StageView]:
+    boxes = lay_out({stage.name: stage.depends_on for stage in run.record.stages})
     return [
-        StageView(folder, record, each, read_curves(folder / "metrics.jsonl", most_points))
+        StageView(
+            folder, record, each, read_curves(folder / "metrics.jsonl", most_points), boxes[record.name]
+        )
         for record, each in zip(run.record.stages, status.stages, strict=True)
         for folder in [run.folder / record.name]
     ]

@@ -107,6 +107,9 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
         observation = observed.get(name)
         remote = observation and observation.record and records.current(observation.record, run.folder / name)
         record = remote or records.read_record(run.folder / name) or {}
+        if reused_from := run.stage(name).reused_from:
+            # Its attempts and its time are the other run's.
+            record = {**record, "state": State.SUCCEEDED, "attempts": [], "started": None, "ended": None}
         attempts = record.get("attempts", [])
         # After `resume`, only the history is left of it.
         record = {} if record.get("state") == State.PENDING else record
@@ -139,10 +142,10 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 results=results,
                 base_results=base_results,
                 selection=selection,
-                reused_from=run.stage(name).reused_from,
+                reused_from=reused_from,
             )
         )
-    return RunStatus(state_of(stages), stages)
+    return RunStatus(state_of([stage for stage in stages if not stage.reused_from] or stages), stages)
 
 
 def _state(
@@ -160,9 +163,8 @@ def _state(
         )
     if run.cancelled:
         return State.CANCELLED, cancellation.REASON
-    at_fault = next(
-        (stage for stage in earlier if stage.state.is_over and stage.state is not State.SUCCEEDED), None
-    )
+    awaited = (stage for stage in earlier if stage.name in run.stage(name).depends_on)
+    at_fault = next((s for s in awaited if s.state.is_over and s.state is not State.SUCCEEDED), None)
     if at_fault and not record and run.record.dependency == "afterok":
         return State.SKIPPED, f"{at_fault.name} did not succeed, and dependency=afterok"
     # A program that has paused has not succeeded, whatever its job's exit looked like.

@@ -20,6 +20,7 @@ from launcher.runs.status import Observation
 from validations.errors import Fault, UsageError
 
 _JOB_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}")
+_TAKEN_IN_S3 = (layout.CODE_CHANNEL, "data", "artifacts")
 
 
 class SageMakerCluster(Cluster[SageMakerSettings]):
@@ -32,16 +33,19 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
 
     def check(self, plan: Plan) -> Iterable[Fault]:
         yield from check_after(plan, _JOB_NAME.fullmatch, "the name of a training job")
-        for job in plan.jobs:
+        for name in (job.name for job in plan.jobs if job.name in _TAKEN_IN_S3):
+            problem = "on SageMaker, the run's folder in S3 has a folder of that name already"
+            yield Fault("stages", problem, "Give the stage another name", name)
+        for job in plan.to_run:
             yield from check_data(self.settings.sm_jobs_config, job)
             yield from requests.check_request(self.settings.sm_jobs_config, plan, job)
 
     def render(self, plan: Plan) -> Mapping[str, str]:
         config = self.settings.sm_jobs_config
-        built = {job.name: requests.request(config, plan, job) for job in plan.jobs}
+        built = {job.name: requests.request(config, plan, job) for job in plan.to_run}
         files = {f"{stage}/{layout.REQUEST}": to_json(request) for stage, request in built.items()}
         if len(built) > 1:
-            files["pipeline.json"] = to_json(pipeline.definition(built, plan.dependency))
+            files["pipeline.json"] = to_json(pipeline.definition(built, plan.edges, plan.dependency))
         earlier = plan.after if plan.after and plan.after.run_dir else None
         script = render_template(
             "sagemaker/submit.sh.j2",

@@ -1,9 +1,11 @@
-"""Chains training jobs into the definition of a SageMaker Pipeline."""
+"""Turns training jobs and their edges into the definition of a SageMaker Pipeline."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from launcher.agent.graph import direct_edges
 
 _RETRY = {"IntervalSeconds": 60, "BackoffRate": 2.0, "MaxAttempts": 5}
 # Faults of the service alone. Restarts after a crash are the agent's.
@@ -13,8 +15,14 @@ _RETRIED = (
 )
 
 
-def definition(requests: Mapping[str, Mapping[str, Any]], dependency: str) -> dict[str, Any]:
-    """Chains these requests in order. No step refers to another's properties: that would need its success."""
+def definition(
+    requests: Mapping[str, Mapping[str, Any]], edges: Mapping[str, Sequence[str]], dependency: str
+) -> dict[str, Any]:
+    """Makes a step of each request. No step refers to another's properties: that would need its success.
+
+    A stage of `edges` that has no request is done already.
+    """
+    direct = direct_edges({stage: edges[stage] for stage in requests})
     steps: list[dict[str, Any]] = []
     for stage, request in requests.items():
         step = {
@@ -23,8 +31,10 @@ def definition(requests: Mapping[str, Mapping[str, Any]], dependency: str) -> di
             "Arguments": {key: value for key, value in request.items() if key != "TrainingJobName"},
             "RetryPolicies": [{"ExceptionType": types, **_RETRY} for types in _RETRIED],
         }
-        if steps:
-            earlier = steps[-1]["Name"]
-            step["DependsOn"] = [{"Step": earlier, "Trigger": "Any"} if dependency == "afterany" else earlier]
+        if direct[stage]:
+            step["DependsOn"] = [
+                {"Step": earlier, "Trigger": "Any"} if dependency == "afterany" else earlier
+                for earlier in direct[stage]
+            ]
         steps.append(step)
     return {"Version": "2020-12-01", "Metadata": {}, "Parameters": [], "Steps": steps}

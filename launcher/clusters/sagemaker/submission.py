@@ -43,12 +43,14 @@ _RESULTS = {"output", "checkpoints", "logs", "tensorboard", "metrics.jsonl", "jo
 
 def submit(run_dir: Path, secrets: Mapping[str, str], after: Sequence[str] = ()) -> None:
     """Sends the stages that have no job id, or finishes a submission that was cut short."""
-    manifest = Manifest.read(run_dir)
+    manifest, edges = Manifest.read(run_dir), _edges(run_dir)
+    if not edges:
+        return
     with file_lock(run_dir / "submit.lock", required=False):
         journal = Journal.read(run_dir)
         job_id = journal.started() if journal else None
         if not (journal and job_id):
-            stages = [stage for stage in manifest.stages if not (run_dir / stage / "job_id").exists()]
+            stages = [stage for stage in edges if not (run_dir / stage / "job_id").exists()]
             if not stages:
                 raise UsageError(f"{run_dir.name} has been submitted already.")
             if not journal or not journal.finished:
@@ -60,6 +62,12 @@ def submit(run_dir: Path, secrets: Mapping[str, str], after: Sequence[str] = ())
             write_atomically(run_dir / stage / "job_id", job_id + "\n")
         journal.sending, journal.finished = [], journal.finished + 1
         journal.write(run_dir)
+
+
+def _edges(run_dir: Path) -> dict[str, list[str]]:
+    """Returns each stage that is not reused, with those that it waits for. The record is read without pydantic."""
+    stages = json.loads((run_dir / "run.json").read_bytes())["stages"]
+    return {stage["name"]: stage["depends_on"] for stage in stages if not stage.get("reused_from")}
 
 
 class _Submission:
@@ -196,7 +204,9 @@ class _Submission:
 
     def _start_pipeline(self) -> str:
         name, sagemaker = self.journal.name, client("sagemaker", self.region)
-        definition = json.dumps(pipeline.definition(self.requests, self.manifest.dependency))
+        definition = json.dumps(
+            pipeline.definition(self.requests, _edges(self.run_dir), self.manifest.dependency)
+        )
         arguments = {
             "PipelineName": name,
             "PipelineDefinition": definition,
@@ -227,6 +237,5 @@ def submit_from_script(run_dir: Path, *after: str) -> str:
     manifest = Manifest.read(run_dir)
     names = (*manifest.secrets, *manifest.optional_secrets)
     submit(run_dir, {name: os.environ[name] for name in names if os.environ.get(name)}, after)
-    return "\n".join(
-        f"{stage}: {(run_dir / stage / 'job_id').read_text().strip()}" for stage in manifest.stages
-    )
+    lines = [f"{stage}: {(run_dir / stage / 'job_id').read_text().strip()}" for stage in _edges(run_dir)]
+    return "\n".join(lines) or "Every stage is reused, so there is nothing to submit."

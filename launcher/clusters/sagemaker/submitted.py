@@ -11,7 +11,7 @@ from launcher.agent.records import State
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.bootstrap.sagemaker.s3 import S3Folder
-from launcher.clusters.base import LogChunk
+from launcher.clusters.base import LogChunk, without_skipped
 from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.journal import Journal
 from launcher.runs.run import Run
@@ -61,6 +61,7 @@ class Submitted:
                     observed[stage] = Observation(seen[stage].state, seen[stage].reason, record)
                 elif record:
                     observed[stage] = Observation(State.FAILED, "SageMaker no longer knows its job", record)
+        observed = without_skipped(self.run, observed)
         if is_over and all(self._is_done_with_secret(stage, seen) for stage, seen in observed.items()):
             with suppress(AwsError, OSError):
                 self.journal.discard_secret(self.run.folder)

@@ -12,7 +12,7 @@ from launcher.agent.records import State
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.bootstrap.sagemaker.s3 import S3Folder
-from launcher.clusters.base import Observed
+from launcher.clusters.base import Observed, without_skipped
 from launcher.clusters.listing import final_observation
 from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.account import Place
@@ -110,7 +110,7 @@ class _Listings:
     def stages(self, sent: _Sent) -> Observed | None:
         marks = {stage: self._mark(sent, stage) for stage in sent.job_ids}
         observed: dict[str, Observation] = {}
-        for position, (stage, mark) in enumerate(marks.items()):
+        for stage, mark in marks.items():
             job_id = sent.job_ids[stage]
             if mark and mark.is_over:
                 observed[stage] = final_observation(sent.run, stage, mark)
@@ -124,10 +124,11 @@ class _Listings:
             elif whole.state.is_over:
                 # A pipeline whose steps follow on any ending does not tell how each one ended.
                 return None
-            elif any(list(marks.values())[position + 1 :]):
+            elif any(marks[later] for later in marks if stage in sent.run.stage(later).depends_on):
                 observed[stage] = Observation(State.FAILED, "its job ended and recorded no outcome")
             else:
                 observed[stage] = Observation(mark or State.PENDING)
+        observed = without_skipped(sent.run, observed)
         if observed and all(stage.state.is_over for stage in observed.values()):
             with suppress(AwsError, OSError):
                 sent.journal.discard_secret(sent.run.folder)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from launcher.agent import cancellation, records
 from launcher.clusters.base import Cluster, Finding, check_after, wait_for_last_checkpoints
@@ -39,7 +40,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
         if plan.secrets and not str(export).startswith("ALL"):
             problem = f"would keep the secrets {', '.join(plan.secrets)} from the job"
             yield Fault("cluster.sbatch_options.export", problem, "Remove it", export)
-        for job in plan.jobs:
+        for job in plan.to_run:
             gpus, present = settings.gpus_per_node, job.instance.device_count
             if gpus and job.device is Device.GPU and not job.devices_per_node <= gpus <= present:
                 problem = f"{job.name} uses {job.devices_per_node} of the {present} GPUs of a node"
@@ -66,10 +67,16 @@ class SlurmCluster(Cluster[SlurmSettings]):
         return render_scripts(self.settings, plan)
 
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
-        self.submit_sweep(run.folder, secrets)
+        if not all(stage.reused_from for stage in run.record.stages):
+            self.submit_sweep(run.folder, secrets)
 
     def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
-        return render_arrays(self.settings, sweep)
+        return render_arrays([self.settings] * len(sweep.points), sweep)
+
+    def render_mixed_sweep(self, sweep: SweepPlan, clusters: Sequence[Cluster[Any]]) -> Mapping[str, str]:
+        if any(type(cluster) is not type(self) for cluster in clusters):
+            return {}
+        return render_arrays([cluster.settings for cluster in clusters], sweep)
 
     def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
         """Runs the `submit.sh` in a sweep's folder, or in a run's."""

@@ -22,9 +22,9 @@ def job_name(settings: SlurmSettings, run_id: str, stage: str) -> str:
 
 
 def render_scripts(settings: SlurmSettings, plan: Plan) -> Mapping[str, str]:
-    options = {job.name: sbatch_options(settings, plan, job) for job in plan.jobs}
+    options = {job.name: sbatch_options(settings, plan, job) for job in plan.to_run}
     files = {
-        f"{job.name}/job.sbatch": _job_script(settings, plan, job, options[job.name]) for job in plan.jobs
+        f"{job.name}/job.sbatch": _job_script(settings, plan, job, options[job.name]) for job in plan.to_run
     }
     files["submit.sh"] = render_template(
         "slurm/submit.sh.j2",
