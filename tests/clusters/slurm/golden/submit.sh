@@ -8,6 +8,8 @@ cd -- "$(dirname -- "${BASH_SOURCE[0]}")"
 
 stages=(training)
 job_names=(llama-7b-finetune-abcde-training)
+# For each stage, all those that it waits for, so that cancelling one job cannot start another too soon.
+waits_for=('')
 dependency=afterany
 after=''
 
@@ -65,15 +67,14 @@ fit() {
     ask sbatch --test-only ${fitted[@]+"${fitted[@]}"} "$1"
 }
 
-earlier=
+ids=()
 refused() {
     if [[ $answer =~ $away ]]; then
         echo "error: Slurm does not answer: $answer"$'\n'"Submit again later; no job will be submitted twice." >&2
         exit 3
     fi
     echo "error: Slurm refused the stage $1: $answer" >&2
-    if [[ $earlier ]]; then
-        IFS=: read -ra ids <<<"${earlier#:}"
+    if [[ ${ids[*]-} ]]; then
         scancel "${ids[@]}" && rm -f -- "${stages[@]/%//job_id}" && echo "The jobs before it were cancelled." >&2
     fi
     exit 3
@@ -96,23 +97,26 @@ done
 for i in "${!stages[@]}"; do
     stage=${stages[i]}
     if [[ ! -s $stage/job_id ]]; then
-        # Each job waits for all before it, so that cancelling one cannot start the next too soon.
-        # The first is held until the last is in.
+        earlier=
+        for other in ${waits_for[i]}; do earlier+=:$(<"$other/job_id"); done
+        # A job that waits for no other is held until the last is in.
         read -ra flags <<<"${times[i]}"
         [[ $earlier ]] || flags+=(--hold)
         [[ -z $after$earlier ]] || flags+=("--dependency=$dependency$after$earlier" --kill-on-invalid-dep=yes)
         ask send "$stage" "${job_names[i]}" "${flags[@]}" || refused "$stage"
         sed -n 's/^\([0-9][0-9]*\)\(;.*\)\{0,1\}$/\1/p' <<<"$answer" >"$stage/job_id"
     fi
-    earlier+=:$(<"$stage/job_id")
+    ids+=("$(<"$stage/job_id")")
 done
 
 # A held job has priority 0. An earlier try may have released it, and then it may be over by now.
 release() {
     local priority
-    priority=$(squeue --noheader --all --format=%Q "--name=${job_names[0]}") || return
-    [[ $priority != 0 ]] || scontrol release "$(<"${stages[0]}/job_id")"
+    priority=$(squeue --noheader --all --format=%Q "--name=${job_names[$1]}") || return
+    [[ $priority != 0 ]] || scontrol release "${ids[$1]}"
 }
-ask release || refused "${stages[0]}"
+for i in "${!stages[@]}"; do
+    [[ ${waits_for[i]} ]] || ask release "$i" || refused "${stages[i]}"
+done
 touch submitted
 for stage in "${stages[@]}"; do echo "$stage: job $(<"$stage/job_id")"; done
