@@ -95,6 +95,8 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
         return submitted.logs(stage, node, cursor) if submitted else LogChunk("", cursor)
 
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
+        if all(origins := [stage.reused_from for stage in run.record.stages]):
+            raise UsageError(f"every stage of {run.folder.name} is reused, so fetch {origins[-1]} instead.")
         submitted = Submitted.find(run)
         if not submitted or not submitted.job_ids:
             raise UsageError(f"{run.folder.name} has not been submitted, so there is nothing to fetch.")

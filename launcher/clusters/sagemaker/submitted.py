@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.agent import cancellation, records
@@ -19,6 +19,7 @@ from launcher.runs.status import Observation
 from validations.errors import UsageError
 
 _LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+_OF_A_REUSED_STAGE = ("output", "logs", "metrics.jsonl", records.SAMPLES_FILE)
 
 
 @dataclass(frozen=True)
@@ -142,12 +143,18 @@ class Submitted:
         return LogChunk("", tokens)
 
     def fetch(self, stages: Sequence[str]) -> None:
+        taken = layout.Manifest.read(self.run.folder).taken
         for stage in stages:
-            remote, local = self.folder / stage, self.run.folder / stage
-            # The record is read first and written last, so that it never promises files that are not here.
-            record = self._record(stage)
-            left_out = ("checkpoints", "job_id", records.RECORD_FILE)
-            entries = {name: e for name, e in remote.listing().items() if name.split("/")[0] not in left_out}
+            local = self.run.folder / stage
+            if stage in taken:
+                # Its files lie where they were made. Its record is here, and its scripts are this run's own.
+                remote, record = replace(self.folder, uri=self.journal.place.output_path) / taken[stage], None
+                entries = {n: e for n, e in remote.listing().items() if n.split("/")[0] in _OF_A_REUSED_STAGE}
+            else:
+                # The record is read first and written last, so that it never promises files that are not here.
+                remote, record = self.folder / stage, self._record(stage)
+                left_out = ("checkpoints", "job_id", records.RECORD_FILE)
+                entries = {n: e for n, e in remote.listing().items() if n.split("/")[0] not in left_out}
             try:
                 remote.download(entries, local)
                 if record:
