@@ -111,7 +111,7 @@ def test_stages_on_this_machine_never_share_a_gpu(launcher, monkeypatch):
     monkeypatch.setenv("PATH", str(launcher.folder / "bin"), prepend=":")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,2")
     sizes = (f"{name}.run.ntasks_per_node={gpus}" for name, gpus in zip("abcd", (2, 2, 1, 1), strict=True))
-    script = f"custom.entry_script={launcher.write('shell/a.sh', NOTES_ITS_GPUS)}", "custom.launcher=torchrun"
+    script = f"custom.entry_script={launcher.write('shell/a.sh', NOTES_ITS_GPUS)}", "~custom.launcher"
     run = submit(launcher.dry_run(*gated_stages(launcher, a="", b="", c="", d="a,b,c"), *script, *sizes))
     until_begun(run, "a", "c")
     waiting = stages_of(run)["b"]
