@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.agent import cancellation, records
@@ -11,7 +11,7 @@ from launcher.agent.records import State
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.bootstrap.sagemaker.s3 import S3Folder
-from launcher.clusters.base import LogChunk
+from launcher.clusters.base import LogChunk, without_skipped
 from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.journal import Journal
 from launcher.runs.run import Run
@@ -19,6 +19,7 @@ from launcher.runs.status import Observation
 from validations.errors import UsageError
 
 _LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+_OF_A_REUSED_STAGE = ("output", "logs", "metrics.jsonl", records.SAMPLES_FILE)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Submitted:
                     observed[stage] = Observation(seen[stage].state, seen[stage].reason, record)
                 elif record:
                     observed[stage] = Observation(State.FAILED, "SageMaker no longer knows its job", record)
+        observed = without_skipped(self.run, observed)
         if is_over and all(self._is_done_with_secret(stage, seen) for stage, seen in observed.items()):
             with suppress(AwsError, OSError):
                 self.journal.discard_secret(self.run.folder)
@@ -141,12 +143,18 @@ class Submitted:
         return LogChunk("", tokens)
 
     def fetch(self, stages: Sequence[str]) -> None:
+        taken = layout.Manifest.read(self.run.folder).taken
         for stage in stages:
-            remote, local = self.folder / stage, self.run.folder / stage
-            # The record is read first and written last, so that it never promises files that are not here.
-            record = self._record(stage)
-            left_out = ("checkpoints", "job_id", records.RECORD_FILE)
-            entries = {name: e for name, e in remote.listing().items() if name.split("/")[0] not in left_out}
+            local = self.run.folder / stage
+            if stage in taken:
+                # Its files lie where they were made. Its record is here, and its scripts are this run's own.
+                remote, record = replace(self.folder, uri=self.journal.place.output_path) / taken[stage], None
+                entries = {n: e for n, e in remote.listing().items() if n.split("/")[0] in _OF_A_REUSED_STAGE}
+            else:
+                # The record is read first and written last, so that it never promises files that are not here.
+                remote, record = self.folder / stage, self._record(stage)
+                left_out = ("checkpoints", "job_id", records.RECORD_FILE)
+                entries = {n: e for n, e in remote.listing().items() if n.split("/")[0] not in left_out}
             try:
                 remote.download(entries, local)
                 if record:
