@@ -29,10 +29,11 @@ _OUTAGE_SECONDS = 300
 
 def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Log = print) -> RunOrSweep:
     """Submits a run or a sweep and returns it. Secrets that are not given come from the environment."""
-    first = target.runs[0]
     if isinstance(target, Run):
         if target.cancelled:
             raise UsageError(f"{target.folder.name} was cancelled. Use the verb `resume` to go on with it.")
+        if all(stage.reused_from for stage in target.record.stages):
+            return target
     elif all(run.cancelled or is_settled(run) for run in target.runs):
         raise UsageError(f"{target.folder.name} is over or was cancelled. Launch it again.")
     elif not (target.folder / "submit.sh").exists():
@@ -40,12 +41,28 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
             _submit_one_by_one(target, secrets, log)
         return target
     secrets = _secrets_for(target.runs, secrets)
-    _wait_for_earlier_run(first, log)
     if isinstance(target, Sweep):
-        cluster_of(first).submit_sweep(target.folder, secrets)
+        _submit_whole(target, secrets, log)
         return target
-    cluster_of(first).submit(target, secrets)
+    _wait_for_earlier_run(target, log)
+    cluster_of(target).submit(target, secrets)
     return target.with_job_ids()
+
+
+def _submit_whole(sweep: Sweep, secrets: Mapping[str, str], log: Log) -> None:
+    """Hands the sweep to the cluster, which sees to the shared run and the cap."""
+    firsts = [sweep.shared] if sweep.shared else sweep.runs
+    for run in {run.record.after and run.record.after.run_dir: run for run in firsts}.values():
+        _wait_for_earlier_run(run, log)
+    cluster, wanted = cluster_of(sweep.runs[0]), [run for run in sweep.runs if not run.cancelled]
+    cluster.submit_sweep(sweep.folder, secrets)
+    # A `cancel` that came while the sweep was on its way has missed what went in after it.
+    late = [run for run in reversed(wanted) if run.cancelled]
+    if late and len(late) == len(wanted):
+        cluster.cancel_many(late)
+    else:
+        for run in late:
+            cluster.cancel(run)
 
 
 def _submit_lock(sweep: Sweep) -> IO[bytes]:
@@ -210,7 +227,7 @@ def watch(target: Run | Sweep) -> Iterator[list[RunStatus]]:
 
 
 def _is_being_submitted(target: Run | Sweep) -> bool:
-    """Returns whether a process is submitting this sweep's runs one by one."""
+    """Returns whether a process is submitting this sweep's runs."""
     try:
         if isinstance(target, Sweep):
             _submit_lock(target).close()

@@ -106,10 +106,10 @@ _BASICS = ["cluster=k8s", f"container={IMAGE}", f"python={sys.executable}", "env
 
 
 def selector(run, stage=None):
-    from launcher.clusters.k8s.names import STAGE_LABEL, Names
+    from launcher.clusters.k8s.names import SEQUENCER, STAGE_LABEL, Names, stage_label
 
-    names = Names(run.name)
-    return names.selector + (f",{STAGE_LABEL}={names.stage_label(stage)}" if stage else "")
+    label = stage if stage in (None, SEQUENCER) else stage_label(stage)
+    return Names(run.name).selector + (f",{STAGE_LABEL}={label}" if stage else "")
 
 
 def submit(run, **secrets):

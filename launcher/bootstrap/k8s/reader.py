@@ -1,9 +1,10 @@
-"""Reads a run folder for the launcher, which sends this very text as `python -c`: VERB FOLDER ARGUMENT..."""
+"""Reads and tidies a run folder for the launcher, which sends this very text as `python -c`: VERB FOLDER ARGUMENT..."""
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -64,6 +65,33 @@ def read(folder: Path, name: str, start: str, most: str) -> None:
             sys.stdout.buffer.write(data)
             left -= len(data)
             _stay_awake()
+
+
+def sizes(folder: Path, *patterns: str) -> None:
+    """Prints the bytes that removing each match would free. A file that another run links to frees none."""
+    found = {}
+    for path in (path for pattern in patterns for path in sorted(folder.glob(pattern))):
+        if _is_the_runs_own(folder, path):
+            inside = [Path(parent, name) for parent, _, names in os.walk(path) for name in names]
+            facts = [file.lstat() for file in (inside if path.is_dir() and not path.is_symlink() else [path])]
+            found[str(path.relative_to(folder))] = sum(each.st_size for each in facts if each.st_nlink == 1)
+            _stay_awake()
+    print(json.dumps(found))
+
+
+def remove(folder: Path, *names: str) -> None:
+    for path in (folder / name for name in names if _is_the_runs_own(folder, folder / name)):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+        _stay_awake()
+
+
+def _is_the_runs_own(folder: Path, path: Path) -> bool:
+    """A stage's folder that is a link belongs to a sweep's shared run."""
+    parts = path.relative_to(folder).parts
+    return bool(parts) and not (folder / parts[0]).is_symlink()
 
 
 def _stay_awake() -> None:

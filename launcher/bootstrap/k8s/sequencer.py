@@ -1,11 +1,12 @@
-"""Releases suspended stages one after another. All its state is in their annotations, so any pod can carry on.
+"""The sequencer's pod talks to the API with its own account, and releases the stages as chains.py says.
 
-Its argument is JSON: {"dependency", "after": [target], "stages": [target], "release": merge patch}.
-A target has a `name` to show and an API `path`, with `{}` for the namespace.
+Its argument is a run's chain as JSON, or the path of a sweep's file:
+{"name", "cap", "shared": chain, "points": [chain], "succeeded": [path]}, gzipped.
 """
 
 from __future__ import annotations
 
+import gzip
 import http.client
 import json
 import os
@@ -15,11 +16,13 @@ import sys
 import time
 from pathlib import Path
 
-from launcher.bootstrap.k8s import turns
+from launcher.bootstrap.k8s import chains, turns
+from launcher.bootstrap.k8s.chains import POLL_SECONDS
 from launcher.bootstrap.k8s.turns import Object
 
+SWEEP_KEY = "sweep.json.gz"
+
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_POLL_SECONDS = 1
 _REFUSAL_SECONDS = 30
 """A new Role takes a moment to hold."""
 
@@ -52,10 +55,10 @@ class Api:
             if status == 200:
                 return dict(json.loads(body))
             refusals += status < 500 and status not in (409, 429)
-            if refusals > _REFUSAL_SECONDS / _POLL_SECONDS:
+            if refusals > _REFUSAL_SECONDS / POLL_SECONDS:
                 raise RefusedError(json.loads(body).get("message", body))
             print(f"{target['name']}: {body.strip()}; trying again", flush=True)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _send(self, path: str, patch: Object | None) -> tuple[int, str]:
         # The token is renewed on disk, and a chain may outlast many.
@@ -70,35 +73,13 @@ class Api:
         return response.status, response.read().decode(errors="replace")
 
 
-def _succeeds(api: Api, target: Object) -> bool:
-    """Waits for the object to end, and returns whether it succeeded."""
-    while (found := api.call(target)) and not turns.is_over(found):
-        time.sleep(_POLL_SECONDS)
-    return found is not None and turns.succeeded(found)
-
-
-def sequence(api: Api, chain: Object) -> None:
-    awaited, at_fault = chain["after"], None
-    for stage in chain["stages"]:
-        found = api.call(stage)
-        if found and turns.turn(found) == turns.WAITING:
-            for earlier in awaited:
-                if not _succeeds(api, earlier) and chain["dependency"] == "afterok":
-                    at_fault = at_fault or earlier["name"]
-            skip = {"metadata": {"annotations": {turns.TURN: turns.SKIPPED, turns.SKIPPED_BECAUSE: at_fault}}}
-            api.call(stage, skip if at_fault else chain["release"])
-            print(f"{stage['name']}: {turns.SKIPPED if at_fault else turns.RELEASED}", flush=True)
-            awaited = []
-        elif found:
-            # This one has had its turn, so what is gone from before it was cleaned up, and is no failure.
-            awaited = [earlier for earlier in awaited if api.call(earlier)]
-        awaited = [*awaited, stage]
-
-
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(turns.EXIT_REPLACE_ME))
     try:
-        sequence(Api(), json.loads(sys.argv[1]))
+        if sys.argv[1].endswith(SWEEP_KEY):
+            chains.sequence_sweep(Api().call, json.loads(gzip.decompress(Path(sys.argv[1]).read_bytes())))
+        else:
+            chains.sequence(Api().call, json.loads(sys.argv[1]))
     except RefusedError as error:
         turns.leave_message(str(error))
         sys.exit(f"error: {error}")

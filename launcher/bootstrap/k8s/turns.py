@@ -10,6 +10,10 @@ TURN = "recipe-launcher/turn"
 """This annotation is absent from an object that waits for nothing."""
 WAITING, RELEASED, SKIPPED = "waiting", "released", "skipped"
 SKIPPED_BECAUSE = "recipe-launcher/skipped-because"
+SUCCESSES = "recipe-launcher/successes"
+"""This annotation of a waiting stage lists those that it waits for which have succeeded."""
+HELD_BY = "recipe-launcher/held-by"
+"""This annotation names the sequencer of the sweep that the stage was submitted with."""
 
 EXIT_REPLACE_ME = 143
 """A pod that was terminated exits with this. Operators retry only after statuses above 127."""
@@ -19,6 +23,11 @@ _ENDINGS = ("Complete", "Completed", "Succeeded", "Failed")
 
 def turn(stage: Object) -> str:
     return str(stage["metadata"].get("annotations", {}).get(TURN, RELEASED))
+
+
+def holder(stage: Object) -> str | None:
+    name: str | None = stage["metadata"].get("annotations", {}).get(HELD_BY)
+    return name
 
 
 def ending(stage: Object) -> Object | None:

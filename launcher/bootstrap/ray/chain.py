@@ -1,15 +1,18 @@
-"""The Ray job's entry point puts the run folder in place, then runs the stages in turn.
+"""The Ray job's entry point puts the run folder in place, then runs each stage as soon as its edges allow.
 
-It tells the launcher how things stand in progress.json:
-{"format": 1, "job_id", "stages": {<name>: {"state", "reason", "record"}}}, where `record` is the agent's status.json.
+A run of a sweep has its job's id as an argument, and finds its folder in the sweep's package.
 """
 
+import io
 import json
 import shutil
 import signal
 import sys
+import tarfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,18 +21,23 @@ from typing import Any
 import ray
 
 from launcher.agent import cancellation, privacy, records
-from launcher.agent.files import write_atomically
+from launcher.agent.graph import next_turns
 from launcher.agent.records import State
+from launcher.bootstrap.ray import head, sweep_archive
 from launcher.bootstrap.ray.gang import Gang, StageError
 from launcher.bootstrap.ray.layout import (
+    ALIVE,
     BOARD,
     CHAIN_FILE,
-    PROGRESS_FILE,
     RUN_ARCHIVE,
+    SWEEP_ARCHIVE,
     link_name,
     stop_now_uri,
 )
 from launcher.bootstrap.ray.node_actor import unpack
+from launcher.bootstrap.ray.progress import Progress
+
+_POLL_SECONDS = 0.2
 
 
 class StoppedError(Exception):
@@ -37,14 +45,18 @@ class StoppedError(Exception):
 
 
 class Chain:
-    def __init__(self, spec: Mapping[str, Any], secrets: Mapping[str, str], board: Path) -> None:
-        self._spec, self._secrets, self._board = spec, secrets, board
+    """Each running stage has a thread. The main one gives out the turns, and hears of a stop."""
+
+    def __init__(
+        self, spec: Mapping[str, Any], secrets: Mapping[str, str], board: Path, archive: bytes
+    ) -> None:
+        self._spec, self._secrets, self._archive = spec, secrets, archive
         self._folder = Path(spec["folder"])
-        self._stages: dict[str, dict[str, Any]] = {
-            stage["name"]: {"state": State.PENDING, "reason": ""} for stage in spec["stages"]
-        }
-        self._published = ""
+        self._stages = {stage["name"]: stage for stage in spec["stages"]}
+        self._edges = {name: stage["needs"] for name, stage in self._stages.items()}
+        self._note = Progress(spec["job_id"], self._stages, self._folder, board).note
         self._stopped = False
+        self._must_end = threading.Event()
         signal.signal(signal.SIGTERM, self._stop)
 
     def _stop(self, number: int, frame: object) -> None:
@@ -52,26 +64,50 @@ class Chain:
 
     def run(self) -> bool:
         """Runs the stages, and returns whether they all succeeded."""
-        keep_going = self._spec["dependency"] == "afterany"
-        first = self._spec["stages"][0]["name"]
         for job_id in self._spec["after"]:
-            if not self._wait_for(job_id, first) and not keep_going:
-                self._note(first, State.SKIPPED, f"{job_id} did not succeed, and dependency=afterok")
+            if not self._wait_for(job_id) and self._spec["dependency"] == "afterok":
+                self._skip(dict.fromkeys(self._stages, job_id))
                 return False
-        succeeded = True
-        for stage in self._spec["stages"]:
-            if succeeded or keep_going:
-                succeeded &= self._run_stage(stage)
-        return succeeded
+        with ThreadPoolExecutor(len(self._stages)) as threads:
+            try:
+                return self._run_stages(threads)
+            finally:
+                self._must_end.set()
 
-    def _wait_for(self, job_id: str, stage: str) -> bool:
-        from ray.job_submission import JobStatus, JobSubmissionClient
-
-        client = JobSubmissionClient()
-        while not (status := client.get_job_status(job_id)).is_terminal():
-            self._tick(stage, State.PENDING, f"waiting for {job_id}")
+    def _wait_for(self, job_id: str) -> bool:
+        """The point of a sweep has no job until the sweep's own submits it."""
+        feeder = self._spec["after_feeders"].get(job_id)
+        while True:
+            may_come = feeder and head.status_of(feeder) in ALIVE
+            status = head.status_of(job_id)
+            if status not in ALIVE and (status or not may_come):
+                return status == "SUCCEEDED"
+            self._heed_stop([])
+            for stage in (stage for stage, needs in self._edges.items() if not needs):
+                self._note(stage, State.PENDING, f"waiting for {job_id}")
             time.sleep(1)
-        return bool(status == JobStatus.SUCCEEDED)
+
+    def _run_stages(self, threads: ThreadPoolExecutor) -> bool:
+        running: dict[str, Future[bool]] = {}
+        ended: dict[str, bool] = {}
+        while len(ended) < len(self._stages):
+            self._heed_stop(list(running))
+            due = next_turns(self._edges, running, ended, self._spec["dependency"])
+            self._skip(due.skipped)
+            ended |= dict.fromkeys(due.skipped, False)
+            running |= {stage: threads.submit(self._run_stage, self._stages[stage]) for stage in due.ready}
+            wait(running.values(), _POLL_SECONDS, FIRST_COMPLETED)
+            for stage in [stage for stage, thread in running.items() if thread.done()]:
+                ended[stage] = running.pop(stage).result()
+        return all(ended.values())
+
+    def _skip(self, at_fault: Mapping[str, str]) -> None:
+        for stage, earlier in at_fault.items():
+            # Where the launcher shares the run folder, an agent hears of `cancel` before this job does.
+            if cancellation.grace_of(self._folder) is None:
+                self._note(stage, State.SKIPPED, f"{earlier} did not succeed, and dependency=afterok")
+            else:
+                self._note(stage, State.CANCELLED, cancellation.REASON)
 
     def _run_stage(self, stage: Mapping[str, Any]) -> bool:
         name = stage["name"]
@@ -80,7 +116,7 @@ class Chain:
         gang = Gang(self._folder / name, stage["nodes"], stage["bundle"], self._spec["python"], secrets, tick)
         try:
             if self._spec["visit_nodes"]:
-                succeeded = gang.visit(self._spec["visit_nodes"], Path(RUN_ARCHIVE).read_bytes())
+                succeeded = gang.visit(self._spec["visit_nodes"], self._archive)
             else:
                 succeeded = gang.run(self._spec["max_restarts"])
         except StageError as error:
@@ -95,58 +131,38 @@ class Chain:
 
     def _tick(self, stage: str, state: State, reason: str) -> None:
         if self._stopped:
-            self._take_last_checkpoint(stage)
+            # The stage keeps its nodes until all have taken their last checkpoints.
+            self._must_end.wait()
+        if self._must_end.is_set():
+            if records.is_final(record := records.read_record(self._folder / stage)) and record:
+                self._note(stage, State(record["state"]), record["reason"])
             raise StoppedError
         self._note(stage, state, reason)
 
-    def _take_last_checkpoint(self, stage: str) -> None:
+    def _heed_stop(self, running: Sequence[str]) -> None:
         """Nothing but `cancel` or `ray job stop` stops a job, and the agents learn of it from the run folder."""
+        if not self._stopped:
+            return
         stop_now = stop_now_uri(self._spec["job_id"])
-        grace = 0 if _take(stop_now) else self._spec["grace_period"]
+        grace = 0 if head.take(stop_now) else self._spec["grace_period"]
 
         def poll() -> list[dict[str, Any] | None]:
-            if _take(stop_now):
+            if head.take(stop_now):
                 cancellation.mark(self._folder, 0)
-            return [records.read_record(self._folder / stage)]
+            return [records.read_record(self._folder / stage) for stage in running]
 
         with suppress(OSError):
             cancellation.mark(self._folder, grace)
             cancellation.wait_for_checkpoints(poll, grace)
-        if records.is_final(record := records.read_record(self._folder / stage)) and record:
-            self._note(stage, State(record["state"]), record["reason"])
-
-    def _note(self, stage: str, state: State, reason: str) -> None:
-        if (state, reason) != (self._stages[stage]["state"], self._stages[stage]["reason"]):
-            print(f"{stage} {state}{': ' if reason else ''}{reason}", flush=True)
-        record = records.read_record(self._folder / stage)
-        if record:
-            record["metrics"] = records.latest_metrics(self._folder / stage)
-        self._stages[stage] = {"state": state, "reason": reason, "record": record}
-        text = json.dumps({"format": 1, "job_id": self._spec["job_id"], "stages": self._stages})
-        if text != self._published:
-            # A disk that is full for a moment must not end the stage.
-            with suppress(OSError):
-                write_atomically(self._folder / PROGRESS_FILE, text)
-                self._published = text
-        self._mark(stage, state)
-
-    def _mark(self, stage: str, state: State) -> None:
-        mark = self._board / f"{stage}.{state}"
-        with suppress(OSError):
-            if earlier := next(self._board.glob(f"{stage}.*"), None):
-                earlier.rename(mark)
-            else:
-                self._board.mkdir(parents=True, exist_ok=True)
-                mark.touch()
+        raise StoppedError
 
 
-def _install(folder: Path) -> None:
+def _install(folder: Path, archive: bytes, chain: bytes) -> None:
     """Unpacks the run folder, unless the submitting machine shares it. A resumed run goes over the old one."""
-    chain = folder / CHAIN_FILE
-    if chain.exists():
-        if chain.read_bytes() != Path(CHAIN_FILE).read_bytes():
+    if (folder / CHAIN_FILE).exists():
+        if (folder / CHAIN_FILE).read_bytes() != chain:
             (folder / cancellation.FILE).unlink(missing_ok=True)
-            unpack(Path(RUN_ARCHIVE).read_bytes(), folder)
+            unpack(archive, folder)
         return
     draft = folder.with_name(f".{folder.name}.draft")
     try:
@@ -154,7 +170,7 @@ def _install(folder: Path) -> None:
         draft.mkdir(mode=0o700, parents=True)
         copy = draft / folder.name
         copy.mkdir()
-        unpack(Path(RUN_ARCHIVE).read_bytes(), copy)
+        unpack(archive, copy)
         for sources in filter(None, map(privacy.Sources.read, filter(Path.is_dir, copy.iterdir()))):
             privacy.close(copy, sources.elsewhere)
         copy.rename(folder)
@@ -165,27 +181,30 @@ def _install(folder: Path) -> None:
         )
 
 
-def _take(uri: str) -> bytes:
-    """Reads an uploaded package and deletes it, so that it is in the memory of this job's processes alone."""
-    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
-
-    content = _internal_kv_get(uri)
-    _internal_kv_del(uri)
-    return bytes(content or b"")
+def _own_files(job_id: str | None = None) -> tuple[bytes, bytes]:
+    """Returns the run's archive and its chain.json, from the job's package."""
+    if not job_id:
+        return Path(RUN_ARCHIVE).read_bytes(), Path(CHAIN_FILE).read_bytes()
+    archive = sweep_archive.run_archive(Path(SWEEP_ARCHIVE), job_id)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as run:
+        chain = run.extractfile(f"./{CHAIN_FILE}")
+        assert chain is not None
+        return archive, chain.read()
 
 
 def main() -> int:
-    spec = json.loads(Path(CHAIN_FILE).read_bytes())
+    archive, chain = _own_files(*sys.argv[1:])
+    spec = json.loads(chain)
     session = ray.init(log_to_driver=False).address_info["session_dir"]
-    secrets = json.loads(_take(spec["secrets_uri"]) or "{}")
-    _install(Path(spec["folder"]))
+    secrets = json.loads(head.take(spec["secrets_uri"]) or "{}")
+    _install(Path(spec["folder"]), archive, chain)
     link = Path(session, "logs", link_name(spec["job_id"]))
     link.parent.mkdir(exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(spec["folder"])
     board = Path(session, "logs", BOARD, spec["job_id"])
     try:
-        return 0 if Chain(spec, secrets, board).run() else records.EXIT_FAILED
+        return 0 if Chain(spec, secrets, board, archive).run() else records.EXIT_FAILED
     except StoppedError:
         return records.EXIT_INTERRUPTED
 

@@ -2,6 +2,10 @@
 
 CHAIN_FILE = "chain.json"
 RUN_ARCHIVE = "run.tar"
+FEED_FILE = "feed.json"
+SWEEP_ARCHIVE = "runs.zip"
+ALIVE = ("PENDING", "RUNNING")
+"""A Ray job with any other status has ended."""
 PROGRESS_FILE = "progress.json"
 BOARD = "launcher-states"
 """This folder among Ray's logs holds an empty `<job id>/<stage>.<state>` for each stage, so one listing tells all."""

@@ -6,22 +6,43 @@ from typing import Any
 
 from launcher.agent import cancellation, records
 from launcher.agent.records import State
+from launcher.bootstrap.k8s import turns
 from launcher.clusters.base import Observed
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s.names import JOB, POD, SERVICE, SHARED_PARTS, Resource
+from launcher.clusters.k8s.names import (
+    CONFIG_MAP,
+    JOB,
+    POD,
+    SEQUENCER,
+    SERVICE,
+    SHARED_PARTS,
+    Names,
+    Resource,
+)
 from launcher.clusters.k8s.observing import observe
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.site import Site
+from launcher.clusters.k8s.sweep_submission import sweep_objects
 from validations.errors import ClusterError
 
 
 def cancel(sites: Sequence[Site]) -> None:
     """Deletes the pods of all runs before it waits for any."""
     for site, observed in zip(sites, _take_last_checkpoints(sites), strict=True):
-        _copy_records_and_logs(site, observed)
+        copy_records_and_logs(site, observed)
         _stop(site)
     for site in sites:
-        _remove(site)
+        remove(site)
+
+
+def cancel_sweep(sites: Sequence[Site]) -> None:
+    """Cancels these runs, which are all that are left of a sweep, and removes what they share."""
+    api, sweep = sites[0].api, Names(sites[0].family)
+    api.delete(JOB, sweep.of_part(SEQUENCER))
+    cancel(sites)
+    for item in sweep_objects(sites[0].run.folder.parent / sweep.run_id):
+        api.delete(*Resource.locate(item))
+    api.delete(CONFIG_MAP, sweep.of_part("runtime"))
 
 
 def _take_last_checkpoints(sites: Sequence[Site]) -> list[Observed]:
@@ -31,8 +52,10 @@ def _take_last_checkpoints(sites: Sequence[Site]) -> list[Observed]:
     longest = 0
     for site, observed in latest.items():
         grace = cancellation.grace_of(site.run.folder) or 0
-        for stage in (stage for stage, seen in observed.items() if seen.state is State.RUNNING):
-            _delete_sequencer(site)
+        running = [stage for stage, seen in observed.items() if seen.state is State.RUNNING]
+        if running:
+            _end_turns(site)
+        for stage in running:
             with suppress(ClusterError):
                 if record := Results(site).cancel(stage, grace):
                     saving[site, stage], longest = record, max(longest, grace)
@@ -51,7 +74,7 @@ def _take_last_checkpoints(sites: Sequence[Site]) -> list[Observed]:
     return list(latest.values())
 
 
-def _copy_records_and_logs(site: Site, observed: Observed) -> None:
+def copy_records_and_logs(site: Site, observed: Observed) -> None:
     """Keeps what only the pods know, before they go."""
     results = Results(site)
     for stage, seen in observed.items():
@@ -62,14 +85,19 @@ def _copy_records_and_logs(site: Site, observed: Observed) -> None:
                 results.keep_pod_logs(stage)
 
 
-def _delete_sequencer(site: Site) -> None:
-    """The sequencer must go first, or it would release the stage after the one that ends."""
-    site.api.delete(JOB, site.names.of("sequencer"))
+def _end_turns(site: Site) -> None:
+    """This must come first, or a sequencer would release the stage after the one that ends."""
+    site.api.delete(JOB, site.names.of_part(SEQUENCER))
+    # A sweep's sequencer stays for the other points, so it is left nothing to release. The last stages go first.
+    held = site.find(site.kind.resource) if site.run.record.sweep else ()
+    waiting = {item["metadata"]["name"] for item in held if turns.turn(item) == turns.WAITING}
+    for name in filter(waiting.__contains__, map(site.names.of, reversed(site.run.stage_names))):
+        site.api.delete(site.kind.resource, name)
 
 
 def _stop(site: Site) -> None:
     """Ends the stages, and does not wait for their pods."""
-    _delete_sequencer(site)
+    _end_turns(site)
     _delete_all(site, site.kind.resource, JOB)
     with suppress(RefusalError):  # their owners' end takes them along, if more slowly
         # 0 would not wait for the kubelet to confirm that they have ended.
@@ -82,7 +110,7 @@ def _delete_all(site: Site, *resources: Resource, grace: int | None = None) -> N
             site.api.delete(resource, item["metadata"]["name"], grace)
 
 
-def _remove(site: Site) -> None:
+def remove(site: Site) -> None:
     """Deletes every object with the run's label. Pods keep their Service and Secret while they checkpoint."""
     _stop(site)
     try:

@@ -8,18 +8,20 @@ from typing import Any
 from launcher.agent import records
 from launcher.clusters.base import Cluster, Finding, LogChunk, check_after
 from launcher.clusters.image import DEFAULT_IMAGE
-from launcher.clusters.k8s import cancelling, observing, payload, submission
+from launcher.clusters.k8s import cancelling, leftovers, observing, payload, submission
 from launcher.clusters.k8s.doctor import diagnose
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
-from launcher.clusters.k8s.names import CONFIG_MAP
 from launcher.clusters.k8s.nodes import every_node
 from launcher.clusters.k8s.pods import accelerator
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.storage import ADD_A_CLAIM, Storage
-from launcher.plan import Plan
+from launcher.clusters.k8s.sweep_manifests import render_sweep
+from launcher.clusters.k8s.sweep_submission import submit_sweep
+from launcher.clusters.whole_sweeps import is_taken_whole
+from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import ClusterError, Fault
@@ -70,6 +72,12 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
         submission.submit(Site(self.settings, run), secrets)
 
+    def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
+        return render_sweep(self.settings, sweep) if is_taken_whole(sweep) else {}
+
+    def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
+        submit_sweep(folder, secrets)
+
     def observe(self, run: Run) -> Mapping[str, Observation]:
         return self.observe_many([run])[0]
 
@@ -87,12 +95,9 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
             cancelling.cancel([site])
 
     def cancel_many(self, runs: Sequence[Run]) -> None:
-        sites = [site for site in self._sites(runs) if site.was_sent]
-        cancelling.cancel(sites)
-        # Only a whole sweep is cancelled this way, so nothing needs its runtime any more.
-        for site in sites[:1]:
-            for item in site.shared("runtime"):
-                site.api.delete(CONFIG_MAP, item["metadata"]["name"])
+        # Only a whole sweep is cancelled this way.
+        if sites := [site for site in self._sites(runs) if site.was_sent]:
+            cancelling.cancel_sweep(sites)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         site = _site(run.folder)
@@ -114,6 +119,20 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
             self.observe(run)
             for stage in stages:
                 Results(site).fetch(stage)
+
+    def leftovers(self, run: Run) -> list[str]:
+        return leftovers.leftovers(Site.of(run))
+
+    def remove_leftovers(self, run: Run) -> None:
+        leftovers.remove_leftovers(Site.of(run))
+
+    def stored_sizes(self, run: Run, patterns: Sequence[str]) -> dict[str, int]:
+        site = _site(run.folder)
+        return Results(site).sizes(patterns) if site.was_sent and patterns else {}
+
+    def remove_stored(self, run: Run, paths: Sequence[str]) -> None:
+        if (site := _site(run.folder)).was_sent:
+            Results(site).remove(paths)
 
 
 @cache

@@ -10,7 +10,7 @@ from launcher.clusters.k8s import names
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.manifests import Manifests
 from launcher.clusters.k8s.names import Resource
-from launcher.clusters.k8s.submission import dry_run, dry_run_pod
+from launcher.clusters.k8s.sending import dry_run, dry_run_pod
 from launcher.plan import Job
 from validations.errors import ClusterError
 
@@ -31,7 +31,7 @@ def diagnose(manifests: Manifests) -> Iterator[Finding]:
     checks: dict[str, Callable[[], tuple[bool, str, str]]] = {
         "permissions": partial(_permissions, api, manifests)
     }
-    for job in manifests.plan.jobs:
+    for job in manifests.plan.to_run:
         checks[f"the {settings.kind} of {job.name}"] = partial(_accepted, api, manifests, job)
         checks[f"{job.nodes} x {job.instance.name} for {job.name}"] = partial(_nodes, api, manifests, job)
     for claim in settings.persistent_volume_claims:
@@ -56,7 +56,9 @@ def diagnose(manifests: Manifests) -> Iterator[Finding]:
 
 def _permissions(api: Api, manifests: Manifests) -> tuple[bool, str, str]:
     shared = (item for objects in manifests.shared().values() for item in objects)
-    made = dict.fromkeys(map(Resource.of, (*manifests.stage(manifests.plan.jobs[0]), *shared)))
+    made = dict.fromkeys(
+        map(Resource.of, (*manifests.stage((manifests.plan.to_run or manifests.plan.jobs)[0]), *shared))
+    )
     needs = [(verb, r.group, r.plural) for r in made for verb in ("create", "get", "delete")]
     needs += [
         ("list", r.group, r.plural) for r in (manifests.kind.resource, names.JOB, names.POD, names.SERVICE)

@@ -14,8 +14,12 @@ STAGE_LABEL = "recipe-launcher/stage"
 STAGE_FILE = "manifest.yaml"
 REFUSAL_FILE = "k8s/refusal.txt"
 """This file says why the run must not be submitted as it is, and is empty if it may be."""
-SHARED_PARTS = ("runtime", "files", "secrets", "role", "binding")
+SWEEP_FILE = "k8s/chains.json"
+"""This file in a sweep's folder is what its sequencer is told."""
+OWN_PARTS = ("runtime", "files", "secrets")
+SHARED_PARTS = (*OWN_PARTS, "role", "binding")
 """These manifests in k8s/ are submitted before the stages'."""
+SEQUENCER, READER = "sequencer", "reader"
 
 # A JobSet's pod is <run>-<stage>-node-0-<index>-<5 characters>, and must fit 63 with a four-digit index.
 _LONGEST_RUN, _LONGEST_STAGE = 24, 20
@@ -74,26 +78,32 @@ class Names:
     def selector(self) -> str:
         return f"{RUN_LABEL}={self.run}"
 
-    def of(self, part: str) -> str:
-        """Returns the object name of a stage, or of `sequencer`, `runtime`, `files` or `secrets`."""
-        label = re.sub(r"[^a-z0-9]+", "-", part.lower()).strip("-")
-        if not 0 < len(label) <= _LONGEST_STAGE:
-            label = label[: _LONGEST_STAGE - 4] + hashlib.sha256(part.encode()).hexdigest()[:4]
+    def of(self, stage: str) -> str:
+        return self.of_part(stage_label(stage))
+
+    def of_part(self, label: str) -> str:
+        """Returns the object name of `sequencer`, `runtime`, `files` or `secrets`, or of a stage by its label."""
         return f"{self.run}-{label}"
 
-    def stage_label(self, part: str) -> str:
-        return self.of(part).removeprefix(f"{self.run}-")
-
-    def marks(self, settings: KubernetesSettings, part: str) -> Object:
+    def marks(self, settings: KubernetesSettings, label: str) -> Object:
         """Returns labels and annotations. The queue's label is given only to a stage whose turn has come."""
         labels = {key: value for key, value in settings.custom_labels.items() if key != QUEUE_LABEL}
-        labels |= {RUN_LABEL: self.run, STAGE_LABEL: self.stage_label(part)}
+        labels |= {RUN_LABEL: self.run, STAGE_LABEL: label}
         return without_empty({"labels": labels, "annotations": dict(settings.annotations)})
 
-    def metadata(self, settings: KubernetesSettings, part: str) -> Object:
+    def metadata(self, settings: KubernetesSettings, label: str) -> Object:
         return without_empty(
-            {"name": self.of(part), "namespace": settings.namespace, **self.marks(settings, part)}
+            {"name": self.of_part(label), "namespace": settings.namespace, **self.marks(settings, label)}
         )
+
+
+def stage_label(stage: str) -> str:
+    """Returns the stage's part of its objects' names. One that another stage or our own pods could have gets a hash."""
+    label = re.sub(r"[^a-z0-9]+", "-", stage.lower()).strip("-")
+    is_ambiguous = "__" in stage or stage.endswith("_") or label in (SEQUENCER, READER)
+    if is_ambiguous or not 0 < len(label) <= _LONGEST_STAGE:
+        return label[: _LONGEST_STAGE - 4] + hashlib.sha256(stage.encode()).hexdigest()[:4]
+    return label
 
 
 def without_empty(fields: Object) -> Object:

@@ -15,9 +15,9 @@ from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Observed
 from launcher.clusters.k8s import diagnosis
 from launcher.clusters.k8s.api import Api
-from launcher.clusters.k8s.names import JOB, POD, RUN_LABEL, Resource
+from launcher.clusters.k8s.names import JOB, POD, RUN_LABEL, SEQUENCER, Names, Resource
 from launcher.clusters.k8s.results import Results
-from launcher.clusters.k8s.site import Site
+from launcher.clusters.k8s.site import Site, labelled
 from launcher.runs.status import Observation
 from validations.errors import ClusterError
 
@@ -52,6 +52,7 @@ class _Listing:
         self._objects: dict[Resource, dict[str, list[Object]]] = {}
         self._records: dict[str, dict[str, Record]] = {}
         self._tried_a_stage_pod: set[str] = set()
+        self._of_sweeps: dict[str, tuple[Object | None, list[Object]]] = {}
 
     def find(self, site: Site, resource: Resource) -> list[Object]:
         if resource not in self._objects:
@@ -60,9 +61,18 @@ class _Listing:
                 by_run[item["metadata"]["labels"][RUN_LABEL]].append(item)
         return self._objects[resource][site.names.run]
 
-    def get(self, site: Site, resource: Resource, part: str) -> Object | None:
-        name = site.names.of(part)
+    def get(self, site: Site, resource: Resource, name: str) -> Object | None:
         return next((item for item in self.find(site, resource) if item["metadata"]["name"] == name), None)
+
+    def sequencer(self, site: Site, stage: Object) -> tuple[Object | None, list[Object]]:
+        """Returns the Job that is to release the stage, which is the run's own or its sweep's, and its pods."""
+        if not (name := turns.holder(stage)):
+            own = self.get(site, JOB, site.names.of_part(SEQUENCER))
+            return own, labelled(self.find(site, POD), SEQUENCER)
+        if name not in self._of_sweeps:
+            pods = self._api.find(POD, labelSelector=Names(site.family).selector)
+            self._of_sweeps[name] = self._api.get(JOB, name), pods
+        return self._of_sweeps[name]
 
     @cached_property
     def _all_warnings(self) -> dict[str, list[Object]]:
@@ -124,11 +134,13 @@ class _Observer:
         self._site, self._listing, self._run, self._results = site, listing, site.run, Results(site)
         self._is_whole = site in listing.submitted
         self._objects = {
-            stage: listing.get(site, site.kind.resource, stage) for stage in site.run.stage_names
+            stage: listing.get(site, site.kind.resource, site.names.of(stage))
+            for stage in site.run.stage_names
         }
         self._pods = site.by_stage(listing.find(site, POD))
+        sequencers = labelled(listing.find(site, POD), SEQUENCER)
         # A volume that attaches to one node only must be free for a pod that is to start.
-        if any(diagnosis.is_yet_to_start(pod) for pods in self._pods.values() for pod in pods):
+        if any(diagnosis.is_yet_to_start(pod) for pods in (*self._pods.values(), sequencers) for pod in pods):
             self._results.dismiss_reader()
 
     def stages(self) -> dict[str, Observation]:
@@ -145,7 +157,7 @@ class _Observer:
             at_fault = item["metadata"]["annotations"][turns.SKIPPED_BECAUSE]
             return Observation(State.SKIPPED, f"{at_fault} did not succeed, and dependency=afterok")
         if turns.turn(item) == turns.WAITING:
-            return self._waiting()
+            return self._waiting(item)
         if ending := turns.ending(item):
             return self._ended(stage, ending, pods)
         return self._active(stage, item, pods)
@@ -160,9 +172,8 @@ class _Observer:
         self._last_record(stage)
         return None
 
-    def _waiting(self) -> Observation:
-        pods, warnings = self._pods["sequencer"], self._listing.warnings
-        sequencer = self._listing.get(self._site, JOB, "sequencer")
+    def _waiting(self, item: Object) -> Observation:
+        (sequencer, pods), warnings = self._listing.sequencer(self._site, item), self._listing.warnings
         if not sequencer:
             if self._is_whole:
                 return Observation(

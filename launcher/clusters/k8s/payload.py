@@ -4,11 +4,13 @@ import io
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from launcher.agent.spec import SPEC_FILE
 from launcher.bootstrap.k8s.start import ARCHIVE
 from launcher.clusters.k8s.storage import MOST_BYTES, Storage
+from launcher.clusters.lent import lent_files
 from launcher.plan import LocalCode
 from launcher.runs.run import RECORD_FILE
 from validations.errors import Fault, UsageError
@@ -39,8 +41,10 @@ def rendered(storage: Storage) -> dict[str, str]:
 def packed(folder: Path) -> dict[str, bytes]:
     """Returns the ConfigMap's contents by key, from a written run."""
     buffer = io.BytesIO()
+    lent, listed = lent_files(folder), (folder / _LIST).read_text(encoding="utf-8").splitlines()
+    own = (member for member in listed if member.partition("/")[0] not in lent)
     with tarfile.open(fileobj=buffer, mode="w:gz", dereference=True) as archive:
-        for member in (folder / _LIST).read_text(encoding="utf-8").splitlines():
+        for member in chain(own, *lent.values()):
             archive.add(folder / member, member)
     data = {
         ARCHIVE: buffer.getvalue(),
@@ -57,7 +61,7 @@ def too_large(storage: Storage) -> Iterator[Fault]:
     from launcher.runs.snapshot import Snapshot  # submit.sh imports this module, and has no need of that one
 
     room = MOST_BYTES - _FOR_OUR_FILES - sum(file.stat().st_size for file in storage.shipped_keys)
-    snapshots = [Snapshot.of(job.code) for job in storage.plan.jobs if isinstance(job.code, LocalCode)]
+    snapshots = [Snapshot.of(job.code) for job in storage.plan.to_run if isinstance(job.code, LocalCode)]
     files = [snapshot.folder / file for snapshot in snapshots for file in snapshot.files]
     if sum(file.stat().st_size for file in files) > room and not _packs_into(files, room):
         sizes = {file: file.stat().st_size for file in (*files, *storage.shipped_keys)}

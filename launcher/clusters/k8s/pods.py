@@ -1,6 +1,5 @@
 """Builds the pods' specs: a stage's, and the small ones of the sequencer and the reader."""
 
-import json
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from launcher.agent import contract
 from launcher.bootstrap.k8s.turns import Object
 from launcher.bundle import PACKAGE
 from launcher.clusters.k8s.merging import merged
-from launcher.clusters.k8s.names import Names, without_empty
+from launcher.clusters.k8s.names import SEQUENCER, Names, without_empty
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage, Volume
 from launcher.plan import Job, Plan
@@ -82,17 +81,17 @@ class Pods:
         }
         return dict(merged(merged(spec, without_empty(own)), settings.pod_patch))
 
-    def sequencer(self, chain: Object) -> Object:
+    def sequencer(self, argument: str, *parts: str) -> Object:
         # It keeps off the claims, which may attach to one node only, unless its interpreter may lie there.
         volumes = [
             volume
             for volume in self.storage.volumes
             if not (volume.has("persistentVolumeClaim") and self.plan.python_is_default)
         ]
-        spec = self._base(self._entry("sequencer", json.dumps(chain)), volumes)
-        account = self.settings.sequencer_service_account or self.names.of("sequencer")
+        spec = self._base(self._entry("sequencer", argument), volumes)
+        account = self.settings.sequencer_service_account or self.names.of_part(SEQUENCER)
         own = {"serviceAccountName": account, "automountServiceAccountToken": True}
-        return self._small(merged(spec, self._payload(["runtime"], ()))) | own
+        return self._small(merged(spec, self._payload(["runtime", *parts], ()))) | own
 
     def reader(self) -> Object:
         command = [self.plan.python, "-c", reader_source(), "idle", self.storage.run_dir]
@@ -166,7 +165,7 @@ class Pods:
         return _mounting({"name": f"launcher-{name}", "emptyDir": options}, [{"mountPath": path}])
 
     def _payload(self, parts: Sequence[str], shipped: Sequence[Path]) -> Object:
-        sources = [{"configMap": {"name": self.names_for(part).of(part)}} for part in parts]
+        sources = [{"configMap": {"name": self.names_for(part).of_part(part)}} for part in parts]
         files = [{"mountPath": str(file), "subPath": self.storage.shipped_keys[file]} for file in shipped]
         mounts = [mount | {"readOnly": True} for mount in ({"mountPath": PAYLOAD_DIR}, *files)]
         return _mounting({"name": "launcher-payload", "projected": {"sources": sources}}, mounts)
@@ -182,7 +181,7 @@ class Pods:
         env: list[Object] = [{"name": name, "value": str(value)} for name, value in values.items()]
         required = (*job.secrets, *([contract.GROUP_SECRET] if job.nodes > 1 else []))
         for name in (*required, *job.optional_secrets):
-            source = {"name": self.names.of("secrets"), "key": name, "optional": name not in required}
+            source = {"name": self.names.of_part("secrets"), "key": name, "optional": name not in required}
             env.append({"name": name, "valueFrom": {"secretKeyRef": source}})
         return env
 

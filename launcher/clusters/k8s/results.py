@@ -23,12 +23,14 @@ from launcher.clusters.k8s.names import POD
 from launcher.clusters.k8s.pods import reader_source
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.storage import ADD_A_CLAIM
-from validations.errors import ClusterError
+from validations.errors import ClusterError, UsageError
 
 _LOG_BYTES = 4 * 2**20
 _READER_START_SECONDS = 600
 """A reader pod may take this long to start, since its image may have to be pulled."""
 _STATUS_SECONDS = 30
+_PATHS_A_REQUEST = 100
+"""No request holds more, since the paths travel in its URL."""
 
 
 _READERS: dict[tuple[object, ...], tuple[str, float]] = {}
@@ -59,7 +61,8 @@ class Results:
 
     @cached_property
     def _python_and_folder(self) -> tuple[str, str]:
-        stage = self.site.stage(self.site.run.stage_names[0])[-1]
+        own = next(stage for stage in self.site.run.record.stages if not stage.reused_from)
+        stage = self.site.stage(own.name)[-1]
         command = self.site.kind.pod_template(stage)["spec"]["containers"][0]["command"]
         return command[0].replace("$$", "$"), posixpath.dirname(command[-1].replace("$$", "$"))
 
@@ -224,6 +227,22 @@ class Results:
             ):
                 self._copy(stage, name, size, target)
                 os.utime(target, (changed, changed))
+
+    def sizes(self, patterns: Sequence[str]) -> dict[str, int]:
+        """Returns the bytes of what matches in the run's folder, unless the launcher sees that folder itself."""
+        if self.are_here or not self.are_on_a_volume:
+            return {}
+        return dict(json.loads(self._in_the_run_folder("sizes", patterns)))
+
+    def remove(self, paths: Sequence[str]) -> None:
+        for start in range(0, len(paths) if self.are_on_a_volume else 0, _PATHS_A_REQUEST):
+            self._in_the_run_folder("remove", paths[start : start + _PATHS_A_REQUEST])
+
+    def _in_the_run_folder(self, verb: str, paths: Sequence[str]) -> bytes:
+        for path in paths:
+            if os.path.isabs(path) or ".." in Path(path).parts or not Path(path).parts:
+                raise UsageError(f"{path!r} is no path inside the folder of {self.site.run.folder.name}.")
+        return b"".join(self._stream(self._reader_pod(_READER_START_SECONDS), verb, ".", *paths))
 
     def _copy(self, stage: str, name: str, size: int, target: Path) -> None:
         problem = changed = "it changed on the way"

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import yaml
 
+from launcher.agent import records
 from launcher.agent.files import write_atomically
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
-from launcher.clusters.k8s.names import POD, RUN_LABEL, STAGE_FILE, STAGE_LABEL, Names, Resource
+from launcher.clusters.k8s.names import POD, RUN_LABEL, STAGE_FILE, STAGE_LABEL, Names, Resource, stage_label
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.runs.run import Run
 from validations.errors import UsageError
@@ -40,7 +41,10 @@ class Site:
 
     @classmethod
     def open(cls, folder: Path) -> "Site":
-        run = Run.open(folder)
+        return cls.of(Run.open(folder))
+
+    @classmethod
+    def of(cls, run: Run) -> "Site":
         return cls(KubernetesSettings.model_validate(run.record.cluster_settings), run)
 
     @cached_property
@@ -59,6 +63,19 @@ class Site:
         """Returns whether anything of the run may be in the cluster."""
         return (self.run.folder / "k8s" / "namespace").exists() or bool(self.run.job_ids())
 
+    def stages_to_run(self) -> list[str]:
+        """Returns the stages that have an object in this submission, which those that are reused or kept do not."""
+        own = [stage.name for stage in self.run.record.stages if not stage.reused_from]
+        states = {name: (records.read_record(self.run.folder / name) or {}).get("state") for name in own}
+        return [name for name in own if states[name] != records.State.SUCCEEDED or not self.run.job_id(name)]
+
+    def fresh_stages(self) -> list[str]:
+        return [stage for stage in self.stages_to_run() if not self.run.job_id(stage)]
+
+    def note_job_ids(self, stages: Sequence[str]) -> None:
+        for stage in stages:
+            self.run.set_job_id(stage, self.kind.job_id(self.names.of(stage)))
+
     def note_place(self) -> None:
         for name in _PLACE:
             write_atomically(self.run.folder / "k8s" / name, f"{getattr(self.api, name) or ''}\n")
@@ -68,9 +85,7 @@ class Site:
             (self.run.folder / "k8s" / name).unlink(missing_ok=True)
 
     def shared(self, part: str) -> list[Object]:
-        """Returns the objects of a manifest in k8s/, or none if the run has no such part."""
-        file = self.run.folder / "k8s" / f"{part}.yaml"
-        return _read(file) if file.exists() else []
+        return manifest_of(self.run.folder, part)
 
     def stage(self, name: str) -> list[Object]:
         return _read(self.run.folder / name / STAGE_FILE)
@@ -86,18 +101,24 @@ class Site:
         return self.by_stage(self.find(POD))
 
     def by_stage(self, pods: Sequence[Object]) -> dict[str, list[Object]]:
-        """Groups the run's pods by stage, and keeps their order. The sequencer counts as a stage."""
-        return {
-            part: [pod for pod in pods if pod["metadata"]["labels"].get(STAGE_LABEL) == label]
-            for part in (*self.run.stage_names, "sequencer")
-            for label in [self.names.stage_label(part)]
-        }
+        """Groups the run's pods by stage, and keeps their order."""
+        return {stage: labelled(pods, stage_label(stage)) for stage in self.run.stage_names}
 
     def wait_until(self, are_gone: Callable[[], bool]) -> None:
         """Waits for deleted objects to go, but not for ever: a pod on a lost node is never confirmed gone."""
         deadline = time.monotonic() + self.settings.grace_period + 30
         while not are_gone() and time.monotonic() < deadline:
             time.sleep(0.5)
+
+
+def labelled(pods: Sequence[Object], label: str) -> list[Object]:
+    return [pod for pod in pods if pod["metadata"]["labels"].get(STAGE_LABEL) == label]
+
+
+def manifest_of(folder: Path, part: str) -> list[Object]:
+    """Returns the objects of a manifest in k8s/, or none if the run or sweep has no such part."""
+    file = folder / "k8s" / f"{part}.yaml"
+    return _read(file) if file.exists() else []
 
 
 def _read(file: Path) -> list[Object]:

@@ -1,204 +1,67 @@
-"""Sends a run to the cluster, all or nothing. The verb `submit` and the run's `submit.sh` both run this.
+"""Sends a run or a sweep to the cluster, all or nothing. The verb `submit` and `submit.sh` both run this.
 
 Nothing runs before the last object is in: the sequencer, or a lone stage. Job ids are noted just before that one.
 So a stage with no id has not started in this submission, and whatever bears its name can be replaced.
 """
 
-import base64
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import contract
-from launcher.agent.contract import RUNTIME_FILE
 from launcher.agent.files import file_lock
-from launcher.agent.group_secret import new_secret
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import names, payload
-from launcher.clusters.k8s.api import Api
-from launcher.clusters.k8s.kinds import parse_job_id
-from launcher.clusters.k8s.names import Resource
-from launcher.clusters.k8s.settings import QUEUE_LABEL
-from launcher.clusters.k8s.site import Site, noted_place
+from launcher.clusters.k8s import sending
+from launcher.clusters.k8s.names import SEQUENCER
+from launcher.clusters.k8s.site import Site
+from launcher.clusters.k8s.sweep_submission import submit_sweep
 from validations.errors import ClusterError, UsageError
-
-_NO_SUCH_QUEUE = "waiting-for-its-turn"
 
 
 def submit(site: Site, secrets: Mapping[str, str]) -> None:
     run = site.run
-    with suppress(FileNotFoundError):
-        if refusal := (run.folder / names.REFUSAL_FILE).read_text(encoding="utf-8").strip():
-            raise UsageError(refusal)
-    if any(stage.nodes > 1 for stage in run.record.stages):
-        secrets = {**secrets, contract.GROUP_SECRET: new_secret()}
+    sending.refuse_if_unfit(site)
     with file_lock(run.folder / "submit.lock", required=False):
-        fresh = [stage for stage in run.stage_names if not run.job_id(stage)]
+        fresh = site.fresh_stages()
         if not fresh and site.submitted_file.exists():
             raise UsageError(f"{run.folder.name} has been submitted already.")
-        stages = [site.stage(stage) for stage in fresh or run.stage_names]
+        if not fresh and run.record.sweep and any(map(turns.holder, site.find(site.kind.resource))):
+            raise UsageError(f"{run.folder.name} is partly in with its sweep. Submit {run.record.sweep}.")
+        stages = [site.stage(stage) for stage in fresh or site.stages_to_run()]
         objects = [
-            *_filled(site, secrets),
+            *sending.filled(site, secrets),
             *(item for stage in stages for item in stage),
-            *site.shared("sequencer"),
+            *site.shared(SEQUENCER),
         ]
-        _check_awaited(site)
-        for item in objects:
-            _hold_against_kueue(site, item, dry_run(site.api, item))
-        for stage in stages:
-            dry_run_pod(site.api, site.kind.pod_template(stage[-1]))
+        sending.check(site, objects, stages)
         if fresh:
-            _make_room(site, objects)
+            sending.make_room(site, objects)
         _create(site, objects, fresh)
         site.submitted_file.touch()
-
-
-def _filled(site: Site, secrets: Mapping[str, str]) -> list[Object]:
-    folder = site.run.folder
-    content = {
-        "runtime": ("binaryData", {RUNTIME_FILE: (folder / RUNTIME_FILE).read_bytes()}),
-        "files": ("binaryData", payload.packed(folder)),
-        "secrets": (
-            "data",
-            {name: value.encode(errors="surrogateescape") for name, value in secrets.items()},
-        ),
-    }
-    objects = []
-    for part in names.SHARED_PARTS:
-        for item in site.shared(part):
-            if not site.owns(item) and site.api.get(*Resource.locate(item)):
-                continue
-            if part in content:
-                field, data = content[part]
-                item[field] = {key: base64.b64encode(value).decode() for key, value in data.items()}
-            if part != "secrets" or secrets:
-                objects.append(item)
-    return objects
-
-
-def _check_awaited(site: Site) -> None:
-    """Refuses an `after` that the sequencer could not find, since it would take that for over."""
-    after = site.run.record.after
-    if not after or after.cluster not in (None, "k8s") or not after.job_ids:
-        return
-    if after.run_dir:
-        noted = noted_place(Path(after.run_dir))
-        if any(value and value != getattr(site.api, name) for name, value in noted.items()):
-            raise UsageError(
-                f"after: that run is in the namespace {noted['namespace']} of {noted['context']}, where this one "
-                "cannot see it. Use the same ones, or `wait` for it and then launch."
-            )
-    elif (awaited := parse_job_id(after.job_ids[0])) and not site.api.get(*awaited):
-        raise UsageError(
-            f"after={after.job_ids[0]}: that is neither a run nor a {awaited[0].kind} in the namespace "
-            f"{site.api.namespace}. `runs` lists the runs."
-        )
-
-
-def dry_run(api: Api, item: Object) -> Object:
-    """Has the server check an object, and returns it as it would be stored."""
-    try:
-        return api.create(item, dry_run=True)
-    except RefusalError as refusal:
-        # A binding is judged by its Role, which is not there yet.
-        if refusal.status == 409 or (refusal.status == 404 and item["kind"] == names.ROLE_BINDING.kind):
-            return item
-        raise _explained(item, refusal) from refusal
-
-
-def dry_run_pod(api: Api, template: Object) -> None:
-    """Pod Security, accounts and priority classes judge only pods, and operators' schemas judge little."""
-    pod = names.POD.new({**template["metadata"], "generateName": "trial-"}, spec=template["spec"])
-    try:
-        api.create(pod, dry_run=True)
-    except RefusalError as refusal:
-        # The user need not be allowed to make pods, and a full quota is a reason to wait.
-        if "cannot create resource" not in str(refusal) and "exceeded quota" not in str(refusal):
-            raise _explained(pod, refusal) from refusal
-
-
-def _explained(item: Object, refusal: RefusalError) -> ClusterError:
-    kind, message = item["kind"], str(refusal)
-    cure = "Check the cluster.* keys; `doctor` with the same arguments looks at them all"
-    if refusal.status == 404:
-        cure = (
-            "Set cluster.namespace"
-            if "namespaces" in message
-            else "Install its operator, or use cluster.kind=Job"
-        )
-    elif refusal.status == 403 and kind in (names.ACCOUNT.kind, names.ROLE.kind, names.ROLE_BINDING.kind):
-        cure = "Set cluster.sequencer_service_account to an account that may get and patch the stages"
-    elif "PodSecurity" in message:
-        cure = "Use claims in place of the nodes' folders, and leave cluster.run_as_user out"
-    return ClusterError(f"the cluster refused a {kind}: {message.rstrip('.')}. {cure}.")
-
-
-def _hold_against_kueue(site: Site, item: Object, stored: Object) -> None:
-    """Where a namespace has a default queue, Kueue would admit every stage at once."""
-    queue = stored["metadata"].get("labels", {}).get(QUEUE_LABEL)
-    if queue and turns.turn(item) == turns.WAITING:
-        if not site.settings.queue:
-            raise ClusterError(
-                f"Kueue manages this namespace, and would start all stages at once. Add cluster.queue_name={queue}."
-            )
-        item["metadata"]["labels"][QUEUE_LABEL] = _NO_SUCH_QUEUE
-
-
-def _make_room(site: Site, objects: Sequence[Object]) -> None:
-    api = site.api
-    there = [item for item in filter(site.owns, objects) if api.get(*Resource.locate(item))]
-    if not there:
-        return
-    for job in (job for resource in {site.kind.resource, names.JOB} for job in site.find(resource)):
-        if turns.turn(job) == turns.RELEASED and not turns.is_over(job):
-            raise UsageError(f"{site.run.folder.name} is running already, as {job['metadata']['name']}.")
-    for item in reversed(there):
-        api.delete(*Resource.locate(item))
-    replaced = {item["metadata"]["labels"].get(names.STAGE_LABEL) for item in there}
-    site.wait_until(
-        lambda: (
-            not any(api.get(*Resource.locate(item)) for item in there)
-            and not any(
-                pod["metadata"]["labels"].get(names.STAGE_LABEL) in replaced for pod in site.find(names.POD)
-            )
-        )
-    )
 
 
 def _create(site: Site, objects: Sequence[Object], fresh: Sequence[str]) -> None:
     site.note_place()
     site.submitted_file.unlink(missing_ok=True)
     for position, item in enumerate(objects):
-        for stage in fresh if item is objects[-1] else ():
-            site.run.set_job_id(stage, site.kind.job_id(site.names.of(stage)))
+        if item is objects[-1]:
+            site.note_job_ids(fresh)
         try:
-            site.api.create(item)
+            sending.create(site.api, item)
         except RefusalError as refusal:
-            if refusal.status == 409:  # from a submission that was cut short, or a request sent twice
-                continue
             if fresh:
-                _undo(site, objects[:position], fresh)
-            raise _explained(item, refusal) from refusal
+                sending.undo(site, objects[:position], fresh)
+            raise sending.explained(item, refusal) from refusal
         except ClusterError as error:
             raise ClusterError(
                 f"{error} The run is partly in: `submit` finishes that, `cancel` undoes it."
             ) from error
 
 
-def _undo(site: Site, created: Sequence[Object], fresh: Sequence[str]) -> None:
-    for item in filter(site.owns, reversed(created)):
-        site.api.delete(*Resource.locate(item))
-    for stage in fresh:
-        (site.run.folder / stage / "job_id").unlink(missing_ok=True)
-    if not site.run.job_ids():
-        site.forget_place()
-
-
-def submit_from_script(folder: Path) -> str:
+def submit_from_script(folder: Path, what: str = "run") -> str:
+    if what == "sweep":
+        return f"Submitted {submit_sweep(folder, os.environ)} runs."
     site = Site.open(folder)
-    wanted = (*site.run.record.secrets, *site.run.record.optional_secrets)
-    submit(site, {name: os.environ[name] for name in wanted if os.environ.get(name)})
+    submit(site, os.environ)
     return "\n".join(f"{stage}: {job_id}" for stage, job_id in site.run.job_ids().items())

@@ -1,1 +1,1 @@
-"""Submits a run to Ray as one job, whose driver places the stages in turn."""
+"""Submits a run to Ray as one job, whose driver places each stage when its turn has come."""

@@ -3,18 +3,21 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from launcher.agent.records import RECORD_FILE, SAMPLES_FILE, State
-from launcher.bootstrap.ray.layout import CHAIN_FILE, PROGRESS_FILE
+from launcher.agent.records import RECORD_FILE, SAMPLES_FILE, State, read_record
+from launcher.bootstrap.ray.layout import ALIVE, CHAIN_FILE, PROGRESS_FILE
 from launcher.clusters import listing
 from launcher.clusters.base import Cluster, Finding, LogChunk
-from launcher.clusters.ray import jobs, submission
+from launcher.clusters.ray import jobs, leftovers, submission
 from launcher.clusters.ray.dashboard import Dashboard
 from launcher.clusters.ray.remote_folder import RemoteFolder
-from launcher.clusters.ray.request import bundle, render_request
+from launcher.clusters.ray.request import bundle, render_request, render_sweep
+from launcher.clusters.ray.sending import feeders_of, plaintext_problem
 from launcher.clusters.ray.settings import RaySettings
-from launcher.plan import Plan
+from launcher.clusters.whole_sweeps import is_taken_whole
+from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import ClusterError, Fault
@@ -51,7 +54,7 @@ class RayCluster(Cluster[RaySettings]):
 
     def warnings(self, plan: Plan) -> Iterable[str]:
         if plan.secrets and self._dashboard.is_plaintext and not self.settings.allow_plaintext_secrets:
-            yield f"submission will be refused: {submission.plaintext_problem(plan.secrets, self.settings.address)}"
+            yield f"submission will be refused: {plaintext_problem(plan.secrets, self.settings.address)}"
 
     def follows_itself(self) -> bool:
         return True
@@ -62,9 +65,19 @@ class RayCluster(Cluster[RaySettings]):
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
         submission.submit(run.folder, secrets)
 
+    def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
+        return render_sweep(sweep) if is_taken_whole(sweep) else {}
+
+    def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
+        submission.submit_sweep(folder, secrets)
+
     def observe(self, run: Run) -> Mapping[str, Observation]:
-        # The job first: if it has ended, what it wrote is then final.
-        job = self._job(run)
+        # The sweep's job first, then the run's: if one has ended, what it did is then final.
+        feeder_id = feeders_of(run.folder).get(self._job_id(run) or "")
+        feeder, job = self._dashboard.job(feeder_id) if feeder_id else None, self._job(run)
+        if feeder and not job:
+            seen = jobs.unfed(run, feeder)
+            return {stage["name"]: seen for stage in self._chain(run)["stages"] if seen}
         if self._is_shared(run):
             progress = (run.folder / PROGRESS_FILE).read_bytes()
         else:
@@ -78,7 +91,7 @@ class RayCluster(Cluster[RaySettings]):
             entry = stages.get(name, {})
             state = State(entry.get("state", State.PENDING))
             record = None if self._is_shared(run) else entry.get("record")
-            if state.is_over or (job and job["status"] in jobs.ALIVE):
+            if state.is_over or (job and job["status"] in ALIVE):
                 observed[name] = Observation(state, entry.get("reason", ""), record)
             elif job:
                 observed[name] = Observation(*jobs.ending(job), record)
@@ -88,26 +101,31 @@ class RayCluster(Cluster[RaySettings]):
         return self.settings.grace_period
 
     def cancel(self, run: Run) -> None:
-        self.cancel_many([run])
+        jobs.withdraw(self._dashboard, run)
+        jobs.cancel(self._dashboard, [run])
 
     def observe_many(self, runs: Sequence[Run]) -> Sequence[Mapping[str, Observation]]:
         return listing.observe_many(runs, partial(jobs.list_states, self._dashboard), self.observe)
 
     def cancel_many(self, runs: Sequence[Run]) -> None:
-        jobs.cancel(self._dashboard, runs)
+        # Only a whole sweep is cancelled this way.
+        jobs.cancel_sweep(self._dashboard, runs)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
-        remote = None if self._is_shared(run) else self._remote(self._job(run))
-        if not remote:
+        remote = None if self._is_shared(run) else self._remote_folder(run)
+        # The cluster need not have the log of a reused stage.
+        if not remote or not (log := remote.read(f"{stage}/logs/node-{node}.log")):
             return super().logs(run, stage, node, cursor)
-        data = remote.read(f"{stage}/logs/node-{node}.log")[cursor or 0 :]
+        data = log[cursor or 0 :]
         data = data[: data.rfind(b"\n") + 1]
         return LogChunk(data.decode(errors="replace"), (cursor or 0) + len(data))
 
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
         if self._is_shared(run) or not run.job_ids():
             return
-        remote = self._remote(self._job(run))
+        remote = self._remote_folder(run)
+        if not remote and self._never_had_its_turn(run):
+            return
         if not remote:
             folder = self._chain(run)["folder"]
             raise ClusterError(
@@ -121,6 +139,12 @@ class RayCluster(Cluster[RaySettings]):
                 [name for pattern in patterns for name in remote.names(f"{stage}/{pattern}")]
             ):
                 remote.copy(name, run.folder)
+
+    def leftovers(self, run: Run) -> list[str]:
+        return [f"ray-job/{job_id}" for job_id in leftovers.leftovers(self._dashboard, run)]
+
+    def remove_leftovers(self, run: Run) -> None:
+        leftovers.remove_leftovers(self._dashboard, run, self.observe)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         subject = f"the Ray dashboard at {self.settings.address}"
@@ -147,9 +171,26 @@ class RayCluster(Cluster[RaySettings]):
     def _chain(self, run: Run) -> dict[str, Any]:
         return dict(json.loads((run.folder / CHAIN_FILE).read_bytes()))
 
+    def _job_id(self, run: Run) -> str | None:
+        return next((run.job_id(stage["name"]) for stage in self._chain(run)["stages"]), None)
+
     def _job(self, run: Run) -> dict[str, Any] | None:
-        job_id = run.job_id(self._chain(run)["stages"][0]["name"])
-        return self._dashboard.job(job_id) if job_id else None
+        return self._dashboard.job(job_id) if (job_id := self._job_id(run)) else None
+
+    def _never_had_its_turn(self, run: Run) -> bool:
+        """Says of a run with no folder in sight whether it is a point that its sweep has not started."""
+        if not (feeder := feeders_of(run.folder).get(self._job_id(run) or "")):
+            return False
+        kept = [read_record(run.folder / stage) for stage in run.stage_names]
+        return all(record and not record["attempts"] for record in kept) or bool(self._dashboard.job(feeder))
+
+    def _remote_folder(self, run: Run) -> RemoteFolder | None:
+        """After `clean` has removed the job, the folder can be read for as long as the driver's node lives."""
+        job_id, job = self._job_id(run) or "", self._job(run)
+        node_id = None if job else leftovers.removed_driver(run, job_id)
+        if node_id and any(node["node_id"] == node_id for node in self._dashboard.live_nodes()):
+            return RemoteFolder(self._dashboard, job_id, node_id)
+        return self._remote(job)
 
     def _is_shared(self, run: Run) -> bool:
         """Returns whether the cluster works in this very folder. `fetch` never brings this file."""

@@ -73,6 +73,9 @@ class Dashboard:
     def stop(self, job_id: str) -> None:
         self._json("POST", f"/api/jobs/{job_id}/stop", {})
 
+    def delete(self, job_id: str) -> None:
+        self._json("DELETE", f"/api/jobs/{job_id}")
+
     def files(self, node_id: str, pattern: str) -> list[str]:
         """Returns the names that match a pattern within a node's log folder."""
         listing = self._json("GET", "/api/v0/logs?" + urlencode({"node_id": node_id, "glob": pattern}))

@@ -1,13 +1,14 @@
-"""Renders the request to the Jobs API, and chain.json, which tells the job's driver what to place."""
+"""Renders the requests to the Jobs API, and chain.json, which tells a run's driver what to place."""
 
 from collections.abc import Mapping
 
-from launcher.bootstrap.ray.layout import CHAIN_FILE
+from launcher.bootstrap.ray.layout import CHAIN_FILE, FEED_FILE
 from launcher.clusters.base import awaited_jobs
 from launcher.clusters.ray.resources import devices_of
+from launcher.clusters.ray.sending import REQUEST_FILE, feeders_of
 from launcher.clusters.ray.settings import RaySettings
-from launcher.clusters.ray.submission import REQUEST_FILE
-from launcher.plan import Job, Plan
+from launcher.clusters.whole_sweeps import sweep_script
+from launcher.plan import Job, Plan, SweepPlan
 from launcher.rendering import render_template, to_json
 from launcher.runs.names import dns_label
 
@@ -23,8 +24,16 @@ def cluster_folder(settings: RaySettings, plan: Plan) -> str:
     return f"{settings.results_dir.rstrip('/')}/{plan.run_id}" if settings.results_dir else str(plan.run_dir)
 
 
+def job_id_of(run_id: str, resumes: int) -> str:
+    return dns_label(run_id, 63) + (f"-{resumes + 1}" if resumes else "")
+
+
+def _entrypoint(module: str) -> str:
+    return f'PYTHONPATH="$PWD/runtime.zip:$PYTHONPATH" exec python -m launcher.bootstrap.ray.{module}'
+
+
 def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
-    job_id = dns_label(plan.run_id, 63) + (f"-{plan.round + 1}" if plan.round else "")
+    job_id = job_id_of(plan.run_id, plan.round)
     folder = cluster_folder(settings, plan)
     if settings.visit_nodes and not settings.results_dir:
         folder = f"/tmp/launcher-{job_id}"
@@ -36,6 +45,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "python": None if plan.python_is_default else plan.python,
         "dependency": plan.dependency,
         "after": sorted(set(awaited_jobs(plan, "ray"))),
+        "after_feeders": feeders_of(plan.after.run_dir) if plan.after and plan.after.run_dir else {},
         "after_must_exist": bool(plan.after and not plan.after.run_dir),
         "max_restarts": plan.max_restarts,
         "secrets": [*plan.secrets, *plan.optional_secrets],
@@ -46,6 +56,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "stages": [
             {
                 "name": job.name,
+                "needs": plan.edges[job.name],
                 "nodes": job.nodes,
                 "bundle": bundle(settings, job),
                 "secrets": [*job.secrets, *job.optional_secrets],
@@ -55,7 +66,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
     }
     request = {
         "submission_id": job_id,
-        "entrypoint": 'PYTHONPATH="$PWD/runtime.zip:$PYTHONPATH" exec python -m launcher.bootstrap.ray.chain',
+        "entrypoint": _entrypoint("chain"),
         "runtime_env": {
             "working_dir": f"gcs://_ray_pkg_{job_id}.zip",
             "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(settings.grace_period + _STOP_SECONDS)},
@@ -64,3 +75,23 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
     }
     script = render_template("ray/submit.sh.j2", plan.templates_dir, plan=plan, secrets=plan.secrets)
     return {REQUEST_FILE: to_json(request), CHAIN_FILE: to_json(chain), "submit.sh": script}
+
+
+def render_sweep(sweep: SweepPlan) -> Mapping[str, str]:
+    """Renders the request for the sweep's own job, and feed.json, which tells that job what to submit."""
+    job_id = job_id_of(sweep.folder.name, 0)
+    feed = {
+        "format": 1,
+        "dependency": sweep.points[0].dependency,
+        "cap": sweep.max_parallel,
+        "secrets_uri": f"gcs://_ray_pkg_{job_id}-handover.zip",
+        "shared": sweep.shared and sweep.shared.run_id,
+        "points": [plan.run_id for plan in sweep.points],
+    }
+    request = {
+        "submission_id": job_id,
+        "entrypoint": _entrypoint("feeder"),
+        "runtime_env": {"working_dir": f"gcs://_ray_pkg_{job_id}.zip"},
+        "metadata": {"job_name": sweep.folder.name},
+    }
+    return {REQUEST_FILE: to_json(request), FEED_FILE: to_json(feed), "submit.sh": sweep_script("ray", sweep)}

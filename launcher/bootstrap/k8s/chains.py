@@ -1,0 +1,134 @@
+"""Releases the suspended stages of runs as their edges allow. All state is in annotations, so any pod can carry on.
+
+A chain is one run: {"dependency", "after": [target], "stages": [target], "release": merge patch}.
+A target has a `name` to show and an API `path`, with `{}` for the namespace. A stage's also has `needs`, the names
+of the stages that it waits for.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from launcher.agent.graph import next_turns
+from launcher.bootstrap.k8s import turns
+from launcher.bootstrap.k8s.turns import Object
+
+POLL_SECONDS = 1
+
+Call = Callable[[Object, Object | None], Object | None]
+"""This reads a target, or patches it. It returns the object, or None if that is gone."""
+
+
+class Outcomes:
+    """Remembers how objects have ended, by path, since the cluster may remove them afterwards."""
+
+    def __init__(self, call: Call, succeeded: Iterable[str] = ()) -> None:
+        self._call = call
+        self._ended: dict[str, bool] = {}
+        self._gone: set[str] = set()
+        self._going: set[str] = set()
+        self.vouched_for = set(succeeded)
+        """These were seen to succeed earlier. If one is gone, it was cleaned up, and is no failure."""
+
+    def of(self, target: Object) -> bool | None:
+        """Returns whether the object has succeeded, or None if it is yet to end."""
+        path = target["path"]
+        if not (path in self._ended or path in self._gone or path in self._going):
+            if not (found := self._call(target, None)):
+                self._gone.add(path)
+            elif turns.is_over(found):
+                self._ended[path] = turns.succeeded(found)
+            else:
+                self._going.add(path)
+        return path in self.vouched_for if path in self._gone else self._ended.get(path)
+
+    def look_again(self) -> None:
+        self._going.clear()
+
+
+class Chain:
+    def __init__(self, call: Call, outcomes: Outcomes, spec: Object, sweep: str | None) -> None:
+        self._call, self._outcomes, self._spec, self._sweep = call, outcomes, spec, sweep
+        self._targets = {target["path"]: target for target in (*spec["after"], *spec["stages"])}
+        before = [target["path"] for target in spec["after"]]
+        paths = {stage["name"]: stage["path"] for stage in spec["stages"]}
+        self._edges: dict[str, list[str]] = {path: [] for path in before}
+        self.waiting: dict[str, list[str]] = {}
+        """Maps each stage that is yet to have its turn to the successes that are noted on it."""
+        for stage in spec["stages"]:
+            path = stage["path"]
+            self._edges[path] = [*before, *(paths[name] for name in stage.get("needs", ()))]
+            found = call(stage, None)
+            if found and self._is_ours_to_release(found):
+                self.waiting[path] = json.loads(found["metadata"]["annotations"].get(turns.SUCCESSES, "[]"))
+                outcomes.vouched_for.update(self.waiting[path])
+            elif found and turns.turn(found) == turns.RELEASED and turns.holder(found) == sweep:
+                outcomes.vouched_for.update(self._edges[path])
+
+    def _is_ours_to_release(self, found: Object) -> bool:
+        """A point that was resumed, or submitted by itself, has a sequencer of its own."""
+        return turns.turn(found) == turns.WAITING and turns.holder(found) == self._sweep
+
+    def is_over(self) -> bool:
+        return not self.waiting and all(self._outcomes.of(each) is not None for each in self._spec["stages"])
+
+    def advance(self) -> None:
+        """Releases or skips each stage whose turn has come."""
+        begun = self._edges.keys() - self.waiting
+        awaited = begun.intersection(name for stage in self.waiting for name in self._edges[stage])
+        outcomes = {path: self._outcomes.of(self._targets[path]) for path in awaited}
+        ended = {path: outcome for path, outcome in outcomes.items() if outcome is not None}
+        due = next_turns(self._edges, begun, ended, self._spec["dependency"])
+        for stage, at_fault in due.skipped.items():
+            marks = {turns.TURN: turns.SKIPPED, turns.SKIPPED_BECAUSE: self._targets[at_fault]["name"]}
+            self._give_turn(stage, {"metadata": {"annotations": marks}}, turns.SKIPPED)
+        for stage in due.ready:
+            self._give_turn(stage, self._spec["release"], turns.RELEASED)
+        if self._spec["dependency"] == "afterok":
+            self._note_successes([path for path, succeeded in ended.items() if succeeded])
+
+    def _give_turn(self, stage: str, patch: Object, turn: str) -> None:
+        target = self._targets[stage]
+        if (found := self._call(target, None)) and self._is_ours_to_release(found):
+            self._call(target, patch)
+            print(f"{stage.rpartition('/')[2]}: {turn}", flush=True)
+        del self.waiting[stage]
+
+    def _note_successes(self, succeeded: Sequence[str]) -> None:
+        """A stage may wait for a slow one long after a quick one has been cleaned up, and this pod replaced."""
+        for stage, noted in self.waiting.items():
+            if news := [path for path in self._edges[stage] if path in succeeded and path not in noted]:
+                noted.extend(news)
+                patch = {"metadata": {"annotations": {turns.SUCCESSES: json.dumps(noted)}}}
+                self._call(self._targets[stage], patch)
+
+
+def sequence(call: Call, chain: Object) -> None:
+    """Returns once every stage of the run has had its turn."""
+    sequence_sweep(call, {"name": None, "cap": None, "shared": None, "points": [chain], "succeeded": []})
+
+
+def sequence_sweep(call: Call, sweep: Object) -> None:
+    """Returns once every stage of the shared run and of the points has had its turn.
+
+    Points take their places in order, so a pod that starts anew comes to the very ones that hold them.
+    """
+    outcomes, name = Outcomes(call, sweep["succeeded"]), sweep["name"]
+    shared = [Chain(call, outcomes, sweep["shared"], name)] if sweep["shared"] else []
+    queue, cap = deque(sweep["points"]), sweep["cap"] or len(sweep["points"])
+    active: list[Chain] = []
+    while True:
+        for chain in (*shared, *active):
+            chain.advance()
+        active = [chain for chain in active if chain.waiting or (queue and not chain.is_over())]
+        if queue and len(active) < cap:
+            count = min(cap - len(active), len(queue))
+            active += [Chain(call, outcomes, queue.popleft(), name) for _ in range(count)]
+        elif queue or any(chain.waiting for chain in (*shared, *active)):
+            time.sleep(POLL_SECONDS)
+            outcomes.look_again()
+        else:
+            return

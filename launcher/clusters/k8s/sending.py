@@ -1,0 +1,177 @@
+"""Holds the steps by which a run's objects get into the cluster: filling, checking, making room, and undoing."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.agent import contract
+from launcher.agent.contract import RUNTIME_FILE
+from launcher.agent.group_secret import new_secret
+from launcher.bootstrap.k8s import turns
+from launcher.bootstrap.k8s.turns import Object
+from launcher.clusters.errors import RefusalError
+from launcher.clusters.k8s import names, payload
+from launcher.clusters.k8s.api import Api
+from launcher.clusters.k8s.kinds import parse_job_id
+from launcher.clusters.k8s.names import Resource
+from launcher.clusters.k8s.settings import QUEUE_LABEL
+from launcher.clusters.k8s.site import Site, noted_place
+from validations.errors import ClusterError, UsageError
+
+_NO_SUCH_QUEUE = "waiting-for-its-turn"
+
+
+class RefusedError(ClusterError):
+    """The cluster has refused an object for good, and the message names the cure."""
+
+
+def refuse_if_unfit(site: Site) -> None:
+    with suppress(FileNotFoundError):
+        if refusal := (site.run.folder / names.REFUSAL_FILE).read_text(encoding="utf-8").strip():
+            raise UsageError(refusal)
+
+
+def check(site: Site, objects: Sequence[Object], stages: Sequence[Sequence[Object]]) -> None:
+    """Has the server judge all objects, and the pods that the stages among them will make."""
+    _check_awaited(site)
+    for item in objects:
+        _hold_against_kueue(site, item, dry_run(site.api, item))
+    for stage in stages:
+        dry_run_pod(site.api, site.kind.pod_template(stage[-1]))
+
+
+def filled(
+    site: Site, environment: Mapping[str, str], parts: Sequence[str] = names.SHARED_PARTS
+) -> list[Object]:
+    """Returns the objects that go before the stages', with their contents. Secrets are taken from `environment`."""
+    folder, record = site.run.folder, site.run.record
+    wanted = (*record.secrets, *record.optional_secrets)
+    secrets = {name: environment[name] for name in wanted if environment.get(name)}
+    if any(stage.nodes > 1 for stage in record.stages):
+        secrets[contract.GROUP_SECRET] = new_secret()
+    content = {
+        "runtime": ("binaryData", {RUNTIME_FILE: (folder / RUNTIME_FILE).read_bytes()}),
+        "files": ("binaryData", payload.packed(folder)),
+        "secrets": (
+            "data",
+            {name: value.encode(errors="surrogateescape") for name, value in secrets.items()},
+        ),
+    }
+    objects = []
+    for part in parts:
+        for item in site.shared(part):
+            if not site.owns(item) and site.api.get(*Resource.locate(item)):
+                continue
+            if part in content:
+                field, data = content[part]
+                item[field] = {key: base64.b64encode(value).decode() for key, value in data.items()}
+            if part != "secrets" or secrets:
+                objects.append(item)
+    return objects
+
+
+def _check_awaited(site: Site) -> None:
+    """Refuses an `after` that the sequencer could not find, since it would take that for over."""
+    after = site.run.record.after
+    if not after or after.cluster not in (None, "k8s") or not after.job_ids:
+        return
+    if after.run_dir:
+        noted = noted_place(Path(after.run_dir))
+        if any(value and value != getattr(site.api, name) for name, value in noted.items()):
+            raise UsageError(
+                f"after: that run is in the namespace {noted['namespace']} of {noted['context']}, where this one "
+                "cannot see it. Use the same ones, or `wait` for it and then launch."
+            )
+    elif (awaited := parse_job_id(after.job_ids[0])) and not site.api.get(*awaited):
+        raise UsageError(
+            f"after={after.job_ids[0]}: that is neither a run nor a {awaited[0].kind} in the namespace "
+            f"{site.api.namespace}. `runs` lists the runs."
+        )
+
+
+def dry_run(api: Api, item: Object) -> Object:
+    """Has the server check an object, and returns it as it would be stored."""
+    try:
+        return api.create(item, dry_run=True)
+    except RefusalError as refusal:
+        # A binding is judged by its Role, which is not there yet.
+        if refusal.status == 409 or (refusal.status == 404 and item["kind"] == names.ROLE_BINDING.kind):
+            return item
+        raise explained(item, refusal) from refusal
+
+
+def dry_run_pod(api: Api, template: Object) -> None:
+    """Pod Security, accounts and priority classes judge only pods, and operators' schemas judge little."""
+    pod = names.POD.new({**template["metadata"], "generateName": "trial-"}, spec=template["spec"])
+    try:
+        api.create(pod, dry_run=True)
+    except RefusalError as refusal:
+        # The user need not be allowed to make pods, and a full quota is a reason to wait.
+        if "cannot create resource" not in str(refusal) and "exceeded quota" not in str(refusal):
+            raise explained(pod, refusal) from refusal
+
+
+def explained(item: Object, refusal: RefusalError) -> RefusedError:
+    kind, message = item["kind"], str(refusal)
+    cure = "Check the cluster.* keys; `doctor` with the same arguments looks at them all"
+    if refusal.status == 404:
+        cure = (
+            "Set cluster.namespace"
+            if "namespaces" in message
+            else "Install its operator, or use cluster.kind=Job"
+        )
+    elif refusal.status == 403 and kind in (names.ACCOUNT.kind, names.ROLE.kind, names.ROLE_BINDING.kind):
+        cure = "Set cluster.sequencer_service_account to an account that may get and patch the stages"
+    elif "PodSecurity" in message:
+        cure = "Use claims in place of the nodes' folders, and leave cluster.run_as_user out"
+    return RefusedError(f"the cluster refused a {kind}: {message.rstrip('.')}. {cure}.")
+
+
+def _hold_against_kueue(site: Site, item: Object, stored: Object) -> None:
+    """Where a namespace has a default queue, Kueue would admit every stage at once."""
+    queue = stored["metadata"].get("labels", {}).get(QUEUE_LABEL)
+    if queue and turns.turn(item) == turns.WAITING:
+        if not site.settings.queue:
+            raise RefusedError(
+                f"Kueue manages this namespace, and would start all stages at once. Add cluster.queue_name={queue}."
+            )
+        item["metadata"]["labels"][QUEUE_LABEL] = _NO_SUCH_QUEUE
+
+
+def make_room(site: Site, objects: Sequence[Object]) -> None:
+    api = site.api
+    there = [item for item in filter(site.owns, objects) if api.get(*Resource.locate(item))]
+    if not there:
+        return
+    for job in (job for resource in {site.kind.resource, names.JOB} for job in site.find(resource)):
+        if turns.turn(job) == turns.RELEASED and not turns.is_over(job):
+            raise UsageError(f"{site.run.folder.name} is running already, as {job['metadata']['name']}.")
+    for item in reversed(there):
+        api.delete(*Resource.locate(item))
+    replaced = {item["metadata"]["labels"].get(names.STAGE_LABEL) for item in there}
+    site.wait_until(
+        lambda: (
+            not any(api.get(*Resource.locate(item)) for item in there)
+            and not any(
+                pod["metadata"]["labels"].get(names.STAGE_LABEL) in replaced for pod in site.find(names.POD)
+            )
+        )
+    )
+
+
+def create(api: Api, item: Object) -> None:
+    try:
+        api.create(item)
+    except RefusalError as refusal:
+        if refusal.status != 409:  # that is from a submission that was cut short, or a request sent twice
+            raise
+
+
+def undo(site: Site, created: Sequence[Object], fresh: Sequence[str]) -> None:
+    for item in filter(site.owns, reversed(created)):
+        site.api.delete(*Resource.locate(item))
+    for stage in fresh:
+        (site.run.folder / stage / "job_id").unlink(missing_ok=True)
+    if not site.run.job_ids():
+        site.forget_place()
