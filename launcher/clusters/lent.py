@@ -23,6 +23,7 @@ def lent_files(run_dir: Path) -> dict[str, list[str]]:
 
 
 def _travels(file: Path) -> bool:
-    if file.name in _LINKED_IN_THE_CLUSTER or not file.is_file():
+    # A hidden file may say that the large ones have been taken, which holds only on this machine.
+    if file.name in _LINKED_IN_THE_CLUSTER or file.name.startswith(".") or not file.is_file():
         return False
     return file.name == records.RECORD_FILE or file.stat().st_size <= _LARGEST_FILE

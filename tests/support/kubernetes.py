@@ -105,11 +105,11 @@ class Kubernetes:
 _BASICS = ["cluster=k8s", f"container={IMAGE}", f"python={sys.executable}", "env_vars.OMP_NUM_THREADS=1"]
 
 
-def selector(run, stage=None):
-    from launcher.clusters.k8s.names import SEQUENCER, STAGE_LABEL, Names, stage_label
+def selector(run, stage=None, part=None):
+    from launcher.clusters.k8s.names import STAGE_LABEL, Names, stage_label
 
-    label = stage if stage in (None, SEQUENCER) else stage_label(stage)
-    return Names(run.name).selector + (f",{STAGE_LABEL}={label}" if stage else "")
+    label = stage_label(stage) if stage else part
+    return Names(run.name).selector + (f",{STAGE_LABEL}={label}" if label else "")
 
 
 def submit(run, **secrets):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from launcher.agent.adoption import HUB_COMMITS
 from launcher.agent.spec import SPEC_FILE
 from launcher.bootstrap.k8s.start import ARCHIVE
 from launcher.clusters.k8s.storage import MOST_BYTES, Storage
@@ -43,8 +44,9 @@ def packed(folder: Path) -> dict[str, bytes]:
     buffer = io.BytesIO()
     lent, listed = lent_files(folder), (folder / _LIST).read_text(encoding="utf-8").splitlines()
     own = (member for member in listed if member.partition("/")[0] not in lent)
+    commits = [HUB_COMMITS] if (folder / HUB_COMMITS).is_dir() else []
     with tarfile.open(fileobj=buffer, mode="w:gz", dereference=True) as archive:
-        for member in chain(own, *lent.values()):
+        for member in chain(own, commits, *lent.values()):
             archive.add(folder / member, member)
     data = {
         ARCHIVE: buffer.getvalue(),

@@ -97,7 +97,7 @@ def _send(
 
 def _send_held(site: Site, secrets: Mapping[str, str], sequencer: str) -> None:
     """Sends a run without its own sequencer, which serves only when the run is submitted by itself."""
-    if site.run.cancelled:
+    if site.run.cancelled or not site.stages_to_run():
         return
     hold = {"annotations": {turns.TURN: turns.WAITING, turns.HELD_BY: sequencer}}
     stages = [site.stage(stage) for stage in site.stages_to_run()]

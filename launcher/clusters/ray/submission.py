@@ -46,7 +46,9 @@ def submit_sweep(folder: Path, environment: Mapping[str, str]) -> str:
         unsent = {
             name: run
             for name, run in runs.items()
-            if not run.submitted_file.exists() and not (run.folder / cancellation.FILE).exists()
+            if run.chain["stages"]
+            and not run.submitted_file.exists()
+            and not (run.folder / cancellation.FILE).exists()
         }
         if not unsent or (folder / "submitted").exists():
             raise UsageError(f"{folder.name} has been submitted already.")

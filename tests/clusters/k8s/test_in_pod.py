@@ -1,14 +1,10 @@
 """The pods' own code, where it needs no cluster."""
 
 import json
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from launcher.agent import records
-from launcher.bootstrap.k8s import reader, sequencer, start
-from launcher.bootstrap.k8s.turns import TURN
+from launcher.bootstrap.k8s import reader, start
 from launcher.clusters.k8s import payload
 
 
@@ -56,54 +52,3 @@ def test_the_samples_are_fetched_with_the_metrics(tmp_path, capsys):
     reader.results(tmp_path)
     listed = [json.loads(line)[0] for line in capsys.readouterr().out.splitlines()]
     assert listed == ["metrics.jsonl", records.SAMPLES_FILE]
-
-
-class Stages:
-    """Stands for the API. A released stage ends, as `endings` says, once it has been looked at twice."""
-
-    def __init__(self, turns, endings):
-        self.turns, self.endings, self.looks, self.events = turns, endings, Counter(), []
-
-    def call(self, target, patch=None):
-        name = target["name"]
-        if name not in self.turns:
-            return None
-        if patch:
-            self.turns[name] = patch["metadata"]["annotations"][TURN]
-            self.events.append(f"{name} {self.turns[name]}")
-        elif self.turns[name] == "released":
-            self.looks[name] += 1
-            self.events += [f"{name} ends"] * (self.looks[name] == 3)
-        conditions = [{"type": self.endings.get(name, "Complete"), "status": "True"}] * (self.looks[name] > 2)
-        return {"metadata": {"annotations": {TURN: self.turns[name]}}, "status": {"conditions": conditions}}
-
-
-@pytest.mark.parametrize(
-    ("turns", "endings", "last_events"),
-    [
-        (
-            {"a": "released", "b": "waiting", "c": "waiting"},
-            {"a": "Failed"},
-            ["a ends", "b skipped", "c skipped"],
-        ),
-        ({"b": "released", "c": "waiting"}, {}, ["b ends", "c released"]),
-        ({"a": "released", "c": "waiting"}, {}, ["a ends", "c skipped"]),
-        (
-            {"a": "waiting", "b": "released", "c": "waiting"},
-            {},
-            ["a released", "a ends", "b ends", "c released"],
-        ),
-    ],
-    ids=[
-        "a failure",
-        "the first was cleaned up",
-        "the second was deleted",
-        "the second is from an earlier submission",
-    ],
-)
-def test_a_new_sequencer_carries_on_from_any_state(monkeypatch, turns, endings, last_events):
-    monkeypatch.setattr(sequencer, "_POLL_SECONDS", 0)
-    stages, release = Stages(turns, endings), {"metadata": {"annotations": {TURN: "released"}}}
-    chain = {"dependency": "afterok", "after": [], "stages": [{"name": n} for n in "abc"], "release": release}
-    sequencer.sequence(stages, chain)
-    assert stages.events == last_events

@@ -9,12 +9,16 @@ import pytest
 import yaml
 
 from launcher import api
+from launcher.bootstrap.k8s.turns import SUCCESSES
+from launcher.clusters.k8s.names import READER, SEQUENCER
+from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.verbs import control
+from tests.support import remote_graphs as graphs
+from tests.support import sweeps
 from tests.support.driver import SET_UP
 from tests.support.faults import SAVES_WHEN_ASKED, Victim
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
-from tests.support.sweeps import go_through_the_verbs, states
 from tests.support.waiting import until
 from validations.errors import UsageError
 
@@ -272,15 +276,52 @@ def test_the_time_limit_lets_the_program_save_and_cancel_stops_a_chain(k8s, writ
     assert (seen.state, seen.reason) == ("failed", "reached its time limit, and saved its work")
 
 
-def test_a_sweep_shares_its_first_stage_and_one_pod_reads_its_records_when_the_jobs_are_gone(k8s, launcher):
-    sweep = go_through_the_verbs(launcher, *k8s.overrides())
-    assert k8s.objects(sweep.points[1].run.folder) == k8s.objects(sweep.folder) == []
-    assert len(k8s.objects(sweep.points[0].run.folder, "configmaps")) == 1
+def test_a_capped_sweep_ends_without_the_launcher_and_can_be_cleaned_up_resumed_and_rerun(k8s, launcher):
+    sweep = sweeps.go_through_the_verbs(launcher, *k8s.overrides())
+    first, results = sweep.points[0].run, k8s.volume / "results"
+    assert k8s.objects(sweep.points[1].run.folder) == []
+    assert sorted(item["kind"] for item in k8s.objects(first.folder, "configmaps,jobs,roles")) == [
+        "ConfigMap",
+        "Job",
+    ]
     for run in sweep.runs[:2]:
         k8s.kubectl("delete", "jobs,pods", "-l", selector(run.folder))
         (run.folder / run.stage_names[0] / "status.json").unlink()
-    assert states(sweep) == ["succeeded", "succeeded", "cancelled", "cancelled"]
-    assert sum(len(k8s.objects(run.folder, "pods")) for run in sweep.runs) == 1
+    assert sweeps.states(sweep) == ["succeeded", "succeeded", "cancelled", "cancelled", "succeeded"]
+    assert sum(len(k8s.objects(run.folder, "pods", part=READER)) for run in sweep.runs) == 1
+
+    sweeps.clean_up_and_go_on(launcher, sweep)
+    assert until(lambda: k8s.objects(sweep.folder) == [])
+    sweeps.rerun_the_last_stage(launcher, first.folder, results)
+
+    cluster = cluster_of(first)
+    assert cluster.stored_sizes(first, ["*/output", "nothing/*"]) == {"custom/output": len("a True")}
+    cluster.remove_stored(first, ["custom/output", "data_preparation/output"])
+    assert not (results / first.folder.name / "custom/output").exists()
+    assert (results / sweep.shared.folder.name / "data_preparation/output/dataset.json").exists()
+    with pytest.raises(UsageError, match="no path inside"):
+        cluster.remove_stored(first, [f"../{sweep.shared.folder.name}"])
+
+
+@pytest.mark.campaign
+def test_cancelling_a_sweep_leaves_nothing(k8s, launcher):
+    sweep = sweeps.cancel_a_whole_sweep(launcher, *k8s.overrides())
+    assert until(lambda: not any(k8s.objects(each.folder) for each in (sweep, *sweep.runs)))
+
+
+def test_two_stages_overlap_and_a_new_sequencer_knows_of_one_that_was_cleaned_up(k8s, launcher):
+    def forget_the_first(run):
+        until(lambda: SUCCESSES in k8s.objects(run, "jobs", stage=graphs.LAST)[0]["metadata"]["annotations"])
+        k8s.kubectl("delete", "jobs", "-l", selector(run, graphs.LEFT))
+        k8s.kubectl("delete", "pods", "-l", selector(run, part=SEQUENCER))
+
+    results = k8s.volume / "results"
+    graphs.two_overlap_and_the_third_waits(launcher, results, *k8s.overrides(), meanwhile=forget_the_first)
+
+
+@pytest.mark.campaign
+def test_cancel_lets_every_running_stage_save(k8s, launcher):
+    graphs.cancel_lets_both_save(launcher, k8s.volume / "results", *k8s.overrides())
 
 
 def test_the_cluster_check_passes_on_two_pods(k8s, shared_launcher):
@@ -295,7 +336,7 @@ def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s,
     two_pods = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1", "recipes.trainer.max_steps=10")
     run = shared_launcher.launch("pipeline=tiny", *two_pods, SET_UP, *k8s.overrides())
     until(lambda: k8s.objects(run, "pods", stage="data_preparation"))
-    k8s.kubectl("delete", "pod", "-l", selector(run, "sequencer"))
+    k8s.kubectl("delete", "pod", "-l", selector(run, part=SEQUENCER))
     shared_launcher.cli("wait", run)
     assert len(k8s.objects(run, "pods", stage="training")) == 2
 

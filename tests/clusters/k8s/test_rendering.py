@@ -11,7 +11,10 @@ import yaml
 
 from launcher.clusters.image import DEFAULT_IMAGE
 from launcher.clusters.k8s import payload
+from launcher.clusters.k8s.names import stage_label
+from tests.support import awkward
 from tests.support.driver import ROOT
+from tests.support.sweeps import with_shared_stage, written_sweep
 
 CHECK = ("training_cfg.run.name=x", "cluster=k8s")
 CLAIM = "cluster.persistent_volume_claims=[{claimName: fsx, mountPath: /data}]"
@@ -148,6 +151,35 @@ def test_any_run_name_leaves_room_for_the_longest_pod_name(launcher, name):
     job = objects(run, "data_preparation/manifest.yaml")["Job"]["metadata"]["name"]
     assert re.fullmatch(r"[a-z][a-z0-9-]{0,62}", f"{job}-node-0-9999-abcde")
     assert run.name[-5:] in job
+
+
+def test_stages_whose_names_are_alike_get_objects_of_their_own():
+    names = [
+        "a_b",
+        "a__b",
+        "a_b_",
+        "ab",
+        "sequencer",
+        "reader",
+        "x" * 30,
+        "x" * 29 + "y",
+        "x" * 15 + "_" + "y" * 14,
+    ]
+    labels = [stage_label(name) for name in names]
+    assert len({*labels, "sequencer", "reader"}) == len(names) + 2
+    assert all(re.fullmatch(r"[a-z][a-z0-9-]{0,18}[a-z0-9]", label) for label in labels)
+    assert stage_label("data_preparation") == "data-preparation"
+
+
+def test_a_sweep_has_a_sequencer_only_if_points_must_wait_and_its_role_names_their_stages(launcher):
+    free = written_sweep(launcher, *CHECK, "training_cfg.script_args=a,b", "sweep.max_parallel=2")
+    assert not (free.folder / "submit.sh").exists()
+
+    sweep = written_sweep(launcher, *with_shared_stage(launcher, "a,b"), "cluster=k8s", CLAIM)
+    jobs = [objects(file.parent, file.name)["Job"] for file in launcher.results.glob("*/[cd]*/manifest.yaml")]
+    (rule,) = objects(sweep.folder, "k8s/role.yaml")["Role"]["rules"]
+    assert sorted(rule["resourceNames"]) == sorted(job["metadata"]["name"] for job in jobs)
+    awkward.shellcheck(sweep.folder)
 
 
 def test_a_small_local_input_travels_and_appears_at_its_own_path(launcher):

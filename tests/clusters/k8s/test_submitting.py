@@ -12,6 +12,7 @@ from launcher.runs.run import Run
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
 from tests.support.kubernetes import CHAIN, ended, stages, submit
+from tests.support.sweeps import states, written_sweep
 from tests.support.waiting import until
 from validations.errors import ClusterError, UsageError
 
@@ -67,6 +68,45 @@ def test_a_submission_cut_short_is_finished_or_undone_and_a_refused_one_leaves_n
     script = subprocess.run(["bash", run / "submit.sh"], capture_output=True, text=True)
     assert (script.returncode, "exceeded quota" in script.stderr) == (3, True)
     assert (k8s.objects(run), Run.open(run).job_ids()) == ([], {})
+
+
+def test_a_sweep_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothing(k8s, launcher, monkeypatch):
+    def written(*overrides):
+        points = (*launcher.script(""), "training_cfg.script_args=a,b", "training_cfg.run.nodes=1")
+        return written_sweep(launcher, *k8s.overrides(), *points, "sweep.max_parallel=1", *overrides)
+
+    def objects(sweep):
+        found = k8s.objects(sweep.folder) + [item for run in sweep.runs for item in k8s.objects(run.folder)]
+        return [item for item in found if item["kind"] != "Pod"]
+
+    # The last of its 12 objects is the sequencer. With a queue and no Kueue, no stage gets a pod.
+    for count, is_finished in ((5, False), (5, True), (11, True)):
+        sweep = written("cluster.queue_name=q")
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            stop_at(patch, count, Killed())
+            control.submit(sweep)
+        assert (len(objects(sweep)), states(sweep)) == (count, ["pending"] * 2)
+        if count == 11:
+            with pytest.raises(UsageError, match="partly in with its sweep"):
+                control.submit(sweep.runs[0])
+        if is_finished:
+            control.submit(sweep)
+            assert len(objects(sweep)) == 12
+        if count == 11:
+            until(
+                lambda sweep=sweep: stages(sweep.runs[0].folder)["training"].reason == "waits in the queue q"
+            )
+            assert stages(sweep.runs[1].folder)["training"].reason == "waits for its turn"
+        assert control.cancel(sweep, now=True).state == "cancelled"
+        assert objects(sweep) == []
+
+    k8s.namespace("tight")
+    k8s.kubectl("create", "quota", "jobs", "-n", "tight", "--hard=count/jobs.batch=2")
+    until(lambda: "used" in k8s.kubectl("get", "quota", "-n", "tight", "-o", "json"))
+    sweep = written("cluster.namespace=tight")
+    with pytest.raises(ClusterError, match=r"exceeded quota.*remove the sweep's submit\.sh"):
+        control.submit(sweep)
+    assert (objects(sweep), [run.job_ids() for run in sweep.runs]) == ([], [{}, {}])
 
 
 @pytest.fixture(scope="module")

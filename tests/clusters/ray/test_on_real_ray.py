@@ -16,12 +16,14 @@ from launcher.clusters.k8s.payload import packed
 from launcher.clusters.k8s.pods import PAYLOAD_DIR
 from launcher.clusters.ray import jobs
 from launcher.clusters.ray.dashboard import Dashboard
+from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.runs.status import run_status
+from tests.support import remote_graphs as graphs
+from tests.support import sweeps
 from tests.support.driver import SET_UP, metrics
 from tests.support.faults import SAVES_WHEN_ASKED, Victim, submitted
 from tests.support.ray import ray_testbed
-from tests.support.sweeps import go_through_the_verbs
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
@@ -159,10 +161,45 @@ def test_a_failed_stage_runs_again_in_a_new_job_with_its_history(launcher, ray):
     assert sorted(os.listdir(ray.shared / run.folder.name / "custom/output")) == ["1", "2"]
 
 
-def test_a_sweep_shares_its_first_stage_and_keeps_to_its_cap(launcher, ray, monkeypatch):
+def test_a_capped_sweep_ends_without_the_launcher_and_can_be_cleaned_up_resumed_and_rerun(
+    launcher, ray, monkeypatch
+):
     # The states must be right from the listings alone.
     monkeypatch.setattr(listing, "MOST_READ", 0)
-    go_through_the_verbs(launcher, *ray.on)
+    sweep = sweeps.go_through_the_verbs(launcher, *ray.on)
+    assert "s3cret" not in json.dumps(Dashboard(ray.address).jobs())
+    until(lambda: cluster_of(sweep.shared).leftovers(sweep.shared))
+    sweeps.clean_up_and_go_on(launcher, sweep)
+    sweeps.rerun_the_last_stage(launcher, sweep.points[0].run.folder, ray.shared)
+
+
+@pytest.mark.campaign
+def test_cancelling_a_sweep_stops_its_own_job(launcher, ray, monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    sweep = sweeps.cancel_a_whole_sweep(launcher, *ray.on)
+    assert Dashboard(ray.address).job(sweep.folder.name)["status"] == "STOPPED"
+
+
+@pytest.mark.campaign
+def test_afterok_skips_the_points_of_a_failed_shared_run_and_a_run_that_follows_one(launcher, ray):
+    stages = "stages=[custom@first,custom]", *launcher.script(WAITS, "custom"), "first.script_args=same"
+    afterok = "dependency=afterok", *ray.on
+    sweep = api.submit(sweeps.written_sweep(launcher, *stages, "custom.script_args=a,b", *afterok))
+    follower = launcher.launch(*launcher.script(""), f"after={sweep.points[1].run.folder}", *afterok)
+    until(lambda: reason(follower).startswith("waiting for"))
+    api.cancel(sweep.shared, now=True)
+    assert [run.stages[0].state for run in api.wait(sweep).runs] == ["cancelled", "skipped", "skipped"]
+    assert api.wait(api.find(follower)).stages[0].state == "skipped"
+    cluster_of(sweep.shared).remove_leftovers(sweep.shared)
+    assert sweeps.states(sweep) == ["cancelled", "skipped", "skipped"]
+
+
+def test_two_stages_overlap_and_a_third_waits_for_both(launcher, ray):
+    graphs.two_overlap_and_the_third_waits(launcher, ray.shared, *ray.on)
+
+
+def test_cancel_lets_every_running_stage_save(launcher, ray):
+    graphs.cancel_lets_both_save(launcher, ray.shared, *ray.on)
 
 
 def test_what_the_cluster_cannot_do_is_named(launcher, ray):
