@@ -72,7 +72,7 @@ def clean_up_and_go_on(launcher, sweep):
     cluster, before = cluster_of(sweep.shared), states(sweep)
     named = [name for run in sweep.runs for name in cluster.leftovers(run)]
     assert len(named) == len(set(named)) > 0
-    assert any("-sweep-" in name for name in named)
+    assert any(sweep.folder.name[-6:] in name for name in named)
     for run in sweep.runs:
         cluster.remove_leftovers(run)
     assert [name for run in sweep.runs for name in cluster.leftovers(run)] == []

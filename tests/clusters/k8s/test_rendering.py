@@ -172,14 +172,14 @@ def test_stages_whose_names_are_alike_get_objects_of_their_own():
 
 
 def test_a_sweep_has_a_sequencer_only_if_points_must_wait_and_its_role_names_their_stages(launcher):
-    free = written_sweep(launcher, *CHECK, "training_cfg.script_args=a,b", "sweep.max_parallel=2")
+    free = written_sweep(launcher, *CHECK, "env_vars.A=a,b", "sweep.max_parallel=2")
     assert not (free.folder / "submit.sh").exists()
 
     sweep = written_sweep(launcher, *with_shared_stage(launcher, "a,b"), "cluster=k8s", CLAIM)
     jobs = [objects(file.parent, file.name)["Job"] for file in launcher.results.glob("*/[cd]*/manifest.yaml")]
     (rule,) = objects(sweep.folder, "k8s/role.yaml")["Role"]["rules"]
     assert sorted(rule["resourceNames"]) == sorted(job["metadata"]["name"] for job in jobs)
-    awkward.shellcheck(sweep.folder)
+    awkward.shellcheck(sweep.folder, sweep.shared.folder)
 
 
 def test_a_small_local_input_travels_and_appears_at_its_own_path(launcher):
