@@ -17,6 +17,8 @@ from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 
 POLL_SECONDS = 1
+SWEEP_KEY = "sweep.json.gz"
+"""A sweep's chains are too long for an argument, and lie in its ConfigMap under this key."""
 
 Call = Callable[[Object, Object | None], Object | None]
 """This reads a target, or patches it. It returns the object, or None if that is gone."""

@@ -17,10 +17,8 @@ import time
 from pathlib import Path
 
 from launcher.bootstrap.k8s import chains, turns
-from launcher.bootstrap.k8s.chains import POLL_SECONDS
+from launcher.bootstrap.k8s.chains import POLL_SECONDS, SWEEP_KEY
 from launcher.bootstrap.k8s.turns import Object
-
-SWEEP_KEY = "sweep.json.gz"
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _REFUSAL_SECONDS = 30

@@ -3,9 +3,9 @@
 import json
 from dataclasses import replace
 
-from launcher.bootstrap.k8s.sequencer import SWEEP_KEY
+from launcher.bootstrap.k8s.chains import SWEEP_KEY
 from launcher.clusters.k8s.manifests import documents
-from launcher.clusters.k8s.names import CONFIG_MAP, SWEEP_FILE, Names
+from launcher.clusters.k8s.names import CONFIG_MAP, SEQUENCER, SWEEP_FILE, Names
 from launcher.clusters.k8s.pods import PAYLOAD_DIR, Pods
 from launcher.clusters.k8s.sequencing import Sequencing
 from launcher.clusters.k8s.settings import KubernetesSettings
@@ -22,7 +22,7 @@ def render_sweep(settings: KubernetesSettings, sweep: SweepPlan) -> dict[str, st
     points = [sequencing.chain(plan) for plan in sweep.points]
     told = {
         "format": 1,
-        "name": own.of_part("sequencer"),
+        "name": own.of_part(SEQUENCER),
         "cap": sweep.max_parallel,
         "runs": [plan.run_id for plan in plans],
         "shared": shared,

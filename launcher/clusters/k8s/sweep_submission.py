@@ -9,7 +9,7 @@ from pathlib import Path
 from launcher.agent import records
 from launcher.agent.files import file_lock
 from launcher.bootstrap.k8s import turns
-from launcher.bootstrap.k8s.sequencer import SWEEP_KEY
+from launcher.bootstrap.k8s.chains import SWEEP_KEY
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import sending

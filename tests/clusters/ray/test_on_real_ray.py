@@ -161,13 +161,16 @@ def test_a_failed_stage_runs_again_in_a_new_job_with_its_history(launcher, ray):
     assert sorted(os.listdir(ray.shared / run.folder.name / "custom/output")) == ["1", "2"]
 
 
-def test_a_capped_sweep_ends_without_the_launcher_and_can_be_cleaned_up_resumed_and_rerun(
-    launcher, ray, monkeypatch
-):
+def test_a_capped_sweep_ends_without_the_launcher(launcher, ray, monkeypatch):
     # The states must be right from the listings alone.
     monkeypatch.setattr(listing, "MOST_READ", 0)
-    sweep = sweeps.go_through_the_verbs(launcher, *ray.on)
+    sweeps.go_through_the_verbs(launcher, *ray.on)
     assert "s3cret" not in json.dumps(Dashboard(ray.address).jobs())
+
+
+@pytest.mark.campaign
+def test_a_sweep_can_be_cleaned_up_resumed_and_rerun(launcher, ray):
+    sweep = sweeps.go_through_the_verbs(launcher, *ray.on)
     until(lambda: cluster_of(sweep.shared).leftovers(sweep.shared))
     sweeps.clean_up_and_go_on(launcher, sweep)
     sweeps.rerun_the_last_stage(launcher, sweep.points[0].run.folder, ray.shared)
@@ -198,6 +201,7 @@ def test_two_stages_overlap_and_a_third_waits_for_both(launcher, ray):
     graphs.two_overlap_and_the_third_waits(launcher, ray.shared, *ray.on)
 
 
+@pytest.mark.campaign
 def test_cancel_lets_every_running_stage_save(launcher, ray):
     graphs.cancel_lets_both_save(launcher, ray.shared, *ray.on)
 
