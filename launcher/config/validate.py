@@ -1,6 +1,6 @@
 """Turns composed data and the user's overrides into the typed Config. OmegaConf and plain dicts end here."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -66,6 +66,8 @@ class Draft:
         self._typed = frozenset(map(".".join, typed))
         self.cluster_was_chosen = "cluster" in composed.selected
         self.faults: list[Fault] = []
+        self.stages_before: Callable[[LaunchSettings], Sequence[Stage[Any]]] = lambda launch: ()
+        """Returns the stages of `from_run`, which decide whose data a stage gets."""
         self._resolved = False
         if isinstance(self.tree.get("cluster"), str):
             self.tree["cluster"] = {"cluster_type": self.tree["cluster"]}
@@ -219,8 +221,11 @@ class Draft:
         wanted = dict(self._stage_keys(launch.stages if launch else None))
         stages = [self._stage(name, key) for name, key in wanted.items()]
         if launch and all(stages):
-            stages = [*self._without_demo_limits(list(filter(None, stages)))]
-            self._refuse_ignored_keys(launch, cluster_settings, list(filter(None, stages)))
+            before = self.stages_before(launch)
+            stages = [*self._without_demo_limits(list(filter(None, stages)), before)]
+            self._refuse_ignored_keys(
+                launch, cluster_settings, _without_hardware(filter(None, stages), before)
+            )
         warnings = [*self._rewriter.warnings, *self._named.passed_over(self._typed_tree)]
         used = {*wanted.values(), *self._named.heirs.values()}
         if "stages" not in self._faulty_sections():
@@ -274,19 +279,19 @@ class Draft:
     def _faulty_sections(self) -> set[str]:
         return {fault.key.partition(".")[0] for fault in self.faults}
 
-    def _without_demo_limits(self, stages: Sequence[StageConfig]) -> Iterator[StageConfig | None]:
+    def _without_demo_limits(
+        self, stages: Sequence[StageConfig], before: Sequence[Stage[Any]]
+    ) -> Iterator[StageConfig | None]:
         """Drops the demo limits of the stages that get the user's data by way of an earlier stage."""
-        for config, stage in zip(stages, _without_hardware(stages), strict=True):
+        for config, stage in zip(stages, _without_hardware(stages, before), strict=True):
             has_other_data = data_maker(stage) and not reads_builtin(stage)
             is_changed = has_other_data and self._precedence(config.key).drop_demo_limits()
             yield self._stage(config.name, config.key) if is_changed else config
 
     def _refuse_ignored_keys(
-        self, launch: LaunchSettings, cluster: Settings | None, stages: Sequence[StageConfig]
+        self, launch: LaunchSettings, cluster: Settings | None, stages: Sequence[Stage[Any]]
     ) -> None:
-        scopes = [
-            Scope(stage.context.key, stage.settings, launch, stage) for stage in _without_hardware(stages)
-        ]
+        scopes = [Scope(stage.context.key, stage.settings, launch, stage) for stage in stages]
         scopes += [Scope("cluster", cluster, launch)] if cluster else []
         found = [fault for scope in scopes for fault in ignored_keys(scope, self.tree, self._layers)]
         ignored = {fault.key for fault in found}
@@ -368,10 +373,10 @@ class Draft:
         return StageConfig(name, key, serves, settings, family, kind) if serves and settings else None
 
 
-def _without_hardware(configs: Sequence[StageConfig]) -> list[Stage[Any]]:
+def _without_hardware(configs: Iterable[StageConfig], before: Sequence[Stage[Any]] = ()) -> list[Stage[Any]]:
     """Returns the stages before they have hardware, which is enough to ask what they take and make."""
     stages: list[Stage[Any]] = []
     for config in configs:
-        context = Context(config.name, config.key, CPU, earlier=tuple(stages))
+        context = Context(config.name, config.key, CPU, earlier=(*before, *stages))
         stages.append(any_class(config.serves)(config.settings, context))
     return stages

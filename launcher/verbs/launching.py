@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from launcher.agent import records
 from launcher.config.catalogue import model_named
@@ -19,6 +19,7 @@ from launcher.config.validate import Draft
 from launcher.plan import After, Fingerprint, Outside, Plan
 from launcher.planning import preflight
 from launcher.planning.inspection import completed, snapshots_of, warnings_in
+from launcher.planning.outside import outside_stages
 from launcher.planning.planner import Planner
 from launcher.planning.repository import References, git_code
 from launcher.planning.schema import Config, LaunchSettings
@@ -31,6 +32,7 @@ from launcher.runs.snapshot import Snapshot
 from launcher.runs.sweep import RunOrSweep, Sweep
 from launcher.runs.writing import write_run
 from launcher.settings.dotted import copy_tree
+from launcher.stages.base import Stage
 from validations.errors import ConfigError, Fault, UsageError, refuse
 from validations.secrets import Secret
 
@@ -135,6 +137,17 @@ def plan_draft(
     """
     drafted.resolve()
     faults = carry_signed_urls(drafted.tree, renewed if run_id else None)
+    references = references or References()
+    if isinstance(drafted, RepeatDraft) and drafted.keeps_from_run:
+        outside = drafted.previous.own_outside()
+    is_known = run_id is not None or (isinstance(drafted, RepeatDraft) and drafted.keeps_from_run)
+
+    def stages_before(launch: LaunchSettings) -> Sequence[Stage[Any]]:
+        return outside_stages(
+            outside if is_known or not launch.from_run else _from_run(launch, references).outside
+        )
+
+    drafted.stages_before = stages_before
     checked = drafted.validate()
     config = checked.config
     faults += checked.faults
@@ -146,11 +159,8 @@ def plan_draft(
             faults.append(leak.fault())
     faults += _conflicting_secrets(config)
     after = _after(config, faults)
-    references, from_run = references or References(), None
-    if isinstance(drafted, RepeatDraft) and drafted.keeps_from_run:
-        outside = drafted.previous.own_outside()
-    elif config.launch.from_run and run_id is None:
-        from_run = _from_run(config, references)
+    from_run = None if is_known or not config.launch.from_run else _from_run(config.launch, references)
+    if from_run:
         outside = from_run.outside
         pinned = config.launch.model_copy(update={"from_run": str(from_run.earlier.run.folder)})
         config = replace(config, launch=pinned)
@@ -165,10 +175,10 @@ def plan_draft(
     return config, from_run.checked(config, plan) if from_run else plan
 
 
-def _from_run(config: Config, references: References) -> "FromRun":
+def _from_run(launch: LaunchSettings, references: References) -> "FromRun":
     from launcher.verbs.from_run import FromRun
 
-    key = (str(config.launch.from_run), config.launch.base_results_dir)
+    key = (str(launch.from_run), launch.base_results_dir)
     if key not in references.runs:
         references.runs[key] = FromRun.find(key[0], Path(key[1]))
     found: FromRun = references.runs[key]

@@ -55,6 +55,9 @@ def plan_points(grid: Grid, drafter: Drafter, new_suffix: Callable[[], str]) -> 
     for point in grid.points():
         try:
             config, plan = plan_draft(drafter.draft(point), new_suffix(), references)
+            if config.launch.reuse:
+                cure = "Name the earlier run with from_run=RUN, and list only the stages that follow it"
+                raise ConfigError([Fault("reuse", "does not work for a sweep", cure, True)])
             while plan.run_id in planned or plan.run_dir.exists():
                 config, plan = plan_draft(drafter.draft(point), new_suffix(), references)
             planned[plan.run_id] = PlannedRun(config, plan, point, grid.varying(point))

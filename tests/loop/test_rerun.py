@@ -11,6 +11,7 @@ import pytest
 from launcher.verbs import launching
 from tests.support.driver import metrics
 from tests.support.finished_models import results, write_lines
+from tests.support.sweeps import written_sweep
 
 pytestmark = pytest.mark.slow
 
@@ -127,6 +128,48 @@ def test_from_run_gives_the_model_and_the_data_that_it_held_out(launcher, copy):
     plan = planned(new, "stages=[peft,export]", "peft=tiny/default")
     assert {taken.stage for taken in plan.jobs[0].inputs} == {"from_training", "from_data_preparation"}
     assert any(Path(plan.run_dir).glob("from_training/output/*.safetensors"))
+
+
+def test_a_recipes_limit_for_its_demo_does_not_hold_for_the_data_of_from_run(launcher, first):
+    def steps(*overrides):
+        return (
+            launcher.plan("stages=[peft]", "peft=tiny/default", *overrides)
+            .jobs[0]
+            .config["trainer"]["max_steps"]
+        )
+
+    assert steps(f"peft.model.hf_model_name_or_path={first}/training/output")
+    assert steps(f"from_run={first}") is None
+
+
+def test_the_card_shows_a_reused_evaluation_and_is_written_again_after_a_new_one(shared_launcher, first):
+    exported = shared_launcher.launch("rerun", first, "stages=[data_preparation,training,evaluation,export]")
+    assert shared_launcher.stages(exported)["evaluation"]["reused_from"]
+    assert "## Evaluation" in (exported / "export/output/README.md").read_text()
+    assert [job.name for job in planned(exported, "evaluation.limit=3").to_run] == ["evaluation", "export"]
+
+
+def test_a_sweep_starts_from_a_run_and_its_best_point_goes_on(shared_launcher, first):
+    tuning = (
+        "stages=[peft]",
+        "peft=tiny/default",
+        "peft.trainer.max_steps=2",
+        "peft.model.optim.lr=1e-9,1e-2",
+    )
+    assert "does not work for a sweep" in shared_launcher.refused(
+        "-m", *tuning, f"from_run={first}", "reuse=true"
+    )
+    sweep = written_sweep(shared_launcher, *tuning, f"from_run={first}")
+    shared_launcher.cli("submit", sweep.folder)
+    losses = {point.run.folder: metrics(point.run.folder / "peft")[-1]["eval_loss"] for point in sweep.points}
+    best = min(losses, key=losses.get)
+
+    longer = shared_launcher.launch("rerun", sweep.folder, "peft.trainer.max_steps=3")
+    assert "after step 2" in (longer / "peft/logs/node-0.log").read_text()
+    assert json.loads((longer / "run.json").read_text())["taken"]["peft"]["place"]["folder"] == str(best)
+    further = shared_launcher.plan("stages=[peft]", "peft=tiny/default", f"from_run={sweep.folder}")
+    assert further.taken["from_peft"].place.folder == str(best)
+    assert "from_peft" in {taken.stage for taken in further.jobs[0].inputs}
 
 
 def test_a_from_run_that_cannot_serve_is_refused(launcher, copy):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,8 @@ def stored(launcher, first_release):
         environment = {**os.environ, **launcher.env}
         done = subprocess.run(command, cwd=launcher.folder, env=environment, capture_output=True, check=False)
         assert done.stdout, done.stderr
-        return Path(json.loads(done.stdout)["run_dir"])
+        printed = json.loads(done.stdout)
+        return Path(printed.get("run_dir") or printed["sweep_dir"])
 
     return launch
 
@@ -104,3 +106,38 @@ def test_a_run_on_a_table_goes_on_with_its_own_tokens_and_without_them_is_refuse
     assert scores["tokens"] == held_out * len(["a", "0", "0", "<EOS>"])
     assert scores["loss"] == pytest.approx(metrics(run / "training")[-1]["eval_loss"], abs=1e-5)
     assert json.loads((run / "training/output/tokenizer_config.json").read_text())["prompt_format"] == "plain"
+
+
+def test_a_half_finished_sweep_answers_every_verb(launcher, stored):
+    source = """
+        import os, pathlib, sys
+        pathlib.Path(os.environ["LAUNCHER_OUTPUT_DIR"], "seen").write_text(sys.argv[1])
+        sys.exit(sys.argv[1] == "bad")
+    """
+    stages = ("stages=[data_preparation,custom]", "data_preparation=generic/tiny", "custom.takes=dataset")
+    script = (*launcher.script(textwrap.dedent(source), "custom"), "custom.script_args=good,bad")
+    folder = stored("-m", *stages, *script, "max_restarts=0")
+    good, bad = (point.run.folder for point in api.find_sweep(folder).points)
+    assert [run.state for run in api.status(api.find_sweep(folder)).runs] == [
+        "succeeded",
+        "succeeded",
+        "failed",
+    ]
+    assert bad.name in api.report(api.find_sweep(folder)).read_text()
+
+    again = launcher.launch("rerun", folder)
+    assert launcher.status(again)["state"] == "succeeded"
+    assert (again / "custom/output/seen").read_text() == "good"
+    other = launcher.launch("rerun", bad, "custom.script_args=other")
+    assert (other / "custom/output/seen").read_text() == "other"
+    launcher.cli("resume", bad, "custom.script_args=mended")
+    assert [(run / "custom/output/seen").read_text() for run in (good, bad)] == ["good", "mended"]
+
+
+def test_a_finished_run_is_run_again_and_serves_another(launcher, stored):
+    run = stored("pipeline=tiny", "recipes.trainer.max_steps=2", "recipes.trainer.devices=1")
+    loss = json.loads((run / "evaluation/output/results.json").read_text())["metrics"]["loss"]
+    assert "evaluation" in api.report(api.find(run)).read_text()
+    for new in (launcher.launch("rerun", run), launcher.launch("stages=[evaluation]", f"from_run={run}")):
+        scores = json.loads((new / "evaluation/output/results.json").read_text())["metrics"]
+        assert scores["loss"] == pytest.approx(loss, abs=1e-4)

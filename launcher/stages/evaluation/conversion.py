@@ -65,6 +65,12 @@ class Export(Stage[ExportSettings]):
     settings_model = ExportSettings
     cpu_only = True
 
+    def reads_results_of(self) -> Sequence[str]:
+        """The model card shows what they measured."""
+        return [
+            one.context.name for one in self.context.earlier if hasattr(one.settings, "compare_with_base")
+        ]
+
     def takes(self) -> Sequence[Need]:
         has_model = any(map(self.context.maker_of, MODEL_OR_ADAPTER))
         is_reward = not has_model and self.context.maker_of(Artifact.REWARD_MODEL)

@@ -39,7 +39,8 @@ class FineTuning(Tuning):
 class AdapterTuning(Tuning):
     @property
     def alternatives(self) -> tuple[str, ...]:
-        return tuple(stage.context.name for stage in self.context.earlier if isinstance(stage, AdapterTuning))
+        own = (stage for stage in self.context.earlier if not stage.context.is_outside)
+        return tuple(stage.context.name for stage in own if isinstance(stage, AdapterTuning))
 
 
 class Peft(AdapterTuning):

@@ -349,6 +349,15 @@ def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s,
     assert shared_launcher.stages(run)["training"]["metrics"]["step"] == 10
     assert until(lambda: k8s.objects(run, "pods") == [])
 
+    again = shared_launcher.launch("rerun", run, "evaluation.limit=2")
+    shared_launcher.cli("wait", again)
+    assert [bool(k8s.objects(again, "jobs", stage=name)) for name in Run.open(again).stage_names] == [
+        False,
+        False,
+        True,
+    ]
+    assert json.loads((outputs(k8s, again, "evaluation") / "results.json").read_text())["limit"] == 2
+
 
 def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(k8s, write):
     runs = [write(SAVES_WHEN_ASKED, "training_cfg.run.nodes=2"), submit(write(SAVES_WHEN_ASKED))]
