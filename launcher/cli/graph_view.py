@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from launcher.agent.graph import direct_edges
 from launcher.cli.output import short_path, table
 
 
@@ -13,6 +12,8 @@ def reuse_note(folder: str) -> str:
 
 def draw_graph(edges: Mapping[str, Sequence[str]], reused: Collection[str]) -> str:
     """Returns a line for each stage. A stage keeps a lane open beneath it, down to the last that waits for it."""
+    from launcher.agent.graph import direct_edges
+
     direct = direct_edges(edges)
     last_waiter = {earlier: stage for stage, own in direct.items() for earlier in own}
     lanes: list[str | None] = []

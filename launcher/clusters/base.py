@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from launcher.agent import cancellation, graph, records
-from launcher.agent.records import State
+from launcher.agent import cancellation, records
 from launcher.hardware.instance import Instance
 from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
@@ -47,17 +46,6 @@ def check_after(plan: Plan, is_job_id: Callable[[str], object], job_id_is: str) 
     """Yields a fault if `after` names no run, and does not look like a job of this back end either."""
     if plan.after and not plan.after.run_dir and not is_job_id(job := plan.after.job_ids[0]):
         yield Fault("after", f"is neither a run nor {job_id_is}", "`runs` lists the runs", job)
-
-
-def without_skipped(run: Run, observed: Observed) -> dict[str, Observation]:
-    """Leaves out the stages that a failure keeps from starting, for a scheduler that calls them pending."""
-    skipped = graph.next_turns(
-        {stage.name: stage.depends_on for stage in run.record.stages},
-        [name for name, seen in observed.items() if seen.state is not State.PENDING],
-        {name: seen.state is State.SUCCEEDED for name, seen in observed.items() if seen.state.is_over},
-        run.record.dependency,
-    ).skipped
-    return {name: seen for name, seen in observed.items() if name not in skipped}
 
 
 def wait_for_last_checkpoints(stages: Iterable[tuple[Run, str]]) -> None:

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import Field
 
-from launcher.agent import contract, graph, process_tree, records
+from launcher.agent import contract, process_tree, records
 from launcher.agent.attempt import end_survivors
 from launcher.agent.records import State
-from launcher.bootstrap.local import devices, turns
 from launcher.clusters.base import Cluster, Finding, awaited_jobs, check_after, wait_for_last_checkpoints
 from launcher.hardware.detection import detect_instance
 from launcher.hardware.instance import Instance
@@ -72,7 +71,6 @@ class LocalCluster(Cluster[LocalSettings]):
             secrets=plan.secrets,
             after_pids=sorted(set(awaited_jobs(plan, self.name))),
             devices={job.name: _devices_for(plan, job) for job in plan.to_run},
-            turns_file=turns.FILE,
         )
         return {"submit.sh": script}
 
@@ -107,6 +105,8 @@ class LocalCluster(Cluster[LocalSettings]):
             raise ClusterError(f"submit.sh ended with status {process.returncode}; see {log.name}.")
 
     def observe(self, run: Run) -> Mapping[str, Observation]:
+        from launcher.bootstrap.local import turns
+
         if not run.job_ids() or (self._is_here(run) and not self._pids(run)):
             return {}
         noted, observed = turns.read(run.folder), {}
@@ -166,6 +166,9 @@ def _devices_for(plan: Plan, job: Job) -> str:
     """Returns how many GPUs the stage is given, or `ALL` if it must not or need not share the machine's."""
     if job.device is Device.CPU:
         return "0"
+    from launcher.agent import graph
+    from launcher.bootstrap.local import devices
+
     beside = graph.beside(plan.edges, job.name)
     has_rival = any(other.name in beside and other.device is not Device.CPU for other in plan.to_run)
     chooses_its_own = devices.VISIBLE in job.env or any(devices.VISIBLE in line for line in plan.pre_script)

@@ -11,9 +11,10 @@ from launcher.agent.records import State
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.bootstrap.sagemaker.s3 import S3Folder
-from launcher.clusters.base import LogChunk, without_skipped
+from launcher.clusters.base import LogChunk
 from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.journal import Journal
+from launcher.clusters.sagemaker.skipping import without_skipped
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import UsageError

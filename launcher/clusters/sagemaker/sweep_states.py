@@ -12,11 +12,12 @@ from launcher.agent.records import State
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.bootstrap.sagemaker.s3 import S3Folder
-from launcher.clusters.base import Observed, without_skipped
+from launcher.clusters.base import Observed
 from launcher.clusters.listing import final_observation
 from launcher.clusters.sagemaker import jobs
 from launcher.clusters.sagemaker.account import Place
 from launcher.clusters.sagemaker.journal import Journal
+from launcher.clusters.sagemaker.skipping import without_skipped
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 
