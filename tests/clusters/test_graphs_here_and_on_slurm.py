@@ -168,7 +168,6 @@ def test_after_holds_back_every_root_and_a_requeued_root_holds_back_the_join(lau
     until(lambda: states_of(run) == "pending succeeded pending")
     assert f"afterany:{a}(unfulfilled)" in slurm.job(c)
     let_succeed(launcher, "a")
-    slurm.run("scontrol", "update", f"JobId={a}", "StartTime=now")
     first, _, last = api.wait(api.find(run)).stages
     assert (first.attempts, last.state, first.ended < last.started) == (2, "succeeded", True)
 
@@ -217,6 +216,7 @@ def test_a_sweeps_arrays_follow_the_graph_and_each_points_own_dependency(launche
 
 
 @pytest.mark.cluster
+@pytest.mark.campaign
 def test_a_capped_sweep_whose_points_wait_for_different_jobs_needs_no_launcher(launcher, slurm):
     held = [
         slurm.run("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true") for _ in range(2)
