@@ -19,19 +19,20 @@ LINKED = ("output", "checkpoints")
 """With `exp_dir`, these folders of a stage are links."""
 
 _UNITS = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"))
-_ENTRIES_IN_ALL = 200_000
-_ENTRIES_OF_A_RUN = (300, 50_000)
+_ENTRIES_IN_ALL = 100_000
+_ENTRIES_OF_A_RUN = (150, 50_000)
 """Each run's share of the entries lies between these two."""
 
 
 def walk(*folders: str | Path) -> Iterator[os.DirEntry[str]]:
     """Yields all that lies in the folders, the shallowest first. It follows no link, and skips what it cannot read."""
-    waiting = deque(folders)
-    while waiting:
-        with suppress(OSError), os.scandir(waiting.popleft()) as entries:
+    # A snapshot of code has many small files, which must not come before the weights in a count that is cut short.
+    waiting, last = deque(folders), deque[str]()
+    while waiting or last:
+        with suppress(OSError), os.scandir((waiting or last).popleft()) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
-                    waiting.append(entry.path)
+                    (last if entry.name == "code" else waiting).append(entry.path)
                 yield entry
 
 

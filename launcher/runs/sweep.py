@@ -82,7 +82,7 @@ class Sweep:
                 f"all points of {folder.name} have been removed from {folder.parent}. "
                 "Put the sweep's folder beside them, or remove it too."
             )
-        return cls(folder, record.name, record.max_parallel, shared, points, removed)
+        return cls(folder, record.name, record.max_parallel, shared, points, tuple(removed))
 
     @property
     def runs(self) -> list[Run]:
