@@ -1,6 +1,6 @@
 """Turns composed data and the user's overrides into the typed Config. OmegaConf and plain dicts end here."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -10,6 +10,7 @@ from launcher.config.compose import DEFAULT_RECIPE, Composed, unknown_family
 from launcher.config.conditions import Scope, ignored_keys
 from launcher.config.hyperpod import RECIPE_OVERRIDES, Rewriter, our_path
 from launcher.config.keys import (
+    all_keys,
     defaults_of,
     fields_of,
     is_list,
@@ -24,6 +25,7 @@ from launcher.config.overrides import Override
 from launcher.config.precedence import Section, saved_limits
 from launcher.config.resolvers import interpolations, resolve
 from launcher.config.sections import validate_section
+from launcher.config.site_layer import with_site
 from launcher.config.stage_names import Listed, read_stages
 from launcher.hardware.instance import CPU
 from launcher.planning.schema import Config, GitSettings, LaunchSettings, StageConfig
@@ -53,7 +55,7 @@ class Draft:
     """Holds the config as plain data while overrides are applied to it."""
 
     def __init__(self, composed: Composed, overrides: Sequence[Override]) -> None:
-        self._named = named = NamedStages(composed, overrides)
+        self._named = named = NamedStages(with_site(composed, overrides), overrides)
         composed, overrides = named.composed, named.overrides
         self.choices = named.choices
         self.tree: dict[str, Any] = copy_tree(composed.tree)
@@ -64,6 +66,8 @@ class Draft:
         self._typed = frozenset(map(".".join, typed))
         self.cluster_was_chosen = "cluster" in composed.selected
         self.faults: list[Fault] = []
+        self.stages_before: Callable[[LaunchSettings], Sequence[Stage[Any]]] = lambda launch: ()
+        """Returns the stages of `from_run`, which decide whose data a stage gets."""
         self._resolved = False
         if isinstance(self.tree.get("cluster"), str):
             self.tree["cluster"] = {"cluster_type": self.tree["cluster"]}
@@ -144,7 +148,7 @@ class Draft:
 
     def _family(self, key: str, entry: ByFamily) -> str:
         family, slash, _ = (self.choices.get(key) or "").partition("/")
-        return str(self._section(key).get("family") or (family if slash else entry.default))
+        return str(self._section(key).get("family") or (slash and family) or entry.default)
 
     def _entry(self, key: str) -> StageEntry | None:
         if key in self._named.by_name:
@@ -217,8 +221,11 @@ class Draft:
         wanted = dict(self._stage_keys(launch.stages if launch else None))
         stages = [self._stage(name, key) for name, key in wanted.items()]
         if launch and all(stages):
-            stages = [*self._without_demo_limits(list(filter(None, stages)))]
-            self._refuse_ignored_keys(launch, cluster_settings, list(filter(None, stages)))
+            before = self.stages_before(launch)
+            stages = [*self._without_demo_limits(list(filter(None, stages)), before)]
+            self._refuse_ignored_keys(
+                launch, cluster_settings, _without_hardware(filter(None, stages), before)
+            )
         warnings = [*self._rewriter.warnings, *self._named.passed_over(self._typed_tree)]
         used = {*wanted.values(), *self._named.heirs.values()}
         if "stages" not in self._faulty_sections():
@@ -227,8 +234,7 @@ class Draft:
         for key in wanted.values():
             if self._named.heirs.get(key, key) == "recipes":
                 self._refuse_model_without_recipe(key)
-        faults = [replace(fault, key=self._named.origin(fault.key, self._layers)) for fault in self.faults]
-        faults = self._rewriter.as_typed([*self._rewriter.faults, *faults])
+        faults = self._rewriter.as_typed([*self._rewriter.faults, *map(self._at_its_origin, self.faults)])
         if launch is None or cluster_name not in CLUSTERS:
             raise ConfigError(faults)
         cluster_class = CLUSTERS[cluster_name]
@@ -244,31 +250,48 @@ class Draft:
         complete = all(stages) and cluster_settings is not None and "stages" not in self._faulty_sections()
         return Checked(config, tuple(faults), complete)
 
+    def _at_its_origin(self, fault: Fault) -> Fault:
+        """Names the key as the user wrote it, and the site's file, which no command line shows."""
+        site, key = self._named.composed.site, self._named.origin(fault.key, self._layers)
+        if site and self._layers.source(fault.key) is Source.SITE:
+            fault = replace(fault, problem=f"{fault.problem.rstrip('.')} (set in {site.file})")
+        return replace(fault, key=key)
+
+    def _is_the_sites(self, key: str) -> bool:
+        """Returns whether a section is there only as a site's default, for the runs that have that stage."""
+        site = self._named.composed.site
+        sources = {layer.source for layer in self._layers.layers if key in layer.tree}
+        is_chosen = site and key in site.values
+        return bool(is_chosen) or (Source.SITE in sources and sources <= {Source.SITE, Source.SHIPPED})
+
     def _with_section(self, fault: Fault, top: Tree, stage_keys: Sequence[str]) -> Fault:
         """Suggests the full key where the user typed one without its stage, as messages and docs name it."""
         typed = next((key for key in sorted(self._typed) if is_under(key, [fault.key])), None)
         if fault.problem != "unknown key" or fault.key not in top or not typed:
             return fault
         models = ((key, self._model(key)) for key in stage_keys if self.tree[key])
-        full = [f"{key}.{typed}" for key, model in models if model and types_at(model, typed.split("."))]
+        full = []
+        for key, model in ((key, model) for key, model in models if model):
+            deeper = (one for one in all_keys(model, f"{key}.") if one.endswith(f".{typed}"))
+            full += [f"{key}.{typed}"] if types_at(model, typed.split(".")) else sorted(deeper, key=len)[:1]
         return replace(fault, cure=f"Did you mean {' or '.join(full)}?") if full else fault
 
     def _faulty_sections(self) -> set[str]:
         return {fault.key.partition(".")[0] for fault in self.faults}
 
-    def _without_demo_limits(self, stages: Sequence[StageConfig]) -> Iterator[StageConfig | None]:
+    def _without_demo_limits(
+        self, stages: Sequence[StageConfig], before: Sequence[Stage[Any]]
+    ) -> Iterator[StageConfig | None]:
         """Drops the demo limits of the stages that get the user's data by way of an earlier stage."""
-        for config, stage in zip(stages, _without_hardware(stages), strict=True):
+        for config, stage in zip(stages, _without_hardware(stages, before), strict=True):
             has_other_data = data_maker(stage) and not reads_builtin(stage)
             is_changed = has_other_data and self._precedence(config.key).drop_demo_limits()
             yield self._stage(config.name, config.key) if is_changed else config
 
     def _refuse_ignored_keys(
-        self, launch: LaunchSettings, cluster: Settings | None, stages: Sequence[StageConfig]
+        self, launch: LaunchSettings, cluster: Settings | None, stages: Sequence[Stage[Any]]
     ) -> None:
-        scopes = [
-            Scope(stage.context.key, stage.settings, launch, stage) for stage in _without_hardware(stages)
-        ]
+        scopes = [Scope(stage.context.key, stage.settings, launch, stage) for stage in stages]
         scopes += [Scope("cluster", cluster, launch)] if cluster else []
         found = [fault for scope in scopes for fault in ignored_keys(scope, self.tree, self._layers)]
         ignored = {fault.key for fault in found}
@@ -312,7 +335,7 @@ class Draft:
         is_preset = self.choices.get("pipeline") or (key == "recipes" and self._has_default_recipe)
         if key in self._selected or self._typed_tree.get(key):
             self.faults.append(fault)
-        elif is_preset or "stages" in self._typed_tree or not self.tree.get(key):
+        elif is_preset or self._is_the_sites(key) or "stages" in self._typed_tree or not self.tree.get(key):
             return []
         elif self._has_default_recipe and not self.tree.get("stages") and "recipes" in wanted.values():
             # The run would pre-train the toy model in place of what the file describes.
@@ -350,10 +373,10 @@ class Draft:
         return StageConfig(name, key, serves, settings, family, kind) if serves and settings else None
 
 
-def _without_hardware(configs: Sequence[StageConfig]) -> list[Stage[Any]]:
+def _without_hardware(configs: Iterable[StageConfig], before: Sequence[Stage[Any]] = ()) -> list[Stage[Any]]:
     """Returns the stages before they have hardware, which is enough to ask what they take and make."""
     stages: list[Stage[Any]] = []
     for config in configs:
-        context = Context(config.name, config.key, CPU, earlier=tuple(stages))
+        context = Context(config.name, config.key, CPU, earlier=(*before, *stages))
         stages.append(any_class(config.serves)(config.settings, context))
     return stages

@@ -19,6 +19,7 @@ from launcher.workloads.tokens.examples import IGNORED, Encoder, Example
 from launcher.workloads.tokens.feedback import tokenized_pairs, tokenized_prompts
 from launcher.workloads.tokens.labels import Labels, labels_of
 from launcher.workloads.tokens.prompting import Prompting
+from launcher.workloads.training.input_model import locate_checkpoint
 from launcher.workloads.training.starting_model import new_config
 from launcher.workloads.training.width import widest, width_of
 
@@ -44,6 +45,7 @@ class Tokenizing:
     shape: str
     as_chat: bool | None = None
     new_tokens: int = 0
+    imitates_pairs: bool = False
     labels: Labels | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -66,7 +68,9 @@ class Tokenizing:
 
     def examples(self, entries: Sequence[Entry], account: Account) -> Iterator[tuple[Entry, list[Row]]]:
         if self.shape == "pair":
-            for entry, pair in tokenized_pairs(entries, self.prompting, self.width, account):
+            for entry, pair in tokenized_pairs(
+                entries, self.prompting, self.width, account, is_imitated=self.imitates_pairs
+            ):
                 yield (
                     entry,
                     [_answering(pair["prompt_ids"], pair[f"{n}_ids"], n) for n in ("chosen", "rejected")],
@@ -121,6 +125,7 @@ def config_and_tokenizer(
     if source is None:
         config = new_config(settings)
     else:
+        source = str((source.startswith("/") and locate_checkpoint(Path(source))) or source)
         adapter, revision = model_files.find_adapter(source, settings.revision), settings.revision
         own = adapter and adapter.folder / model_files.OWN_BASE
         base = own if own and own.is_dir() else adapter.base_model if adapter else source
