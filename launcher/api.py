@@ -15,14 +15,18 @@ from launcher.planning import preflight
 from launcher.runs.run import Run, find_runs
 from launcher.runs.status import RunStatus, StageStatus
 from launcher.runs.sweep import Point, RunOrSweep, Sweep, SweepStatus, find_sweeps
-from launcher.verbs import control, launching, resuming
+from launcher.verbs import cleaning, control, launching, resuming
+from launcher.verbs.cleaning import Cleaning
+from launcher.verbs.comparing import Compared, compare
 from launcher.verbs.control import cancel, fetch, status, wait
 from launcher.verbs.logs import LogLine, logs
 from launcher.verbs.sweep_writing import write_sweep
 from validations.errors import ClusterError, ConfigError, LauncherError, UsageError
 
 __all__ = [
+    "Cleaning",
     "ClusterError",
+    "Compared",
     "ConfigError",
     "LauncherError",
     "LogLine",
@@ -35,6 +39,8 @@ __all__ = [
     "SweepStatus",
     "UsageError",
     "cancel",
+    "clean",
+    "compare",
     "dry_run",
     "fetch",
     "find",
@@ -128,11 +134,24 @@ def rerun(run: Run | Sweep, *overrides: str) -> Run:
     return _submit_written(launching.write(launching.draft_rerun(run, overrides), command))
 
 
-def report(run: Run | Sweep, output: StrPath | None = None) -> Path:
-    """Writes one HTML page about a run or sweep, by default `report.html` in its folder, and returns its path."""
-    from launcher.report.writing import write_report
+def report(run: Run | Sweep | Sequence[Run | Sweep], output: StrPath | None = None) -> Path:
+    """Writes one HTML page about a run or a sweep, or one that overlays a list of them, and returns its path."""
+    from launcher.report.writing import write_comparison, write_report
 
-    return write_report(run, Path(output) if output else None, "api.fetch(run)", _log.warning)
+    file = Path(output) if output else None
+    if isinstance(run, Run | Sweep):
+        return write_report(run, file, "api.fetch(run)", _log.warning)
+    if not run:
+        raise UsageError("report was given an empty list. Give it a run or a sweep.")
+    return write_comparison(run, file, "api.fetch(run)", _log.warning)
+
+
+def clean(*runs: Run | Sweep, checkpoints: bool = False, dry_run: bool = False) -> Cleaning:
+    """Frees what finished runs no longer need, without asking. Returns what was deleted, and what was kept and why."""
+    found = cleaning.survey(runs, checkpoints)
+    if not dry_run:
+        cleaning.carry_out(found)
+    return found
 
 
 def _submit_written(written: launching.Written[RunOrSweep]) -> RunOrSweep:

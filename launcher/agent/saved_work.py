@@ -26,6 +26,8 @@ def resume_point(root: Path, warn: Callable[[str], object], *, sees_all_nodes: b
 
 
 def _problem(folder: Path) -> str | None:
+    if not checkpoints.can_resume(folder):
+        return checkpoints.NO_OPTIMIZER
     if not checkpoints.is_sealed(folder):
         return None
     entries = checkpoints.read_manifest(folder) or {}

@@ -38,9 +38,9 @@ Verbs:  {PROGRAM} VERB [--help]       RUN is a run's folder or name
   rerun RUN [K=V...]  a new run with these changes; unchanged stages are reused
   compare RUN RUN...  the keys that differ, and the results side by side
   clean RUN...        free what finished runs no longer need; it asks first
-  report RUN          write one HTML page: the chain, curves, results, config
+  report RUN...       write one HTML page: the chain, curves, results, config; several are overlaid
   chat RUN            talk to the model that it made (--prompt TEXT, --base)
-  runs                list runs
+  runs                list runs, each with its size and headline figure
   recipes [WORDS]     search the recipes, with size, hardware and memory
   preview KEY=VALUE.. the first examples as the trainer will get them, and totals
   fit KEY=VALUE...    the memory of that launch, and the smallest settings that fit

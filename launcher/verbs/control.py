@@ -53,7 +53,8 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
 def _submit_whole(sweep: Sweep, secrets: Mapping[str, str], log: Log) -> None:
     """Hands the sweep to the cluster, which sees to the shared run and the cap."""
     firsts = [sweep.shared] if sweep.shared else sweep.runs
-    for run in {run.record.after and run.record.after.run_dir: run for run in firsts}.values():
+    by_wait = {(run.record.after and run.record.after.run_dir, run.record.dependency): run for run in firsts}
+    for run in by_wait.values():
         _wait_for_earlier_run(run, log)
     cluster, wanted = cluster_of(sweep.runs[0]), [run for run in sweep.runs if not run.cancelled]
     cluster.submit_sweep(sweep.folder, secrets)

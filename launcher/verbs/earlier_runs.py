@@ -14,6 +14,7 @@ from launcher.agent.spec import JobSpec
 from launcher.clusters.registry import cluster_of
 from launcher.plan import Outside, Place, Taken
 from launcher.planning.schema import Config
+from launcher.runs.outcomes import cleaned_of
 from launcher.runs.run import RECORD_FILE, Run, find_runs
 from launcher.runs.status import Observation, RunStatus, StageStatus, is_settled, run_status
 from launcher.runs.sweep import Sweep, find_sweeps
@@ -139,6 +140,10 @@ class EarlierStage:
     @property
     def has_succeeded(self) -> bool:
         return self.status.state is State.SUCCEEDED
+
+    @property
+    def has_lost_its_weights(self) -> bool:
+        return "weights" in cleaned_of(self.folder)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -66,6 +66,9 @@ class FromRun:
                 yield Fault(
                     "from_run", problem, "Resume it first, or name one of its checkpoints as the model", name
                 )
+            elif stage.has_lost_its_weights:
+                cure = "Name the sweep, for its best point, or `rerun` this point first"
+                yield Fault("from_run", f"`clean` has removed the weights of its {stage.name}", cure, name)
             elif config.cluster.shares_files and not _will_be_here(stage):
                 cure = "If it ran elsewhere, `fetch` it first; otherwise run it again"
                 yield Fault("from_run", f"{stage.folder}/output is empty here", cure, name)

@@ -11,6 +11,7 @@ from launcher.plan import Job, Plan, Taken
 from launcher.planning.continuing import has_grown, schedule_note
 from launcher.planning.hub_changes import what_may_have_changed
 from launcher.planning.schema import Config
+from launcher.runs.outcomes import cleaned_of
 from launcher.runs.run import Run, list_runs
 from launcher.verbs.earlier_runs import EarlierRun, EarlierStage
 
@@ -65,7 +66,9 @@ class _Matching:
         for stage in (*own, *(stage for stage in others if self._still_holds(job, stage))):
             # A script may have nothing to put into its output.
             is_here = any(stage.folder.glob("output/*")) or (job.code and (stage.folder / "output").is_dir())
-            if stage.has_succeeded and (is_here or not self.config.cluster.shares_files):
+            if stage.has_lost_its_weights:
+                self.doubts[job.name] = f"`clean` has removed its weights from {stage.run.folder.name}"
+            elif stage.has_succeeded and (is_here or not self.config.cluster.shares_files):
                 self.taken[job.name] = stage.taken(adoption.RESULT)
                 self.outcomes[job.name] = dict(stage.earlier.record_of(stage.name))
                 if not stage.run.stage(stage.name).fingerprint.is_exact:
@@ -92,13 +95,15 @@ class _Matching:
                     self.inexact.add(job.name)
                 return f"Goes on from step {step:,} of {stage.run.folder.name}. {note}"
             if not step and stage.has_succeeded and has_grown(stage.settings, job.config, 0):
-                self.doubts[job.name] = f"{stage.run.folder.name} has no checkpoint to go on from"
+                self.doubts.setdefault(job.name, f"{stage.run.folder.name} has no checkpoint to go on from")
         return None
 
     def _last_checkpoint(self, stage: EarlierStage) -> int | None:
         if self.config.cluster.shares_files:
             whole = filter(checkpoints.can_resume, checkpoints.complete(stage.folder / "checkpoints"))
             return max((checkpoints.step_of(folder) or 0 for folder in whole), default=None)
+        if cleaned_of(stage.folder) & {"optimizer", "checkpoints"}:
+            return None
         steps = (attempt["checkpoint"] for attempt in stage.status.history)
         return max(filter(None, steps), default=None)
 

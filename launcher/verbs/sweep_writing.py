@@ -56,9 +56,10 @@ def write_sweep(
             for p in points
         ),
     )
-    one_cluster = all(point.config.cluster == first.config.cluster for point in points)
+    cluster, clusters = first.config.cluster, [point.config.cluster for point in points]
+    is_mixed = any(other != cluster for other in clusters)
     files = {
-        **(first.config.cluster.render_sweep(planned) if one_cluster else {}),
+        **(cluster.render_mixed_sweep(planned, clusters) if is_mixed else cluster.render_sweep(planned)),
         "launcher_cmd.log": saved_command(command, secrets) + "\n",
         RECORD_FILE: to_json(record.saved()),
     }

@@ -229,3 +229,15 @@ def test_a_capped_sweep_whose_points_wait_for_different_jobs_needs_no_launcher(l
     let_succeed(launcher, "a")
     slurm.run("scontrol", "release", ",".join(held))
     assert api.wait(sweep).state == "succeeded"
+
+
+@pytest.mark.cluster
+def test_a_capped_sweep_over_the_clusters_own_keys_needs_no_launcher(launcher, slurm):
+    varied = "cluster.mem=1G,2G", "cluster.job_name_prefix=x-,y-", "sweep.max_parallel=1"
+    sweep = written_sweep(launcher, "cluster=slurm", *gated_stages(launcher, a=""), *varied)
+    api.submit(sweep)
+    until_begun(sweep.runs[0].folder, "a")
+    assert [point.state for point in api.status(sweep).points] == ["running", *["pending"] * 3]
+    assert "MinMemoryNode=2G" in slurm.job(sweep.runs[-1].job_id("a"))
+    api.cancel(sweep, now=True)
+    assert [point.state for point in api.wait(sweep).points] == ["cancelled"] * 4

@@ -82,7 +82,7 @@ class Entry:
         if unpublished := self._together(lambda: space.publish(outcome_too=True)):
             status, problem = status or records.EXIT_FAILED, problem or unpublished
         record = records.read_record(space.stage_dir) or {}
-        is_last = space.stage == space.manifest.stages[-1]
+        is_last = space.stage == space.manifest.last_stage
         if self.group.leads and is_last and space.secret_name and records.is_final(record):
             # The role may lack the right, and `status` then deletes it.
             with suppress(LauncherError):

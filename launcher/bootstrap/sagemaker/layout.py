@@ -83,6 +83,8 @@ class Manifest:
     """These stages start from the checkpoints in such a folder."""
     sweep: str | None = None
     """This names the folder of the run's sweep in S3."""
+    last_stage: str | None = None
+    """This stage waits for all others that run, so no job needs the run's secret after it."""
     format: int = 1
 
     @classmethod

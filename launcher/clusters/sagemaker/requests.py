@@ -66,6 +66,7 @@ def manifest(config: JobsConfig, plan: Plan) -> layout.Manifest:
         taken={name: _in_s3(one) for name, one in plan.taken.items() if one.part != CHECKPOINTS},
         continued={name: _in_s3(one) for name, one in plan.taken.items() if one.part == CHECKPOINTS},
         sweep=sweep_folder(plan),
+        last_stage=next((name for name, own in plan.edges.items() if len(own) == len(plan.edges) - 1), None),
     )
 
 

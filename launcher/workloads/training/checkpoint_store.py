@@ -134,6 +134,8 @@ class CheckpointStore:
         entries = next(filter(None, manifests), None)
         if entries is None:
             return f"it has no readable {checkpoints.MANIFEST}"
+        if checkpoints.WEIGHTS_ONLY in entries:
+            return checkpoints.NO_OPTIMIZER
         # The ranks of a node are numbered in a row, and its first is its writer.
         writers = [rank for rank, is_writer in enumerate(world.gather(world.is_writer)) if is_writer]
         turn, turns = world.rank % (world.size // len(writers)), world.size // len(writers)

@@ -60,3 +60,13 @@ def test_the_chain_closes_over_a_reused_stage_and_fetch_brings_its_files(launche
 
 def test_a_stage_cannot_take_the_name_of_a_folder_in_s3(launcher):
     assert "another name" in launcher.refused(*ACCOUNT, *gated_stages(launcher, data="", b=""))
+
+
+def test_a_stage_leaves_the_secret_to_another_that_may_start_after_it(launcher):
+    script = launcher.script("import os; assert os.environ['MY_TOKEN']", "custom")
+    graph = "stages=[custom@a,custom@b]", "schedule=graph", "env_vars.MY_TOKEN=abcdefghij"
+    run = Run.open(launcher.dry_run(*ACCOUNT, *THIS_PYTHON, *graph, *script))
+    requests = sent_requests(control.submit(run, {"MY_TOKEN": "abcdefghij"}).folder)
+    for stage in ("b", "a"):
+        run_job(requests[stage], launcher)
+    assert states_of(run.folder) == "succeeded succeeded"
