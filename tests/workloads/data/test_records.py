@@ -177,7 +177,8 @@ UNREADABLE = {
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\noid sha256:0f\nsize 9\n", "git lfs pull"),
     "all.jsonl": ("a\nb\n", "every line"),
     "empty.jsonl": ("", "no records"),
-    "sheet.xlsx": ("", "does not tell its format"),
+    "sheet.xlsx": ("", "Save its sheet as CSV"),
+    "sheet.pdf": ("", "does not tell its format"),
     "missing.jsonl": (None, "matches no file"),
 }
 
