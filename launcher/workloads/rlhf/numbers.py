@@ -21,7 +21,7 @@ _SYMBOL = rf"\\[dt]?frac(?:{_GROUP}|\d){{2}}|\\sqrt(?:\[\d+\])?(?:{_GROUP}|\d)|\
 _POWER = rf"(?:{_UNSIGNED} ?\\(?:times|cdot) ?)?\d+\^(?:{_GROUP}|-?\d+)"
 _LATEX = rf"{_MINUS}(?:(?:{_UNSIGNED})?(?:{_SYMBOL})+(?:/\d+)?|{_POWER})"
 _NUMBER = re.compile(rf"(?P<latex>{_LATEX})|{_PLAIN.pattern}")
-_SECONDS = 10
+_SECONDS = 5
 """The first parse builds the grammar, which takes seconds on a busy node. A right answer must not time out."""
 
 
