@@ -73,12 +73,14 @@ def test_a_stage_starts_from_an_adapter_in_any_form(run_here, trained, stage, fo
     job, folder = run_here(f"stages=[{stage}]", *choice, *(f"{stage}.{key}" for key in keys))
 
     assert "peft" in job.packages
-    # A learned prompt and a reward model's head change the outputs, so their merged base is judged.
-    result = {"prompt_learning": "output/base", "rlhf_rm": None}.get(stage, "output")
-    if result:
-        assert lora.lost_share(models.load(folder / result, dtype="float32").model) < 0.05
-    else:
-        assert models.load(folder / "output").provenance.base.name.startswith(str(lora.folder))
+    # A learned prompt changes the outputs, so its merged base is judged. A reward model gets a language head back.
+    model = models.load(
+        folder / ("output/base" if stage == "prompt_learning" else "output"), dtype="float32"
+    ).model
+    if stage == "rlhf_rm":
+        body, model = model.model, models.load(lora.folder.parent / "base").model
+        model.model = body
+    assert lora.lost_share(model) < 0.05
 
 
 @pytest.mark.slow
