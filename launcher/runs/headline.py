@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 BOOKKEEPING = frozenset({"step", "total_steps", "time", "attempt", "epoch"})
 REWARDS = ("eval_reward", "reward")
-HIGHER_IS_BETTER = (*REWARDS, "eval_accuracy")
-HEADLINE = (*HIGHER_IS_BETTER, "eval_loss", "loss")
+HEADLINE = (*REWARDS, "eval_accuracy", "eval_loss", "loss")
 
 
 def rank(name: str, beside: Collection[str]) -> int:
@@ -14,3 +13,10 @@ def rank(name: str, beside: Collection[str]) -> int:
     if name not in HEADLINE or (name in REWARDS and ("margin" in beside or "eval_margin" in beside)):
         return len(HEADLINE)
     return HEADLINE.index(name)
+
+
+def figure_text(value: float | None) -> str:
+    """Returns a count whole, and a measure to four digits."""
+    if value is None:
+        return "not finite"
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
