@@ -13,7 +13,7 @@ from validations.errors import Fault, suggest
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,29}")
 _TOP_LEVEL = frozenset({*fields_of(LaunchSettings), "cluster", "defaults", "pipeline", "recipes", SCRIPT_KEY})
-_IN_A_RUN_FOLDER = frozenset({"arrays", "cancelled", "host", "logs", "shared", "submitted"})
+_IN_A_RUN_FOLDER = frozenset({"arrays", "cancelled", "host", "hub_commits", "logs", "shared", "submitted"})
 
 
 @dataclass(frozen=True)

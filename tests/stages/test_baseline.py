@@ -4,6 +4,7 @@ import pytest
 
 AROUND = "stages=[evaluation@before,training,evaluation]"
 LORA = "recipes=smollm2/135m_lora"
+MAKES_A_MODEL = "import os; open(os.environ['LAUNCHER_OUTPUT_DIR'] + '/config.json', 'w').write('{}')"
 
 
 def jobs(launcher, *overrides):
@@ -70,3 +71,16 @@ def test_before_pretraining_there_is_no_model(launcher, stages):
     assert "has a fault" in message and "evaluation.compare_with_base=true" in message
     named = jobs(launcher, stages, "before.model.hf_model_name_or_path=a/b")
     assert named["before"].config["model"]["hf_model_name_or_path"] == "a/b"
+
+
+@pytest.mark.slow
+def test_a_model_from_another_run_is_scored_on_this_runs_data(launcher):
+    first = launcher.launch(
+        "stages=[custom]", *launcher.script(MAKES_A_MODEL, "custom"), "custom.makes=[model]"
+    )
+    found = jobs(
+        launcher, f"from_run={first}", "stages=[evaluation@before,dpo,evaluation]", "dpo=tiny/default"
+    )
+
+    assert [taken.stage for taken in found["before"].inputs] == ["from_custom"]
+    assert found["before"].config["data"] == found["evaluation"].config["data"]

@@ -30,11 +30,11 @@ class Baseline:
 
     @classmethod
     def of(cls, stage: Stage[Any]) -> "Baseline | None":
-        if trainers_of(stage):
+        if _is_trained_here(stage):
             return None
         later = stage.context.later()
         gives_model = not (stage.settings.model.hf_model_name_or_path or taken_by(stage, "model"))
-        evaluations = [s for s in later if isinstance(s.settings, EvaluationSettings) and trainers_of(s)]
+        evaluations = [s for s in later if isinstance(s.settings, EvaluationSettings) and _is_trained_here(s)]
         if alike := [s for s in evaluations if type(s) is type(stage)] or evaluations:
             return cls(trainers_of(alike[-1]), alike[-1], gives_model)
         first = [Trainer(s) for s in later if isinstance(s.settings, TrainingSettings)][:1]
@@ -83,3 +83,8 @@ class Baseline:
             if maker not in earlier:
                 problem = f"{name} needs the output of {maker}, as the stages that it is compared with do"
                 yield Fault("stages", problem, f"Put {maker} before {name}")
+
+
+def _is_trained_here(stage: Stage[Any]) -> bool:
+    """Returns whether this run trains the stage's model. One from `from_run` is a starting model like any other."""
+    return any(not trainer.stage.context.is_outside for trainer in trainers_of(stage))
