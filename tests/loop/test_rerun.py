@@ -125,21 +125,17 @@ def test_from_run_gives_the_model_and_the_data_that_it_held_out(launcher, copy):
     assert results(new / "evaluation/output")["metrics"]["loss"] == pytest.approx(expected, abs=1e-6)
     assert [stage["name"] for stage in json.loads((new / "run.json").read_text())["stages"]] == ["evaluation"]
     assert planned(new).to_run == ()
-    plan = planned(new, "stages=[peft,export]", "peft=tiny/default")
+    plan = planned(new, "stages=[peft,export]", "peft=tiny/default", "peft.model.data.train_dir=null")
     assert {taken.stage for taken in plan.jobs[0].inputs} == {"from_training", "from_data_preparation"}
     assert any(Path(plan.run_dir).glob("from_training/output/*.safetensors"))
 
 
-def test_a_recipes_limit_for_its_demo_does_not_hold_for_the_data_of_from_run(launcher, first):
+def test_a_recipes_limit_for_its_demo_does_not_hold_for_the_data_of_from_run(shared_launcher, first):
     def steps(*overrides):
-        return (
-            launcher.plan("stages=[peft]", "peft=tiny/default", *overrides)
-            .jobs[0]
-            .config["trainer"]["max_steps"]
-        )
+        return shared_launcher.plan("recipes=tiny/pretrain", *overrides).jobs[0].config["trainer"]["max_steps"]
 
-    assert steps(f"peft.model.hf_model_name_or_path={first}/training/output")
-    assert steps(f"from_run={first}") is None
+    prepared = shared_launcher.launch("rerun", first, "stages=[data_preparation]")
+    assert (steps(), steps(f"from_run={prepared}")) == (120, None)
 
 
 def test_the_card_shows_a_reused_evaluation_and_is_written_again_after_a_new_one(shared_launcher, first):
@@ -156,9 +152,7 @@ def test_a_sweep_starts_from_a_run_and_its_best_point_goes_on(shared_launcher, f
         "peft.trainer.max_steps=2",
         "peft.model.optim.lr=1e-9,1e-2",
     )
-    assert "does not work for a sweep" in shared_launcher.refused(
-        "-m", *tuning, f"from_run={first}", "reuse=true"
-    )
+    assert "does not work for a sweep" in shared_launcher.cli("-m", *tuning, f"from_run={first}", "reuse=true", expect=2).stderr
     sweep = written_sweep(shared_launcher, *tuning, f"from_run={first}")
     shared_launcher.cli("submit", sweep.folder)
     losses = {point.run.folder: metrics(point.run.folder / "peft")[-1]["eval_loss"] for point in sweep.points}
