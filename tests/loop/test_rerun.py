@@ -132,7 +132,9 @@ def test_from_run_gives_the_model_and_the_data_that_it_held_out(launcher, copy):
 
 def test_a_recipes_limit_for_its_demo_does_not_hold_for_the_data_of_from_run(shared_launcher, first):
     def steps(*overrides):
-        return shared_launcher.plan("recipes=tiny/pretrain", *overrides).jobs[0].config["trainer"]["max_steps"]
+        return (
+            shared_launcher.plan("recipes=tiny/pretrain", *overrides).jobs[0].config["trainer"]["max_steps"]
+        )
 
     prepared = shared_launcher.launch("rerun", first, "stages=[data_preparation]")
     assert (steps(), steps(f"from_run={prepared}")) == (120, None)
@@ -152,7 +154,10 @@ def test_a_sweep_starts_from_a_run_and_its_best_point_goes_on(shared_launcher, f
         "peft.trainer.max_steps=2",
         "peft.model.optim.lr=1e-9,1e-2",
     )
-    assert "does not work for a sweep" in shared_launcher.cli("-m", *tuning, f"from_run={first}", "reuse=true", expect=2).stderr
+    assert (
+        "does not work for a sweep"
+        in shared_launcher.cli("-m", *tuning, f"from_run={first}", "reuse=true", expect=2).stderr
+    )
     sweep = written_sweep(shared_launcher, *tuning, f"from_run={first}")
     shared_launcher.cli("submit", sweep.folder)
     losses = {point.run.folder: metrics(point.run.folder / "peft")[-1]["eval_loss"] for point in sweep.points}
