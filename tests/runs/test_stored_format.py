@@ -39,8 +39,9 @@ def stored(launcher, first_release):
         environment = {**os.environ, **launcher.env}
         done = subprocess.run(command, cwd=launcher.folder, env=environment, capture_output=True, check=False)
         assert done.stdout, done.stderr
-        printed = json.loads(done.stdout)
-        return Path(printed.get("run_dir") or printed["sweep_dir"])
+        if "-m" in overrides:
+            return Path(json.loads(done.stdout.splitlines()[-1])["sweep_dir"])
+        return Path(json.loads(done.stdout)["run_dir"])
 
     return launch
 
