@@ -1,6 +1,7 @@
 """Planning of evaluation, conversion and export."""
 
 import pytest
+import yaml
 
 from launcher.bundle import COLLECTION
 from launcher.stages.evaluation.stages import EVALUATION
@@ -15,12 +16,17 @@ def inputs(job):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", EVALUATION.classes)
 def test_every_family_has_a_config_and_each_plans_alone(launcher, family):
-    names = [file.stem for file in (COLLECTION / "evaluation" / family).glob("*.yaml")]
-    assert names
-    for name in names:
-        own = ["evaluation.tasks=[piqa]"] * (name == "custom")
+    files = [
+        file
+        for file in (COLLECTION / "evaluation").glob("*/*.yaml")
+        if yaml.safe_load(file.read_text()).get("family", file.parent.name) == family
+    ]
+    assert files
+    for file in files:
+        choice = f"evaluation={file.parent.name}/{file.stem}"
+        own = ["evaluation.tasks=[piqa]"] * (file.stem == "custom")
         model = "evaluation.model.hf_model_name_or_path=owner/model"
-        (job,) = launcher.plan("stages=[evaluation]", f"evaluation={family}/{name}", model, *own).jobs
+        (job,) = launcher.plan("stages=[evaluation]", choice, model, *own).jobs
         assert job.stage_class == EVALUATION.classes[family].__name__
         assert EVALUATION.classes[family].settings_model.model_validate(job.config).saved() == job.config
 
