@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launcher.agent.records import State
 from launcher.config.compose import Collection
+from launcher.config.results_folder import results_folder
 from launcher.planning import preflight
 from launcher.runs.run import Run, find_runs
 from launcher.runs.status import RunStatus, StageStatus
@@ -99,13 +100,14 @@ def dry_run(
     )
 
 
-def find(folder_or_name: StrPath, results_dir: StrPath = "results") -> Run:
+def find(folder_or_name: StrPath, results_dir: StrPath | None = None) -> Run:
     """Returns the run in a folder, or the newest run of that name."""
-    return find_runs(os.fspath(folder_or_name), _absolute(results_dir))[-1]
+    return find_runs(os.fspath(folder_or_name), _absolute(results_dir or results_folder()))[-1]
 
 
-def find_sweep(folder_or_name: StrPath, results_dir: StrPath = "results") -> Sweep:
+def find_sweep(folder_or_name: StrPath, results_dir: StrPath | None = None) -> Sweep:
     """Returns the sweep in a folder, or the newest sweep of that name."""
+    results_dir = results_dir or results_folder()
     found = find_sweeps(os.fspath(folder_or_name), _absolute(results_dir))
     if not found:
         raise UsageError(

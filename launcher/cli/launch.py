@@ -10,6 +10,7 @@ from launcher.cli.output import PROGRAM, command_for, echo, print_json, warn
 from launcher.cli.plan_view import describe_plans
 from launcher.config.compose import Collection
 from launcher.config.saving import shown_config
+from launcher.config.site import site_file
 from launcher.config.validate import Draft
 from launcher.rendering import to_yaml
 from launcher.runs.sweep import RunOrSweep, Sweep
@@ -50,6 +51,8 @@ def show_and_submit(written: launching.Written[RunOrSweep]) -> int:
     startup.restore_environment()
     target, as_json = written.target, written.settings.json_output
     warn(*written.warnings)
+    if site := site_file():
+        echo(f"Site defaults: {site}", sys.stderr if as_json else None)
     echo(describe_plans(target, written.plans), sys.stderr if as_json else None)
     if not any(plan.to_run for plan in written.plans):
         echo("Every stage is reused, so there is nothing to submit.", sys.stderr if as_json else None)

@@ -70,7 +70,8 @@ class Planner:
             self.faults += self._discarded_models(stages, inputs)
         refuse(self.faults)
 
-        by_precedence = sorted(stages, key=lambda stage: stage.context.name != "training")
+        trainings = {config.name for config in self.config.stages if config.kind == "training"}
+        by_precedence = sorted(stages, key=lambda stage: stage.context.name not in trainings)
         name = next(filter(None, (stage.run_name() for stage in by_precedence)), stages[0].context.name)
         run_id = run_id or folder_name(name, suffix)
         jobs = with_edges(

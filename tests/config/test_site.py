@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from launcher import api
 from tests.support.local_verbs import verb
 
 LAB = """
@@ -115,13 +116,15 @@ def test_a_mistake_names_the_file(launcher, site, text, said):
 
 @pytest.mark.parametrize("folder", ["${here:runs}", "${oc.env:XDG_CONFIG_HOME}/runs"])
 def test_verbs_find_a_run_by_name_in_the_sites_results_folder(launcher, site, folder):
-    site(f"base_results_dir: {folder}")
+    file = site(f"base_results_dir: {folder}")
     run = launcher.dry_run()
 
     assert run.is_relative_to(launcher.folder / "xdg")
     assert run.name in verb(launcher.folder, "status", "tiny")
     assert run.name in verb(launcher.folder, "runs")
+    assert api.find("tiny").folder == run
     assert run.name not in verb(launcher.folder, "runs", "base_results_dir=elsewhere")
+    assert f"Site defaults: {file}" in verb(launcher.folder, "dry_run=true")
 
 
 def test_a_global_cluster_file_sets_the_results_folder_and_status_finds_the_run(launcher):

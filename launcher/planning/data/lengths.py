@@ -56,6 +56,8 @@ class Lengths:
             settings = with_values(settings, {"data.chat_template": str(folder)})
         positions = position_limit(read_json(model / "config.json"))
         width = settings.max_context_width or min(DEFAULT_WIDTH, positions or DEFAULT_WIDTH)
+        if positions and settings.fit_context_width:
+            width = min(width, positions)
         return cls(
             settings,
             model,
