@@ -10,6 +10,7 @@ import pytest
 
 from launcher import api
 from launcher.clusters.registry import cluster_of
+from launcher.runs.sweep import Sweep
 from tests.runs.test_stored_format import first_release  # noqa: F401
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.ray import ray_testbed
@@ -43,7 +44,7 @@ def test_the_rest_is_submitted(launcher, first_release, testbed, tmp_path, monke
         written = earlier("-m", *points, "sweep.max_parallel=1", *cluster, "dry_run=true", "json=true")
         first = json.loads(written.splitlines()[0])
         earlier("submit", first["run_dir"])
-        sweep = api.submit(api.find(Path(first["sweep_dir"])))
+        sweep = api.submit(Sweep.open(Path(first["sweep_dir"])))
         assert api.wait(sweep).state == "succeeded"
 
         for run in sweep.runs:
