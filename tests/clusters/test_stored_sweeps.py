@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tests.runs.test_stored_format import first_release  # noqa: F401
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.ray import ray_testbed
 from tests.support.sweeps import states
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.campaign]
 
@@ -48,7 +50,7 @@ def test_the_rest_is_submitted(launcher, first_release, testbed, tmp_path, monke
         assert api.wait(sweep).state == "succeeded"
 
         for run in sweep.runs:
-            assert cluster_of(run).leftovers(run)
+            until(partial(cluster_of(run).leftovers, run))  # a Ray job outlives its stage by a moment
             cluster_of(run).remove_leftovers(run)
             assert cluster_of(run).leftovers(run) == []
         assert states(sweep) == ["succeeded"] * 2
