@@ -4,16 +4,19 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from launcher import api
 from launcher.clusters.registry import cluster_of
+from launcher.runs.sweep import Sweep
 from tests.runs.test_stored_format import first_release  # noqa: F401
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.ray import ray_testbed
 from tests.support.sweeps import states
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.campaign]
 
@@ -43,11 +46,11 @@ def test_the_rest_is_submitted(launcher, first_release, testbed, tmp_path, monke
         written = earlier("-m", *points, "sweep.max_parallel=1", *cluster, "dry_run=true", "json=true")
         first = json.loads(written.splitlines()[0])
         earlier("submit", first["run_dir"])
-        sweep = api.submit(api.find(Path(first["sweep_dir"])))
+        sweep = api.submit(Sweep.open(Path(first["sweep_dir"])))
         assert api.wait(sweep).state == "succeeded"
 
         for run in sweep.runs:
-            assert cluster_of(run).leftovers(run)
+            until(partial(cluster_of(run).leftovers, run))  # a Ray job outlives its stage by a moment
             cluster_of(run).remove_leftovers(run)
             assert cluster_of(run).leftovers(run) == []
         assert states(sweep) == ["succeeded"] * 2
