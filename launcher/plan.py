@@ -16,10 +16,11 @@ Schedule = Literal["chain", "graph"]
 
 @dataclass(frozen=True)
 class Variable:
-    """Stands for a word of a command that is known only on the node: `$name`, followed by `suffix`."""
+    """Stands for a word of a command that is known only on the node: `$name`, between `prefix` and `suffix`."""
 
     name: str
-    suffix: str = ""
+    suffix: "str | Variable" = ""
+    prefix: str = ""
 
 
 Word = str | Variable

@@ -21,7 +21,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 def shell_word(word: object) -> str:
     if isinstance(word, Variable):
-        return f'"${word.name}"' + (shell_word(word.suffix) if word.suffix else "")
+        before, after = (shell_word(part) if part else "" for part in (word.prefix, word.suffix))
+        return f'{before}"${word.name}"{after}'
     text = str(word)
     if _CONTROL.search(text):
         # $'...' keeps the word on one line, safe from editors and from indentation.

@@ -40,14 +40,27 @@ _CAUSES = (
         "Resume goes on from the newest checkpoint, if there is one. A longer run.time_limit can be given to it.",
     ),
     Cause(
+        "hardware",
+        r"ECC error|uncorrectable NVLink error|fallen off the bus",
+        "A GPU of that node is faulty. Tell the cluster's staff, and resume on other nodes "
+        "(on Slurm, with cluster.exclude).",
+    ),
+    Cause(
+        "out_of_shared_memory",
+        r"shared memory segment /dev/shm|insufficient shared memory",
+        "/dev/shm is too small. Raise cluster.shm_size on Kubernetes, or the container's own limit.",
+        tries=1,
+    ),
+    Cause(
         "out_of_memory",
-        r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED",
+        r"(?<!ray\.exceptions\.)OutOfMemoryError|(CUDA|HIP)( error:|\]:| failure \d* ?')? ?out of memory"
+        r"|Failed to CUDA calloc|CUBLAS_STATUS_ALLOC_FAILED",
         "Lower model.train_batch_size or model.max_context_width, set model.activation_checkpointing=true, "
         "or shard over more GPUs.",
     ),
     Cause(
         "out_of_host_memory",
-        r"out of (host )?memory|\bMemoryError|can(no|')t allocate memory|bad_alloc",
+        r"out of (host )?memory|\b(OutOf)?MemoryError|can(no|')t allocate memory|bad_alloc",
         "Ask the cluster for more memory a node, or use fewer processes or data workers on each.",
     ),
     Cause(
@@ -72,7 +85,8 @@ _CAUSES = (
     Cause(
         "missing_package",
         r"ModuleNotFoundError|No module named|exited with status 12[67]$",
-        "Install it where the job runs, or set `python`, `container` or `pre_script` to a place that has it.",
+        "Install it where the job runs, or set `python`, `container` or `pre_script` to a place that has it. "
+        "If it is your own code, set code_dir to a folder that holds both it and the script.",
         tries=1,
     ),
     Cause(

@@ -32,6 +32,7 @@ MANIFEST = "manifest.json"
 WEIGHTS_ONLY = "weights-only.txt"
 OPTIMIZER_PARTS = ("optimizer", "*/optimizer", "optimizer.pt", "optimizer.bin", "optimizer.safetensors")
 """These files and folders of a checkpoint hold an optimiser's state. PPO's critic has a folder of its own."""
+_UPLOAD_MARKERS = (".sagemaker-uploading", ".sagemaker-uploaded")
 _IS_MISSING = "is missing"
 NO_OPTIMIZER = f"the optimiser's state {_IS_MISSING}"
 
@@ -52,6 +53,15 @@ class Entry:
 
     bytes: int
     sha256: str
+
+
+def is_marker(name: str) -> bool:
+    """Returns whether this is one of the files that SageMaker puts beside ours while it uploads them, and removes."""
+    return name.endswith(_UPLOAD_MARKERS)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file() and not is_marker(path.name)]
 
 
 def folder_for(root: Path, step: int) -> Path:
@@ -104,6 +114,7 @@ def read_manifest(folder: Path) -> dict[str, Entry] | None:
         entries = {name: Entry(int(entry["bytes"]), entry["sha256"]) for name, entry in files.items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
+    entries = {name: entry for name, entry in entries.items() if not is_marker(name)}
     escapes = any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in entries)
     return None if escapes or not entries else entries
 
@@ -236,7 +247,7 @@ def seal(folder: Path, step: int, entries: Mapping[str, Entry] | None = None) ->
     """Writes the manifest, by default of every file in the folder. Call it once all ranks have written."""
     if entries is None:
         own = {folder / MANIFEST, *folder.glob(f".{MANIFEST}.*")}
-        entries = settle(folder, [path for path in folder.rglob("*") if path.is_file() and path not in own])
+        entries = settle(folder, [path for path in files_in(folder) if path not in own])
     listed = {name: vars(entry) for name, entry in sorted(entries.items())}
     write_atomically(folder / MANIFEST, json.dumps({"format": 1, "step": step, "files": listed}, indent=1))
 

@@ -11,6 +11,9 @@ _MOST_LINES = 12
 _RANK = re.compile(r"\[rank(\d+)\]: ?")
 _ERROR = re.compile(r"(\w+\.)*\w*(Error|Exception|Interrupt|Exit)\w*(: .*)?|(\S+: )?error: .*")
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*")
+_CUDA_ERROR = re.compile(r"(CUDA|HIP) error: .*")
+_FRAME = re.compile(r'\s*File "(.*)", line \d+')
+_LIBRARY = re.compile(r"-packages/|/lib/python\d|\.zip/|^<")
 _TORCHRUN_LOG = re.compile(r"[WE]\d{4} [\d:.]+ +\d+ .*torch/distributed/")
 _TORCHRUN_VERDICT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
 _PEER_WAS_LOST = re.compile(
@@ -39,6 +42,9 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     if timeout := next(filter(None, map(_WATCHDOG.search, lines)), None):
         return Failure(f"NCCL: {timeout[0]}", lines[-_MOST_LINES:], is_echo=True)
 
+    if status < 0 and (fault := next(filter(None, map(_CUDA_ERROR.search, lines)), None)):
+        return Failure(f"{fault[0]}; {plain}", lines[-_MOST_LINES:], is_echo=False)
+
     errors = [i for i, line in enumerate(lines) if _ERROR.fullmatch(_RANK.sub("", line, count=1))]
     own = [i for i in errors if not _PEER_WAS_LOST.search(lines[i])]
     if not own or status < 0:
@@ -47,8 +53,26 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     before = [line for line in lines[: own[-1] + 1] if not rank or line.startswith(rank[0].rstrip())]
     message = _RANK.sub("", lines[own[-1]], count=1).removeprefix("error: ")
     # Our own message on faulty settings is a heading, and then a line for each fault.
-    after = (line for line in lines[own[-1] + 1 :] if not rank or line.startswith(rank[0].rstrip()))
+    after = [line for line in lines[own[-1] + 1 :] if not rank or line.startswith(rank[0].rstrip())]
     faults = list(takewhile(lambda line: _RANK.sub("", line, count=1).startswith("  - "), after))
     message = " ".join([message, *(line.partition("- ")[2] for line in faults)])
     before += faults
-    return Failure(f"rank {rank[1]}: {message}" if rank else message, before[-_MOST_LINES:], is_echo=False)
+    # NCCL's own error says only what kind it is. The cause follows it.
+    details = [_RANK.sub("", line, count=1) for line in after[:4]]
+    if "Last error:" in details[:-1]:
+        place = details.index("Last error:") + 1
+        message, before = f"{message} Last error: {details[place]}", before + after[: place + 1]
+    return Failure(f"rank {rank[1]}: {message}" if rank else message, _excerpt(before), is_echo=False)
+
+
+def _excerpt(lines: list[str]) -> list[str]:
+    """Returns the last lines. If the traceback's last frame in the user's code lies before them, that comes first."""
+    for place in range(len(lines) - 1, -1, -1):
+        line = _RANK.sub("", lines[place], count=1)
+        if line.startswith("Traceback "):
+            break
+        if (frame := _FRAME.match(line)) and not _LIBRARY.search(frame[1]):
+            if place < len(lines) - _MOST_LINES:
+                return [*lines[place : place + 2], "  ...", *lines[3 - _MOST_LINES :]]
+            break
+    return lines[-_MOST_LINES:]

@@ -19,6 +19,8 @@ from launcher.agent.records import State
 
 _FEWEST_IDLE_INTERRUPTIONS = 2
 """This many are allowed in a row whatever max_restarts says: a job can be pre-empted before its first step."""
+_SPARE_FILE, _SPARE_BYTES = ".spare", 1 << 17
+"""This file holds room for the last record, should the program fill the disk."""
 
 Entry = dict[str, Any]
 
@@ -93,6 +95,8 @@ class Ledger:
             )
         self._keeper, self._first_own = os.urandom(8).hex(), len(self.attempts)
         self._save(State.RUNNING, "preparing")
+        with suppress(OSError):
+            (self._stage_dir / _SPARE_FILE).write_bytes(os.urandom(_SPARE_BYTES))
 
     def _last_sign(self, attempt: Entry) -> float:
         times = [
@@ -211,6 +215,8 @@ class Ledger:
     def close(self, state: State, reason: str = "", lines: Sequence[str] = (), **more: object) -> int:
         """Records the outcome, and returns the agents' exit status."""
         metrics = records.latest_metrics(self._stage_dir)
+        with suppress(OSError):
+            (self._stage_dir / _SPARE_FILE).unlink()
         self._save(state, reason, ended=time.time(), last_lines=list(lines), metrics=metrics, **more)
         return records.exit_status(self.record)
 

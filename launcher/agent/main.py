@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import sys
@@ -192,7 +193,13 @@ class Agent:
             resume_from = self._resume_point()
         except CheckpointError as error:
             return self._close(State.FAILED, str(error))
-        number = self.ledger.begin_attempt()
+        try:
+            number = self.ledger.begin_attempt()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self.ledger.end_attempt("failed", reason := f"cannot write to {self.stage_dir}: {error.strerror}")
+            return self._close(State.FAILED, reason)
         self._go_on(True)
         variables = {
             contract.RESUME_FROM: str(resume_from or ""),

@@ -73,6 +73,8 @@ def prepare_folder(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:
         if spec.storage and not (stage_dir / name).is_symlink():
             Path(spec.storage, name).mkdir(parents=True, exist_ok=True)
             (stage_dir / name).symlink_to(Path(spec.storage, name))
+    if not os.path.lexists(stage_dir / "checkpoints"):
+        (stage_dir / "checkpoints").mkdir(exist_ok=True)
     if spec.git and not (stage_dir / "code").exists():
         _check_out(spec.git, stage_dir / "code", log)
 

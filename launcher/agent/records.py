@@ -74,7 +74,11 @@ def write_record(stage_dir: Path, record: Mapping[str, Any]) -> None:
 
 def read_record(stage_dir: Path) -> dict[str, Any] | None:
     record = read_json(stage_dir / RECORD_FILE)
-    return current(record, stage_dir) if record else None
+    return current(record, stage_dir) if record.get("state") in list(State) else None
+
+
+def is_damaged(stage_dir: Path) -> bool:
+    return (stage_dir / RECORD_FILE).exists() and read_record(stage_dir) is None
 
 
 def round_of(stage_dir: Path) -> int:

@@ -67,7 +67,7 @@ def last_written(root: Path) -> float:
     times = [0.0]
     for folder, folders, names in os.walk(root):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in names:
+        for name in (name for name in names if not checkpoints.is_marker(name)):
             with suppress(OSError):
                 times.append(os.stat(os.path.join(folder, name)).st_mtime)
     return max(times)

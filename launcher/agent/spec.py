@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from validations.errors import UsageError
+
 SPEC_FILE = "job.json"
 
 
@@ -38,4 +40,8 @@ class JobSpec:
 
     @classmethod
     def read(cls, stage_dir: Path) -> JobSpec:
-        return cls(**json.loads((stage_dir / SPEC_FILE).read_text(encoding="utf-8")))
+        file = stage_dir / SPEC_FILE
+        try:
+            return cls(**json.loads(file.read_text(encoding="utf-8")))
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{file} is damaged ({error}). Restore it, or launch the run anew.") from error

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NoReturn
 
 from launcher import __version__
@@ -20,6 +21,7 @@ Launch:  {PROGRAM} [KEY=VALUE ...]
   pipeline=tiny                                   prepare data, train and evaluate, here
   recipes=llama/7b_finetune cluster=slurm         a recipe on a cluster: local, slurm, k8s, sm_jobs, ray
   training_cfg.entry_script=train.py cluster=k8s  a script of your own
+  -- ARGUMENT...  all that follows is for that script
   dry_run=true    write the run and show the plan, but submit nothing
   json=true       print the run's record as JSON
   -m KEY=A,B      a sweep: a run for each point
@@ -74,7 +76,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         if first not in VERBS:
             raise UsageError(f"{first} is neither a verb nor a key=value. {suggest(first, VERBS.names())}")
         return VERBS[first](arguments[1:])
-    if first == "help" or {"-h", "--help"} & set(arguments):
+    if first == "help" or {"-h", "--help"} & set(takewhile("--".__ne__, arguments)):
         print(HELP, end="")
         return 0
     if first == "--version":

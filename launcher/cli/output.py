@@ -30,8 +30,9 @@ def warn(*warnings: str) -> None:
 
 
 def print_json(*lines: object) -> None:
+    """Prints a line for each. JSON has no NaN or infinity, so those become null."""
     for data in lines:
-        print(json.dumps(data), flush=True)
+        print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda name: None)), flush=True)
 
 
 def print_result(data: object, text: str, as_json: bool) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.cli.output import print_result, short_path, table
+from launcher.cli.output import print_result, short_path, table, warn
 from launcher.runs.disk_use import Size, size_text, sizes_of
 from launcher.runs.headline import figure_text
 from launcher.runs.ranking import scores_of
@@ -17,7 +17,7 @@ from validations.errors import LauncherError
 
 
 def print_runs(results_dir: Path, as_json: bool) -> None:
-    found = list_runs(results_dir)
+    found = list_runs(results_dir, warn)
     statuses, sizes = _known_statuses(found), sizes_of(found)
     rows = [_row(run, statuses.get(run.folder), sizes[run.folder]) for run in found]
     text = table(("run", "cluster", "state", "created (UTC)", "size", "figure"), list(map(_cells, rows)))

@@ -48,13 +48,17 @@ def submit_and_follow(
     """Submits a run or sweep, and shows it to its end where the back end asks for that. Returns the exit status."""
     cluster, file = cluster_of(target.runs[0]), sys.stderr if as_json else sys.stdout
     with cancelling_on_interrupt(target.folder, partial(control.cancel, target), cluster.single_machine):
-        if isinstance(target, Sweep):
-            control.submit(target, secrets, partial(echo, file=file))
-            submitted, stays = f"{len(target.points)} points", False
-        else:
-            target = control.submit(target, secrets, echo_stderr)
-            submitted = ", ".join(f"{stage} ({job_id})" for stage, job_id in target.job_ids().items())
-            stays = cluster.stays_to_watch()
+        try:
+            if isinstance(target, Sweep):
+                control.submit(target, secrets, partial(echo, file=file))
+                submitted, stays = f"{len(target.points)} points", False
+            else:
+                target = control.submit(target, secrets, echo_stderr)
+                submitted, stays = _jobs_of(target), cluster.stays_to_watch()
+        except KeyboardInterrupt:
+            if not cluster.single_machine:
+                echo_stderr(_cut_short(target))
+            raise
         on_submitted()
         if as_json:
             print_json(*target.summaries())
@@ -68,6 +72,20 @@ def submit_and_follow(
     else:
         echo("\n" + describe_status(target, ended[0]), sys.stderr if _exit_status(ended) else file)
     return _exit_status(ended)
+
+
+def _jobs_of(run: Run) -> str:
+    return ", ".join(f"{stage} ({job_id})" for stage, job_id in run.job_ids().items())
+
+
+def _cut_short(target: Run | Sweep) -> str:
+    count = sum(bool(run.job_ids()) for run in target.runs)
+    known = _jobs_of(target) if isinstance(target, Run) else count and f"{count} of its runs"
+    return (
+        f"\nThe submission was cut short. Known to be in the cluster: {known or 'nothing'}.\n"
+        f"To finish it: {command_for('submit', target.folder)}\n"
+        f"To withdraw it: {command_for('cancel', target.folder)}"
+    )
 
 
 def _exit_status(ended: Sequence[RunStatus]) -> int:

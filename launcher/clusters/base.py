@@ -16,6 +16,8 @@ from validations.types import Settings
 
 S = TypeVar("S", bound=Settings)
 
+_CHUNK_BYTES = 2**20
+
 Observed = Mapping[str, Observation]
 """This is what a scheduler knows of a run, by stage."""
 
@@ -164,7 +166,10 @@ class Cluster(ABC, Generic[S]):
             return LogChunk("", start)
         with path.open("rb") as file:
             file.seek(start)
-            data = file.read(2**20) + file.readline()
+            data = file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES)
+        # A progress bar ends its lines with a carriage return alone.
+        if len(data) == 2 * _CHUNK_BYTES and not data.endswith(b"\n"):
+            data = data[: data.rfind(b"\r") + 1] or data
         return LogChunk(data.decode(errors="replace"), start + len(data))
 
     def fetch(self, run: Run, stages: Sequence[str]) -> None:

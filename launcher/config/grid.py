@@ -79,7 +79,11 @@ def _parsed(override: Override) -> Any:
     except ValueError as error:
         if _FUNCTION.match(override.text):
             raise ConfigError([Fault(override.key, f"is not a sweep: {error.__cause__}")]) from error
-        return None  # text that Hydra's grammar cannot hold is one value
+        # Hydra's grammar cannot hold this text. Its commas separate values, unless brackets or quotes may hide them.
+        if re.search(r"(?<!\\),", override.text) and not re.search(r"['\"\[{(]", override.text):
+            parts = re.split(r"(?<!\\),", override.text)
+            return ChoiceSweep(list=[part.strip().replace("\\,", ",") for part in parts])
+        return None
     if isinstance(parsed, RangeSweep) and not parsed.step:
         raise ConfigError([Fault(override.key, "a range's step cannot be 0", value=override.text)])
     return parsed

@@ -1,16 +1,17 @@
 """Parses command-line overrides by Hydra's grammar, except that `+` is optional and text stays as it was typed."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-from hydra.core.override_parser.types import QuotedString, Sweep
+from hydra.core.override_parser.types import Quote, QuotedString, Sweep
 from hydra.errors import HydraException
 
 from launcher.config.hydra_internals import parse_keeping_spellings
 from launcher.config.scalars import read_scalar
+from launcher.settings.base import SCRIPT_KEY
 from launcher.settings.dotted import merge
 from validations.errors import UsageError
 
@@ -95,6 +96,24 @@ class Override:
             del node[slot]
         else:
             raise ValueError("cannot be deleted, since the config does not set it")
+
+
+def script_arguments(words: Sequence[str], overrides: Sequence[str]) -> str:
+    """Returns the override that gives these words, as they are, to the script that `overrides` name."""
+    paths = [Override.parse(override).path for override in overrides]
+    if given := [path for path in paths if "script_args" in path]:
+        raise UsageError(
+            f"{'.'.join(given[0])} and the words after -- are both the script's arguments. Keep one."
+        )
+    stages = list(dict.fromkeys(path[0] for path in paths if path[-1] in ("entry_script", "entry_module")))
+    if len(stages) > 1:
+        raise UsageError(
+            f"the words after -- could be for {' or '.join(stages)}. Use each one's script_args."
+        )
+    quoted = (
+        QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", word), Quote.single).with_quotes() for word in words
+    )
+    return f"{stages[0] if stages else SCRIPT_KEY}.script_args=[{','.join(quoted)}]"
 
 
 def _slot(node: Any, name: str, *, grow: bool) -> Any:

@@ -5,6 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from fractions import Fraction
 from functools import cache, reduce
 from typing import Any
@@ -27,6 +28,9 @@ INTERPOLATION_HELP = (
     r"${NAME} names a config key, not a shell variable. Write ${oc.env:NAME} for a variable's value at launch, "
     r"or \${NAME} to pass the text on as it is"
 )
+
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
+_MOST_LOOK_UPS = 5_000
 
 KeyPath = tuple[str | int, ...]
 
@@ -86,7 +90,7 @@ def resolve(
     resolved = copy_tree(tree)
     scope = scope | {"hydra": {"runtime": {"choices": dict(choices), "cwd": os.getcwd()}}}
     config = OmegaConf.create(map_leaves(to_omegaconf(scope), _prepared))
-    faults = []
+    faults, look_ups = [], _LookUps(scope)
     for path, text in interpolations(tree):
         key = ".".join(map(str, path))
         shown = "***" if is_secret_name(str(path[-1])) else text
@@ -94,6 +98,9 @@ def resolve(
             faults.append(Fault(key, "needs a value", f"Add {key}=..."))
         elif not _parses(text):
             faults.append(Fault(key, "is not a valid interpolation", INTERPOLATION_HELP, shown))
+        elif look_ups.of(path) > _MOST_LOOK_UPS:
+            problem = f"expands to over {_MOST_LOOK_UPS:,} values"
+            return resolved, [Fault(key, problem, "Refer to fewer keys that refer to others", shown)]
         else:
             try:
                 reduce(operator.getitem, path[:-1], resolved)[path[-1]] = _look_up(config, path)
@@ -102,6 +109,28 @@ def resolve(
                 shell_like = isinstance(error, InterpolationKeyError | UnsupportedInterpolationType)
                 faults.append(Fault(key, reason, INTERPOLATION_HELP if shell_like else "", shown))
     return resolved, faults
+
+
+class _LookUps:
+    """Counts the values that resolving a key reads. OmegaConf reads each anew, however often it is referred to."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self._scope, self._counts = scope, dict[KeyPath, int]()
+
+    def of(self, path: KeyPath) -> int:
+        if path not in self._counts:
+            self._counts[path] = 1  # a cycle is OmegaConf's to report
+            with suppress(LookupError, TypeError, RecursionError):
+                self._counts[path] += sum(map(self.of, self._read_by(path)))
+        return self._counts[path]
+
+    def _read_by(self, path: KeyPath) -> Iterator[KeyPath]:
+        value: Any = reduce(operator.getitem, path, self._scope)
+        if isinstance(value, dict | list):
+            yield from ((*path, name) for name in (value if isinstance(value, dict) else range(len(value))))
+        for dots, key in _REFERENCE.findall(value) if isinstance(value, str) else ():
+            names = (int(name) if name.isdecimal() else name for name in re.findall(r"[\w-]+", key))
+            yield (*(path[: -len(dots)] if dots else ()), *names)
 
 
 def _look_up(config: DictConfig, path: KeyPath) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -192,12 +192,14 @@ class Run:
         (self.folder / cancellation.FILE).unlink(missing_ok=True)
 
 
-def list_runs(results_dir: Path) -> list[Run]:
-    """Returns the runs in a folder, oldest first. A folder whose record cannot be read is no run."""
+def list_runs(results_dir: Path, warn: Callable[[str], object] = lambda text: None) -> list[Run]:
+    """Returns the runs in a folder, oldest first. `warn` hears of each whose record cannot be read."""
     runs = []
     for file in results_dir.glob(f"*/{RECORD_FILE}"):
-        with suppress(UsageError):
+        try:
             runs.append(Run.open(file.parent))
+        except UsageError as error:
+            warn(str(error).partition("\n")[0])
     return sorted(runs, key=lambda run: run.record.created)
 
 

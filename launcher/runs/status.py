@@ -11,6 +11,7 @@ from launcher.agent.records import State
 from launcher.runs.outcomes import Figures, Selection, read_results, read_selection
 from launcher.runs.remarks import DataCounts, DataReason, read_remarks
 from launcher.runs.run import Run
+from validations.errors import UsageError
 
 _TAIL_LINES = 12
 _OF_AN_ATTEMPT = ("number", "started", "ended", "outcome", "reason", "step", "checkpoint")
@@ -160,6 +161,11 @@ def _state(
     if observation and not observation.state.is_over:
         return observation.state, observation.reason or (
             record.get("reason", "") if observation.state is State.RUNNING else ""
+        )
+    if not record and records.is_damaged(run.folder / name):
+        raise UsageError(
+            f"{run.folder / name / records.RECORD_FILE} is damaged, so the stage's outcome is unknown. "
+            "Restore it, or delete it to have `resume` run that stage again."
         )
     if run.cancelled:
         return State.CANCELLED, cancellation.REASON

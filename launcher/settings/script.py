@@ -1,5 +1,6 @@
 """Defines the settings of a stage that runs the user's own script."""
 
+import re
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, PositiveInt
@@ -16,9 +17,14 @@ def _module_name(name: str) -> str:
     return name
 
 
-def _without_nulls(arguments: object) -> object:
+def _as_meant(arguments: object) -> object:
     if isinstance(arguments, list) and None in arguments and arguments.count(None) < len(arguments):
         raise ValueError("holds a null, which is no argument. For the word, put it in quotes")
+    if isinstance(arguments, str) and re.match(r"--?[\w.-]+(\s+\S|=.*\s--?[a-zA-Z])", arguments):
+        raise ValueError(
+            "is one text, so the script would get one argument. Write a list, as in [--lr,3e-4,--steps,10], "
+            "or end the command with -- and the arguments"
+        )
     return arguments
 
 
@@ -36,9 +42,10 @@ class ScriptSettings(StageSettings, LauncherSettings):
     entry_module: Annotated[Line, AfterValidator(_module_name)] | None = None
     """A module to run, as `python -m` would."""
     script_args: Annotated[
-        Items[Text | dict[Text, Text | Items[Text] | None]], BeforeValidator(_without_nulls)
+        Items[Text | dict[Text, Text | Items[Text] | None]], BeforeValidator(_as_meant)
     ] = ()
-    """Strings, or `{--flag: value}` pairs. A null value gives the flag alone; a list gives several values."""
+    """Strings, or `{--flag: value}` pairs. A null value gives the flag alone; a list gives several values.
+    `$LAUNCHER_OUTPUT_DIR` and `$LAUNCHER_CHECKPOINT_DIR` stand for those folders."""
     code_dir: AbsolutePath | None = None
     """The folder to snapshot and run in. By default the script's folder, or the working folder for a module."""
     takes: Items[Artifact] = ()

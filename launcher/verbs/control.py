@@ -16,7 +16,8 @@ from launcher.agent.privacy import PrivacyError
 from launcher.agent.records import State
 from launcher.clusters.registry import cluster_of
 from launcher.runs import locks, sources
-from launcher.runs.run import Run
+from launcher.runs.disk_use import original_of
+from launcher.runs.run import RECORD_FILE, Run
 from launcher.runs.status import Observation, RunStatus, is_settled, run_status, state_of
 from launcher.runs.sweep import RunOrSweep, Sweep, SweepStatus
 from validations.errors import ClusterError, UsageError
@@ -29,6 +30,8 @@ _OUTAGE_SECONDS = 300
 
 def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Log = print) -> RunOrSweep:
     """Submits a run or a sweep and returns it. Secrets that are not given come from the environment."""
+    if not cluster_of(target.runs[0]).shares_files:
+        _refuse_a_copy(target.runs[0], "submit")
     if isinstance(target, Run):
         if target.cancelled:
             raise UsageError(f"{target.folder.name} was cancelled. Use the verb `resume` to go on with it.")
@@ -48,6 +51,19 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
     _wait_for_earlier_run(target, log)
     cluster_of(target).submit(target, secrets)
     return target.with_job_ids()
+
+
+def _refuse_a_copy(run: Run, verb: str) -> None:
+    """A copy has the names and ids of the original's jobs, and on a remote cluster its folder too."""
+    original = original_of(run)
+    if not original or not (original / RECORD_FILE).exists():
+        return
+    shared_ids = run.job_ids().items() & Run.open(original).job_ids().items()
+    if shared_ids or not cluster_of(run).shares_files:
+        raise UsageError(
+            f"{run.folder} is a copy of {original}, and `{verb}` would act on that run's jobs. "
+            "Name the original, or launch the copy anew with --config-path."
+        )
 
 
 def _submit_whole(sweep: Sweep, secrets: Mapping[str, str], log: Log) -> None:
@@ -259,6 +275,7 @@ def cancel(run: Sweep, now: bool = False) -> SweepStatus: ...
 def cancel(run: Run | Sweep, now: bool = False) -> RunStatus | SweepStatus:
     """Ends all jobs of a run or sweep. A running stage takes a last checkpoint, unless `now`. Results stay."""
     cluster = cluster_of(run.runs[0])
+    _refuse_a_copy(run.runs[0], "cancel")
     unfinished = [each for each in reversed(run.runs) if not is_settled(each)]
     if isinstance(run, Sweep) and not cluster.shares_files:
         unfinished = _not_over(unfinished, statuses(unfinished))  # only the cluster knows which have ended

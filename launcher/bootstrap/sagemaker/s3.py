@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.agent.checkpoints import describe
+from launcher.agent.checkpoints import describe, is_marker
 from launcher.bootstrap.sagemaker.aws import client, paged, trying_to
 
 _FILES_AT_ONCE = 8
@@ -46,7 +46,7 @@ class S3Folder:
         prefix = self._key("")
         with trying_to(f"list {self.uri}"):
             found = list(paged(self._s3, "list_objects_v2", "Contents", Bucket=self.bucket, Prefix=prefix))
-        named = {entry["Key"][len(prefix) :]: entry for entry in found}
+        named = {entry["Key"][len(prefix) :]: entry for entry in found if not is_marker(entry["Key"])}
         return {name: entry for name, entry in named.items() if not {"", ".."} & set(name.split("/"))}
 
     def read(self, name: str) -> bytes | None:
@@ -146,12 +146,13 @@ class Mirror:
 
 def files_under(top: Path) -> Iterable[Path]:
     """Yields the files under a path. It follows links, but not one to a folder that it is in."""
-    if top.is_file():
+    if top.is_file() and not is_marker(top.name):
         yield top
     for folder, folders, names in os.walk(top, followlinks=True):
         above = {path.resolve() for path in (Path(folder), *Path(folder).parents)}
         folders[:] = [name for name in folders if Path(folder, name).resolve() not in above]
-        yield from (Path(folder, name) for name in names if os.path.isfile(os.path.join(folder, name)))
+        own = (name for name in names if not is_marker(name))
+        yield from (Path(folder, name) for name in own if os.path.isfile(os.path.join(folder, name)))
 
 
 def _each(work: Callable[[str], None], names: Iterable[str]) -> None:

@@ -190,7 +190,7 @@ class Pods:
         if name := accelerator(job):
             instance, devices = job.instance, job.devices_per_node
             limits[name] = str(devices)
-            if instance.efa_interfaces and (job.nodes > 1 or devices == instance.device_count):
+            if instance.efa_interfaces and job.nodes > 1:
                 limits[EFA] = str(max(1, instance.efa_interfaces * devices // instance.device_count))
         limits = {k: v for k, v in (limits | self.settings.resources).items() if v not in (None, "0")}
         requests = without_empty(limits | without_empty({"cpu": self.settings.cpu}))

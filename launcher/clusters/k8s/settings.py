@@ -4,9 +4,9 @@ import posixpath
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
-from validations.types import Duration, Items, Line, Passthrough, Settings, Text
+from validations.types import Duration, Items, Line, Passthrough, Settings, Text, spell
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
@@ -56,6 +56,16 @@ Quantity = Annotated[
 ]
 Bytes = Annotated[Line, _matching(r"\d+(\.\d+)?([kMGTP]|[KMGTP]i)", "needs a unit, as in 512Mi or 64Gi")]
 PodPath = Annotated[Line, AfterValidator(_pod_path)]
+
+
+def _values_as_text(part: object) -> object:
+    """Keeps the `value` of a variable or a toleration as it was typed. Kubernetes takes only text there."""
+    if isinstance(part, list):
+        return list(map(_values_as_text, part))
+    if not isinstance(part, dict):
+        return part
+    own = {"value": spell(part["value"])} if isinstance(part.get("value"), str | int | float) else {}
+    return {key: _values_as_text(child) for key, child in part.items()} | own
 
 
 def _pod_patch(patch: dict[str, Any]) -> dict[str, Any]:
@@ -185,7 +195,9 @@ class KubernetesSettings(Settings):
     """How long the other pods wait for a lost one's replacement."""
     training_runtime: ObjectName = "torch-distributed"
     """The ClusterTrainingRuntime that a TrainJob builds on."""
-    pod_patch: Annotated[Passthrough, AfterValidator(_pod_patch)] = Field(default_factory=dict)
+    pod_patch: Annotated[Passthrough, BeforeValidator(_values_as_text), AfterValidator(_pod_patch)] = Field(
+        default_factory=dict
+    )
     """Merged into each pod's `spec`. Lists grow, items of the same name merge, null removes; ours is `main`."""
 
     @property

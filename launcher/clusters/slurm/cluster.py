@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from launcher.settings.kinds import Device
 from validations.errors import ClusterError, Fault, UsageError
+
+_LONGEST_ENDING_SECONDS = 40
+"""Slurm kills what is left of a cancelled job after KillWait, which is 30 seconds by default."""
 
 
 class SlurmCluster(Cluster[SlurmSettings]):
@@ -103,20 +107,24 @@ class SlurmCluster(Cluster[SlurmSettings]):
         return job_name(self.settings, str(run.record.sweep) if in_array else run.record.run_id, stage)
 
     def _queued(self, runs: Sequence[Run]) -> list[dict[str, queue.QueuedJob]]:
-        """Returns each run's jobs by stage. One whose id a broken submission never noted counts too, while it waits."""
+        """Returns each run's jobs by stage. That Slurm does not list a job is not yet taken for its end."""
         names = [{stage: self._job_name(run, stage) for stage in _begun(run)} for run in runs]
-        wanted = {name for stages in names for name in stages.values()}
-        jobs = queue.jobs_named(wanted) if wanted else []
-        noted = {(job.name, job.job_id): job for job in jobs}
-        alive = {job.name: job for job in jobs if not job.observation.state.is_over and "_" not in job.job_id}
-        return [
-            {
-                stage: job
-                for stage, name in stages.items()
-                if (job := alive.get(name) or noted.get((name, run.job_id(stage) or "")))
-            }
-            for run, stages in zip(runs, names, strict=True)
-        ]
+        found = _listed(runs, names)
+
+        def unlisted() -> list[tuple[Run, str, dict[str, queue.QueuedJob]]]:
+            return [
+                (run, stage, jobs)
+                for run, jobs in zip(runs, found, strict=True)
+                for stage in run.job_ids()
+                if stage not in jobs and not records.is_final(records.read_record(run.folder / stage))
+            ]
+
+        if unlisted():
+            found = [first | second for first, second in zip(found, _listed(runs, names), strict=True)]
+        for run, stage, jobs in unlisted():
+            if queue.gives_signs_of_life(run.folder / stage):
+                jobs[stage] = queue.QueuedJob(str(run.job_id(stage)), "", queue.UNLISTED)
+        return found
 
     def observe(self, run: Run) -> Mapping[str, Observation]:
         return self.observe_many([run])[0]
@@ -163,6 +171,32 @@ class SlurmCluster(Cluster[SlurmSettings]):
             # scancel would leave them only the site's KillWait, which is 30 seconds by default.
             wait_for_last_checkpoints(working.values())
             queue.slurm("scancel", *working)
+        deadline = time.monotonic() + _LONGEST_ENDING_SECONDS
+        while alive and time.monotonic() < deadline and self._any_running(runs):
+            time.sleep(0.5)
+
+    def _any_running(self, runs: Sequence[Run]) -> bool:
+        return any(
+            job.observation.state is records.State.RUNNING
+            for jobs in self._queued(runs)
+            for job in jobs.values()
+        )
+
+
+def _listed(runs: Sequence[Run], names: Sequence[Mapping[str, str]]) -> list[dict[str, queue.QueuedJob]]:
+    """Asks for the jobs of these names. One whose id a broken submission never noted counts too, while it waits."""
+    wanted = {name for stages in names for name in stages.values()}
+    jobs = queue.jobs_named(wanted) if wanted else []
+    noted = {(job.name, job.job_id): job for job in jobs}
+    alive = {job.name: job for job in jobs if not job.observation.state.is_over and "_" not in job.job_id}
+    return [
+        {
+            stage: job
+            for stage, name in stages.items()
+            if (job := alive.get(name) or noted.get((name, run.job_id(stage) or "")))
+        }
+        for run, stages in zip(runs, names, strict=True)
+    ]
 
 
 def _begun(run: Run) -> list[str]:

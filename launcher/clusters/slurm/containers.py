@@ -38,7 +38,9 @@ def container_commands(settings: SlurmSettings, plan: Plan, job: Job) -> Contain
             "--container-mounts",
             Variable("CONTAINER_MOUNTS"),
         )
-        flags = (*arguments, "--no-container-mount-home", *settings.container_args)
+        # Without a home, caches go into the root, which Enroot makes read-only by default.
+        writable = () if "--container-readonly" in settings.container_args else ("--container-writable",)
+        flags = (*arguments, "--no-container-mount-home", *writable, *settings.container_args)
         return ContainerCommands(runtime, srun_args=flags, pyxis_mounts=",".join(map(str, mounts)))
     volumes: tuple[Word, ...] = (*map(str, mounts), Variable("HF_MOUNT"))
     if runtime == "docker":

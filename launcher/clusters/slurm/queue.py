@@ -36,6 +36,9 @@ _WAITING = {
 }
 _AWAY = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes were|Transport endpoint")
 _PAUSES = (1, 2, 4, 0)
+_ALIVE_SECONDS = 30
+"""job.sbatch touches the file `alive` every five seconds, and removes it at its end."""
+UNLISTED = Observation(State.RUNNING, "Slurm does not list the job, but it still gives signs of life")
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,13 @@ def noticed(stage_dir: Path) -> Observation | None:
         if words[:1] == ["ended"]:
             return _ENDINGS["TIMEOUT" if "TimeLimit" in words else "CANCELLED"]
     return None
+
+
+def gives_signs_of_life(stage_dir: Path) -> bool:
+    try:
+        return abs(time.time() - (stage_dir / "alive").stat().st_mtime) < _ALIVE_SECONDS
+    except OSError:
+        return False
 
 
 def _observation(state: str, reason: str) -> Observation:

@@ -130,6 +130,8 @@ def _job_script(settings: SlurmSettings, plan: Plan, job: Job, options: Options)
             "srun",
             "--kill-on-bad-exit=1",
             "--export=ALL",
+            # The one task starts all of a node's ranks, which a site's binding would put on that task's cores.
+            "--cpu-bind=none",
             *cpus,
             *container.srun_args,
             *settings.srun_args,

@@ -2,13 +2,15 @@
 
 import ast
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.plan import Artifact, GitCode, Job, LocalCode, Word
+from launcher.agent import contract
+from launcher.plan import Artifact, GitCode, Job, LocalCode, Variable, Word
 from launcher.settings.kinds import Device
 from launcher.settings.script import ScriptSettings
 from launcher.stages import commands
@@ -129,7 +131,21 @@ class ScriptStage(Stage[ScriptSettings]):
         folder = Path(settings.code_dir or self._script.parent)
         return LocalCode(folder, self._script), (f"./{self._script.relative_to(folder)}",)
 
-    def _arguments(self) -> Iterator[str]:
+    def _arguments(self) -> Iterator[Word]:
+        inputs = (contract.INPUT_PREFIX + kind.name for kind in self.settings.takes)
+        names = "|".join((contract.OUTPUT_DIR, contract.CHECKPOINT_DIR, contract.METRICS_FILE, *inputs))
+
+        def with_folders(text: str) -> Word:
+            found = re.search(rf"\$({names})\b", text)
+            return (
+                Variable(found[1], with_folders(text[found.end() :]), text[: found.start()])
+                if found
+                else text
+            )
+
+        return map(with_folders, self._texts())
+
+    def _texts(self) -> Iterator[str]:
         for argument in self.settings.script_args:
             if isinstance(argument, str):
                 yield argument

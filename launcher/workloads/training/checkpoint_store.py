@@ -53,7 +53,7 @@ class CheckpointStore:
                 checkpoints.remove(stale)
             folder.mkdir(parents=True)
             write_common(folder)
-            common.update(checkpoints.settle(folder, [path for path in folder.rglob("*") if path.is_file()]))
+            common.update(checkpoints.settle(folder, checkpoints.files_in(folder)))
 
         def publish() -> None:
             self.run.require_newest_attempt()

@@ -18,8 +18,8 @@ from launcher.clusters.ray.resources import devices_of
 from validations.errors import Fault
 
 _ENTRY_MODULE = "launcher.bootstrap.ray.kuberay"
-_OLDEST_RAY = "2.52.0"
-"""KubeRay turns token authentication on only if told that the image has this version or a later one."""
+_OLDEST_RAY = "2.53.0"
+"""Told of an older version, KubeRay probes the pods with wget, which many images lack."""
 
 
 class RayJob(Kind):

@@ -1,6 +1,7 @@
 """Runs a stage as a Kubeflow TrainJob. The pod belongs to a runtime, of which it may change only some fields."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload
@@ -21,8 +22,9 @@ class TrainJob(Kind):
     resource = Resource("trainer.kubeflow.org/v1alpha1", "TrainJob")
 
     def objects(self, workload: Workload) -> list[Object]:
-        job, template = workload.job, workload.template(first_host(workload.name))
+        job, template = workload.job, deepcopy(workload.template(first_host(workload.name)))
         main = template["spec"]["containers"][0]
+        _give_each_mount_a_volume(template["spec"], main)
         container = {"name": REPLICATED_JOB, **{key: main.get(key) for key in _CONTAINER_FIELDS}}
         pod = {key: template["spec"].get(key) for key in _POD_FIELDS} | {
             "containers": [without_empty(container)]
@@ -62,3 +64,13 @@ class TrainJob(Kind):
             "Remove it and set it in the runtime (cluster.training_runtime), or choose another cluster.kind"
         )
         return [Fault(f"cluster.{key}", "a TrainJob cannot set this", cure) for key in keys]
+
+
+def _give_each_mount_a_volume(pod: Object, container: Object) -> None:
+    """A TrainJob's mounts must differ in name."""
+    volumes, seen = {volume["name"]: volume for volume in pod["volumes"]}, set()
+    for number, mount in enumerate(container["volumeMounts"]):
+        if (name := mount["name"]) in seen and name in volumes:
+            mount["name"] = f"{name[:56]}-{number}"
+            pod["volumes"].append({**volumes[name], "name": mount["name"]})
+        seen.add(name)
