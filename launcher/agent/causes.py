@@ -70,6 +70,12 @@ _CAUSES = (
         tries=1,
     ),
     Cause(
+        "not_found",
+        r"Repository ?Not ?Found",
+        "Check the name on the hub. If it is private, export an HF_TOKEN that may read it.",
+        tries=1,
+    ),
+    Cause(
         "gated_model",
         r"GatedRepo|gated repo|is gated|Access to model \S+ is restricted",
         "Accept the model's terms on its hub page, and export an HF_TOKEN of that account.",

@@ -62,6 +62,12 @@ def main(arguments: Sequence[str]) -> int:
     except LauncherError as error:
         echo_stderr(f"error: {error}")
         return error.exit_status
+    except UnicodeEncodeError as error:
+        echo_stderr(
+            f"error: {error.object[:200]!a} is not text in this locale's encoding ({sys.getfilesystemencoding()}). "
+            "Export PYTHONUTF8=1; a path whose name is not UTF-8 has to be renamed."
+        )
+        return UsageError.exit_status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -115,7 +115,8 @@ class _LookUps:
     """Counts the values that resolving a key reads. OmegaConf reads each anew, however often it is referred to."""
 
     def __init__(self, scope: dict[str, Any]) -> None:
-        self._scope, self._counts = scope, dict[KeyPath, int]()
+        self._scope: Any = scope
+        self._counts: dict[KeyPath, int] = {}
 
     def of(self, path: KeyPath) -> int:
         if path not in self._counts:

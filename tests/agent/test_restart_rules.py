@@ -75,6 +75,9 @@ def test_an_agent_that_was_given_up_for_lost_cannot_write_the_record(tmp_path):
     assert [a["outcome"] for a in json.loads((tmp_path / "status.json").read_text())["attempts"]] == ["lost"]
 
 
+NCCL = "torch.distributed.DistBackendError: NCCL error in: x.cpp:1\nncclSystemError: failed.\nLast error:\n"
+
+
 @pytest.mark.parametrize(
     ("line", "status", "cause"),
     [
@@ -96,11 +99,29 @@ def test_an_agent_that_was_given_up_for_lost_cannot_write_the_record(tmp_path):
         ("train.py: error: unrecognized arguments: --lr", 2, "wrong_program"),
         ("run.sh: line 9: module: command not found", 127, "missing_package"),
         ("step 7", -9, "killed"),
+        ("  what():  CUDA error: uncorrectable ECC error encountered", -6, "hardware"),
+        ("RuntimeError: Triton Error [CUDA]: out of memory", 1, "out_of_memory"),
+        ("ray.exceptions.OutOfMemoryError: Task was killed", 1, "out_of_host_memory"),
+        (f"{NCCL}Cuda failure 2 'out of memory'", 1, "out_of_memory"),
+        (
+            f"{NCCL}Error while creating shared memory segment /dev/shm/nccl-a (size 9)",
+            1,
+            "out_of_shared_memory",
+        ),
+        (f"{NCCL}socketStartConnect: Connect failed", 1, "collective_timeout"),
+        ("error: 401. Repository Not Found. If it is a private or gated repo, log in", 1, "not_found"),
         ("ZeroDivisionError: division by zero", 1, "error"),
     ],
 )
 def test_a_failure_is_given_its_cause(line, status, cause):
-    assert cause_of(explain(["noise", line], status).reason).name == cause
+    assert cause_of(explain(["noise", *line.splitlines()], status).reason).name == cause
+
+
+def test_the_excerpt_of_a_deep_traceback_keeps_the_users_frame():
+    own = ['  File "/run/code/train.py", line 9, in <module>', "    model(batch)"]
+    theirs = ['  File "/venv/lib/python3.11/site-packages/torch/a.py", line 1, in f', "    f()"]
+    lines = explain(["Traceback (most recent call last):", *own, *theirs * 20, "ValueError: no"], 1).lines
+    assert (lines[:2], lines[-1], len(lines)) == (own, "ValueError: no", 12)
 
 
 def test_a_script_resumes_from_the_newest_whole_checkpoint(tmp_path):

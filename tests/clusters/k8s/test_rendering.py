@@ -71,6 +71,7 @@ def test_a_chain_is_suspended_and_its_role_names_only_its_stages(launcher):
     ("overrides", "limits"),
     [
         (["instance_type=p5.48xlarge"], {"nvidia.com/gpu": "8", "vpc.amazonaws.com/efa": "32"}),
+        (["instance_type=p5.48xlarge", "training_cfg.run.nodes=1"], {"nvidia.com/gpu": "8"}),
         (["instance_type=trn1.32xlarge"], {"aws.amazon.com/neuron": "16", "vpc.amazonaws.com/efa": "8"}),
         (
             [
@@ -192,6 +193,25 @@ def test_a_small_local_input_travels_and_appears_at_its_own_path(launcher):
 
 
 @pytest.mark.slow
+def test_a_trainjobs_mounts_differ_in_name(launcher):
+    data = launcher.write("data/train.jsonl", '{"text": "a"}\n')
+    run = launcher.dry_run("cluster=k8s", "cluster.kind=TrainJob", f"recipes.model.data.train_dir={data}")
+    (patch,) = objects(run)[-1]["spec"]["runtimePatches"]
+    (job,) = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
+    spec = job["template"]["spec"]["template"]["spec"]
+    mounts = spec["containers"][0]["volumeMounts"]
+    assert sorted(mount["name"] for mount in mounts) == sorted({volume["name"] for volume in spec["volumes"]})
+    assert str(data) in [mount["mountPath"] for mount in mounts]
+
+
+def test_a_variable_in_pod_patch_is_text_as_typed(launcher):
+    patch = (
+        "cluster.pod_patch={containers: [{name: main, env: [{name: A, value: 5}, {name: B, value: 1.10}]}]}"
+    )
+    found = pod(launcher.dry_run(*CHECK, patch))["containers"][0]["env"]
+    assert [one["value"] for one in found if one["name"] in "AB"] == ["5", "1.10"]
+
+
 def test_what_is_too_large_to_travel_is_refused_with_the_ways_out(launcher):
     noise = random.Random(0).randbytes(1_100_000)
     data = launcher.write("data/train.jsonl", noise)

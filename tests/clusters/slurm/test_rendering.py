@@ -1,5 +1,6 @@
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -89,3 +90,18 @@ def test_without_sbatch_the_run_is_left_with_the_way_to_submit_it(launcher):
     done = launcher.cli("cluster=slurm", env={"PATH": "/nowhere"}, expect=3)
     (script,) = launcher.results.glob("*/submit.sh")
     assert f"bash {script}" in done.stderr
+
+
+def test_a_node_without_efa_gets_none_of_its_settings(launcher):
+    shows = launcher.write("own/show.sh", 'echo "${FI_PROVIDER-none} $NCCL_DEBUG"')
+    run = launcher.dry_run(*GPU_SCRIPT, f"training_cfg.entry_script={shows}")
+    printed = subprocess.run(
+        ["bash", run / "training/run.sh"], capture_output=True, text=True, check=True
+    ).stdout
+    assert printed == f"{'efa' if os.path.isdir('/sys/module/efa') else 'none'} WARN\n"
+
+
+def test_pyxis_gets_a_root_that_caches_can_be_written_to(launcher):
+    for more, is_writable in (([], True), (["cluster.container_args=[--container-readonly]"], False)):
+        run = launcher.dry_run(*GPU_SCRIPT, "container=example.invalid/image:1", *more)
+        assert ("--container-writable" in (run / "training/job.sbatch").read_text()) == is_writable

@@ -50,13 +50,20 @@ on_node() {
     exec /opt/venv/bin/python /results/llama-7b-finetune-abcde/runtime.zip /results/llama-7b-finetune-abcde/training
 }
 
+# `status` trusts this sign of life where Slurm does not list the job.
+while touch "$folder/alive" && kill -0 $$; do sleep 5; done >/dev/null 2>&1 &
+pulse=$!
+
 # In the background, or the traps would wait for it. Each of them cuts `wait` short.
 set +e
-srun --kill-on-bad-exit=1 --export=ALL \
+srun --kill-on-bad-exit=1 --export=ALL --cpu-bind=none \
     bash -c "$(declare -f on_node); on_node" &
 while kill -0 $! 2>/dev/null; do wait $!; done
 wait $!
 status=$?
+kill "$pulse" 2>/dev/null
+wait "$pulse"
+rm -f "$folder/alive"
 
 # ask COMMAND...: leaves what it prints in $answer, and rides out a controller that is briefly away.
 away='Unable to contact slurm controller|Socket timed out|Zero Bytes were|Transport endpoint'

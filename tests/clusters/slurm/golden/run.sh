@@ -18,10 +18,11 @@ cd "$LAUNCHER_STAGE_DIR"
 export PATH=/opt/venv/bin:$PATH
 
 # For p4d.24xlarge, unless the node has a value already.
-export FI_PROVIDER=${FI_PROVIDER:-efa}
+[[ ! -d /sys/module/efa || ! -d /dev/infiniband ]] || export FI_PROVIDER=${FI_PROVIDER:-efa}
 export FI_EFA_FORK_SAFE=${FI_EFA_FORK_SAFE:-1}
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
-export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-'^docker,lo,veth'}
+! grep -qs Amazon /sys/class/dmi/id/sys_vendor || grep -qs ^NCCL_SOCKET_IFNAME {/etc/,~/.}nccl.conf "${NCCL_CONF_FILE-}" ||
+    export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-'^docker,lo,veth'}
 
 export PYTHONPATH=$LAUNCHER_RUN_DIR/runtime.zip${PYTHONPATH:+:$PYTHONPATH}
 # A warning may reach every process. Only those that listen for it are to notice.

@@ -13,9 +13,29 @@ waits_for=('')
 dependency=afterany
 after=''
 
-# These would beat the #SBATCH lines, or leak in from an allocation that this shell is in.
+written=/results/llama-7b-finetune-abcde
+if [[ ! . -ef $written ]]; then
+    echo "error: the scripts here are for $written, and this folder is a copy or has been moved." \
+        "To launch it anew, use --config-path with it." >&2
+    exit 2
+fi
+
+# These would beat the #SBATCH lines.
 unset SBATCH_EXCLUSIVE SBATCH_EXPORT SBATCH_GPUS_PER_NODE SBATCH_JOB_NAME SBATCH_MEM_PER_NODE SBATCH_OPEN_MODE SBATCH_OUTPUT SBATCH_REQUEUE SBATCH_SIGNAL SBATCH_TIMELIMIT
-unset "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_PER_@}" SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+
+# A job that this shell is in must not pass for ours, which would then requeue it or take its place in a group.
+[[ -z ${SLURM_JOB_ID-} || ${TMPDIR-} != *"$SLURM_JOB_ID"* ]] || unset TMPDIR
+[[ -z ${SLURM_JOB_ID-} ]] || unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL "${!SRUN_@}" "${!PMI@}"
+for name in "${!SLURM_@}"; do
+    case $name in
+    SLURM_CONF | SLURM_CONF_SERVER | SLURM_CLUSTERS | SLURM_JWT) ;;
+    SLURM_ARRAY_* | SLURM_CPU_BIND* | SLURM_MEM_PER_* | SLURM_*_PER_TASK) unset "$name" ;;
+    *) [[ -z ${SLURM_JOB_ID-} || $name == SLURM_JOB_ID ]] || unset "$name" ;;
+    esac
+done
+[[ -z ${LAUNCHER_ATTEMPT-} ]] || unset "${!LAUNCHER_@}"
+[[ -z ${MASTER_ADDR-} ]] || unset "${!TORCHELASTIC_@}" {,LOCAL_,GROUP_,ROLE_}{RANK,WORLD_SIZE}
+unset SLURM_JOB_ID
 
 if command -v flock >/dev/null; then
     exec 9>submit.lock
@@ -119,4 +139,8 @@ for i in "${!stages[@]}"; do
     [[ ${waits_for[i]} ]] || ask release "$i" || refused "${stages[i]}"
 done
 touch submitted
+if [[ $(squeue --noheader --Format=Requeue "--jobs=${ids[0]}" 2>/dev/null) == 0* ]]; then
+    echo "note: these jobs may not be requeued, so a stage cannot go on by itself after its time limit" \
+        "or a lost node. It saves its work, and the verb resume goes on from there." >&2
+fi
 for stage in "${stages[@]}"; do echo "$stage: job $(<"$stage/job_id")"; done
