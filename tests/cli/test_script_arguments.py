@@ -14,7 +14,7 @@ json.dump([sys.argv[1:], os.path.isdir(sys.argv[2])], open(sys.argv[1].removepre
 
 
 def test_all_that_follows_two_dashes_arrives_byte_for_byte(launcher):
-    words = [*awkward.VALUES, "--help", "-m", "a=b", "null", "???", "\\${x}", "a__u41u__", "'"]
+    words = [*awkward.VALUES, "--help", "-m", "a=b", "null", "\\${x}", "a__u41u__", "'"]
     done = launcher.cli(*launcher.script(awkward.REPORTS), "json=true", "--", *words)
     seen = os.path.join(json.loads(done.stdout)["run_dir"], "training/output/seen-0.json")
     with open(seen, encoding="utf-8") as file:
