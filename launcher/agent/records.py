@@ -86,8 +86,8 @@ def round_of(stage_dir: Path) -> int:
 
 
 def current(record: Mapping[str, Any], stage_dir: Path) -> dict[str, Any]:
-    """Returns the record, or its history alone if `resume` has reopened the stage since."""
-    if record.get("round", 0) >= round_of(stage_dir):
+    """Returns the record, or its history alone if `resume` has reopened the stage since. A success always stands."""
+    if record.get("state") == State.SUCCEEDED or record.get("round", 0) >= round_of(stage_dir):
         return dict(record)
     history = {name: record[name] for name in ("started", "round", "keeper", "attempts") if name in record}
     return {"state": State.PENDING.value, "reason": "", **history}

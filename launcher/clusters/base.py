@@ -116,6 +116,13 @@ class Cluster(ABC, Generic[S]):
         `cancellation.grace_of(run.folder)` is how long a running stage may take for a last checkpoint first.
         """
 
+    def recover_records(self, run: Run) -> None:
+        """Brings the records of stages that the scheduler has forgotten, before `resume` judges what is left.
+
+        It raises ClusterError if a stage's outcome cannot be found out.
+        """
+        return
+
     def grace_period(self) -> int:
         """Returns the seconds that `cancel` gives a stage for a last checkpoint, unless it is to end at once."""
         return 0

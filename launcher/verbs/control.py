@@ -49,7 +49,11 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
         _submit_whole(target, secrets, log)
         return target
     _wait_for_earlier_run(target, log)
+    if target.cancelled:
+        raise UsageError(f"{target.folder.name} was cancelled, so nothing was submitted.")
     cluster_of(target).submit(target, secrets)
+    if target.cancelled:  # while it was on its way
+        cluster_of(target).cancel(target)
     return target.with_job_ids()
 
 
@@ -141,6 +145,10 @@ def _submit_one_by_one(sweep: Sweep, secrets: Mapping[str, str] | None, log: Log
         while not run.cancelled:
             try:
                 submit(run, secrets, log)
+            except UsageError:
+                if not run.cancelled:
+                    raise
+                break
             except ClusterError as error:
                 if not (active and cluster_of(run).is_full(error)):
                     raise
@@ -150,8 +158,6 @@ def _submit_one_by_one(sweep: Sweep, secrets: Mapping[str, str] | None, log: Log
             log(f"Submitted {run.folder.name}.")
             if run is not sweep.shared:
                 active.append(run)
-            if run.cancelled:  # while it was on its way
-                cluster_of(run).cancel(run)
             break
 
 

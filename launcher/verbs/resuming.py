@@ -137,6 +137,7 @@ def _wait_for_end(run: Run) -> tuple[RunStatus, dict[str, Mapping[str, Any]]]:
 
     The scheduler is always asked, since a job goes on for a moment after writing its record.
     """
+    cluster_of(run).recover_records(run)
     deadline = time.monotonic() + _WINDING_DOWN_SECONDS
     while True:
         observed = cluster_of(run).observe(run)

@@ -5,12 +5,13 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s.names import EVENT, POD, Resource
+from launcher.clusters.k8s.names import CONFIG_MAP, EVENT, POD, Resource
 from validations.errors import ClusterError, suggest
 
 _TRANSIENT = (429, 500, 502, 503, 504)
@@ -62,6 +63,15 @@ class Api:
 
     def call(self, method: str, path: str, body: Object | None = None, **query: object) -> Object:
         return dict(json.loads(self.send(method, path, body, **query)))
+
+    @cached_property
+    def identity(self) -> str:
+        """Returns what tells this namespace from one of the same name in another cluster, if it may be read."""
+        with suppress(RefusalError):
+            # Kubernetes puts this ConfigMap into every namespace.
+            found = self.get(CONFIG_MAP, "kube-root-ca.crt")
+            return str(found["metadata"]["uid"]) if found else ""
+        return ""
 
     def get(self, resource: Resource, name: str) -> Object | None:
         with _unless_status(404):

@@ -20,6 +20,7 @@ from launcher.clusters.k8s.names import (
     Resource,
 )
 from launcher.clusters.k8s.observing import observe
+from launcher.clusters.k8s.recovery import note_seen
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.sweep_submission import sweep_objects
@@ -28,6 +29,8 @@ from validations.errors import ClusterError
 
 def cancel(sites: Sequence[Site]) -> None:
     """Deletes the pods of all runs before it waits for any."""
+    for site in sites:
+        site.require_its_cluster()
     for site, observed in zip(sites, _take_last_checkpoints(sites), strict=True):
         copy_records_and_logs(site, observed)
         _stop(site)
@@ -37,6 +40,7 @@ def cancel(sites: Sequence[Site]) -> None:
 
 def cancel_sweep(sites: Sequence[Site]) -> None:
     """Cancels these runs, which are all that are left of a sweep, and removes what they share."""
+    sites[0].require_its_cluster()
     api, sweep = sites[0].api, Names(sites[0].family)
     api.delete(JOB, sweep.of_part(SEQUENCER))
     cancel(sites)
@@ -80,6 +84,8 @@ def copy_records_and_logs(site: Site, observed: Observed) -> None:
     for stage, seen in observed.items():
         if seen.record and not records.read_record(site.run.folder / stage):
             records.write_record(site.run.folder / stage, seen.record)
+        if seen.state is State.PENDING and not seen.record:
+            note_seen(site, stage)
         if not results.are_on_a_volume:
             with suppress(ClusterError):
                 results.keep_pod_logs(stage)

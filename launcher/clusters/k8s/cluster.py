@@ -8,7 +8,7 @@ from typing import Any
 from launcher.agent import records
 from launcher.clusters.base import Cluster, Finding, LogChunk, check_after
 from launcher.clusters.image import DEFAULT_IMAGE
-from launcher.clusters.k8s import cancelling, leftovers, observing, payload, submission
+from launcher.clusters.k8s import cancelling, leftovers, observing, payload, recovery, submission
 from launcher.clusters.k8s.doctor import diagnose
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
@@ -86,6 +86,11 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
 
     def _sites(self, runs: Sequence[Run]) -> list[Site]:
         return [_site(runs[0].folder)] if len(runs) == 1 else [Site(self.settings, run) for run in runs]
+
+    def recover_records(self, run: Run) -> None:
+        if (site := _site(run.folder)).was_sent:
+            site.require_its_cluster()
+            recovery.recover_records(site)
 
     def grace_period(self) -> int:
         return self.settings.grace_period

@@ -165,6 +165,8 @@ class _Observer:
     def _gone(self, stage: str) -> Observation | None:
         if self._run.cancelled:
             return None
+        if not records.is_final(records.read_record(self._run.folder / stage)):
+            self._site.require_its_cluster()
         if not self._is_whole:
             return Observation(State.PENDING, _CUT_SHORT)
         if any(map(diagnosis.is_running, self._pods[stage])):
@@ -221,7 +223,12 @@ class _Observer:
         if ending["type"] != "Failed":
             return seen
         condition = f"{ending.get('reason', '')} {ending.get('message', '')}".strip()
-        if "deadline" in condition.lower():
+        if "deadline" in condition.lower() and not seen.record and self._results.are_on_a_volume:
+            image = self._site.kind.pod_template(self._site.stage(stage)[-1])["spec"]["containers"][0][
+                "image"
+            ]
+            reason = f"left no record in its time. Check that the image {image} can be pulled, and that a node has room"
+        elif "deadline" in condition.lower():
             saved = "saved its work" in (seen.record or {}).get("reason", "")
             reason = "reached its time limit, and saved its work" if saved else "reached its time limit"
         else:

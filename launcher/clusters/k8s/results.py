@@ -136,12 +136,16 @@ class Results:
         if self.are_here:
             return records.read_record(self.site.run.folder / stage)
         try:
-            if through:
-                answer = b"".join(self._stream(through, "record", stage))
-            else:
-                answer = self._ask("record", stage, timeout=_STATUS_SECONDS)
+            return self.stored_record(stage, through)
         except ClusterError:
             return None
+
+    def stored_record(self, stage: str, through: Object | None = None) -> dict[str, Any] | None:
+        """Returns the record as the pods have it, or raises ClusterError if that cannot be read soon."""
+        if through:
+            answer = b"".join(self._stream(through, "record", stage))
+        else:
+            answer = self._ask("record", stage, timeout=_STATUS_SECONDS)
         record: dict[str, Any] | None = json.loads(answer or "null")
         return record
 

@@ -1,11 +1,12 @@
 """Holds the steps by which a run's objects get into the cluster: filling, checking, making room, and undoing."""
 
 import base64
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import contract
+from launcher.agent import contract, records
 from launcher.agent.contract import RUNTIME_FILE
 from launcher.agent.group_secret import new_secret
 from launcher.bootstrap.k8s import turns
@@ -15,8 +16,10 @@ from launcher.clusters.k8s import names, payload
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import parse_job_id
 from launcher.clusters.k8s.names import Resource
+from launcher.clusters.k8s.pods import literal
 from launcher.clusters.k8s.settings import QUEUE_LABEL
 from launcher.clusters.k8s.site import Site, noted_place
+from launcher.runs.run import RECORD_FILE, Run
 from validations.errors import ClusterError, UsageError
 
 _NO_SUCH_QUEUE = "waiting-for-its-turn"
@@ -69,6 +72,24 @@ def filled(
             if part != "secrets" or secrets:
                 objects.append(item)
     return objects
+
+
+def without_succeeded(site: Site, sequencer: Object) -> Object:
+    """Has a sequencer wait for no stage of `after` that has succeeded. Once its Job is gone, it would count as failed."""
+    after = site.run.record.after
+    if not after or not after.run_dir or not Path(after.run_dir, RECORD_FILE).exists():
+        return sequencer
+    earlier = Run.open(Path(after.run_dir))
+    done = {
+        job_id.rpartition("/")[2]
+        for stage, job_id in earlier.job_ids().items()
+        if (records.read_record(earlier.folder / stage) or {}).get("state") == records.State.SUCCEEDED
+    }
+    command = sequencer["spec"]["template"]["spec"]["containers"][0]["command"]
+    chain = json.loads(command[-1].replace("$$", "$"))
+    chain["after"] = [target for target in chain["after"] if target["name"] not in done]
+    command[-1] = literal(json.dumps(chain))
+    return sequencer
 
 
 def _check_awaited(site: Site) -> None:

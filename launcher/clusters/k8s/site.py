@@ -16,7 +16,7 @@ from launcher.clusters.k8s.kinds import KINDS
 from launcher.clusters.k8s.names import POD, RUN_LABEL, STAGE_FILE, STAGE_LABEL, Names, Resource, stage_label
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.runs.run import Run
-from validations.errors import UsageError
+from validations.errors import ClusterError, UsageError
 
 _PLACE = ("context", "namespace")
 
@@ -77,11 +77,21 @@ class Site:
             self.run.set_job_id(stage, self.kind.job_id(self.names.of(stage)))
 
     def note_place(self) -> None:
-        for name in _PLACE:
+        for name in (*_PLACE, "identity"):
             write_atomically(self.run.folder / "k8s" / name, f"{getattr(self.api, name) or ''}\n")
 
+    def require_its_cluster(self) -> None:
+        """Refuses another cluster behind the same context's name, where the run's objects would seem to be gone."""
+        file = self.run.folder / "k8s" / "identity"
+        noted = file.read_text().strip() if file.exists() else ""
+        if noted and self.api.identity not in (noted, ""):
+            raise ClusterError(
+                f"{self.run.folder.name} went to another cluster than the context {self.api.context} now names. "
+                f"Set KUBECONFIG as it was then. If the namespace has been made anew, delete {file}."
+            )
+
     def forget_place(self) -> None:
-        for name in _PLACE:
+        for name in (*_PLACE, "identity"):
             (self.run.folder / "k8s" / name).unlink(missing_ok=True)
 
     def shared(self, part: str) -> list[Object]:

@@ -22,6 +22,7 @@ from validations.errors import ClusterError, UsageError
 def submit(site: Site, secrets: Mapping[str, str]) -> None:
     run = site.run
     sending.refuse_if_unfit(site)
+    site.require_its_cluster()
     with file_lock(run.folder / "submit.lock", required=False):
         fresh = site.fresh_stages()
         if not fresh and site.submitted_file.exists():
@@ -32,7 +33,7 @@ def submit(site: Site, secrets: Mapping[str, str]) -> None:
         objects = [
             *sending.filled(site, secrets),
             *(item for stage in stages for item in stage),
-            *site.shared(SEQUENCER),
+            *(sending.without_succeeded(site, item) for item in site.shared(SEQUENCER)),
         ]
         sending.check(site, objects, stages)
         if fresh:
