@@ -75,7 +75,7 @@ def filled(
 
 
 def without_succeeded(site: Site, sequencer: Object) -> Object:
-    """Has a sequencer wait for no stage of `after` that has succeeded. Once its Job is gone, it would count as failed."""
+    """Has a sequencer wait for no stage of `after` that has succeeded. A Job that is gone counts as failed."""
     after = site.run.record.after
     if not after or not after.run_dir or not Path(after.run_dir, RECORD_FILE).exists():
         return sequencer
