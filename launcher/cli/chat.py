@@ -88,7 +88,7 @@ def _model_folder(options: argparse.Namespace) -> Path:
     inside = next((one for one in (folder / "output", *folder.parents[:2]) if holds_a_model(one)), None)
     if inside and folder.exists():
         raise UsageError(f"{options.run} is no model's folder, but {short_path(inside)} is. Name that.")
-    if not isinstance(run := find_target(options), Run):
+    if not isinstance(run := find_target(options, builds_on_it=True), Run):
         raise UsageError(
             f"{options.run} is a sweep. Name the folder of one of its runs; `status` lists them."
         )

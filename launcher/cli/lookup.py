@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from launcher.cli.output import echo_stderr
-from launcher.runs.run import Run, find_runs, list_runs
+from launcher.runs.run import Run, find_runs, list_runs, submitted_among
 from launcher.runs.sweep import Sweep, find_sweeps
 from validations.errors import UsageError
 
@@ -19,7 +19,9 @@ def has_run(results_dir: Path, name: str | None) -> bool:
         return False
 
 
-def find_target(options: argparse.Namespace, *, changes_it: bool = False) -> Run | Sweep:
+def find_target(
+    options: argparse.Namespace, *, changes_it: bool = False, builds_on_it: bool = False
+) -> Run | Sweep:
     """Returns the run or sweep. A name that several have means the newest, unless the verb would change it.
 
     A sweep's points have its name too, and do not count.
@@ -31,6 +33,7 @@ def find_target(options: argparse.Namespace, *, changes_it: bool = False) -> Run
         if not sweeps:
             raise
         runs = []
+    runs = submitted_among(runs) if builds_on_it else runs
     lone = {run.folder: run.record.created for run in runs if not (sweeps and run.record.sweep)}
     folders = sorted(found := sweeps | lone, key=found.__getitem__)
     if len(folders) > 1 and changes_it:

@@ -21,5 +21,7 @@ def rerun(arguments: Sequence[str]) -> int:
     flags = [f"{key}=true" for key in ("dry_run", "json") if getattr(options, key)]
     # `read` has taken this key as the place to look for the run. It is where the new run goes, too.
     results = [word for word in arguments if word.startswith("base_results_dir=")]
-    drafted = launching.draft_rerun(find_target(options), [*options.overrides, *results, *flags])
+    drafted = launching.draft_rerun(
+        find_target(options, builds_on_it=True), [*options.overrides, *results, *flags]
+    )
     return show_and_submit(launching.write(drafted, [*PROGRAM.split(), "rerun", *arguments]))

@@ -125,7 +125,7 @@ class NamedStages:
             key = stage.class_key
             is_changed = key in typed or key in self.composed.selected
             if is_changed and name not in typed and saved.source(name) and not self.composed.resumes:
-                yield f"{name} keeps its saved settings, whatever {key} is given. To change them, set {name}.KEY."
+                yield f"{name} keeps its saved settings, and may no longer compare with {key}. Set {name}.KEY."
 
 
 def _as_entry(group: str) -> str:

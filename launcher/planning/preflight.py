@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from launcher.plan import Job, Plan
+from launcher.planning.fingerprints import stamp_of
 from launcher.planning.schema import Config
 from launcher.rendering import to_json
 from launcher.runs.run import Run
@@ -78,7 +79,9 @@ def before_launch(planned: Iterable[tuple[Config, Plan]]) -> list[str]:
 def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[str]:
     """Runs the checks that a dry run has saved. Raises the faults together, and returns the warnings."""
     checks: list[Check] = []
-    for file in (run.folder / CHECKS_FILE for run in runs):
+    for run in runs:
+        _require_unchanged_files(run)
+        file = run.folder / CHECKS_FILE
         try:
             listed = json.loads(file.read_bytes())["checks"] if file.exists() else []
             checks += (Check(**check) for check in listed)
@@ -86,6 +89,19 @@ def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[st
             cure = "Delete it to submit without its checks"
             raise UsageError(f"{file} is damaged ({error}). {cure}.") from None
     return _perform((check for check in checks if check.kind not in skipped), (), "--skip-checks ")
+
+
+def _require_unchanged_files(run: Run) -> None:
+    """Refuses a run that takes over the work of another, if a file that went into that work has changed since."""
+    for stage in (
+        stage for stage in run.record.stages if stage.name in run.record.taken and not run.job_ids()
+    ):
+        for path, stamp in stage.fingerprint.files.items():
+            if stamp and stamp_of(path) not in (stamp, None):
+                raise UsageError(
+                    f"{path} has changed since {run.folder.name} was planned, and its stage {stage.name} would "
+                    "build on the old contents. Launch again."
+                )
 
 
 def _for_a_dry_run(config: Config, checks: Iterable[Check]) -> Iterator[Check]:

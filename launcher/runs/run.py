@@ -201,6 +201,11 @@ def list_runs(results_dir: Path) -> list[Run]:
     return sorted(runs, key=lambda run: run.record.created)
 
 
+def submitted_among(runs: list[Run]) -> list[Run]:
+    """Leaves out what dry runs wrote, unless there is nothing else. They hold no work to build on."""
+    return [run for run in runs if run.job_ids() or all(s.reused_from for s in run.record.stages)] or runs
+
+
 def find_runs(reference: str, results_dir: Path) -> list[Run]:
     """Returns the runs that a folder or a name stands for, oldest first. Raises UsageError if there is none."""
     for folder in (Path(reference).expanduser(), results_dir / reference):

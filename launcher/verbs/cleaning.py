@@ -163,7 +163,7 @@ class _Surveyor:
         if _is_shared(run):
             return f"the points of {run.record.sweep} share it. Clean that sweep"
         if others := self.needs.unfinished[run.folder]:
-            return f"{_some(others)} it and may still run. Let that succeed, or remove its folder"
+            return f"{_some(others)} it and may still run. Let that succeed, or remove it if it was a dry run"
         return None
 
     def _wanted(self, run: Run, status: RunStatus, is_named: bool, has_lost: bool) -> Wanted:

@@ -15,7 +15,7 @@ from launcher.clusters.registry import cluster_of
 from launcher.plan import Outside, Place, Taken
 from launcher.planning.schema import Config
 from launcher.runs.outcomes import cleaned_of
-from launcher.runs.run import RECORD_FILE, Run, find_runs
+from launcher.runs.run import RECORD_FILE, Run, find_runs, submitted_among
 from launcher.runs.status import Observation, RunStatus, StageStatus, is_settled, run_status
 from launcher.runs.sweep import Sweep, find_sweeps
 from launcher.settings.base import SCRIPT_KEY, config_key
@@ -44,7 +44,7 @@ def find_run_or_sweep(reference: str, results_dir: Path) -> Run | Sweep:
     """Returns the run or sweep in a folder, or the newest of that name. A sweep's points do not count."""
     sweeps = find_sweeps(reference, results_dir)
     try:
-        runs = find_runs(reference, results_dir)
+        runs = submitted_among(find_runs(reference, results_dir))
     except UsageError:
         if not sweeps:
             raise

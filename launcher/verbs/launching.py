@@ -100,7 +100,11 @@ class Drafter:
         drafted = RepeatDraft(replace(composed, tree=tree), values)
         drafted.previous, drafted.is_rerun, drafted.warnings = previous, bool(rerun_of), warnings
         drafted.keeps_from_run = all(override.key != "from_run" for override in overrides)
-        drafted.note = f"Runs {rerun_of} again." if rerun_of else f"Repeats {self._run.folder.name}."
+        drafted.note = (
+            f"This run is a rerun of {rerun_of}."
+            if rerun_of
+            else f"This run repeats {self._run.folder.name}."
+        )
         return drafted
 
 

@@ -1,5 +1,6 @@
 """Finds the stages of a new run that an earlier run has done already, or has checkpoints for."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -7,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import adoption, checkpoints
+from launcher.config.changes import changes
 from launcher.plan import Job, Plan, Taken
 from launcher.planning.continuing import has_grown, schedule_note
 from launcher.planning.hub_changes import what_may_have_changed
 from launcher.planning.schema import Config
+from launcher.rendering import to_json
 from launcher.runs.outcomes import cleaned_of
 from launcher.runs.run import Run, list_runs
 from launcher.verbs.earlier_runs import EarlierRun, EarlierStage
+from validations.errors import abbreviate
 
 
 def with_reuse(config: Config, plan: Plan, previous: EarlierRun | None) -> Plan:
@@ -95,7 +99,10 @@ class _Matching:
                     self.inexact.add(job.name)
                 return f"Goes on from step {step:,} of {stage.run.folder.name}. {note}"
             if not step and stage.has_succeeded and has_grown(stage.settings, job.config, 0):
-                self.doubts.setdefault(job.name, f"{stage.run.folder.name} has no checkpoint to go on from")
+                self.doubts.setdefault(
+                    job.name,
+                    f"{stage.run.folder.name} has no checkpoint to go on from, perhaps since `clean`",
+                )
         return None
 
     def _last_checkpoint(self, stage: EarlierStage) -> int | None:
@@ -151,5 +158,6 @@ class _Matching:
         ]:
             return f"Runs again, since {renewed[0]} does."
         if then.value != fingerprint.value:
-            return "Runs again: its settings or inputs have changed."
+            keys = [change.key for change in changes(before.settings, json.loads(to_json(job.config)), ())]
+            return f"Runs again: its settings or inputs have changed{f' ({abbreviate(keys, 3)})' if keys else ''}."
         return f"Runs again: in {before.run.folder.name} it is {before.status.state}, and has left no output here."

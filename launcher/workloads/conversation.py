@@ -14,7 +14,7 @@ from launcher.settings.model_source import ModelSource
 from launcher.workloads import models
 from launcher.workloads.data.chats import Message
 from launcher.workloads.data.languages import first_target_token
-from launcher.workloads.evaluation.subjects import context_width, placed
+from launcher.workloads.evaluation.subjects import context_width, placed, widen_on_a_cpu
 from launcher.workloads.generation import generate
 from launcher.workloads.models import model_files
 from launcher.workloads.stage_run import WorkloadError
@@ -24,9 +24,6 @@ from launcher.workloads.tokens.prompting import PLAIN, Prompting, speak_alike
 from launcher.workloads.tokens.template import UnwritableError
 from launcher.workloads.training import input_model
 from launcher.workloads.training.classification import Classification
-
-# On a CPU, 16-bit arithmetic is slow, and a model up to this size has room in 32 bits.
-_MOST_WIDENED_PARAMETERS = 2e9
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,7 @@ def load(source: str, settings: ModelSource, parent: str | None = None) -> model
     adapter = model_files.find_adapter(source, settings.revision)
     is_elsewhere = adapter and adapter.base_model.startswith("/") and not os.path.isdir(adapter.base_model)
     loaded = input_model.load(source, settings, parent if is_elsewhere else None)
-    if not torch.cuda.is_available() and loaded.model.num_parameters() < _MOST_WIDENED_PARAMETERS:
-        models.set_dtype(loaded.model, "float32")
+    widen_on_a_cpu(loaded.model)
     return placed(loaded)
 
 

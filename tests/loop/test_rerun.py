@@ -112,6 +112,22 @@ def test_editing_the_data_reruns_all_that_follows_from_it(shared_launcher, first
     assert not plan.taken and f"{file} has changed" in notes(plan)
 
 
+def test_a_plan_is_not_submitted_once_the_data_of_a_reused_stage_has_changed(shared_launcher, first):
+    file, plan = shared_launcher.folder / "text.jsonl", planned(first, "evaluation.limit=4")
+    assert "have changed (limit)" in notes(plan)
+    stat = file.stat()
+    try:
+        file.touch()
+        assert f"{file} has changed since" in shared_launcher.cli("submit", plan.run_dir, expect=2).stderr
+    finally:
+        os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def test_a_name_does_not_mean_a_dry_run(launcher, copy):
+    launcher.cli("rerun", copy, "evaluation.limit=4", "--dry-run")
+    assert "Every stage is reused" in launcher.cli("rerun", "tiny", "--dry-run").stdout
+
+
 def test_a_run_with_nothing_to_do_succeeds_at_once(launcher, copy):
     assert launcher.status(launcher.launch("rerun", copy))["state"] == "succeeded"
 

@@ -17,6 +17,7 @@ from launcher.workloads.training import input_model
 
 # The rest of a GPU's memory is for activations and logits.
 _SHARE_FOR_WEIGHTS = 0.7
+_MOST_WIDENED_PARAMETERS = 2e9
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def base(run: StageRun[Any], measured: Loaded) -> EvaluatedModel | None:
         ):
             print(f"{start} has no head for these labels, so there is no comparison")
             return None
-        return _stored(run, str(start), reading, None, measured.tokenizer)
+        return _stored(run, str(start), reading, None, measured.tokenizer, measured.model.dtype)
     warn(
         f"nothing here says what {source} was trained from, so there is no comparison. "
         "Set model.base_model_name_or_path, or compare_with_base=untrained."
@@ -101,15 +102,32 @@ def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
 
 
 def _stored(
-    run: StageRun[Any], source: str, settings: ModelSource, base_model: str | None, speaks_as: Any = None
+    run: StageRun[Any],
+    source: str,
+    settings: ModelSource,
+    base_model: str | None,
+    speaks_as: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> EvaluatedModel:
+    """A base model gets the `dtype` of the one that it is compared with, or rounding would count as a gain."""
+
     def load() -> Loaded:
         loaded = input_model.load(source, input_model.pinned_settings(run, source, settings), base_model)
         if speaks_as is not None:
             speak_alike(loaded.tokenizer, speaks_as)
+        if dtype and loaded.model.dtype != dtype:
+            models.set_dtype(loaded.model, str(dtype).removeprefix("torch."))
+        elif not dtype and settings.dtype == "auto":
+            widen_on_a_cpu(loaded.model)
         return placed(loaded, run.settings.devices)
 
     return EvaluatedModel(source, load)
+
+
+def widen_on_a_cpu(model: Any) -> None:
+    """Casts a model that has the room to float32. Training computes so on a CPU, where 16 bits are slow too."""
+    if not torch.cuda.is_available() and model.num_parameters() < _MOST_WIDENED_PARAMETERS:
+        models.set_dtype(model, "float32")
 
 
 def _untrained(config: Any, tokenizer: Any, dtype: torch.dtype, settings: ModelSource) -> Loaded:

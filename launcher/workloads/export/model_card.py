@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from launcher.agent import adoption
 from launcher.agent.files import read_json
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.export import ExportSettings
@@ -115,7 +116,7 @@ def _training(data: dict[PastStage, str | None]) -> Iterator[str]:
             **{label: figures.get(name) for label, name in _FIGURES.items()},
         }
         shown = [(label, value) for label, value in rows.items() if value not in (None, "")]
-        yield _table(("Stage", f"`{stage.folder.name}`"), shown)
+        yield _table(("Stage", f"`{_name_of(stage)}`"), shown)
 
 
 def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
@@ -132,6 +133,11 @@ def _evaluation(run: StageRun[ExportSettings], source: str) -> Iterator[str]:
         yield "## Evaluation"
     for report in reports:
         yield from _results(report)
+
+
+def _name_of(stage: PastStage) -> str:
+    """Leaves out the prefixes that `from_run` gives a folder."""
+    return re.sub(f"^({adoption.OUTSIDE})+", "", stage.folder.name)
 
 
 def _results(report: dict[str, Any]) -> Iterator[str]:
@@ -157,7 +163,7 @@ def _public(place: str) -> str:
         url = urlsplit(place)
         return f"{PurePosixPath(url.path).name} at {url.hostname}"
     if stage := PastStage.that_made(place):
-        return f"the output of the stage {stage.folder.name}"
+        return f"the output of the stage {_name_of(stage)}"
     return PurePosixPath(place).name if place.startswith("/") else place.removeprefix("builtin:")
 
 
