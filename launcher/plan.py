@@ -211,6 +211,9 @@ class Plan:
     python_is_default: bool = True
     """If true, `pre_script` may give the command another interpreter by activating an environment."""
     install_packages: bool = False
+    requirements: tuple[str, ...] = ()
+    install_stack: bool = False
+    """If true, each job's `packages` are installed with the requirements."""
     dependency: Dependency = "afterany"
     after: After | None = None
     pre_script: tuple[str, ...] = ()

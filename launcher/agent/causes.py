@@ -90,8 +90,8 @@ _CAUSES = (
     ),
     Cause(
         "missing_package",
-        r"ModuleNotFoundError|No module named|exited with status 12[67]$",
-        "Install it where the job runs, or set `python`, `container` or `pre_script` to a place that has it. "
+        r"ModuleNotFoundError|No module named|requirements could not be installed|exited with status 12[67]$",
+        "Add it to `requirements`, or set `python`, `container` or `pre_script` to a place that has it. "
         "If it is your own code, set code_dir to a folder that holds both it and the script.",
         tries=1,
     ),

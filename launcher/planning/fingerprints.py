@@ -70,6 +70,7 @@ def _fingerprint(
         sorted(earlier[name].value or "" for name in makers),
     ]
     rest.append(_code(job))
+    rest += sorted(plan.requirements)
     if not is_ours:
         rest += [module, job.command, job.env, job.container, plan.pre_script, plan.post_script]
     apart_from_length = _digest(_without(settings, LENGTH_KEYS), rest)

@@ -84,7 +84,10 @@ class Planner:
             jobs=jobs,
             python=launch.python or (sys.executable if self._sees_these_files else "python3"),
             python_is_default=launch.python is None,
-            install_packages=bool(cluster.default_image) and not launch.container and not launch.python,
+            install_packages=bool(cluster.default_image)
+            and not (launch.container or launch.python or launch.install_stack),
+            requirements=launch.requirements,
+            install_stack=launch.install_stack,
             dependency=launch.dependency,
             after=after,
             pre_script=launch.pre_script,

@@ -12,6 +12,7 @@ from launcher.hardware.catalogue import InstanceDescription
 from launcher.plan import Dependency, Schedule
 from launcher.settings.base import StageSettings
 from launcher.settings.dotted import is_under
+from launcher.settings.requirements import Requirements
 from launcher.stages.base import ByDevice, StageClass
 from launcher.stages.node_setup import AnyStep
 from validations.secret_forms import environment_secrets, find_secrets, is_secret_name, is_secret_value
@@ -80,6 +81,10 @@ class LaunchSettings(Settings):
     """Each `/source`, `/source:/target` or `/source:/target:ro`."""
     python: Name | None = None
     """The job's interpreter. By default the launcher's own, or `python3` in a container."""
+    requirements: Requirements = ()
+    """Packages for every job, or files that list them. Each distinct set is installed once, for all runs and nodes."""
+    install_stack: bool = False
+    """Also install, in that way, the tested versions of the packages that each stage needs."""
     env_vars: dict[Annotated[EnvName, AfterValidator(_settable)], Text | None] = Field(default_factory=dict)
     """Variables for every job. One whose name or value is that of a secret is handled as one."""
     not_secret: Items[Line] = ()

@@ -1,6 +1,7 @@
 """Renders the files that are the same on every cluster: each stage's run.sh, config.yaml and job.json."""
 
 import os
+import sys
 from dataclasses import asdict
 
 from launcher.agent.adoption import CHECKPOINTS
@@ -8,6 +9,7 @@ from launcher.agent.spec import SPEC_FILE, JobSpec
 from launcher.plan import GitCode, Job, Plan
 from launcher.rendering import render_template, to_json, to_yaml
 from launcher.settings.kinds import Device
+from validations.errors import UsageError
 
 
 def stage_files(plan: Plan) -> dict[str, str]:
@@ -19,6 +21,8 @@ def stage_files(plan: Plan) -> dict[str, str]:
             "config.yaml": to_yaml(job.config),
             SPEC_FILE: _spec(plan, job),
         }
+        if plan.requirements or plan.install_stack:
+            own |= _requirements(plan, job, own["run.sh"])
         files |= {f"{job.name}/{name}": text for name, text in {**own, **job.files}.items()}
     return files
 
@@ -39,9 +43,24 @@ def _run_script(plan: Plan, job: Job) -> str:
     )
 
 
-def _spec(plan: Plan, job: Job) -> str:
+def _packages(job: Job) -> list[str]:
     # A Neuron image's torch goes with its torch-neuronx, and must not give way to the pinned one.
-    packages = [name for name in job.packages if name != "torch" or job.device is not Device.TRAINIUM]
+    return [name for name in job.packages if name != "torch" or job.device is not Device.TRAINIUM]
+
+
+def _requirements(plan: Plan, job: Job, run_script: str) -> dict[str, str]:
+    from launcher.agent import requirements
+
+    if requirements.__name__ not in run_script:
+        raise UsageError(
+            f"the run.sh.j2 in {plan.templates_dir} installs no requirements. Take that part from ours."
+        )
+    stack = ["pydantic", "pyyaml", *_packages(job)] if plan.install_stack else []
+    uv = os.path.join(os.path.dirname(sys.executable), "uv")
+    return {requirements.FILE: to_json({"lines": plan.requirements, "stack": stack, "uv": uv})}
+
+
+def _spec(plan: Plan, job: Job) -> str:
     spec = JobSpec(
         run_id=plan.run_id,
         stage=job.name,
@@ -51,7 +70,7 @@ def _spec(plan: Plan, job: Job) -> str:
         optional_secrets=list(job.optional_secrets),
         storage=job.storage,
         git=asdict(job.code) if isinstance(job.code, GitCode) else None,
-        install=packages if plan.install_packages else None,
+        install=_packages(job) if plan.install_packages else None,
         time_limit=job.time_limit,
         max_restarts=plan.max_restarts,
         hang_timeout=plan.hang_timeout,
