@@ -11,6 +11,7 @@ _MOST_LINES = 12
 _RANK = re.compile(r"\[rank(\d+)\]: ?")
 _ERROR = re.compile(r"(\w+\.)*\w*(Error|Exception|Interrupt|Exit)\w*(: .*)?|(\S+: )?error: .*")
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*")
+_STACKS_AFTER_A_DEADLINE = re.compile(r"Timeout \([\d:.]+\)!")
 _CUDA_ERROR = re.compile(r"(CUDA|HIP) error: .*")
 _FRAME = re.compile(r'\s*File "(.*)", line \d+')
 _LIBRARY = re.compile(r"-packages/|/lib/python\d|\.zip/|^<")
@@ -41,6 +42,13 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     # NCCL's watchdog aborts the process, so there is no traceback.
     if timeout := next(filter(None, map(_WATCHDOG.search, lines)), None):
         return Failure(f"NCCL: {timeout[0]}", lines[-_MOST_LINES:], is_echo=True)
+
+    if any(map(_STACKS_AFTER_A_DEADLINE.fullmatch, lines)) and any(
+        "training/world.py" in line for line in lines
+    ):
+        return Failure(
+            "collective operation timeout: the ranks hung as they joined", lines[-_MOST_LINES:], is_echo=True
+        )
 
     if status < 0 and (fault := next(filter(None, map(_CUDA_ERROR.search, lines)), None)):
         return Failure(f"{fault[0]}; {plain}", lines[-_MOST_LINES:], is_echo=False)

@@ -9,7 +9,9 @@ from launcher.stages.base import Context, Need
 from validations.errors import ConfigError, Fault
 
 MODEL_OR_ADAPTER = (Artifact.MODEL, Artifact.ADAPTER)
-MODEL_PACKAGES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
+TOKENIZER_PACKAGES = ("sentencepiece", "protobuf")
+"""Some models, such as mT5, come with no tokenizer that transformers can read by itself."""
+MODEL_PACKAGES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", *TOKENIZER_PACKAGES)
 
 _UNMERGEABLE = (*PROMPT_METHODS, "bottleneck")
 

@@ -11,6 +11,8 @@ from launcher import api
 from launcher.agent import checkpoints
 from launcher.bootstrap.sagemaker.s3 import files_under
 from launcher.clusters.registry import cluster_of
+from launcher.settings.data_source import Reading
+from launcher.settings.files import formats
 from tests.support.driver import ROOT
 from tests.support.local_verbs import verb
 from tests.support.sweeps import written_sweep
@@ -104,3 +106,17 @@ def test_sagemakers_upload_markers_are_no_part_of_a_checkpoint(launcher):
         checkpoints.seal(folder, 1, entries)
         marker.unlink()
         assert checkpoints.damage(folder) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [("txt", "a " * 50_000), ("json", json.dumps({"data": [{"text": "a"}] * 20_000}))],
+    ids=["txt", "json"],
+)
+def test_a_line_past_the_limit_is_refused(launcher, monkeypatch, kind, text):
+    monkeypatch.setattr(formats, "_LONGEST_RECORD", 70_000)
+    with (
+        launcher.write("data", text).open("rb") as file,
+        pytest.raises(formats.UnreadableError, match="a line has over"),
+    ):
+        list(formats.parse(file, kind, Reading()))

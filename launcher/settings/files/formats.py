@@ -78,6 +78,18 @@ Rows = Iterator[tuple[int, object]]
 """Each row comes with its line number, or in Parquet with its row number."""
 
 
+class _BoundedLines(io.TextIOWrapper):
+    """Refuses a line that would have to be held in memory whole, and is too long for that."""
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        line = super().readline(_LONGEST_RECORD + 1 if size < 0 else size)
+        if len(line) > _LONGEST_RECORD:
+            raise UnreadableError(
+                f"a line has over {_LONGEST_RECORD:,} characters. Write one record or paragraph a line"
+            )
+        return line
+
+
 def format_of(name: str) -> str | None:
     match = _NAME.search(name)
     return match[1].lower() if match else None
@@ -105,7 +117,7 @@ def parse(file: io.BufferedReader, kind: str, reading: Reading) -> Rows:
         raise UnreadableError("this is a pointer of Git LFS, not the data. Run `git lfs pull`")
     marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
     # Bytes that do not decode are kept, so that the error can name their line.
-    text = io.TextIOWrapper(file, next(marked, reading.encoding), errors="surrogateescape")
+    text = _BoundedLines(file, next(marked, reading.encoding), errors="surrogateescape")
     wanted = USUAL_COLUMNS.union(map(column_name, reading.columns.values()))
     if kind not in _RECORD_FORMATS:
         return _text_file(text, reading, wanted)

@@ -20,7 +20,7 @@ from launcher.stages.data.download import Download
 from launcher.stages.data.preparation import DataPreparation
 from launcher.stages.launchers.choice import check_launcher, with_launcher
 from launcher.stages.model_configs import ModelConfig, adapter_file, config_of
-from launcher.stages.model_source import MODEL_OR_ADAPTER, require_mergeable
+from launcher.stages.model_source import MODEL_OR_ADAPTER, TOKENIZER_PACKAGES, require_mergeable
 from launcher.stages.training import memory
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.training.sized import SizedStage
@@ -241,7 +241,14 @@ class Training(SizedStage):
     def _packages(self) -> Iterable[str]:
         model = self.settings.model
         method = model.peft.peft_type or ""
-        yield from ("torch", "transformers", "accelerate", "pyarrow", *model.data.packages())
+        yield from (
+            "torch",
+            "transformers",
+            "accelerate",
+            "pyarrow",
+            *TOKENIZER_PACKAGES,
+            *model.data.packages(),
+        )
         yield from self.settings.exp_manager.loggers
         if method not in ("", "bottleneck"):
             yield "peft"

@@ -89,8 +89,10 @@ class Session:
             os.environ["DS_ACCELERATOR"] = "cpu"
         world = World.join(trainer, run.shared_storage, needs_group=model.uses_deepspeed)
         is_sharded = model.strategy == "fsdp" or model.tensor_model_parallel_degree > 1
+        # PPO has a loop of its own, with no loss scaler.
+        can_scale_loss = not is_sharded and not hasattr(run.settings, "ppo")
         strategy = choose_strategy(
-            model, world, set_numerics(trainer, world.device, can_scale_loss=not is_sharded)
+            model, world, set_numerics(trainer, world.device, can_scale_loss=can_scale_loss)
         )
         keep = run.settings.exp_manager.checkpoint_callback_params.save_top_k
         store = CheckpointStore(run, world, keep, best_step_of)

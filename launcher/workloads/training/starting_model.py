@@ -118,7 +118,11 @@ class StartingModel:
     def _adapted(self, model: Any, tokenizer: Any, peft_task: str | None) -> Any:
         settings, base = self.settings, str(self.source)
         running = transformers_internals.attention_implementation(model)
-        if settings.attn_implementation not in (None, running):
+        # Without the flash-attn package, transformers takes the same kernel from the hub.
+        is_stand_in = (
+            str(settings.attn_implementation).startswith("flash_attention") and "flash-attn" in running
+        )
+        if settings.attn_implementation not in (None, running) and not is_stand_in:
             raise WorkloadError(
                 f"{settings.attn_implementation} was asked for, but attention runs as {running}"
             )

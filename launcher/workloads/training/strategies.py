@@ -187,6 +187,10 @@ class FullySharded(Strategy):
     def mesh(self) -> Any:
         shape = (self.world.size // self.shard_degree, self.shard_degree)
         mesh = init_device_mesh(self.world.device.type, shape, mesh_dim_names=("copy", "shard"))
+        # A mesh's groups start with the back end's own time-out, which is ten minutes for NCCL.
+        if self.world.timeout:
+            for group in mesh.get_all_groups():
+                group.set_timeout(self.world.timeout)
         return mesh if shape[0] > 1 else mesh["shard"]
 
     def distribute(self, model: Any) -> None:

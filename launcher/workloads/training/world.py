@@ -1,5 +1,6 @@
 """Places this process among the job's ranks, and offers the few ways in which ranks agree."""
 
+import faulthandler
 import json
 import os
 import threading
@@ -20,6 +21,8 @@ from launcher.workloads.training.collectives import gather_json
 
 T = TypeVar("T")
 
+_START_MARGIN = 30
+
 
 @dataclass(frozen=True)
 class World:
@@ -28,6 +31,7 @@ class World:
     local_rank: int
     device: torch.device
     shared_storage: bool = True
+    timeout: timedelta | None = None
 
     @classmethod
     def join(cls, trainer: TrainerSettings, shared_storage: bool, *, needs_group: bool = False) -> "World":
@@ -37,22 +41,29 @@ class World:
         if size != planned:
             raise WorkloadError(f"the job was planned for {planned} processes, but {size} were started")
         device = _device(trainer.accelerator == "gpu", local_rank)
+        timeout = timedelta(seconds=trainer.process_group_timeout)
         if size > 1 or needs_group:
             os.environ.update(
                 WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank), RANK=os.environ.get("RANK", "0")
             )
             if size > 1:
                 _keep_store_on_loopback()
-            dist.init_process_group(
-                "nccl" if device.type == "cuda" else "gloo",
-                timeout=timedelta(seconds=trainer.process_group_timeout),
-                device_id=device if device.type == "cuda" else None,
-                **({"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}),
-            )
+            # PyTorch's time-out does not cover NCCL's start. This one prints the stacks, and ends the process.
+            faulthandler.dump_traceback_later(timeout.total_seconds() + _START_MARGIN, exit=True, file=2)
+            try:
+                dist.init_process_group(
+                    "nccl" if device.type == "cuda" else "gloo",
+                    timeout=timeout,
+                    device_id=device if device.type == "cuda" else None,
+                    **({"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}),
+                )
+                dist.all_reduce(torch.zeros(1, device=device))
+            finally:
+                faulthandler.cancel_dump_traceback_later()
         else:
             # Given this variable, accelerate would wrap a lone process in DDP.
             os.environ.pop("LOCAL_RANK", None)
-        return cls(int(os.environ.get("RANK", "0")), size, local_rank, device, shared_storage)
+        return cls(int(os.environ.get("RANK", "0")), size, local_rank, device, shared_storage, timeout)
 
     def leave(self) -> None:
         if dist.is_initialized():
