@@ -52,7 +52,7 @@ def _results_folder(plan: Plan) -> Finding:
 
 
 def _interpreter(plan: Plan) -> Iterator[Finding]:
-    packages = sorted({package for job in plan.jobs for package in job.packages})
+    packages = sorted({package for job in plan.jobs for package in job.packages if not plan.install_stack})
     try:
         done = subprocess.run(
             [plan.python, "-c", _LIST_MISSING, *packages], capture_output=True, text=True, check=True
@@ -66,5 +66,5 @@ def _interpreter(plan: Plan) -> Iterator[Finding]:
     detail = (
         f"lacks {', '.join(missing)}" if missing else f"has {', '.join(packages) or 'all that is needed'}"
     )
-    cure = f"{plan.python} -m pip install {' '.join(missing)}, or set `python` or `container`"
+    cure = f"{plan.python} -m pip install {' '.join(missing)}, or set install_stack=true, `python` or `container`"
     yield Finding(f"the interpreter {plan.python}", not missing, detail, cure)
