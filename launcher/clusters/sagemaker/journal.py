@@ -11,6 +11,7 @@ from launcher.bootstrap.sagemaker.aws import client, delete_secret, trying_to
 from launcher.bootstrap.sagemaker.layout import Manifest
 from launcher.bootstrap.sagemaker.s3 import S3Folder
 from launcher.clusters.sagemaker.account import Place
+from validations.errors import ClusterError
 
 JOURNAL = "submission.json"
 
@@ -52,6 +53,18 @@ class Journal:
             found = sagemaker.list_pipeline_executions(PipelineName=self.name)["PipelineExecutionSummaries"]
             return str(found[0]["PipelineExecutionArn"]) if found else None
         return None
+
+    def require_its_account(self) -> None:
+        """Refuses another account's credentials, to which the run's jobs would seem to be gone."""
+        # A job runs in the account of its execution role.
+        own = self.place.role.split(":")[4]
+        with trying_to("sign in to AWS"):
+            account = client("sts", self.place.region).get_caller_identity()["Account"]
+        if account != own:
+            raise ClusterError(
+                f"the run went to the AWS account {own}, and these credentials are of {account}. "
+                "Set AWS_PROFILE as it was then."
+            )
 
     def discard_secret(self, run_dir: Path) -> None:
         if self.secret:

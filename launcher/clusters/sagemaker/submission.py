@@ -54,9 +54,10 @@ def submit(run_dir: Path, secrets: Mapping[str, str], after: Sequence[str] = ())
             if not stages:
                 raise UsageError(f"{run_dir.name} has been submitted already.")
             if not journal or not journal.finished:
-                journal = Journal(
-                    Caller.find(manifest).settle(manifest), secret=journal.secret if journal else None
-                )
+                if journal:
+                    # This try may go to another region than the one that has the secret.
+                    journal.discard_secret(run_dir)
+                journal = Journal(Caller.find(manifest).settle(manifest))
             job_id = _Submission(run_dir, manifest, journal, stages).send(secrets, after)
         for stage in journal.sending:
             write_atomically(run_dir / stage / "job_id", job_id + "\n")

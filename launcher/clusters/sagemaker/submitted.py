@@ -53,6 +53,8 @@ class Submitted:
         is_over = bool(self.job_ids) and not self.journal.sending
         for job_id in dict.fromkeys(self.job_ids.values()):
             whole = jobs.describe_job(job_id, self.region)
+            if not whole:
+                self.journal.require_its_account()
             # Records are read second: a job that has just ended has then written its own.
             written = {stage: self._record(stage) for stage, its in self.job_ids.items() if its == job_id}
             seen = self._stages(job_id, whole, written) if whole else {}
@@ -93,6 +95,7 @@ class Submitted:
 
     def cancel(self) -> None:
         if self.job_ids:
+            self.journal.require_its_account()
             # A step that follows on any ending may still be started, and must then do nothing.
             # The one that runs reads there how long it has for a last checkpoint.
             with suppress(AwsError):
