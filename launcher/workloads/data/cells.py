@@ -17,9 +17,11 @@ _DESCRIBES_THE_RECORD = re.compile(
 )
 _HOLDS_CONTENT = frozenset(
     {"input", "context", "instruction", "question", "prompt", "system", "history", "reasoning"}
-    | {"completion", "output", "response", "answer", "solution", "passage"}
+    | {"solution", "passage"}
     | {"choices", "options", "a", "b", "c", "d", "image", "images", "videos", "audios"}
 )
+_HOLDS_AN_ANSWER = ("completion", "output", "response", "answer")
+"""A bare number in one of these is a key to mark answers by, and no text."""
 _LEAST_WORDS = 3
 _LEAST_UNSPACED_LETTERS = 8
 
@@ -54,6 +56,7 @@ class Cells:
                 continue
             for text in map(str.strip, texts_in(value)):
                 is_text = _is_prose(text) or (name in _HOLDS_CONTENT and text)
+                is_text = is_text or (name in _HOLDS_AN_ANSWER and any(map(str.isalpha, text)))
                 if is_text and not any(text in used for used in texts_in(shaped)):
                     raise UnusedColumnError(name, text, shaped, is_one_text=isinstance(value, str))
 
