@@ -1,80 +1,30 @@
 """Makes the copies of code that travel with a run, so that editing the checkout afterwards changes nothing."""
 
-import io
 import os
 import re
 import shutil
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from launcher.agent import contract
 from launcher.agent.privacy import Readers, readers_of
-from launcher.bundle import CONSTRAINTS, PACKAGE
 from launcher.plan import LocalCode
 from launcher.runs.code_files import IGNORE_FILE, CodeFiles
 from validations.errors import ConfigError, Fault, abbreviate
 
-RUNTIME_FILE = contract.RUNTIME_FILE
 LARGEST_FILE = 10 * 2**20
 MOST_FILES = 5000
 MOST_BYTES = 200 * 2**20
 
-_JOB_FOLDERS = (
-    "launcher/agent",
-    "launcher/bootstrap",
-    "launcher/settings",
-    "launcher/workloads",
-    "validations",
-)
-_SUBMITTING_MODULES = ("submit_script", "k8s.submission", "ray.submission", "sagemaker.submission")
-"""The back ends' `submit.sh` run these modules of launcher.clusters."""
-_IMPORT = re.compile(r"^from (launcher[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _MOST_NAMED = 12
 _MAY_NAME_FILES = frozenset({".py", ".sh", ".yaml", ".yml"})
 _WAYS_OUT = (
     f"Name what is not code in a file {IGNORE_FILE} there, as in .gitignore, and give the script absolute paths "
     "to it. Or move the code to a folder of its own, or use git.*"
 )
-
-
-@cache
-def runtime_archive() -> bytes:
-    """Returns runtime.zip: what runs in a job, and what `submit.sh` imports.
-
-    `python runtime.zip STAGE_DIR` starts the agent. The archive also serves on PYTHONPATH.
-    """
-    root, files = PACKAGE.parent, set[str]()
-    for top in _JOB_FOLDERS:
-        for folder, folders, names in os.walk(root / top):
-            folders[:] = [name for name in folders if name != "__pycache__"]
-            files.update(f"{os.path.relpath(folder, root)}/{name}" for name in names)
-    for module in _SUBMITTING_MODULES:
-        _add_with_imports(f"launcher.clusters.{module}", files)
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("__main__.py", "from launcher.agent.main import main\n\nraise SystemExit(main())\n")
-        archive.writestr("constraints.txt", CONSTRAINTS.read_bytes())
-        for name in sorted(files):
-            archive.writestr(name, (root / name).read_bytes())
-    return buffer.getvalue()
-
-
-def _add_with_imports(module: str, files: set[str]) -> None:
-    """Adds a module's file, its packages, and the modules of ours that it imports at its top level."""
-    stem = module.replace(".", "/")
-    for name in (f"{stem}.py", f"{stem}/__init__.py"):
-        if name not in files and os.path.isfile(path := f"{PACKAGE.parent}/{name}"):
-            files.add(name)
-            _add_with_imports(module.rpartition(".")[0] or module, files)
-            for source, imported in _IMPORT.findall(Path(path).read_text(encoding="utf-8")):
-                for candidate in (source, *(f"{source}.{word}" for word in re.findall(r"\w+", imported))):
-                    _add_with_imports(candidate, files)
 
 
 @dataclass(frozen=True, eq=False)

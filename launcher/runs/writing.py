@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from launcher.agent import adoption, records
+from launcher.agent.contract import RUNTIME_FILE
 from launcher.agent.privacy import PrivacyError
 from launcher.plan import Plan
 from launcher.runs.run import Run
-from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
+from launcher.runs.runtime import runtime_archive
+from launcher.runs.snapshot import Snapshot
 from launcher.runs.sources import closed, readers_for
 from validations.errors import ConfigError, Fault
 

@@ -13,12 +13,13 @@ from urllib.parse import quote
 
 from launcher import __version__
 from launcher.agent import adoption
+from launcher.agent.contract import RUNTIME_FILE
 from launcher.agent.files import read_json
 from launcher.agent.spec import JobSpec
 from launcher.config.overrides import Override
 from launcher.plan import Plan
 from launcher.runs.run import Run
-from launcher.runs.snapshot import RUNTIME_FILE, runtime_archive
+from launcher.runs.runtime import runtime_archive
 from launcher.settings.base import SCRIPT_KEY, config_key
 from launcher.settings.dotted import Tree, get, put
 from launcher.verbs.earlier_runs import EarlierRun, load_yaml

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from launcher.agent import checkpoints, records
+from launcher.agent.contract import RUNTIME_FILE
 from launcher.agent.files import write_atomically
 from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
@@ -29,7 +30,8 @@ from launcher.rendering import to_json
 from launcher.runs import locks, sources
 from launcher.runs.edits import edits_to_keep
 from launcher.runs.run import RECORD_FILE, Run, RunRecord
-from launcher.runs.snapshot import RUNTIME_FILE, Snapshot, runtime_archive
+from launcher.runs.runtime import runtime_archive
+from launcher.runs.snapshot import Snapshot
 from launcher.runs.status import RunStatus, run_status
 from launcher.runs.sweep import Sweep
 from launcher.runs.writing import mode_of
