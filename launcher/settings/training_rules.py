@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.settings.data_source import is_hub_name
-from launcher.settings.rlhf import GrpoSettings, PpoSettings
 from launcher.settings.training import PROMPT_METHODS, ModelSettings, Strategy, TrainingData, TrainingSettings
 from validations import parallelism
 from validations.errors import Fault
@@ -99,7 +98,7 @@ def _check_selection(settings: TrainingSettings) -> Iterator[Fault]:
         yield Fault(f"{_CHECKPOINTS}.mode", f"does not suit monitor={monitor}", cure, policy.mode)
     if key is None:
         return
-    if isinstance(settings, GrpoSettings | PpoSettings):
+    if hasattr(settings, "grpo") or hasattr(settings, "ppo"):
         yield Fault(key, "PPO and GRPO have no validation loss that tells a better model", "Remove it")
         return
     if trainer.limit_val_batches == 0:

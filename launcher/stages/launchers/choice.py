@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from launcher.plan import Job, Word
 from launcher.settings.launchers import LauncherSettings
-from launcher.settings.script import ScriptSettings
 from launcher.stages import commands
 from launcher.stages.launchers import accelerate_flags, accelerate_launch
 from launcher.stages.ray import on_ray
@@ -16,7 +15,7 @@ def check_launcher(settings: LauncherSettings, key: str, processes: int | None) 
     """Checks the settings under `key`. `processes` is how many the user asked for on a node, if any."""
     flags = accelerate_flags.named(settings.accelerate_launch_args)
     flags_key = f"{key}.accelerate_launch_args"
-    is_script = isinstance(settings, ScriptSettings)
+    is_script = hasattr(settings, "entry_script")
     if settings.launcher == "ray" and not is_script:
         cure = "Remove it. To run this on a Ray cluster, use cluster=ray"
         yield Fault(f"{key}.launcher", "is for scripts that use Ray themselves", cure, "ray")
