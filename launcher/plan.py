@@ -68,6 +68,16 @@ class GitCode:
 
 
 @dataclass(frozen=True)
+class HubItem:
+    """Names a repository on the hub, and the part of it that a job reads."""
+
+    name: str
+    revision: str | None
+    part: Literal["weights", "tokenizer", "data"]
+    """The weights come with the config and the tokenizer, and the tokenizer with the config."""
+
+
+@dataclass(frozen=True)
 class Fingerprint:
     """Tells whether two stages make the same result. A stage whose `value` is None is never reused."""
 
@@ -163,6 +173,8 @@ class Job:
     """The paths under these keys of `reads` must hold a model."""
     gated: Mapping[str, str] = field(default_factory=dict)
     """Maps a key to the hub model that it names, if that model needs a token."""
+    hub: tuple[HubItem, ...] = ()
+    """The job reads these through the hub's cache, which a back end may fill beforehand."""
     show_log: bool = False
     """If true, what the job prints is its result, and a launch in the foreground shows it."""
     fingerprint: Fingerprint = Fingerprint()

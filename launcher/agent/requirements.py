@@ -37,16 +37,22 @@ def provide(stage_dir: Path) -> Path:
     # A package with a pin of its own, as optimum-neuron has, brings the versions that go with it.
     if any("==" in name for name in wanted["stack"]):
         constraints = ""
-    lines, present = [*wanted["lines"], *wanted["stack"]], _present()
+    return install_once(
+        [*wanted["lines"], *wanted["stack"]], stage_dir.parent.parent, constraints, wanted["uv"]
+    )
+
+
+def install_once(lines: list[str], results_dir: Path, constraints: str = "", uv: str = "uv") -> Path:
+    """Returns the folder that has these requirements for this Python."""
+    present = _present()
     versions = {name: found.version for name, found in present.items()}
     identity = [sorted(lines), constraints, sys.version, platform.machine(), platform.libc_ver(), versions]
-    folder = (
-        _cache(stage_dir) / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
-    )
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    folder = _cache(results_dir) / digest[:16]
     if not folder.exists():
         with file_lock(folder.with_suffix(".lock"), required=False):
             if not folder.exists():
-                _install(lines, constraints, present, folder, wanted["uv"])
+                _install(lines, constraints, present, folder, uv)
     return folder
 
 
@@ -58,9 +64,9 @@ def _present() -> dict[str, importlib.metadata.Distribution]:
     }
 
 
-def _cache(stage_dir: Path) -> Path:
+def _cache(results_dir: Path) -> Path:
     """Each user has a folder of their own, since what lies in it is run."""
-    folder = stage_dir.parent.parent / ".cache" / f"packages-{os.getuid()}"
+    folder = results_dir / ".cache" / f"packages-{os.getuid()}"
     folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     if folder.stat().st_uid != os.getuid() and os.getuid():
         raise InstallError(f"{folder} belongs to someone else. Remove it")

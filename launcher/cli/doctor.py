@@ -1,7 +1,6 @@
 """The verb `doctor`: checks what a launch will need, and says how to mend each miss."""
 
 import os
-import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
@@ -9,7 +8,9 @@ from launcher.cli.arguments import Parser
 from launcher.cli.launch import collection_of
 from launcher.cli.output import echo, echo_stderr, print_json
 from launcher.clusters.base import Finding
+from launcher.clusters.machine import Machine
 from launcher.plan import Plan
+from launcher.planning.site_checks import machine_at
 from launcher.verbs import launching
 from validations.errors import ClusterError
 
@@ -26,8 +27,9 @@ def doctor(arguments: Sequence[str]) -> int:
     options = parser.with_overrides("those of the launch, such as cluster=slurm").read(arguments)
     config, plan = launching.plan_draft(launching.draft(options.overrides, collection_of(options)), "check")
     findings = [_results_folder(plan), *config.cluster.doctor(plan)]
-    if config.cluster.shares_files and not config.launch.container:
-        findings += _interpreter(plan)
+    is_in_sight = config.cluster.shares_files or (config.cluster.login_host and findings[1].ok)
+    if is_in_sight and not config.launch.container:
+        findings += _interpreter(machine_at(config.cluster.login_host), plan)
     misses = [finding for finding in findings if not finding.ok]
     if options.json or config.launch.json_output:
         print_json({"ok": not misses, "findings": [asdict(finding) for finding in findings]})
@@ -51,18 +53,14 @@ def _results_folder(plan: Plan) -> Finding:
     return Finding("a writable results folder", writable, str(plan.run_dir.parent), "Set base_results_dir")
 
 
-def _interpreter(plan: Plan) -> Iterator[Finding]:
+def _interpreter(machine: Machine, plan: Plan) -> Iterator[Finding]:
     packages = sorted({package for job in plan.jobs for package in job.packages if not plan.install_stack})
-    try:
-        done = subprocess.run(
-            [plan.python, "-c", _LIST_MISSING, *packages], capture_output=True, text=True, check=True
-        )
-    except (OSError, subprocess.CalledProcessError) as error:
-        yield Finding(
-            f"the interpreter {plan.python}", False, str(error), "Set `python` to Python 3.11 or newer"
-        )
+    done = machine.run([plan.python, "-c", _LIST_MISSING, *packages])
+    if done.status:
+        cure = "Set `python` to Python 3.11 or newer"
+        yield Finding(f"the interpreter {plan.python}", False, done.errors.strip().rpartition("\n")[2], cure)
         return
-    missing = done.stdout.split()
+    missing = done.output.split()
     detail = (
         f"lacks {', '.join(missing)}" if missing else f"has {', '.join(packages) or 'all that is needed'}"
     )

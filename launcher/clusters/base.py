@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from launcher.agent import cancellation, records
 from launcher.hardware.instance import Instance
 from launcher.plan import Plan, SweepPlan
+from launcher.runs import stamps
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
 from validations.errors import Fault, UsageError
@@ -16,7 +17,7 @@ from validations.types import Settings
 
 S = TypeVar("S", bound=Settings)
 
-_CHUNK_BYTES = 2**20
+CHUNK_BYTES = 2**20
 
 Observed = Mapping[str, Observation]
 """This is what a scheduler knows of a run, by stage."""
@@ -50,12 +51,17 @@ def check_after(plan: Plan, is_job_id: Callable[[str], object], job_id_is: str) 
         yield Fault("after", f"is neither a run nor {job_id_is}", "`runs` lists the runs", job)
 
 
-def wait_for_last_checkpoints(stages: Iterable[tuple[Run, str]]) -> None:
-    """Waits while these running stages of cancelled runs save and end. The back end must share files."""
+def wait_for_last_checkpoints(
+    stages: Iterable[tuple[Run, str]], refresh: Callable[[], object] = lambda: None
+) -> None:
+    """Waits while these running stages of cancelled runs save and end. `refresh` brings their records here."""
     graces = {run.folder / stage: cancellation.grace_of(run.folder) or 0 for run, stage in stages}
-    cancellation.wait_for_checkpoints(
-        lambda: map(records.read_record, graces), max(graces.values(), default=0)
-    )
+
+    def poll() -> Iterable[Mapping[str, Any] | None]:
+        refresh()
+        return map(records.read_record, graces)
+
+    cancellation.wait_for_checkpoints(poll, max(graces.values(), default=0))
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,23 @@ class Cluster(ABC, Generic[S]):
     """At most this many points of a sweep run at a time, unless `sweep.max_parallel` is set."""
     fixed_keys: ClassVar[tuple[str, ...]] = ()
     """These settings say where a run's jobs and results are, so `resume` cannot change them."""
+
+    @property
+    def login_host(self) -> str | None:
+        """Returns the host, for `ssh`, that sees the jobs' files, if this machine does not."""
+        return None
+
+    def travelling(self, plan: Plan) -> Iterable[str]:
+        """Returns the paths of this machine that go to `login_host` with the run. The jobs read all others there."""
+        return ()
+
+    def stats_of(self, path: str) -> stamps.Stats:
+        """Lists the files at a path of `login_host`."""
+        return []
+
+    def is_the_scheduler_of(self, run: Run) -> bool:
+        """Returns whether that run's job ids mean something here."""
+        return run.record.cluster == self.name and run.record.cluster_settings.get("ssh") == self.login_host
 
     def detect_instance(self) -> Instance | None:
         return None
@@ -173,9 +196,9 @@ class Cluster(ABC, Generic[S]):
             return LogChunk("", start)
         with path.open("rb") as file:
             file.seek(start)
-            data = file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES)
+            data = file.read(CHUNK_BYTES) + file.readline(CHUNK_BYTES)
         # A progress bar ends its lines with a carriage return alone.
-        if len(data) == 2 * _CHUNK_BYTES and not data.endswith(b"\n"):
+        if len(data) == 2 * CHUNK_BYTES and not data.endswith(b"\n"):
             data = data[: data.rfind(b"\r") + 1] or data
         return LogChunk(data.decode(errors="replace"), start + len(data))
 

@@ -20,6 +20,15 @@ CLUSTERS: Registry[type[Cluster[Any]]] = Registry(
 )
 
 
+def cluster_with(cluster_class: type[Cluster[Any]], settings: Any) -> Cluster[Any]:
+    """Returns the back end with these settings. Slurm behind SSH is a class of its own."""
+    if getattr(settings, "ssh", None) and cluster_class is CLUSTERS["slurm"]:
+        from launcher.clusters.slurm.remote import RemoteSlurmCluster
+
+        return RemoteSlurmCluster(settings)
+    return cluster_class(settings)
+
+
 def cluster_of(run: Run) -> Cluster[Any]:
     """Returns the back end that a run was written for, with the settings that it had."""
     if run.record.cluster not in CLUSTERS:
@@ -27,4 +36,6 @@ def cluster_of(run: Run) -> Cluster[Any]:
             f"{run.folder.name} is for the back end {run.record.cluster}, which is not installed."
         )
     cluster_class = CLUSTERS[run.record.cluster]
-    return cluster_class(cluster_class.settings_model.model_validate(run.record.cluster_settings))
+    return cluster_with(
+        cluster_class, cluster_class.settings_model.model_validate(run.record.cluster_settings)
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
-from launcher.clusters.registry import CLUSTERS
+from launcher.clusters.registry import CLUSTERS, cluster_with
 from launcher.config.compose import DEFAULT_RECIPE, Composed, unknown_family
 from launcher.config.conditions import Scope, ignored_keys
 from launcher.config.hyperpod import RECIPE_OVERRIDES, Rewriter, our_path
@@ -241,7 +241,9 @@ class Draft:
         config = Config(
             launch=launch,
             cluster_name=cluster_class.name,
-            cluster=cluster_class(cluster_settings or cluster_class.settings_model.model_construct()),
+            cluster=cluster_with(
+                cluster_class, cluster_settings or cluster_class.settings_model.model_construct()
+            ),
             stages=tuple(filter(None, stages)),
             choices=self.choices,
             warnings=tuple(warnings),

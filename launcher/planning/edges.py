@@ -1,10 +1,12 @@
 """Works out which stages each stage waits for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from launcher.plan import Job, Schedule
+from launcher.plan import After, Job, Schedule
+from launcher.planning.schema import Config
+from launcher.runs.run import Run
 from launcher.stages.base import Stage
 from validations.errors import Fault, suggest
 
@@ -31,3 +33,9 @@ def with_edges(jobs: Sequence[Job], stages: Sequence[Stage[Any]], schedule: Sche
         earlier = tuple(name for name in done if schedule == "chain" or name in awaited)
         done[job.name] = replace(job, depends_on=earlier)
     return tuple(done.values())
+
+
+def awaiting(config: Config, run: Run, job_ids: Iterable[str]) -> After:
+    """Returns the wait for a run. The launcher does the waiting if another scheduler has those jobs."""
+    ids = tuple(job_ids) if config.cluster.is_the_scheduler_of(run) else ()
+    return After(ids, run.folder, run.record.cluster)

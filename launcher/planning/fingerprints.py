@@ -1,16 +1,12 @@
 """Gives each stage a fingerprint. Two stages that have the same one make the same result."""
 
-import glob
-import hashlib
-import itertools
-import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from launcher.plan import Fingerprint, GitCode, Job, LocalCode, Plan
 from launcher.runs.snapshot import Snapshot
+from launcher.runs.stamps import digest, stamp_of
 from launcher.settings import dotted
 from launcher.stages.base import Stage
 
@@ -22,7 +18,6 @@ _WITHOUT_EFFECT = (
     *("model.hf_access_token", "model.gated_models", "hf_access_token", "exp_manager.exp_dir"),
     *(f"exp_manager.create_{name}_logger" for name in ("tensorboard", "mlflow", "wandb")),
 )
-_MOST_FILES = 20_000
 
 Stamps = dict[str, str | None]
 """Caches `stamp_of` by path, for the points of a sweep."""
@@ -73,8 +68,8 @@ def _fingerprint(
     rest += sorted(plan.requirements)
     if not is_ours:
         rest += [module, job.command, job.env, job.container, plan.pre_script, plan.post_script]
-    apart_from_length = _digest(_without(settings, LENGTH_KEYS), rest)
-    value = _digest(apart_from_length, [dotted.get(settings, key) for key in LENGTH_KEYS])
+    apart_from_length = digest(_without(settings, LENGTH_KEYS), rest)
+    value = digest(apart_from_length, [dotted.get(settings, key) for key in LENGTH_KEYS])
     is_exact = all(earlier[name].is_exact for name in makers)
     return Fingerprint(value, apart_from_length, is_exact, files, tuple(makers))
 
@@ -85,29 +80,6 @@ def makers_of(job: Job, stage: Stage[Any]) -> list[str]:
     return list(
         dict.fromkeys([*(taken.stage for taken in job.inputs), *job.requires, *stage.settings.needs, *read])
     )
-
-
-def stamp_of(path: str) -> str | None:
-    """Returns a digest of the names, sizes and times of the files at a path, or None if they cannot all be seen."""
-    try:
-        files = sorted(itertools.islice(_files_at(path), _MOST_FILES + 1))
-        stats = [(file, (found := os.stat(file)).st_size, found.st_mtime_ns) for file in files]
-    except OSError:
-        return None
-    return _digest(stats) if 0 < len(stats) <= _MOST_FILES else None
-
-
-def _files_at(path: str) -> Iterator[str]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    for match in [path] if os.path.exists(path) else glob.iglob(path, recursive=True):
-        if not os.path.isdir(match):
-            yield match
-            continue
-        for folder, folders, names in os.walk(match, onerror=fail, followlinks=True):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            yield from (os.path.join(folder, name) for name in names if not name.startswith("."))
 
 
 def _code(job: Job) -> object:
@@ -125,7 +97,3 @@ def _without(tree: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
         elif isinstance(rest.get(name), dict):
             rest[name] = _without(rest[name], [inner])
     return rest
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:20]

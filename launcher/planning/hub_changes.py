@@ -2,30 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Any
 
 from launcher.plan import Job
-from launcher.settings.data_source import is_hub_name
-from launcher.settings.dotted import items
-from launcher.settings.example_data import NO_TEMPLATE
+from launcher.planning.hub_items import named_by
 
-_MODEL_KEYS = (
-    "hf_model_name_or_path",
-    "base_model_name_or_path",
-    "name_or_path",
-    "tokenizer",
-    "chat_template",
-)
-_DATA_KEYS = ("train_dir", "val_dir", "path", "source")
 _SECONDS = 10
 
 
 def what_may_have_changed(job: Job, since: datetime) -> str | None:
     """Returns why the job might read something else now, or None if all that it names is as it was."""
-    has_own_data = any(taken.name in ("data", "corpus") for taken in job.inputs)
-    for name, kind, revision in dict.fromkeys(_named(job.config, "", has_own_data)):
+    for item in named_by(job):
+        name, revision, kind = item.name, item.revision, "dataset" if item.part == "data" else "model"
         if "://" in name:
             return f"nothing says whether {name.partition('?')[0]} has changed"
         # An offline job takes what the cache has, as the earlier one did.
@@ -46,18 +34,3 @@ def what_may_have_changed(job: Job, since: datetime) -> str | None:
         if changed > since:
             return f"{name} has changed on the hub"
     return None
-
-
-def _named(section: Mapping[str, Any], key: str, has_own_data: bool) -> Iterator[tuple[str, str, str | None]]:
-    """Yields the hub names and addresses in a section, each with its kind of repository and its revision."""
-    skips_fallback = has_own_data or section.get("train_dir") or section.get("mixture")
-    for name, value in section.items():
-        if isinstance(value, dict):
-            if name != "architecture" and not (name == "fallback" and skips_fallback):
-                yield from _named(value, name, has_own_data)
-        elif name in (*_MODEL_KEYS, *_DATA_KEYS):
-            kind = "model" if name in _MODEL_KEYS or key == "model" else "dataset"
-            revision = None if name in ("tokenizer", "chat_template") else section.get("revision")
-            for place in (str(one) for one in items(value) if one != NO_TEMPLATE):
-                if is_hub_name(place) or "://" in place:
-                    yield place, kind, revision

@@ -14,9 +14,11 @@ from launcher.plan import After, Artifact, Fingerprint, GitCode, Input, Job, Mou
 from launcher.planning.edges import check_needs, with_edges
 from launcher.planning.fabric import fabric_variables
 from launcher.planning.fingerprints import Stamps, with_fingerprints
+from launcher.planning.hub_items import named_by
 from launcher.planning.outside import outside_stages
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
+from launcher.runs.stamps import stamp
 from launcher.settings.dotted import is_under
 from launcher.settings.kinds import Device
 from launcher.stages.base import ByDevice, Context, Need, Stage
@@ -103,7 +105,17 @@ class Planner:
             self.faults += [Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)]
         refuse([*self.faults, *cluster.check(plan)])
         known = {**{one.name: one.fingerprint for one in self.outside}, **self.known}
+        if cluster.login_host:
+            self._stamp_on_the_cluster(plan)
         return with_fingerprints(plan, stages, known, self.stamps)
+
+    def _stamp_on_the_cluster(self, plan: Plan) -> None:
+        """Stamps what the jobs read there, whatever has the same name here. A dry run does not connect."""
+        cluster = self.config.cluster
+        reads = {job.on_host(path) for job in plan.jobs for paths in job.reads.values() for path in paths}
+        for path in reads - self.stamps.keys() - set(cluster.travelling(plan)):
+            own = None if self.config.launch.dry_run else stamp(cluster.stats_of(path))
+            self.stamps[path] = own and f"{cluster.login_host}:{own}"
 
     def _taken(self, jobs: Sequence[Job], inputs: Mapping[str, Sequence[Input]]) -> dict[str, Taken]:
         """Returns the stages of `from_run` that a job takes, and those whose models theirs were trained from."""
@@ -282,6 +294,7 @@ class Planner:
                 dict.fromkeys(name for name in job.optional_secrets if name not in required)
             ),
             packages=tuple(dict.fromkeys(job.packages)),
+            hub=tuple(item for item in named_by(job) if stage.uses_hub_cache and "://" not in item.name),
             storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
             notes=(*job.notes, note) if unused else job.notes,
         )

@@ -1,4 +1,4 @@
-"""Checks before a submission what can be seen from this machine: paths, the records, and a gated model's token.
+"""Checks before a submission what can be seen from this machine: paths, records, the Python, a gated model's token.
 
 A dry run looks only for the paths, and notes all checks in the run's folder, for the verb `submit`.
 """
@@ -7,14 +7,16 @@ import glob
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any
 
-from launcher.plan import Job, Plan
-from launcher.planning.fingerprints import stamp_of
+from launcher.plan import GitCode, Job, Plan
+from launcher.planning import site_checks
+from launcher.planning.check import Check, Failure
 from launcher.planning.schema import Config
 from launcher.rendering import to_json
 from launcher.runs.run import Run
+from launcher.runs.stamps import stamp_of
 from launcher.settings import dotted
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.kinds import Device
@@ -24,7 +26,7 @@ from launcher.stages.node_setup import Command
 from validations.errors import Fault, UsageError, refuse
 
 CHECKS_FILE = "checks.json"
-KINDS = ("paths", "data", "token")
+KINDS = ("paths", "data", "token", "python")
 
 _PATHS_OR_HUB_NAMES = (
     *("data.train_dir", "data.val_dir", "model.data.train_dir", "model.data.val_dir"),
@@ -35,25 +37,6 @@ _TOKENIZING_KEYS = (
     *("tokenizer", "max_context_width", "fit_context_width", "peft", "data"),
 )
 _OTHER_WAYS_TO_THE_HUB = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH", "HF_ENDPOINT")
-
-
-@dataclass(frozen=True)
-class Check:
-    kind: str
-    key: str
-    subject: str
-    """This is the path, or the model's name."""
-    doubt: str = ""
-    """Says why the job may find things otherwise. If it is set, a failure is only a warning."""
-    details: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Failure:
-    problem: str
-    cure: str
-    """The words on how to skip the check are appended to this."""
-    is_certain: bool = True
 
 
 def checks_of(config: Config, plan: Plan) -> list[Check]:
@@ -68,9 +51,9 @@ def saved(checks: Iterable[Check]) -> dict[str, str]:
 
 def before_launch(planned: Iterable[tuple[Config, Plan]]) -> list[str]:
     """Runs the checks of these plans. Raises the faults together, and returns the warnings."""
-    secrets, checks = set[str](), list[Check]()
+    secrets, checks = dict[str, str](), list[Check]()
     for config, plan in planned:
-        secrets.update(secret.variable for secret in config.secrets())
+        secrets.update((secret.variable, secret.value) for secret in config.secrets())
         found = checks_of(config, plan)
         checks += _for_a_dry_run(config, found) if config.launch.dry_run else found
     return _perform(checks, secrets, "skip_checks=")
@@ -88,7 +71,7 @@ def before_submit(runs: Iterable[Run], skipped: Collection[str] = ()) -> list[st
         except (OSError, ValueError, LookupError, TypeError) as error:
             cure = "Delete it to submit without its checks"
             raise UsageError(f"{file} is damaged ({error}). {cure}.") from None
-    return _perform((check for check in checks if check.kind not in skipped), (), "--skip-checks ")
+    return _perform((check for check in checks if check.kind not in skipped), {}, "--skip-checks ")
 
 
 def _require_unchanged_files(run: Run) -> None:
@@ -97,7 +80,8 @@ def _require_unchanged_files(run: Run) -> None:
         stage for stage in run.record.stages if stage.name in run.record.taken and not run.job_ids()
     ):
         for path, stamp in stage.fingerprint.files.items():
-            if stamp and stamp_of(path) not in (stamp, None):
+            # A stamp with a host in front is of a file on the cluster.
+            if stamp and ":" not in stamp and stamp_of(path) not in (stamp, None):
                 raise UsageError(
                     f"{path} has changed since {run.folder.name} was planned, and its stage {stage.name} would "
                     "build on the old contents. Launch again."
@@ -107,7 +91,7 @@ def _require_unchanged_files(run: Run) -> None:
 def _for_a_dry_run(config: Config, checks: Iterable[Check]) -> Iterator[Check]:
     """Keeps only the checks of paths, which take no time. Only missing data for a local run is refused."""
     for check in checks:
-        if check.kind != "paths":
+        if check.kind != "paths" or "host" in check.details:
             continue
         if config.cluster_name != "local":
             yield replace(check, doubt=check.doubt or "it may exist only on the cluster")
@@ -124,6 +108,9 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
         for path in paths:
             place = {"here": job.on_host(path), "is_model": key in job.model_folders}
             yield Check("paths", key, path, _who_may_make(config, plan, job, path), place)
+    if config.cluster.login_host:
+        yield from _paths_there(config, plan, job)
+    yield from _interpreter(config, plan, job)
     section = next(stage.key for stage in config.stages if stage.name == job.name)
     for key in _PATHS_OR_HUB_NAMES:
         # `data/a.cvs` has the form of a hub name. With a folder `data` here, it is more likely a slip.
@@ -147,9 +134,50 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
             yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), forecast)
     for key, name in job.gated.items():
         has_own_way = any(variable in job.env for variable in _OTHER_WAYS_TO_THE_HUB)
+        # A login node may have a token of its own, and finds that out as it fetches the model.
+        has_own_way |= bool(config.cluster.login_host)
         if not has_own_way and "HF_TOKEN" not in json.dumps(config.cluster.settings.saved()):
             doubt = "pre_script may give it one" if launch.pre_script else ""
             yield Check("token", key, name, doubt, {"shares_files": shares_files})
+
+
+def _paths_there(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
+    host, travelling = config.cluster.login_host, config.cluster.travelling(plan)
+    common = {"host": host, "is_ambiguous": config.cluster.settings.send_inputs is None}
+    reads = dict(job.reads)
+    if isinstance(job.code, GitCode) and job.code.url.startswith("/"):
+        reads["git.repo_url_or_path"] = (job.code.url,)
+    for key, path in ((key, path) for key, paths in reads.items() for path in paths):
+        details = {
+            "here": job.on_host(path),
+            "is_model": key in job.model_folders,
+            "travels": path in travelling,
+        }
+        if details["travels"] and details["is_model"] and os.path.exists(path):
+            yield Check("paths", key, path, "", details)
+        if key not in job.reads:
+            details["is_ambiguous"] = False
+        yield Check("paths", key, path, _who_may_write(config, plan, job), common | details)
+    if job.storage:
+        exp_dir = job.storage.rsplit("/", 2)[0]
+        yield Check(
+            "paths", "exp_manager.exp_dir", exp_dir, "", {"host": host, "here": exp_dir, "is_written": True}
+        )
+
+
+def _interpreter(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
+    """Checks the Python of a job that waits in a queue, unless something may change it on the node."""
+    cluster = config.cluster
+    is_in_sight = cluster.login_host or (cluster.shares_files and not cluster.single_machine)
+    if is_in_sight and not (job.container or plan.pre_script or {"PATH", "PYTHONPATH"} & job.env.keys()):
+        is_ours = any(str(word).startswith("launcher.workloads.") for word in job.command)
+        installs = plan.install_stack or plan.requirements or config.launch.node_setup
+        details = {
+            "host": cluster.login_host,
+            "packages": [name for name in ("torch", "transformers") if name in job.packages and not installs],
+            "oldest": [3, 11 if is_ours else 9],
+        }
+        yield Check("python", "python", plan.python, "", details)
 
 
 def _is_strict(plan: Plan, job: Job) -> bool:
@@ -214,7 +242,7 @@ def _who_may_write(config: Config, plan: Plan, job: Job) -> str:
     return next((f"{name} may make it" for name, is_there in makers.items() if is_there), "")
 
 
-def _perform(checks: Iterable[Check], secrets: Collection[str], switch: str) -> list[str]:
+def _perform(checks: Iterable[Check], secrets: Mapping[str, str], switch: str) -> list[str]:
     faults, warnings = list[Fault](), []
     for check in {repr(check): check for check in checks}.values():
         forecast = check.details.get("forecast")
@@ -231,52 +259,59 @@ def _perform(checks: Iterable[Check], secrets: Collection[str], switch: str) -> 
     return list(dict.fromkeys(warnings))
 
 
-def _failure(check: Check, secrets: Collection[str]) -> _Failure | None:
+def _failure(check: Check, secrets: Mapping[str, str]) -> Failure | None:
     if "forecast" in check.details:
         return _forecast(check.details)
     if check.kind == "token":
-        return None if "HF_TOKEN" in secrets else _check_token(check.subject, check.details["shares_files"])
+        token = secrets.get("HF_TOKEN") or os.environ.get("HF_TOKEN")
+        return _check_token(check.subject, token, check.details["shares_files"])
+    if check.kind == "python":
+        return site_checks.check_interpreter(check)
+    if "host" in check.details:
+        return site_checks.check_path_there(check)
     return _check_path(check) if check.kind == "paths" else _check_records(check.details)
 
 
-def _check_path(check: Check) -> _Failure | None:
+def _check_path(check: Check) -> Failure | None:
     path = check.details["here"]
     where = "here" if path == check.subject else f"here, as {path}"
     if not _exists(path):
-        return _Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
+        return Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
     if check.details.get("is_model") and not holds_a_model(path):
         cure = "Name the folder of a model, an adapter or a checkpoint, such as a run's training/output"
-        return _Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")
+        return Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")
     return None
 
 
-def _check_records(details: Mapping[str, Any]) -> _Failure | None:
+def _check_records(details: Mapping[str, Any]) -> Failure | None:
     from launcher.planning.data.forecast import problem_in_first_records
 
     path = details["here"]
     problem = _exists(path) and problem_in_first_records(details)
-    return _Failure(problem.rstrip("."), "To submit all the same") if problem else None
+    return Failure(problem.rstrip("."), "To submit all the same") if problem else None
 
 
-def _forecast(details: Mapping[str, Any]) -> _Failure | None:
+def _forecast(details: Mapping[str, Any]) -> Failure | None:
     from launcher.planning.data.forecast import problem_in
 
     if not all(map(_exists, details["here"].values())):
         return None
     if (problem := problem_in(details["forecast"], details)) is None:
         return None
-    return _Failure(problem.text.rstrip("."), "To leave this check to the job", problem.is_certain)
+    return Failure(problem.text.rstrip("."), "To leave this check to the job", problem.is_certain)
 
 
 def _exists(path: str) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
-def _check_token(name: str, shares_files: bool) -> _Failure | None:
-    if os.environ.get("HF_TOKEN"):
-        return None
+def _check_token(name: str, token: str | None, shares_files: bool) -> Failure | None:
     token_file = os.environ.get("HF_TOKEN_PATH") or hub_home() / "token"
-    if shares_files and (os.path.isfile(token_file) or cached_snapshot(name, None)):
+    if shares_files and cached_snapshot(name, None):
+        return None
+    if token:
+        return site_checks.check_access(name, token)
+    if shares_files and os.path.isfile(token_file):
         return None
     terms = f"Accept its terms at https://huggingface.co/{name} and export HF_TOKEN"
-    return _Failure("is gated, and the job has no token", f"{terms}. If the nodes have the model or a token")
+    return Failure("is gated, and the job has no token", f"{terms}. If the nodes have the model or a token")

@@ -116,7 +116,7 @@ class LaunchSettings(Settings):
     templates_dir: AbsolutePath | None = None
     """A folder of Jinja2 templates that replace ours of the same name."""
     sweep: SweepSettings = SweepSettings()
-    skip_checks: Items[Literal["memory", "names", "paths", "data", "token"]] = ()
+    skip_checks: Items[Literal["memory", "names", "paths", "data", "token", "python"]] = ()
     """Checks that are not to refuse this launch. See docs/fit.md."""
     dry_run: bool = False
     """Write the run and print the plan; submit nothing."""

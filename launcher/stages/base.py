@@ -74,6 +74,8 @@ class Stage(ABC, Generic[S]):
     """If true, the stage merges an earlier adapter into its base model before it trains."""
     writes_anywhere: ClassVar[bool] = False
     """If true, the stage runs the user's code. When it fails, later stages that read a path are skipped."""
+    uses_hub_cache: ClassVar[bool] = False
+    """If true, the models and data sets that its settings name on the hub may be fetched before the job."""
 
     version: ClassVar[int] = 1
     """Raise this when the stage's results change, so that those of earlier releases are no longer reused."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from launcher.agent import adoption, records
+from launcher.agent import adoption, records, travelled
 from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
 from launcher.clusters.registry import cluster_of
@@ -19,7 +19,7 @@ from launcher.runs.run import RECORD_FILE, Run, find_runs, submitted_among
 from launcher.runs.status import Observation, RunStatus, StageStatus, is_settled, run_status
 from launcher.runs.sweep import Sweep, find_sweeps
 from launcher.settings.base import SCRIPT_KEY, config_key
-from launcher.settings.dotted import get
+from launcher.settings.dotted import get, map_leaves
 from validations.errors import UsageError
 
 
@@ -147,7 +147,7 @@ class EarlierStage:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return load_yaml(self.folder / "config.yaml")
+        return dict(map_leaves(load_yaml(self.folder / "config.yaml"), travelled.original))
 
     def taken(self, part: str) -> Taken:
         place = Place(self.run.record.run_id, str(self.run.folder), self.name)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from launcher.agent import adoption
 from launcher.clusters.registry import cluster_of
-from launcher.plan import After, Outside, Plan
+from launcher.plan import Outside, Plan
+from launcher.planning.edges import awaiting
 from launcher.planning.schema import Config
 from launcher.verbs.earlier_runs import EarlierRun, EarlierStage, find_run_or_sweep, run_or_best_point
 from validations.errors import ConfigError, Fault, UsageError
@@ -34,9 +35,7 @@ class FromRun:
         run, first = self.earlier.run, plan.jobs[0]
         jobs = (replace(first, notes=(*first.notes, f"from_run is {self.words}.")), *plan.jobs[1:])
         going = [stage for stage in self.earlier.status.stages if not stage.state.is_over]
-        awaited = After(
-            tuple(filter(None, (stage.job_id for stage in going))), run.folder, run.record.cluster
-        )
+        awaited = awaiting(config, run, filter(None, (stage.job_id for stage in going)))
         return replace(plan, jobs=jobs, after=awaited if going else plan.after)
 
     def _faults(self, config: Config, plan: Plan) -> Iterator[Fault]:

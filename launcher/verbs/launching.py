@@ -18,6 +18,7 @@ from launcher.config.screening import carry_signed_urls, leaks_in, overlaps
 from launcher.config.validate import Draft
 from launcher.plan import After, Fingerprint, Outside, Plan
 from launcher.planning import preflight
+from launcher.planning.edges import awaiting
 from launcher.planning.inspection import completed, snapshots_of, warnings_in
 from launcher.planning.outside import outside_stages
 from launcher.planning.planner import Planner
@@ -304,4 +305,4 @@ def _after(config: Config, faults: list[Fault]) -> After | None:
         for stage, job_id in run.job_ids().items()
         if not records.is_final(records.read_record(run.folder / stage))
     ]
-    return After(tuple(unfinished), run.folder, run.record.cluster)
+    return awaiting(config, run, unfinished)

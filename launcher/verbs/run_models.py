@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.agent import checkpoints
+from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.workloads import history
 from validations.errors import UsageError
@@ -43,11 +44,7 @@ def model_of(run: Run, stage: str | None, checkpoint: str | None) -> Path:
     if stage and (run.folder / stage / "output" / "results.json").exists():
         raise UsageError(f"--stage: {stage} makes no model. Name the stage that it scored.")
     what = "checkpoint" if checkpoint else "model or checkpoint"
-    cure = (
-        "`status` shows how far it is"
-        if run.record.cluster in ("local", "slurm")
-        else "`fetch` brings its outputs"
-    )
+    cure = "`status` shows how far it is" if cluster_of(run).shares_files else "`fetch` brings its outputs"
     raise UsageError(f"{run.folder / (stage or '')} has no {what} on this machine. {cure}.")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from launcher.agent import travelled
 from launcher.agent.files import read_json
 from launcher.agent.records import SELECTION_FILE
 from launcher.settings.training import ModelSettings
@@ -74,7 +75,7 @@ class PastStage:
         if self.pretrains or self.setting("model") is None or self.downloaded("model"):
             return None
         if named := self.setting("model.hf_model_name_or_path"):
-            return str(named)
+            return str(named if Path(named).exists() else travelled.original(named))
         inputs = read_json(self.folder / "job.json").get("inputs", ())
         taken = next((found for found in inputs if found["kind"] in ("model", "adapter")), None)
         return str(self.folder.parent / taken["stage"] / taken["folder"]) if taken else None

@@ -1,10 +1,7 @@
 """Implements `cluster=slurm`. Submitting is running `submit.sh`, so there is one way in, with or without us."""
 
-import os
 import re
 import shlex
-import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +10,8 @@ from typing import Any
 
 from launcher.agent import cancellation, records
 from launcher.clusters.base import Cluster, Finding, check_after, wait_for_last_checkpoints
-from launcher.clusters.slurm import queue
+from launcher.clusters.machine import Machine
+from launcher.clusters.slurm import prefetching, queue
 from launcher.clusters.slurm.arrays import render_arrays
 from launcher.clusters.slurm.containers import mounts_of
 from launcher.clusters.slurm.doctor import diagnose
@@ -23,6 +21,7 @@ from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
+from launcher.runs.sweep import Sweep
 from launcher.settings.kinds import Device
 from validations.errors import ClusterError, Fault, UsageError
 
@@ -33,9 +32,20 @@ _LONGEST_ENDING_SECONDS = 40
 class SlurmCluster(Cluster[SlurmSettings]):
     name = "slurm"
     settings_model = SlurmSettings
+    fixed_keys = ("ssh", "results_dir")
+
+    @property
+    def machine(self) -> Machine:
+        return Machine()
 
     def check(self, plan: Plan) -> Iterable[Fault]:
         settings = self.settings
+        if settings.ssh and not self.login_host:
+            yield Fault("cluster.ssh", f"is for cluster=slurm, and {self.name} cannot use it", "Remove it")
+        for key in ("results_dir", "send_inputs") if not settings.ssh else ():
+            if (value := getattr(settings, key)) is not None:
+                cure = "Set cluster.ssh, or remove it. On a login node, run folders go to base_results_dir"
+                yield Fault(f"cluster.{key}", "has no effect without cluster.ssh", cure, value)
         if "\\" in str(plan.run_dir):
             problem = "Slurm cannot write logs to a path with a backslash"
             yield Fault("base_results_dir", problem, "Choose another folder", str(plan.run_dir.parent))
@@ -53,26 +63,26 @@ class SlurmCluster(Cluster[SlurmSettings]):
                 yield Fault(
                     "container_mounts", "there is no container to mount into", "Set container, or remove them"
                 )
-            for mount in mounts_of(plan, job) if job.container else ():
+            for mount in mounts_of(settings, plan, job) if job.container else ():
                 if re.search("[,:]", mount.source):
                     problem = f"{mount.source} must be mounted, but its path has a comma or colon"
                     yield Fault("container", problem, "Rename it, or mount a folder above it", job.container)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
-        return diagnose(self.settings, plan)
+        return diagnose(self.machine, self.settings, plan)
 
     def follows_itself(self) -> bool:
         return True
 
     def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
-        return every_node(self.settings, gpus_only)
+        return every_node(self.machine, self.settings, gpus_only)
 
     def render(self, plan: Plan) -> Mapping[str, str]:
-        return render_scripts(self.settings, plan)
+        return {**render_scripts(self.settings, plan), **prefetching.rendered(self.settings, plan)}
 
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
         if not all(stage.reused_from for stage in run.record.stages):
-            self.submit_sweep(run.folder, secrets)
+            self._submit(run.folder, [run], secrets)
 
     def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
         return render_arrays([self.settings] * len(sweep.points), sweep)
@@ -80,27 +90,45 @@ class SlurmCluster(Cluster[SlurmSettings]):
     def render_mixed_sweep(self, sweep: SweepPlan, clusters: Sequence[Cluster[Any]]) -> Mapping[str, str]:
         if any(type(cluster) is not type(self) for cluster in clusters):
             return {}
+        if len({(cluster.settings.ssh, cluster.settings.results_dir) for cluster in clusters}) > 1:
+            return {}
         return render_arrays([cluster.settings for cluster in clusters], sweep)
 
     def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
-        """Runs the `submit.sh` in a sweep's folder, or in a run's."""
-        script = str(folder / "submit.sh")
-        if not shutil.which("sbatch"):
+        self._submit(folder, Sweep.open(folder).runs, secrets)
+
+    def _submit(self, folder: Path, runs: Sequence[Run], secrets: Mapping[str, str]) -> None:
+        """Submits the sweep or the run in this folder."""
+        if not self.machine.has("sbatch"):
             raise ClusterError(
                 f"sbatch is not on the PATH, so nothing was submitted. The run is written in {folder}. "
-                f"On a login node that sees this folder, submit it with:\n  bash {shlex.quote(script)}"
+                f"On a login node that sees this folder, submit it with:\n  bash {shlex.quote(f'{folder}/submit.sh')}\n"
+                "To launch from this machine, set cluster.ssh."
             )
-        environment = {**os.environ, **secrets}
-        done = subprocess.run(["bash", script], env=environment, capture_output=True, text=True, check=False)
-        notes = re.findall(r"^note: .*\n", done.stderr, re.MULTILINE)
-        message = re.sub(r"(?m)^note: .*\n", "", done.stderr).strip().removeprefix("error: ")
-        if done.returncode == 2:
+        self._run_script(str(folder), runs, secrets)
+
+    def _folder_there(self, run: Run) -> str:
+        """Returns the run's folder as the jobs see it."""
+        return str(run.folder)
+
+    def _run_script(self, folder: str, runs: Sequence[Run], secrets: Mapping[str, str]) -> None:
+        waiting = (run for run in runs if not (run.folder / "submitted").exists())
+        prefetching.fetch_ahead(
+            self.machine, {run.folder: self._folder_there(run) for run in waiting}, secrets
+        )
+        done = self.machine.run(["bash", f"{folder}/submit.sh"], secrets)
+        notes = re.findall(r"^note: .*\n", done.errors, re.MULTILINE)
+        message = re.sub(r"(?m)^note: .*\n", "", done.errors).strip().removeprefix("error: ")
+        if done.status == 2:
             raise UsageError(message)
-        if done.returncode:
+        if done.status:
             if "refused" in message:
                 message += "\nCheck the cluster.* keys, instance_type and the nodes against `sinfo`."
             raise ClusterError(message)
         sys.stderr.writelines(notes)
+
+    def _refresh(self, runs: Sequence[Run]) -> None:
+        """Brings the records in these runs' folders up to date, if the jobs write theirs elsewhere."""
 
     def _job_name(self, run: Run, stage: str) -> str:
         in_array = run.record.sweep and "_" in (run.job_id(stage) or "")
@@ -108,8 +136,10 @@ class SlurmCluster(Cluster[SlurmSettings]):
 
     def _queued(self, runs: Sequence[Run]) -> list[dict[str, queue.QueuedJob]]:
         """Returns each run's jobs by stage. That Slurm does not list a job is not yet taken for its end."""
+        self._refresh([run for run in runs if not (run.folder / "submitted").exists()])
         names = [{stage: self._job_name(run, stage) for stage in _begun(run)} for run in runs]
-        found = _listed(runs, names)
+        found = _listed(self.machine, runs, names)
+        self._refresh(runs)
 
         def unlisted() -> list[tuple[Run, str, dict[str, queue.QueuedJob]]]:
             return [
@@ -120,7 +150,10 @@ class SlurmCluster(Cluster[SlurmSettings]):
             ]
 
         if unlisted():
-            found = [first | second for first, second in zip(found, _listed(runs, names), strict=True)]
+            found = [
+                first | second
+                for first, second in zip(found, _listed(self.machine, runs, names), strict=True)
+            ]
         for run, stage, jobs in unlisted():
             if queue.gives_signs_of_life(run.folder / stage):
                 jobs[stage] = queue.QueuedJob(str(run.job_id(stage)), "", queue.UNLISTED)
@@ -135,7 +168,9 @@ class SlurmCluster(Cluster[SlurmSettings]):
             {stage: job_id for stage, job_id in run.job_ids().items() if stage not in jobs}
             for run, jobs in zip(runs, queued, strict=True)
         ]
-        endings = queue.accounted([job_id for stages in forgotten for job_id in stages.values()])
+        endings = queue.accounted(
+            self.machine, [job_id for stages in forgotten for job_id in stages.values()]
+        )
         return [
             {stage: job.observation for stage, job in jobs.items()}
             | {
@@ -166,11 +201,11 @@ class SlurmCluster(Cluster[SlurmSettings]):
             if cancellation.is_at_work(records.read_record(run.folder / stage))
         }
         if idle := [job_id for _, _, job_id in alive if job_id not in working]:
-            queue.slurm("scancel", *idle)
+            queue.slurm(self.machine, "scancel", *idle)
         if working:
             # scancel would leave them only the site's KillWait, which is 30 seconds by default.
-            wait_for_last_checkpoints(working.values())
-            queue.slurm("scancel", *working)
+            wait_for_last_checkpoints(working.values(), lambda: self._refresh(runs))
+            queue.slurm(self.machine, "scancel", *working)
         deadline = time.monotonic() + _LONGEST_ENDING_SECONDS
         while alive and time.monotonic() < deadline and self._any_running(runs):
             time.sleep(0.5)
@@ -183,10 +218,12 @@ class SlurmCluster(Cluster[SlurmSettings]):
         )
 
 
-def _listed(runs: Sequence[Run], names: Sequence[Mapping[str, str]]) -> list[dict[str, queue.QueuedJob]]:
+def _listed(
+    machine: Machine, runs: Sequence[Run], names: Sequence[Mapping[str, str]]
+) -> list[dict[str, queue.QueuedJob]]:
     """Asks for the jobs of these names. One whose id a broken submission never noted counts too, while it waits."""
     wanted = {name for stages in names for name in stages.values()}
-    jobs = queue.jobs_named(wanted) if wanted else []
+    jobs = queue.jobs_named(machine, wanted) if wanted else []
     noted = {(job.name, job.job_id): job for job in jobs}
     alive = {job.name: job for job in jobs if not job.observation.state.is_over and "_" not in job.job_id}
     return [

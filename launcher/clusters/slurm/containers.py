@@ -30,7 +30,7 @@ def container_commands(settings: SlurmSettings, plan: Plan, job: Job) -> Contain
     if not image:
         return ContainerCommands()
     runtime = settings.container_runtime or ("apptainer" if image.endswith(".sif") else "pyxis")
-    mounts = mounts_of(plan, job)
+    mounts = mounts_of(settings, plan, job)
     if runtime == "pyxis":
         arguments: tuple[Word, ...] = (
             "--container-image",
@@ -59,7 +59,7 @@ def _each(flag: str, values: tuple[Word, ...]) -> list[Word]:
     return [word for value in values for word in (flag, value)]
 
 
-def mounts_of(plan: Plan, job: Job) -> list[Mount]:
+def mounts_of(settings: SlurmSettings, plan: Plan, job: Job) -> list[Mount]:
     """Returns the user's mounts, and at their own paths the run folder and all that the job is known to use."""
     mounts = list(job.mounts)
     written = [str(plan.run_dir.parent), *(other.storage for other in plan.jobs if other.storage)]
@@ -68,8 +68,8 @@ def mounts_of(plan: Plan, job: Job) -> list[Mount]:
         read.append(job.code.url)
     for path in (*written, *read):
         covered = any(PurePosixPath(path).is_relative_to(mount.target) for mount in mounts)
-        # A path that this machine lacks is taken to be in the image.
-        if not covered and (path in written or os.path.exists(path)):
+        # A path that this machine lacks is taken to be in the image. Behind SSH, all are the cluster's own.
+        if not covered and (path in written or settings.ssh or os.path.exists(path)):
             mounts.append(Mount(path, path, read_only=path not in written))
     return mounts
 

@@ -1,8 +1,6 @@
 """Asks Slurm about nodes, and about jobs: squeue while it remembers them, then sacct where there is accounting."""
 
 import re
-import shutil
-import subprocess
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from pathlib import Path
 from launcher.agent import records
 from launcher.agent.notices import notices_for
 from launcher.agent.records import State
+from launcher.clusters.machine import Machine
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.runs.status import Observation
 from validations.errors import ClusterError
@@ -36,6 +35,7 @@ _WAITING = {
 }
 _AWAY = re.compile("Unable to contact slurm controller|Socket timed out|Zero Bytes were|Transport endpoint")
 _PAUSES = (1, 2, 4, 0)
+ALIVE = "alive"
 _ALIVE_SECONDS = 30
 """job.sbatch touches the file `alive` every five seconds, and removes it at its end."""
 UNLISTED = Observation(State.RUNNING, "Slurm does not list the job, but it still gives signs of life")
@@ -48,23 +48,26 @@ class QueuedJob:
     observation: Observation
 
 
-def slurm(*command: str) -> str:
-    if not shutil.which(command[0]):
-        raise ClusterError(f"{command[0]} is not on the PATH. Run this on a login node of the Slurm cluster.")
+def slurm(machine: Machine, *command: str) -> str:
     for pause in _PAUSES:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if not done.returncode:
-            return done.stdout
-        if not _AWAY.search(done.stderr):
+        done = machine.run(command)
+        if not done.status:
+            return done.output
+        if not _AWAY.search(done.errors):
             break
         time.sleep(pause)
-    raise ClusterError(f"{command[0]} failed: {done.stderr.strip()}")
+    if not machine.has(command[0]):
+        raise ClusterError(
+            f"{command[0]} is not on the PATH {machine.where}. Use a login node of the Slurm cluster, or cluster.ssh."
+        )
+    raise ClusterError(f"{command[0]} failed: {done.errors.strip()}")
 
 
-def jobs_named(names: Collection[str]) -> list[QueuedJob]:
+def jobs_named(machine: Machine, names: Collection[str]) -> list[QueuedJob]:
     """Lists jobs by name, oldest first. Ids are reused, and squeue fails on one that it has forgotten."""
     # The name comes last, as it may hold the separator.
     listing = slurm(
+        machine,
         "squeue",
         "--noheader",
         "--all",
@@ -78,16 +81,18 @@ def jobs_named(names: Collection[str]) -> list[QueuedJob]:
     return sorted(jobs, key=lambda job: int(job.job_id.partition("_")[0]))
 
 
-def accounted(job_ids: Collection[str]) -> Mapping[str, Observation]:
+def accounted(machine: Machine, job_ids: Collection[str]) -> Mapping[str, Observation]:
     """Returns how forgotten jobs ended, or nothing on a cluster without accounting."""
-    if not job_ids or not shutil.which("sacct"):
+    if not job_ids or not machine.has("sacct"):
         return {}
     from submitit.slurm.slurm import SlurmInfoWatcher
 
     whole_jobs = {job_id.partition("_")[0] for job_id in job_ids}
     # submitit's own call would pass sacct's complaint about missing accounting on to the user's terminal.
     try:
-        table = slurm("sacct", "--parsable2", "--format=JobID,State", f"--jobs={','.join(whole_jobs)}")
+        table = slurm(
+            machine, "sacct", "--parsable2", "--format=JobID,State", f"--jobs={','.join(whole_jobs)}"
+        )
     except ClusterError:
         return {}
     states = {
@@ -109,7 +114,7 @@ def noticed(stage_dir: Path) -> Observation | None:
 
 def gives_signs_of_life(stage_dir: Path) -> bool:
     try:
-        return abs(time.time() - (stage_dir / "alive").stat().st_mtime) < _ALIVE_SECONDS
+        return abs(time.time() - (stage_dir / ALIVE).stat().st_mtime) < _ALIVE_SECONDS
     except OSError:
         return False
 
@@ -125,13 +130,21 @@ def _observation(state: str, reason: str) -> Observation:
 _TAKING_JOBS = ("idle", "mixed", "allocated", "completing", "planned")
 
 
-def every_node(settings: SlurmSettings, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
+def every_node(
+    machine: Machine, settings: SlurmSettings, gpus_only: bool
+) -> tuple[int, Mapping[str, object]]:
     """Returns the partition's nodes that `on-nodes` can reach. Those that are down, drained or off are left out."""
-    partitions = slurm("sinfo", "--noheader", "--format=%P").split()
+    partitions = slurm(machine, "sinfo", "--noheader", "--format=%P").split()
     partition = settings.partition or next((name[:-1] for name in partitions if name.endswith("*")), "")
     only = [f"--nodes={','.join(settings.nodelist)}"] if settings.nodelist else []
-    rows = slurm("sinfo", "--noheader", "--Node", f"--partition={partition}", *only, "--format=%N|%T|%G")
-    excluded = slurm("scontrol", "show", "hostnames", ",".join(settings.exclude)) if settings.exclude else ""
+    rows = slurm(
+        machine, "sinfo", "--noheader", "--Node", f"--partition={partition}", *only, "--format=%N|%T|%G"
+    )
+    excluded = (
+        slurm(machine, "scontrol", "show", "hostnames", ",".join(settings.exclude))
+        if settings.exclude
+        else ""
+    )
     names = {
         name: None
         for name, state, gres in (row.split("|") for row in rows.split())

@@ -122,6 +122,7 @@ def _job_script(settings: SlurmSettings, plan: Plan, job: Job, options: Options)
         options=options,
         grace=settings.grace_period,
         runtime=container.runtime,
+        exclusive="exclusive" in options,
         pyxis_mounts=container.pyxis_mounts,
         docker_gpus=container.runtime == "docker" and job.device is Device.GPU,
         storage=[other.storage for other in plan.jobs if other.storage],
@@ -130,8 +131,6 @@ def _job_script(settings: SlurmSettings, plan: Plan, job: Job, options: Options)
             "srun",
             "--kill-on-bad-exit=1",
             "--export=ALL",
-            # The one task starts all of a node's ranks, which a site's binding would put on that task's cores.
-            "--cpu-bind=none",
             *cpus,
             *container.srun_args,
             *settings.srun_args,

@@ -53,7 +53,32 @@ Directive = Annotated[Line, AfterValidator(_directive)]
 OptionValue = Annotated[StrictBool | Directive | None, BeforeValidator(_switch_or_text)]
 
 
+def _host(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.@%+\[\]:/-]*", name) or re.fullmatch(
+        r"[^:]*:[^:]*", name.replace("://", ":::")
+    ):
+        raise ValueError(
+            "is not [user@]host, or a name from your SSH config. A port or other options belong in that config, "
+            "and a folder in cluster.results_dir"
+        )
+    return name
+
+
+def _on_the_cluster(path: str) -> str:
+    if not path.startswith(("/", "~/")) or not path.strip("/"):
+        raise ValueError("must be a folder as the cluster sees it, starting with / or ~/")
+    return path
+
+
 class SlurmSettings(Settings):
+    ssh: Annotated[Line, AfterValidator(_host)] | None = None
+    """The login node, to launch from another machine: `[user@]host`, or a name from your SSH config."""
+    results_dir: Annotated[Directive, AfterValidator(_on_the_cluster)] | None = None
+    """With `ssh`, where run folders go on the cluster. By default `~/recipe-launcher/results`."""
+    send_inputs: bool | None = None
+    """With `ssh`, whether data and models on this machine travel with the run. By default those of up to 256 MiB."""
+    prefetch: bool = True
+    """Fetch hub models, hub data and `requirements` on the login node, before the jobs are queued."""
     partition: Directive | None = None
     """The partition for all stages."""
     cpu_partition: Directive | None = None

@@ -21,6 +21,7 @@ P = TypeVar("P", bound=DataPreparationSettings)
 
 
 class DataPreparation(Stage[P]):
+    uses_hub_cache = True
     settings_model = DataPreparationSettings
     cpu_only = True
 

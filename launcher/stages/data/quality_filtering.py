@@ -17,6 +17,7 @@ from validations.errors import Fault
 
 
 class QualityFiltering(Stage[QualityFilteringSettings]):
+    uses_hub_cache = True
     settings_model = QualityFilteringSettings
     cpu_only = True
 

@@ -30,6 +30,7 @@ _CONVERTERS_PACKAGES = ("sentencepiece", "protobuf")
 class Conversion(Stage[ConversionSettings]):
     """Makes one model of a checkpoint, an adapter or shards, or shards a model."""
 
+    uses_hub_cache = True
     settings_model = ConversionSettings
     cpu_only = True
 
@@ -62,6 +63,7 @@ class Conversion(Stage[ConversionSettings]):
 class Export(Stage[ExportSettings]):
     """Writes a Hugging Face folder with a model card, ONNX and GGUF, and uploads them to the hub."""
 
+    uses_hub_cache = True
     settings_model = ExportSettings
     cpu_only = True
 

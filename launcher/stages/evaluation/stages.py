@@ -38,6 +38,7 @@ L = TypeVar("L", bound=LossSettings)
 
 @dataclass(frozen=True)
 class _Evaluation(Stage[E]):
+    uses_hub_cache = True
     baseline: Baseline | None = None
     """This is set if the stage measures a model before the run trains it."""
 

@@ -32,6 +32,7 @@ DERIVED_NAME = "auto"
 
 @dataclass(frozen=True)
 class Training(SizedStage):
+    uses_hub_cache = True
     picked: tuple[str, ...] = ()
     """These overrides say what `num_nodes=auto` chose."""
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from launcher.agent import fetched
 from launcher.settings.data_source import is_hub_name
 from launcher.workloads.data.shards import Shard, hub_errors
 from launcher.workloads.data.transfer import hub_endpoint
@@ -103,6 +104,8 @@ def _name(shard: Shard) -> str:
 def _commit(shard: Shard) -> str | None:
     from huggingface_hub import HfApi
 
+    if copy := fetched.data_set(shard.location, shard.reading.revision):
+        return str(copy["commit"])
     # If the hub is out of reach, reading the records will say so.
     with suppress(WorkloadError), hub_errors(shard.location):
         commit: str | None = HfApi().dataset_info(shard.location, revision=shard.reading.revision).sha

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from launcher.agent import fetched
 from launcher.agent.records import warn
 from launcher.settings.builtin_data import BUILTINS, PREFIX
 from launcher.settings.data_source import Reading, is_hub_name
@@ -96,6 +97,8 @@ def _open_on_hub(name: str, subset: str | None, split: str, revision: str | None
     """Opens a streaming data set once, since listing it for each of a thousand parts would hit the rate limit."""
     import datasets
 
+    if copy := fetched.data_set(name, revision):
+        return datasets.load_dataset(copy["folder"], subset, split=split, streaming=True)
     return datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 from transformers.utils import cached_file
 
+from launcher.agent.fetched import commit_note
 from launcher.agent.files import write_atomically
 from launcher.workloads import transformers_internals
 from launcher.workloads.models import bottleneck, provenance
@@ -95,7 +95,7 @@ def pinned_commit(run_dir: Path, source: str, revision: str | None) -> str | Non
     """Resolves a hub model's branch or tag to a commit, once for a whole run. A local folder has none."""
     if os.path.isabs(source):
         return None
-    note = run_dir / "hub_commits" / quote(f"{source}@{revision or 'main'}", safe="@")
+    note = commit_note(run_dir, source, revision)
     if note.exists():
         return note.read_text(encoding="utf-8").strip()
     commit = folder_of(source, revision).name

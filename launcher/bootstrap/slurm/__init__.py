@@ -1,0 +1,1 @@
+"""What runs on a Slurm login node before the jobs are queued."""

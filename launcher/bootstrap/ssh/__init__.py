@@ -1,0 +1,1 @@
+"""What runs on a login node that is reached over SSH."""

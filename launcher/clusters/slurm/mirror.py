@@ -1,0 +1,89 @@
+"""Brings files from a cluster behind SSH to the run's folder here: the records at each look, the rest on request."""
+
+import glob
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from launcher.agent import adoption, records
+from launcher.agent.files import write_atomically
+from launcher.clusters.slurm.queue import ALIVE
+from launcher.clusters.slurm.sending import SENT, ledgers, round_of
+from launcher.clusters.ssh.transfer import Folder
+from launcher.runs.run import Run
+from validations.errors import ClusterError, abbreviate
+
+_RECORDS = (
+    *("metrics.jsonl", records.SAMPLES_FILE, records.DATA_FILE, records.SELECTION_FILE, records.RESULTS_FILE),
+    *(records.WARNINGS_FILE, "ranks.json", "notices"),
+)
+
+
+def was_sent(run: Run) -> bool:
+    return (run.folder / SENT).exists()
+
+
+def refresh(results: Folder, runs: Iterable[Run]) -> None:
+    """Brings the job ids, records and metrics of each run, unless it has been resumed and not yet sent again."""
+    sent = list(filter(was_sent, runs))
+    pairs = zip(sent, ledgers(results, sent), strict=True)
+    current = [run for run, ledger in pairs if ledger.get("round") == round_of(run)]
+    if not current:
+        return
+    stages = {
+        f"{run.record.run_id}/{stage.name}": run.folder / stage.name
+        for run in current
+        for stage in run.record.stages
+        if not stage.reused_from
+    }
+    folders = {run.record.run_id: run.folder for run in current}
+    # A final record ends all asking. So these are read before the rest, and written after it.
+    submitted = {f"{name}/submitted": folder / "submitted" for name, folder in folders.items()}
+    marks = {f"{stage}/job_id": folder / "job_id" for stage, folder in stages.items()}
+    outcomes = {f"{stage}/{records.RECORD_FILE}": to / records.RECORD_FILE for stage, to in stages.items()}
+    texts = results.read([*submitted, *marks, *outcomes])
+    wanted = [f"{stage}/{name}" for stage in stages for name in (*_RECORDS, ALIVE)]
+    listing = results.listing(
+        map(glob.escape, (*wanted, *(f"{run}/{adoption.HUB_COMMITS}" for run in folders)))
+    )
+    targets = {name: folders[name.partition("/")[0]] / name.partition("/")[2] for name in listing.files}
+    results.bring(listing, {name: to for name, to in targets.items() if to.name != ALIVE})
+    for stage, folder in stages.items():
+        sign = listing.files.get(f"{stage}/{ALIVE}")
+        _note_life(folder / ALIVE, sign and listing.now - sign.mtime)
+    for name, file in (marks | submitted | outcomes).items():
+        if name in texts and not (file.exists() and file.read_bytes() == texts[name]):
+            write_atomically(file, texts[name])
+        elif name not in texts and name not in outcomes:
+            file.unlink(missing_ok=True)
+
+
+def _note_life(file: Path, age: int | None) -> None:
+    """Keeps the age of the sign, and not its time, since the two clocks may differ."""
+    if age is None:
+        file.unlink(missing_ok=True)
+    else:
+        file.touch()
+        os.utime(file, ns=(time.time_ns() - age,) * 2)
+
+
+def homes_of(results: Folder, run: Run, stage: str) -> list[Folder]:
+    """Returns where a stage's files may be. A reused one has its own only once a job of this run has started."""
+    taken = run.record.taken.get(stage) if run.stage(stage).reused_from else None
+    places = filter(None, (taken.place, taken.origin)) if taken else ()
+    names = (f"{run.record.run_id}/{stage}", *(f"{place.run}/{place.stage}" for place in places))
+    return [results / name for name in names]
+
+
+def bring(results: Folder, run: Run, stage: str, parts: Sequence[str]) -> Mapping[str, str]:
+    """Copies these files and folders of a stage, through links. Returns why each other name there was left out."""
+    for home in homes_of(results, run, stage):
+        listing = home.listing(parts)
+        if listing.files:
+            break
+    missed = home.bring(listing, {name: run.folder / stage / name for name in listing.files})
+    if missed:
+        some = abbreviate([f"{stage}/{name} ({reason})" for name, reason in missed.items()], 3)
+        raise ClusterError(f"cannot fetch {some}. Fetch again; what has come is kept.")
+    return listing.unreadable

@@ -1,0 +1,1 @@
+"""Reaches another machine through the system's `ssh`."""
