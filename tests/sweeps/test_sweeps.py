@@ -205,7 +205,8 @@ def test_status_and_cancel_of_a_thousand_points_call_slurm_a_fixed_number_of_tim
     )
     launcher.cli("cancel", folder, env=counted)
     # A point that is at work by now gets a scancel of its own, after its last checkpoint.
-    assert len(calls.read_text().split()) <= 6
+    # Then `cancel` looks twice a second, for at most 40 seconds, whether that job has ended.
+    assert calls.read_text().count("scancel") <= 2 and len(calls.read_text().split()) <= 170
     launcher.cli("wait", folder, expect=1)
     assert {point["state"] for point in launcher.status(folder)["points"]} == {"cancelled"}
     assert slurm.run("squeue", "--noheader") == ""

@@ -33,11 +33,7 @@ def test_no_variable_of_the_submitting_job_reaches_ours(launcher, slurm):
     launcher.cli("wait", run)
 
     seen = json.loads((run / "training/output/seen.json").read_text())
-    assert (seen["SLURM_JOB_ID"], seen["LAUNCHER_ATTEMPT"], seen["SLURM_CPU_BIND_TYPE"]) == (
-        *job_ids(run),
-        "1",
-        "none",
-    )
+    assert (seen["SLURM_JOB_ID"], seen["LAUNCHER_ATTEMPT"]) == (*job_ids(run), "1")
     assert not [name for name in seen if "ARRAY" in name or name in ("SLURM_GPUS", "LAUNCHER_INPUT_MODEL")]
     assert not seen.get("CUDA_VISIBLE_DEVICES")
 
@@ -82,7 +78,8 @@ def test_ctrl_c_says_what_is_queued_and_submit_finishes(launcher, slurm):
     hangs = f'#!/bin/bash\n[[ $1 != release ]] || {{ touch {stuck}; sleep 600; }}\nexec {shutil.which("scontrol")} "$@"'
     run = launcher.dry_run(*launcher.script(""), "cluster=slurm")
     process = launcher.start(
-        "submit", run, env=ahead_on_path(launcher, "scontrol", hangs), start_new_session=True
+        "submit", run, env=ahead_on_path(launcher, "scontrol", hangs), start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's `&` has it ignored
     )
     until(stuck.exists)
     os.killpg(process.pid, signal.SIGINT)

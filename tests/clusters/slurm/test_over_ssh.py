@@ -169,7 +169,7 @@ def test_a_script_is_cancelled_with_a_checkpoint_and_resumed_and_its_secret_stay
     script = laptop.script(STEPPER)
     env = {"MY_TOKEN": SECRET}
     run = laptop.launch(
-        *script, *SSH, "env_vars.MY_TOKEN=${oc.env:MY_TOKEN}", "env_vars.STEPS=100000", env=env
+        *script, *SSH, "env_vars.MY_TOKEN=${oc.env:MY_TOKEN}", "env_vars.RANK=0", env=env
     )
     there = login.run_folder(run)
     until(lambda: any(there.glob("training/checkpoints/checkpoint-*")))
@@ -178,12 +178,14 @@ def test_a_script_is_cancelled_with_a_checkpoint_and_resumed_and_its_secret_stay
     assert not any(SECRET.encode() in read(process / "cmdline") for process in processes)
     assert json.loads(laptop.cli("cancel", run, "--json").stdout)["state"] == "cancelled"
 
-    saved = max(
-        int(folder.name.partition("-")[2]) for folder in there.glob("training/checkpoints/checkpoint-*")
-    )
-    laptop.cli("resume", run, f"env_vars.STEPS={saved + 2}", env=env)
+    last = metrics(run / "training")[-1]["step"]
+    assert (there / f"training/checkpoints/checkpoint-{last}/work").exists()
+
+    laptop.cli("resume", run, env=env)
+    until(lambda: metrics(there / "training")[-1]["attempt"] == 2)
+    (there / "finish").touch()
     laptop.cli("wait", run)
-    assert laptop.stages(run)["training"]["attempts"] == 2
+    assert next(line["step"] for line in metrics(run / "training") if line["attempt"] == 2) == last + 1
     assert not any(SECRET.encode() in read(file) for folder in (run, there) for file in folder.rglob("*"))
 
 

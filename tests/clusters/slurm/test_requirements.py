@@ -65,16 +65,31 @@ def logs(run):
 
 
 @pytest.mark.cluster
-def test_two_nodes_install_once_and_a_second_run_installs_nothing(launcher, slurm, index, bare):
+def test_the_login_node_installs_for_all_nodes_and_a_second_run_installs_nothing(launcher, slurm, index, bare):
     launcher.write("more.txt", "greeter  # says hello\r\n")
     launcher.write("requirements.txt", "\ufeff# ours\n-r more.txt\n")
     launch = *bare, "cluster=slurm", "training_cfg.run.nodes=2"
-    launcher.cli("wait", first := launcher.launch(*launch, "requirements=requirements.txt"))
-    assert (logs(first).count("installing the"), logs(first).count("has 1.0 1.0 True")) == (1, 2)
+    launcher.cli("submit", first := launcher.dry_run(*launch, "requirements=requirements.txt"))
+    assert "/greeter/greeter-1.0-py3-none-any.whl" in index.asked
+    launcher.cli("wait", first)
+    assert (logs(first).count("installing the"), logs(first).count("has 1.0 1.0 True")) == (0, 2)
 
     index.asked.clear()
     launcher.cli("wait", second := launcher.launch(*launch, "requirements=[greeter]"))
     assert (index.asked, logs(second).count("has 1.0 1.0 True")) == ([], 2)
+
+
+@pytest.mark.cluster
+def test_after_a_pre_script_two_nodes_install_once(launcher, slurm, bare):
+    launch = *bare, "cluster=slurm", "training_cfg.run.nodes=2", "pre_script=[':']", "requirements=[greeter]"
+    launcher.cli("wait", run := launcher.launch(*launch))
+    assert (logs(run).count("installing the"), logs(run).count("has 1.0 1.0 True")) == (1, 2)
+
+
+@pytest.mark.cluster
+def test_a_package_that_the_index_lacks_is_refused_before_the_queue(launcher, slurm, bare):
+    refusal = launcher.cli(*bare, "cluster=slurm", "requirements=absent", expect=2).stderr
+    assert "absent" in refusal and "Nothing was submitted" in refusal
 
 
 def test_another_version_goes_before_the_pythons_own_and_leaves_that_whole(launcher, bare):
