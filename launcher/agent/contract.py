@@ -72,3 +72,6 @@ time limit is near (in seconds since 1970, if known), and `<group> ended <reason
 GO_ON_FILE = "LAUNCHER_GO_ON_FILE"
 """The first node keeps this file for as long as the stage should go on in a new job, were this one to end.
 It holds `if-preempted` after SIGTERM, which may be a cancellation as well, and `always` otherwise."""
+
+FAULTY_NODE_FILE = "LAUNCHER_FAULTY_NODE_FILE"
+"""If this is set, a hardware fault ends the job, and the first node writes the faulty one's rank to this file."""

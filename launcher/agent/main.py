@@ -14,6 +14,7 @@ from pathlib import Path
 from launcher.agent import (
     cancellation,
     contract,
+    go_on,
     hangs,
     network,
     preparation,
@@ -23,8 +24,8 @@ from launcher.agent import (
     saved_work,
 )
 from launcher.agent.attempt import Attempt, end_survivors
+from launcher.agent.causes import cause_of
 from launcher.agent.checkpoints import CheckpointError
-from launcher.agent.files import write_atomically
 from launcher.agent.group import Group, GroupError, Message, free_port
 from launcher.agent.group_secret import GroupSecret, SecretError
 from launcher.agent.ledger import Ledger, SupersededError
@@ -127,17 +128,8 @@ class Agent:
     ) -> Message:
         status = self.ledger.close(state, reason, lines or (), **more)
         if status != records.EXIT_INTERRUPTED:
-            self._go_on(False)
+            go_on.ask(False)
         return {"exit": status, "summary": f"{self.spec.stage} {state}{': ' if reason else ''}{reason}"}
-
-    def _go_on(self, wanted: bool, unless_cancelled: bool = False) -> None:
-        """Tells the back end whether to follow this job with another."""
-        if path := os.environ.get(contract.GO_ON_FILE):
-            with suppress(OSError):
-                if wanted:
-                    write_atomically(Path(path), "if-preempted\n" if unless_cancelled else "always\n")
-                else:
-                    os.unlink(path)
 
     def _open(self, reports: list[Message]) -> Message:
         self.ledger.read()
@@ -200,7 +192,7 @@ class Agent:
                 raise
             self.ledger.end_attempt("failed", reason := f"cannot write to {self.stage_dir}: {error.strerror}")
             return self._close(State.FAILED, reason)
-        self._go_on(True)
+        go_on.ask(True)
         variables = {
             contract.RESUME_FROM: str(resume_from or ""),
             # A new port for each attempt keeps the processes of an old one out.
@@ -300,7 +292,7 @@ class Agent:
             self.ledger.note_warning(warning)
         if any(report["terminated"] for report in reports) and not self._was_terminated:
             self._was_terminated = True
-            self._go_on(True, unless_cancelled=True)
+            go_on.ask(True, unless_cancelled=True)
         running = [report for report in reports if report["status"] is None]
         hung = not over and hangs.has_hung(running, self.spec.hang_timeout or hangs.DEFAULT_SECONDS)
         return {"over": over, "warned": bool(warning), "cancelled": cancelled, "hung": hung}
@@ -324,7 +316,7 @@ class Agent:
         paused = any(report["paused"] for report in reports) or (left and self.ledger.saved_since_warning())
         reason = "was cancelled, and saved its work" if paused else "was cancelled"
         self.ledger.end_attempt("interrupted", reason, paused)
-        self._go_on(False)
+        go_on.ask(False)
         # After SIGTERM, a back end must not hold the record back until all files are in place.
         return self._close(State.CANCELLED, cancellation.REASON, interrupted=self._was_terminated)
 
@@ -355,6 +347,8 @@ class Agent:
             return self._close(State.FAILED, reason, failure["lines"], gave_up=gave_up)
         if ends:
             return self._hand_over(ends[0]["warning"], ends[0], paused=False)
+        if cause_of(reason).name == "hardware" and go_on.ask_for_other_nodes(node):
+            return self._close(State.FAILED, reason, failure["lines"], interrupted=True)
         self.log.say(f"{reason}; restarting")
         return {}
 
@@ -362,9 +356,9 @@ class Agent:
         """Ends this job with work left. Another is worth its time if this one was cut short, or got somewhere."""
         taken_away = warned["terminated"] and not warned["out_of_time"]
         if not warned["terminated"] and not self.ledger.job_has_progressed():
-            self._go_on(False)
+            go_on.ask(False)
             return self._close(State.FAILED, reason, gave_up="a whole job saved no progress")
-        self._go_on(not warned["out_of_time"], unless_cancelled=taken_away)
+        go_on.ask(not warned["out_of_time"], unless_cancelled=taken_away)
         return self._close(
             State.CANCELLED if taken_away and not paused else State.FAILED, reason, interrupted=True
         )
@@ -380,7 +374,7 @@ class Agent:
                 and not self.notices.out_of_time
                 and not self.ledger.reason_to_give_up()
             )
-            self._go_on(is_worth_it, unless_cancelled=not was_lost)
+            go_on.ask(is_worth_it, unless_cancelled=not was_lost)
         return records.EXIT_INTERRUPTED
 
     def run_to_the_end(self) -> int:
@@ -392,7 +386,7 @@ class Agent:
                 state = State.FAILED if self.notices.out_of_time else State.CANCELLED
                 return self._interrupted("interrupted", self.notices.warning or "", state)
         self.log.say("a newer attempt has taken over, so this one has ended")
-        self._go_on(False)
+        go_on.ask(False)
         return records.EXIT_INTERRUPTED
 
 

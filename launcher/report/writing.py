@@ -43,7 +43,8 @@ def _fetch_note(runs: Iterable[tuple[Run, RunStatus]], fetch_command: str) -> li
         f"Curves and results on {run.record.cluster} are shown as far as they have been "
         f"fetched. To bring them here: {fetch_command}"
         for run, status in runs
-        if status.submitted and not cluster_of(run).shares_files and not _is_fetched(run)
+        if status.submitted
+        and not (cluster_of(run).shares_files or cluster_of(run).login_host or _is_fetched(run))
     ][:1]
 
 

@@ -32,7 +32,9 @@ class Mirror:
         folder = self.repositories[name]
         files = {str(f.relative_to(folder)): f.read_bytes() for f in sorted(folder.rglob("*")) if f.is_file()}
         if api and api[2] == "tree":
-            entries = [{"type": "file", "path": n, "size": len(data), "oid": oid(data)} for n, data in files.items()]
+            entries = [
+                {"type": "file", "path": n, "size": len(data), "oid": oid(data)} for n, data in files.items()
+            ]
             return 200, {}, json.dumps(entries).encode()
         if api:
             about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}

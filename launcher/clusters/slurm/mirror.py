@@ -15,7 +15,7 @@ from launcher.runs.run import Run
 from validations.errors import ClusterError, abbreviate
 
 _RECORDS = (
-    *("metrics.jsonl", records.SAMPLES_FILE, records.DATA_FILE, records.SELECTION_FILE, records.RESULTS_FILE),
+    *("metrics.jsonl", records.SAMPLES_FILE, records.DATA_FILE, records.SELECTION_FILE),
     *(records.WARNINGS_FILE, "ranks.json", "notices"),
 )
 

@@ -12,6 +12,7 @@ import pytest
 from tests.clusters.slurm.test_on_slurm import ahead_on_path, job_ids, waiting
 from tests.support.driver import ROOT
 from tests.support.faults import Victim
+from tests.support.testbeds import slurm_cluster
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
@@ -78,7 +79,10 @@ def test_ctrl_c_says_what_is_queued_and_submit_finishes(launcher, slurm):
     hangs = f'#!/bin/bash\n[[ $1 != release ]] || {{ touch {stuck}; sleep 600; }}\nexec {shutil.which("scontrol")} "$@"'
     run = launcher.dry_run(*launcher.script(""), "cluster=slurm")
     process = launcher.start(
-        "submit", run, env=ahead_on_path(launcher, "scontrol", hangs), start_new_session=True,
+        "submit",
+        run,
+        env=ahead_on_path(launcher, "scontrol", hangs),
+        start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's `&` has it ignored
     )
     until(stuck.exists)
@@ -94,3 +98,49 @@ def test_a_site_that_forbids_requeueing_is_named(launcher, slurm):
         run = launcher.dry_run(*launcher.script(""), "cluster=slurm")
         assert ("may not be requeued" in launcher.cli("submit", run, env=env).stderr) == is_named
         launcher.cli("wait", run)
+
+
+FAULTY_FIRST_TIME = """
+import os, sys, time
+print("on", os.environ["SLURMD_NODENAME"], flush=True)
+if os.environ["LAUNCHER_ATTEMPT"] == "1":
+    if os.environ["NODE_RANK"] == "1":
+        sys.exit("RuntimeError: CUDA error: uncorrectable ECC error encountered")
+    time.sleep(600)
+"""
+
+
+def test_after_a_hardware_fault_the_job_goes_on_without_that_node(launcher, slurm):
+    script = launcher.script(FAULTY_FIRST_TIME)
+    run = launcher.launch(*script, "cluster=slurm", "training_cfg.run.nodes=2", "cluster.exclude=[n1]")
+    (job,) = job_ids(run)
+    until(lambda: "ExcNodeList=n[1,3]" in slurm.job(job) and "JobState=PENDING" in slurm.job(job))
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    launcher.cli("wait", run)
+    log = (run / "training/logs/node-1.log").read_text().splitlines()
+    assert [line for line in log if line.startswith("on ")] == ["on n3", "on n4"]
+
+
+def test_hyperpods_srun_is_asked_to_replace_faulty_nodes(launcher, slurm):
+    hyperpod = f"""#!/bin/bash
+    [[ $1 != --help ]] || exec echo '      --auto-resume=[0|1]'
+    [[ $1 == --auto-resume=1 ]] || exit 9
+    exec {shutil.which("srun")} "${{@:2}}"
+    """
+    launch = *launcher.script(""), "cluster=slurm", "cluster.exclusive=true", "training_cfg.run.nodes=2"
+    launcher.cli("wait", launcher.launch(*launch, env=ahead_on_path(launcher, "srun", hyperpod)))
+
+
+def test_a_python_that_lacks_torch_is_refused_before_the_queue(launcher, slurm):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", launcher.folder / "bare"], check=True)
+    refusal = launcher.cli("cluster=slurm", f"python={launcher.folder}/bare/bin/python", expect=2).stderr
+    assert "lacks torch and transformers" in refusal and not launcher.results.exists()
+
+
+def test_a_site_that_binds_tasks_to_cores_leaves_ours_all_of_the_nodes(launcher):
+    counts = launcher.script(
+        "import os; print('has', len(os.sched_getaffinity(0)), os.environ['SLURM_CPU_BIND_TYPE'])"
+    )
+    with slurm_cluster("TaskPlugin=task/affinity\nTaskPluginParam=Cores"):
+        launcher.cli("wait", run := launcher.launch(*counts, "cluster=slurm", "cluster.exclusive=true"))
+    assert f"has {len(os.sched_getaffinity(0))} none" in (run / "training/logs/node-0.log").read_text()

@@ -105,6 +105,7 @@ def test_a_pipeline_outlives_cut_connections_and_is_fetched_and_rerun(laptop, lo
         assert "\n".join(shown) + "\n" == log
     assert laptop.status(run)["state"] == "succeeded"
     assert metrics(run / "training") == metrics(login.run_folder(run) / "training")
+    assert laptop.stages(run)["evaluation"]["results"]["loss"] < 6
     assert not laptop.cli("report", run).stderr
 
     assert "fetch" in laptop.cli("chat", run, "--prompt", "a", expect=2).stderr
@@ -122,8 +123,11 @@ def test_a_pipeline_outlives_cut_connections_and_is_fetched_and_rerun(laptop, lo
     assert f"{again.name}-evaluation" in login.jobs(again) and f"{again.name}-training" not in login.jobs(
         again
     )
-    laptop.cli("clean", run, "--yes", "--checkpoints")
-    assert not any(login.run_folder(run).glob("training/checkpoints/*"))
+    laptop.cli("clean", run, "--yes")
+    kept = [
+        [file.name for file in login.run_folder(one).glob("training/checkpoints/*/*")] for one in (run, again)
+    ]
+    assert set(kept[0]) < set(kept[1])
     assert login.logins() == before + 3
 
 
@@ -168,9 +172,7 @@ def test_a_path_that_both_sides_have_with_other_contents_is_refused(laptop, logi
 def test_a_script_is_cancelled_with_a_checkpoint_and_resumed_and_its_secret_stays_out_of_files(laptop, login):
     script = laptop.script(STEPPER)
     env = {"MY_TOKEN": SECRET}
-    run = laptop.launch(
-        *script, *SSH, "env_vars.MY_TOKEN=${oc.env:MY_TOKEN}", "env_vars.RANK=0", env=env
-    )
+    run = laptop.launch(*script, *SSH, "env_vars.MY_TOKEN=${oc.env:MY_TOKEN}", "env_vars.RANK=0", env=env)
     there = login.run_folder(run)
     until(lambda: any(there.glob("training/checkpoints/checkpoint-*")))
     processes = list(Path("/proc").glob("[0-9]*"))

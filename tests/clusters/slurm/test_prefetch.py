@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support.finished_models import results, write_model
+from tests.support.finished_models import write_model
 from tests.support.hub_mirror import APPROVED, COMMIT, mirroring
 
 pytestmark = pytest.mark.cluster
@@ -23,7 +23,9 @@ def hub(launcher):
         rows = (json.dumps({"text": f"{split} line {n} of the data"}) + "\n" for n in range(count))
         launcher.write(f"hub/data/{split}.jsonl", "".join(rows))
     repositories = {"lab/model": model, "lab/gated": model, "datasets/lab/data": launcher.folder / "hub/data"}
-    with mirroring(repositories | {"meta-llama/Llama-2-7b-hf": model}, ("lab/gated", "meta-llama/Llama-2-7b-hf")) as hub:
+    with mirroring(
+        repositories | {"meta-llama/Llama-2-7b-hf": model}, ("lab/gated", "meta-llama/Llama-2-7b-hf")
+    ) as hub:
         launcher.online().env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(launcher.folder / "cache")}
         yield hub
 
@@ -42,7 +44,7 @@ def test_a_hub_model_is_scored_and_tuned_on_hub_data_with_no_network(launcher, s
     data = launcher.stages(run)["peft"]["data"]
     assert (data["trained"], data["held_out"]) == (60, 7)
     assert json.loads((run / "peft/output/provenance.json").read_text())["base"]["commit"] == COMMIT
-    assert results(run / "evaluation/output")["base"]["metrics"]
+    assert launcher.stages(run)["evaluation"]["base_results"]["loss"] > 0
     assert "lab/model/model.safetensors" in fetched and len(set(fetched)) == len(fetched)
     assert not [name for name in fetched if name.endswith((".bin", ".onnx", ".pth"))]
 

@@ -65,7 +65,9 @@ def logs(run):
 
 
 @pytest.mark.cluster
-def test_the_login_node_installs_for_all_nodes_and_a_second_run_installs_nothing(launcher, slurm, index, bare):
+def test_the_login_node_installs_for_all_nodes_and_a_second_run_installs_nothing(
+    launcher, slurm, index, bare
+):
     launcher.write("more.txt", "greeter  # says hello\r\n")
     launcher.write("requirements.txt", "\ufeff# ours\n-r more.txt\n")
     launch = *bare, "cluster=slurm", "training_cfg.run.nodes=2"

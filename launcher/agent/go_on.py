@@ -1,0 +1,29 @@
+"""Tells a back end that can requeue whether to follow this job with another. contract.py describes the files."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.agent import contract
+from launcher.agent.files import write_atomically
+
+
+def ask(wanted: bool, unless_cancelled: bool = False) -> None:
+    if path := os.environ.get(contract.GO_ON_FILE):
+        with suppress(OSError):
+            if wanted:
+                write_atomically(Path(path), "if-preempted\n" if unless_cancelled else "always\n")
+            else:
+                os.unlink(path)
+
+
+def ask_for_other_nodes(faulty_node: int) -> bool:
+    """Asks for a job without that node, and returns whether the back end takes such a request."""
+    if path := os.environ.get(contract.FAULTY_NODE_FILE):
+        with suppress(OSError):
+            write_atomically(Path(path), f"{faulty_node}\n")
+            ask(True)
+            return True
+    return False
