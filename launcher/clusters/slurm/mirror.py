@@ -44,6 +44,13 @@ def refresh(results: Folder, runs: Iterable[Run]) -> None:
     outcomes = {f"{stage}/{records.RECORD_FILE}": to / records.RECORD_FILE for stage, to in stages.items()}
     texts = results.read([*submitted, *marks, *outcomes])
     wanted = [f"{stage}/{name}" for stage in stages for name in (*_RECORDS, ALIVE)]
+    # Any other stage with a part of its output here would pass for a fetched one.
+    wanted += (
+        f"{run.record.run_id}/{stage.name}/{records.RESULTS_FILE}"
+        for run in current
+        for stage in run.record.stages
+        if stage.stage_class.endswith("Evaluation")
+    )
     listing = results.listing(
         map(glob.escape, (*wanted, *(f"{run}/{adoption.HUB_COMMITS}" for run in folders)))
     )

@@ -113,9 +113,6 @@ if os.environ["LAUNCHER_ATTEMPT"] == "1":
 def test_after_a_hardware_fault_the_job_goes_on_without_that_node(launcher, slurm):
     script = launcher.script(FAULTY_FIRST_TIME)
     run = launcher.launch(*script, "cluster=slurm", "training_cfg.run.nodes=2", "cluster.exclude=[n1]")
-    (job,) = job_ids(run)
-    until(lambda: "ExcNodeList=n[1,3]" in slurm.job(job) and "JobState=PENDING" in slurm.job(job))
-    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     launcher.cli("wait", run)
     log = (run / "training/logs/node-1.log").read_text().splitlines()
     assert [line for line in log if line.startswith("on ")] == ["on n3", "on n4"]

@@ -27,6 +27,7 @@ about() { SLURM_TIME_FORMAT=%s squeue --noheader "--jobs=$job" "--Format=$1:40" 
 folder=/results/llama-7b-finetune-abcde/training
 export LAUNCHER_GROUP=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0} LAUNCHER_GRACE_SECONDS=300
 export LAUNCHER_NOTICES_FILE=$folder/notices LAUNCHER_GO_ON_FILE=$folder/.go-on-$LAUNCHER_GROUP
+export LAUNCHER_FAULTY_NODE_FILE=$folder/.faulty-$LAUNCHER_GROUP
 notice() { echo "$LAUNCHER_GROUP $*" >>"$LAUNCHER_NOTICES_FILE" || true; }
 trap 'notice warned "$(about EndTime)"' USR1
 trap '[[ $(sinfo --noheader --dead "--nodes=$SLURM_JOB_NODELIST" --format=%N) ]] || notice ended "$(about Reason)"' TERM
@@ -47,6 +48,10 @@ export NNODES=$SLURM_JOB_NUM_NODES MASTER_ADDR MASTER_PORT LAUNCHER_ECHO_LOG=0
 # The agent checks the inputs, runs run.sh, keeps the log and records the outcome.
 on_node() {
     export NODE_RANK=$SLURM_NODEID
+    # A node that HyperPod has put in may have become the first.
+    if [[ ${FIRST_NODE-} && $SLURM_STEP_NODELIST =~ ^([^[,]*)(\[([0-9]+))? ]]; then
+        [[ ${BASH_REMATCH[1]}${BASH_REMATCH[3]} == "$FIRST_NODE" ]] || MASTER_ADDR=${BASH_REMATCH[1]}${BASH_REMATCH[3]}
+    fi
     exec /opt/venv/bin/python /results/llama-7b-finetune-abcde/runtime.zip /results/llama-7b-finetune-abcde/training
 }
 
@@ -54,9 +59,17 @@ on_node() {
 while touch "$folder/alive" && kill -0 $$; do sleep 5; done >/dev/null 2>&1 &
 pulse=$!
 
+# The one task starts all of a node's ranks, which a site's binding would put on that task's cores.
+[[ ! $(scontrol show config) =~ task/(affinity|cgroup) ]] || export SLURM_CPU_BIND=none
+# HyperPod's Slurm replaces a faulty node, and starts the step again.
+if [[ $(srun --help) == *--auto-resume* ]]; then
+    srun() { command srun --auto-resume=1 "$@"; }
+    export FIRST_NODE=${nodes[0]}
+fi
+
 # In the background, or the traps would wait for it. Each of them cuts `wait` short.
 set +e
-srun --kill-on-bad-exit=1 --export=ALL --cpu-bind=none \
+srun --kill-on-bad-exit=1 --export=ALL \
     bash -c "$(declare -f on_node); on_node" &
 while kill -0 $! 2>/dev/null; do wait $!; done
 wait $!
@@ -79,11 +92,20 @@ ask() {
 # The agent says whether work is left that a new job would carry on. A job that Slurm has requeued already is
 # left alone, and `incomplete` leaves a cancelled one cancelled.
 go_on=$(cat "$LAUNCHER_GO_ON_FILE" 2>/dev/null)
-rm -f "$LAUNCHER_GO_ON_FILE"
+faulty=$(cat "$LAUNCHER_FAULTY_NODE_FILE" 2>/dev/null)
+rm -f "$LAUNCHER_GO_ON_FILE" "$LAUNCHER_FAULTY_NODE_FILE"
+avoid=
+if [[ $faulty ]]; then
+    avoid=$(scontrol show job "$job" | sed -n 's/.*ExcNodeList=\([^ (][^ ]*\).*/\1,/p')${nodes[faulty]}
+    sbatch --test-only "--exclude=$avoid" "--partition=$SLURM_JOB_PARTITION" --time=1 "$folder/job.sbatch" 2>/dev/null || avoid=
+    echo "[launcher] ${nodes[faulty]} has a hardware fault${avoid:+, so the job goes on without $avoid}"
+fi
 if [[ $go_on == always ]] || { [[ $go_on ]] && [[ $(about PreemptTime) == [0-9]* ]]; }; then
     if ask about RestartCnt && [[ $answer == "${SLURM_RESTART_COUNT:-0}" ]]; then
         echo "[launcher] work is left, so job $job is requeued unless it has been cancelled"
         ask scontrol requeue incomplete "$job" || echo "[launcher] $answer"
+        # Only a job that waits can be changed.
+        [[ -z $avoid ]] || ask scontrol update "JobId=$job" "ExcNodeList=$avoid" || echo "[launcher] $answer"
     fi
 fi
 exit "$status"
