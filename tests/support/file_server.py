@@ -36,6 +36,10 @@ class FileServer:
     alter: Callable[[bytes], bytes] = bytes
     """Applied to a file on its way out."""
     transfers: list[Transfer] = field(default_factory=list)
+    asked: list[str] = field(default_factory=list)
+    """Every request's path."""
+    limit: Callable[[], dict[str, str] | None] = lambda: None
+    """While this returns headers, requests are answered with them and 429."""
 
     def put(self, path: str, content: bytes | str) -> str:
         file = self.root / path
@@ -61,7 +65,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path = unquote(urlsplit(self.path).path)
-        if api := re.fullmatch(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path):
+        self.files.asked.append(path)
+        if headers := self.files.limit():
+            self._send(429, b"", headers)
+        elif api := re.fullmatch(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path):
             self._api(*api.groups())
         else:
             self._file(re.sub(rf"/resolve/(main|{COMMIT})/", "/", path).lstrip("/"))

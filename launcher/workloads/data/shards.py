@@ -14,7 +14,7 @@ from launcher.agent.records import warn
 from launcher.settings.builtin_data import BUILTINS, PREFIX
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.files import formats
-from launcher.workloads.data import folders
+from launcher.workloads.data import folders, hub_client
 from launcher.workloads.data.tasks import is_disk_full
 from launcher.workloads.stage_run import WorkloadError
 
@@ -103,6 +103,7 @@ def _open_on_hub(name: str, subset: str | None, split: str, revision: str | None
 def hub_errors(name: str) -> Iterator[None]:
     """Turns the many errors that the hub's libraries raise for the same few mistakes into one message."""
     try:
+        hub_client.install()
         yield
     except (WorkloadError, ImportError):
         raise

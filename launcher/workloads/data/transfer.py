@@ -10,6 +10,7 @@ import urllib.request
 from typing import Any
 from urllib.parse import urlsplit
 
+from launcher.workloads.data.rate_limits import RateLimit
 from launcher.workloads.stage_run import WorkloadError
 from validations import signed_urls
 
@@ -56,7 +57,7 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        waits = iter(_RETRY_WAITS)
+        waits, limit = iter(_RETRY_WAITS), RateLimit()
         while self.position != self.size:
             try:
                 return self._read(buffer)
@@ -67,6 +68,9 @@ class RemoteFile(io.RawIOBase):
                         f"{self._public_url} answered {error.code} {error.reason}. "
                         f"Check {self._what_to_check(error.code)}."
                     ) from None
+                is_limited = isinstance(error, urllib.error.HTTPError) and error.code == 429
+                if is_limited and limit.wait(self._public_url, getattr(error, "headers", {})):
+                    continue
                 if (wait := next(waits, None)) is None:
                     raise WorkloadError(
                         f"{self._public_url} failed {len(_RETRY_WAITS) + 1} times at byte {self.position} ({error}). "

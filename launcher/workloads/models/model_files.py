@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from launcher.agent.files import write_atomically
 from launcher.workloads import transformers_internals
+from launcher.workloads.data import hub_client
 from launcher.workloads.models import bottleneck, provenance
 from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.stage_run import WorkloadError
@@ -74,6 +75,8 @@ def explain_load_errors(source: str | Path) -> Iterator[None]:
         raise WorkloadError(
             f"the model folder {source} does not exist on this node. Check the path and mounts."
         )
+    if not os.path.isdir(source):
+        hub_client.install()
     try:
         yield
     except (OSError, ValueError) as error:
