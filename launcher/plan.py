@@ -13,6 +13,11 @@ from launcher.settings.kinds import Device
 Dependency = Literal["afterany", "afterok"]
 Schedule = Literal["chain", "graph"]
 
+_FOR_SOME_INPUTS = (
+    *("accelerate", "bitsandbytes", "ninja", "peft", "protobuf", "sentencepiece"),
+    *("pyarrow", "xopen", "zstandard"),
+)
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -150,6 +155,8 @@ class Job:
     code: LocalCode | GitCode | None = None
     packages: tuple[str, ...] = ()
     """The command imports these pip packages. On the default image they are installed when the job starts."""
+    optional_packages: tuple[str, ...] = _FOR_SOME_INPUTS
+    """Among `packages`, these serve only some models or files. A job that lacks them starts all the same."""
     container: str | None = None
     mounts: tuple[Mount, ...] = ()
     depends_on: tuple[str, ...] = ()
@@ -176,6 +183,14 @@ class Job:
         """Returns how many GPUs or Trainium chips to ask the scheduler for."""
         wanted = math.ceil(self.processes_per_node / self.instance.cores_per_device)
         return min(wanted, self.instance.device_count)
+
+    @property
+    def needed_packages(self) -> tuple[str, ...]:
+        """Returns the packages that the job checks before one of our workloads. Other programs are not checked."""
+        modules = {word for word in self.command if str(word).startswith("launcher.workloads.")}
+        if not modules - {"launcher.workloads.cluster_check"}:
+            return ()
+        return ("pydantic", "pyyaml", *(name for name in self.packages if name not in self.optional_packages))
 
     def is_mounted(self, path: str) -> bool:
         return any(PurePosixPath(path).is_relative_to(mount.target) for mount in self.mounts)

@@ -16,6 +16,12 @@ class Cause:
     """A stage stops once this many attempts in a row have ended so, at the same step."""
 
 
+UNSUITED_GPU = (
+    r"driver on your system is too old|driver version is insufficient|Found no NVIDIA driver|no kernel image is"
+    r"|not compiled with CUDA|forward compatibility was attempted|unsupported display driver"
+)
+"""PyTorch and CUDA say this when the build does not go with the driver or the GPU."""
+
 _OWN_ERROR = Cause(
     "error",
     "",
@@ -46,6 +52,13 @@ _CAUSES = (
         "(on Slurm, with cluster.exclude).",
     ),
     Cause(
+        "gpu_driver",
+        UNSUITED_GPU,
+        "Set `container` or `python` to a PyTorch that is built for this driver and GPU (CUDA 13 needs driver 580 "
+        "and Turing or newer; CUDA 12.6 runs on older ones), or choose other nodes. instance_type=cpu uses no GPU.",
+        tries=1,
+    ),
+    Cause(
         "out_of_shared_memory",
         r"shared memory segment /dev/shm|insufficient shared memory",
         "/dev/shm is too small. Raise cluster.shm_size on Kubernetes, or the container's own limit.",
@@ -64,10 +77,25 @@ _CAUSES = (
         "Ask the cluster for more memory a node, or use fewer processes or data workers on each.",
     ),
     Cause(
+        "gpu_unavailable",
+        r"the GPU did not start",
+        "Run nvidia-smi in a job on that node, and check that the container is given the GPUs.",
+    ),
+    Cause(
+        "disk_hung",
+        r"the disk .* did not answer",
+        "Check the node's mounts. The log has the stack.",
+    ),
+    Cause(
         "disk_full",
         r"No space left on device|quota exceeded|disk .*is full",
         "Free some space. The last complete checkpoint is whole.",
         tries=1,
+    ),
+    Cause(
+        "rate_limited",
+        r"429:? Too Many Requests",
+        "The server limits your requests. Export an HF_TOKEN, which has a higher limit on the hub, or resume later.",
     ),
     Cause(
         "not_found",
@@ -89,6 +117,18 @@ _CAUSES = (
         tries=1,
     ),
     Cause(
+        "missing_program",
+        r"needs \S+ in the job, and it is not|MissingCUDAException",
+        "Set `container` to an image that has it, such as the one of docker/Dockerfile, or install it on the nodes.",
+        tries=1,
+    ),
+    Cause(
+        "missing_package",
+        r"lacks packages: ",
+        "Set install_stack=true, or set `python`, `container` or `pre_script` to a place that has them.",
+        tries=1,
+    ),
+    Cause(
         "missing_package",
         r"ModuleNotFoundError|No module named|requirements could not be installed|exited with status 12[67]$",
         "Add it to `requirements`, or set `python`, `container` or `pre_script` to a place that has it. "
@@ -107,6 +147,12 @@ _CAUSES = (
         r"FileNotFoundError|No such file or directory|there is no (file|folder)",
         "Check the path on the nodes. A script runs in a copy of its folder, so data needs an absolute path; "
         "in a container, a mount too.",
+    ),
+    Cause(
+        "first_collective",
+        r"the first collective failed",
+        "The ranks cannot reach each other. Set env_vars.NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME and the "
+        "firewall; EFA needs a security group that is open to itself both ways.",
     ),
     Cause(
         "collective_timeout",

@@ -41,6 +41,9 @@ whether to wait, and need not judge by heartbeats."""
 SHARED_STORAGE = "LAUNCHER_SHARED_STORAGE"
 """A back end sets this to 0 where the nodes do not see each other's files."""
 
+NEEDS_GPU = "LAUNCHER_NEEDS_GPU"
+"""An evaluation's run.sh sets this to 1 if it was planned for GPUs."""
+
 # A back end may also set these, for the agent itself.
 
 GROUP = "LAUNCHER_GROUP"

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from launcher.agent import deadlines
+
 _MOST_LINES = 12
 _RANK = re.compile(r"\[rank(\d+)\]: ?")
 _ERROR = re.compile(r"(\w+\.)*\w*(Error|Exception|Interrupt|Exit)\w*(: .*)?|(\S+: )?error: .*")
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*")
-_STACKS_AFTER_A_DEADLINE = re.compile(r"Timeout \([\d:.]+\)!")
 _CUDA_ERROR = re.compile(r"(CUDA|HIP) error: .*")
 _FRAME = re.compile(r'\s*File "(.*)", line \d+')
 _LIBRARY = re.compile(r"-packages/|/lib/python\d|\.zip/|^<")
@@ -43,12 +44,8 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     if timeout := next(filter(None, map(_WATCHDOG.search, lines)), None):
         return Failure(f"NCCL: {timeout[0]}", lines[-_MOST_LINES:], is_echo=True)
 
-    if any(map(_STACKS_AFTER_A_DEADLINE.fullmatch, lines)) and any(
-        "training/world.py" in line for line in lines
-    ):
-        return Failure(
-            "collective operation timeout: the ranks hung as they joined", lines[-_MOST_LINES:], is_echo=True
-        )
+    if reason := deadlines.missed(lines):
+        return Failure(reason, lines[-_MOST_LINES:], is_echo="collective" in reason)
 
     if status < 0 and (fault := next(filter(None, map(_CUDA_ERROR.search, lines)), None)):
         return Failure(f"{fault[0]}; {plain}", lines[-_MOST_LINES:], is_echo=False)

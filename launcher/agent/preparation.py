@@ -60,9 +60,11 @@ def _failure_of(stage_dir: Path, subject: str) -> tuple[str, str] | None:
 
 
 def prepare_node(spec: JobSpec, stage_dir: Path, log: NodeLog) -> None:
-    """Checks the secrets and installs the packages. It runs on every node at once."""
+    """Checks the secrets and git, and installs the packages. It runs on every node at once."""
     if missing := [name for name in spec.secrets if not os.environ.get(name)]:
         raise PreparationError(f"the secret {', '.join(missing)} did not reach the job")
+    if spec.git and not (stage_dir / "code").exists() and not shutil.which("git"):
+        raise PreparationError("git.* needs git in the job, and it is not on the PATH there")
     if spec.install is not None:
         _install(spec.install, stage_dir.parent / contract.RUNTIME_FILE, log)
 
@@ -112,8 +114,6 @@ def _install(packages: Sequence[str], runtime: Path, log: NodeLog) -> None:
 
 
 def _check_out(git: Mapping[str, str | None], target: Path, log: NodeLog) -> None:
-    if not shutil.which("git"):
-        raise PreparationError("git.* needs git in the job, and it is not on the PATH there")
     wanted = git["commit"] or git["branch"] or "the default branch"
     log.say(f"checking out {wanted} of {git['url']}")
     draft = target.with_name(".code.draft")

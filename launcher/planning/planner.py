@@ -14,6 +14,7 @@ from launcher.plan import After, Artifact, Fingerprint, GitCode, Input, Job, Mou
 from launcher.planning.edges import check_needs, with_edges
 from launcher.planning.fabric import fabric_variables
 from launcher.planning.fingerprints import Stamps, with_fingerprints
+from launcher.planning.old_gpus import check_gpus
 from launcher.planning.outside import outside_stages
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
@@ -101,7 +102,7 @@ class Planner:
         if self.git and not any(job.code == self.git for job in jobs):
             cure = "Name a script in it with training_cfg.entry_script, or remove git.*"
             self.faults += [Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)]
-        refuse([*self.faults, *cluster.check(plan)])
+        refuse([*self.faults, *check_gpus(plan), *cluster.check(plan)])
         known = {**{one.name: one.fingerprint for one in self.outside}, **self.known}
         return with_fingerprints(plan, stages, known, self.stamps)
 

@@ -6,6 +6,7 @@ from launcher.plan import Artifact, Job
 from launcher.settings.model_source import MODEL_KEY, ModelSource
 from launcher.settings.training import PROMPT_METHODS, TrainingSettings
 from launcher.stages.base import Context, Need
+from launcher.stages.model_configs import ModelConfig
 from validations.errors import ConfigError, Fault
 
 MODEL_OR_ADAPTER = (Artifact.MODEL, Artifact.ADAPTER)
@@ -14,6 +15,11 @@ TOKENIZER_PACKAGES = ("sentencepiece", "protobuf")
 MODEL_PACKAGES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", *TOKENIZER_PACKAGES)
 
 _UNMERGEABLE = (*PROMPT_METHODS, "bottleneck")
+
+
+def kernel_packages(config: ModelConfig) -> tuple[str, ...]:
+    """Returns what a model may need on a GPU. Without ninja, transformers runs RWKV as a loop in Python."""
+    return ("ninja",) if config.fields is None or config.fields.get("model_type") == "rwkv" else ()
 
 
 def model_needs(

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,26 +14,27 @@ import torch
 import torch.distributed as dist
 
 from launcher.agent import contract
+from launcher.agent.deadlines import deadline
+from launcher.workloads.gpus import take_gpu
+from validations.errors import LauncherError
 
 _ROUNDS = 5
+_TIMEOUT = timedelta(minutes=5)
+_BACK_ENDS = {"gpu": "nccl", "trainium": "xla", "cpu": "gloo"}
 
 
-def join(kind: str) -> tuple[Any, str]:
-    """Joins the process group, and returns this rank's device and the device's name."""
-    timeout = timedelta(minutes=5)
+def take_device(kind: str) -> tuple[Any, str]:
+    """Returns this rank's device and the device's name."""
     if kind == "gpu":
-        index = int(os.environ["LOCAL_RANK"])
-        if index >= torch.cuda.device_count():
-            sys.exit(f"error: {socket.gethostname()} shows {torch.cuda.device_count()} GPUs; no GPU {index}")
-        torch.cuda.set_device(index)
-        dist.init_process_group("nccl", timeout=timeout)
-        return torch.device("cuda", index), torch.cuda.get_device_name(index)
+        try:
+            device = take_gpu(int(os.environ["LOCAL_RANK"]))
+        except LauncherError as error:
+            sys.exit(f"error: {socket.gethostname()}: {error}")
+        return device, torch.cuda.get_device_name(device)
     if kind == "trainium":
         import torch_xla.distributed.xla_backend  # noqa: F401 (registers the backend)
 
-        dist.init_process_group("xla", timeout=timeout)
         return torch.device("xla"), "NeuronCore"
-    dist.init_process_group("gloo", timeout=timeout)
     return torch.device("cpu"), "cpu"
 
 
@@ -70,10 +72,13 @@ def bus_bandwidth(device: Any, size: int) -> float:
 
 
 def main(kind: str) -> None:
-    device, name = join(kind)
-    members = gather_text(
-        f"node {os.environ['NODE_RANK']}, host {socket.gethostname()}, device {name}", device
-    )
+    device, name = take_device(kind)
+    # PyTorch's time-out does not cover NCCL's start. Trainium compiles its first collective, which takes longer.
+    with nullcontext() if kind == "trainium" else deadline(2 * _TIMEOUT.total_seconds()):
+        dist.init_process_group(_BACK_ENDS[kind], timeout=_TIMEOUT)
+        members = gather_text(
+            f"node {os.environ['NODE_RANK']}, host {socket.gethostname()}, device {name}", device
+        )
     verify_all_reduce(device)
     size = (8 if kind == "cpu" else 256) * 2**20
     bandwidth = bus_bandwidth(device, size) if len(members) > 1 else None

@@ -20,7 +20,12 @@ from launcher.stages.data.download import Download
 from launcher.stages.data.preparation import DataPreparation
 from launcher.stages.launchers.choice import check_launcher, with_launcher
 from launcher.stages.model_configs import ModelConfig, adapter_file, config_of
-from launcher.stages.model_source import MODEL_OR_ADAPTER, TOKENIZER_PACKAGES, require_mergeable
+from launcher.stages.model_source import (
+    MODEL_OR_ADAPTER,
+    TOKENIZER_PACKAGES,
+    kernel_packages,
+    require_mergeable,
+)
 from launcher.stages.training import memory
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.training.sized import SizedStage
@@ -196,7 +201,8 @@ class Training(SizedStage):
             processes_per_node=layout.processes_per_node,
             config=self._resolved(base),
             storage=experiment.exp_dir,
-            packages=(*base.packages, *self._packages(), *for_merging),
+            packages=(*base.packages, *self._packages(), *for_merging, *self._kernel_packages()),
+            optional_packages=tuple(n for n in base.optional_packages if n not in self._needed_packages()),
             optional_secrets=(*base.optional_secrets, *secrets),
             notes=tuple(notes),
             warnings=(*base.warnings, *memory.warnings(self), *self._tokenizer_warnings()),
@@ -239,17 +245,16 @@ class Training(SizedStage):
         return any(is_hub_name(place) for place in places if place)
 
     def _packages(self) -> Iterable[str]:
+        yield from self._needed_packages()
+        yield from (*TOKENIZER_PACKAGES, *self.settings.model.data.packages())
+
+    def _kernel_packages(self) -> Sequence[str]:
+        return kernel_packages(self.model_config) if self.on_gpu else ()
+
+    def _needed_packages(self) -> Iterable[str]:
         model = self.settings.model
         method = model.peft.peft_type or ""
-        yield from (
-            "torch",
-            "transformers",
-            "accelerate",
-            "pyarrow",
-            *TOKENIZER_PACKAGES,
-            *model.data.packages(),
-        )
-        yield from self.settings.exp_manager.loggers
+        yield from ("torch", "transformers", "accelerate", "pyarrow", *self.settings.exp_manager.loggers)
         if method not in ("", "bottleneck"):
             yield "peft"
         if method.startswith("qlora") or "8bit" in model.optim.name:

@@ -1,6 +1,5 @@
 """Places this process among the job's ranks, and offers the few ways in which ranks agree."""
 
-import faulthandler
 import json
 import os
 import threading
@@ -14,7 +13,10 @@ import torch
 import torch.distributed as dist
 
 from launcher.agent import network
+from launcher.agent.deadlines import deadline
 from launcher.settings.training import Precision, TrainerSettings
+from launcher.workloads.data import hub_client
+from launcher.workloads.gpus import take_gpu
 from launcher.workloads.loopback import serve_store
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.collectives import gather_json
@@ -40,7 +42,7 @@ class World:
         planned = trainer.num_nodes * (trainer.devices or 1)
         if size != planned:
             raise WorkloadError(f"the job was planned for {planned} processes, but {size} were started")
-        device = _device(trainer.accelerator == "gpu", local_rank)
+        device = take_gpu(local_rank) if trainer.accelerator == "gpu" else torch.device("cpu")
         timeout = timedelta(seconds=trainer.process_group_timeout)
         if size > 1 or needs_group:
             os.environ.update(
@@ -48,18 +50,8 @@ class World:
             )
             if size > 1:
                 _keep_store_on_loopback()
-            # PyTorch's time-out does not cover NCCL's start. This one prints the stacks, and ends the process.
-            faulthandler.dump_traceback_later(timeout.total_seconds() + _START_MARGIN, exit=True, file=2)
-            try:
-                dist.init_process_group(
-                    "nccl" if device.type == "cuda" else "gloo",
-                    timeout=timeout,
-                    device_id=device if device.type == "cuda" else None,
-                    **({"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}),
-                )
-                dist.all_reduce(torch.zeros(1, device=device))
-            finally:
-                faulthandler.cancel_dump_traceback_later()
+            _start_group(device, size, timeout)
+            hub_client.share_answers(dist.group.WORLD.get_group_store() if size > 1 else None)
         else:
             # Given this variable, accelerate would wrap a lone process in DDP.
             os.environ.pop("LOCAL_RANK", None)
@@ -70,6 +62,7 @@ class World:
             # A barrier holds no Python tensor. A Gloo thread that still had one to free would need the GIL, which
             # whoever drops the group last may hold while waiting for that thread.
             dist.barrier()
+            hub_client.share_answers(None)
             dist.destroy_process_group()
 
     @property
@@ -128,6 +121,23 @@ class World:
             future.set_exception(error)
 
 
+def _start_group(device: torch.device, size: int, timeout: timedelta) -> None:
+    # PyTorch's time-out does not cover NCCL's start.
+    with deadline(timeout.total_seconds() + _START_MARGIN):
+        try:
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                timeout=timeout,
+                device_id=device if device.type == "cuda" else None,
+                **({"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}),
+            )
+            # Reading the result waits for the GPU.
+            dist.all_reduce(total := torch.zeros(1, device=device))
+            total.item()
+        except RuntimeError as error:
+            raise WorkloadError(f"the first collective failed: {' '.join(str(error).split())}") from None
+
+
 def _keep_store_on_loopback() -> None:
     """Starts the store on rank 0 where no launcher has one, as under Ray."""
     address = os.environ.get("MASTER_ADDR", "")
@@ -149,16 +159,3 @@ def set_numerics(trainer: TrainerSettings, device: torch.device, *, can_scale_lo
     if trainer.precision == "bf16":
         raise WorkloadError(f"{torch.cuda.get_device_name(device)} has no bf16. Remove trainer.precision.")
     return trainer.precision or ("fp16" if can_scale_loss else "fp32")
-
-
-def _device(on_gpu: bool, local_rank: int) -> torch.device:
-    if not on_gpu:
-        return torch.device("cpu")
-    if local_rank >= torch.cuda.device_count():
-        raise WorkloadError(
-            f"the job was planned for GPUs, but process {local_rank} of this node finds "
-            f"{torch.cuda.device_count()}. Check the driver, the container and PyTorch's build, "
-            "or set trainer.accelerator=cpu."
-        )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)

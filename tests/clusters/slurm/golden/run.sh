@@ -25,6 +25,7 @@ export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
     export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-'^docker,lo,veth'}
 
 export PYTHONPATH=$LAUNCHER_RUN_DIR/runtime.zip${PYTHONPATH:+:$PYTHONPATH}
+/opt/venv/bin/python -m launcher.agent.packages pydantic pyyaml torch transformers accelerate pyarrow datasets
 # A warning may reach every process. Only those that listen for it are to notice.
 trap : TERM
 trap '' USR1
