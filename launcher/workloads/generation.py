@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from launcher.workloads.models.structure import unwrap_peft
+from launcher.workloads.widths import without_cudnn_attention
 
 _IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")
 _STARTING_TOKENS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
@@ -67,7 +68,7 @@ def generate(
     sampling = {"top_k": 0} if decoding.get("do_sample") else {}
     ends = {"eos_token_id": sorted(end_ids) or None, "pad_token_id": min(end_ids, default=0)}
     noted = _LogProbs(decoding.get("temperature", 1.0))
-    with torch.no_grad(), _without_own_settings(model):
+    with torch.no_grad(), _without_own_settings(model), without_cudnn_attention():
         written = model.generate(
             input_ids=ids,
             attention_mask=attended,

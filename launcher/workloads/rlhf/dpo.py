@@ -18,6 +18,7 @@ from launcher.workloads.tokens.examples import IGNORED
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
+from launcher.workloads.widths import without_cudnn_attention
 
 _NAMES = {"rewards/chosen": "reward", "rewards/margins": "margin", "rewards/accuracies": "accuracy"}
 
@@ -74,6 +75,7 @@ class Dpo(OrderedTrainer, DpoBase, _ShortNames):
         signals.require_same_start(self.session, "dpo", own - reference, logit)
 
 
+@without_cudnn_attention()
 def train(run: StageRun[DpoSettings]) -> None:
     session, options = Session.start(run), run.settings.dpo
     start, tokenizer = find_start(session)

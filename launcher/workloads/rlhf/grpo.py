@@ -29,6 +29,7 @@ from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
+from launcher.workloads.widths import without_cudnn_attention
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,7 @@ def _for_trl(function: Callable[..., Any], description: str) -> Callable[..., An
     return wrapper
 
 
+@without_cudnn_attention()
 def train(run: StageRun[GrpoSettings]) -> None:
     session, options = Session.start(run), run.settings.grpo
     start, tokenizer = find_start(session)

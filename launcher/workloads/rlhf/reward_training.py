@@ -17,6 +17,7 @@ from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
+from launcher.workloads.widths import Widths
 
 
 def preference_loss(chosen: torch.Tensor, rejected: torch.Tensor, center_coef: float) -> torch.Tensor:
@@ -60,10 +61,12 @@ def _held_out_figures(held_out: Any) -> dict[str, float]:
     return {"accuracy": float((margins > 0).mean()), "margin": float(margins.mean())}
 
 
-def _batch(pairs: Sequence[dict[str, list[int]]], pad: int) -> dict[str, torch.Tensor]:
+def _batch(pairs: Sequence[dict[str, list[int]]], pad: int, widths: Widths) -> dict[str, torch.Tensor]:
     """Returns the chosen sides, then the rejected ones."""
     return padded(
-        [pair["prompt_ids"] + pair[side] for side in ("chosen_ids", "rejected_ids") for pair in pairs], pad
+        [pair["prompt_ids"] + pair[side] for side in ("chosen_ids", "rejected_ids") for pair in pairs],
+        pad,
+        widths,
     )
 
 
@@ -85,5 +88,5 @@ def train(run: StageRun[RewardModelSettings]) -> None:
         processing_class=tokenizer,
         train_dataset=examples,
         eval_dataset=held_out,
-        data_collator=partial(_batch, pad=tokenizer.pad_token_id),
+        data_collator=partial(_batch, pad=tokenizer.pad_token_id, widths=start.widths),
     ).train_to_end()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from launcher.settings.model_source import ModelSource
 from launcher.settings.rlhf import RewardModelSource, Sampling
@@ -17,7 +16,9 @@ from launcher.workloads.tokens.feedback import with_answer
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.tokens.template import UnwritableError
 from launcher.workloads.training import input_model
+from launcher.workloads.training.batches import padded_table
 from launcher.workloads.training.starting_model import StartingModel
+from launcher.workloads.widths import Widths
 
 
 def with_one_output(config: Any, tokenizer: Any) -> Any:
@@ -27,11 +28,10 @@ def with_one_output(config: Any, tokenizer: Any) -> Any:
     return config
 
 
-def padded(rows: Sequence[Sequence[int]], pad: int) -> dict[str, torch.Tensor]:
-    ids = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+def padded(rows: Sequence[Sequence[int]], pad: int, widths: Widths) -> dict[str, torch.Tensor]:
     return {
-        "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+        "input_ids": padded_table(rows, pad, widths),
+        "attention_mask": padded_table([[1] * len(row) for row in rows], 0, widths),
     }
 
 
@@ -90,8 +90,9 @@ class Scorer:
         except UnwritableError as error:
             raise WorkloadError(f"the reward model cannot read a completion: {error}") from None
         scores: list[float] = []
+        widths = Widths.on(self.device, limit)
         for first in range(0, len(rows), self.batch_size):
-            batch = padded(rows[first : first + self.batch_size], prompting.tokenizer.pad_token_id)
+            batch = padded(rows[first : first + self.batch_size], prompting.tokenizer.pad_token_id, widths)
             inputs = {name: value.to(self.device) for name, value in batch.items()}
             scores += self.model(**inputs, use_cache=False).logits[:, 0].float().tolist()
         return scores

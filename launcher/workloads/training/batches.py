@@ -12,6 +12,7 @@ import torch
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens.examples import IGNORED, Example
+from launcher.workloads.widths import EXACT, Widths
 
 Batch = dict[str, torch.Tensor]
 """Holds the model's inputs, `labels`, the counts `tokens` (padding aside) and `targets`, and if packed `is_token`."""
@@ -32,6 +33,7 @@ class Collator:
     """Puts several examples in a row, told apart by `position_ids`. Set it only if `packing.isolates` holds."""
     one_row: bool = False
     """Packs the whole batch into one row, for attention kernels that skip the masked blocks."""
+    widths: Widths = EXACT
 
     def __call__(self, examples: Sequence[Example], seeds: Sequence[int] | None = None) -> Batch:
         """Makes a batch. `seeds`, one for each example, decide the masks of plain text; by default those are fixed."""
@@ -46,15 +48,16 @@ class Collator:
     def _padded(self, examples: Sequence[Example]) -> Batch:
         inputs = [example["input_ids"] for example in examples]
         return {
-            "input_ids": padded_table(inputs, self.tokenizer.pad_token_id),
-            "attention_mask": padded_table([[1] * len(ids) for ids in inputs], 0),
-            "labels": padded_table([example["labels"] for example in examples], IGNORED),
+            "input_ids": padded_table(inputs, self.tokenizer.pad_token_id, self.widths),
+            "attention_mask": padded_table([[1] * len(ids) for ids in inputs], 0, self.widths),
+            "labels": padded_table([example["labels"] for example in examples], IGNORED, self.widths),
         }
 
     def _packed(self, examples: Sequence[Example]) -> Batch:
         lengths = [len(example["input_ids"]) for example in examples]
         rows = [list(range(len(examples)))] if self.one_row else arrange(lengths)
         width = max(sum(lengths[number] for number in row) for row in rows)
+        width = width if self.one_row else self.widths(width)
         ids, labels, positions = [], [], []
         for row in rows:
             spare = width - sum(lengths[number] for number in row)
@@ -62,14 +65,16 @@ class Collator:
             parts.append({"input_ids": [self.tokenizer.pad_token_id] * spare, "labels": [IGNORED] * spare})
             ids.append(np.concatenate([part["input_ids"] for part in parts]))
             labels.append(np.concatenate([part["labels"] for part in parts]))
-            positions.append(np.concatenate([np.arange(len(part["input_ids"])) for part in parts]))
+            # The padding takes no position that no example has, which the model might lack.
+            positions.append(
+                np.concatenate([np.arange(len(part["input_ids"])) for part in parts]) % max(lengths)
+            )
         return {
             "input_ids": padded_table(ids, 0),
             "position_ids": padded_table(positions, 0),
             "labels": padded_table(labels, 0),
-            "is_token": padded_table(
-                [[1] * sum(lengths[number] for number in row) for row in rows], 0
-            ).bool(),
+            "is_token": torch.arange(width)
+            < torch.tensor([[sum(lengths[number] for number in row)] for row in rows]),
         }
 
     def _with_labels(self, example: Example, seed: int) -> Example:
@@ -201,8 +206,8 @@ def _balancing_loss(config: Any, outputs: Any, batch: Batch) -> Any:
     return coefficient * len(share) * (share * probability).sum()
 
 
-def padded_table(rows: Sequence[Any], fill: int) -> torch.Tensor:
-    table = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
+def padded_table(rows: Sequence[Any], fill: int, widths: Widths = EXACT) -> torch.Tensor:
+    table = np.full((len(rows), widths(max(map(len, rows)))), fill, dtype=np.int64)
     for number, row in enumerate(rows):
         table[number, : len(row)] = row
     return torch.from_numpy(table)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from launcher.workloads.tokens.examples import Example
 from launcher.workloads.tokens.labels import Labels
 from launcher.workloads.training.batches import Batch, padded_table
+from launcher.workloads.widths import EXACT, Widths
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -19,6 +20,7 @@ _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 class Classification:
     labels: Labels
     pad: int
+    widths: Widths = EXACT
 
     def __call__(self, examples: Sequence[Example], seeds: Sequence[int] | None = None) -> Batch:
         ids = [example["input_ids"] for example in examples]
@@ -29,12 +31,12 @@ class Classification:
             else:
                 row[list(map(int, example["target"]))] = 1
         batch = {
-            "input_ids": padded_table(ids, self.pad),
-            "attention_mask": padded_table([[1] * len(r) for r in ids], 0),
+            "input_ids": padded_table(ids, self.pad, self.widths),
+            "attention_mask": padded_table([[1] * len(r) for r in ids], 0, self.widths),
         }
         if any("token_type_ids" in example for example in examples):
             types = [example.get("token_type_ids", [0] * len(example["input_ids"])) for example in examples]
-            batch["token_type_ids"] = padded_table(types, 0)
+            batch["token_type_ids"] = padded_table(types, 0, self.widths)
         return {
             **batch,
             "labels": wanted,

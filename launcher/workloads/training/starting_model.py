@@ -22,6 +22,8 @@ from launcher.workloads.tokens import vocabulary
 from launcher.workloads.training import adapters, host_memory, new_tokens, starting_weights
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.session import Session
+from launcher.workloads.training.width import widest
+from launcher.workloads.widths import EXACT, Widths
 from validations.errors import refuse, suggest
 from validations.parallelism import Layout, check_tensor_degree
 
@@ -56,6 +58,8 @@ class StartingModel:
             source, revision, base = starting_weights.prepare(session, source, revision, grown)
             hub = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
             config = models.load_config(source, settings.config_overrides, **hub)
+            if session.trains and not settings.is_new:
+                session.disk_space.before_loading(source, revision, config)
         has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", None)
         if has_balancing_loss and "output_router_logits" not in settings.known_config:
             config.output_router_logits = True
@@ -83,6 +87,14 @@ class StartingModel:
     @property
     def kind(self) -> models.Kind:
         return models.Kind.of(self.config)
+
+    @property
+    def widths(self) -> Widths:
+        """Returns the widths of a batch. Padding stays within the width that the memory was estimated for."""
+        if self.settings.attn_implementation not in (None, "sdpa"):
+            return EXACT
+        limits = filter(None, [self.settings.max_context_width, widest(self.settings, self.config)])
+        return Widths.on(self.session.world.device, min(limits, default=None))
 
     @property
     def hub_options(self) -> dict[str, Any]:

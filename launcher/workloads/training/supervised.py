@@ -175,10 +175,11 @@ def train(run: StageRun[TrainingSettings]) -> None:
         session.world.print(f"training a classifier: {data.labels}")
         data.labels.describe(start.config, tokenizer)
         model = start.build(tokenizer, transformers.AutoModelForSequenceClassification, "SEQ_CLS")
-        collator = Classification(data.labels, tokenizer.pad_token_id)
+        collator = Classification(data.labels, tokenizer.pad_token_id, start.widths)
         ClassifierTrainer(model=model, collator=collator, **parts).train_to_end()
         return
     model = start.build(tokenizer)
     if (first := first_target_token(tokenizer)) is not None:
         model.generation_config.forced_bos_token_id = first
-    LanguageModelTrainer(model=model, collator=Collator(tokenizer, start.kind), **parts).train_to_end()
+    batches = Collator(tokenizer, start.kind, widths=start.widths)
+    LanguageModelTrainer(model=model, collator=batches, **parts).train_to_end()

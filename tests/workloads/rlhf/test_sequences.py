@@ -31,8 +31,13 @@ def sampled(model, **options):
     return [(completion.ids, completion.log_probs) for completion in found]
 
 
-def test_a_padded_batch_gives_the_probabilities_and_values_of_each_sequence_alone(model):
+@pytest.mark.parametrize("has_cudnn", [False, True])
+def test_a_padded_batch_gives_the_probabilities_and_values_of_each_sequence_alone(
+    model, monkeypatch, has_cudnn
+):
     import torch
+
+    monkeypatch.setattr("launcher.workloads.widths.prefers_cudnn", lambda device: has_cudnn)
 
     from launcher.workloads.rlhf.ppo.critic import Critic
     from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs
@@ -44,6 +49,7 @@ def test_a_padded_batch_gives_the_probabilities_and_values_of_each_sequence_alon
         Batch.of(PROMPTS, completions, model.device),
         Critic(model.base_model, torch.nn.Linear(16, 1)),
     )
+    assert (batch.ids.shape[1] == 64) == has_cudnn
     together, values = log_probs(model, batch, 0.8), critic(batch)
     for row, (prompt, completion) in enumerate(zip(PROMPTS, completions, strict=True)):
         ids, before, length = torch.tensor([prompt + completion]), slice(len(prompt) - 1, -1), len(completion)

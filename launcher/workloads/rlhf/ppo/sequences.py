@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from launcher.settings.rlhf import Sampling
 from launcher.workloads.generation import Completion, generate
 from launcher.workloads.models.structure import unwrap_peft
+from launcher.workloads.widths import Widths
 
 
 def table(rows: Sequence[Sequence[float]], device: torch.device, side: str = "right") -> Tensor:
@@ -37,7 +39,10 @@ class Batch:
         ids = torch.cat([table(prompts, device, "left"), answers], 1)
         attended = torch.cat([mask_of(prompts, device, "left"), mask_of(completions, device)], 1)
         # Nothing is predicted from the last token.
-        return cls(ids[:, :-1], attended[:, :-1], answers)
+        ids, attended = ids[:, :-1], attended[:, :-1]
+        # On the left, padding takes no position.
+        left = (Widths.on(device)(ids.shape[1]) - ids.shape[1], 0)
+        return cls(pad(ids, left), pad(attended, left), answers)
 
     @property
     def length(self) -> int:
