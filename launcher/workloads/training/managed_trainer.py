@@ -213,6 +213,7 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         """Checks the wrapped model, and restores any checkpoint into it and its optimiser."""
         session = self.session
         session.strategy.verify(self.model, self.model_wrapped)
+        session.disk_space.before_first_step(self.model, self.state.max_steps)
         session.restore(self.model, self.optimizer, self.lr_scheduler)
         if self.accelerator.scaler and (scaler := session.saved.get("loop", {}).get("scaler")):
             self.accelerator.scaler.load_state_dict(scaler)

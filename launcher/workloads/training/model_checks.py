@@ -1,7 +1,6 @@
 """Checks the model in training: before the first step, at each checkpoint, and at the end."""
 
 import math
-import shutil
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,7 +33,7 @@ class ModelChecks:
     _vocabulary: str | None = None
     """This is the digest of the tokenizer as a later load will find it."""
 
-    def before_first_step(self, model: Any, is_resuming: bool) -> None:
+    def before_first_step(self, model: Any) -> None:
         """Notes the model as it was built, and tries now what could otherwise fail only after the last step."""
         self._rows = probe.probe_rows(self.tokenizer)
         self._outputs_at_start = self._outputs(model)
@@ -44,7 +43,7 @@ class ModelChecks:
                 f"the model's outputs are not finite before the first step, in {self.strategy.precision}. "
                 "Check its weights, or use a higher trainer.precision."
             )
-        self.strategy.world.on_writers(lambda: self._try_saving(model, is_resuming))
+        self.strategy.world.on_writers(lambda: self._try_saving(model))
         self._vocabulary = self.strategy.world.gather(self._vocabulary)[0]
 
     def after_restoring(self, model: Any, checkpoint: Path) -> None:
@@ -126,11 +125,9 @@ class ModelChecks:
         self.strategy.reshard(model)
         return found
 
-    def _try_saving(self, model: Any, is_resuming: bool) -> None:
-        run, policy = self.run, self.run.settings.exp_manager.checkpoint_callback_params
-        output_dir, checkpoint_dir = (
-            f if f.exists() else run.folder for f in (run.output_dir, run.checkpoint_dir)
-        )
+    def _try_saving(self, model: Any) -> None:
+        run = self.run
+        output_dir = run.output_dir if run.output_dir.exists() else run.folder
         try:
             with tempfile.TemporaryDirectory(prefix=".draft-", dir=output_dir) as draft:
                 saved_model.describe(model, self.tokenizer, Path(draft))
@@ -140,23 +137,3 @@ class ModelChecks:
                 model.generation_config.validate(strict=True)
         except (OSError, ValueError) as error:
             raise WorkloadError(f"the model could not be saved after training: {error}") from error
-        # Only what is certain counts, since a false alarm would stop a run that can finish.
-        count = sum(getattr(w, "ds_numel", w.numel()) for w in saved_model.trained_tensors(model).values())
-        output = count * (self.strategy.compute_dtype.itemsize if run.settings.model.uses_deepspeed else 4)
-        is_adam = run.settings.model.optim.name == "adamw"
-        saves = policy.save_top_k and (policy.save_last or run.settings.exp_manager.keeps_best)
-        checkpoint = count * (12 if is_adam else 4) if saves else 0
-        disks = [folder.stat().st_dev for folder in (output_dir, checkpoint_dir)]
-        if not self.strategy.world.shared_storage or is_resuming:
-            needs = {output_dir: output if self.strategy.world.rank == 0 else 0}
-        elif disks[0] == disks[1]:
-            needs = {output_dir: output + checkpoint}
-        else:
-            needs = {output_dir: output, checkpoint_dir: checkpoint}
-        for folder, size in needs.items():
-            # A mounted bucket may report no size at all.
-            if (disk := shutil.disk_usage(folder)).total and disk.free < size:
-                raise WorkloadError(
-                    f"the disk under {folder} is full: training will write {size / 2**20:,.0f} MiB, and "
-                    f"{disk.free / 2**20:,.0f} MiB are free. Make room, or set exp_manager.exp_dir."
-                )

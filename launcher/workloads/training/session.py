@@ -3,6 +3,7 @@
     session = Session.start(run)
     ... build the model with StartingModel, then its optimiser ...
     session.strategy.verify(model, wrapped)
+    session.disk_space.before_first_step(model, total)
     session.restore(model, optimizer, scheduler)
     for step in range(session.first_step + 1, total + 1):
         session.begin_step(step)
@@ -39,6 +40,7 @@ from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model, tensor_files
 from launcher.workloads.training.checkpoint_store import STATE_FILE, CheckpointStore
+from launcher.workloads.training.disk_space import DiskSpace
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.selection import Selection, best_step_of
 from launcher.workloads.training.strategies import FullySharded, Strategy, TensorParallel, bit_sum
@@ -53,7 +55,9 @@ def choose_strategy(settings: ModelSettings, world: World, precision: Precision)
     if settings.uses_deepspeed:
         from launcher.workloads.training.zero import Zero
 
-        return Zero(settings, world, precision)
+        zero = Zero(settings, world, precision)
+        zero.check_node()
+        return zero
     if settings.tensor_model_parallel_degree > 1:
         return TensorParallel(settings, world, precision)
     return (FullySharded if settings.strategy == "fsdp" else Strategy)(settings, world, precision)
@@ -71,6 +75,7 @@ class Session:
     """Holds that checkpoint's state.json. What the loop gave to `save` is under `loop`."""
     selection: Selection | None = None
     """There is one if the stage keeps its best checkpoint or stops early. The loop gives it each validation."""
+    trains: bool = True
     is_pausing: bool = False
     checks: ModelChecks = field(init=False)
     """Whoever builds the model sets this."""
@@ -111,12 +116,18 @@ class Session:
     @classmethod
     def without_checkpoints(cls, run: StageRun[Any], strategy: Strategy) -> "Session":
         """Makes a session for a process that needs the stage's model or data, but does not train."""
-        return cls(run, strategy.world, strategy, CheckpointStore(run, strategy.world, 0), None, {})
+        return cls(
+            run, strategy.world, strategy, CheckpointStore(run, strategy.world, 0), None, {}, trains=False
+        )
 
     @property
     def first_step(self) -> int:
         """Returns the number of steps that were done before this attempt."""
         return int(self.saved.get("step", 0))
+
+    @property
+    def disk_space(self) -> DiskSpace:
+        return DiskSpace(self.run, self.strategy, self.first_step)
 
     @property
     def best_step(self) -> int | None:
@@ -207,7 +218,7 @@ class Session:
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
         """Restores any checkpoint; always call it before the first step. A companion follows the model's schedule."""
         if not companion:
-            self.checks.before_first_step(model, is_resuming=self.resume_from is not None)
+            self.checks.before_first_step(model)
         if self.resume_from is None:
             return
         scalars = self.saved["companions"][companion] if companion else self.saved["optimizer"]

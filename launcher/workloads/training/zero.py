@@ -4,6 +4,8 @@ Its state goes into our own checkpoints: DeepSpeed's are pickles, and bound to t
 """
 
 import json
+import os
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,8 +60,33 @@ def deepspeed_config(stage: int, own_file: str | None) -> dict[str, Any]:
     return config | dict.fromkeys(_FROM_THE_RECIPE, "auto")
 
 
+def require_compilers(config: dict[str, Any], on_cuda: bool) -> None:
+    """DeepSpeed compiles the optimiser that a config names, once the model is loaded. Ours names none."""
+    from deepspeed.git_version_info import installed_ops
+    from torch.utils import cpp_extension
+
+    if "optimizer" not in config or config["optimizer"].get("params", {}).get("torch_adam"):
+        return
+    offload = config["zero_optimization"].get("offload_optimizer") or {}
+    is_offloaded = offload.get("device", "none") != "none" or config["zero_optimization"].get("cpu_offload")
+    if installed_ops.get("cpu_adam" if is_offloaded else "fused_adam"):
+        return
+    programs = {"nvcc": f"{cpp_extension.CUDA_HOME}/bin/nvcc"} if on_cuda and not is_offloaded else {}
+    programs |= {"c++": os.environ.get("CXX", "c++").partition(" ")[0], "ninja": "ninja"}
+    for name, program in programs.items():
+        if not shutil.which(program):
+            raise WorkloadError(
+                f"the optimizer of model.deepspeed_config needs {name} in the job, and it is not there. "
+                "Without that section, or with torch_adam among its params, nothing is compiled."
+            )
+
+
 class Zero(Strategy):
     _engine: Any = None
+
+    def check_node(self) -> None:
+        on_cuda = self.world.device.type == "cuda" and not torch.version.hip
+        require_compilers(deepspeed_config(self.stage, self.settings.deepspeed_config), on_cuda)
 
     @property
     def name(self) -> str:

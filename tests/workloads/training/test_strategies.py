@@ -179,6 +179,13 @@ def test_a_deepspeed_file_takes_its_batch_and_clipping_from_the_recipe(alone, tm
     assert "has ZeRO stage 2, but model.strategy is zero3" in wrong.log
 
 
+def test_an_optimiser_that_deepspeed_cannot_compile_fails_before_the_model_is_loaded(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"optimizer": {"type": "AdamW"}}))
+    settings = SHORT | {"model.deepspeed_config": str(tmp_path / "ds.json"), "model.strategy": "zero2"}
+    log = train(tmp_path / "run", settings, env={"CXX": "absent"}, fails=True).log
+    assert "needs c++ in the job" in log and "examples" not in log
+
+
 def test_zero1_with_bf16_weights_and_fp32_gradients_resumes_to_the_same_bits(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps({"data_types": {"grad_accum_dtype": "fp32"}}))
     settings = on_two("zero1") | {

@@ -106,6 +106,7 @@ class Learner:
         self.critic = TrainState(
             session, build_critic(start, tokenizer), self._settings.ppo.critic_lr or rate, total
         )
+        session.disk_space.before_first_step(self.actor.model, total)
         for name, train_state in (("", self.actor), ("critic", self.critic)):
             session.restore(train_state.model, train_state.optimizer, train_state.scheduler, name)
         session.strategy.announce()
