@@ -13,40 +13,57 @@ from launcher.config.catalogue import model_named
 from launcher.config.validate import Draft
 from launcher.planning.planner import Planner
 from launcher.settings.data_source import is_hub_name
+from launcher.settings.kinds import Device
+from launcher.stages.base import Stage
+from launcher.stages.evaluation.memory import model_config_of
+from launcher.stages.evaluation.stages import Evaluation
 from launcher.stages.training.fitting import Proposal
 from launcher.stages.training.memory import search_for
 from launcher.stages.training.stage import Training
 from launcher.verbs import launching
 from validations.errors import UsageError, refuse
 from validations.memory.verdict import format_bytes
+from validations.parallelism import Layout
 
 _HELP = "Show the memory that a launch would need, and the smallest settings that fit."
 _NAMES = {"optimizer": "optimiser", "further_models": "further models"}
 _FETCH_SECONDS = 10
 
+Sized = Training | Evaluation[Any]
+
 
 def fit(arguments: Sequence[str]) -> int:
     options = Parser("fit", _HELP).with_config_folders().with_overrides("as for a launch").read(arguments)
     drafted = launching.draft([*options.overrides, "skip_checks=memory"], collection_of(options))
-    stages, wants_json = stages_to_fit(drafted, fetches=True)
+    planned, wants_json = _planned(drafted, fetches=True)
+    stages = [stage for stage in planned if isinstance(stage, Training | Evaluation)]
     if not stages:
         raise UsageError(
-            "no stage of this run trains with our own workloads, so there is nothing to estimate."
+            "no stage of this run trains or evaluates with our own workloads, so there is nothing to estimate."
         )
     if options.json or wants_json:
         reports = [_report(stage) for stage in stages]
-        tightest = max(reports, key=lambda r: (r["bytes_per_device"] or 0) / (r["bytes_available"] or 2**62))
+        # An evaluation that fits does not hide the training's figures.
+        first = [
+            r for r, s in zip(reports, stages, strict=True) if isinstance(s, Training) or r["fits"] is False
+        ]
+        tightest = max(
+            first or reports, key=lambda r: (r["bytes_per_device"] or 0) / (r["bytes_available"] or 2**62)
+        )
         print_json({**tightest, "stages": reports})
     else:
         echo("\n\n".join(map(_describe, stages)))
     return 0
 
 
-def stages_to_fit(drafted: Draft, *, fetches: bool = False) -> tuple[list[Training], bool]:
-    """Returns the stages that train, and whether `json=true` was set.
+def stages_to_fit(drafted: Draft) -> tuple[list[Training], bool]:
+    """Returns the stages that train, and whether `json=true` was set."""
+    stages, wants_json = _planned(drafted, fetches=False)
+    return [stage for stage in stages if isinstance(stage, Training)], wants_json
 
-    Unless a cluster was chosen, they are planned for the recipe's own hardware.
-    """
+
+def _planned(drafted: Draft, *, fetches: bool) -> tuple[list[Stage[Any]], bool]:
+    """Unless a cluster was chosen, the stages are planned for the recipe's own hardware."""
     checked = drafted.validate()
     config, faults = checked.config, list(checked.faults)
     planner = Planner(config, model_named, faults, prefers_defaults=not drafted.cluster_was_chosen)
@@ -54,12 +71,14 @@ def stages_to_fit(drafted: Draft, *, fetches: bool = False) -> tuple[list[Traini
         for stage in replace(planner, faults=[]).stages():
             if isinstance(stage, Training) and stage.model_config.fields is None:
                 _fetch_config(stage)
-    stages = [stage for stage in planner.stages() if isinstance(stage, Training)]
+            if isinstance(stage, Evaluation) and model_config_of(stage).fields is None:
+                _fetch_config(stage)
+    stages = planner.stages()
     refuse(planner.faults)
     return stages, config.launch.json_output
 
 
-def _fetch_config(stage: Training) -> None:
+def _fetch_config(stage: Sized) -> None:
     """Downloads the model's config to the hub's cache, where launches find it too. `fit` reports a missing one."""
     model = stage.settings.model
     if is_hub_name(model.hf_model_name_or_path or "") and not os.environ.get("HF_HUB_OFFLINE"):
@@ -76,21 +95,29 @@ def _fetch_config(stage: Training) -> None:
             )
 
 
-def _proposals(stage: Training) -> list[Proposal]:
-    search = search_for(stage) if stage.fit.capacity else None
+def _layout(stage: Sized) -> Layout:
+    if isinstance(stage, Training):
+        return stage.layout
+    instance = stage.context.instance
+    devices = (stage.settings.devices or instance.processes) if instance.device is Device.GPU else 1
+    return Layout(1, devices, stage.fit.unit)
+
+
+def _proposals(stage: Sized) -> list[Proposal]:
+    search = search_for(stage) if isinstance(stage, Training) and stage.fit.capacity else None
     if search is None:
         return []
     lighter = search.lighter() if stage.fit.verdict != "fits" else None
     return list(filter(None, [search.here(fewest=True), *search.elsewhere(), lighter]))
 
 
-def _report(stage: Training) -> dict[str, Any]:
+def _report(stage: Sized) -> dict[str, Any]:
     found, estimate = stage.fit, stage.fit.estimate
     return {
         "stage": stage.context.name,
         "instance_type": stage.context.instance.name,
-        "nodes": stage.settings.trainer.num_nodes,
-        "processes_per_node": stage.layout.processes_per_node,
+        "nodes": _layout(stage).nodes,
+        "processes_per_node": _layout(stage).processes_per_node,
         "parameters": estimate and estimate.parameters,
         "trained_parameters": estimate and estimate.trained_parameters,
         "bytes_per_device": estimate and estimate.total,
@@ -101,9 +128,9 @@ def _report(stage: Training) -> dict[str, Any]:
         "breakdown": estimate and estimate.parts,
         "model_state_bytes": estimate and estimate.model_states,
         "checkpoint_bytes": estimate and estimate.checkpoint_bytes,
-        "global_batch_size": stage.global_batch,
+        "global_batch_size": stage.global_batch if isinstance(stage, Training) else stage.settings.batch_size,
         "tokens_per_step": found.tokens_per_step,
-        "picked": stage.picked,
+        "picked": stage.picked if isinstance(stage, Training) else (),
         "suggestions": [
             {
                 "instance_type": proposal.stage.context.instance.name,
@@ -117,11 +144,11 @@ def _report(stage: Training) -> dict[str, Any]:
     }
 
 
-def _describe(stage: Training) -> str:
+def _describe(stage: Sized) -> str:
     found = stage.fit
-    where = f"{stage.layout.total} of {stage.context.instance.name}"
+    where = f"{_layout(stage).total} of {stage.context.instance.name}"
     lines = [f"{stage.context.name} on {where}: {found.verdict}", str(found)]
-    if stage.picked:
+    if isinstance(stage, Training) and stage.picked:
         lines.append(f"num_nodes=auto chose {' '.join(stage.picked)}")
     if found.estimate:
         parts = {**found.estimate.parts, "total": found.estimate.total}

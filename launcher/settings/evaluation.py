@@ -21,7 +21,7 @@ class EvaluationSettings(StageSettings):
     """Also measure the model that it was trained from, which after pre-training is one with random weights.
     `untrained` asks for that one in any case."""
     batch_size: PositiveInt = 8
-    """Examples in one forward pass."""
+    """Examples in one forward pass. The loss takes fewer if they are longer than 1024 tokens."""
     max_context_width: int | None = Field(None, ge=4)
     """Tokens in one example. By default the model's limit; for the loss, training's width, else at most 2048."""
     limit: PositiveInt | None = None

@@ -149,3 +149,13 @@ def test_another_trainers_recipe_at_most_warns(launcher):
     launch = ("recipes=fine-tuning/llama/big", *TOO_BIG[1:3])
     (theirs,) = launcher.plan(*launch, config_dirs=(launcher.folder / "mine",)).jobs
     assert "run out of memory" in theirs.warnings[0]
+
+
+def test_a_fully_tuned_model_is_evaluated_in_four_bytes_and_too_wide_a_window_warns(launcher):
+    launch = ("recipes=llama3/8b_finetune", "stages=[training,evaluation]", "cluster=slurm")
+    launch += ("evaluation.run.instance_type=g6e.xlarge",)
+    report = json.loads(launcher.cli("fit", *launch, "--json").stdout)
+    assert report["stage"] == "training"
+    assert report["stages"][1]["breakdown"]["weights"] == 4 * 8_030_261_248
+    (warning,) = launcher.plan(*launch, "evaluation.max_context_width=32768").jobs[1].warnings
+    assert "Lower evaluation.batch_size or evaluation.max_context_width" in warning

@@ -46,9 +46,11 @@ class Fit:
         if self.estimate is None:
             return f"Memory was not checked: {self.caveat}. Up to {step}."
         rough = f" That is rough: {self.caveat}." if self.caveat else ""
+        size = self.estimate.checkpoint_bytes
+        checkpoint = f", {format_bytes(size)} a checkpoint" if size else ""
         return (
-            f"{format_count(self.estimate.parameters)} parameters, up to {step}, "
-            f"{format_bytes(self.estimate.checkpoint_bytes)} a checkpoint. Memory: about {self.need}.{rough}"
+            f"{format_count(self.estimate.parameters)} parameters, up to {step}{checkpoint}. "
+            f"Memory: about {self.need}.{rough}"
         )
 
 

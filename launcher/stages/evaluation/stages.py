@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
+from launcher.agent import contract
 from launcher.plan import Artifact, Input, Job
 from launcher.settings.base import with_values
 from launcher.settings.builtin_data import PREFIX
@@ -26,10 +27,19 @@ from launcher.settings.trained_on import may_share_records
 from launcher.stages import commands
 from launcher.stages.base import ByFamily, Need, Stage
 from launcher.stages.data_flow import taken_by
+from launcher.stages.evaluation import memory
 from launcher.stages.evaluation.baseline import Baseline
 from launcher.stages.evaluation.trained_data import Trainer, output_of, trainers_of
-from launcher.stages.model_source import MODEL_OR_ADAPTER, MODEL_PACKAGES, model_needs, with_hub_token
+from launcher.stages.model_source import (
+    MODEL_OR_ADAPTER,
+    MODEL_PACKAGES,
+    kernel_packages,
+    model_needs,
+    with_hub_token,
+)
 from validations.errors import Fault
+from validations.memory.evaluation import Measure
+from validations.memory.verdict import Fit
 
 _SPLITTING = frozenset({*Reading.model_fields, "val_share"})
 E = TypeVar("E", bound=EvaluationSettings)
@@ -37,11 +47,12 @@ L = TypeVar("L", bound=LossSettings)
 
 
 @dataclass(frozen=True)
-class _Evaluation(Stage[E]):
+class Evaluation(Stage[E]):
     baseline: Baseline | None = None
     """This is set if the stage measures a model before the run trains it."""
 
-    workload: ClassVar[str]
+    version: ClassVar[int] = 2
+    workload: ClassVar[Measure]
     packages: ClassVar[tuple[str, ...]] = ()
 
     def takes(self) -> Sequence[Need]:
@@ -121,13 +132,18 @@ class _Evaluation(Stage[E]):
     def _shares_records_with(self, trainer: Trainer) -> bool:
         return any(may_share_records(own, other) for own in self.locations() for other in trainer.origins())
 
+    @cached_property
+    def fit(self) -> Fit:
+        return memory.fit_of(self, self.workload)
+
     def job(self, base: Job) -> Job:
         trained_on = self.settings.trained_on or ()
         makers = dict.fromkeys(source.stage for source in trained_on if source.stage)
         corpora = (Input(f"trained_{maker}", Artifact.CORPUS, maker) for maker in makers)
         readers = [name for source in trained_on for name in source.packages()]
         readers += ["pyarrow", "xopen"] if makers else []
-        has_gpus = base.device is Device.GPU
+        gpus = (self.settings.devices or base.instance.processes) if base.device is Device.GPU else 0
+        kernels = kernel_packages(memory.model_config_of(self)) if gpus else ()
         notes = ["Evaluation runs on the node's CPUs."] if base.device is Device.TRAINIUM else []
         if self.baseline and self.baseline.gives_model:
             notes.append(f"Measures the model that {self.baseline.first.name} starts from.")
@@ -138,15 +154,17 @@ class _Evaluation(Stage[E]):
         return replace(
             with_hub_token(base, self.settings.model, needed=uses_hub),
             command=commands.python(commands.workload(f"evaluation.{self.workload}")),
-            processes_per_node=(self.settings.devices or base.instance.processes) if has_gpus else 1,
+            processes_per_node=gpus or 1,
+            env={**base.env, contract.NEEDS_GPU: "1"} if gpus else base.env,
             inputs=(*base.inputs, *corpora),
-            packages=(*MODEL_PACKAGES, *self.packages, *readers),
+            packages=(*MODEL_PACKAGES, *self.packages, *readers, *kernels),
+            warnings=(*base.warnings, *memory.warnings(self, self.fit)),
             notes=(*base.notes, *notes),
         )
 
 
 @dataclass(frozen=True)
-class _OnHeldOutData(_Evaluation[L]):
+class _OnHeldOutData(Evaluation[L]):
     follows: Trainer | None = None
     """The records that this stage held out are scored."""
 
@@ -297,7 +315,7 @@ class GenerationEvaluation(_OnHeldOutData[GenerationSettings]):
         return trainer.shape == "example" and trainer.holds_out and (has_val_dir or not has_no_prompts)
 
 
-class HarnessEvaluation(_Evaluation[HarnessSettings]):
+class HarnessEvaluation(Evaluation[HarnessSettings]):
     """Runs tasks of lm-evaluation-harness."""
 
     settings_model = HarnessSettings

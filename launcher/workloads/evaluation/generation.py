@@ -21,7 +21,7 @@ from launcher.workloads.data.shapes import flaw_of
 from launcher.workloads.evaluation.answer_limits import token_limit
 from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut, batches
 from launcher.workloads.evaluation.loss import by_the_data
-from launcher.workloads.evaluation.results import Metrics, measure_and_report
+from launcher.workloads.evaluation.results import Metrics, measure_and_report, take_gpus
 from launcher.workloads.evaluation.subjects import context_width
 from launcher.workloads.generation import generate, generates_in_batches
 from launcher.workloads.models import Kind, Loaded, is_classifier
@@ -121,6 +121,7 @@ def _answers(
 
 
 def evaluate(run: StageRun[GenerationSettings]) -> None:
+    take_gpus(run)
     data, settings = HeldOut.open(run), run.settings
 
     def measure(loaded: Loaded, prefix: str) -> Metrics:

@@ -12,9 +12,10 @@ from lm_eval.utils import handle_non_serializable
 
 from launcher.agent.files import atomic_file
 from launcher.settings.evaluation import HarnessSettings
+from launcher.workloads.data import hub_client
 from launcher.workloads.data.account import Account
 from launcher.workloads.evaluation.custom_tasks import OwnTask
-from launcher.workloads.evaluation.results import Metrics, measure_and_report
+from launcher.workloads.evaluation.results import Metrics, measure_and_report, take_gpus
 from launcher.workloads.evaluation.subjects import context_width
 from launcher.workloads.generation import generates_in_batches
 from launcher.workloads.heartbeats import while_computing
@@ -75,6 +76,7 @@ def _fetch_tasks(settings: HarnessSettings, manager: Any) -> None:
     """Downloads the tasks' data into the cache, so that an error shows before a model is loaded."""
     if settings.allow_code_execution:
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"
+    hub_client.install()
     for name in settings.tasks:
         try:
             found = manager.load([name])
@@ -102,6 +104,7 @@ def _figures(results: dict[str, dict[str, Any]]) -> Metrics:
 
 
 def evaluate(run: StageRun[HarnessSettings]) -> None:
+    take_gpus(run)
     settings = run.settings
     with while_computing(run):
         manager = _task_manager(settings)

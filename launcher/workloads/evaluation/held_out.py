@@ -21,11 +21,10 @@ from launcher.workloads.tokens.labels import Labels
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.tokens.vocabulary import adopt_template
 from launcher.workloads.training import input_model
+from validations.memory.evaluation import USUAL_WIDTH
 
 ANY_WIDTH = 2**30
 """Asks `context_width` for all that the model takes."""
-
-_USUAL_WIDTH = 2048
 
 T = TypeVar("T")
 
@@ -87,7 +86,7 @@ class HeldOut:
 
     def encoder(self, loaded: models.Loaded) -> Encoder:
         data = self.settings.data
-        usual = self.source.sequence_length if isinstance(self.source, PreparedDataset) else _USUAL_WIDTH
+        usual = self.source.sequence_length if isinstance(self.source, PreparedDataset) else USUAL_WIDTH
         width = context_width(loaded.model, self.settings.max_context_width, data.training_width or usual)
         adopt_template(loaded.tokenizer, data.chat_template, adds_tokens=False)
         as_chat = data.apply_chat_template

@@ -1,17 +1,36 @@
 """Measures held-out loss and perplexity, with the same examples and the same loss as training uses."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from launcher.settings.evaluation import LossSettings
+from launcher.workloads.evaluation.chunked_loss import chunked_loss
 from launcher.workloads.evaluation.classifiers import classifier_scores
-from launcher.workloads.evaluation.held_out import HeldOut, batches
+from launcher.workloads.evaluation.held_out import HeldOut
 from launcher.workloads.evaluation.preferences import preference_scores
-from launcher.workloads.evaluation.results import Metrics, measure_and_report
-from launcher.workloads.models import Loaded, is_classifier
+from launcher.workloads.evaluation.results import Metrics, measure_and_report, take_gpus
+from launcher.workloads.models import Kind, Loaded, is_classifier
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
-from launcher.workloads.training.batches import Collator, summed_loss
+from launcher.workloads.tokens.examples import Example
+from launcher.workloads.training.batches import Collator
+from validations.memory.evaluation import tokens_a_pass
+
+
+def _within(examples: Iterable[Example], most_rows: int, most_tokens: int) -> Iterator[list[Example]]:
+    """Yields batches that keep to both limits once padded. An example that is longer goes by itself."""
+    batch: list[Example] = []
+    width = 0
+    for example in examples:
+        length = max(len(example["input_ids"]), len(example.get("labels", ())))
+        if batch and (len(batch) == most_rows or (len(batch) + 1) * max(width, length) > most_tokens):
+            yield batch
+            batch, width = [], 0
+        batch.append(example)
+        width = max(width, length)
+    if batch:
+        yield batch
 
 
 @torch.no_grad()
@@ -19,9 +38,11 @@ def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
     """Returns the mean loss of a target token, which depends on the `window` but not on the batch size."""
     encoder, collator = data.encoder(loaded), Collator(loaded.tokenizer, loaded.kind)
     total, targets = 0.0, 0
-    for examples in batches(data.examples(encoder), data.settings.batch_size):
+    size, vocabulary = data.settings.batch_size, loaded.model.config.get_text_config().vocab_size
+    budget = tokens_a_pass(size, vocabulary, is_causal=loaded.kind is Kind.CAUSAL)
+    for examples in _within(data.examples(encoder), size, budget):
         batch = {name: tensor.to(loaded.model.device) for name, tensor in collator(examples).items()}
-        total += float(summed_loss(loaded.model, batch, loaded.kind))
+        total += chunked_loss(loaded.model, batch, loaded.kind)
         targets += int(batch["targets"])
     if not targets:
         raise WorkloadError(
@@ -49,6 +70,7 @@ def by_the_data(run: StageRun[Any], loaded: Loaded, data: HeldOut, prefix: str) 
 
 
 def evaluate(run: StageRun[LossSettings]) -> None:
+    take_gpus(run)
     data = HeldOut.open(run)
     measure_and_report(run, [data.location], lambda loaded, prefix: by_the_data(run, loaded, data, prefix))
 

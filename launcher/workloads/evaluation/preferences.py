@@ -4,12 +4,13 @@ import torch
 
 from launcher.workloads import models
 from launcher.workloads.data.account import Account
+from launcher.workloads.evaluation.chunked_loss import chunked_loss
 from launcher.workloads.evaluation.held_out import HeldOut
 from launcher.workloads.evaluation.results import Metrics
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens.examples import IGNORED
 from launcher.workloads.tokens.feedback import Pair
-from launcher.workloads.training.batches import Collator, summed_loss
+from launcher.workloads.training.batches import Collator
 
 _SIDES = ("chosen_ids", "rejected_ids")
 
@@ -49,5 +50,5 @@ def _score(loaded: models.Loaded, pair: Pair, side: str, is_reward_model: bool) 
     labels = [IGNORED] * len(pair["prompt_ids"]) + pair[side]
     batch = Collator(loaded.tokenizer, loaded.kind)([{"input_ids": ids, "labels": labels}])
     return -float(
-        summed_loss(loaded.model, {name: one.to(device) for name, one in batch.items()}, loaded.kind)
+        chunked_loss(loaded.model, {name: one.to(device) for name, one in batch.items()}, loaded.kind)
     )

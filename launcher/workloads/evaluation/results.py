@@ -2,22 +2,36 @@
 
 import gc
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from launcher.agent import contract
 from launcher.agent.files import write_json
 from launcher.workloads import heartbeats
 from launcher.workloads.evaluation import subjects
+from launcher.workloads.gpus import take_gpu
 from launcher.workloads.models import Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.widths import without_cudnn_attention
 
 Metrics = dict[str, float]
 Measure = Callable[[Loaded, str], Metrics]
 """Measures a model. The second argument is the prefix for the names of any files that it writes."""
 
 
+def take_gpus(run: StageRun[Any]) -> None:
+    """Fails if the job was planned for GPUs that it cannot use. It would otherwise hold them and run on the CPU."""
+    if os.environ.get(contract.NEEDS_GPU):
+        take_gpu(0)
+    # A fully tuned model is stored in fp32, and without this would leave the tensor cores idle. Its base is alike.
+    if torch.cuda.is_available():
+        torch.backends.cuda.matmul.allow_tf32 = run.settings.model.dtype == "auto"
+
+
+@without_cudnn_attention()
 def measure_and_report(run: StageRun[Any], data: Sequence[str], measure: Measure) -> None:
     subject = subjects.evaluated(run)
     loaded = _load(run, subject)

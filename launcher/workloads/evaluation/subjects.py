@@ -14,10 +14,7 @@ from launcher.workloads.models.structure import unwrap_peft
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.tokens.prompting import speak_alike
 from launcher.workloads.training import input_model
-
-# The rest of a GPU's memory is for activations and logits.
-_SHARE_FOR_WEIGHTS = 0.7
-_MOST_WIDENED_PARAMETERS = 2e9
+from validations.memory.evaluation import MOST_WIDENED_PARAMETERS, SHARE_FOR_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,7 @@ def plan_devices(model: Any, free_bytes: list[int]) -> dict[str, Any]:
     from accelerate import infer_auto_device_map
     from accelerate.utils import get_balanced_memory, get_max_memory
 
-    room: dict[int | str, int] = {gpu: int(free * _SHARE_FOR_WEIGHTS) for gpu, free in enumerate(free_bytes)}
+    room: dict[int | str, int] = {gpu: int(free * SHARE_FOR_WEIGHTS) for gpu, free in enumerate(free_bytes)}
     size = model.get_memory_footprint()
     if size <= room[0]:
         return {"": 0}
@@ -126,7 +123,7 @@ def _stored(
 
 def widen_on_a_cpu(model: Any) -> None:
     """Casts a model that has the room to float32. Training computes so on a CPU, where 16 bits are slow too."""
-    if not torch.cuda.is_available() and model.num_parameters() < _MOST_WIDENED_PARAMETERS:
+    if not torch.cuda.is_available() and model.num_parameters() < MOST_WIDENED_PARAMETERS:
         models.set_dtype(model, "float32")
 
 
