@@ -26,6 +26,7 @@ export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
 export PYTHONPATH=$LAUNCHER_RUN_DIR/runtime.zip${PYTHONPATH:+:$PYTHONPATH}
 [[ ! -e $LAUNCHER_RUN_DIR/fetched.json ]] || /opt/venv/bin/python -m launcher.agent.fetched || export HF_HUB_OFFLINE=1
+/opt/venv/bin/python -m launcher.agent.packages pydantic pyyaml torch transformers accelerate pyarrow datasets
 # A warning may reach every process. Only those that listen for it are to notice.
 trap : TERM
 trap '' USR1
