@@ -130,7 +130,7 @@ def test_pods_get_ray(launcher):
     subprocess.run(["mount", "--bind", "/proc/thread-self/ns/net", network], check=True)
     try:
         with kubernetes_cluster() as k8s:
-            run = launcher.launch(*moved, *on_ray(launcher, SURVEY, 2), *k8s.overrides())
+            run = launcher.launch(*moved, *on_ray(launcher, SURVEY, 2), *k8s.lax_overrides())
             launcher.cli("wait", run)
             launcher.cli("fetch", run)
     finally:

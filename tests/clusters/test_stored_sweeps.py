@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.campaign]
 @contextmanager
 def on_pods(folder, patch):
     with kubernetes_cluster() as k8s:
-        yield k8s.overrides()
+        yield k8s.lax_overrides()
 
 
 @contextmanager

@@ -79,7 +79,7 @@ def test_a_deleted_pod_and_resume_on_kubernetes(launcher, undisturbed):
         pacing = pacing_folder(k8s.volume / "pacing", "step-5")
         later = "stages=[training,custom]", *launcher.script("import os; os.environ['WANTED']", "custom")
         job = *recipe(STEPS, nodes=2), *paced_by("/data/pacing"), *later, "max_restarts=0"
-        with submitted(launcher, *k8s.overrides(), *job) as (run, _):
+        with submitted(launcher, *k8s.lax_overrides(), *job) as (run, _):
             victim = Victim(until(lambda: list(k8s.volume.glob(f"**/{run.folder.name}/training")))[0])
             await_hold(victim, pacing)
             pods = sorted(

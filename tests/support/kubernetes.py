@@ -7,14 +7,16 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 from launcher.runs.run import Run
 from launcher.verbs import control
+from tests.support import kueue
 from tests.support.driver import ROOT
-from tests.support.testbeds import running
+from tests.support.testbeds import TESTBEDS, running
 from tests.support.waiting import until
 
 IMAGE = "localhost/base:1"
@@ -23,6 +25,8 @@ CHAIN = ["stages=[custom,conversion]", "conversion=generic/tiny", "custom.makes=
 _PROGRAMS = {"K8S_CACHE": os.environ.get("K8S_CACHE") or str(Path.home() / ".cache/k8s-testbed")}
 """Taken before a test changes HOME."""
 _PYTHON_FOLDERS = sorted({"/usr", sys.base_prefix, sys.prefix} - {"/usr/local"})
+_PYTHON_CLAIMS = {f"python-{n}": path for n, path in enumerate(_PYTHON_FOLDERS)}
+_RESULTS = "{claimName: results, mountPath: /data}"
 
 
 @dataclass
@@ -49,50 +53,45 @@ class Kubernetes:
         found = self.kubectl("get", kinds, "-A", "-o", "json", "-l", selector(run, **labels))
         return json.loads(found)["items"]
 
-    def namespace(self, name, *labels):
-        self.kubectl("create", "namespace", name)
-        if labels:
-            self.kubectl("label", "namespace", name, *labels)
-        until(lambda: self.kubectl("get", "serviceaccount", "default", "-n", name, check=False))
+    def site(self, namespace, quota="pods=80,count/jobs.batch=300"):
+        """Sets a namespace up as a real site has it: restricted pod security, a required queue, and a quota."""
+        self.kubectl("create", "namespace", namespace, check=namespace != "default")
+        rules = "pod-security.kubernetes.io/enforce=restricted", "queue=required"
+        self.kubectl("label", "namespace", namespace, *rules)
+        self._provide(namespace, {"results": self.volume, **_PYTHON_CLAIMS})
+        queue = {"name": kueue.QUEUE, "namespace": namespace}
+        self.create({"apiVersion": kueue.API, "kind": "LocalQueue", "metadata": queue})
+        self.quota(namespace, quota)
+        return f"cluster.namespace={namespace}"
 
-    def claim(self, name, path, namespace="default"):
-        shape = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-        size, volume = {"storage": "1Gi"}, f"{namespace}-{name}"
-        self.create(
-            {
-                "apiVersion": "v1",
-                "kind": "PersistentVolume",
-                "metadata": {"name": volume},
-                "spec": {**shape, "capacity": size, "hostPath": {"path": str(path)}}
-                | {"claimRef": {"name": name, "namespace": namespace}},
-            },
-            {
-                "apiVersion": "v1",
-                "kind": "PersistentVolumeClaim",
-                "metadata": {"name": name, "namespace": namespace},
-                "spec": {**shape, "resources": {"requests": size}, "volumeName": volume},
-            },
-        )
+    def quota(self, namespace, hard, name="site"):
+        self.kubectl("create", "quota", name, "-n", namespace, f"--hard={hard}")
+        until(lambda: self.kubectl("get", "quota", name, "-n", namespace, "-o", "jsonpath={.status.used}"))
+
+    def _provide(self, namespace, claims):
+        self.create(*(item for name, path in claims.items() for item in _claim(name, path, namespace)))
+        until(lambda: self.kubectl("get", "serviceaccount", "default", "-n", namespace, check=False))
 
     def overrides(self, volume=True):
-        """The image has no Python, so this machine's is mounted."""
-        mounts = ", ".join(f"{{hostPath: {path}, readOnly: true}}" for path in _PYTHON_FOLDERS)
-        claims = ["cluster.persistent_volume_claims=[{claimName: results, mountPath: /data}]"]
-        return [*_BASICS, f"cluster.volumes=[{mounts}]", *claims * volume]
-
-    def restricted_overrides(self, namespace):
-        """For a new namespace that enforces the `restricted` level, where Python too must come by claims."""
-        self.namespace(namespace, "pod-security.kubernetes.io/enforce=restricted")
-        self.claim("results", self.volume, namespace)
-        claims = ["{claimName: results, mountPath: /data}"]
-        for n, path in enumerate(_PYTHON_FOLDERS):
-            self.claim(f"python-{n}", path, namespace)
-            claims.append(f"{{claimName: python-{n}, mountPath: {path}, readOnly: true}}")
-        return [
-            *_BASICS,
-            f"cluster.namespace={namespace}",
-            f"cluster.persistent_volume_claims=[{', '.join(claims)}]",
+        """For a namespace that `site` has set up. The image has no Python, so this machine's comes by claims."""
+        claims = [
+            f"{{claimName: {n}, mountPath: {path}, readOnly: true}}" for n, path in _PYTHON_CLAIMS.items()
         ]
+        claims += [_RESULTS] if volume else []
+        listed = f"cluster.persistent_volume_claims=[{', '.join(claims)}]"
+        return [*_BASICS, f"cluster.queue_name={kueue.QUEUE}", listed]
+
+    @cached_property
+    def _lax_namespace(self):
+        self.kubectl("create", "namespace", "lax")
+        self._provide("lax", {"results": self.volume})
+        return "cluster.namespace=lax"
+
+    def lax_overrides(self, volume=True):
+        """For a namespace without rules or a queue, where pods may be root and mount the node's folders."""
+        mounts = ", ".join(f"{{hostPath: {path}, readOnly: true}}" for path in _PYTHON_FOLDERS)
+        claims = [f"cluster.persistent_volume_claims=[{_RESULTS}]"] if volume else []
+        return [*_BASICS, self._lax_namespace, f"cluster.volumes=[{mounts}]", *claims]
 
     def install_crd(self, plural):
         file = CRDS / f"{plural}.yaml.gz"
@@ -103,6 +102,24 @@ class Kubernetes:
 
 
 _BASICS = ["cluster=k8s", f"container={IMAGE}", f"python={sys.executable}", "env_vars.OMP_NUM_THREADS=1"]
+
+
+def _claim(name, path, namespace):
+    shape = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    size, volume = {"storage": "1Gi"}, f"{namespace}-{name}"
+    own = {"name": name, "namespace": namespace}
+    yield {
+        "apiVersion": "v1",
+        "kind": "PersistentVolume",
+        "metadata": {"name": volume},
+        "spec": {**shape, "capacity": size, "hostPath": {"path": str(path)}, "claimRef": own},
+    }
+    yield {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": own,
+        "spec": {**shape, "resources": {"requests": size}, "volumeName": volume},
+    }
 
 
 def selector(run, stage=None, part=None):
@@ -136,5 +153,11 @@ def kubernetes_cluster():
         cluster = Kubernetes(folder)
         cluster.volume.mkdir()
         cluster.volume.chmod(0o777)
-        cluster.claim("results", cluster.volume)
-        yield cluster
+        cluster.kubectl("create", "-f", TESTBEDS / "k8s_rules.yaml")
+        until(lambda: cluster.kubectl("get", "localqueues,workloads", "-o", "json", check=False))
+        cluster.site("default")
+        # The server takes a moment to load a policy.
+        trial = ("create", "job", "trial", "--image", IMAGE, "--dry-run=server")
+        until(lambda: not cluster.kubectl(*trial, check=False))
+        with kueue.admitting():
+            yield cluster

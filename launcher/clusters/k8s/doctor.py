@@ -6,7 +6,7 @@ from functools import partial
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Finding
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import names
+from launcher.clusters.k8s import kueue, names
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.manifests import Manifests
 from launcher.clusters.k8s.names import Resource
@@ -15,7 +15,7 @@ from launcher.plan import Job
 from validations.errors import ClusterError
 
 _CLAIM = Resource("v1", "PersistentVolumeClaim")
-_QUEUES = [Resource(f"kueue.x-k8s.io/{version}", "LocalQueue") for version in ("v1beta2", "v1beta1")]
+_QUEUES = kueue.versions_of("LocalQueue")
 _REVIEW = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
@@ -34,6 +34,12 @@ def diagnose(manifests: Manifests) -> Iterator[Finding]:
     for job in manifests.plan.to_run:
         checks[f"the {settings.kind} of {job.name}"] = partial(_accepted, api, manifests, job)
         checks[f"{job.nodes} x {job.instance.name} for {job.name}"] = partial(_nodes, api, manifests, job)
+    shared = manifests.shared()
+    if manifests.is_sequenced:
+        pod = shared[names.SEQUENCER][0]["spec"]["template"]
+        checks["the sequencer's pod"] = partial(_pod_is_accepted, api, pod)
+    for pod in shared.get(names.READER, ()):
+        checks["the pod that reads results"] = partial(_pod_is_accepted, api, pod)
     for claim in settings.persistent_volume_claims:
         checks[f"the claim {claim.claimName}"] = partial(_claim, api, manifests, claim.claimName)
     for name in settings.image_pull_secrets:
@@ -86,7 +92,11 @@ def _accepted(api: Api, manifests: Manifests, job: Job) -> tuple[bool, str, str]
     objects = manifests.stage(job)
     for item in objects:
         dry_run(api, item)
-    dry_run_pod(api, manifests.kind.pod_template(objects[-1]))
+    return _pod_is_accepted(api, manifests.kind.pod_template(objects[-1]))
+
+
+def _pod_is_accepted(api: Api, template: Object) -> tuple[bool, str, str]:
+    dry_run_pod(api, template)
     return True, "passes a dry run on the server", ""
 
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import yaml
 
-from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import awaited_jobs
 from launcher.clusters.k8s import names, payload
@@ -16,7 +15,7 @@ from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import READER, REFUSAL_FILE, STAGE_FILE, Names, stage_label
 from launcher.clusters.k8s.pods import Pods
 from launcher.clusters.k8s.sequencing import Sequencing
-from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
+from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job, Plan
 from launcher.rendering import PlainDumper, render_template
@@ -68,12 +67,10 @@ class Manifests:
             self.pods.stage(job),
         )
         *others, own = self.kind.objects(workload)
-        if self.is_sequenced or settings.queue:
-            own = merged(own, self.kind.suspension(True))
         if self.is_sequenced:
-            own = merged(own, {"metadata": {"annotations": {turns.TURN: turns.WAITING}}})
+            own = self.kind.held(own)
         elif settings.queue:
-            own = merged(own, {"metadata": {"labels": {QUEUE_LABEL: settings.queue}}})
+            own = merged(own, self.kind.suspension(True))
         return [*others, own]
 
     def shared(self) -> dict[str, list[Object]]:

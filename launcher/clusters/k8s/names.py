@@ -11,6 +11,8 @@ from launcher.runs.names import dns_label
 RUN_LABEL = "recipe-launcher/run"
 STAGE_LABEL = "recipe-launcher/stage"
 
+_KUEUE = "kueue.x-k8s.io/"
+
 STAGE_FILE = "manifest.yaml"
 REFUSAL_FILE = "k8s/refusal.txt"
 """This file says why the run must not be submitted as it is, and is empty if it may be."""
@@ -86,10 +88,14 @@ class Names:
         return f"{self.run}-{label}"
 
     def marks(self, settings: KubernetesSettings, label: str) -> Object:
-        """Returns labels and annotations. The queue's label is given only to a stage whose turn has come."""
-        labels = {key: value for key, value in settings.custom_labels.items() if key != QUEUE_LABEL}
-        labels |= {RUN_LABEL: self.run, STAGE_LABEL: label}
-        return without_empty({"labels": labels, "annotations": dict(settings.annotations)})
+        """Returns labels and annotations. A site may refuse any Job or pod that names no queue."""
+        labels, annotations = dict(settings.custom_labels), dict(settings.annotations)
+        if label in (SEQUENCER, READER):
+            # A time limit or a topology that is meant for the stages would leave these suspended.
+            labels.pop(f"{_KUEUE}max-exec-time-seconds", None)
+            annotations = {key: value for key, value in annotations.items() if not key.startswith(_KUEUE)}
+        labels |= without_empty({QUEUE_LABEL: settings.queue, RUN_LABEL: self.run, STAGE_LABEL: label})
+        return without_empty({"labels": labels, "annotations": annotations})
 
     def metadata(self, settings: KubernetesSettings, label: str) -> Object:
         return without_empty(
@@ -104,6 +110,10 @@ def stage_label(stage: str) -> str:
     if is_ambiguous or not 0 < len(label) <= _LONGEST_STAGE:
         return label[: _LONGEST_STAGE - 4] + hashlib.sha256(stage.encode()).hexdigest()[:4]
     return label
+
+
+def is_sequencer(item: Object) -> bool:
+    return bool(item["metadata"].get("labels", {}).get(STAGE_LABEL) == SEQUENCER)
 
 
 def without_empty(fields: Object) -> Object:

@@ -13,7 +13,7 @@ from launcher.agent.records import State
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Observed
-from launcher.clusters.k8s import diagnosis
+from launcher.clusters.k8s import diagnosis, kueue
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.names import JOB, POD, RUN_LABEL, SEQUENCER, Names, Resource
 from launcher.clusters.k8s.results import Results
@@ -85,6 +85,17 @@ class _Listing:
         return (
             self._all_warnings[item["metadata"]["uid"]] if len(self._sites) > 1 else self._api.warnings(item)
         )
+
+    @cached_property
+    def _all_workloads(self) -> dict[str, Object] | None:
+        return kueue.workloads(self._api)
+
+    def why_queued(self, item: Object) -> str:
+        """Returns what Kueue says of an object that it has not admitted, and nothing for any other."""
+        if not kueue.is_queued(item):
+            return ""
+        known = self._all_workloads if len(self._sites) > 1 else kueue.workloads(self._api, item)
+        return kueue.why_queued(item, known)
 
     def record(self, results: Results, stage: str, running_pod: Object | None = None) -> Record | None:
         """Reads a stage's record. Those of a whole sweep are read along with it, through any point's pod."""
@@ -185,6 +196,8 @@ class _Observer:
         last_failure = diagnosis.diagnose_failure(pods[-1]) if pods else ""
         if turns.is_over(sequencer) and not turns.succeeded(sequencer):
             return Observation(State.FAILED, f"the sequencer failed: {last_failure}")
+        if queued := self._listing.why_queued(sequencer):
+            return Observation(State.PENDING, f"the sequencer {queued}")
         problem = (
             diagnosis.diagnose_pending(warnings, pods[-1])
             if pods
@@ -209,11 +222,10 @@ class _Observer:
             lost = next(filter(None, map(diagnosis.diagnose_failure, pods)), "")
             note = f"a pod was replaced: {lost}" if lost else ""
             return Observation(State.RUNNING, problem or note, record)
-        if not pods:
-            queue = site.settings.queue
-            problem = diagnosis.last_warning(warnings, item) or (
-                f"waits in the queue {queue}" if queue else ""
-            )
+        if queued := self._listing.why_queued(item):
+            problem = queued
+        elif not pods:
+            problem = diagnosis.last_warning(warnings, item)
         elif not problem and any(map(diagnosis.terminations, pods)):
             return Observation(State.RUNNING, diagnosis.diagnose_failure(pods[-1]), record)
         return Observation(State.PENDING, problem or "starting", record)

@@ -104,7 +104,20 @@ class Pods:
             if container["name"] == "main":
                 kept = ("name", "volumeMounts", "securityContext")
                 patch["containers"] = [{key: container[key] for key in kept if key in container}]
-        return dict(merged(merged(spec, patch), {"containers": [{"name": "main", "resources": _SMALL}]}))
+        container = without_empty({"name": "main", "resources": self._small_resources()})
+        return dict(merged(merged(spec, patch), {"containers": [container]}))
+
+    def _small_resources(self) -> Object:
+        """Takes none of a queue's quota, for which the stage that the sequencer waits for might then wait.
+
+        It names only what the stages name: a queue refuses a resource that it lacks, and a ResourceQuota
+        refuses a pod that leaves one out.
+        """
+        if not self.settings.queue:
+            return _SMALL
+        asked = self.resources(self.plan.jobs[0]).get("requests", {})
+        limits = {name: amount for name, amount in _SMALL["limits"].items() if name in asked}
+        return without_empty({"requests": dict.fromkeys(limits, "0"), "limits": limits})
 
     def _entry(self, module: str, *arguments: str) -> list[str]:
         code = (

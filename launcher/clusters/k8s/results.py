@@ -18,7 +18,7 @@ from launcher.bootstrap.k8s.start import LAID_OUT
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import LogChunk
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import diagnosis
+from launcher.clusters.k8s import diagnosis, kueue
 from launcher.clusters.k8s.names import POD
 from launcher.clusters.k8s.pods import reader_source
 from launcher.clusters.k8s.site import Site
@@ -86,6 +86,8 @@ class Results:
             waited = time.monotonic() - started
             why = diagnosis.diagnose_pending(api.warnings, pod) or diagnosis.diagnose_failure(pod)
             if waited > timeout or (why and waited > _STATUS_SECONDS / 2):
+                if kueue.is_queued(pod):
+                    why = f"it {kueue.why_queued(pod, kueue.workloads(api, pod))}"
                 raise ClusterError(
                     f"the pod that reads the results volume does not start: {why or 'timed out'}"
                 )

@@ -12,7 +12,7 @@ from launcher.agent.group_secret import new_secret
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import names, payload
+from launcher.clusters.k8s import kueue, names, payload
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import parse_job_id
 from launcher.clusters.k8s.names import Resource
@@ -21,8 +21,6 @@ from launcher.clusters.k8s.settings import QUEUE_LABEL
 from launcher.clusters.k8s.site import Site, noted_place
 from launcher.runs.run import RECORD_FILE, Run
 from validations.errors import ClusterError, UsageError
-
-_NO_SUCH_QUEUE = "waiting-for-its-turn"
 
 
 class RefusedError(ClusterError):
@@ -42,6 +40,9 @@ def check(site: Site, objects: Sequence[Object], stages: Sequence[Sequence[Objec
         _hold_against_kueue(site, item, dry_run(site.api, item))
     for stage in stages:
         dry_run_pod(site.api, site.kind.pod_template(stage[-1]))
+    for item in objects:
+        if item["kind"] == names.JOB.kind and names.is_sequencer(item):
+            dry_run_pod(site.api, item["spec"]["template"])
 
 
 def filled(
@@ -124,7 +125,9 @@ def dry_run(api: Api, item: Object) -> Object:
 
 def dry_run_pod(api: Api, template: Object) -> None:
     """Pod Security, accounts and priority classes judge only pods, and operators' schemas judge little."""
-    pod = names.POD.new({**template["metadata"], "generateName": "trial-"}, spec=template["spec"])
+    pod = names.POD.new({**template["metadata"], "generateName": "trial-"}, spec=dict(template["spec"]))
+    if names.is_sequencer(pod):
+        del pod["spec"]["serviceAccountName"]  # it is made with the run
     try:
         api.create(pod, dry_run=True)
     except RefusalError as refusal:
@@ -144,6 +147,8 @@ def explained(item: Object, refusal: RefusalError) -> RefusedError:
         )
     elif refusal.status == 403 and kind in (names.ACCOUNT.kind, names.ROLE.kind, names.ROLE_BINDING.kind):
         cure = "Set cluster.sequencer_service_account to an account that may get and patch the stages"
+    elif QUEUE_LABEL in message:
+        cure = "Set cluster.queue_name to your LocalQueue; `kubectl get localqueues` lists them"
     elif "PodSecurity" in message:
         cure = "Use claims in place of the nodes' folders, and leave cluster.run_as_user out"
     return RefusedError(f"the cluster refused a {kind}: {message.rstrip('.')}. {cure}.")
@@ -157,7 +162,7 @@ def _hold_against_kueue(site: Site, item: Object, stored: Object) -> None:
             raise RefusedError(
                 f"Kueue manages this namespace, and would start all stages at once. Add cluster.queue_name={queue}."
             )
-        item["metadata"]["labels"][QUEUE_LABEL] = _NO_SUCH_QUEUE
+        item["metadata"]["labels"][QUEUE_LABEL] = kueue.NO_SUCH_QUEUE
 
 
 def make_room(site: Site, objects: Sequence[Object]) -> None:

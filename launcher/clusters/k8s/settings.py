@@ -166,7 +166,7 @@ class KubernetesSettings(Settings):
     priority_class_name: ObjectName | None = None
     """The pods' PriorityClass."""
     queue_name: ShortName | None = None
-    """A Kueue LocalQueue. Each stage joins it when its turn comes."""
+    """A Kueue LocalQueue, for every Job and pod. Each stage joins it when its turn comes."""
     label_selector: LabelSelector = LabelSelector()
     """Which nodes to use."""
     tolerations: Items[Toleration] = ()

@@ -14,9 +14,7 @@ from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import sending
 from launcher.clusters.k8s.api import Api
-from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import CONFIG_MAP, OWN_PARTS, SEQUENCER, SWEEP_FILE, Names, Resource
-from launcher.clusters.k8s.settings import QUEUE_LABEL
 from launcher.clusters.k8s.site import Site, manifest_of
 from validations.errors import ClusterError, UsageError
 
@@ -99,11 +97,10 @@ def _send_held(site: Site, secrets: Mapping[str, str], sequencer: str) -> None:
     """Sends a run without its own sequencer, which serves only when the run is submitted by itself."""
     if site.run.cancelled or not site.stages_to_run():
         return
-    hold = {"annotations": {turns.TURN: turns.WAITING, turns.HELD_BY: sequencer}}
     stages = [site.stage(stage) for stage in site.stages_to_run()]
     for stage in stages:
-        stage[-1] = merged(merged(stage[-1], site.kind.suspension(True)), {"metadata": hold})
-        stage[-1]["metadata"]["labels"].pop(QUEUE_LABEL, None)
+        stage[-1] = site.kind.held(stage[-1])
+        stage[-1]["metadata"]["annotations"][turns.HELD_BY] = sequencer
     objects = [*sending.filled(site, secrets, OWN_PARTS), *(item for stage in stages for item in stage)]
     sending.check(site, objects, stages)
     if site.fresh_stages():

@@ -29,7 +29,7 @@ def expire_unseen(k8s, run, stage):
 
 
 def test_a_stage_that_succeeded_unseen_does_not_run_again(k8s, launcher):
-    site = k8s.restricted_overrides("forgets")
+    site = *k8s.overrides(), k8s.site("forgets")
     run = submit(
         launcher.dry_run(*site, *launcher.script(COUNTS_AND_WAITS, "custom"), "stages=[custom,custom@second]")
     )
@@ -38,12 +38,7 @@ def test_a_stage_that_succeeded_unseen_does_not_run_again(k8s, launcher):
     k8s.kubectl("delete", "jobs", "-n", "forgets", "-l", selector(run, "custom"), "--cascade=foreground")
     launcher.cli("cancel", run, "--now")
 
-    k8s.kubectl("create", "quota", "full", "-n", "forgets", "--hard=pods=0")
-    until(
-        lambda: (
-            "pods" in k8s.kubectl("get", "quota", "full", "-n", "forgets", "-o", "jsonpath={.status.hard}")
-        )
-    )
+    k8s.quota("forgets", "pods=0", name="full")
     assert "only the volume says how it ended" in launcher.cli("resume", run, expect=3).stderr
     k8s.kubectl("delete", "quota", "full", "-n", "forgets")
 

@@ -14,8 +14,8 @@ from launcher.clusters.k8s.names import READER, SEQUENCER
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.verbs import control
+from tests.support import kueue, sweeps
 from tests.support import remote_graphs as graphs
-from tests.support import sweeps
 from tests.support.driver import SET_UP
 from tests.support.faults import SAVES_WHEN_ASKED, Victim
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
@@ -89,7 +89,7 @@ def runs(k8s, write, shared_launcher):
     }
     shared_launcher.write("configs/awkward/values.yaml", "# @package _global_\n" + yaml.safe_dump(config))
     awkward = shared_launcher.dry_run(
-        *k8s.restricted_overrides("strict"),
+        *k8s.overrides(),
         *shared_launcher.script(REPORT),
         "+awkward=values",
         f"training_cfg.run.name=9_Läuft.{'x' * 200}",
@@ -109,7 +109,7 @@ def runs(k8s, write, shared_launcher):
         "shipped": shared_launcher.dry_run(*k8s.overrides(), *reads),
         "deleted": write(PATIENT, "training_cfg.run.nodes=2", "max_restarts=0"),
         "skips": write(FAILS, *CHAIN, key="custom"),
-        "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom"),
+        "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom", site=k8s.lax_overrides()),
         "no volume": write(FAILS, "training_cfg.run.nodes=2", site=bare),
         "image": write("", "container=localhost/absent:1", "cluster.pullPolicy=Never"),
         "claim": write(
@@ -244,7 +244,9 @@ def test_without_a_volume_the_record_comes_from_the_pod(k8s, runs, shared_launch
 
 def test_a_run_folder_that_the_pods_share_with_this_machine_is_used_in_place(k8s, write, shared_launcher):
     shared_launcher.results.mkdir(exist_ok=True)
-    run = submit(write(PATIENT, f"container_mounts=[{shared_launcher.results}]", site=k8s.overrides(False)))
+    run = submit(
+        write(PATIENT, f"container_mounts=[{shared_launcher.results}]", site=k8s.lax_overrides(False))
+    )
     until((run / "training/output/began-1-0").exists)
     shared_launcher.cli("fetch", run)
     (run / "go").touch()
@@ -333,12 +335,14 @@ def test_the_cluster_check_passes_on_two_pods(k8s, shared_launcher):
 
 
 def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s, shared_launcher):
+    """It runs on two nodes, under restricted pod security and a required queue, as most tests here do."""
     two_pods = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1", "recipes.trainer.max_steps=10")
     run = shared_launcher.launch("pipeline=tiny", *two_pods, SET_UP, *k8s.overrides())
     until(lambda: k8s.objects(run, "pods", stage="data_preparation"))
     k8s.kubectl("delete", "pod", "-l", selector(run, part=SEQUENCER))
     shared_launcher.cli("wait", run)
     assert len(k8s.objects(run, "pods", stage="training")) == 2
+    assert {item["metadata"]["labels"][kueue.LABEL] for item in k8s.objects(run)} == {kueue.QUEUE}
 
     k8s.kubectl("delete", "jobs", "-l", selector(run), "--cascade=foreground")
     assert "training succeeded" in shared_launcher.cli("logs", run, "training", "--node", 1).stdout

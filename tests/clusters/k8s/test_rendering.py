@@ -196,7 +196,7 @@ def test_a_small_local_input_travels_and_appears_at_its_own_path(launcher):
 def test_a_trainjobs_mounts_differ_in_name(launcher):
     data = launcher.write("data/train.jsonl", '{"text": "a"}\n')
     run = launcher.dry_run("cluster=k8s", "cluster.kind=TrainJob", f"recipes.model.data.train_dir={data}")
-    (patch,) = objects(run)[-1]["spec"]["runtimePatches"]
+    (patch,) = objects(run)["TrainJob"]["spec"]["runtimePatches"]
     (job,) = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
     spec = job["template"]["spec"]["template"]["spec"]
     mounts = spec["containers"][0]["volumeMounts"]

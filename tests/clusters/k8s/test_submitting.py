@@ -8,9 +8,11 @@ import yaml
 
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
+from launcher.clusters.k8s.names import SEQUENCER
 from launcher.runs.run import Run
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
+from tests.support import kueue
 from tests.support.kubernetes import CHAIN, ended, stages, submit
 from tests.support.sweeps import states, written_sweep
 from tests.support.waiting import until
@@ -58,10 +60,7 @@ def test_a_submission_cut_short_is_finished_or_undone_and_a_refused_one_leaves_n
         assert k8s.objects(run) == []
 
     # A dry run judges each object by itself, so this shows only on the third Job.
-    k8s.namespace("small")
-    k8s.kubectl("create", "quota", "jobs", "-n", "small", "--hard=count/jobs.batch=2")
-    until(lambda: "used" in k8s.kubectl("get", "quota", "-n", "small", "-o", "json"))
-    run = write("", *held, "cluster.namespace=small", key="custom")
+    run = write("", *held, k8s.site("small", quota="count/jobs.batch=2"), key="custom")
     with pytest.raises(ClusterError, match="exceeded quota"):
         submit(run)
     assert (k8s.objects(run), Run.open(run).job_ids()) == ([], {})
@@ -79,7 +78,7 @@ def test_a_sweep_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothin
         found = k8s.objects(sweep.folder) + [item for run in sweep.runs for item in k8s.objects(run.folder)]
         return [item for item in found if item["kind"] != "Pod"]
 
-    # The last of its 12 objects is the sequencer. With a queue and no Kueue, no stage gets a pod.
+    # The last of its 12 objects is the sequencer. Its queue admits nothing.
     for count, is_finished in ((5, False), (5, True), (11, True)):
         sweep = written("cluster.queue_name=q")
         with monkeypatch.context() as patch, pytest.raises(Killed):
@@ -93,60 +92,64 @@ def test_a_sweep_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothin
             control.submit(sweep)
             assert len(objects(sweep)) == 12
         if count == 11:
-            until(
-                lambda sweep=sweep: stages(sweep.runs[0].folder)["training"].reason == "waits in the queue q"
-            )
-            assert stages(sweep.runs[1].folder)["training"].reason == "waits for its turn"
+            assert "the sequencer waits in the queue q" in stages(sweep.runs[1].folder)["training"].reason
         assert control.cancel(sweep, now=True).state == "cancelled"
         assert objects(sweep) == []
 
-    k8s.namespace("tight")
-    k8s.kubectl("create", "quota", "jobs", "-n", "tight", "--hard=count/jobs.batch=2")
-    until(lambda: "used" in k8s.kubectl("get", "quota", "-n", "tight", "-o", "json"))
-    sweep = written("cluster.namespace=tight")
+    sweep = written(k8s.site("tight", quota="count/jobs.batch=2"))
     with pytest.raises(ClusterError, match=r"exceeded quota.*remove the sweep's submit\.sh"):
         control.submit(sweep)
     assert (objects(sweep), [run.job_ids() for run in sweep.runs]) == ([], [{}, {}])
-
-
-@pytest.fixture(scope="module")
-def strict(k8s):
-    k8s.namespace("strict", "pod-security.kubernetes.io/enforce=restricted")
 
 
 @pytest.mark.parametrize(
     ("override", "words"),
     [
         ("cluster.namespace=nowhere", "Set cluster.namespace"),
-        ("cluster.namespace=strict", "violates PodSecurity"),
+        ("container_mounts=[/opt]", "violates PodSecurity"),
+        ("cluster.queue_name=null", "Set cluster.queue_name"),
         ("cluster.service_account_name=nobody", 'serviceaccount "nobody" not found'),
         ("cluster.pod_patch={hostNetwrk: true}", "unknown field"),
         ("cluster.context=elsewhere", "has no context elsewhere"),
         ("after=no-such-job", "neither a run nor a Job"),
     ],
 )
-def test_what_the_server_would_refuse_is_found_before_anything_is_made(k8s, strict, write, override, words):
+def test_what_the_server_would_refuse_is_found_before_anything_is_made(k8s, write, override, words):
     run = write("", override)
     with pytest.raises((ClusterError, UsageError), match=words):
         submit(run)
     assert k8s.objects(run) == []
 
 
-def test_with_a_queue_each_stage_joins_it_in_its_turn_and_stays_suspended(k8s, write):
-    run = submit(write("", *CHAIN, "cluster.queue_name=team-a", key="custom"))
+def test_each_stage_joins_the_queue_in_its_turn_and_status_says_why_kueue_holds_it(k8s, write):
+    run = submit(write("", *CHAIN, "cluster.queue_name=busy", key="custom"))
 
-    def queued(stage):
-        (job,) = k8s.objects(run, "jobs", stage=stage)
-        assert job["spec"]["suspend"]
-        return job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+    def job(**labels):
+        (found,) = k8s.objects(run, "jobs", **labels)
+        return found
 
-    assert until(lambda: queued("custom")) == "team-a"
-    assert stages(run)["custom"].reason == "waits in the queue team-a"
-    assert queued("conversion") is None
-    k8s.kubectl(
-        "patch", "job", Run.open(run).job_id("custom"), "-p", '{"spec": {"suspend": false}}'
-    )  # as Kueue does
-    assert until(lambda: queued("conversion")) == "team-a"
+    def queue_of(stage):
+        assert job(stage=stage)["spec"]["suspend"]
+        return job(stage=stage)["metadata"]["labels"][kueue.LABEL]
+
+    def admit(**labels):
+        k8s.kubectl("patch", "job", job(**labels)["metadata"]["name"], "-p", '{"spec": {"suspend": false}}')
+
+    k8s.create(kueue.pending_workload(job(part=SEQUENCER), "ClusterQueue all is inactive"))
+    assert (
+        stages(run)["custom"].reason == "the sequencer waits in the queue busy: ClusterQueue all is inactive"
+    )
+    admit(part=SEQUENCER)
+    until(lambda: queue_of("custom") == "busy")
+    assert "has no Workload yet" in stages(run)["custom"].reason
+    k8s.create(kueue.pending_workload(job(stage="custom"), "insufficient unused quota for nvidia.com/gpu"))
+    assert [stage.reason for stage in stages(run).values()] == [
+        "waits in the queue busy: insufficient unused quota for nvidia.com/gpu",
+        "waits for its turn",
+    ]
+    assert queue_of("conversion") == "waiting-for-its-turn"
+    admit(stage="custom")
+    until(lambda: queue_of("conversion") == "busy")
     control.cancel(Run.open(run))
 
 
@@ -172,10 +175,11 @@ def test_doctor_finds_what_is_missing(k8s, shared_launcher):
     wrong = [
         "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]",
         "instance_type=p5.48xlarge",
+        "recipes.trainer.num_nodes=2",
     ]
     answer = shared_launcher.cli("doctor", *k8s.overrides(False), *wrong, "--json", expect=3).stdout
     misses = [finding["subject"] for finding in json.loads(answer)["findings"] if not finding["ok"]]
-    assert misses == ["1 x p5.48xlarge for training", "the claim absent"]
+    assert misses == ["2 x p5.48xlarge for training", "the claim absent"]
 
 
 @pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob", "JobSet"])
@@ -198,7 +202,7 @@ def test_an_operators_kind_passes_its_crd_is_released_and_its_pod_runs(k8s, writ
 
     def once_released(stage):
         (item,) = k8s.objects(run, kind, stage=stage)
-        return not item["spec"].get("runPolicy", item["spec"])["suspend"] and item
+        return item["metadata"]["labels"][kueue.LABEL] == kueue.QUEUE and item
 
     item = until(lambda: once_released("custom"))
     template = KINDS[kind].pod_template(item)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from launcher.bootstrap.k8s.start import POD_INDEX
-from launcher.bootstrap.k8s.turns import Object
+from launcher.bootstrap.k8s.turns import TURN, WAITING, Object
+from launcher.clusters.k8s.kueue import NO_SUCH_QUEUE
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import Resource
-from launcher.clusters.k8s.settings import KubernetesSettings
+from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job
 from validations.errors import Fault
@@ -61,6 +62,13 @@ class Kind(ABC):
 
     def suspension(self, suspended: bool) -> Object:
         return {"spec": {"suspend": suspended}}
+
+    def held(self, stage: Object) -> Object:
+        """Returns the stage's object as it waits for its turn."""
+        metadata: Object = {"annotations": {TURN: WAITING}}
+        if QUEUE_LABEL in stage["metadata"]["labels"]:
+            metadata["labels"] = {QUEUE_LABEL: NO_SUCH_QUEUE}
+        return dict(merged(stage, self.suspension(True) | {"metadata": metadata}))
 
     def node_of(self, pod: Object) -> int:
         return int(pod["metadata"].get("annotations", {}).get(COMPLETION_INDEX, 0))

@@ -16,7 +16,10 @@ class JobSet(Kind):
     resource = Resource("jobset.x-k8s.io/v1alpha2", "JobSet")
 
     def objects(self, workload: Workload) -> list[Object]:
-        job = {"spec": indexed_spec(workload, first_host(workload.name))}
+        job = {
+            "metadata": {"labels": workload.pod_metadata["labels"]},
+            "spec": indexed_spec(workload, first_host(workload.name)),
+        }
         spec = {
             "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
             "ttlSecondsAfterFinished": seconds_to_live(workload.settings),

@@ -29,8 +29,11 @@ class TrainJob(Kind):
         pod = {key: template["spec"].get(key) for key in _POD_FIELDS} | {
             "containers": [without_empty(container)]
         }
+        # The JobSet and the Job that the operator makes need the queue's label too.
+        labelled = {"metadata": {"labels": template["metadata"]["labels"]}}
         patch = {"spec": {"template": {"metadata": template["metadata"], "spec": without_empty(pod)}}}
-        runtime = {"template": {"spec": {"replicatedJobs": [{"name": REPLICATED_JOB, "template": patch}]}}}
+        jobs = [{"name": REPLICATED_JOB, "template": labelled | patch}]
+        runtime = {"template": labelled | {"spec": {"replicatedJobs": jobs}}}
         trainer = {theirs: main.get(ours) for ours, theirs in _TRAINER_FIELDS.items()}
         spec = {
             "runtimeRef": {"name": workload.settings.training_runtime},
