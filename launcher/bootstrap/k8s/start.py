@@ -26,8 +26,6 @@ from launcher.bootstrap.k8s import turns
 ARCHIVE = "files.tar.gz"
 LAID_OUT = ".laid-out-"
 POD_INDEX = "LAUNCHER_POD_INDEX"
-FIRST_RANK = "LAUNCHER_FIRST_RANK"
-"""NODE_RANK is the sum of these two."""
 
 OUT_OF_MEMORY = "out of memory. Raise cluster.memory, or use less"
 
@@ -74,7 +72,7 @@ def _environment(run_dir: Path) -> dict[str, str]:
     env = {
         k: v for k, v in os.environ.items() if k not in ("RANK", "WORLD_SIZE") and not k.startswith("PET_")
     }
-    env["NODE_RANK"] = str(int(env.pop(POD_INDEX)) + int(env.pop(FIRST_RANK, "0")))
+    env["NODE_RANK"] = env.pop(POD_INDEX)
     if not os.access(env.get("HOME") or "/nonexistent", os.W_OK):
         env["HOME"] = tempfile.mkdtemp(prefix="home-")
     try:

@@ -135,15 +135,26 @@ def test_settings_reach_the_pod(launcher):
     assert {"A", "NNODES"} <= {variable["name"] for variable in container["env"]}
 
 
-def test_a_pytorchjobs_workers_count_from_one_and_find_the_master(launcher):
-    job = objects(launcher.dry_run(*CHECK, "cluster.kind=PyTorchJob", "training_cfg.run.nodes=4"))[
-        "PyTorchJob"
-    ]
-    workers = job["spec"]["pytorchReplicaSpecs"]["Worker"]
-    (container,) = workers["template"]["spec"]["containers"]
-    env = {variable["name"]: variable.get("value") for variable in container["env"]}
-    assert (workers["replicas"], container["name"], env["LAUNCHER_FIRST_RANK"]) == (3, "pytorch", "1")
-    assert env["MASTER_ADDR"] == f"{job['metadata']['name']}-master-0"
+@pytest.mark.parametrize("kind", ["JobSet", "TrainJob", "PyTorchJob", "RayJob"])
+def test_whatever_an_operator_makes_names_the_queue(launcher, kind):
+    def templates(part):
+        for key, child in part.items() if isinstance(part, dict) else enumerate(part):
+            yield from [child] if key == "template" else ()
+            yield from templates(child) if isinstance(child, dict | list) else ()
+
+    run = launcher.dry_run(*CHECK, CLAIM, f"cluster.kind={kind}", "container=ray", "cluster.queue_name=q")
+    queues = {
+        each["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] for each in templates(objects(run)[kind])
+    }
+    assert queues == {"q"}
+
+
+def test_the_sequencer_takes_nothing_of_a_queues_quota_and_none_of_its_limits(launcher):
+    limit = "cluster.custom_labels={kueue.x-k8s.io/max-exec-time-seconds: 60}"
+    run = launcher.dry_run(*TINY, "cluster.queue_name=q", "cluster.cpu=96", limit)
+    resources = pod(run, "k8s/sequencer.yaml")["containers"][0]["resources"]
+    assert resources == {"requests": {"cpu": "0"}, "limits": {"cpu": "1"}}
+    assert "max-exec-time" not in (run / "k8s/sequencer.yaml").read_text()
 
 
 @pytest.mark.parametrize("name", ["My_Run.v1", "x" * 200, "2024", "学習"])

@@ -182,6 +182,22 @@ def test_doctor_finds_what_is_missing(k8s, shared_launcher):
     assert misses == ["2 x p5.48xlarge for training", "the claim absent"]
 
 
+def start_workers(k8s, job):
+    """Makes a pod and a Service for each, as the Training Operator does. It adds no init container without a master."""
+    [(role, workers)] = job["spec"]["pytorchReplicaSpecs"].items()
+    assert role == "Worker"
+    for index in range(workers["replicas"]):
+        labels = workers["template"]["metadata"]["labels"] | {
+            "training.kubeflow.org/replica-index": str(index)
+        }
+        metadata = {"name": f"{job['metadata']['name']}-worker-{index}", "labels": labels}
+        service = {"clusterIP": "None", "selector": labels}
+        k8s.create(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": workers["template"]["spec"]},
+            {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
+        )
+
+
 @pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob", "JobSet"])
 def test_an_operators_kind_passes_its_crd_is_released_and_its_pod_runs(k8s, write, kind):
     with pytest.raises(ClusterError, match="Install its operator"):
@@ -197,21 +213,22 @@ def test_an_operators_kind_passes_its_crd_is_released_and_its_pod_runs(k8s, writ
     assert len(k8s.objects(run, kind)) == 1
     control.cancel(Run.open(run))
 
-    # No operator runs here, so the test does its part: it starts the pod, and marks the object as finished.
-    run = submit(write("print('in the pod')", f"cluster.kind={kind}", *CHAIN, key="custom"))
+    # No operator runs here, so the test does its part: it starts the pods, and marks the object as finished.
+    nodes = 2 if kind == "PyTorchJob" else 1
+    run = submit(write("", f"cluster.kind={kind}", *CHAIN, f"custom.run.nodes={nodes}", key="custom"))
 
     def once_released(stage):
         (item,) = k8s.objects(run, kind, stage=stage)
         return item["metadata"]["labels"][kueue.LABEL] == kueue.QUEUE and item
 
     item = until(lambda: once_released("custom"))
-    template = KINDS[kind].pod_template(item)
-    template["metadata"]["labels"]["training.kubeflow.org/replica-index"] = "0"
-    template["metadata"] |= {
-        "generateName": "pod-",
-        "annotations": {"batch.kubernetes.io/job-completion-index": "0"},
-    }
-    k8s.create({"apiVersion": "v1", "kind": "Pod", **template})
+    if kind == "PyTorchJob":
+        start_workers(k8s, item)
+    else:
+        template = KINDS[kind].pod_template(item)
+        index = {"batch.kubernetes.io/job-completion-index": "0"}
+        template["metadata"] |= {"generateName": "pod-", "annotations": index}
+        k8s.create({"apiVersion": "v1", "kind": "Pod", **template})
     until(lambda: stages(run)["custom"].state == "succeeded")
     assert not once_released("conversion")
     done = {"PyTorchJob": "Succeeded", "TrainJob": "Complete", "JobSet": "Completed"}[kind]

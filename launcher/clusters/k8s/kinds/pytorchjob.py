@@ -1,13 +1,15 @@
-"""Runs a stage as a PyTorchJob of Kubeflow's Training Operator: one master, and workers."""
+"""Runs a stage as a PyTorchJob of Kubeflow's Training Operator, with workers alone.
 
-from launcher.bootstrap.k8s.start import FIRST_RANK
+Given a master, the operator adds an init container to each worker, which restricted pod security denies.
+"""
+
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import Resource, without_empty
 from launcher.clusters.k8s.pods import PORT
 
-_INDEX, _TYPE = "training.kubeflow.org/replica-index", "training.kubeflow.org/replica-type"
+_INDEX = "training.kubeflow.org/replica-index"
 
 
 class PyTorchJob(Kind):
@@ -15,9 +17,6 @@ class PyTorchJob(Kind):
 
     def objects(self, workload: Workload) -> list[Object]:
         job = workload.job
-        replicas = {"Master": _replicas(workload, 0, 1)}
-        if job.nodes > 1:
-            replicas["Worker"] = _replicas(workload, 1, job.nodes - 1)
         policy = {
             "cleanPodPolicy": workload.settings.cleanPodPolicy or "Running",
             "activeDeadlineSeconds": job.time_limit,
@@ -26,32 +25,29 @@ class PyTorchJob(Kind):
         spec = {
             "nprocPerNode": str(job.processes_per_node),
             "runPolicy": without_empty(policy),
-            "pytorchReplicaSpecs": replicas,
+            "pytorchReplicaSpecs": {"Worker": _workers(workload)},
         }
         return [self.resource.new(workload.metadata, spec=spec)]
 
     def pod_template(self, stage: Object) -> Object:
-        return dict(stage["spec"]["pytorchReplicaSpecs"]["Master"]["template"])
+        first, *_ = stage["spec"]["pytorchReplicaSpecs"].values()
+        return dict(first["template"])
 
     def suspension(self, suspended: bool) -> Object:
         return {"spec": {"runPolicy": {"suspend": suspended}}}
 
     def node_of(self, pod: Object) -> int:
-        labels = pod["metadata"]["labels"]
-        return int(labels.get(_INDEX, 0)) + int(labels.get(_TYPE) == "worker")
+        return int(pod["metadata"]["labels"].get(_INDEX, 0))
 
 
-def _replicas(workload: Workload, first_rank: int, count: int) -> Object:
-    template = workload.template(f"{workload.name}-master-0", f"metadata.labels['{_INDEX}']")
-    own = {
-        "env": [{"name": FIRST_RANK, "value": str(first_rank)}],
-        "ports": [{"name": "pytorchjob-port", "containerPort": PORT}],
-    }
+def _workers(workload: Workload) -> Object:
+    template = workload.template(f"{workload.name}-worker-0", f"metadata.labels['{_INDEX}']")
     # The operator knows its container and its port by these names.
+    own = {"name": "pytorch", "ports": [{"name": "pytorchjob-port", "containerPort": PORT}]}
     main, *others = template["spec"]["containers"]
-    template["spec"]["containers"] = [merged(main, own | {"name": "pytorch"}), *others]
+    template["spec"]["containers"] = [merged(main, own), *others]
     return {
-        "replicas": count,
+        "replicas": workload.job.nodes,
         "restartPolicy": workload.settings.restartPolicy or "ExitCode",
         "template": template,
     }
