@@ -166,6 +166,10 @@ class Cluster(ABC, Generic[S]):
         for run in runs:
             self.cancel(run)
 
+    def cancel_finished(self, runs: Sequence[Run]) -> None:
+        """Does for the runs of a cancelled sweep that were over already whatever `cancel` does for such a run."""
+        return
+
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         """Returns whole lines from `cursor` on, or no text when there is nothing more for now."""
         path, start = records.log_file(run.folder / stage, node), cursor or 0

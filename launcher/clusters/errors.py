@@ -1,4 +1,4 @@
-"""The back ends' HTTP clients share this error."""
+"""The back ends share these errors."""
 
 from validations.errors import ClusterError
 
@@ -9,3 +9,7 @@ class RefusalError(ClusterError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class NotWholeError(ClusterError):
+    """The cluster has taken nothing of a sweep, but may take its runs one by one."""

@@ -16,8 +16,12 @@ def plans_of(sweep: SweepPlan) -> list[Plan]:
 def is_taken_whole(sweep: SweepPlan) -> bool:
     """Returns whether the cluster is to hold points back. If none has to wait, each is sent as an ordinary run."""
     has_to_wait = sweep.shared or (sweep.max_parallel or len(sweep.points)) < len(sweep.points)
-    # A run finds its sweep's folder beside its own.
-    return bool(has_to_wait) and all(plan.run_dir.parent == sweep.folder.parent for plan in sweep.points)
+    return bool(has_to_wait) and lies_together(sweep)
+
+
+def lies_together(sweep: SweepPlan) -> bool:
+    """A run finds its sweep's folder beside its own."""
+    return all(plan.run_dir.parent == sweep.folder.parent for plan in sweep.points)
 
 
 def sweep_script(back_end: str, sweep: SweepPlan) -> str:
@@ -42,6 +46,14 @@ def runs_led_by(run: Run) -> list[Run]:
     left = (folder for folder in folders if (folder / RECORD_FILE).exists())
     first = next(left, None)
     return [run, *map(Run.open, left)] if first and first.name == run.folder.name else []
+
+
+def runs_beside(run: Run) -> list[Run]:
+    """Returns the other runs that are left of this one's sweep."""
+    folders = _run_folders(run.folder.parent / run.record.sweep) if run.record.sweep else []
+    return [
+        Run.open(each) for each in folders if each.name != run.folder.name and (each / RECORD_FILE).exists()
+    ]
 
 
 @cache

@@ -14,6 +14,7 @@ from typing import IO, overload
 from launcher.agent import cancellation
 from launcher.agent.privacy import PrivacyError
 from launcher.agent.records import State
+from launcher.clusters.errors import NotWholeError
 from launcher.clusters.registry import cluster_of
 from launcher.runs import locks, sources
 from launcher.runs.disk_use import original_of
@@ -77,7 +78,13 @@ def _submit_whole(sweep: Sweep, secrets: Mapping[str, str], log: Log) -> None:
     for run in by_wait.values():
         _wait_for_earlier_run(run, log)
     cluster, wanted = cluster_of(sweep.runs[0]), [run for run in sweep.runs if not run.cancelled]
-    cluster.submit_sweep(sweep.folder, secrets)
+    try:
+        cluster.submit_sweep(sweep.folder, secrets)
+    except NotWholeError as refusal:
+        log(f"The sweep cannot go in whole: {refusal}")
+        with _submit_lock(sweep):
+            _submit_one_by_one(sweep, secrets, log)
+        return
     # A `cancel` that came while the sweep was on its way has missed what went in after it.
     late = [run for run in reversed(wanted) if run.cancelled]
     if late and len(late) == len(wanted):
@@ -291,6 +298,8 @@ def cancel(run: Run | Sweep, now: bool = False) -> RunStatus | SweepStatus:
     if isinstance(run, Sweep):
         for group in _by_cluster(unfinished):
             cluster_of(group[0]).cancel_many(group)
+        for group in _by_cluster(each for each in run.runs if each not in unfinished):
+            cluster_of(group[0]).cancel_finished(group)
         return status(run)
     try:
         cluster.cancel(run)

@@ -2,7 +2,7 @@
 
 A chain is one run: {"dependency", "after": [target], "stages": [target], "release": merge patch}.
 A target has a `name` to show and an API `path`, with `{}` for the namespace. A stage's also has `needs`, the names
-of the stages that it waits for.
+of the stages that it waits for. A chain may also have a "secret", a target with a `uid`, to delete at its end.
 """
 
 from __future__ import annotations
@@ -17,11 +17,15 @@ from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 
 POLL_SECONDS = 1
+_READS_A_POLL = 20
+"""The runs of a large sweep are looked at less often, to spare the API."""
 SWEEP_KEY = "sweep.json.gz"
 """A sweep's chains are too long for an argument, and lie in its ConfigMap under this key."""
 
 Call = Callable[[Object, Object | None], Object | None]
 """This reads a target, or patches it. It returns the object, or None if that is gone."""
+
+Delete = Callable[[Object], None]
 
 
 class Outcomes:
@@ -54,6 +58,7 @@ class Outcomes:
 class Chain:
     def __init__(self, call: Call, outcomes: Outcomes, spec: Object, sweep: str | None) -> None:
         self._call, self._outcomes, self._spec, self._sweep = call, outcomes, spec, sweep
+        self.secret: Object | None = spec.get("secret")
         self._targets = {target["path"]: target for target in (*spec["after"], *spec["stages"])}
         before = [target["path"] for target in spec["after"]]
         paths = {stage["name"]: stage["path"] for stage in spec["stages"]}
@@ -108,13 +113,15 @@ class Chain:
                 self._call(self._targets[stage], patch)
 
 
-def sequence(call: Call, chain: Object) -> None:
-    """Returns once every stage of the run has had its turn."""
-    sequence_sweep(call, {"name": None, "cap": None, "shared": None, "points": [chain], "succeeded": []})
+def sequence(call: Call, delete: Delete, chain: Object) -> None:
+    """Returns once every stage of the run has had its turn, and its Secret is gone."""
+    sequence_sweep(
+        call, delete, {"name": None, "cap": None, "shared": None, "points": [chain], "succeeded": []}
+    )
 
 
-def sequence_sweep(call: Call, sweep: Object) -> None:
-    """Returns once every stage of the shared run and of the points has had its turn.
+def sequence_sweep(call: Call, delete: Delete, sweep: Object) -> None:
+    """Returns once every stage of the shared run and of the points has had its turn, and their Secrets are gone.
 
     Points take their places in order, so a pod that starts anew comes to the very ones that hold them.
     """
@@ -122,15 +129,20 @@ def sequence_sweep(call: Call, sweep: Object) -> None:
     shared = [Chain(call, outcomes, sweep["shared"], name)] if sweep["shared"] else []
     queue, cap = deque(sweep["points"]), sweep["cap"] or len(sweep["points"])
     active: list[Chain] = []
+    with_secrets = {chain: chain.secret for chain in shared if chain.secret}
     while True:
         for chain in (*shared, *active):
             chain.advance()
+        for chain in [chain for chain in with_secrets if chain.is_over()]:
+            delete(with_secrets.pop(chain))
         active = [chain for chain in active if chain.waiting or (queue and not chain.is_over())]
         if queue and len(active) < cap:
             count = min(cap - len(active), len(queue))
-            active += [Chain(call, outcomes, queue.popleft(), name) for _ in range(count)]
-        elif queue or any(chain.waiting for chain in (*shared, *active)):
-            time.sleep(POLL_SECONDS)
+            begun = [Chain(call, outcomes, queue.popleft(), name) for _ in range(count)]
+            active += begun
+            with_secrets |= {chain: chain.secret for chain in begun if chain.secret}
+        elif queue or with_secrets or any(chain.waiting for chain in (*shared, *active)):
+            time.sleep(POLL_SECONDS * max(1, len(with_secrets) / _READS_A_POLL))
             outcomes.look_again()
         else:
             return

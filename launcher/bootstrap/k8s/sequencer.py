@@ -41,43 +41,54 @@ class Api:
 
     def call(self, target: Object, patch: Object | None = None) -> Object | None:
         """Returns the object, or None if it is gone. While the API is unreachable, it retries without limit."""
+        return self._request("PATCH" if patch else "GET", target, patch)
+
+    def delete(self, target: Object) -> None:
+        """Deletes the object with the target's uid. The stages must go on although that is refused."""
+        try:
+            self._request("DELETE", target, {"preconditions": {"uid": target["uid"]}})
+        except RefusedError as error:
+            print(f"{target['name']} stays: {error}", flush=True)
+
+    def _request(self, method: str, target: Object, content: Object | None) -> Object | None:
         refusals = 0
         while True:
             try:
-                status, body = self._send(target["path"].format(self._namespace), patch)
+                status, body = self._send(method, target["path"].format(self._namespace), content)
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()
                 status, body = 503, str(error)
-            if status == 404:
+            if status == 404 or (status == 409 and method == "DELETE"):
                 return None
-            if status == 200:
+            if status < 300:
                 return dict(json.loads(body))
             refusals += status < 500 and status not in (409, 429)
-            if refusals > _REFUSAL_SECONDS / POLL_SECONDS:
+            if refusals > (0 if method == "DELETE" else _REFUSAL_SECONDS / POLL_SECONDS):
                 raise RefusedError(json.loads(body).get("message", body))
             print(f"{target['name']}: {body.strip()}; trying again", flush=True)
             time.sleep(POLL_SECONDS)
 
-    def _send(self, path: str, patch: Object | None) -> tuple[int, str]:
+    def _send(self, method: str, path: str, content: Object | None) -> tuple[int, str]:
         # The token is renewed on disk, and a chain may outlast many.
         headers = {
             "Authorization": f"Bearer {(_ACCOUNT / 'token').read_text().strip()}",
-            "Content-Type": "application/merge-patch+json",
+            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
         }
-        self._connection.request(
-            "PATCH" if patch else "GET", path, json.dumps(patch) if patch else None, headers
-        )
+        self._connection.request(method, path, json.dumps(content) if content else None, headers)
         response = self._connection.getresponse()
         return response.status, response.read().decode(errors="replace")
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(turns.EXIT_REPLACE_ME))
+    api = Api()
     try:
         if sys.argv[1].endswith(SWEEP_KEY):
-            chains.sequence_sweep(Api().call, json.loads(gzip.decompress(Path(sys.argv[1]).read_bytes())))
+            chains.sequence_sweep(
+                api.call, api.delete, json.loads(gzip.decompress(Path(sys.argv[1]).read_bytes()))
+            )
         else:
-            chains.sequence(Api().call, json.loads(sys.argv[1]))
+            chains.sequence(api.call, api.delete, json.loads(sys.argv[1]))
     except RefusedError as error:
         turns.leave_message(str(error))
         sys.exit(f"error: {error}")

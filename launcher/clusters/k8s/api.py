@@ -96,9 +96,14 @@ class Api:
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return self.call("POST", Resource.of(item).path("", self.namespace), item, **query)
 
-    def delete(self, resource: Resource, name: str, grace: int | None = None) -> None:
-        options = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
-        with _unless_status(404):
+    def delete(self, resource: Resource, name: str, grace: int | None = None, uid: str | None = None) -> None:
+        """With a `uid`, another object of that name is left alone."""
+        options = {
+            "propagationPolicy": "Background",
+            "gracePeriodSeconds": grace,
+            "preconditions": {"uid": uid},
+        }
+        with _unless_status(404, 409):
             self.send("DELETE", resource.path(name, self.namespace), options)
 
     def pod_log(self, pod: Object) -> bytes:

@@ -18,12 +18,15 @@ from launcher.clusters.k8s.names import (
     SHARED_PARTS,
     Names,
     Resource,
+    is_sequencer,
 )
 from launcher.clusters.k8s.observing import observe
 from launcher.clusters.k8s.recovery import note_seen
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.sweep_submission import sweep_objects
+from launcher.clusters.outcomes import keep_outcomes
+from launcher.runs.status import run_status
 from validations.errors import ClusterError
 
 
@@ -41,12 +44,35 @@ def cancel(sites: Sequence[Site]) -> None:
 def cancel_sweep(sites: Sequence[Site]) -> None:
     """Cancels these runs, which are all that are left of a sweep, and removes what they share."""
     sites[0].require_its_cluster()
-    api, sweep = sites[0].api, Names(sites[0].family)
-    api.delete(JOB, sweep.of_part(SEQUENCER))
+    sites[0].api.delete(JOB, Names(sites[0].family).of_part(SEQUENCER))
     cancel(sites)
-    for item in sweep_objects(sites[0].run.folder.parent / sweep.run_id):
-        api.delete(*Resource.locate(item))
-    api.delete(CONFIG_MAP, sweep.of_part("runtime"))
+    _remove_the_sweeps(sites[0])
+
+
+def cancel_finished(sites: Sequence[Site]) -> None:
+    """Removes the objects of these runs, which had ended when their sweep was cancelled, and what they share."""
+    sites[0].require_its_cluster()
+    remove_finished(sites)
+    _remove_the_sweeps(sites[0])
+
+
+def _remove_the_sweeps(site: Site) -> None:
+    _delete_by_name(site, sweep_objects(site.run.folder.parent / site.family))
+    site.api.delete(CONFIG_MAP, Names(site.family).of_part("runtime"))
+
+
+def remove_finished(sites: Sequence[Site]) -> list[Site]:
+    """Removes the objects of those runs that are over, once their folders say how they ended. Returns those runs."""
+    finished = []
+    for site, observed in zip(sites, observe(sites), strict=True):
+        if run_status(site.run, observed).state.is_over:
+            keep_outcomes(site.run, observed)
+            copy_records_and_logs(site, observed)
+            _stop(site)
+            finished.append(site)
+    for site in finished:
+        remove(site)
+    return finished
 
 
 def _take_last_checkpoints(sites: Sequence[Site]) -> list[Observed]:
@@ -123,6 +149,16 @@ def remove(site: Site) -> None:
         site.wait_until(lambda: not site.find(POD))
     finally:
         _delete_all(site, SERVICE)
-        for item in (item for part in SHARED_PARTS for item in site.shared(part) if site.owns(item)):
-            # By name: a user who may create Secrets need not be allowed to list them.
+        _delete_by_name(
+            site, [item for part in SHARED_PARTS for item in site.shared(part) if site.owns(item)]
+        )
+
+
+def _delete_by_name(site: Site, objects: Sequence[turns.Object]) -> None:
+    """A user who may create Secrets need not be allowed to list them. One who may not touch Roles has made none."""
+    for item in objects:
+        try:
             site.api.delete(*Resource.locate(item))
+        except RefusalError as refusal:
+            if refusal.status != 403 or not is_sequencer(item):
+                raise

@@ -14,13 +14,15 @@ from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.manifests import Manifests
 from launcher.clusters.k8s.nodes import every_node
 from launcher.clusters.k8s.pods import accelerator
+from launcher.clusters.k8s.point_submission import submit_point
 from launcher.clusters.k8s.results import Results
+from launcher.clusters.k8s.sending import FullError
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.storage import ADD_A_CLAIM, Storage
 from launcher.clusters.k8s.sweep_manifests import render_sweep
 from launcher.clusters.k8s.sweep_submission import submit_sweep
-from launcher.clusters.whole_sweeps import is_taken_whole
+from launcher.clusters.whole_sweeps import lies_together
 from launcher.plan import Plan, SweepPlan
 from launcher.runs.run import Run
 from launcher.runs.status import Observation
@@ -70,10 +72,14 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         return Manifests(self.settings, plan).files()
 
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
-        submission.submit(Site(self.settings, run), secrets)
+        (submit_point if run.record.sweep else submission.submit)(Site(self.settings, run), secrets)
+
+    def is_full(self, refusal: Exception) -> bool:
+        return isinstance(refusal, FullError)
 
     def render_sweep(self, sweep: SweepPlan) -> Mapping[str, str]:
-        return render_sweep(self.settings, sweep) if is_taken_whole(sweep) else {}
+        # Also if no point has to wait: with a sequencer each, the points could fill a quota and run nothing.
+        return render_sweep(self.settings, sweep) if lies_together(sweep) else {}
 
     def submit_sweep(self, folder: Path, secrets: Mapping[str, str]) -> None:
         submit_sweep(folder, secrets)
@@ -103,6 +109,10 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         # Only a whole sweep is cancelled this way.
         if sites := [site for site in self._sites(runs) if site.was_sent]:
             cancelling.cancel_sweep(sites)
+
+    def cancel_finished(self, runs: Sequence[Run]) -> None:
+        if sites := [site for site in self._sites(runs) if site.was_sent]:
+            cancelling.cancel_finished(sites)
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
         site = _site(run.folder)

@@ -61,7 +61,10 @@ def diagnose(manifests: Manifests) -> Iterator[Finding]:
 
 
 def _permissions(api: Api, manifests: Manifests) -> tuple[bool, str, str]:
-    shared = (item for objects in manifests.shared().values() for item in objects)
+    optional = () if manifests.is_sequenced else (*names.ACCESS_PARTS, names.SEQUENCER)
+    shared = (
+        item for part, objects in manifests.shared().items() if part not in optional for item in objects
+    )
     made = dict.fromkeys(
         map(Resource.of, (*manifests.stage((manifests.plan.to_run or manifests.plan.jobs)[0]), *shared))
     )

@@ -14,7 +14,7 @@ from launcher.clusters.k8s.kinds.base import Workload
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import READER, REFUSAL_FILE, STAGE_FILE, Names, stage_label
 from launcher.clusters.k8s.pods import Pods
-from launcher.clusters.k8s.sequencing import Sequencing
+from launcher.clusters.k8s.sequencing import Sequencing, may_have_a_secret
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job, Plan
@@ -43,7 +43,6 @@ class Manifests:
         # A resumed run has the sequencer's files of its launch, which must be written anew even for one stage.
         stages = plan.jobs if plan.round else plan.to_run
         self.is_sequenced = len(stages) > 1 or bool(awaited_jobs(plan, "k8s"))
-        self.has_groups = any(job.nodes > 1 for job in plan.jobs)
 
     def files(self) -> Mapping[str, str]:
         files = {f"{job.name}/{STAGE_FILE}": documents(self.stage(job)) for job in self.plan.to_run}
@@ -79,9 +78,9 @@ class Manifests:
         ConfigMaps and the Secret are filled when they are sent.
         """
         parts = {part: [names.CONFIG_MAP.new(self._metadata(part))] for part in ("runtime", "files")}
-        if self.plan.secrets or self.plan.optional_secrets or self.has_groups:
+        if may_have_a_secret(self.plan):
             parts["secrets"] = [names.SECRET.new(self._metadata("secrets"))]
-        if self.is_sequenced:
+        if self.is_sequenced or self.plan.secrets or self.plan.optional_secrets:
             sequencing = Sequencing(self.settings, self.names)
             parts |= sequencing.parts(
                 [self.plan], self.pods.sequencer(json.dumps(sequencing.chain(self.plan)))

@@ -19,8 +19,10 @@ REFUSAL_FILE = "k8s/refusal.txt"
 SWEEP_FILE = "k8s/chains.json"
 """This file in a sweep's folder is what its sequencer is told."""
 OWN_PARTS = ("runtime", "files", "secrets")
-SHARED_PARTS = (*OWN_PARTS, "role", "binding")
 """These manifests in k8s/ are submitted before the stages'."""
+ACCESS_PARTS = ("role", "binding")
+"""These give the sequencer its rights."""
+SHARED_PARTS = (*OWN_PARTS, *ACCESS_PARTS)
 SEQUENCER, READER = "sequencer", "reader"
 
 # A JobSet's pod is <run>-<stage>-node-0-<index>-<5 characters>, and must fit 63 with a four-digit index.

@@ -13,7 +13,7 @@ from launcher.agent.records import State
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Observed
-from launcher.clusters.k8s import diagnosis, kueue
+from launcher.clusters.k8s import diagnosis, kueue, run_secret
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.names import JOB, POD, RUN_LABEL, SEQUENCER, Names, Resource
 from launcher.clusters.k8s.results import Results
@@ -35,9 +35,18 @@ def observe(sites: Sequence[Site]) -> list[Observed]:
         groups[site.api].append(site)
     seen: dict[Site, Observed] = {}
     for api, group in groups.items():
+        # Noted first, since the Secret of a submission that begins meanwhile must stay.
+        secrets = {site: run_secret.noted(site) for site in group}
         listing = _Listing(api, group)
         seen |= {site: _Observer(site, listing).stages() for site in group}
+        for site, secret in secrets.items():
+            if secret and site in listing.submitted and all(map(_is_over, seen[site].values())):
+                run_secret.delete(site, secret)
     return [seen.get(site, {}) for site in sites]
+
+
+def _is_over(seen: Observation) -> bool:
+    return seen.state.is_over or records.is_final(seen.record)
 
 
 class _Listing:

@@ -12,7 +12,7 @@ from launcher.agent.group_secret import new_secret
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import kueue, names, payload
+from launcher.clusters.k8s import kueue, names, payload, run_secret
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import parse_job_id
 from launcher.clusters.k8s.names import Resource
@@ -25,6 +25,14 @@ from validations.errors import ClusterError, UsageError
 
 class RefusedError(ClusterError):
     """The cluster has refused an object for good, and the message names the cure."""
+
+
+class FullError(RefusedError):
+    """The namespace's quota has no room for the run."""
+
+
+class NoRoleError(RefusedError):
+    """The user may not give a sequencer its rights."""
 
 
 def refuse_if_unfit(site: Site) -> None:
@@ -45,9 +53,7 @@ def check(site: Site, objects: Sequence[Object], stages: Sequence[Sequence[Objec
             dry_run_pod(site.api, item["spec"]["template"])
 
 
-def filled(
-    site: Site, environment: Mapping[str, str], parts: Sequence[str] = names.SHARED_PARTS
-) -> list[Object]:
+def filled(site: Site, environment: Mapping[str, str]) -> list[Object]:
     """Returns the objects that go before the stages', with their contents. Secrets are taken from `environment`."""
     folder, record = site.run.folder, site.run.record
     wanted = (*record.secrets, *record.optional_secrets)
@@ -63,34 +69,37 @@ def filled(
         ),
     }
     objects = []
-    for part in parts:
+    for part, (field, data) in content.items():
         for item in site.shared(part):
             if not site.owns(item) and site.api.get(*Resource.locate(item)):
                 continue
-            if part in content:
-                field, data = content[part]
-                item[field] = {key: base64.b64encode(value).decode() for key, value in data.items()}
+            item[field] = {key: base64.b64encode(value).decode() for key, value in data.items()}
             if part != "secrets" or secrets:
                 objects.append(item)
     return objects
 
 
-def without_succeeded(site: Site, sequencer: Object) -> Object:
-    """Has a sequencer wait for no stage of `after` that has succeeded. A Job that is gone counts as failed."""
+def informed(site: Site, sequencer: Object, may_stay: bool) -> Object:
+    """Tells a run's sequencer what is known only now, and has it stay to delete the Secret if it may."""
+    command = sequencer["spec"]["template"]["spec"]["containers"][0]["command"]
+    chain, done = json.loads(command[-1].replace("$$", "$")), _succeeded_before(site)
+    chain["after"] = [target for target in chain["after"] if target["name"] not in done]
+    chain["secret"] = run_secret.noted(site) if may_stay else None
+    command[-1] = literal(json.dumps(chain))
+    return sequencer
+
+
+def _succeeded_before(site: Site) -> set[str]:
+    """Names the objects of `after` that need not be waited for. One that is gone would count as failed."""
     after = site.run.record.after
     if not after or not after.run_dir or not Path(after.run_dir, RECORD_FILE).exists():
-        return sequencer
+        return set()
     earlier = Run.open(Path(after.run_dir))
-    done = {
+    return {
         job_id.rpartition("/")[2]
         for stage, job_id in earlier.job_ids().items()
         if (records.read_record(earlier.folder / stage) or {}).get("state") == records.State.SUCCEEDED
     }
-    command = sequencer["spec"]["template"]["spec"]["containers"][0]["command"]
-    chain = json.loads(command[-1].replace("$$", "$"))
-    chain["after"] = [target for target in chain["after"] if target["name"] not in done]
-    command[-1] = literal(json.dumps(chain))
-    return sequencer
 
 
 def _check_awaited(site: Site) -> None:
@@ -137,7 +146,7 @@ def dry_run_pod(api: Api, template: Object) -> None:
 
 
 def explained(item: Object, refusal: RefusalError) -> RefusedError:
-    kind, message = item["kind"], str(refusal)
+    kind, message, error = item["kind"], str(refusal), RefusedError
     cure = "Check the cluster.* keys; `doctor` with the same arguments looks at them all"
     if refusal.status == 404:
         cure = (
@@ -145,13 +154,16 @@ def explained(item: Object, refusal: RefusalError) -> RefusedError:
             if "namespaces" in message
             else "Install its operator, or use cluster.kind=Job"
         )
+    elif "exceeded quota" in message:
+        cure, error = "Finished runs count until `clean` or `cancel` removes their objects", FullError
     elif refusal.status == 403 and kind in (names.ACCOUNT.kind, names.ROLE.kind, names.ROLE_BINDING.kind):
         cure = "Set cluster.sequencer_service_account to an account that may get and patch the stages"
+        error = NoRoleError
     elif QUEUE_LABEL in message:
         cure = "Set cluster.queue_name to your LocalQueue; `kubectl get localqueues` lists them"
     elif "PodSecurity" in message:
         cure = "Use claims in place of the nodes' folders, and leave cluster.run_as_user out"
-    return RefusedError(f"the cluster refused a {kind}: {message.rstrip('.')}. {cure}.")
+    return error(f"the cluster refused a {kind}: {message.rstrip('.')}. {cure}.")
 
 
 def _hold_against_kueue(site: Site, item: Object, stored: Object) -> None:
@@ -170,8 +182,12 @@ def make_room(site: Site, objects: Sequence[Object]) -> None:
     there = [item for item in filter(site.owns, objects) if api.get(*Resource.locate(item))]
     if not there:
         return
-    for job in (job for resource in {site.kind.resource, names.JOB} for job in site.find(resource)):
-        if turns.turn(job) == turns.RELEASED and not turns.is_over(job):
+    going = [
+        job for kind in {site.kind.resource, names.JOB} for job in site.find(kind) if not turns.is_over(job)
+    ]
+    for job in going:
+        # A sequencer outlives the last stage by a moment.
+        if turns.turn(job) == turns.RELEASED and not all(map(names.is_sequencer, going)):
             raise UsageError(f"{site.run.folder.name} is running already, as {job['metadata']['name']}.")
     for item in reversed(there):
         api.delete(*Resource.locate(item))
@@ -186,12 +202,15 @@ def make_room(site: Site, objects: Sequence[Object]) -> None:
     )
 
 
-def create(api: Api, item: Object) -> None:
+def create(site: Site, item: Object) -> None:
+    stored = None
     try:
-        api.create(item)
+        stored = site.api.create(item)
     except RefusalError as refusal:
         if refusal.status != 409:  # that is from a submission that was cut short, or a request sent twice
             raise
+    if item["kind"] == names.SECRET.kind and (stored := stored or site.api.get(*Resource.locate(item))):
+        run_secret.note(site, stored)
 
 
 def undo(site: Site, created: Sequence[Object], fresh: Sequence[str]) -> None:

@@ -59,11 +59,14 @@ class Sequencing:
 
     def _access(self, plans: Sequence[Plan]) -> dict[str, list[Object]]:
         stages = [Names(plan.run_id).of(job.name) for plan in plans for job in plan.to_run]
+        secrets = [Names(plan.run_id).of_part("secrets") for plan in plans if may_have_a_secret(plan)]
         awaited = dict.fromkeys(earlier for plan in plans for earlier in _awaited(plan))
         metadata = self.owner.metadata(self.settings, SEQUENCER)
         roles, bindings = [names.ACCOUNT.new(metadata)], []
         for number, start in enumerate(range(0, len(stages), _NAMES_A_ROLE)):
             rules = [_rule(self._resource, stages[start : start + _NAMES_A_ROLE], "get", "patch")]
+            if some := secrets[start : start + _NAMES_A_ROLE]:  # a rule without names would hold for all
+                rules.append(_rule(names.SECRET, some, "delete"))
             rules += [_rule(resource, [earlier], "get") for resource, earlier in awaited if not number]
             own = metadata | {"name": f"{metadata['name']}-{number + 1}"} if number else metadata
             roles.append(names.ROLE.new(own, rules=rules))
@@ -75,6 +78,11 @@ class Sequencing:
                 )
             )
         return {"role": roles, "binding": bindings}
+
+
+def may_have_a_secret(plan: Plan) -> bool:
+    """The nodes of a stage know each other by a secret too."""
+    return bool(plan.secrets or plan.optional_secrets) or any(job.nodes > 1 for job in plan.jobs)
 
 
 def _awaited(plan: Plan) -> list[tuple[Resource, str]]:

@@ -6,14 +6,17 @@ So a stage with no id has not started in this submission, and whatever bears its
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from launcher.agent import contract
 from launcher.agent.files import file_lock
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import sending
-from launcher.clusters.k8s.names import SEQUENCER
+from launcher.clusters.k8s.names import ACCESS_PARTS, JOB, SECRET, SEQUENCER, is_sequencer
+from launcher.clusters.k8s.quota import Quota
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.sweep_submission import submit_sweep
 from validations.errors import ClusterError, UsageError
@@ -29,27 +32,65 @@ def submit(site: Site, secrets: Mapping[str, str]) -> None:
             raise UsageError(f"{run.folder.name} has been submitted already.")
         if not fresh and run.record.sweep and any(map(turns.holder, site.find(site.kind.resource))):
             raise UsageError(f"{run.folder.name} is partly in with its sweep. Submit {run.record.sweep}.")
-        stages = [site.stage(stage) for stage in fresh or site.stages_to_run()]
-        objects = [
-            *sending.filled(site, secrets),
-            *(item for stage in stages for item in stage),
-            *(sending.without_succeeded(site, item) for item in site.shared(SEQUENCER)),
-        ]
+        names = fresh or site.stages_to_run()
+        stages = [site.stage(stage) for stage in names]
+        objects = [*sending.filled(site, secrets), *(item for stage in stages for item in stage)]
+        sequencer = [item for part in (*ACCESS_PARTS, SEQUENCER) for item in site.shared(part)]
+        is_sequenced = any(turns.turn(stage[-1]) == turns.WAITING for stage in stages)
+        if is_sequenced:
+            objects += sequencer
         sending.check(site, objects, stages)
+        if is_sequenced:
+            may_stay, watcher = _may_stay_to_the_end(site, sequencer[-1], names), []
+        else:
+            may_stay, watcher = False, _watcher(site, sequencer, objects, names)
         if fresh:
-            sending.make_room(site, objects)
-        _create(site, objects, fresh)
+            sending.make_room(site, [*objects, *watcher])
+        _create(site, objects, fresh, may_stay)
         site.submitted_file.touch()
+        with suppress(ClusterError):
+            for item in watcher:
+                _send(site, item, may_stay=True)
 
 
-def _create(site: Site, objects: Sequence[Object], fresh: Sequence[str]) -> None:
+def _may_stay_to_the_end(site: Site, sequencer: Object, stages: Sequence[str]) -> bool:
+    """Returns whether the quota has room for the last stage too. The others must have it beside the sequencer."""
+    quota = Quota(site.api, sequencer)
+    if not quota.places(site, stages[:-1]):
+        raise sending.FullError(
+            f"the quota of {site.api.namespace} cannot hold a stage of {site.run.folder.name} beside the "
+            "sequencers, of which each run with several stages has one. Wait for another run to end, ask for "
+            "fewer nodes, or have the quota raised; `kubectl describe quota` shows it."
+        )
+    return bool(quota.places(site, stages[-1:]))
+
+
+def _watcher(
+    site: Site, sequencer: list[Object], objects: Sequence[Object], stages: Sequence[str]
+) -> list[Object]:
+    """Returns the sequencer of a lone stage, which only deletes the user's secrets. The run can do without it."""
+    held = {key for item in objects if item["kind"] == SECRET.kind for key in item["data"]}
+    if sequencer and held - {contract.GROUP_SECRET} and Quota(site.api, sequencer[-1]).places(site, stages):
+        with suppress(sending.RefusedError):
+            sending.check(site, sequencer, ())
+            return sequencer
+    return []
+
+
+def _send(site: Site, item: Object, may_stay: bool) -> None:
+    if is_sequencer(item) and item["kind"] == JOB.kind:
+        item = sending.informed(site, item, may_stay)
+    sending.create(site, item)
+
+
+def _create(site: Site, objects: Sequence[Object], fresh: Sequence[str], may_stay: bool) -> None:
     site.note_place()
     site.submitted_file.unlink(missing_ok=True)
     for position, item in enumerate(objects):
         if item is objects[-1]:
             site.note_job_ids(fresh)
         try:
-            sending.create(site.api, item)
+            _send(site, item, may_stay)
         except RefusalError as refusal:
             if fresh:
                 sending.undo(site, objects[:position], fresh)

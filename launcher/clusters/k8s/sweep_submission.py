@@ -11,14 +11,21 @@ from launcher.agent.files import file_lock
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.chains import SWEEP_KEY
 from launcher.bootstrap.k8s.turns import Object
-from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import sending
+from launcher.clusters.errors import NotWholeError, RefusalError
+from launcher.clusters.k8s import run_secret, sending
 from launcher.clusters.k8s.api import Api
-from launcher.clusters.k8s.names import CONFIG_MAP, OWN_PARTS, SEQUENCER, SWEEP_FILE, Names, Resource
+from launcher.clusters.k8s.names import (
+    ACCESS_PARTS,
+    CONFIG_MAP,
+    OWN_PARTS,
+    SEQUENCER,
+    SWEEP_FILE,
+    Names,
+    Resource,
+)
+from launcher.clusters.k8s.quota import Quota
 from launcher.clusters.k8s.site import Site, manifest_of
 from validations.errors import ClusterError, UsageError
-
-_ONE_BY_ONE = "To have the launcher submit the points one by one, remove the sweep's submit.sh."
 
 
 def submit_sweep(folder: Path, secrets: Mapping[str, str]) -> int:
@@ -31,11 +38,15 @@ def submit_sweep(folder: Path, secrets: Mapping[str, str]) -> int:
             raise UsageError(f"{folder.name} has been submitted already.")
         for site in unsent:
             sending.refuse_if_unfit(site)
-        api, own = _common_api(folder, sites), _filled(folder, told, sites[0])
+        api, own = _common_api(folder, sites), sweep_objects(folder)
         if api.get(*Resource.locate(own[-1])):  # an earlier submission was cut short at its very end
             unsent = [site for site in unsent if site.run.job_ids()]
         else:
-            _send(api, unsent, own, secrets, is_alone=len(unsent) == len(sites))
+            told["succeeded"] = _succeeded(told, sites[0])
+            try:
+                _send(told, unsent, own, secrets, is_alone=len(unsent) == len(sites))
+            except (sending.FullError, sending.NoRoleError) as refusal:
+                raise NotWholeError(f"{refusal} The verb `submit` sends its runs one by one.") from refusal
         for site in unsent:
             site.submitted_file.touch()
         (folder / "submitted").touch()
@@ -44,7 +55,7 @@ def submit_sweep(folder: Path, secrets: Mapping[str, str]) -> int:
 
 def sweep_objects(folder: Path) -> list[Object]:
     """Returns what a sweep has beside its runs' objects and their runtime. The sequencer comes last."""
-    return [item for part in ("files", "role", "binding", SEQUENCER) for item in manifest_of(folder, part)]
+    return [item for part in ("files", *ACCESS_PARTS, SEQUENCER) for item in manifest_of(folder, part)]
 
 
 def _common_api(folder: Path, sites: Sequence[Site]) -> Api:
@@ -58,35 +69,51 @@ def _common_api(folder: Path, sites: Sequence[Site]) -> Api:
     return sites[0].api
 
 
-def _filled(folder: Path, told: Object, first: Site) -> list[Object]:
+def _succeeded(told: Object, first: Site) -> list[str]:
     """A shared run that was submitted by itself may have succeeded and been cleaned up by now."""
     is_shared = told["shared"] and first.run.folder.name == told["runs"][0]
-    succeeded = [
+    return [
         stage["path"]
         for stage in (told["shared"]["stages"] if is_shared else ())
         if (records.read_record(first.run.folder / stage["name"]) or {}).get("state") == "succeeded"
     ]
-    packed = gzip.compress(json.dumps(told | {"succeeded": succeeded}).encode())
-    files, *others = sweep_objects(folder)
-    return [files | {"binaryData": {SWEEP_KEY: base64.b64encode(packed).decode()}}, *others]
+
+
+def _cap(told: Object, sites: Sequence[Site], sequencer: Object) -> int:
+    """More points than the quota holds might each get some of their pods, and wait for the rest for good."""
+    quota = Quota(sites[0].api, sequencer)
+    if not (places := min(quota.places(site, site.stages_to_run()) for site in sites)):
+        raise sending.FullError("the namespace's quota cannot hold a stage beside the sweep's sequencer.")
+    return int(min(places, told["cap"] or len(told["points"])))
+
+
+def _packed(told: Object, sites: Sequence[Site]) -> str:
+    """Returns what the sequencer is told, with the Secrets that have just been made."""
+    chains = dict(zip(told["runs"], filter(None, [told["shared"], *told["points"]]), strict=True))
+    for site in sites:
+        chains[site.run.folder.name]["secret"] = run_secret.noted(site)
+    return base64.b64encode(gzip.compress(json.dumps(told).encode())).decode()
 
 
 def _send(
-    api: Api, sites: Sequence[Site], own: Sequence[Object], secrets: Mapping[str, str], *, is_alone: bool
+    told: Object, sites: Sequence[Site], own: Sequence[Object], secrets: Mapping[str, str], *, is_alone: bool
 ) -> None:
+    api = sites[0].api
     for item in own:
         sending.dry_run(api, item)
+    sending.dry_run_pod(api, own[-1]["spec"]["template"])
+    told = told | {"cap": _cap(told, sites, own[-1])}
     try:
         for site in sites:
             _send_held(site, secrets, own[-1]["metadata"]["name"])
+        own[0]["binaryData"] = {SWEEP_KEY: _packed(told, sites)}
         for item in own:
             for site in sites if item is own[-1] else ():
                 site.note_job_ids(site.fresh_stages())
-            _create(api, item)
+            _create(sites[0], item)
     except (sending.RefusedError, UsageError) as refusal:
         _undo(api, sites, own, is_alone=is_alone)
-        cure = f" {_ONE_BY_ONE}" if "quota" in str(refusal) else ""
-        raise type(refusal)(f"{refusal} Nothing of the sweep was submitted.{cure}") from refusal
+        raise type(refusal)(f"{refusal} Nothing of the sweep was submitted.") from refusal
     except ClusterError as error:
         raise ClusterError(
             f"{error} The sweep is partly in: `submit` finishes that, `cancel` undoes it."
@@ -101,18 +128,18 @@ def _send_held(site: Site, secrets: Mapping[str, str], sequencer: str) -> None:
     for stage in stages:
         stage[-1] = site.kind.held(stage[-1])
         stage[-1]["metadata"]["annotations"][turns.HELD_BY] = sequencer
-    objects = [*sending.filled(site, secrets, OWN_PARTS), *(item for stage in stages for item in stage)]
+    objects = [*sending.filled(site, secrets), *(item for stage in stages for item in stage)]
     sending.check(site, objects, stages)
     if site.fresh_stages():
         sending.make_room(site, objects)
     site.note_place()
     for item in objects:
-        _create(site.api, item)
+        _create(site, item)
 
 
-def _create(api: Api, item: Object) -> None:
+def _create(site: Site, item: Object) -> None:
     try:
-        sending.create(api, item)
+        sending.create(site, item)
     except RefusalError as refusal:
         raise sending.explained(item, refusal) from refusal
 

@@ -31,6 +31,9 @@ class Stages:
         conditions = [ending] * (self.looks[name] >= lasts)
         return {"metadata": {"annotations": dict(own)}, "status": {"conditions": conditions}}
 
+    def delete(self, target):
+        self.events.append(f"{target['name']} deleted")
+
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
@@ -62,28 +65,30 @@ def waiting(names):
 )
 def test_a_chain_goes_on_from_any_state(turns, failing, events):
     stages = Stages(turns, failing)
-    chains.sequence(stages.call, chain({"a": "", "b": "a", "c": "ab"}))
+    chains.sequence(stages.call, stages.delete, chain({"a": "", "b": "a", "c": "ab"}))
     assert stages.events == events
 
 
 @pytest.mark.parametrize(("dependency", "turn"), [("afterok", "skipped"), ("afterany", "released")])
 def test_a_failure_in_a_graph_concerns_only_its_own_branch(dependency, turn):
     stages = Stages(waiting("abcd"), failing="a", slow={"b": 9})
-    chains.sequence(stages.call, chain({"a": "", "b": "", "c": "a", "d": "b"}, dependency=dependency))
+    chains.sequence(
+        stages.call, stages.delete, chain({"a": "", "b": "", "c": "a", "d": "b"}, dependency=dependency)
+    )
     assert stages.events == ["a released", "b released", "a ends", f"c {turn}", "b ends", "d released"]
 
 
 def test_a_success_that_is_noted_outlasts_its_object():
     stages = Stages({"b": "released", "c": "waiting"})
     stages.annotations["c"][SUCCESSES] = '["a"]'
-    chains.sequence(stages.call, chain({"a": "", "b": "", "c": "ab"}))
+    chains.sequence(stages.call, stages.delete, chain({"a": "", "b": "", "c": "ab"}))
     assert stages.events == ["b ends", "c released"]
 
 
 def run_sweep(stages, cap):
     points = [chain({name: ""}, after="s") for name in "abcd"]
     sweep = {"name": "sweep", "cap": cap, "shared": chain({"s": ""}), "points": points, "succeeded": []}
-    chains.sequence_sweep(stages.call, sweep)
+    chains.sequence_sweep(stages.call, stages.delete, sweep)
     return stages.events
 
 
@@ -108,3 +113,14 @@ def test_a_point_that_was_resumed_is_left_to_its_own_sequencer():
     stages = Stages(waiting("sabcd"), sweep="sweep")
     del stages.annotations["b"][HELD_BY]
     assert run_sweep(stages, cap=None) == ["s released", "s ends", "a released", "c released", "d released"]
+
+
+def test_each_runs_secret_goes_at_its_own_end_also_if_its_last_stage_is_skipped():
+    stages = Stages(waiting("abc"), failing="a", slow={"c": 9}, sweep="sweep")
+    points = [
+        chain({"a": "", "b": "a"}) | {"secret": {"name": "x"}},
+        chain({"c": ""}) | {"secret": {"name": "y"}},
+    ]
+    sweep = {"name": "sweep", "cap": None, "shared": None, "points": points, "succeeded": []}
+    chains.sequence_sweep(stages.call, stages.delete, sweep)
+    assert stages.events[2:] == ["a ends", "b skipped", "x deleted", "c ends", "y deleted"]

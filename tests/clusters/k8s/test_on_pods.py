@@ -174,6 +174,7 @@ def test_deleted_and_evicted_pods_are_replaced_and_a_second_submission_harms_non
 
 def test_awkward_values_and_secrets_hold_on_a_restricted_pod_sent_by_the_script(k8s, runs, shared_launcher):
     run = runs["awkward"]
+    until(lambda: k8s.objects(run, "secrets") == [], what="the Secret to go, with no launcher at work")
     assert ended(run)["training"].state == "succeeded"
     shared_launcher.cli("fetch", run)
     assert json.loads((run / "training/output/seen.json").read_text()) == {
@@ -186,9 +187,7 @@ def test_awkward_values_and_secrets_hold_on_a_restricted_pod_sent_by_the_script(
         "cache": "/data/my $(NNODES) results/.cache/huggingface",
     }
     assert "the token is ***" in (run / "training/logs/node-0.log").read_text()
-    objects = k8s.objects(run)
-    assert "s3cret" not in json.dumps(objects)
-    assert [list(item["data"]) for item in objects if item["kind"] == "Secret"] == [["MY_TOKEN"]]
+    assert "s3cret" not in json.dumps(k8s.objects(run))
     files = [file for top in (run, k8s.volume / "my $(NNODES) results") for file in top.rglob("*")]
     assert not [file for file in files if file.is_file() and b"s3cret" in file.read_bytes()]
     assert control.cancel(Run.open(run)).state == "succeeded"
@@ -270,6 +269,7 @@ def test_the_time_limit_lets_the_program_save_and_cancel_stops_a_chain(k8s, writ
     k8s.kubectl("patch", "job", job["metadata"]["name"], "-p", '{"spec": {"activeDeadlineSeconds": 1}}')
 
     until((outputs(k8s, chain, "custom") / "began-1-0").exists)
+    assert [list(secret["data"]) for secret in k8s.objects(chain, "secrets")] == [["MY_TOKEN"]]
     assert [stage.state for stage in control.cancel(Run.open(chain)).stages] == ["cancelled", "cancelled"]
     assert k8s.objects(chain) == []
     assert not (outputs(k8s, chain, "conversion").parent / "status.json").exists()

@@ -59,7 +59,8 @@ def test_a_chain_is_suspended_and_its_role_names_only_its_stages(launcher):
     run = launcher.dry_run(*TINY, "env_vars.MY_TOKEN=very-secret-value")
     jobs = [objects(run, file)["Job"] for file in run.glob("*/manifest.yaml")]
     assert [job["spec"]["suspend"] for job in jobs] == [True] * 3
-    (rule,) = objects(run, "k8s/role.yaml")["Role"]["rules"]
+    rule, secret = objects(run, "k8s/role.yaml")["Role"]["rules"]
+    assert (secret["resourceNames"], secret["verbs"]) == ([f"{run.name}-secrets"], ["delete"])
     assert sorted(rule["resourceNames"]) == sorted(job["metadata"]["name"] for job in jobs)
     assert rule["verbs"] == ["get", "patch"]
     assert "persistentVolumeClaim" not in str(pod(run, "k8s/sequencer.yaml"))
@@ -183,13 +184,10 @@ def test_stages_whose_names_are_alike_get_objects_of_their_own():
     assert stage_label("data_preparation") == "data-preparation"
 
 
-def test_a_sweep_has_a_sequencer_only_if_points_must_wait_and_its_role_names_their_stages(launcher):
-    free = written_sweep(launcher, *CHECK, "env_vars.A=a,b", "sweep.max_parallel=2")
-    assert not (free.folder / "submit.sh").exists()
-
+def test_the_role_of_a_sweeps_sequencer_names_the_stages_of_its_runs(launcher):
     sweep = written_sweep(launcher, *with_shared_stage(launcher, "a,b"), "cluster=k8s", CLAIM)
     jobs = [objects(file.parent, file.name)["Job"] for file in launcher.results.glob("*/[cd]*/manifest.yaml")]
-    (rule,) = objects(sweep.folder, "k8s/role.yaml")["Role"]["rules"]
+    rule, _ = objects(sweep.folder, "k8s/role.yaml")["Role"]["rules"]
     assert sorted(rule["resourceNames"]) == sorted(job["metadata"]["name"] for job in jobs)
     awkward.shellcheck(sweep.folder, sweep.shared.folder)
 

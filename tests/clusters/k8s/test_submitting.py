@@ -1,6 +1,7 @@
 """Getting a run into a real cluster: refusals, permissions, queues, the operators' kinds and `on-nodes`."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -13,7 +14,7 @@ from launcher.runs.run import Run
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
 from tests.support import kueue
-from tests.support.kubernetes import CHAIN, ended, stages, submit
+from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
 from tests.support.sweeps import states, written_sweep
 from tests.support.waiting import until
 from validations.errors import ClusterError, UsageError
@@ -97,8 +98,9 @@ def test_a_sweep_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothin
         assert objects(sweep) == []
 
     sweep = written(k8s.site("tight", quota="count/jobs.batch=2"))
-    with pytest.raises(ClusterError, match=r"exceeded quota.*remove the sweep's submit\.sh"):
-        control.submit(sweep)
+    script = subprocess.run(["bash", sweep.folder / "submit.sh"], capture_output=True, text=True)
+    assert script.returncode == 3
+    assert re.search("exceeded quota.*`submit` sends its runs one by one", script.stderr)
     assert (objects(sweep), [run.job_ids() for run in sweep.runs]) == ([], [{}, {}])
 
 
@@ -166,8 +168,16 @@ def test_a_user_who_may_not_create_roles_names_an_account(k8s, write, shared_lau
     doctor = shared_launcher.cli("doctor", *k8s.overrides(), "pipeline=tiny", expect=3).stdout
     assert "MISS  permissions: you may not create roles" in doctor
     run = submit(write("", *CHAIN, "cluster.sequencer_service_account=editor", key="custom"))
+    points = *shared_launcher.script(""), "training_cfg.script_args=a,b", "training_cfg.run.nodes=1"
+    sweep = written_sweep(shared_launcher, *k8s.overrides(), *points, "env_vars.MY_TOKEN=x")
+    control.submit(sweep, {"MY_TOKEN": "x"})
     assert [stage.state for stage in ended(run).values()] == ["succeeded", "skipped"]
     control.cancel(Run.open(run))
+
+    # Lone stages need no sequencer. Without one, the launcher deletes their Secrets.
+    assert control.wait(sweep).state == "succeeded"
+    assert not k8s.kubectl("get", "secrets", "-l", selector(sweep.runs[0].folder), "-o", "name")
+    assert control.cancel(sweep).state == "succeeded"
 
 
 def test_doctor_finds_what_is_missing(k8s, shared_launcher):
