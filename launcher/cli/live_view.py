@@ -35,7 +35,8 @@ def follow(target: Run | Sweep, file: TextIO, *, with_logs: bool) -> list[RunSta
             if (counts := count_states(target, statuses)) != shown:
                 echo(shown := counts, file)
         return statuses
-    reader = LogReader(target, [stage.name for stage in target.record.stages if stage.show_log and with_logs])
+    with_log = [stage.name for stage in target.record.stages if stage.show_log and with_logs]
+    reader = LogReader(target, with_log, on_outage=echo_stderr)
     with (_on_terminal if file.isatty() else _as_lines)(file, Progress()) as show:
         for [status] in control.watch(target):
             lines = [line for line in reader.new_lines() if "[launcher] " not in line]

@@ -26,7 +26,7 @@ def logs(arguments: Sequence[str]) -> int:
             f"{options.run} is a sweep, and this verb takes one of its runs. `status` lists them."
         )
     [(_, stages)] = run.select(options.stage or options.stage_flag)
-    reader = LogReader(run, stages, options.node)
+    reader = LogReader(run, stages, options.node, on_outage=echo_stderr if options.follow else None)
     reused = {stage: origin for stage in stages if (origin := run.stage(stage).reused_from)}
     for stage, origin in reused.items():
         echo_stderr(f"{stage} succeeded without a job of its own: it is {reuse_note(origin)}.")

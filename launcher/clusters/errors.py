@@ -10,6 +10,11 @@ class RefusalError(ClusterError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_denial(self) -> bool:
+        """Returns whether credentials or permissions are lacking, which no retry mends."""
+        return self.status in (401, 403)
+
 
 class NotWholeError(ClusterError):
     """The cluster has taken nothing of a sweep, but may take its runs one by one."""

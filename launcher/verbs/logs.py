@@ -1,12 +1,18 @@
 """The verb `logs`: reads what the jobs have printed, from whichever cluster has it."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from launcher.clusters.base import LogChunk
+from launcher.clusters.errors import RefusalError
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.runs.sweep import Sweep
-from validations.errors import UsageError
+from validations.errors import ClusterError, UsageError
+
+_OUTAGE_SECONDS = 300
+_LONGEST_PAUSE = 15
 
 
 class LogLine(NamedTuple):
@@ -17,10 +23,19 @@ class LogLine(NamedTuple):
 
 
 class LogReader:
-    """Reads the logs of some stages of a run. Each call goes on where the last one ended."""
+    """Reads the logs of some stages of a run. Each call goes on where the last one ended.
 
-    def __init__(self, run: Run, stages: Sequence[str], node: int | None = None) -> None:
-        self._run, self._cluster = run, cluster_of(run)
+    With `on_outage` it retries while the cluster is away or throttles, and tells that function so.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        stages: Sequence[str],
+        node: int | None = None,
+        on_outage: Callable[[str], object] | None = None,
+    ) -> None:
+        self._run, self._cluster, self._on_outage = run, cluster_of(run), on_outage
         self._cursors: dict[tuple[str, int], Any] = {
             (stage, rank): None
             for stage in stages
@@ -34,12 +49,28 @@ class LogReader:
     def new_entries(self) -> Iterator[LogLine]:
         for stage, node in self._cursors:
             while True:
-                chunk = self._cluster.logs(self._run, stage, node, self._cursors[stage, node])
+                chunk = self._next_chunk(stage, node)
                 self._cursors[stage, node] = chunk.cursor
                 if not chunk.text:
                     break
                 for line in chunk.text.removesuffix("\n").split("\n"):
                     yield LogLine(self._run, stage, node, line)
+
+    def _next_chunk(self, stage: str, node: int) -> LogChunk:
+        deadline, pause = time.monotonic() + _OUTAGE_SECONDS, 0.0
+        while True:
+            try:
+                return self._cluster.logs(self._run, stage, node, self._cursors[stage, node])
+            except ClusterError as error:
+                is_denial = isinstance(error, RefusalError) and error.is_denial
+                if is_denial or not self._on_outage or time.monotonic() > deadline:
+                    raise
+                if not pause:
+                    self._on_outage(
+                        f"warning: the log cannot be read just now, so this keeps trying: {error}"
+                    )
+            pause = min(_LONGEST_PAUSE, pause * 2 or 0.25)
+            time.sleep(pause)
 
     def new_lines(self) -> Iterator[str]:
         """Yields the new lines, with their stage and node in front if there are several logs."""

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -47,14 +48,10 @@ def _record(folder: Path) -> object:
     return found and {**found, "metrics": records.latest_metrics(folder)}
 
 
-def results(folder: Path) -> None:
-    paths = [folder / "metrics.jsonl", folder / "samples.jsonl"]
-    for top in ("logs", "output"):
-        for parent, _, names in os.walk(folder / top):
-            paths += [Path(parent, name) for name in sorted(names)]
-    for path in filter(Path.is_file, [*paths, folder / "status.json"]):
-        facts = path.stat()
-        print(json.dumps([str(path.relative_to(folder)), facts.st_size, facts.st_mtime]))
+def run(folder: Path, size: str, verb: str, *arguments: str) -> None:
+    """Runs a program that is too long for a URL. Its text is the first `size` bytes of standard input."""
+    sys.argv[1:] = [verb, str(folder), *arguments]
+    exec(sys.stdin.buffer.read(int(size)), {"__name__": "__main__"})
 
 
 def read(folder: Path, name: str, start: str, most: str) -> None:
@@ -64,7 +61,6 @@ def read(folder: Path, name: str, start: str, most: str) -> None:
         while data := file.read(min(left, 2**20)):
             sys.stdout.buffer.write(data)
             left -= len(data)
-            _stay_awake()
 
 
 def sizes(folder: Path, *patterns: str) -> None:
@@ -75,7 +71,6 @@ def sizes(folder: Path, *patterns: str) -> None:
             inside = [Path(parent, name) for parent, _, names in os.walk(path) for name in names]
             facts = [file.lstat() for file in (inside if path.is_dir() and not path.is_symlink() else [path])]
             found[str(path.relative_to(folder))] = sum(each.st_size for each in facts if each.st_nlink == 1)
-            _stay_awake()
     print(json.dumps(found))
 
 
@@ -85,7 +80,6 @@ def remove(folder: Path, *names: str) -> None:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-        _stay_awake()
 
 
 def _is_the_runs_own(folder: Path, path: Path) -> bool:
@@ -95,10 +89,18 @@ def _is_the_runs_own(folder: Path, path: Path) -> bool:
 
 
 def _stay_awake() -> None:
+    while True:
+        _mark_use()
+        time.sleep(_IDLE_SECONDS / 4)
+
+
+def _mark_use() -> None:
     with suppress(OSError):
         _IN_USE.touch()
 
 
 if __name__ == "__main__":
-    _stay_awake()
+    _mark_use()
+    if sys.argv[1] != "idle":
+        threading.Thread(target=_stay_awake, daemon=True).start()
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -15,6 +15,7 @@ from launcher.clusters.k8s.names import CONFIG_MAP, EVENT, POD, Resource
 from validations.errors import ClusterError, suggest
 
 _TRANSIENT = (429, 500, 502, 503, 504)
+_FRAME_BYTES = 2**15
 _OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
@@ -112,13 +113,17 @@ class Api:
             return self.send("GET", path, container=pod["spec"]["containers"][0]["name"])
         return b""
 
-    def execute(self, pod: Object, command: Sequence[str]) -> Iterator[bytes]:
-        """Yields the command's output as it comes. The client's own wrapper would gather it all in memory."""
+    def execute(self, pod: Object, command: Sequence[str], stdin: bytes = b"") -> Iterator[bytes]:
+        """Yields the command's output as it comes. The client's own wrapper would gather it all in memory.
+
+        The command must read `stdin` before it writes much, and gets no end of input.
+        """
         from kubernetes.stream.ws_client import create_websocket
         from websocket import ABNF, WebSocketException
 
         name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]["name"]
-        query = urlencode({"command": command, "container": container, "stdout": 1, "stderr": 1}, doseq=True)
+        channels = {"stdin": int(bool(stdin)), "stdout": 1, "stderr": 1}
+        query = urlencode({"command": command, "container": container, **channels}, doseq=True)
         url = (
             f"ws{self._configuration.host.removeprefix('http')}{POD.path(name, self.namespace)}/exec?{query}"
         )
@@ -126,6 +131,8 @@ class Api:
         try:
             with closing(create_websocket(self._configuration, url, self._headers())) as socket:
                 socket.settimeout(120)
+                for start in range(0, len(stdin), _FRAME_BYTES):
+                    socket.send_binary(b"\0" + stdin[start : start + _FRAME_BYTES])
                 while (frame := socket.recv_data())[0] != ABNF.OPCODE_CLOSE:
                     channel, data = frame[1][0], frame[1][1:]
                     if channel == 1:

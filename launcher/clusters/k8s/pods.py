@@ -17,6 +17,8 @@ from launcher.settings.kinds import Device
 
 PORT = 29500
 PAYLOAD_DIR = "/.launcher"
+FIRST_OUTPUT = "[launcher] the pod has started"
+"""A stage's pod prints this line first. Output that lacks it has lost its start."""
 EFA = "vpc.amazonaws.com/efa"
 
 _USER = 1000
@@ -66,6 +68,7 @@ class Pods:
         """Returns a stage's pod spec. Its kind adds where node 0 is, and each pod's index."""
         settings, storage = self.settings, self.storage
         command = self._entry("start", PAYLOAD_DIR, posixpath.join(storage.run_dir, job.name))
+        command[2] = f"print('{FIRST_OUTPUT}', flush=True); {command[2]}"
         spec = self._base(command, storage.volumes)
         spec = merged(spec, self._payload(["runtime", "files"], storage.shipped(job)))
         shm = {"medium": "Memory", "sizeLimit": self._shm_size(job)}

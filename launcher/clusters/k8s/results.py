@@ -4,28 +4,34 @@ import atexit
 import json
 import os
 import posixpath
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
-from launcher.agent.files import atomic_file, write_atomically
+from launcher.agent.files import file_lock, write_atomically
+from launcher.bootstrap import file_stream
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.start import LAID_OUT
 from launcher.bootstrap.k8s.turns import Object
+from launcher.bundle import PACKAGE
 from launcher.clusters.base import LogChunk
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import diagnosis, kueue
+from launcher.clusters.k8s import diagnosis, kueue, pod_logs
 from launcher.clusters.k8s.names import POD
+from launcher.clusters.k8s.pod_logs import CHUNK_BYTES
 from launcher.clusters.k8s.pods import reader_source
+from launcher.clusters.k8s.sending import explained
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.storage import ADD_A_CLAIM
 from validations.errors import ClusterError, UsageError
 
-_LOG_BYTES = 4 * 2**20
+_RESULTS = ["metrics.jsonl", records.SAMPLES_FILE, "logs", "output"]
 _READER_START_SECONDS = 600
 """A reader pod may take this long to start, since its image may have to be pulled."""
 _STATUS_SECONDS = 30
@@ -37,11 +43,18 @@ _READERS: dict[tuple[object, ...], tuple[str, float]] = {}
 """These are the reader pods of this process, each with its name and when it was made."""
 
 
+@dataclass(frozen=True)
+class _OnTheVolume:
+    offset: int
+
+
 class Results:
     """Reads through a pod of the run while one lives, else through a reader pod that lasts as long as this process."""
 
     def __init__(self, site: Site) -> None:
         self.site = site
+        self._cut: set[str] = set()
+        """A stream from each of these pods was cut. One that has ended looks alive for a moment."""
 
     @cached_property
     def _reader_key(self) -> tuple[object, ...]:
@@ -79,7 +92,11 @@ class Results:
         name, started = _READERS.get(self._reader_key, ("", 0.0))
         pod = api.get(POD, name) if name else None
         if not pod or pod["status"]["phase"] not in ("Pending", "Running"):
-            pod = api.create(self.site.shared("reader")[0])
+            [reader] = self.site.shared("reader")
+            try:
+                pod = api.create(reader)
+            except RefusalError as refusal:
+                raise explained(reader, refusal) from refusal
             name, started = _READERS[self._reader_key] = pod["metadata"]["name"], time.monotonic()
             atexit.register(self._leave)
         while pod and not diagnosis.is_running(pod):
@@ -106,14 +123,17 @@ class Results:
         self.site.api.retry_pauses = ()
         self.dismiss_reader()
 
-    def _stream(self, pod: Object, verb: str, stage: str, *arguments: object) -> Iterator[bytes]:
+    def _command(self, verb: str, stage: str, *arguments: object) -> list[str]:
         python, folder = self._python_and_folder
-        command = [python, "-IS", "-c", reader_source(), verb, f"{folder}/{stage}", *map(str, arguments)]
-        return self.site.api.execute(pod, command)
+        return [python, "-IS", "-c", reader_source(), verb, f"{folder}/{stage}", *map(str, arguments)]
+
+    def _stream(self, pod: Object, verb: str, stage: str, *arguments: object) -> Iterator[bytes]:
+        return self.site.api.execute(pod, self._command(verb, stage, *arguments))
 
     def _pods_to_try(self, stage: str, timeout: float = _READER_START_SECONDS) -> Iterator[Object]:
         """A stage's pod may end in the middle of a reading."""
-        if pod := self._living_pod(stage):
+        pod = self._living_pod(stage)
+        if pod and not (self.are_on_a_volume and pod["metadata"]["name"] in self._cut):
             yield pod
         if self.are_on_a_volume:
             yield self._reader_pod(timeout)
@@ -126,7 +146,7 @@ class Results:
             try:
                 return b"".join(self._stream(pod, verb, stage, *arguments))
             except ClusterError as error:
-                if isinstance(error, RefusalError) and error.status == 403:
+                if isinstance(error, RefusalError) and error.is_denial:
                     raise
                 failure = error
         if failure:
@@ -171,23 +191,26 @@ class Results:
         return dict(json.loads(b"".join(self._stream(pod, "records_in", stage, *folders))))
 
     def log(self, stage: str, node: int, cursor: Any) -> LogChunk | None:
-        """Returns None if only the local run folder can have the log. The cursor is a source and an offset in it."""
-        source, start = cursor or (None, 0)
-        if not source and self.are_here:
+        """Returns None if only the local run folder can have the log."""
+        if not cursor and self.are_here:
             return None
-        if not source and self._is_yet_to_start(stage):
+        if not cursor and self._is_yet_to_start(stage):
             return LogChunk("", None)
-        if self.are_on_a_volume and source in (None, "volume"):
+        if self.are_on_a_volume and not isinstance(cursor, pod_logs.Cursor):
+            start = cursor.offset if cursor else 0
             try:
-                data = self._ask("read", stage, records.log_file(Path(), node), start, _LOG_BYTES)
+                data = self._ask("read", stage, records.log_file(Path(), node), start, CHUNK_BYTES)
             except ClusterError:
                 # Without the right to exec, or a place for a reader, the pod's own output serves.
-                if source or not (chunk := self._pod_log(stage, node, None, 0)):
+                if cursor or not (chunk := self._pod_log(stage, node, None)):
                     raise
                 return chunk
-            if data or source:
-                return _whole_lines(data, "volume", start)
-        return self._pod_log(stage, node, source, start)
+            if data or cursor:
+                data = pod_logs.whole_lines(data)
+                return LogChunk(data.decode(errors="replace"), _OnTheVolume(start + len(data)))
+            if any(map(diagnosis.is_running, self._pods_of(stage, node))):
+                return LogChunk("", None)  # it is about to write the file
+        return self._pod_log(stage, node, cursor)
 
     def _is_yet_to_start(self, stage: str) -> bool:
         site = self.site
@@ -196,19 +219,27 @@ class Results:
             return False
         return all(map(diagnosis.is_yet_to_start, site.pods()[stage]))
 
-    def _pod_log(self, stage: str, node: int, source: str | None, start: int) -> LogChunk | None:
-        pods = [pod for pod in self.site.pods()[stage] if self.site.kind.node_of(pod) == node]
-        if not pods:
+    def _pods_of(self, stage: str, node: int) -> list[Object]:
+        return [pod for pod in self.site.pods()[stage] if self.site.kind.node_of(pod) == node]
+
+    def _pod_log(self, stage: str, node: int, cursor: pod_logs.Cursor | None) -> LogChunk | None:
+        def read_file(pod: Object, start: int) -> bytes:
+            return b"".join(
+                self._stream(pod, "read", stage, records.log_file(Path(), node), start, CHUNK_BYTES)
+            )
+
+        if not (pods := self._pods_of(stage, node)) and not cursor:
             return None
-        name = pods[-1]["metadata"]["name"]
-        start = start if name == source else 0
-        data = self.site.api.pod_log(pods[-1])[start:]
-        return _whole_lines(data, name, start) if data or source else LogChunk("", None)
+        return pod_logs.read(self.site.api, pods, cursor, None if self.are_on_a_volume else read_file)
 
     def keep_pod_logs(self, stage: str) -> None:
+        """Copies the pods' output here, unless `fetch` has brought more of the log while they lived."""
         for node in range(self.site.run.stage(stage).nodes):
-            if (chunk := self._pod_log(stage, node, None, 0)) and chunk.text:
-                write_atomically(records.log_file(self.site.run.folder / stage, node), chunk.text)
+            outputs = (pod_logs.read(self.site.api, [pod], None, None) for pod in self._pods_of(stage, node))
+            text = "".join(output.text for output in outputs).encode()
+            file = records.log_file(self.site.run.folder / stage, node)
+            if len(text) > (file.stat().st_size if file.exists() else 0):
+                write_atomically(file, text, parents=True)
 
     def fetch(self, stage: str) -> None:
         if self.are_here:
@@ -219,20 +250,35 @@ class Results:
                 f"the run has no volume, so the outputs of {stage} last only while its pod runs. Its record and "
                 f"logs are here now. Next time, add {ADD_A_CLAIM}."
             )
-        for line in self._ask("results", stage).splitlines():
-            name, size, changed = json.loads(line)
-            if os.path.isabs(name) or ".." in Path(name).parts:
-                raise ClusterError(f"the pod lists {name}, which lies outside the folder of {stage}.")
-            target = self.site.run.folder / stage / name
-            if name == records.RECORD_FILE and not target.exists():
-                continue  # the stage is not over, and a record here is taken for its last
-            if (
-                not target.exists()
-                or target.stat().st_size != size
-                or abs(target.stat().st_mtime - changed) > 1e-3
-            ):
-                self._copy(stage, name, size, target)
-                os.utime(target, (changed, changed))
+        folder = self.site.run.folder / stage
+        # Until the stage is over it has no record here, since one would be taken for its last.
+        tops = [*_RESULTS, records.RECORD_FILE] if (folder / records.RECORD_FILE).exists() else _RESULTS
+        download = file_stream.Download(partial(self._far_end, stage), self.folder_of(stage), tops, folder)
+        try:
+            with file_lock(folder, required=False):
+                left_out = download.run()
+        except (file_stream.CutError, OSError) as error:
+            problem = str(error).rstrip(".")
+            raise ClusterError(
+                f"cannot fetch {stage}: {problem}. Fetch again; it goes on where it stopped."
+            ) from error
+        for name, why in left_out.items():
+            line = f"warning: {stage}/{name} was not fetched: {why}"
+            print(line.encode(errors="backslashreplace").decode(), file=sys.stderr)
+
+    def _far_end(self, stage: str, arguments: Sequence[str], request: bytes) -> Iterator[bytes]:
+        pod = next(self._pods_to_try(stage), None)
+        if not pod:
+            raise file_stream.CutError("its pod has ended, and the run has no volume")
+        program, (verb, _, *tops) = (PACKAGE / "bootstrap/file_stream.py").read_bytes(), arguments
+        try:
+            command = self._command("run", stage, len(program), verb, *tops)
+            yield from self.site.api.execute(pod, command, program + request)
+        except ClusterError as error:
+            if isinstance(error, RefusalError) and error.is_denial:
+                raise
+            self._cut.add(pod["metadata"]["name"])
+            raise file_stream.CutError(str(error)) from error
 
     def sizes(self, patterns: Sequence[str]) -> dict[str, int]:
         """Returns the bytes of what matches in the run's folder, unless the launcher sees that folder itself."""
@@ -249,24 +295,3 @@ class Results:
             if os.path.isabs(path) or ".." in Path(path).parts or not Path(path).parts:
                 raise UsageError(f"{path!r} is no path inside the folder of {self.site.run.folder.name}.")
         return b"".join(self._stream(self._reader_pod(_READER_START_SECONDS), verb, ".", *paths))
-
-    def _copy(self, stage: str, name: str, size: int, target: Path) -> None:
-        problem = changed = "it changed on the way"
-        try:
-            for pod in self._pods_to_try(stage):
-                try:
-                    with atomic_file(target, parents=True) as file:
-                        file.writelines(self._stream(pod, "read", stage, name, 0, size))
-                        if file.tell() != size:
-                            raise ClusterError(changed)
-                    return
-                except ClusterError as error:
-                    problem = str(error)
-        except OSError as error:
-            problem = str(error)
-        raise ClusterError(f"cannot fetch {stage}/{name}: {problem}. Fetch again; finished files are kept.")
-
-
-def _whole_lines(data: bytes, source: str, start: int) -> LogChunk:
-    end = data.rfind(b"\n") + 1 or (len(data) if len(data) >= _LOG_BYTES else 0)
-    return LogChunk(data[:end].decode(errors="replace"), (source, start + end))

@@ -155,7 +155,7 @@ def explained(item: Object, refusal: RefusalError) -> RefusedError:
             else "Install its operator, or use cluster.kind=Job"
         )
     elif "exceeded quota" in message:
-        cure, error = "Finished runs count until `clean` or `cancel` removes their objects", FullError
+        cure, error = "Wait for room; a finished run's Jobs count until `clean` or `cancel`", FullError
     elif refusal.status == 403 and kind in (names.ACCOUNT.kind, names.ROLE.kind, names.ROLE_BINDING.kind):
         cure = "Set cluster.sequencer_service_account to an account that may get and patch the stages"
         error = NoRoleError

@@ -9,6 +9,7 @@ from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError
 from launcher.clusters import listing
 from launcher.clusters.base import Cluster, Finding, LogChunk, check_after
+from launcher.clusters.errors import RefusalError
 from launcher.clusters.sagemaker import images, pipeline, requests, sweep_states
 from launcher.clusters.sagemaker.channels import check_data
 from launcher.clusters.sagemaker.settings import SageMakerSettings
@@ -91,8 +92,13 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
             submitted.cancel()
 
     def logs(self, run: Run, stage: str, node: int, cursor: Any = None) -> LogChunk:
-        submitted = Submitted.find(run)
-        return submitted.logs(stage, node, cursor) if submitted else LogChunk("", cursor)
+        try:
+            submitted = Submitted.find(run)
+            return submitted.logs(stage, node, cursor) if submitted else LogChunk("", cursor)
+        except AwsError as error:
+            if error.is_denial:  # `logs -f` retries all else
+                raise RefusalError(403, str(error)) from error
+            raise
 
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
         if all(origins := [stage.reused_from for stage in run.record.stages]):

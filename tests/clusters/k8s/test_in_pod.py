@@ -3,8 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from launcher.agent import records
-from launcher.bootstrap.k8s import reader, start
+from launcher.bootstrap.k8s import start
 from launcher.clusters.k8s import payload
 
 
@@ -44,11 +43,3 @@ def test_a_long_record_is_cut_to_fit_a_termination_message_and_keeps_the_verdict
     assert (short["state"], len(short["attempts"])) == ("failed", 40)
     assert short["reason"].startswith("ValueError: 長")
     assert short["last_lines"][-1] == record["last_lines"][-1]
-
-
-def test_the_samples_are_fetched_with_the_metrics(tmp_path, capsys):
-    for name in ("metrics.jsonl", records.SAMPLES_FILE, "config.yaml"):
-        (tmp_path / name).touch()
-    reader.results(tmp_path)
-    listed = [json.loads(line)[0] for line in capsys.readouterr().out.splitlines()]
-    assert listed == ["metrics.jsonl", records.SAMPLES_FILE]

@@ -345,6 +345,22 @@ def test_logs_come_from_every_page_and_stream_of_a_host(launcher, capsys):
     assert capsys.readouterr().out.splitlines() == [*lines, "restarted"]
 
 
+def test_following_a_log_outlasts_throttling_and_stops_at_a_denial(launcher, capsys):
+    run = control.submit(written(launcher, CHECK))
+    streams = ("describe_log_streams", {"logStreams": [{"logStreamName": "a"}]})
+    throttled = streams, ("get_log_events", "ThrottlingException")
+
+    def page(*lines):
+        events = [{"message": line} for line in lines]
+        return streams, ("get_log_events", {"events": events, "nextForwardToken": "t"})
+
+    with answering("logs", *throttled, *page("one"), *throttled, *page("two"), *page()):
+        assert main(["logs", str(run.folder), "--node", "0", "-f"]) == 0
+    assert capsys.readouterr().out.splitlines() == ["one", "two"]
+    with answering("logs", ("describe_log_streams", "AccessDeniedException")):
+        assert main(["logs", str(run.folder), "-f"]) == 3
+
+
 def test_doctor_names_each_miss_with_its_cure(launcher, capsys, monkeypatch):
     monkeypatch.chdir(launcher.folder)
     role = client("iam").create_role(RoleName="training", AssumeRolePolicyDocument=json.dumps(TRUST))
