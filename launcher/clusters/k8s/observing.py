@@ -13,7 +13,7 @@ from launcher.agent.records import State
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Observed
-from launcher.clusters.k8s import diagnosis, kueue, run_secret
+from launcher.clusters.k8s import diagnosis, faulty_nodes, kueue, run_secret
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.names import JOB, POD, RUN_LABEL, SEQUENCER, Names, Resource
 from launcher.clusters.k8s.results import Results
@@ -165,6 +165,9 @@ class _Observer:
 
     def stages(self) -> dict[str, Observation]:
         observed = {stage: self._stage(stage) for stage in self._run.stage_names}
+        for stage, seen in observed.items():
+            if seen and seen.record:
+                faulty_nodes.note(self._site, seen.record, self._pods[stage])
         return {stage: seen for stage, seen in observed.items() if seen}
 
     def _stage(self, stage: str) -> Observation | None:
@@ -227,6 +230,8 @@ class _Observer:
             self._keep(stage, record)
         stuck = filter(diagnosis.is_yet_to_start, pods)
         problem = next(filter(None, (diagnosis.diagnose_pending(warnings, pod) for pod in stuck)), "")
+        if "affinity" in problem and (avoided := faulty_nodes.noted(site)):
+            problem += f". It avoids {', '.join(avoided)}, as {faulty_nodes.file_of(site)} says"
         if running:
             lost = next(filter(None, map(diagnosis.diagnose_failure, pods)), "")
             note = f"a pod was replaced: {lost}" if lost else ""

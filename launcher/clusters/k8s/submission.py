@@ -14,7 +14,7 @@ from launcher.agent.files import file_lock
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
-from launcher.clusters.k8s import sending
+from launcher.clusters.k8s import faulty_nodes, sending
 from launcher.clusters.k8s.names import ACCESS_PARTS, JOB, SECRET, SEQUENCER, is_sequencer
 from launcher.clusters.k8s.quota import Quota
 from launcher.clusters.k8s.site import Site
@@ -34,6 +34,8 @@ def submit(site: Site, secrets: Mapping[str, str]) -> None:
             raise UsageError(f"{run.folder.name} is partly in with its sweep. Submit {run.record.sweep}.")
         names = fresh or site.stages_to_run()
         stages = [site.stage(stage) for stage in names]
+        for stage in stages:
+            faulty_nodes.avoid(site, stage[-1])
         objects = [*sending.filled(site, secrets), *(item for stage in stages for item in stage)]
         sequencer = [item for part in (*ACCESS_PARTS, SEQUENCER) for item in site.shared(part)]
         is_sequenced = any(turns.turn(stage[-1]) == turns.WAITING for stage in stages)

@@ -111,6 +111,7 @@ def runs(k8s, write, shared_launcher):
         "skips": write(FAILS, *CHAIN, key="custom"),
         "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom", site=k8s.lax_overrides()),
         "no volume": write(FAILS, "training_cfg.run.nodes=2", site=bare),
+        "hardware": write("raise RuntimeError('CUDA error: uncorrectable ECC error')", "max_restarts=0"),
         "image": write("", "container=localhost/absent:1", "cluster.pullPolicy=Never"),
         "claim": write(
             "", "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]", site=bare
@@ -163,7 +164,7 @@ def test_deleted_and_evicted_pods_are_replaced_and_a_second_submission_harms_non
     copy = shutil.copytree(run, run.with_name("copy"))
     forget_job_ids(copy)
     with pytest.raises(UsageError, match="running already"):
-        submit(copy)
+        cluster_of(Run.open(copy)).submit(Run.open(copy), {})
     assert stages(follower)["training"].reason == "waits for its turn"
 
     release(k8s, run)
@@ -226,6 +227,14 @@ def test_stages_whose_ids_and_records_are_cleared_can_be_submitted_again(k8s, ru
     seen = ended(submit(run))
     assert (seen["custom"].state, seen["custom"].attempts) == ("succeeded", 1)
     assert "empty or missing" in seen["conversion"].reason
+
+
+def test_resume_keeps_off_a_node_whose_hardware_has_failed(runs):
+    run = runs["hardware"]
+    assert ended(run)["training"].cause == "hardware"
+    api.resume(Run.open(run))
+    until(lambda: "It avoids node1" in stages(run)["training"].reason)
+    control.cancel(Run.open(run))
 
 
 def test_a_local_input_is_there_at_its_own_path(runs, shared_launcher):

@@ -51,6 +51,8 @@ def seconds_to_live(settings: KubernetesSettings) -> int | None:
 
 class Kind(ABC):
     resource: ClassVar[Resource]
+    knows_ranks: ClassVar[bool] = True
+    """This says whether `node_of` is exact."""
 
     @abstractmethod
     def objects(self, workload: Workload) -> list[Object]:

@@ -24,6 +24,7 @@ _OLDEST_RAY = "2.53.0"
 
 class RayJob(Kind):
     resource = Resource("ray.io/v1", "RayJob")
+    knows_ranks = False
 
     def objects(self, workload: Workload) -> list[Object]:
         job, pod = workload.job, deepcopy(workload.pod_spec)
