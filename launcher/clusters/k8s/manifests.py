@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import yaml
 
-from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import awaited_jobs
 from launcher.clusters.k8s import names, payload
@@ -15,8 +14,8 @@ from launcher.clusters.k8s.kinds.base import Workload
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import READER, REFUSAL_FILE, STAGE_FILE, Names, stage_label
 from launcher.clusters.k8s.pods import Pods
-from launcher.clusters.k8s.sequencing import Sequencing
-from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
+from launcher.clusters.k8s.sequencing import Sequencing, may_have_a_secret
+from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job, Plan
 from launcher.rendering import PlainDumper, render_template
@@ -44,7 +43,6 @@ class Manifests:
         # A resumed run has the sequencer's files of its launch, which must be written anew even for one stage.
         stages = plan.jobs if plan.round else plan.to_run
         self.is_sequenced = len(stages) > 1 or bool(awaited_jobs(plan, "k8s"))
-        self.has_groups = any(job.nodes > 1 for job in plan.jobs)
 
     def files(self) -> Mapping[str, str]:
         files = {f"{job.name}/{STAGE_FILE}": documents(self.stage(job)) for job in self.plan.to_run}
@@ -68,12 +66,10 @@ class Manifests:
             self.pods.stage(job),
         )
         *others, own = self.kind.objects(workload)
-        if self.is_sequenced or settings.queue:
-            own = merged(own, self.kind.suspension(True))
         if self.is_sequenced:
-            own = merged(own, {"metadata": {"annotations": {turns.TURN: turns.WAITING}}})
+            own = self.kind.held(own)
         elif settings.queue:
-            own = merged(own, {"metadata": {"labels": {QUEUE_LABEL: settings.queue}}})
+            own = merged(own, self.kind.suspension(True))
         return [*others, own]
 
     def shared(self) -> dict[str, list[Object]]:
@@ -82,9 +78,9 @@ class Manifests:
         ConfigMaps and the Secret are filled when they are sent.
         """
         parts = {part: [names.CONFIG_MAP.new(self._metadata(part))] for part in ("runtime", "files")}
-        if self.plan.secrets or self.plan.optional_secrets or self.has_groups:
+        if may_have_a_secret(self.plan):
             parts["secrets"] = [names.SECRET.new(self._metadata("secrets"))]
-        if self.is_sequenced:
+        if self.is_sequenced or self.plan.secrets or self.plan.optional_secrets:
             sequencing = Sequencing(self.settings, self.names)
             parts |= sequencing.parts(
                 [self.plan], self.pods.sequencer(json.dumps(sequencing.chain(self.plan)))

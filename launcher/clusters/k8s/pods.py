@@ -17,6 +17,8 @@ from launcher.settings.kinds import Device
 
 PORT = 29500
 PAYLOAD_DIR = "/.launcher"
+FIRST_OUTPUT = "[launcher] the pod has started"
+"""A stage's pod prints this line first. Output that lacks it has lost its start."""
 EFA = "vpc.amazonaws.com/efa"
 
 _USER = 1000
@@ -66,6 +68,7 @@ class Pods:
         """Returns a stage's pod spec. Its kind adds where node 0 is, and each pod's index."""
         settings, storage = self.settings, self.storage
         command = self._entry("start", PAYLOAD_DIR, posixpath.join(storage.run_dir, job.name))
+        command[2] = f"print('{FIRST_OUTPUT}', flush=True); {command[2]}"
         spec = self._base(command, storage.volumes)
         spec = merged(spec, self._payload(["runtime", "files"], storage.shipped(job)))
         shm = {"medium": "Memory", "sizeLimit": self._shm_size(job)}
@@ -104,7 +107,20 @@ class Pods:
             if container["name"] == "main":
                 kept = ("name", "volumeMounts", "securityContext")
                 patch["containers"] = [{key: container[key] for key in kept if key in container}]
-        return dict(merged(merged(spec, patch), {"containers": [{"name": "main", "resources": _SMALL}]}))
+        container = without_empty({"name": "main", "resources": self._small_resources()})
+        return dict(merged(merged(spec, patch), {"containers": [container]}))
+
+    def _small_resources(self) -> Object:
+        """Takes none of a queue's quota, for which the stage that the sequencer waits for might then wait.
+
+        It names only what the stages name: a queue refuses a resource that it lacks, and a ResourceQuota
+        refuses a pod that leaves one out.
+        """
+        if not self.settings.queue:
+            return _SMALL
+        asked = self.resources(self.plan.jobs[0]).get("requests", {})
+        limits = {name: amount for name, amount in _SMALL["limits"].items() if name in asked}
+        return without_empty({"requests": dict.fromkeys(limits, "0"), "limits": limits})
 
     def _entry(self, module: str, *arguments: str) -> list[str]:
         code = (

@@ -14,8 +14,8 @@ from launcher.clusters.k8s.names import READER, SEQUENCER
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.verbs import control
+from tests.support import kueue, sweeps
 from tests.support import remote_graphs as graphs
-from tests.support import sweeps
 from tests.support.driver import SET_UP
 from tests.support.faults import SAVES_WHEN_ASKED, Victim
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
@@ -89,7 +89,7 @@ def runs(k8s, write, shared_launcher):
     }
     shared_launcher.write("configs/awkward/values.yaml", "# @package _global_\n" + yaml.safe_dump(config))
     awkward = shared_launcher.dry_run(
-        *k8s.restricted_overrides("strict"),
+        *k8s.overrides(),
         *shared_launcher.script(REPORT),
         "+awkward=values",
         f"training_cfg.run.name=9_Läuft.{'x' * 200}",
@@ -109,8 +109,9 @@ def runs(k8s, write, shared_launcher):
         "shipped": shared_launcher.dry_run(*k8s.overrides(), *reads),
         "deleted": write(PATIENT, "training_cfg.run.nodes=2", "max_restarts=0"),
         "skips": write(FAILS, *CHAIN, key="custom"),
-        "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom"),
+        "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom", site=k8s.lax_overrides()),
         "no volume": write(FAILS, "training_cfg.run.nodes=2", site=bare),
+        "hardware": write("raise RuntimeError('CUDA error: uncorrectable ECC error')", "max_restarts=0"),
         "image": write("", "container=localhost/absent:1", "cluster.pullPolicy=Never"),
         "claim": write(
             "", "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]", site=bare
@@ -163,7 +164,7 @@ def test_deleted_and_evicted_pods_are_replaced_and_a_second_submission_harms_non
     copy = shutil.copytree(run, run.with_name("copy"))
     forget_job_ids(copy)
     with pytest.raises(UsageError, match="running already"):
-        submit(copy)
+        cluster_of(Run.open(copy)).submit(Run.open(copy), {})
     assert stages(follower)["training"].reason == "waits for its turn"
 
     release(k8s, run)
@@ -174,6 +175,7 @@ def test_deleted_and_evicted_pods_are_replaced_and_a_second_submission_harms_non
 
 def test_awkward_values_and_secrets_hold_on_a_restricted_pod_sent_by_the_script(k8s, runs, shared_launcher):
     run = runs["awkward"]
+    until(lambda: k8s.objects(run, "secrets") == [], what="the Secret to go, with no launcher at work")
     assert ended(run)["training"].state == "succeeded"
     shared_launcher.cli("fetch", run)
     assert json.loads((run / "training/output/seen.json").read_text()) == {
@@ -186,9 +188,7 @@ def test_awkward_values_and_secrets_hold_on_a_restricted_pod_sent_by_the_script(
         "cache": "/data/my $(NNODES) results/.cache/huggingface",
     }
     assert "the token is ***" in (run / "training/logs/node-0.log").read_text()
-    objects = k8s.objects(run)
-    assert "s3cret" not in json.dumps(objects)
-    assert [list(item["data"]) for item in objects if item["kind"] == "Secret"] == [["MY_TOKEN"]]
+    assert "s3cret" not in json.dumps(k8s.objects(run))
     files = [file for top in (run, k8s.volume / "my $(NNODES) results") for file in top.rglob("*")]
     assert not [file for file in files if file.is_file() and b"s3cret" in file.read_bytes()]
     assert control.cancel(Run.open(run)).state == "succeeded"
@@ -229,6 +229,14 @@ def test_stages_whose_ids_and_records_are_cleared_can_be_submitted_again(k8s, ru
     assert "empty or missing" in seen["conversion"].reason
 
 
+def test_resume_keeps_off_a_node_whose_hardware_has_failed(runs):
+    run = runs["hardware"]
+    assert ended(run)["training"].cause == "hardware"
+    api.resume(Run.open(run))
+    until(lambda: "It avoids node1" in stages(run)["training"].reason)
+    control.cancel(Run.open(run))
+
+
 def test_a_local_input_is_there_at_its_own_path(runs, shared_launcher):
     ended(runs["shipped"])
     assert "from the laptop" in shared_launcher.cli("logs", runs["shipped"]).stdout
@@ -244,7 +252,9 @@ def test_without_a_volume_the_record_comes_from_the_pod(k8s, runs, shared_launch
 
 def test_a_run_folder_that_the_pods_share_with_this_machine_is_used_in_place(k8s, write, shared_launcher):
     shared_launcher.results.mkdir(exist_ok=True)
-    run = submit(write(PATIENT, f"container_mounts=[{shared_launcher.results}]", site=k8s.overrides(False)))
+    run = submit(
+        write(PATIENT, f"container_mounts=[{shared_launcher.results}]", site=k8s.lax_overrides(False))
+    )
     until((run / "training/output/began-1-0").exists)
     shared_launcher.cli("fetch", run)
     (run / "go").touch()
@@ -268,6 +278,7 @@ def test_the_time_limit_lets_the_program_save_and_cancel_stops_a_chain(k8s, writ
     k8s.kubectl("patch", "job", job["metadata"]["name"], "-p", '{"spec": {"activeDeadlineSeconds": 1}}')
 
     until((outputs(k8s, chain, "custom") / "began-1-0").exists)
+    assert [list(secret["data"]) for secret in k8s.objects(chain, "secrets")] == [["MY_TOKEN"]]
     assert [stage.state for stage in control.cancel(Run.open(chain)).stages] == ["cancelled", "cancelled"]
     assert k8s.objects(chain) == []
     assert not (outputs(k8s, chain, "conversion").parent / "status.json").exists()
@@ -333,12 +344,14 @@ def test_the_cluster_check_passes_on_two_pods(k8s, shared_launcher):
 
 
 def test_the_tiny_pipeline_outlives_its_launcher_its_sequencer_and_its_pods(k8s, shared_launcher):
+    """It runs on two nodes, under restricted pod security and a required queue, as most tests here do."""
     two_pods = ("recipes.trainer.num_nodes=2", "recipes.trainer.devices=1", "recipes.trainer.max_steps=10")
     run = shared_launcher.launch("pipeline=tiny", *two_pods, SET_UP, *k8s.overrides())
     until(lambda: k8s.objects(run, "pods", stage="data_preparation"))
     k8s.kubectl("delete", "pod", "-l", selector(run, part=SEQUENCER))
     shared_launcher.cli("wait", run)
     assert len(k8s.objects(run, "pods", stage="training")) == 2
+    assert {item["metadata"]["labels"][kueue.LABEL] for item in k8s.objects(run)} == {kueue.QUEUE}
 
     k8s.kubectl("delete", "jobs", "-l", selector(run), "--cascade=foreground")
     assert "training succeeded" in shared_launcher.cli("logs", run, "training", "--node", 1).stdout

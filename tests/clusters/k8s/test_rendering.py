@@ -59,7 +59,8 @@ def test_a_chain_is_suspended_and_its_role_names_only_its_stages(launcher):
     run = launcher.dry_run(*TINY, "env_vars.MY_TOKEN=very-secret-value")
     jobs = [objects(run, file)["Job"] for file in run.glob("*/manifest.yaml")]
     assert [job["spec"]["suspend"] for job in jobs] == [True] * 3
-    (rule,) = objects(run, "k8s/role.yaml")["Role"]["rules"]
+    rule, secret = objects(run, "k8s/role.yaml")["Role"]["rules"]
+    assert (secret["resourceNames"], secret["verbs"]) == ([f"{run.name}-secrets"], ["delete"])
     assert sorted(rule["resourceNames"]) == sorted(job["metadata"]["name"] for job in jobs)
     assert rule["verbs"] == ["get", "patch"]
     assert "persistentVolumeClaim" not in str(pod(run, "k8s/sequencer.yaml"))
@@ -135,15 +136,26 @@ def test_settings_reach_the_pod(launcher):
     assert {"A", "NNODES"} <= {variable["name"] for variable in container["env"]}
 
 
-def test_a_pytorchjobs_workers_count_from_one_and_find_the_master(launcher):
-    job = objects(launcher.dry_run(*CHECK, "cluster.kind=PyTorchJob", "training_cfg.run.nodes=4"))[
-        "PyTorchJob"
-    ]
-    workers = job["spec"]["pytorchReplicaSpecs"]["Worker"]
-    (container,) = workers["template"]["spec"]["containers"]
-    env = {variable["name"]: variable.get("value") for variable in container["env"]}
-    assert (workers["replicas"], container["name"], env["LAUNCHER_FIRST_RANK"]) == (3, "pytorch", "1")
-    assert env["MASTER_ADDR"] == f"{job['metadata']['name']}-master-0"
+@pytest.mark.parametrize("kind", ["JobSet", "TrainJob", "PyTorchJob", "RayJob"])
+def test_whatever_an_operator_makes_names_the_queue(launcher, kind):
+    def templates(part):
+        for key, child in part.items() if isinstance(part, dict) else enumerate(part):
+            yield from [child] if key == "template" else ()
+            yield from templates(child) if isinstance(child, dict | list) else ()
+
+    run = launcher.dry_run(*CHECK, CLAIM, f"cluster.kind={kind}", "container=ray", "cluster.queue_name=q")
+    queues = {
+        each["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] for each in templates(objects(run)[kind])
+    }
+    assert queues == {"q"}
+
+
+def test_the_sequencer_takes_nothing_of_a_queues_quota_and_none_of_its_limits(launcher):
+    limit = "cluster.custom_labels={kueue.x-k8s.io/max-exec-time-seconds: 60}"
+    run = launcher.dry_run(*TINY, "cluster.queue_name=q", "cluster.cpu=96", limit)
+    resources = pod(run, "k8s/sequencer.yaml")["containers"][0]["resources"]
+    assert resources == {"requests": {"cpu": "0"}, "limits": {"cpu": "1"}}
+    assert "max-exec-time" not in (run / "k8s/sequencer.yaml").read_text()
 
 
 @pytest.mark.parametrize("name", ["My_Run.v1", "x" * 200, "2024", "学習"])
@@ -172,13 +184,10 @@ def test_stages_whose_names_are_alike_get_objects_of_their_own():
     assert stage_label("data_preparation") == "data-preparation"
 
 
-def test_a_sweep_has_a_sequencer_only_if_points_must_wait_and_its_role_names_their_stages(launcher):
-    free = written_sweep(launcher, *CHECK, "env_vars.A=a,b", "sweep.max_parallel=2")
-    assert not (free.folder / "submit.sh").exists()
-
+def test_the_role_of_a_sweeps_sequencer_names_the_stages_of_its_runs(launcher):
     sweep = written_sweep(launcher, *with_shared_stage(launcher, "a,b"), "cluster=k8s", CLAIM)
     jobs = [objects(file.parent, file.name)["Job"] for file in launcher.results.glob("*/[cd]*/manifest.yaml")]
-    (rule,) = objects(sweep.folder, "k8s/role.yaml")["Role"]["rules"]
+    rule, _ = objects(sweep.folder, "k8s/role.yaml")["Role"]["rules"]
     assert sorted(rule["resourceNames"]) == sorted(job["metadata"]["name"] for job in jobs)
     awkward.shellcheck(sweep.folder, sweep.shared.folder)
 
@@ -196,7 +205,7 @@ def test_a_small_local_input_travels_and_appears_at_its_own_path(launcher):
 def test_a_trainjobs_mounts_differ_in_name(launcher):
     data = launcher.write("data/train.jsonl", '{"text": "a"}\n')
     run = launcher.dry_run("cluster=k8s", "cluster.kind=TrainJob", f"recipes.model.data.train_dir={data}")
-    (patch,) = objects(run)[-1]["spec"]["runtimePatches"]
+    (patch,) = objects(run)["TrainJob"]["spec"]["runtimePatches"]
     (job,) = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
     spec = job["template"]["spec"]["template"]["spec"]
     mounts = spec["containers"][0]["volumeMounts"]

@@ -1,6 +1,7 @@
 """Getting a run into a real cluster: refusals, permissions, queues, the operators' kinds and `on-nodes`."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -8,10 +9,12 @@ import yaml
 
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
+from launcher.clusters.k8s.names import SEQUENCER
 from launcher.runs.run import Run
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
-from tests.support.kubernetes import CHAIN, ended, stages, submit
+from tests.support import kueue
+from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
 from tests.support.sweeps import states, written_sweep
 from tests.support.waiting import until
 from validations.errors import ClusterError, UsageError
@@ -58,10 +61,7 @@ def test_a_submission_cut_short_is_finished_or_undone_and_a_refused_one_leaves_n
         assert k8s.objects(run) == []
 
     # A dry run judges each object by itself, so this shows only on the third Job.
-    k8s.namespace("small")
-    k8s.kubectl("create", "quota", "jobs", "-n", "small", "--hard=count/jobs.batch=2")
-    until(lambda: "used" in k8s.kubectl("get", "quota", "-n", "small", "-o", "json"))
-    run = write("", *held, "cluster.namespace=small", key="custom")
+    run = write("", *held, k8s.site("small", quota="count/jobs.batch=2"), key="custom")
     with pytest.raises(ClusterError, match="exceeded quota"):
         submit(run)
     assert (k8s.objects(run), Run.open(run).job_ids()) == ([], {})
@@ -79,7 +79,7 @@ def test_a_sweep_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothin
         found = k8s.objects(sweep.folder) + [item for run in sweep.runs for item in k8s.objects(run.folder)]
         return [item for item in found if item["kind"] != "Pod"]
 
-    # The last of its 12 objects is the sequencer. With a queue and no Kueue, no stage gets a pod.
+    # The last of its 12 objects is the sequencer. Its queue admits nothing.
     for count, is_finished in ((5, False), (5, True), (11, True)):
         sweep = written("cluster.queue_name=q")
         with monkeypatch.context() as patch, pytest.raises(Killed):
@@ -93,60 +93,65 @@ def test_a_sweep_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothin
             control.submit(sweep)
             assert len(objects(sweep)) == 12
         if count == 11:
-            until(
-                lambda sweep=sweep: stages(sweep.runs[0].folder)["training"].reason == "waits in the queue q"
-            )
-            assert stages(sweep.runs[1].folder)["training"].reason == "waits for its turn"
+            assert "the sequencer waits in the queue q" in stages(sweep.runs[1].folder)["training"].reason
         assert control.cancel(sweep, now=True).state == "cancelled"
         assert objects(sweep) == []
 
-    k8s.namespace("tight")
-    k8s.kubectl("create", "quota", "jobs", "-n", "tight", "--hard=count/jobs.batch=2")
-    until(lambda: "used" in k8s.kubectl("get", "quota", "-n", "tight", "-o", "json"))
-    sweep = written("cluster.namespace=tight")
-    with pytest.raises(ClusterError, match=r"exceeded quota.*remove the sweep's submit\.sh"):
-        control.submit(sweep)
+    sweep = written(k8s.site("tight", quota="count/jobs.batch=2"))
+    script = subprocess.run(["bash", sweep.folder / "submit.sh"], capture_output=True, text=True)
+    assert script.returncode == 3
+    assert re.search("exceeded quota.*`submit` sends its runs one by one", script.stderr)
     assert (objects(sweep), [run.job_ids() for run in sweep.runs]) == ([], [{}, {}])
-
-
-@pytest.fixture(scope="module")
-def strict(k8s):
-    k8s.namespace("strict", "pod-security.kubernetes.io/enforce=restricted")
 
 
 @pytest.mark.parametrize(
     ("override", "words"),
     [
         ("cluster.namespace=nowhere", "Set cluster.namespace"),
-        ("cluster.namespace=strict", "violates PodSecurity"),
+        ("container_mounts=[/opt]", "violates PodSecurity"),
+        ("cluster.queue_name=null", "Set cluster.queue_name"),
         ("cluster.service_account_name=nobody", 'serviceaccount "nobody" not found'),
         ("cluster.pod_patch={hostNetwrk: true}", "unknown field"),
         ("cluster.context=elsewhere", "has no context elsewhere"),
         ("after=no-such-job", "neither a run nor a Job"),
     ],
 )
-def test_what_the_server_would_refuse_is_found_before_anything_is_made(k8s, strict, write, override, words):
+def test_what_the_server_would_refuse_is_found_before_anything_is_made(k8s, write, override, words):
     run = write("", override)
     with pytest.raises((ClusterError, UsageError), match=words):
         submit(run)
     assert k8s.objects(run) == []
 
 
-def test_with_a_queue_each_stage_joins_it_in_its_turn_and_stays_suspended(k8s, write):
-    run = submit(write("", *CHAIN, "cluster.queue_name=team-a", key="custom"))
+def test_each_stage_joins_the_queue_in_its_turn_and_status_says_why_kueue_holds_it(k8s, write):
+    run = submit(write("", *CHAIN, "cluster.queue_name=busy", key="custom"))
 
-    def queued(stage):
-        (job,) = k8s.objects(run, "jobs", stage=stage)
-        assert job["spec"]["suspend"]
-        return job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+    def job(**labels):
+        (found,) = k8s.objects(run, "jobs", **labels)
+        return found
 
-    assert until(lambda: queued("custom")) == "team-a"
-    assert stages(run)["custom"].reason == "waits in the queue team-a"
-    assert queued("conversion") is None
-    k8s.kubectl(
-        "patch", "job", Run.open(run).job_id("custom"), "-p", '{"spec": {"suspend": false}}'
-    )  # as Kueue does
-    assert until(lambda: queued("conversion")) == "team-a"
+    def queue_of(stage):
+        assert job(stage=stage)["spec"]["suspend"]
+        return job(stage=stage)["metadata"]["labels"][kueue.LABEL]
+
+    def admit(**labels):
+        k8s.kubectl("patch", "job", job(**labels)["metadata"]["name"], "-p", '{"spec": {"suspend": false}}')
+
+    k8s.create(kueue.pending_workload(job(part=SEQUENCER), "ClusterQueue all is inactive"))
+    assert (
+        stages(run)["custom"].reason == "the sequencer waits in the queue busy: ClusterQueue all is inactive"
+    )
+    admit(part=SEQUENCER)
+    until(lambda: queue_of("custom") == "busy")
+    assert "has no Workload yet" in stages(run)["custom"].reason
+    k8s.create(kueue.pending_workload(job(stage="custom"), "insufficient unused quota for nvidia.com/gpu"))
+    assert [stage.reason for stage in stages(run).values()] == [
+        "waits in the queue busy: insufficient unused quota for nvidia.com/gpu",
+        "waits for its turn",
+    ]
+    assert queue_of("conversion") == "waiting-for-its-turn"
+    admit(stage="custom")
+    until(lambda: queue_of("conversion") == "busy")
     control.cancel(Run.open(run))
 
 
@@ -163,8 +168,16 @@ def test_a_user_who_may_not_create_roles_names_an_account(k8s, write, shared_lau
     doctor = shared_launcher.cli("doctor", *k8s.overrides(), "pipeline=tiny", expect=3).stdout
     assert "MISS  permissions: you may not create roles" in doctor
     run = submit(write("", *CHAIN, "cluster.sequencer_service_account=editor", key="custom"))
+    points = *shared_launcher.script(""), "training_cfg.script_args=a,b", "training_cfg.run.nodes=1"
+    sweep = written_sweep(shared_launcher, *k8s.overrides(), *points, "env_vars.MY_TOKEN=x")
+    control.submit(sweep, {"MY_TOKEN": "x"})
     assert [stage.state for stage in ended(run).values()] == ["succeeded", "skipped"]
     control.cancel(Run.open(run))
+
+    # Lone stages need no sequencer. Without one, the launcher deletes their Secrets.
+    assert control.wait(sweep).state == "succeeded"
+    assert not k8s.kubectl("get", "secrets", "-l", selector(sweep.runs[0].folder), "-o", "name")
+    assert control.cancel(sweep).state == "succeeded"
 
 
 def test_doctor_finds_what_is_missing(k8s, shared_launcher):
@@ -172,10 +185,27 @@ def test_doctor_finds_what_is_missing(k8s, shared_launcher):
     wrong = [
         "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]",
         "instance_type=p5.48xlarge",
+        "recipes.trainer.num_nodes=2",
     ]
     answer = shared_launcher.cli("doctor", *k8s.overrides(False), *wrong, "--json", expect=3).stdout
     misses = [finding["subject"] for finding in json.loads(answer)["findings"] if not finding["ok"]]
-    assert misses == ["1 x p5.48xlarge for training", "the claim absent"]
+    assert misses == ["2 x p5.48xlarge for training", "the claim absent"]
+
+
+def start_workers(k8s, job):
+    """Makes a pod and a Service for each, as the Training Operator does. It adds no init container without a master."""
+    [(role, workers)] = job["spec"]["pytorchReplicaSpecs"].items()
+    assert role == "Worker"
+    for index in range(workers["replicas"]):
+        labels = workers["template"]["metadata"]["labels"] | {
+            "training.kubeflow.org/replica-index": str(index)
+        }
+        metadata = {"name": f"{job['metadata']['name']}-worker-{index}", "labels": labels}
+        service = {"clusterIP": "None", "selector": labels}
+        k8s.create(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": workers["template"]["spec"]},
+            {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
+        )
 
 
 @pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob", "JobSet"])
@@ -193,21 +223,22 @@ def test_an_operators_kind_passes_its_crd_is_released_and_its_pod_runs(k8s, writ
     assert len(k8s.objects(run, kind)) == 1
     control.cancel(Run.open(run))
 
-    # No operator runs here, so the test does its part: it starts the pod, and marks the object as finished.
-    run = submit(write("print('in the pod')", f"cluster.kind={kind}", *CHAIN, key="custom"))
+    # No operator runs here, so the test does its part: it starts the pods, and marks the object as finished.
+    nodes = 2 if kind == "PyTorchJob" else 1
+    run = submit(write("", f"cluster.kind={kind}", *CHAIN, f"custom.run.nodes={nodes}", key="custom"))
 
     def once_released(stage):
         (item,) = k8s.objects(run, kind, stage=stage)
-        return not item["spec"].get("runPolicy", item["spec"])["suspend"] and item
+        return item["metadata"]["labels"][kueue.LABEL] == kueue.QUEUE and item
 
     item = until(lambda: once_released("custom"))
-    template = KINDS[kind].pod_template(item)
-    template["metadata"]["labels"]["training.kubeflow.org/replica-index"] = "0"
-    template["metadata"] |= {
-        "generateName": "pod-",
-        "annotations": {"batch.kubernetes.io/job-completion-index": "0"},
-    }
-    k8s.create({"apiVersion": "v1", "kind": "Pod", **template})
+    if kind == "PyTorchJob":
+        start_workers(k8s, item)
+    else:
+        template = KINDS[kind].pod_template(item)
+        index = {"batch.kubernetes.io/job-completion-index": "0"}
+        template["metadata"] |= {"generateName": "pod-", "annotations": index}
+        k8s.create({"apiVersion": "v1", "kind": "Pod", **template})
     until(lambda: stages(run)["custom"].state == "succeeded")
     assert not once_released("conversion")
     done = {"PyTorchJob": "Succeeded", "TrainJob": "Complete", "JobSet": "Completed"}[kind]
