@@ -1,12 +1,8 @@
-"""Reads `fetched.json`, which says what the hub's cache was given before the job.
-
-As a program, it exits with 0 if this node reaches the hub: python -m launcher.agent.fetched
-"""
+"""Says what the hub's cache was given before the job: models at their commits, and whole data sets."""
 
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,7 +13,6 @@ from launcher.agent.files import read_json
 
 FILE = "fetched.json"
 """This file in the run's folder has `datasets`: by `name@revision`, each one's `commit`, `folder` and `files`."""
-_SECONDS = 5
 
 
 def key_of(name: str, revision: str | None) -> str:
@@ -39,26 +34,3 @@ def data_set(name: str, revision: str | None) -> dict[str, Any] | None:
         if is_meant and all(os.path.isfile(os.path.join(entry["folder"], file)) for file in entry["files"]):
             return dict(entry)
     return None
-
-
-def _reaches_the_hub() -> bool:
-    import urllib.error
-    import urllib.request
-    from http.client import HTTPException
-
-    address = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-    try:
-        urllib.request.urlopen(urllib.request.Request(address, method="HEAD"), timeout=_SECONDS).close()
-    except urllib.error.HTTPError:
-        return True
-    except (OSError, HTTPException) as error:
-        # The hub's own client brings its certificates, where a bare image has none.
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return True
-        print(f"[launcher] this node does not reach the hub, so it uses what was fetched for it ({error})")
-        return False
-    return True
-
-
-if __name__ == "__main__":
-    sys.exit(0 if os.environ.get("HF_HUB_OFFLINE") or _reaches_the_hub() else 1)

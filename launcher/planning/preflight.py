@@ -170,12 +170,13 @@ def _interpreter(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
     cluster = config.cluster
     is_in_sight = cluster.login_host or (cluster.shares_files and not cluster.single_machine)
     if is_in_sight and not (job.container or plan.pre_script or {"PATH", "PYTHONPATH"} & job.env.keys()):
-        is_ours = any(str(word).startswith("launcher.workloads.") for word in job.command)
         installs = plan.install_stack or plan.requirements or config.launch.node_setup
         details = {
             "host": cluster.login_host,
-            "packages": [name for name in ("torch", "transformers") if name in job.packages and not installs],
-            "oldest": [3, 11 if is_ours else 9],
+            "packages": []
+            if installs
+            else job.needed_packages or [name for name in job.packages if name == "torch"],
+            "oldest": [3, 11 if job.needed_packages else 9],
         }
         yield Check("python", "python", plan.python, "", details)
 

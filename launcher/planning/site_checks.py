@@ -3,17 +3,21 @@
 import json
 import os
 import sys
-from importlib.util import find_spec
 
+from launcher.agent.packages import is_present
 from launcher.clusters.machine import Machine
 from launcher.planning.check import Check, Failure
 from launcher.runs.stamps import Stats, stats_of
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "bottleneck_config.json", "checkpoint-*")
-_PROBE = (
-    "import importlib.util, json, sys; "
-    "print(json.dumps([sys.version_info[:2], [n for n in sys.argv[1:] if not importlib.util.find_spec(n)]]))"
-)
+_PROBE = """
+import json, re, sys
+try: from importlib import metadata, util
+except ImportError: names = []
+else: names = [re.split(r"[^\\w.-]", name)[0] for name in sys.argv[1:]]
+missing = [name for name in names if not (util.find_spec(name) or any(True for _ in metadata.distributions(name=name)))]
+print(json.dumps([sys.version_info[:2], missing]))
+"""
 _SECONDS = 10
 
 
@@ -76,7 +80,7 @@ def _sizes(stats: Stats) -> list[tuple[str, int]]:
 def check_interpreter(check: Check) -> Failure | None:
     python, wanted, machine = check.subject, check.details["packages"], machine_at(check.details["host"])
     if python == sys.executable and not check.details["host"]:
-        version, missing = list(sys.version_info[:2]), [name for name in wanted if not find_spec(name)]
+        version, missing = list(sys.version_info[:2]), [name for name in wanted if not is_present(name)]
     else:
         done = machine.run([python, "-c", _PROBE, *wanted])
         if done.status:
@@ -90,7 +94,7 @@ def check_interpreter(check: Check) -> Failure | None:
         return Failure(f"is Python {own} {machine.where}, and the jobs need {needed}", f"Set {others}")
     if missing:
         return Failure(
-            f"lacks {' and '.join(missing)} {machine.where}", f"Add install_stack=true, or set {others}"
+            f"lacks {', '.join(missing)} {machine.where}", f"Add install_stack=true, or set {others}"
         )
     return None
 

@@ -20,10 +20,12 @@ class Mirror:
     """A data set's name has `datasets/` in front."""
     gated: tuple[str, ...] = ()
     url: str = ""
+    requests: int = 0
     downloads: list[str] = field(default_factory=list)
 
     def answer(self, method, path, token):
         """Returns the status, the headers and the body."""
+        self.requests += 1
         api = re.fullmatch(r"/api/(?:models/|(?=datasets/))((?:datasets/)?[^/]+/[^/]+)/?(\w*).*", path)
         file = re.fullmatch(r"/(.+?)/resolve/[^/]+/(.+)", path)
         name = (api or file or "  ")[1]

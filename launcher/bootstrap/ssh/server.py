@@ -19,6 +19,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
+_BLOCK_BYTES = 1 << 20
+
 
 def send(stream: IO[bytes], message: Mapping[str, Any], data: bytes = b"") -> None:
     stream.write(json.dumps({**message, "bytes": len(data)}).encode() + b"\n" + data)
@@ -34,7 +36,7 @@ def receive(stream: IO[bytes]) -> tuple[dict[str, Any], bytes]:
     raise EOFError
 
 
-def draft_of(path: str, version: object = "") -> str:
+def _draft_of(path: str, version: object) -> str:
     """Names the hidden file that grows until `path` is whole."""
     digest = hashlib.sha256(ascii([os.path.basename(path), version]).encode()).hexdigest()[:16]
     return os.path.join(os.path.dirname(path), f".{digest}.partial")
@@ -67,24 +69,19 @@ def _matches(pattern: str) -> Iterator[str]:
     return iter([pattern]) if os.path.lexists(pattern) else glob.iglob(pattern, recursive=True)
 
 
-def _files(path: str, hidden: bool, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, Any]]:
-    """Yields each file with its size, time and mode, through links. What cannot be read has a reason instead."""
-    try:
-        facts = os.stat(path)
-        names = sorted(os.listdir(path)) if os.path.isdir(path) else None
-    except OSError as error:
-        if os.path.lexists(path):
-            yield path, "it is a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
-        return
-    if names is None:
-        is_file = os.path.isfile(path)
-        yield path, [facts.st_size, facts.st_mtime_ns, facts.st_mode & 0o777] if is_file else "it is no file"
-    elif (real := os.path.realpath(path)) in above:
-        yield path, "it is a link to a folder above it"
-    else:
-        for name in names:
-            if not name.startswith(".") or (hidden and not name.endswith(".partial")):
-                yield from _files(os.path.join(path, name), hidden, above | {real})
+def _files(pattern: str) -> Iterator[str]:
+    """Yields the files that match, and those in the folders that do, less hidden ones."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for top in _matches(pattern):
+        if not os.path.isdir(top):
+            yield top
+            continue
+        for folder, folders, names in os.walk(top, onerror=fail, followlinks=True):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            yield from (os.path.join(folder, name) for name in names if not name.startswith("."))
 
 
 class Server:
@@ -107,6 +104,16 @@ class Server:
         with suppress(OSError):  # The command goes on to its end, also without a listener.
             send(self._output, {"say": line})
 
+    def pipe(self, program: str, arguments: Sequence[str]) -> None:
+        """Runs a Python program on the request's bytes, and sends its output in blocks, ahead of the answer."""
+        with tempfile.TemporaryFile() as given:
+            given.write(self.data)
+            given.seek(0)
+            command, self.data = [sys.executable, "-I", "-X", "utf8", "-c", program, *arguments], b""
+            with subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE) as process:
+                while process.stdout and (block := process.stdout.read(_BLOCK_BYTES)):
+                    send(self._output, {"block": True}, block)
+
     def has(self, program: str) -> bool:
         return bool(shutil.which(program))
 
@@ -118,9 +125,16 @@ class Server:
             folder = os.path.dirname(folder)
         return os.path.isdir(folder) and os.access(folder, os.W_OK)
 
-    def listing(self, patterns: Sequence[str], hidden: bool, most: int | None) -> list[Any]:
-        files = (file for pattern in patterns for top in _matches(pattern) for file in _files(top, hidden))
-        return [dict(islice(files, most)), time.time_ns()]
+    def listing(self, patterns: Sequence[str], most: int | None) -> list[Any]:
+        """Returns each file's size and time, or None for one that cannot be seen; and the time now."""
+        found: dict[str, list[int] | None] = {}
+        for pattern in patterns:
+            try:
+                for file in islice(_files(pattern), most):
+                    found[file] = [(facts := os.stat(file)).st_size, facts.st_mtime_ns]
+            except OSError:
+                found[pattern] = None
+        return [found, time.time_ns()]
 
     def sizes(self, patterns: Sequence[str]) -> dict[str, int]:
         """Returns the bytes beneath each match, apart from links and from files that have other hard links."""
@@ -132,27 +146,24 @@ class Server:
             found[top] = sum(facts.st_size for facts in files if facts.st_nlink == 1)
         return found
 
-    def read(self, pieces: Sequence[tuple[str, int, int]]) -> list[Any]:
-        """Reads up to `count` bytes at each offset. Returns how many, with the file's size and time, or the reason."""
-        found: list[Any] = []
-        blocks = []
-        for path, offset, count in pieces:
+    def read(self, paths: Sequence[str], offset: int, most: int) -> list[int | None]:
+        """Reads each file from the offset. Returns how many of the answer's bytes are of each, or None if it is absent."""
+        blocks: list[bytes | None] = []
+        for path in paths:
             try:
                 with open(path, "rb") as file:
-                    facts = os.fstat(file.fileno())
                     file.seek(offset)
-                    blocks.append(file.read(max(0, min(count, facts.st_size - offset))))
-                found.append([len(blocks[-1]), facts.st_size, facts.st_mtime_ns])
-            except OSError as error:
-                found.append(None if isinstance(error, FileNotFoundError) else error.strerror)
-        self.data = b"".join(blocks)
-        return found
+                    blocks.append(file.read(most))
+            except (FileNotFoundError, NotADirectoryError):
+                blocks.append(None)
+        self.data = b"".join(filter(None, blocks))
+        return [None if block is None else len(block) for block in blocks]
 
     def write(self, pieces: Sequence[tuple[str, int, int, int, int, int]]) -> None:
         """Writes each piece of the request's bytes. A file gets its name with its last piece."""
         data, self.data = memoryview(self.data), b""
         for path, offset, count, size, mtime, mode in pieces:
-            block, data, draft = data[:count], data[count:], draft_of(path, [size, mtime])
+            block, data, draft = data[:count], data[count:], _draft_of(path, [size, mtime])
             if offset and not os.path.exists(draft) and os.path.getsize(path) == size:
                 continue
             os.makedirs(os.path.dirname(path), exist_ok=True)

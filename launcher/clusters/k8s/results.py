@@ -4,7 +4,6 @@ import atexit
 import json
 import os
 import posixpath
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import records
-from launcher.agent.files import file_lock, write_atomically
+from launcher.agent.files import write_atomically
 from launcher.bootstrap import file_stream
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.start import LAID_OUT
 from launcher.bootstrap.k8s.turns import Object
 from launcher.bundle import PACKAGE
 from launcher.clusters.base import LogChunk
+from launcher.clusters.download import download_stage
 from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import diagnosis, kueue, pod_logs
 from launcher.clusters.k8s.names import POD
@@ -253,18 +253,7 @@ class Results:
         folder = self.site.run.folder / stage
         # Until the stage is over it has no record here, since one would be taken for its last.
         tops = [*_RESULTS, records.RECORD_FILE] if (folder / records.RECORD_FILE).exists() else _RESULTS
-        download = file_stream.Download(partial(self._far_end, stage), self.folder_of(stage), tops, folder)
-        try:
-            with file_lock(folder, required=False):
-                left_out = download.run()
-        except (file_stream.CutError, OSError) as error:
-            problem = str(error).rstrip(".")
-            raise ClusterError(
-                f"cannot fetch {stage}: {problem}. Fetch again; it goes on where it stopped."
-            ) from error
-        for name, why in left_out.items():
-            line = f"warning: {stage}/{name} was not fetched: {why}"
-            print(line.encode(errors="backslashreplace").decode(), file=sys.stderr)
+        download_stage(partial(self._far_end, stage), self.folder_of(stage), tops, folder)
 
     def _far_end(self, stage: str, arguments: Sequence[str], request: bytes) -> Iterator[bytes]:
         pod = next(self._pods_to_try(stage), None)

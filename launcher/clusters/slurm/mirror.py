@@ -1,18 +1,17 @@
 """Brings files from a cluster behind SSH to the run's folder here: the records at each look, the rest on request."""
 
-import glob
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from launcher.agent import adoption, records
 from launcher.agent.files import write_atomically
+from launcher.clusters.download import download_stage
 from launcher.clusters.slurm.queue import ALIVE
 from launcher.clusters.slurm.sending import SENT, ledgers, round_of
 from launcher.clusters.ssh.transfer import Folder
 from launcher.runs.run import Run
-from validations.errors import ClusterError, abbreviate
 
 _RECORDS = (
     *("metrics.jsonl", records.SAMPLES_FILE, records.DATA_FILE, records.SELECTION_FILE),
@@ -51,14 +50,15 @@ def refresh(results: Folder, runs: Iterable[Run]) -> None:
         for stage in run.record.stages
         if stage.stage_class.endswith("Evaluation")
     )
-    listing = results.listing(
-        map(glob.escape, (*wanted, *(f"{run}/{adoption.HUB_COMMITS}" for run in folders)))
-    )
-    targets = {name: folders[name.partition("/")[0]] / name.partition("/")[2] for name in listing.files}
-    results.bring(listing, {name: to for name, to in targets.items() if to.name != ALIVE})
+    listed, now = results.listing([*wanted, *(f"{run}/{adoption.HUB_COMMITS}" for run in folders)])
+    files = {
+        name: (facts, folders[name.partition("/")[0]] / name.partition("/")[2])
+        for name, facts in listed.items()
+    }
+    results.copy_small({name: file for name, file in files.items() if file[1].name != ALIVE}, now)
     for stage, folder in stages.items():
-        sign = listing.files.get(f"{stage}/{ALIVE}")
-        _note_life(folder / ALIVE, sign and listing.now - sign.mtime)
+        sign = listed.get(f"{stage}/{ALIVE}")
+        _note_life(folder / ALIVE, sign and now - sign.mtime)
     for name, file in (marks | submitted | outcomes).items():
         if name in texts and not (file.exists() and file.read_bytes() == texts[name]):
             write_atomically(file, texts[name])
@@ -83,14 +83,8 @@ def homes_of(results: Folder, run: Run, stage: str) -> list[Folder]:
     return [results / name for name in names]
 
 
-def bring(results: Folder, run: Run, stage: str, parts: Sequence[str]) -> Mapping[str, str]:
-    """Copies these files and folders of a stage, through links. Returns why each other name there was left out."""
-    for home in homes_of(results, run, stage):
-        listing = home.listing(parts)
-        if listing.files:
-            break
-    missed = home.bring(listing, {name: run.folder / stage / name for name in listing.files})
-    if missed:
-        some = abbreviate([f"{stage}/{name} ({reason})" for name, reason in missed.items()], 3)
-        raise ClusterError(f"cannot fetch {some}. Fetch again; what has come is kept.")
-    return listing.unreadable
+def bring(results: Folder, run: Run, stage: str, tops: Sequence[str]) -> None:
+    """Copies these files and folders of a stage."""
+    *others, last = homes_of(results, run, stage)
+    home = next((home for home in others if home.connection.exists(f"{home.path}/output")), last)
+    download_stage(home.connection.stream_files, home.path, tops, run.folder / stage)

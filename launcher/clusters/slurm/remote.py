@@ -1,7 +1,5 @@
 """Implements `cluster=slurm cluster.ssh=HOST`. The run lives there, and its folder here mirrors the records."""
 
-import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -160,16 +158,7 @@ class RemoteSlurmCluster(SlurmCluster):
     def fetch(self, run: Run, stages: Sequence[str]) -> None:
         self._refresh([run])
         for stage in (stage for stage in stages if _has_files_there(run, stage)):
-            parts = ["output", "logs", "metrics.jsonl", records.SAMPLES_FILE]
-            try:
-                left_out = mirror.bring(self._results, run, stage, parts)
-            except OSError as error:
-                raise UsageError(f"cannot fetch {stage}: {error}. What has come is kept.") from None
-            for name, reason in left_out.items():
-                print(
-                    f"warning: {stage}/{os.fsencode(name).decode(errors='replace')} is left out: {reason}",
-                    file=sys.stderr,
-                )
+            mirror.bring(self._results, run, stage, ["output", "logs", "metrics.jsonl", records.SAMPLES_FILE])
 
     def stored_sizes(self, run: Run, patterns: Sequence[str]) -> dict[str, int]:
         return (self._results / run.record.run_id).sizes(patterns) if mirror.was_sent(run) else {}

@@ -10,12 +10,13 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from launcher.bootstrap import file_stream
 from launcher.bootstrap.ssh import server
 from launcher.clusters.machine import Done, Machine
 from launcher.runs import stamps
@@ -34,6 +35,7 @@ _START = (
 )
 _FINAL = re.compile("Permission denied|Host key verification|Too many authentication|no Python 3.9")
 """Trying again cannot help here, and may lock the account."""
+_CUT = (EOFError, BrokenPipeError, ConnectionResetError)
 _OUTAGE_SECONDS = 120
 
 
@@ -115,7 +117,7 @@ class Connection(Machine):
                 try:
                     answer, received = self._exchange({"do": do, **arguments}, data, say)
                     break
-                except (EOFError, BrokenPipeError, ConnectionResetError):
+                except _CUT:
                     reason = self._close()
                 except BaseException:
                     self._close()  # The next answer would be taken for that of another request.
@@ -144,6 +146,27 @@ class Connection(Machine):
                 say(answer[0]["say"])
         return answer
 
+    def stream_files(self, arguments: Sequence[str], request: bytes) -> Iterator[bytes]:
+        """This is the far end of a `file_stream.Download`."""
+        self.call("home")  # This opens the line, and waits out an outage.
+        program, is_whole = Path(file_stream.__file__).read_text(encoding="utf-8"), False
+        # Until the stream has been read to its end, the session can serve nothing else.
+        with self._lock:
+            session, self._session = self._session, None
+        assert session
+        try:
+            server.send(session.requests, {"do": "pipe", "program": program, "arguments": arguments}, request)
+            while "block" in (answer := server.receive(session.answers))[0]:
+                yield answer[1]
+            is_whole = True
+        except _CUT as error:
+            raise file_stream.CutError("the connection was cut") from error
+        finally:
+            if is_whole and not self._session:
+                self._session = session
+            else:
+                session.close()
+
     def _close(self) -> str:
         session, self._session = self._session, None
         return session.close() if session else ""
@@ -168,8 +191,8 @@ class Connection(Machine):
 
     def stats_of(self, path: str) -> stamps.Stats:
         """Does there what `stamps.stats_of` does here."""
-        (found, _), _ = self.call("listing", patterns=[path], hidden=False, most=stamps.MOST_FILES + 1)
-        is_whole = not any(isinstance(facts, str) for facts in found.values())
+        (found, _), _ = self.call("listing", patterns=[path], most=stamps.MOST_FILES + 1)
+        is_whole = all(found.values())
         return sorted((name, facts[0], facts[1]) for name, facts in found.items()) if is_whole else []
 
     @property

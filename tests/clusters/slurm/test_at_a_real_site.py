@@ -131,7 +131,7 @@ def test_hyperpods_srun_is_asked_to_replace_faulty_nodes(launcher, slurm):
 def test_a_python_that_lacks_torch_is_refused_before_the_queue(launcher, slurm):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", launcher.folder / "bare"], check=True)
     refusal = launcher.cli("cluster=slurm", f"python={launcher.folder}/bare/bin/python", expect=2).stderr
-    assert "lacks torch and transformers" in refusal and not launcher.results.exists()
+    assert "torch, transformers" in refusal and not launcher.results.exists()
 
 
 def test_a_site_that_binds_tasks_to_cores_leaves_ours_all_of_the_nodes(launcher):

@@ -201,32 +201,30 @@ MAKES_AWKWARD_FILES = """
 import os, random
 os.chdir(os.environ["LAUNCHER_OUTPUT_DIR"])
 open("large", "wb").write(random.Random(0).getrandbits(8 * 30_000_000).to_bytes(30_000_000, "big"))
-os.utime("large", (1, 1))
 for n in range(500): open(f"tiny-{n}", "w").write(str(n))
 open(b"caf\\xe9", "w").close()
 os.symlink("tiny-7", "link"), os.symlink("nothing", "dangling"), os.symlink(".", "loop")
 """
 
 
-def test_fetch_brings_every_file_or_names_it_and_goes_on_from_its_offset(laptop, login):
-    from launcher.bootstrap.ssh.server import draft_of
-
-    run = laptop.launch(
-        *laptop.script(MAKES_AWKWARD_FILES), *SSH, f"cluster.results_dir={login.home}/it's [here]"
-    )
+def test_fetch_brings_every_file_or_names_it_and_goes_on_after_a_cut(laptop, login):
+    place = f"cluster.results_dir={login.home}/it's [here]"
+    run = laptop.launch(*laptop.script(MAKES_AWKWARD_FILES), *SSH, place)
     laptop.cli("wait", run)
     output, there = run / "training/output", login.file(f"it's [here]/{run.name}/training/output")
-    output.mkdir()
-    Path(draft_of(str(output / "large"), (30_000_000, 10**9))).write_bytes(b"kept")
+    # This ssh passes on 10 MB of answers, and no more.
+    real = f"{login.folder}/bin/ssh"
+    cutting = f'#!/bin/bash\n{real} "$@" <&0 | stdbuf -o0 head -c 10000000 &\nexec >&-\nwait'
+    laptop.write("bin/ssh", cutting).chmod(0o755)
 
-    warnings = laptop.cli("fetch", run).stderr
-    assert "dangling is left out" in warnings and "loop is left out" in warnings
+    warnings = laptop.cli("fetch", run, env={"PATH": f"{laptop.folder}/bin:{os.environ['PATH']}"}).stderr
+    assert "dangling was not fetched" in warnings and "loop was not fetched" in warnings
     assert set(os.listdir(os.fsencode(there))) - set(os.listdir(os.fsencode(output))) == {
         b"dangling",
         b"loop",
     }
     assert ((output / "link").read_text(), (output / "tiny-499").read_text()) == ("7", "499")
-    assert (output / "large").read_bytes() == b"kept" + (there / "large").read_bytes()[4:]
+    assert (output / "large").read_bytes() == (there / "large").read_bytes()
 
 
 def test_a_sweep_goes_in_as_an_array_and_a_later_run_waits_for_it(laptop, login):

@@ -37,10 +37,10 @@ def test_a_hub_model_is_scored_and_tuned_on_hub_data_with_no_network(launcher, s
         *("peft.model.hf_model_name_or_path=lab/model", "peft.model.data.train_dir=lab/data"),
         "peft.model.data.val_split=test",
     )
-    fetched = sorted(hub.downloads)
+    fetched, asked = sorted(hub.downloads), hub.requests
     launcher.cli("wait", run)
 
-    assert "does not reach the hub" in (run / "peft/logs/node-0.log").read_text()
+    assert hub.requests == asked
     data = launcher.stages(run)["peft"]["data"]
     assert (data["trained"], data["held_out"]) == (60, 7)
     assert json.loads((run / "peft/output/provenance.json").read_text())["base"]["commit"] == COMMIT

@@ -25,7 +25,6 @@ export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
     export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-'^docker,lo,veth'}
 
 export PYTHONPATH=$LAUNCHER_RUN_DIR/runtime.zip${PYTHONPATH:+:$PYTHONPATH}
-[[ ! -e $LAUNCHER_RUN_DIR/fetched.json ]] || /opt/venv/bin/python -m launcher.agent.fetched || export HF_HUB_OFFLINE=1
 /opt/venv/bin/python -m launcher.agent.packages pydantic pyyaml torch transformers accelerate pyarrow datasets
 # A warning may reach every process. Only those that listen for it are to notice.
 trap : TERM
