@@ -147,7 +147,7 @@ class Server:
         return found
 
     def read(self, paths: Sequence[str], offset: int, most: int) -> list[int | None]:
-        """Reads each file from the offset. Returns how many of the answer's bytes are of each, or None if it is absent."""
+        """Reads each file from the offset. Returns the number of bytes of each, or None if it is absent."""
         blocks: list[bytes | None] = []
         for path in paths:
             try:
