@@ -135,7 +135,7 @@ def test_other_launches_pass_as_dry_runs_and_other_verbs_are_understood(page, la
             for script in re.findall(r"entry_script=(\w[\w/.]*)", " ".join(arguments)):
                 if not (launcher.folder / script).exists():
                     launcher.write(script, "")
-            assert main([*arguments, "--dry-run"]) == 0, f"{shlex.join(arguments)}\n{capsys.readouterr().err}"
+            assert main(["--dry-run", *arguments]) == 0, f"{shlex.join(arguments)}\n{capsys.readouterr().err}"
 
 
 def test_the_pages_have_commands_of_both_kinds_and_every_console_block_has_one():

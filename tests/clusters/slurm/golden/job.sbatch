@@ -103,6 +103,7 @@ fi
 if [[ $go_on == always ]] || { [[ $go_on ]] && [[ $(about PreemptTime) == [0-9]* ]]; }; then
     if ask about RestartCnt && [[ $answer == "${SLURM_RESTART_COUNT:-0}" ]]; then
         echo "[launcher] work is left, so job $job is requeued unless it has been cancelled"
+        trap '' TERM # which the requeue sends at once, to the commands here too
         ask scontrol requeue incomplete "$job" || echo "[launcher] $answer"
         # Only a job that waits can be changed.
         [[ -z $avoid ]] || ask scontrol update "JobId=$job" "ExcNodeList=$avoid" || echo "[launcher] $answer"
