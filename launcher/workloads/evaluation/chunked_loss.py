@@ -50,7 +50,7 @@ def _head_of(model: Any, batch: Batch) -> tuple[torch.Tensor, Callable[[torch.Te
         last = model(input_ids=ids, attention_mask=batch["attention_mask"], use_cache=False).logits
     if len(given) != 1 or last.shape[:-1] != (len(ids), 1) or given[0].shape[1] < ids.shape[1]:
         return None
-    if torch.equal(head(given[0][:, -1:]).to(last), last):
+    if (head(given[0][:, -1:]).to(last) == last).all():
         return given[0], head
 
     def through_the_model(states: torch.Tensor) -> torch.Tensor:

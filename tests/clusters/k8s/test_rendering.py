@@ -48,7 +48,9 @@ def test_a_bare_launch_renders_without_the_client_and_warns_that_nothing_lasts(l
 def test_the_default_and_the_baked_image_have_the_tested_torch():
     version = re.search(r"^torch==(.+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
     assert DEFAULT_IMAGE.startswith(f"pytorch/pytorch:{version}-")
-    assert f"ARG BASE={DEFAULT_IMAGE}\n" in (ROOT / "docker/Dockerfile").read_text()
+    assert (
+        f"ARG BASE={DEFAULT_IMAGE.replace('runtime', 'devel')}\n" in (ROOT / "docker/Dockerfile").read_text()
+    )
     command = [sys.executable, ROOT / "docker/requirements.py", ROOT / "pyproject.toml", "all"]
     listed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert {"transformers", "deepspeed"} <= set(listed)

@@ -1,16 +1,23 @@
 """Training starts only if the disk has room, held against what the same run really writes."""
 
+import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
+import yaml
 
 from launcher.agent import checkpoints
 from launcher.agent.causes import cause_of
 from launcher.workloads import models
 from launcher.workloads.stage_run import WorkloadError
+from tests.support.driver import ROOT
+from tests.support.file_server import serve
 from tests.support.finished_models import write_model
 from tests.support.trained_here import tune
-from tests.support.training_runs import CHECKPOINTS
+from tests.support.training_runs import CHECKPOINTS, stage_config
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +71,25 @@ def test_an_adapter_needs_room_only_for_itself(base, tmp_path, monkeypatch):
         tune(folder, base, "lora")
     on_a_disk(monkeypatch, folder, 2 * (base / "model.safetensors").stat().st_size)
     assert (tune(folder, base, "lora").output / "adapter_config.json").exists()
+
+
+def test_weights_that_would_not_fit_are_not_downloaded(tmp_path):
+    model = write_model(tmp_path / "hub/team/model")
+    config = json.loads((model / "config.json").read_text())
+    # Its weights would take 200 TB.
+    sizes = {"hidden_size": 2**16, "intermediate_size": 2**19, "num_hidden_layers": 1000}
+    (model / "config.json").write_text(json.dumps(config | sizes))
+    with serve(tmp_path / "hub") as hub:
+        run = tmp_path / "training"
+        run.mkdir()
+        settings = {"model.hf_model_name_or_path": "team/model", "model.peft.peft_type": "lora"}
+        (run / "config.yaml").write_text(yaml.safe_dump(dict(stage_config(settings))))
+        variables = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(tmp_path / "cache"),
+            "LAUNCHER_STAGE_DIR": str(run),
+        }
+        command = [sys.executable, "-m", "launcher.workloads.training"]
+        done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+    assert "with the download" in done.stderr
+    assert not any("safetensors" in path for path in hub.asked)
