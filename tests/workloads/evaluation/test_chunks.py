@@ -107,11 +107,13 @@ def test_fit_says_what_the_evaluation_of_a_4b_model_takes(launcher):
         config = transformers.AutoConfig.for_model(**shape)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         ids = torch.ones(report["tokens_per_step"] // 2048, 2048, dtype=torch.long)
-        with _tracker() as tracker:
+        with _tracker(model) as tracker:
             chunked_loss.chunked_loss(
                 model, {"input_ids": ids, "attention_mask": ids, "labels": ids}, Kind.CAUSAL
             )
     tracked = max(peak["Total"] for peak in tracker.get_tracker_snapshot("peak").values())
     weights = report["breakdown"]["weights"]
-    assert report["bytes_per_device"] - weights == pytest.approx(tracked, rel=0.15)
+    assert report["bytes_per_device"] - weights == pytest.approx(
+        tracked - 2 * model.num_parameters(), rel=0.05
+    )
     assert (report["stage"], report["verdict"], weights) == ("evaluation", "fits", 2 * 4_022_468_096)
