@@ -22,7 +22,7 @@ _READS_A_POLL = 20
 SWEEP_KEY = "sweep.json.gz"
 """A sweep's chains are too long for an argument, and lie in its ConfigMap under this key."""
 
-Call = Callable[[Object, Object | None], Object | None]
+Call = Callable[[Object, "Object | None"], "Object | None"]
 """This reads a target, or patches it. It returns the object, or None if that is gone."""
 
 Delete = Callable[[Object], None]

@@ -1,10 +1,16 @@
 """The pods' own code, where it needs no cluster."""
 
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
 
 from launcher.bootstrap.k8s import start
 from launcher.clusters.k8s import payload
+from tests.support.driver import ROOT
+from tests.support.testbeds import unavailable
 
 
 def test_many_pods_lay_out_one_folder_and_a_later_payload_keeps_the_records(launcher, tmp_path):
@@ -43,3 +49,12 @@ def test_a_long_record_is_cut_to_fit_a_termination_message_and_keeps_the_verdict
     assert (short["state"], len(short["attempts"])) == ("failed", 40)
     assert short["reason"].startswith("ValueError: 長")
     assert short["last_lines"][-1] == record["last_lines"][-1]
+
+
+@pytest.mark.slow
+def test_what_runs_in_a_pod_loads_on_the_oldest_python():
+    if not (python := Path.home() / ".cache/oldest-python-testbed/bin/python").exists():
+        unavailable(f"{python} is missing")
+    modules = "k8s.sequencer", "k8s.start", "k8s.reader", "file_stream"
+    imports = "; ".join(f"import launcher.bootstrap.{module}" for module in modules)
+    subprocess.run([python, "-BS", "-c", imports], cwd=ROOT, check=True)
