@@ -108,10 +108,10 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
         for path in paths:
             place = {"here": job.on_host(path), "is_model": key in job.model_folders}
             yield Check("paths", key, path, _who_may_make(config, plan, job, path), place)
-    if config.cluster.login_host:
-        yield from _paths_there(config, plan, job)
-    yield from _interpreter(config, plan, job)
     section = next(stage.key for stage in config.stages if stage.name == job.name)
+    if config.cluster.login_host:
+        yield from _paths_there(config, plan, job, section)
+    yield from _interpreter(config, plan, job)
     for key in _PATHS_OR_HUB_NAMES:
         # `data/a.cvs` has the form of a hub name. With a folder `data` here, it is more likely a slip.
         name = dotted.get(job.config, key)
@@ -141,23 +141,25 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
             yield Check("token", key, name, doubt, {"shares_files": shares_files})
 
 
-def _paths_there(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
+def _paths_there(config: Config, plan: Plan, job: Job, section: str) -> Iterator[Check]:
     host, travelling = config.cluster.login_host, config.cluster.travelling(plan)
     common = {"host": host, "is_ambiguous": config.cluster.settings.send_inputs is None}
-    reads = dict(job.reads)
-    if isinstance(job.code, GitCode) and job.code.url.startswith("/"):
-        reads["git.repo_url_or_path"] = (job.code.url,)
-    for key, path in ((key, path) for key, paths in reads.items() for path in paths):
-        details = {
-            "here": job.on_host(path),
-            "is_model": key in job.model_folders,
-            "travels": path in travelling,
-        }
-        if details["travels"] and details["is_model"] and os.path.exists(path):
+    for key, path in ((key, path) for key, paths in job.reads.items() for path in paths):
+        is_model, travels = key in job.model_folders, path in travelling
+        details = {"here": job.on_host(path), "is_model": is_model, "travels": travels}
+        if travels and is_model and os.path.exists(path):
             yield Check("paths", key, path, "", details)
-        if key not in job.reads:
-            details["is_ambiguous"] = False
         yield Check("paths", key, path, _who_may_write(config, plan, job), common | details)
+    script = None if job.code or job.container else job.config.get("entry_script")
+    never_travelling = [
+        ("git.repo_url_or_path", job.code.url if isinstance(job.code, GitCode) else None),
+        ("container", job.container),
+        *(("container_mounts", mount.source) for mount in job.mounts),
+        (f"{section}.entry_script", script),
+    ]
+    for key, named in never_travelling:
+        if named and named.startswith("/"):
+            yield Check("paths", key, named, _who_may_write(config, plan, job), {"host": host, "here": named})
     if job.storage:
         exp_dir = job.storage.rsplit("/", 2)[0]
         yield Check(

@@ -42,21 +42,16 @@ def check_path_there(check: Check) -> Failure | None:
             if connection.can_make(path)
             else Failure(problem, "Give an absolute path of the cluster. If it can")
         )
-    here = stats_of(path)
-    if (
-        here
-        and details["is_ambiguous"]
-        and (there := connection.stats_of(path))
-        and _sizes(here) != _sizes(there)
-    ):
+    here = stats_of(path) if details.get("is_ambiguous") else []
+    if here and (there := connection.stats_of(path)) and _sizes(here) != _sizes(there):
         cure = (
             "Say which is meant: cluster.send_inputs=true sends this machine's, and false takes the cluster's"
         )
         return Failure(f"exists both here and {where}, with other contents", f"{cure}. To go on unasked")
-    if details["travels"]:
+    if details.get("travels"):
         return None
     if not connection.exists(path):
-        if here and details["is_ambiguous"]:
+        if here:
             cure = "Copy it there and give that path, or add cluster.send_inputs=true"
             return Failure(
                 f"is too large to travel with the run, and does not exist {where}",
@@ -66,7 +61,7 @@ def check_path_there(check: Check) -> Failure | None:
         return Failure(
             problem, "Check the path; one of the cluster must be absolute. If only the nodes have it"
         )
-    if details["is_model"] and not any(connection.exists(f"{path}/{name}") for name in _MODEL_FILES):
+    if details.get("is_model") and not any(connection.exists(f"{path}/{name}") for name in _MODEL_FILES):
         return Failure(
             f"holds no config.json {where}", "Name the folder of a model. If only the nodes have it"
         )

@@ -241,6 +241,8 @@ def test_a_sweep_goes_in_as_an_array_and_a_later_run_waits_for_it(laptop, login)
 
 def test_what_the_login_node_lacks_is_said_before_the_queue(laptop, login):
     assert "install_stack=true" in laptop.cli(*SSH, "python=/usr/bin/python3", expect=2).stderr
+    absent = laptop.cli(*SSH, "training_cfg.entry_script=/absent/train.py", expect=2).stderr
+    assert "training_cfg.entry_script" in absent and "neither here nor on login" in absent
     findings = json.loads(laptop.cli("doctor", *SSH, "--json", expect=3).stdout)["findings"]
     assert [finding["subject"] for finding in findings if not finding["ok"]] == ["the interpreter python3"]
     refusal = laptop.cli(*laptop.script(""), "cluster=slurm", "cluster.ssh=nobody@stranger", expect=3).stderr

@@ -45,7 +45,9 @@ def test_a_hub_model_is_scored_and_tuned_on_hub_data_with_no_network(launcher, s
     data = stages["peft"]["data"]
     assert (data["trained"], data["held_out"]) == (60, 7)
     assert json.loads((run / "peft/output/provenance.json").read_text())["base"]["commit"] == COMMIT
-    assert stages["evaluation"]["results"]["loss"] == pytest.approx(stages["peft"]["metrics"]["eval_loss"], 1e-4)
+    assert stages["evaluation"]["results"]["loss"] == pytest.approx(
+        stages["peft"]["metrics"]["eval_loss"], 1e-4
+    )
     assert "lab/model/model.safetensors" in fetched and len(set(fetched)) == len(fetched)
     assert not [name for name in fetched if name.endswith((".bin", ".onnx", ".pth"))]
 
