@@ -40,3 +40,13 @@ def test_several_flags_in_one_text_are_refused(launcher, text):
 def test_arguments_in_both_forms_are_refused(launcher):
     both = (*launcher.script(""), "training_cfg.script_args=a", "--", "b")
     assert "Keep one" in launcher.cli(*both, expect=2).stderr
+
+
+def test_a_script_that_imports_a_sibling_folder_is_told_of_code_dir(launcher):
+    launcher.write("lib/__init__.py", "")
+    script = (
+        f"training_cfg.entry_script={launcher.write('src/train.py', 'import lib')}",
+        "training_cfg.launcher=python",
+    )
+    assert "code_dir" in launcher.stages(launcher.launch(*script, expect=1))["training"]["cure"]
+    launcher.launch(*script, "training_cfg.code_dir=.")

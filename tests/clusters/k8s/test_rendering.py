@@ -260,3 +260,16 @@ def test_what_is_too_large_to_travel_is_refused_with_the_ways_out(launcher):
 )
 def test_mistakes_are_refused(launcher, overrides, words):
     assert words in launcher.refused("cluster=k8s", *overrides)
+
+
+def test_a_rayjob_names_a_release_that_kuberay_probes_without_wget(launcher):
+    run = launcher.dry_run(
+        *launcher.script("")[:1],
+        "training_cfg.launcher=ray",
+        "cluster=k8s",
+        "cluster.kind=RayJob",
+        "container=img",
+        "cluster.persistent_volume_claims=[{claimName: a, mountPath: /data}]",
+    )
+    version = objects(run)["RayJob"]["spec"]["rayClusterSpec"]["rayVersion"]
+    assert tuple(map(int, version.split("."))) >= (2, 53)

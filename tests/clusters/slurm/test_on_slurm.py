@@ -213,11 +213,13 @@ def test_docker_is_called_with_gpus_mounts_and_secrets_by_name(launcher, slurm):
     run = launcher.launch(
         *(*launcher.script(""), "cluster=slurm", "instance_type=h100x2", f"python={sys.executable}"),
         *("container=img", "cluster.container_runtime=docker", "env_vars.A_TOKEN=hunter2"),
+        # As where cgroups confine a step, whose GPUs are then numbered from 0.
+        "cluster.srun_args=[env,'CUDA_VISIBLE_DEVICES=0,1','SLURM_STEP_GPUS=4,5']",
         env=ahead_on_path(launcher, "docker", stand_in) | {"HF_HOME": str(launcher.folder / "hub")},
     )
     launcher.cli("wait", run)
     mounts = {f"{folder}:{folder}" for folder in (launcher.results, launcher.folder / "hub")}
-    assert {'"device=0,1"', "--env=A_TOKEN", "--env=NODE_RANK", *mounts} < set(notes.read_text().splitlines())
+    assert {'"device=4,5"', "--env=A_TOKEN", "--env=NODE_RANK", *mounts} < set(notes.read_text().splitlines())
     assert "hunter2" not in notes.read_text()
 
 
