@@ -218,13 +218,13 @@ class Cluster(ABC, Generic[S]):
         """Deletes those objects, once the run folder has the records that they hold. It is safe to repeat."""
         return
 
-    def stored_sizes(self, run: Run, patterns: Sequence[str]) -> dict[str, int]:
+    def stored_sizes(self, run: Run, patterns: Sequence[str]) -> dict[str, int] | None:
         """Returns the bytes of each file or folder that matches a glob pattern, where files are not shared.
 
-        Patterns and paths are relative to the run's folder there. NotImplementedError means that it is out of reach.
+        Patterns and paths are relative to the run's folder there. None means that it is out of reach.
         """
-        raise NotImplementedError
+        return None
 
     def remove_stored(self, run: Run, paths: Sequence[str]) -> None:
         """Deletes these paths, which `stored_sizes` has returned. It is safe to repeat."""
-        raise NotImplementedError
+        raise UsageError(f"`clean` cannot reach the files of {run.folder.name} on {self.name}.")

@@ -210,26 +210,21 @@ class _Surveyor:
         if original := original_of(run):
             self._keep(run, f"its files on {run.record.cluster}, since it is a copy of {original}")
             return
-        try:
-            self.found.parts += cleaning_parts.stored_parts(run, wanted)
-        except NotImplementedError as error:
-            self._keep(
-                run, f"its files on {run.record.cluster}, which `clean` cannot reach. {_where(run, error)}"
-            )
+        if (parts := cleaning_parts.stored_parts(run, wanted)) is None:
+            self._keep(run, f"its files on {run.record.cluster}, which `clean` cannot reach. {_where(run)}")
+        self.found.parts += parts or ()
 
     def _add_objects(self, run: Run) -> None:
         if not original_of(run) and (names := cluster_of(run).leftovers(run)):
             self.found.objects.append((run, names))
 
 
-def _where(run: Run, error: NotImplementedError) -> str:
+def _where(run: Run) -> str:
     settings = ((key, get(run.record.cluster_settings, key)) for key in cluster_of(run).fixed_keys)
     places = ", ".join(
         f"cluster.{key}={value}" for key, value in settings if value and isinstance(value, str)
     )
-    return str(error) or f"They lie in the folder {run.record.run_id} there" + (
-        f" ({places})" if places else ""
-    )
+    return f"They lie in the folder {run.record.run_id} there" + (f" ({places})" if places else "")
 
 
 def _some(names: Sequence[str]) -> str:

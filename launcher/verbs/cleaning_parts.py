@@ -3,7 +3,7 @@
 import errno
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -79,17 +79,22 @@ def part_here(run: Run, stage: str, kind: Kind) -> Part:
     return Part(run, stage, kind, folder, files)
 
 
-def stored_parts(run: Run, wanted: Wanted) -> Iterator[Part]:
+def stored_parts(run: Run, wanted: Wanted) -> list[Part] | None:
+    """Returns None if the back end cannot reach its files."""
     pairs = [(stage, kind) for stage, kinds in wanted.items() for kind in kinds]
     sizes = cluster_of(run).stored_sizes(
         run, [f"{s}/{glob}" for s, kind in pairs for glob in _PATTERNS[kind]]
     )
+    if sizes is None:
+        return None
+    parts = []
     by_stage: dict[str, dict[str, int]] = defaultdict(dict)
     for path, size in sizes.items():
         by_stage[path.partition("/")[0]][path] = size
     for stage, kind in pairs:
         if stored := {p: size for p, size in by_stage[stage].items() if _is_of(kind, p.partition("/")[2])}:
-            yield Part(run, stage, kind, stored=stored)
+            parts.append(Part(run, stage, kind, stored=stored))
+    return parts
 
 
 def remove(part: Part) -> None:
