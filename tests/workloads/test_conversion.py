@@ -33,7 +33,7 @@ def plain(folder):
 def write_checkpoint(root, step, source):
     loaded, folder = models.load(source), checkpoints.folder_for(root, step)
     tensors = saved_model.trained_tensors(loaded.model)
-    tensor_files.write(folder / tensor_files.WEIGHTS, tensors)
+    tensor_files.write(folder / tensor_files.WEIGHTS, tensor_files.own_pieces(tensors))
     saved_model.describe(loaded.model, loaded.tokenizer, folder)
     checkpoints.seal(folder, step)
     return folder

@@ -1,30 +1,46 @@
 """Writes a checkpoint from all ranks, whole or invisible, and agrees on the one to resume from."""
 
+import atexit
 import errno
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from launcher.agent import checkpoints
 from launcher.agent.checkpoints import Entry
+from launcher.agent.free_memory import free_bytes
 from launcher.agent.records import warn
 from launcher.workloads import heartbeats
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training import tensor_files
+from launcher.workloads.training.background import Threads
+from launcher.workloads.training.tensor_files import Piece
 from launcher.workloads.training.world import World
 
 STATE_FILE = "state.json"
 
+LEAST_IN_THE_BACKGROUND = 32 << 20
+"""If no rank has this many bytes to write, training waits, and so cannot fail before the checkpoint is whole."""
+
+_SHARE_FOR_COPIES = 0.5
+_SECONDS_AT_EXIT = 120
 _PARTIAL = ".partial-"
 _BLOCK = 1 << 26
 
 
-@dataclass(frozen=True)
+Parts = Mapping[str, Sequence[Piece]]
+"""Maps each folder of a checkpoint to this rank's pieces in it."""
+
+
+@dataclass
 class CheckpointStore:
     """Saves and finds checkpoints. All ranks must call each method together."""
 
@@ -34,18 +50,20 @@ class CheckpointStore:
     """Says how many checkpoints to keep; -1 keeps all."""
     needs: Callable[[Path], int | None] = lambda folder: None
     """Returns the step of a further checkpoint that must stay as long as the given one does."""
+    _saves: int = 0
+    _writing: Future[None] | None = None
+    _copies: dict[tuple[str, str], torch.Tensor] = field(default_factory=dict)
+    """These are kept for the next checkpoint, since filling new memory takes several times as long."""
 
     def save(
-        self,
-        step: int,
-        write_pieces: Callable[[Path], Iterable[Path]],
-        write_common: Callable[[Path], object],
-    ) -> Path:
-        """Saves a checkpoint. All ranks run `write_pieces`, which returns their files; writers run `write_common`."""
+        self, step: int, parts: Parts, write_common: Callable[[Path], object], *, may_go_on: bool
+    ) -> None:
+        """Saves a checkpoint. Writers run `write_common`. If training `may_go_on`, a thread may write a copy."""
+        self.wait()
         world, final = self.world, checkpoints.folder_for(self.run.checkpoint_dir, step)
         # Nodes that share no disk have their folders mirrored as they are, so they write in place.
         folder = final.with_name(f"{_PARTIAL}{step}-{self.run.attempt}") if world.shared_storage else final
-        common: dict[str, Entry] = {}
+        common: list[Path] = []
 
         def begin() -> None:
             self.run.require_newest_attempt()
@@ -53,36 +71,91 @@ class CheckpointStore:
                 checkpoints.remove(stale)
             folder.mkdir(parents=True)
             write_common(folder)
-            common.update(checkpoints.settle(folder, checkpoints.files_in(folder)))
+            common.extend(checkpoints.files_in(folder))
+
+        with self._explaining_errors(step, folder):
+            world.on_writers(begin)
+        if goes_on := may_go_on and self._is_worth_a_copy(parts):
+            parts = {name: [self._copy(name, piece) for piece in pieces] for name, pieces in parts.items()}
+        self._saves += 1
+        ranks = Threads(world, f"{self.run.attempt}/{self._saves}")
+        self._writing = world.in_a_thread(partial(self._write, ranks, step, folder, parts, common))
+        if goes_on:
+            # If training fails meanwhile, this checkpoint is the one to go on from.
+            atexit.register(wait, [self._writing], _SECONDS_AT_EXIT)
+        else:
+            self.wait()
+
+    @property
+    def has_failed(self) -> bool:
+        """Says whether this rank knows that the write in the background has failed. It makes no collective call."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def wait(self, *, frees_memory: bool = False) -> None:
+        """Returns once the last checkpoint is sealed, or raises what has kept it from that."""
+        if writing := self._writing:
+            self._writing = None
+            self.world.run_all(writing.result)
+            atexit.unregister(wait)
+        if frees_memory:
+            self._copies.clear()
+
+    def _is_worth_a_copy(self, parts: Parts) -> bool:
+        """Returns whether the write would be noticed, and every node has ample memory for its ranks' copies."""
+        size = sum(piece.values.nbytes for pieces in parts.values() for piece in pieces)
+        new = max(0, size - sum(copy.nbytes for copy in self._copies.values()))
+        ranks = self.world.size // self.run.settings.trainer.num_nodes
+        lacks_room = new * ranks > _SHARE_FOR_COPIES * free_bytes(psutil.Process().memory_info().rss * ranks)
+        are_large, lack_room = self.world.sum(size >= LEAST_IN_THE_BACKGROUND, lacks_room)
+        return bool(are_large and not lack_room)
+
+    def _copy(self, part: str, piece: Piece) -> Piece:
+        if (part, piece.name) not in self._copies:
+            self._copies[part, piece.name] = torch.empty(
+                piece.values.shape, dtype=piece.values.dtype, device="cpu"
+            )
+        return piece._replace(values=self._copies[part, piece.name].copy_(piece.values))
+
+    def _write(self, ranks: Threads, step: int, folder: Path, parts: Parts, common: Sequence[Path]) -> None:
+        final = checkpoints.folder_for(self.run.checkpoint_dir, step)
+
+        def write_own() -> dict[str, dict[str, Any]]:
+            entries = checkpoints.settle(folder, common)
+            for name, pieces in parts.items():
+                files = tensor_files.write(folder / name, pieces)
+                entries |= {path.relative_to(folder).as_posix(): entry for path, entry in files.items()}
+            return {name: vars(entry) for name, entry in entries.items()}
 
         def publish() -> None:
             self.run.require_newest_attempt()
+            # Rank 0's word counts last, for files that every node has written.
+            entries = {name: Entry(**entry) for own in reversed(written) for name, entry in own.items()}
             checkpoints.seal(folder, step, entries)
             folder.rename(final)
 
+        with self._explaining_errors(step, folder):
+            with heartbeats.while_growing(self.run, folder) if self.world.is_writer else nullcontext():
+                written = ranks.gather(ranks.run_all(write_own))
+            ranks.on_writers(publish)
+        if self.keep >= 0:
+            keep = max(1, self.keep)
+            ranks.on_writers(lambda: checkpoints.prune(self.run.checkpoint_dir, step, keep, self.needs))
+        self.run.heartbeat()
+        self.world.print(f"saved {final}")
+
+    @contextmanager
+    def _explaining_errors(self, step: int, folder: Path) -> Iterator[None]:
         try:
-            world.on_writers(begin)
-            with heartbeats.while_growing(self.run, folder) if world.is_writer else nullcontext():
-                files = list(write_pieces(folder))
-            self.run.heartbeat()
-            own = world.run_all(lambda: checkpoints.settle(folder, files))
-            # Rank 0's word counts last, for files that every node has written.
-            parts = reversed(self._gather_entries(own | common))
-            entries = {name: entry for part in parts for name, entry in part.items()}
-            world.on_writers(publish)
+            yield
         except OSError as error:
-            if world.is_writer:
+            if self.world.is_writer:
                 shutil.rmtree(folder, ignore_errors=True)
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             cure = "The disk is full: free some space, then resume. " if is_full else ""
+            final = checkpoints.folder_for(self.run.checkpoint_dir, step)
             raise WorkloadError(
                 f"cannot write {final}: {error}. {cure}Earlier checkpoints are intact."
             ) from error
-        if self.keep >= 0:
-            keep = max(1, self.keep)
-            world.on_writers(lambda: checkpoints.prune(self.run.checkpoint_dir, step, keep, self.needs))
-        self.run.heartbeat()
-        return final
 
     def newest(self) -> Path | None:
         """Returns the newest checkpoint that is whole, or None if none was ever sealed.
@@ -113,6 +186,7 @@ class CheckpointStore:
 
     def best(self, step: int) -> Path:
         """Returns the checkpoint of the best step, once it is whole on every node."""
+        self.wait()
         folder = checkpoints.folder_for(self.run.checkpoint_dir, step)
         if problem := self._repair(folder):
             raise WorkloadError(

@@ -80,6 +80,7 @@ class Session:
     checks: ModelChecks = field(init=False)
     """Whoever builds the model sets this."""
     _step: int = 0
+    _is_over: bool = False
     _saved_step: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
 
@@ -134,7 +135,7 @@ class Session:
         return self.selection.progress.best_step if self.selection else None
 
     def has_saved(self, step: int) -> bool:
-        """Returns whether a later attempt could start from this step."""
+        """Returns whether a later attempt could start from this step, once any write in the background has ended."""
         return step in (self.first_step, self._saved_step)
 
     @property
@@ -153,7 +154,10 @@ class Session:
         self._step = step
         policy = self.run.settings.exp_manager.checkpoint_callback_params
         is_late = time.monotonic() - self._saved_at >= (policy.train_time_interval or float("inf"))
-        warned, late = self.world.sum(self.run.stop_requested(), is_late)
+        warned, late, failed = self.world.sum(self.run.stop_requested(), is_late, self.store.has_failed)
+        if failed:
+            self.store.wait()
+        self._is_over = step >= total_steps
         self.is_pausing = warned > 0 and step < total_steps
         is_due = policy.every_n_train_steps and step % policy.every_n_train_steps == 0
         is_wanted = is_due or late or (step >= total_steps and policy.save_last)
@@ -204,15 +208,15 @@ class Session:
                 shutil.copyfile(self.run.folder / DATA_FILE, folder / DATA_FILE)
             write_more(folder)
 
-        def write_pieces(folder: Path) -> list[Path]:
-            files = []
-            for name, part in {"": snapshot, **others}.items():
-                files += tensor_files.write(folder / name / tensor_files.WEIGHTS, part.weights)
-                self.run.heartbeat()
-                files += tensor_files.write(folder / name / tensor_files.OPTIMIZER, part.moments)
-            return files
-
-        self.world.print(f"saved {self.store.save(step, write_pieces, write_common)}")
+        parts = {
+            str(Path(name, folder)): tensor_files.own_pieces(tensors)
+            for name, part in {"": snapshot, **others}.items()
+            for folder, tensors in (
+                (tensor_files.WEIGHTS, part.weights),
+                (tensor_files.OPTIMIZER, part.moments),
+            )
+        }
+        self.store.save(step, parts, write_common, may_go_on=not (self.is_pausing or self._is_over))
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
@@ -249,6 +253,7 @@ class Session:
 
     def finish(self, model: Any, tokenizer: Any) -> None:
         """Pauses, or else checks the weights, publishes output/ from rank 0, and loads it as a later stage will."""
+        self.store.wait(frees_memory=True)
         if self.is_pausing:
             self.world.print("paused: the job is about to be ended, and the next attempt goes on from here")
             self.run.mark_paused()

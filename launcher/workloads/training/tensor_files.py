@@ -1,19 +1,24 @@
-"""Writes and reads a checkpoint's tensors with torch.distributed.checkpoint, as safetensors, never as pickles."""
+"""Writes and reads a checkpoint's tensors, in the safetensors layout of torch.distributed.checkpoint."""
 
 import hashlib
+import json
+import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
-from itertools import compress
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from launcher.agent import checkpoints
-from launcher.workloads.training.collectives import gather_json, gather_rows
+from launcher.agent.checkpoints import Entry
+from launcher.workloads.training.collectives import gather_rows
 
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
@@ -24,38 +29,33 @@ Tensors = dict[str, torch.Tensor]
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
-class _Writer(dcp.HuggingFaceStorageWriter):
-    """Writes several small files for each rank, since a file is built in host memory at three times its size."""
-
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        files, total = {}, 0
-        for item in plan.items:
-            files[item.index.fqn] = 1 + total // FILE_BYTES
-            total += item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
-        divided = {"shard_index": _rank() + 1, "fqn_to_index_mapping": files}
-        return super().write_data(replace(plan, storage_data=divided), planner)
+class Piece(NamedTuple):
+    name: str
+    offsets: list[int]
+    """These say where it starts in the whole tensor."""
+    values: torch.Tensor
 
 
-class _OwnShare(dcp.DefaultSavePlanner):
-    """Plans for this rank alone. torch would send the plans between the ranks as pickles."""
+def own_pieces(tensors: Mapping[str, torch.Tensor]) -> list[Piece]:
+    """Returns the pieces that this rank is to write; all ranks must call it. They are views of the tensors.
 
-    def __init__(self, pieces: Tensors) -> None:
-        """Lets a piece's hash choose its writer among the ranks that hold it. All ranks must call it."""
-        super().__init__()
-        self.set_up_planner(dict(pieces))
-        items = self.create_local_plan().items
-        own = torch.tensor([_hash(item) for item in items], dtype=torch.int64)
-        rows = gather_rows(own)
+    A piece's hash chooses its writer among the ranks that hold it. torch would send plans between them as pickles.
+    """
+    planner = dcp.DefaultSavePlanner()
+    planner.set_up_planner({name: _in_blocks(tensor.detach()) for name, tensor in tensors.items()})
+    items = planner.create_local_plan().items
+    own = torch.tensor([_hash(item) for item in items], dtype=torch.int64)
+    rows = gather_rows(own)
 
-        def holders(among: list[torch.Tensor]) -> torch.Tensor:
-            hashes = torch.cat([own[:0], *among]).sort().values
-            return torch.searchsorted(hashes, own, right=True) - torch.searchsorted(hashes, own)
+    def holders(among: list[torch.Tensor]) -> torch.Tensor:
+        hashes = torch.cat([own[:0], *among]).sort().values
+        return torch.searchsorted(hashes, own, right=True) - torch.searchsorted(hashes, own)
 
-        is_mine = own % holders(rows) == holders(rows[: _rank()])
-        self._items = list(compress(items, is_mine.tolist()))
-
-    def create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Any]:
-        return [replace(all_plans[0], items=self._items)], dcp.Metadata({})
+    is_mine = own % holders(rows) == holders(rows[: _rank()])
+    return [
+        Piece(item.index.fqn, list(item.tensor_data.chunk.offsets), planner.resolve_data(item))
+        for item in compress(items, is_mine.tolist())
+    ]
 
 
 def _hash(item: Any) -> int:
@@ -67,21 +67,50 @@ def _rank() -> int:
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
 
-def write(folder: Path, tensors: Mapping[str, torch.Tensor]) -> list[Path]:
-    """Writes this rank's pieces; all ranks must call it. A tensor that several hold is written once.
+def write(folder: Path, pieces: Sequence[Piece]) -> dict[Path, Entry]:
+    """Writes this rank's pieces to the disk, in files of about `FILE_BYTES`. It makes no collective call."""
+    files, total = defaultdict[int, list[Piece]](list), 0
+    for piece in pieces:
+        files[total // FILE_BYTES].append(piece)
+        total += piece.values.nbytes
+    folder.mkdir(parents=True, exist_ok=True)
+    names = (
+        f"shard-{_rank() + 1:05d}-model-{n + 1:05d}-of-{len(files):05d}.safetensors"
+        for n in range(len(files))
+    )
+    return {
+        folder / name: _write_file(folder / name, own)
+        for name, own in zip(names, files.values(), strict=True)
+    }
 
-    Returns this rank's files. If one rank fails, all do.
-    """
-    pieces = {name: _in_blocks(tensor.detach()).contiguous() for name, tensor in tensors.items()}
-    writer, error = _Writer(str(folder), save_distributed=True), None
-    try:
-        dcp.save(pieces, storage_writer=writer, planner=_OwnShare(pieces), no_dist=True)
-    except dcp.CheckpointException as failure:
-        error = next(iter(failure.failures.values()))[0]
-    report = error and [getattr(error, "errno", None), getattr(error, "strerror", None) or str(error)]
-    if first := next(filter(None, gather_json(report)), None):
-        raise error or OSError(*first)
-    return sorted(folder.glob(f"shard-{_rank() + 1:05d}-*"))
+
+def _write_file(path: Path, pieces: Sequence[Piece]) -> Entry:
+    """Hashes as it writes, tensor by tensor. safetensors would build the file in memory, and hold the GIL."""
+    # With the widest type first, every tensor is aligned.
+    pieces, end = sorted(pieces, key=lambda piece: -piece.values.itemsize), 0
+    places = json.dumps({piece.name: {"saved_offsets": piece.offsets} for piece in pieces})
+    index: dict[str, Any] = {
+        "__metadata__": {"DCP_SHARDING_INFO": places, "DCP_VERSION": "1.0", "format": "pt"}
+    }
+    for name, _, values in pieces:
+        span = [end, end := end + values.nbytes]
+        index[name] = {"dtype": _type_name(values.dtype), "shape": list(values.shape), "data_offsets": span}
+    header = json.dumps(index).encode()
+    header += b" " * (-len(header) % 8)
+    tensors = (piece.values.contiguous().cpu().reshape(-1).view(torch.uint8).numpy() for piece in pieces)
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for block in chain([len(header).to_bytes(8, "little") + header], tensors):
+            file.write(block)
+            digest.update(block)
+        file.flush()
+        os.fsync(file.fileno())
+        return Entry(file.tell(), digest.hexdigest())
+
+
+@cache
+def _type_name(dtype: torch.dtype) -> str:
+    return str(json.loads(safetensors.torch.save({"one": torch.empty(0, dtype=dtype)})[8:])["one"]["dtype"])
 
 
 def _require_none_sealed(folder: Path) -> None:

@@ -98,9 +98,7 @@ class World:
         """
         if self.size == 1:
             return work()
-        future: Future[T] = Future()
-        threading.Thread(target=self._fulfil, args=(future, work), daemon=True).start()
-        pause = 0.005
+        future, pause = self.in_a_thread(work), 0.005
         while self.any(not wait([future], pause).done):
             pause = min(2 * pause, 1.0)
         error = future.exception()
@@ -111,6 +109,11 @@ class World:
 
     def on_writers(self, work: Callable[[], object]) -> None:
         self.run_all(work if self.is_writer else lambda: None)
+
+    def in_a_thread(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        threading.Thread(target=self._fulfil, args=(future, work), daemon=True).start()
+        return future
 
     def _fulfil(self, future: Future[T], work: Callable[[], T]) -> None:
         try:
