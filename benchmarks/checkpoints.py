@@ -65,9 +65,8 @@ def main() -> None:
         step, first = (
             statistics.median(values) for values in zip(*((u, a[0]) for u, a in runs), strict=True)
         )
-        print(
-            f"| {name} | {step:.2f} | {statistics.median(later):.2f} ({min(later):.2f} to {max(later):.2f}) | {first:.2f} |"
-        )
+        added = f"{statistics.median(later):.2f} ({min(later):.2f} to {max(later):.2f})"
+        print(f"| {name} | {step:.2f} | {added} | {first:.2f} |")
 
 
 if __name__ == "__main__":
