@@ -7,13 +7,13 @@ from typing import Any
 from launcher.agent.records import State
 from launcher.cli.graph_view import reuse_note
 from launcher.cli.output import command_for, echo, print_json, table
-from launcher.runs.headline import BOOKKEEPING, rank
+from launcher.runs.headline import BOOKKEEPING, EFFICIENCY, rank
 from launcher.runs.outcomes import Figures, is_of_the_base
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, StageStatus
 from validations.types import format_duration
 
-_NOT_SHOWN = BOOKKEEPING | {"learning_rate", "grad_norm"}
+_NOT_SHOWN = BOOKKEEPING | EFFICIENCY | {"learning_rate", "grad_norm"}
 _NEXT_BEST = ("accuracy", "exact_match", "f1", "pearson", "rougeL", "mse", "margin", "perplexity")
 _MOST_ATTEMPTS = 10
 _MOST_RESULTS = 20
@@ -66,7 +66,7 @@ def describe_status(run: Run, status: RunStatus) -> str:
     lines = [f"{run.folder.name} on {run.record.cluster}: {status.state}", ""]
     lines.append(table(("stage", "state", "job", "attempts", "time", "useful", ""), rows))
     for stage in status.stages:
-        lines += _account(run, stage)
+        lines += _account(run, stage) + _efficiency(stage)
         if stage.selection:
             lines += ["", f"{stage.name}: {stage.selection.summary}"]
         lines += _results(stage)
@@ -88,6 +88,19 @@ def describe_status(run: Run, status: RunStatus) -> str:
         lines += ["", *filter(None, map(_unsaved, status.stages))]
         lines += [f"To go on with what is left: {command_for('resume', run.folder)}"]
     return "\n".join(lines)
+
+
+def _efficiency(stage: StageStatus) -> list[str]:
+    forms = {
+        "tokens_per_second": "{:,.0f} tokens a second",
+        "mfu": "{:.0%} of the GPUs' peak FLOPs",
+        "peak_memory_gib": "at most {:.1f} GiB of memory on rank 0",
+        "data_wait_share": "{:.1%} of the time waiting for data",
+        "checkpoint_share": "{:.1%} on checkpoints",
+    }
+    known = {name: value for name, value in stage.metrics.items() if isinstance(value, int | float)}
+    parts = [form.format(known[name]) for name, form in forms.items() if name in known]
+    return ["", f"{stage.name}: {', '.join(parts)}"] if EFFICIENCY & known.keys() else []
 
 
 def _account(run: Run, stage: StageStatus) -> list[str]:

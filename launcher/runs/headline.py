@@ -3,6 +3,8 @@
 from collections.abc import Collection
 
 BOOKKEEPING = frozenset({"step", "total_steps", "time", "attempt", "epoch"})
+EFFICIENCY = frozenset({"mfu", "peak_memory_gib", "data_wait_share", "checkpoint_share"})
+"""These figures say how well the hardware is used, and are no results."""
 REWARDS = ("eval_reward", "reward")
 HEADLINE = (*REWARDS, "eval_accuracy", "eval_loss", "loss")
 

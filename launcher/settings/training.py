@@ -87,6 +87,8 @@ class TrainerSettings(Settings):
     """Use only deterministic kernels, so that a repeated or resumed run gives the same bits."""
     process_group_timeout: Duration = Field("30m", validate_default=True)
     """How long a rank waits for the others in one collective call."""
+    profile: bool = False
+    """Write a trace of rank 0's third to fifth step to `logs/trace.json.gz`, for Perfetto."""
     precompile: bool = True
     """On Trainium: compile all graphs in parallel before training, into the cache."""
     args: Passthrough = Field(default_factory=dict)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.runs.headline import BOOKKEEPING
+from launcher.runs.headline import BOOKKEEPING, EFFICIENCY
 from launcher.runs.outcomes import is_of_the_base
 from launcher.runs.ranking import number_of
 from launcher.runs.run import Run
@@ -15,7 +15,7 @@ from launcher.runs.sweep import Sweep
 from launcher.verbs import control
 from launcher.verbs.config_differences import differences
 
-_NO_RESULTS = BOOKKEEPING | {"learning_rate", "grad_norm"}
+_NO_RESULTS = BOOKKEEPING | EFFICIENCY | {"learning_rate", "grad_norm"}
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class TrainiumTraining(Training):
             "trainer.accelerator": trainer.accelerator,
             "trainer.precision": trainer.precision != "bf16" and trainer.precision,
             "trainer.deterministic": trainer.deterministic,
+            "trainer.profile": trainer.profile,
             "trainer.val_check_interval": trainer.val_check_interval,
             "model.strategy": model.strategy != "ddp" and model.strategy,
             "model.shard_degree": model.shard_degree != 1 and model.shard_degree,

@@ -2,8 +2,10 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import math
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -208,6 +210,15 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
             given = args.accelerator_config.gradient_accumulation_kwargs or {}
             args.accelerator_config.gradient_accumulation_kwargs = given | {"sync_each_batch": True}
         super().create_accelerator_and_postprocess()
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        return super().get_batch_samples(iter(self.draw(epoch_iterator, num_batches)), num_batches, device)
+
+    def draw(self, loader: Any, count: int) -> list[Any]:
+        """Returns a step's batches, and notes how long they took."""
+        began, batches = time.perf_counter(), list(itertools.islice(loader, count))
+        self.session.meter.add("data_wait", began)
+        return batches
 
     def before_first_step(self) -> None:
         """Checks the wrapped model, and restores any checkpoint into it and its optimiser."""

@@ -26,6 +26,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,14 @@ from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model, tensor_files
 from launcher.workloads.training.checkpoint_store import STATE_FILE, CheckpointStore
 from launcher.workloads.training.disk_space import DiskSpace
+from launcher.workloads.training.meter import Meter
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.selection import Selection, best_step_of
 from launcher.workloads.training.strategies import FullySharded, Strategy, TensorParallel, bit_sum
 from launcher.workloads.training.world import World, set_numerics
 
 RANKS_FILE = "ranks.json"
+TRACE_FILE = "trace.json.gz"
 MERGED_BASE = "merged_base"
 """Names the folder that holds, until the stage has finished, the merged adapter that it started from."""
 
@@ -121,6 +124,11 @@ class Session:
             run, strategy.world, strategy, CheckpointStore(run, strategy.world, 0), None, {}, trains=False
         )
 
+    @cached_property
+    def meter(self) -> Meter:
+        is_traced = self.run.settings.trainer.profile and self.world.rank == 0
+        return Meter(self.world, self.run.folder / "logs" / TRACE_FILE if is_traced else None)
+
     @property
     def first_step(self) -> int:
         """Returns the number of steps that were done before this attempt."""
@@ -147,6 +155,7 @@ class Session:
         """Seeds the step. Seed, rank and step are the whole random state, so any number of ranks can resume."""
         words = f"{self.run.settings.model.seed}/{self.strategy.data_rank}/{step}"
         transformers.set_seed(int.from_bytes(hashlib.sha256(words.encode()).digest()[:4]))
+        self.meter.begin_step()
 
     def end_step(self, step: int, total_steps: int) -> bool:
         """Returns whether to take a checkpoint now. Sets `is_pausing`, on all ranks at the same step."""
@@ -159,13 +168,16 @@ class Session:
             self.store.wait()
         self._is_over = step >= total_steps
         self.is_pausing = warned > 0 and step < total_steps
+        self.meter.end_step(is_last=self._is_over or self.is_pausing)
         is_due = policy.every_n_train_steps and step % policy.every_n_train_steps == 0
         is_wanted = is_due or late or (step >= total_steps and policy.save_last)
         return bool(warned or (policy.save_top_k and is_wanted))
 
     def log(self, step: int, **figures: float) -> None:
+        """Logs the figures. To those of a training step, it adds the meter's."""
         if self.world.rank == 0:
-            self.run.log_metrics(step, **figures)
+            is_training = "learning_rate" in figures
+            self.run.log_metrics(step, **figures, **self.meter.figures() if is_training else {})
             shown = (f"{name} {value:.4g}" for name, value in figures.items() if name != "total_steps")
             total = f"/{figures['total_steps']}" if "total_steps" in figures else ""
             self.world.print(f"step {step}{total}: {', '.join(shown)}")
@@ -185,6 +197,7 @@ class Session:
 
         `companions` are further models with their optimisers, each saved in a folder of its name.
         """
+        began = time.perf_counter()
         provenance = self.checks.provenance(model, step)
         snapshot = self.strategy.snapshot(model, optimizer)
         others = {name: self.strategy.snapshot(*pair) for name, pair in (companions or {}).items()}
@@ -217,6 +230,7 @@ class Session:
             )
         }
         self.store.save(step, parts, write_common, may_go_on=not (self.is_pausing or self._is_over))
+        self.meter.add("checkpoint", began)
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:

@@ -21,6 +21,7 @@ from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.saved_model import trained_tensors
 from launcher.workloads.training.tensor_files import OPTIMIZER, WEIGHTS, Reader, Tensors
 from launcher.workloads.training.world import World
+from validations import flops
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -65,6 +66,12 @@ class Strategy:
     @property
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Returns what one device can compute in a second, if that is known for it and this precision."""
+        is_narrow = self.world.device.type == "cuda" and self.precision != "fp32"
+        return flops.peak_flops(torch.cuda.get_device_name(self.world.device)) if is_narrow else None
 
     def autocast(self) -> Any:
         dtype = self.compute_dtype

@@ -3,11 +3,12 @@
 The loss is the mean over all targets of a step, so neither the number of ranks nor packing changes it.
 """
 
-import itertools
 import math
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,6 +30,9 @@ from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.training_data import load_data
 from launcher.workloads.transformers_internals import attention_implementation
+from validations.flops import training_flops
+from validations.memory.architecture import Architecture
+from validations.memory.model_types import UnknownArchitectureError, read_architecture
 
 
 class SupervisedTrainer(OrderedTrainer):
@@ -38,7 +42,7 @@ class SupervisedTrainer(OrderedTrainer):
         super().__init__(*args, **kwargs)
         self.collator = collator
         self.loss_is_scaled_for_ga = True
-        self._tokens = 0
+        self._tokens, self._flops = 0, 0.0
         self._since: float | None = None
 
     def _collate(self, drawn: Sequence[tuple[Example, int]]) -> Batch:
@@ -47,14 +51,22 @@ class SupervisedTrainer(OrderedTrainer):
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """Returns a step's batches and its targets, as a mean over the ranks, since their gradients are averaged."""
-        batches = list(itertools.islice(epoch_iterator, num_batches))
+        batches = self.draw(epoch_iterator, num_batches)
         self._advance(len(batches))
         self._since = self._since or time.perf_counter()
         world, strategy = self.session.world, self.session.strategy
         own = (sum(int(batch[name]) for batch in batches) for name in ("targets", "tokens"))
         targets, tokens = world.sum(*own)
-        self._tokens += round(tokens * strategy.data_parallel / world.size)
+        # The ranks of one tensor-parallel group count the same batch.
+        share = strategy.data_parallel / world.size
+        self._tokens += round(tokens * share)
+        examples = len(batches) * self.args.per_device_train_batch_size * strategy.data_parallel
+        self._flops += self._flops_of(tokens * share, targets * share, tokens * share / max(1, examples))
         return batches, max(targets, 1) / world.size
+
+    def _flops_of(self, tokens: float, targets: float, length: float) -> float:
+        """Returns a step's arithmetic, or 0 if that is unknown."""
+        return 0.0
 
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -77,8 +89,11 @@ class SupervisedTrainer(OrderedTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._since is not None:
-            logs["tokens_per_second"] = self._tokens / (time.perf_counter() - self._since)
-            self._tokens, self._since = 0, None
+            seconds, world = time.perf_counter() - self._since, self.session.world
+            logs["tokens_per_second"] = self._tokens / seconds
+            if self._flops and (peak := self.session.strategy.peak_flops):
+                logs["mfu"] = self._flops / (seconds * world.size * peak)
+            self._tokens, self._flops, self._since = 0, 0.0, None
         super().log(logs, start_time)
 
     @torch.no_grad()
@@ -112,6 +127,18 @@ class SupervisedTrainer(OrderedTrainer):
 class LanguageModelTrainer(SupervisedTrainer):
     collator: Collator
     _sparse_logits = False
+
+    @cached_property
+    def _architecture(self) -> Architecture | None:
+        with suppress(UnknownArchitectureError):
+            return read_architecture(self.model.config.to_dict())
+        return None
+
+    def _flops_of(self, tokens: float, targets: float, length: float) -> float:
+        if self.collator.kind is not Kind.CAUSAL or not self._architecture:
+            return 0.0
+        is_frozen = bool(self.session.run.settings.model.peft.peft_type)
+        return training_flops(self._architecture, tokens, targets, length, is_frozen=is_frozen)
 
     def before_first_step(self) -> None:
         super().before_first_step()

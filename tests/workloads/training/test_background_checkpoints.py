@@ -17,9 +17,13 @@ from launcher.workloads.stage_run import run_workload
 from tests.support.training_runs import CHECKPOINTS, attempt, stage_config, train
 
 SETTINGS = {
-    "trainer.max_steps": 7, "trainer.limit_val_batches": 0, "trainer.deterministic": True,
-    "trainer.devices": 2, "model.shard_degree": 2,
-    f"{CHECKPOINTS}.every_n_train_steps": 3, f"{CHECKPOINTS}.save_top_k": -1,
+    "trainer.max_steps": 7,
+    "trainer.limit_val_batches": 0,
+    "trainer.deterministic": True,
+    "trainer.devices": 2,
+    "model.shard_degree": 2,
+    f"{CHECKPOINTS}.every_n_train_steps": 3,
+    f"{CHECKPOINTS}.save_top_k": -1,
 }
 
 
