@@ -149,8 +149,11 @@ def test_a_classifiers_card_shows_how_to_classify(tmp_path, capsys, labels):
     assert "pipeline_tag: text-classification" in (output / "README.md").read_text()
     words = run_the_cards_example(output)["tokenizer"]
     scores = model(**words("Some text.", return_tensors="pt")).logits[0]
-    expected = f"'label': '{labels[scores.argmax()]}'" if len(labels) > 1 else str(scores.item())
-    assert expected in capsys.readouterr().out.splitlines()[-1]
+    printed = capsys.readouterr().out.splitlines()[-1]
+    if len(labels) > 1:
+        assert f"'label': '{labels[scores.argmax()]}'" in printed
+    else:
+        assert float(printed) == pytest.approx(scores.item(), abs=1e-6)
 
 
 @pytest.mark.slow
