@@ -93,6 +93,12 @@ _CAUSES = (
         tries=1,
     ),
     Cause(
+        "no_network",
+        r"couldn't connect to 'http|cannot reach the hub",
+        "The node does not reach the hub, and its cache lacks this model. Check the name; or fetch the model where "
+        "there is a network, into the HF_HOME that the nodes use.",
+    ),
+    Cause(
         "rate_limited",
         r"429:? Too Many Requests",
         "The server limits your requests. Export an HF_TOKEN, which has a higher limit on the hub, or resume later.",

@@ -88,7 +88,15 @@ def _install(
         (scratch / "requirements.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
         (scratch / "constraints.txt").write_text(constraints, encoding="utf-8")
         command = [_uv(hint, scratch), "pip", "install", "--no-cache", "--no-progress", "--compile-bytecode"]
-        command += ["--python", sys.executable, "--target", str(target), "-r", "requirements.txt"]
+        command += [
+            "--link-mode=copy",
+            "--python",
+            sys.executable,
+            "--target",
+            str(target),
+            "-r",
+            "requirements.txt",
+        ]
         command += ["--constraints", "constraints.txt"] if constraints else []
         if subprocess.run(command, cwd=scratch, stdout=sys.stderr, check=False).returncode:
             raise InstallError(

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ from validations.errors import UsageError
 
 class Parser(argparse.ArgumentParser):
     _finds_runs = False
+    _takes_script_arguments = False
 
     def __init__(self, verb: str, description: str = "") -> None:
         super().__init__(f"{PROGRAM} {verb}".strip(), description=description, allow_abbrev=False)
@@ -50,9 +52,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help=text)
         return self
 
+    def with_script_arguments(self) -> "Parser":
+        """Makes all that follows `--` the script's arguments, as one more of the `overrides`."""
+        self._takes_script_arguments = True
+        return self
+
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Parses the arguments. The keys `json` and `base_results_dir` may be spelled as in a launch."""
-        words = list(arguments)
+        words = list(takewhile("--".__ne__, arguments) if self._takes_script_arguments else arguments)
         if self._finds_runs:
             words = [
                 w.replace("base_results_dir=", "--results-dir=", 1) if w.startswith("base_") else w
@@ -60,6 +67,10 @@ class Parser(argparse.ArgumentParser):
             ]
             words = ["--json" if word == "json=true" else word for word in words]
         options = self.parse_intermixed_args(words)
+        if len(words) < len(arguments):
+            from launcher.config.overrides import script_arguments
+
+            options.overrides.append(script_arguments(arguments[len(words) + 1 :], options.overrides))
         if self._finds_runs and options.results_dir is None:
             options.results_dir = _results_dir(options)
         return options

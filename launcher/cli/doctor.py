@@ -24,7 +24,11 @@ for name in sys.argv[1:]:
 
 def doctor(arguments: Sequence[str]) -> int:
     parser = Parser("doctor", "Check what a launch will need. Starts no job.").with_config_folders()
-    options = parser.with_overrides("those of the launch, such as cluster=slurm").read(arguments)
+    options = (
+        parser.with_overrides("those of the launch, such as cluster=slurm")
+        .with_script_arguments()
+        .read(arguments)
+    )
     config, plan = launching.plan_draft(launching.draft(options.overrides, collection_of(options)), "check")
     findings = [_results_folder(plan), *config.cluster.doctor(plan)]
     is_in_sight = config.cluster.shares_files or (config.cluster.login_host and findings[1].ok)

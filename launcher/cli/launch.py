@@ -3,14 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from itertools import takewhile
 
 from launcher.cli import startup
 from launcher.cli.arguments import Parser
 from launcher.cli.output import PROGRAM, command_for, echo, print_json, warn
 from launcher.cli.plan_view import describe_plans
 from launcher.config.compose import Collection
-from launcher.config.overrides import script_arguments
 from launcher.config.saving import shown_config
 from launcher.config.site import site_file
 from launcher.config.validate import Draft
@@ -32,10 +30,7 @@ def launch(arguments: Sequence[str]) -> int:
     parser.add_argument("--package", "-p")
     parser.add_argument("--resolve", action="store_true")
     parser.add_argument("--multirun", "-m", action="store_true")
-    own = list(takewhile("--".__ne__, arguments))
-    options = parser.read(own)
-    if len(own) < len(arguments):
-        options.overrides.append(script_arguments(arguments[len(own) + 1 :], options.overrides))
+    options = parser.with_script_arguments().read(arguments)
     overrides = [*options.overrides, *(f"{key}=true" for key in ("dry_run", "json") if getattr(options, key))]
     collection = collection_of(options)
     if options.cfg:

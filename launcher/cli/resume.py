@@ -12,7 +12,7 @@ from launcher.verbs import resuming
 
 def resume(arguments: Sequence[str]) -> int:
     parser = Parser("resume", "Run again what did not succeed, from its checkpoints.").with_run()
-    parser.with_overrides("such as a new time limit or partition")
+    parser.with_overrides("such as a new time limit or partition").with_script_arguments()
     parser.add_argument(
         "--dry-run", action="store_true", help="check it and say what would run, but change nothing"
     )

@@ -16,6 +16,7 @@ from launcher.planning.check import Check, Failure
 from launcher.planning.schema import Config
 from launcher.rendering import to_json
 from launcher.runs.run import Run
+from launcher.runs.sources import named_paths
 from launcher.runs.stamps import stamp_of
 from launcher.settings import dotted
 from launcher.settings.data_source import is_hub_name
@@ -150,12 +151,18 @@ def _paths_there(config: Config, plan: Plan, job: Job, section: str) -> Iterator
         if travels and is_model and os.path.exists(path):
             yield Check("paths", key, path, "", details)
         yield Check("paths", key, path, _who_may_write(config, plan, job), common | details)
+    is_script = "script_args" in job.config and not job.container
     script = None if job.code or job.container else job.config.get("entry_script")
     never_travelling = [
         ("git.repo_url_or_path", job.code.url if isinstance(job.code, GitCode) else None),
         ("container", job.container),
         *(("container_mounts", mount.source) for mount in job.mounts),
         (f"{section}.entry_script", script),
+        *(
+            (f"{section}.script_args", path)
+            for path in named_paths(job)
+            if is_script and os.path.exists(path)
+        ),
     ]
     for key, named in never_travelling:
         if named and named.startswith("/"):

@@ -58,9 +58,7 @@ def check_path_there(check: Check) -> Failure | None:
                 f"{cure}. If the nodes have it",
             )
         problem = f"does not exist {where}" if os.path.exists(path) else f"exists neither here nor {where}"
-        return Failure(
-            problem, "Check the path; one of the cluster must be absolute. If only the nodes have it"
-        )
+        return Failure(problem, "Give the full path that it has on the cluster. If only the nodes have it")
     if details.get("is_model") and not any(connection.exists(f"{path}/{name}") for name in _MODEL_FILES):
         return Failure(
             f"holds no config.json {where}", "Name the folder of a model. If only the nodes have it"

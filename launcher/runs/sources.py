@@ -27,7 +27,7 @@ def find_sources(
     `known` is what the config alone allows. `shared` is the plan of a sweep's shared stages.
     """
     reads = [(job, path) for job in plan.jobs for paths in job.reads.values() for path in paths]
-    named = [(job, path) for job in plan.jobs for path in _named_paths(job)]
+    named = [(job, path) for job in plan.jobs for path in named_paths(job)]
     # A job that shares these files looks at all of them before it reads any.
     most = privacy.QUICK_LOOK if shares_files else None
     seen = [
@@ -72,7 +72,7 @@ def _joined(sources: Sources, earlier: Sources) -> Sources:
     )
 
 
-def _named_paths(job: Job) -> Iterator[str]:
+def named_paths(job: Job) -> Iterator[str]:
     """Yields the path of a local repository, and the paths among a script's arguments."""
     if isinstance(job.code, GitCode) and job.code.url.startswith("/"):
         yield from (job.code.url, f"{job.code.url}/.git")

@@ -170,7 +170,12 @@ class _Surveyor:
         done = [stage.name for stage in status.stages if stage.state is State.SUCCEEDED]
         if left := [name for name in run.stage_names if name not in done]:
             why = f"what `resume` needs to go on with {', '.join(left)}. If you will not resume it, remove its folder"
-            self._keep(run, why, is_refusal=is_named)
+            elsewhere = (
+                ""
+                if cluster_of(run).shares_files
+                else f" here, and its files on {run.record.cluster}. {_where(run)}"
+            )
+            self._keep(run, why + elsewhere, is_refusal=is_named)
             return dict.fromkeys(done, (Kind.OPTIMIZER, Kind.TOKENS))
         takes_models = self.checkpoints or has_lost
         if takes_models and (need := self._why_models_stay(run, has_lost)):
@@ -184,7 +189,8 @@ class _Surveyor:
 
     def _why_models_stay(self, run: Run, has_lost: bool) -> str | None:
         if others := self.needs.unseen[run.folder]:
-            return f"{_some(others)} it, and may hold an adapter on it in the cluster"
+            cure = "Once you have removed that run, clean again"
+            return f"{_some(others)} it, and may hold an adapter on it or a link to it in the cluster. {cure}"
         # A losing point's models may rest on each other, so they all stay or all go.
         return next((use.why for use in self._uses_by_others(run)), None) if has_lost else None
 

@@ -50,3 +50,10 @@ def test_a_script_that_imports_a_sibling_folder_is_told_of_code_dir(launcher):
     )
     assert "code_dir" in launcher.stages(launcher.launch(*script, expect=1))["training"]["cure"]
     launcher.launch(*script, "training_cfg.code_dir=.")
+
+
+def test_resume_and_rerun_take_new_arguments_after_two_dashes(launcher):
+    script = launcher.script("import sys; print('got', sys.argv[1:]); sys.exit(sys.argv[2] == 'bad')")
+    run = launcher.launch(*script, "max_restarts=0", "training_cfg.script_args=[--text,bad]", expect=1)
+    assert "got ['--text', 'a b']" in launcher.cli("resume", run, "--", "--text", "a b").stdout
+    assert "got ['--json', '1']" in launcher.cli("rerun", run, "--", "--json", "1").stdout

@@ -154,7 +154,7 @@ def _fetch_for(run_dir: Path) -> None:
 
 def _refusal(item: Mapping[str, Any], error: BaseException, doubts_access: bool) -> str | None:
     """Returns the message for an error that the job would meet too."""
-    from huggingface_hub import constants, errors
+    from huggingface_hub import constants, errors, try_to_load_from_cache
 
     name, page = (
         item["name"],
@@ -165,12 +165,20 @@ def _refusal(item: Mapping[str, Any], error: BaseException, doubts_access: bool)
             f"{constants.HF_HUB_CACHE} has no room for {name}: {getattr(error, 'strerror', '')}. "
             "Set env_vars.HF_HOME to a folder on a larger disk that the nodes share"
         )
+    # The job makes do with what the cache has.
+    if item["part"] != "data" and isinstance(
+        try_to_load_from_cache(name, "config.json", revision=item["revision"]), str
+    ):
+        return None
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{name} has no revision {item['revision']}. Check it at {page}"
     if isinstance(error, errors.GatedRepoError) and not doubts_access:
         return f"{name} is gated, and the token has no access yet. Accept its terms at {page}, and export HF_TOKEN"
-    if isinstance(error, errors.RepositoryNotFoundError) and not doubts_access:
-        return f"{name} is no path, and is not on the hub. Check the name; if it is private, export HF_TOKEN"
+    if (
+        getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)
+        and not doubts_access
+    ):
+        return f"{name} is no path, and the hub does not serve it. Check the name; if it is private, export HF_TOKEN"
     return None
 
 

@@ -13,10 +13,10 @@ from launcher.clusters.slurm.sending import SENT, ledgers, round_of
 from launcher.clusters.ssh.transfer import Folder
 from launcher.runs.run import Run
 
-_RECORDS = (
-    *("metrics.jsonl", records.SAMPLES_FILE, records.DATA_FILE, records.SELECTION_FILE),
-    *(records.WARNINGS_FILE, "ranks.json", "notices"),
-)
+_RESULTS = ("metrics.jsonl", records.SAMPLES_FILE, records.DATA_FILE, records.SELECTION_FILE, "ranks.json")
+_OF_THE_JOB = (records.WARNINGS_FILE, "notices", ALIVE)
+_LARGEST = 32 << 20
+"""A larger file comes only with `fetch`."""
 
 
 def was_sent(run: Run) -> bool:
@@ -42,18 +42,15 @@ def refresh(results: Folder, runs: Iterable[Run]) -> None:
     marks = {f"{stage}/job_id": folder / "job_id" for stage, folder in stages.items()}
     outcomes = {f"{stage}/{records.RECORD_FILE}": to / records.RECORD_FILE for stage, to in stages.items()}
     texts = results.read([*submitted, *marks, *outcomes])
-    wanted = [f"{stage}/{name}" for stage in stages for name in (*_RECORDS, ALIVE)]
-    # Any other stage with a part of its output here would pass for a fetched one.
-    wanted += (
-        f"{run.record.run_id}/{stage.name}/{records.RESULTS_FILE}"
-        for run in current
-        for stage in run.record.stages
-        if stage.stage_class.endswith("Evaluation")
-    )
+    wanted = [f"{stage}/{name}" for stage in stages for name in _OF_THE_JOB]
+    for run, stage in ((run, stage) for run in current for stage in run.record.stages):
+        names = (*_RESULTS, "output") if stage.stage_class.endswith("Evaluation") else _RESULTS
+        wanted += (f"{run.record.run_id}/{stage.name}/{name}" for name in names)
     listed, now = results.listing([*wanted, *(f"{run}/{adoption.HUB_COMMITS}" for run in folders)])
     files = {
         name: (facts, folders[name.partition("/")[0]] / name.partition("/")[2])
         for name, facts in listed.items()
+        if facts.size <= _LARGEST
     }
     results.copy_small({name: file for name, file in files.items() if file[1].name != ALIVE}, now)
     for stage, folder in stages.items():

@@ -120,6 +120,7 @@ def test_a_pipeline_outlives_cut_connections_and_is_fetched_and_rerun(laptop, lo
         json.loads(laptop.cli("rerun", run, "evaluation.batch_size=3", "json=true").stdout)["run_dir"]
     )
     laptop.cli("wait", again)
+    assert metrics(again / "training") == metrics(run / "training")
     assert f"{again.name}-evaluation" in login.jobs(again) and f"{again.name}-training" not in login.jobs(
         again
     )
@@ -243,6 +244,8 @@ def test_what_the_login_node_lacks_is_said_before_the_queue(laptop, login):
     assert "install_stack=true" in laptop.cli(*SSH, "python=/usr/bin/python3", expect=2).stderr
     absent = laptop.cli(*SSH, "training_cfg.entry_script=/absent/train.py", expect=2).stderr
     assert "training_cfg.entry_script" in absent and "neither here nor on login" in absent
+    local = laptop.cli(*SSH, *laptop.script(""), "--", f"--in={laptop.write('a.txt', '')}", expect=2).stderr
+    assert "a.txt" in local and "does not exist on login" in local
     findings = json.loads(laptop.cli("doctor", *SSH, "--json", expect=3).stdout)["findings"]
     assert [finding["subject"] for finding in findings if not finding["ok"]] == ["the interpreter python3"]
     refusal = laptop.cli(*laptop.script(""), "cluster=slurm", "cluster.ssh=nobody@stranger", expect=3).stderr

@@ -53,7 +53,7 @@ def test_a_hub_model_is_scored_and_tuned_on_hub_data_with_no_network(launcher, s
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("lab/gated", "has no access yet"), ("lab/modle", "is not on the hub")]
+    ("name", "words"), [("lab/gated", "has no access yet"), ("lab/modle", "does not serve it")]
 )
 def test_a_model_that_no_job_would_get_is_refused_before_the_queue(launcher, slurm, hub, name, words):
     before = slurm.run("squeue", "--noheader", "--states=all", "--format=%i")
