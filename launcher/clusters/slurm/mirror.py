@@ -43,9 +43,10 @@ def refresh(results: Folder, runs: Iterable[Run]) -> None:
     outcomes = {f"{stage}/{records.RECORD_FILE}": to / records.RECORD_FILE for stage, to in stages.items()}
     texts = results.read([*submitted, *marks, *outcomes])
     wanted = [f"{stage}/{name}" for stage in stages for name in _OF_THE_JOB]
-    for run, stage in ((run, stage) for run in current for stage in run.record.stages):
-        names = (*_RESULTS, "output") if stage.stage_class.endswith("Evaluation") else _RESULTS
-        wanted += (f"{run.record.run_id}/{stage.name}/{name}" for name in names)
+    for run in current:
+        for record in run.record.stages:
+            names = (*_RESULTS, "output") if record.stage_class.endswith("Evaluation") else _RESULTS
+            wanted += (f"{run.record.run_id}/{record.name}/{name}" for name in names)
     listed, now = results.listing([*wanted, *(f"{run}/{adoption.HUB_COMMITS}" for run in folders)])
     files = {
         name: (facts, folders[name.partition("/")[0]] / name.partition("/")[2])
