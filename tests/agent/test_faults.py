@@ -83,7 +83,7 @@ def test_what_cannot_succeed_is_tried_once_and_gets_a_cure(launcher):
     with submitted(launcher, *launcher.script("import no_such_package")) as (run, _):
         status = api.wait(run)
     assert (status.stages[0].attempts, status.stages[0].cause) == (1, "missing_package")
-    assert all(words in describe_status(run, status) for words in ("Cure: Install it", "resume"))
+    assert all(words in describe_status(run, status) for words in ("Cure: Add it to `requirements`", "resume"))
 
 
 def test_a_script_that_saves_on_the_signal_and_exits_has_not_finished(launcher):
