@@ -1,23 +1,21 @@
 """Has the login node fetch what the jobs need from the hub and from package indexes, before they are queued."""
 
 import json
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 from launcher.agent import contract, requirements
 from launcher.agent.files import read_json
-from launcher.bootstrap.slurm import prefetch
+from launcher.bootstrap import prefetch
 from launcher.clusters.machine import Done, Machine
+from launcher.clusters.prefetch_list import prefetch_list
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.plan import Plan
 from launcher.rendering import to_json
 from validations.errors import UsageError
 
-_FOR_FETCHING = re.compile(r"(HF|UV|PIP|XDG|SSL)_.*|(?i:.*_proxy)|.*_CA_BUNDLE|PYTHONPATH")
 _WAY_OUT = "To leave that to the jobs, add cluster.prefetch=false."
 # The job's working folder is on its Python's path, and so decides what counts as installed.
 _INSTALL = (
@@ -30,25 +28,12 @@ _INSTALL = (
 def rendered(settings: SlurmSettings, plan: Plan) -> dict[str, str]:
     """Returns the file that says what to fetch. `pre_script` is not run on a login node, and may move things."""
     jobs = plan.to_run if settings.prefetch else ()
-    has_own_hub = any("HF_" in line for line in plan.pre_script)
-    hub = [
-        asdict(item) for item in dict.fromkeys(item for job in jobs for item in job.hub if not has_own_hub)
-    ]
+    wanted = prefetch_list(plan, jobs)
     is_same_python = (plan.requirements or plan.install_stack) and not plan.pre_script
     installs = [job.name for job in jobs if is_same_python and not job.container]
-    if not (hub or installs or plan.round):
+    if not (wanted["hub"] or installs or plan.round):
         return {}
-    wanted = {
-        "format": 1,
-        "hub": hub,
-        "doubts_access": bool(plan.pre_script),
-        "installs": installs,
-        "python": plan.python,
-        "env": {
-            name: value for job in jobs for name, value in job.env.items() if _FOR_FETCHING.fullmatch(name)
-        },
-    }
-    return {prefetch.FILE: to_json(wanted)}
+    return {prefetch.FILE: to_json(wanted | {"installs": installs, "python": plan.python})}
 
 
 def fetch_ahead(machine: Machine, folders: Mapping[Path, str], secrets: Mapping[str, str]) -> None:

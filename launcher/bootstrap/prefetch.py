@@ -1,6 +1,6 @@
 """Fills the hub's cache with what runs will read, so that their jobs wait for no download and need no network.
 
-python -m launcher.bootstrap.slurm.prefetch RUN_FOLDER...
+python -m launcher.bootstrap.prefetch [--doubt-access] RUN_FOLDER...
 
 It needs Python 3.9, and installs the hub's library if that is missing. Exit status 2 means that a job would fail too.
 """
@@ -26,6 +26,8 @@ from launcher.agent.files import read_json, write_atomically, write_json
 FILE = "prefetch.json"
 """This file in the run's folder lists under `hub` each `name`, `revision` and `part`: weights, tokenizer or data."""
 REFUSED = 2
+DOUBT_ACCESS = "--doubt-access"
+"""With this flag a denial is no refusal, since the jobs may have a token that this process lacks."""
 
 _MOST_DATA_BYTES = 20 << 30
 _MOST_DATA_FILES = 5000
@@ -134,7 +136,7 @@ def _fetch_data(name: str, revision: str | None) -> dict[str, Any] | None:
     return {"commit": commit, "folder": str(folder), "files": list(sizes)}
 
 
-def _fetch_for(run_dir: Path) -> None:
+def _fetch_for(run_dir: Path, doubts_access: bool) -> None:
     wanted, data_sets = read_json(run_dir / FILE), read_json(run_dir / fetched.FILE).get("datasets", {})
     for item in wanted["hub"]:
         name, revision, key = item["name"], item["revision"], fetched.key_of(item["name"], item["revision"])
@@ -144,7 +146,7 @@ def _fetch_for(run_dir: Path) -> None:
             elif entry := _fetch_data(name, data_sets.get(key, {}).get("commit") or revision):
                 data_sets[key] = entry
         except Exception as error:  # The hub's library raises many types.
-            if refusal := _refusal(item, error, wanted["doubts_access"]):
+            if refusal := _refusal(item, error, doubts_access or wanted["doubts_access"]):
                 raise RefusalError(refusal) from None
             _say(
                 f"warning: {name} was not fetched, so the job will try: {' '.join(str(error).split())[:300]}"
@@ -174,7 +176,8 @@ def _refusal(item: Mapping[str, Any], error: BaseException, doubts_access: bool)
     return None
 
 
-def main(run_dirs: list[Path]) -> int:
+def main(arguments: list[str]) -> int:
+    run_dirs = [Path(word) for word in arguments if word != DOUBT_ACCESS]
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         return 0
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_VERBOSITY="error")
@@ -182,7 +185,7 @@ def main(run_dirs: list[Path]) -> int:
         if not importlib.util.find_spec("huggingface_hub"):
             sys.path.insert(0, str(requirements.install_once(["huggingface_hub"], run_dirs[0].parent)))
         for run_dir in run_dirs:
-            _fetch_for(run_dir)
+            _fetch_for(run_dir, DOUBT_ACCESS in arguments)
     except requirements.InstallError as error:
         _say(f"warning: nothing was fetched, since the hub's library cannot be installed here: {error}.")
     except RefusalError as error:
@@ -192,4 +195,4 @@ def main(run_dirs: list[Path]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main([Path(folder) for folder in sys.argv[1:]]))
+    sys.exit(main(sys.argv[1:]))

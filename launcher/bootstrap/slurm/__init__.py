@@ -1,1 +1,0 @@
-"""What runs on a Slurm login node before the jobs are queued."""
