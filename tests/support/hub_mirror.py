@@ -12,6 +12,11 @@ from urllib.parse import unquote, urlsplit
 
 COMMIT = "c1" * 20
 APPROVED = "hf_approved0123456789"
+FROM_THE_HUB = (
+    *("stages=[peft]", "peft=tiny/default", "peft.model.hf_model_name_or_path=lab/gated"),
+    *("instance_type=h100x8", "peft.trainer.devices=1", "max_restarts=0"),
+)
+"""These overrides tune a model from the mirror on one GPU."""
 
 
 @dataclass
@@ -54,7 +59,7 @@ def oid(data):
 
 
 @contextmanager
-def mirroring(repositories, gated=()):
+def mirroring(repositories, gated=(), host="127.0.0.1"):
     mirror = Mirror(repositories, gated)
 
     class Handler(BaseHTTPRequestHandler):
@@ -73,8 +78,8 @@ def mirroring(repositories, gated=()):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        mirror.url = f"http://127.0.0.1:{server.server_port}"
+    with ThreadingHTTPServer((host, 0), Handler) as server:
+        mirror.url = f"http://{host}:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield mirror

@@ -3,6 +3,7 @@
 A chain is one run: {"dependency", "after": [target], "stages": [target], "release": merge patch}.
 A target has a `name` to show and an API `path`, with `{}` for the namespace. A stage's also has `needs`, the names
 of the stages that it waits for. A chain may also have a "secret", a target with a `uid`, to delete at its end.
+And it may have a "prefetch", the target of a Job with its own `release`, which goes between `after` and the stages.
 """
 
 from __future__ import annotations
@@ -26,6 +27,10 @@ Call = Callable[[Object, "Object | None"], "Object | None"]
 """This reads a target, or patches it. It returns the object, or None if that is gone."""
 
 Delete = Callable[[Object], None]
+
+
+class RefusedError(Exception):
+    """The API does not let the sequencer's account do this."""
 
 
 class Outcomes:
@@ -59,6 +64,7 @@ class Chain:
     def __init__(self, call: Call, outcomes: Outcomes, spec: Object, sweep: str | None) -> None:
         self._call, self._outcomes, self._spec, self._sweep = call, outcomes, spec, sweep
         self.secret: Object | None = spec.get("secret")
+        self._prefetch: Object | None = spec.get("prefetch")
         self._targets = {target["path"]: target for target in (*spec["after"], *spec["stages"])}
         before = [target["path"] for target in spec["after"]]
         paths = {stage["name"]: stage["path"] for stage in spec["stages"]}
@@ -92,10 +98,32 @@ class Chain:
         for stage, at_fault in due.skipped.items():
             marks = {turns.TURN: turns.SKIPPED, turns.SKIPPED_BECAUSE: self._targets[at_fault]["name"]}
             self._give_turn(stage, {"metadata": {"annotations": marks}}, turns.SKIPPED)
-        for stage in due.ready:
+        for stage in due.ready if due.ready and self._has_fetched() else ():
             self._give_turn(stage, self._spec["release"], turns.RELEASED)
         if self._spec["dependency"] == "afterok":
             self._note_successes([path for path, succeeded in ended.items() if succeeded])
+
+    def _has_fetched(self) -> bool:
+        """Releases the prefetch Job, and returns whether the stages may start. Only a refusal skips them."""
+        if not (target := self._prefetch):
+            return True
+        try:
+            found = self._call(target, None)
+            if found and turns.turn(found) == turns.WAITING:
+                self._call(target, target["release"])
+            if found and not turns.is_over(found):
+                return False
+            if found and turns.was_refused(found):
+                # Its pod holds the cause, and so must stay.
+                self._call(target, {"spec": {"ttlSecondsAfterFinished": None}})
+                marks = {turns.TURN: turns.SKIPPED, turns.HUB_REFUSED: "true"}
+                for stage in list(self.waiting):
+                    self._give_turn(stage, {"metadata": {"annotations": marks}}, turns.SKIPPED)
+                return False
+        except RefusedError as error:  # A site's own account may have rights on the stages' kind only.
+            print(f"{target['name']} is left out: {error}", flush=True)
+        self._prefetch = None
+        return True
 
     def _give_turn(self, stage: str, patch: Object, turn: str) -> None:
         target = self._targets[stage]

@@ -17,16 +17,12 @@ import time
 from pathlib import Path
 
 from launcher.bootstrap.k8s import chains, turns
-from launcher.bootstrap.k8s.chains import POLL_SECONDS, SWEEP_KEY
+from launcher.bootstrap.k8s.chains import POLL_SECONDS, SWEEP_KEY, RefusedError
 from launcher.bootstrap.k8s.turns import Object
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _REFUSAL_SECONDS = 30
 """A new Role takes a moment to hold."""
-
-
-class RefusedError(Exception):
-    pass
 
 
 class Api:

@@ -67,12 +67,11 @@ def _place(path: Path, data: bytes, mode: int) -> None:
         os.fchmod(file.fileno(), mode)
 
 
-def _environment(run_dir: Path) -> dict[str, str]:
+def pod_environment(run_dir: Path) -> dict[str, str]:
     # Operators add their own idea of the ranks, which would make one process take itself for many.
     env = {
         k: v for k, v in os.environ.items() if k not in ("RANK", "WORLD_SIZE") and not k.startswith("PET_")
     }
-    env["NODE_RANK"] = env.pop(POD_INDEX)
     if not os.access(env.get("HOME") or "/nonexistent", os.W_OK):
         env["HOME"] = tempfile.mkdtemp(prefix="home-")
     try:
@@ -140,7 +139,8 @@ def main() -> None:
         )
         turns.leave_message(problem)
         sys.exit(f"error: {problem}")
-    env = _environment(stage_dir.parent)
+    env = pod_environment(stage_dir.parent)
+    env["NODE_RANK"] = env.pop(POD_INDEX)
     record = records.read_record(stage_dir)
     # A pod that replaces another after the verdict would wait in vain for its peers.
     status = (

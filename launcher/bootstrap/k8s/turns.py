@@ -10,6 +10,8 @@ TURN = "recipe-launcher/turn"
 """This annotation is absent from an object that waits for nothing."""
 WAITING, RELEASED, SKIPPED = "waiting", "released", "skipped"
 SKIPPED_BECAUSE = "recipe-launcher/skipped-because"
+HUB_REFUSED = "recipe-launcher/hub-refused"
+"""This annotation marks a stage that is skipped because the hub has refused the prefetch Job."""
 SUCCESSES = "recipe-launcher/successes"
 """This annotation of a waiting stage lists those that it waits for which have succeeded."""
 HELD_BY = "recipe-launcher/held-by"
@@ -17,6 +19,8 @@ HELD_BY = "recipe-launcher/held-by"
 
 EXIT_REPLACE_ME = 143
 """A pod that was terminated exits with this. Operators retry only after statuses above 127."""
+EXIT_REFUSED = 78
+"""The prefetch pod exits with this if the stages would be refused too."""
 
 _ENDINGS = ("Complete", "Completed", "Succeeded", "Failed")
 
@@ -48,6 +52,10 @@ def is_over(stage: Object) -> bool:
 def succeeded(stage: Object) -> bool:
     condition = ending(stage)
     return condition is not None and condition["type"] != "Failed"
+
+
+def was_refused(prefetch: Object) -> bool:
+    return (ending(prefetch) or {}).get("reason") == "PodFailurePolicy"
 
 
 def leave_message(text: str) -> None:

@@ -14,7 +14,6 @@ from launcher.clusters.k8s.sending import dry_run, dry_run_pod
 from launcher.plan import Job
 from validations.errors import ClusterError
 
-_CLAIM = Resource("v1", "PersistentVolumeClaim")
 _QUEUES = kueue.versions_of("LocalQueue")
 _REVIEW = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
@@ -61,7 +60,7 @@ def diagnose(manifests: Manifests) -> Iterator[Finding]:
 
 
 def _permissions(api: Api, manifests: Manifests) -> tuple[bool, str, str]:
-    optional = () if manifests.is_sequenced else (*names.ACCESS_PARTS, names.SEQUENCER)
+    optional = [names.PREFETCH, *(() if manifests.is_sequenced else (*names.ACCESS_PARTS, names.SEQUENCER))]
     shared = (
         item for part, objects in manifests.shared().items() if part not in optional for item in objects
     )
@@ -140,7 +139,7 @@ def admits(node: Object, spec: Object) -> bool:
 
 
 def _claim(api: Api, manifests: Manifests, name: str) -> tuple[bool, str, str]:
-    claim = api.get(_CLAIM, name)
+    claim = api.get(names.CLAIM, name)
     if not claim:
         return False, f"is not in {api.namespace}", "Create it, or mend cluster.persistent_volume_claims"
     modes = claim["spec"]["accessModes"]

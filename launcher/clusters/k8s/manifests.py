@@ -6,19 +6,20 @@ from collections.abc import Mapping, Sequence
 
 import yaml
 
+from launcher.bootstrap import prefetch
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import awaited_jobs
-from launcher.clusters.k8s import names, payload
+from launcher.clusters.k8s import names, payload, prefetching
 from launcher.clusters.k8s.kinds import KINDS
 from launcher.clusters.k8s.kinds.base import Workload
 from launcher.clusters.k8s.merging import merged
-from launcher.clusters.k8s.names import READER, REFUSAL_FILE, STAGE_FILE, Names, stage_label
+from launcher.clusters.k8s.names import PREFETCH, READER, REFUSAL_FILE, STAGE_FILE, Names, stage_label
 from launcher.clusters.k8s.pods import Pods
 from launcher.clusters.k8s.sequencing import Sequencing, may_have_a_secret
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Job, Plan
-from launcher.rendering import PlainDumper, render_template
+from launcher.rendering import PlainDumper, render_template, to_json
 
 
 class _Dumper(PlainDumper):
@@ -43,6 +44,7 @@ class Manifests:
         # A resumed run has the sequencer's files of its launch, which must be written anew even for one stage.
         stages = plan.jobs if plan.round else plan.to_run
         self.is_sequenced = len(stages) > 1 or bool(awaited_jobs(plan, "k8s"))
+        self.to_fetch = prefetching.wanted(self.storage)
 
     def files(self) -> Mapping[str, str]:
         files = {f"{job.name}/{STAGE_FILE}": documents(self.stage(job)) for job in self.plan.to_run}
@@ -53,7 +55,8 @@ class Manifests:
         )
         loss = self.storage.unaccepted_loss
         files[REFUSAL_FILE] = f"nothing was submitted: {loss}\n" if loss else ""
-        return files | payload.rendered(self.storage)
+        to_fetch = {prefetch.FILE: to_json(self.to_fetch)} if self.to_fetch else {}
+        return files | to_fetch | payload.rendered(self.storage, list(to_fetch))
 
     def stage(self, job: Job) -> list[Object]:
         settings = self.settings
@@ -80,8 +83,10 @@ class Manifests:
         parts = {part: [names.CONFIG_MAP.new(self._metadata(part))] for part in ("runtime", "files")}
         if may_have_a_secret(self.plan):
             parts["secrets"] = [names.SECRET.new(self._metadata("secrets"))]
-        if self.is_sequenced or self.plan.secrets or self.plan.optional_secrets:
-            sequencing = Sequencing(self.settings, self.names)
+        if self.to_fetch or self.plan.round:  # that of an earlier round must not be sent again
+            parts[PREFETCH] = [prefetching.job(self.pods)] if self.to_fetch else []
+        if self.is_sequenced or self.to_fetch or self.plan.secrets or self.plan.optional_secrets:
+            sequencing = Sequencing(self.settings, self.names, prefetches=bool(self.to_fetch))
             parts |= sequencing.parts(
                 [self.plan], self.pods.sequencer(json.dumps(sequencing.chain(self.plan)))
             )

@@ -23,7 +23,7 @@ OWN_PARTS = ("runtime", "files", "secrets")
 ACCESS_PARTS = ("role", "binding")
 """These give the sequencer its rights."""
 SHARED_PARTS = (*OWN_PARTS, *ACCESS_PARTS)
-SEQUENCER, READER = "sequencer", "reader"
+SEQUENCER, READER, PREFETCH = "sequencer", "reader", "prefetch"
 
 # A JobSet's pod is <run>-<stage>-node-0-<index>-<5 characters>, and must fit 63 with a four-digit index.
 _LONGEST_RUN, _LONGEST_STAGE = 24, 20
@@ -64,6 +64,7 @@ EVENT = Resource("v1", "Event")
 SERVICE = Resource("v1", "Service")
 SECRET = Resource("v1", "Secret")
 CONFIG_MAP = Resource("v1", "ConfigMap")
+CLAIM = Resource("v1", "PersistentVolumeClaim")
 ACCOUNT = Resource("v1", "ServiceAccount")
 JOB = Resource("batch/v1", "Job")
 ROLE = Resource("rbac.authorization.k8s.io/v1", "Role")
@@ -92,7 +93,7 @@ class Names:
     def marks(self, settings: KubernetesSettings, label: str) -> Object:
         """Returns labels and annotations. A site may refuse any Job or pod that names no queue."""
         labels, annotations = dict(settings.custom_labels), dict(settings.annotations)
-        if label in (SEQUENCER, READER):
+        if label in (SEQUENCER, READER, PREFETCH):
             # A time limit or a topology that is meant for the stages would leave these suspended.
             labels.pop(f"{_KUEUE}max-exec-time-seconds", None)
             annotations = {key: value for key, value in annotations.items() if not key.startswith(_KUEUE)}
@@ -108,7 +109,7 @@ class Names:
 def stage_label(stage: str) -> str:
     """Returns the stage's part of its objects' names. One that another stage or our own pods could have gets a hash."""
     label = re.sub(r"[^a-z0-9]+", "-", stage.lower()).strip("-")
-    is_ambiguous = "__" in stage or stage.endswith("_") or label in (SEQUENCER, READER)
+    is_ambiguous = "__" in stage or stage.endswith("_") or label in (SEQUENCER, READER, PREFETCH)
     if is_ambiguous or not 0 < len(label) <= _LONGEST_STAGE:
         return label[: _LONGEST_STAGE - 4] + hashlib.sha256(stage.encode()).hexdigest()[:4]
     return label
@@ -116,6 +117,10 @@ def stage_label(stage: str) -> str:
 
 def is_sequencer(item: Object) -> bool:
     return bool(item["metadata"].get("labels", {}).get(STAGE_LABEL) == SEQUENCER)
+
+
+def is_prefetch(item: Object) -> bool:
+    return bool(item["metadata"].get("labels", {}).get(STAGE_LABEL) == PREFETCH)
 
 
 def without_empty(fields: Object) -> Object:

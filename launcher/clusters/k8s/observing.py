@@ -15,10 +15,11 @@ from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import Observed
 from launcher.clusters.k8s import diagnosis, faulty_nodes, kueue, run_secret
 from launcher.clusters.k8s.api import Api
-from launcher.clusters.k8s.names import JOB, POD, RUN_LABEL, SEQUENCER, Names, Resource
+from launcher.clusters.k8s.names import JOB, POD, PREFETCH, RUN_LABEL, SEQUENCER, Names, Resource
 from launcher.clusters.k8s.results import Results
 from launcher.clusters.k8s.site import Site, labelled
 from launcher.runs.status import Observation
+from launcher.settings.kinds import Device
 from validations.errors import ClusterError
 
 _CUT_SHORT = "its submission is not complete; if that was cut short, `submit` finishes it"
@@ -158,9 +159,10 @@ class _Observer:
             for stage in site.run.stage_names
         }
         self._pods = site.by_stage(listing.find(site, POD))
-        sequencers = labelled(listing.find(site, POD), SEQUENCER)
+        self._prefetch_pods = labelled(listing.find(site, POD), PREFETCH)
+        others = labelled(listing.find(site, POD), SEQUENCER) + self._prefetch_pods
         # A volume that attaches to one node only must be free for a pod that is to start.
-        if any(diagnosis.is_yet_to_start(pod) for pods in (*self._pods.values(), sequencers) for pod in pods):
+        if any(diagnosis.is_yet_to_start(pod) for pods in (*self._pods.values(), others) for pod in pods):
             self._results.dismiss_reader()
 
     def stages(self) -> dict[str, Observation]:
@@ -176,6 +178,8 @@ class _Observer:
             return Observation(State.PENDING, _CUT_SHORT) if item else None
         if not item:
             return self._gone(stage)
+        if turns.HUB_REFUSED in item["metadata"].get("annotations", {}):
+            return self._refused(stage)
         if turns.turn(item) == turns.SKIPPED:
             at_fault = item["metadata"]["annotations"][turns.SKIPPED_BECAUSE]
             return Observation(State.SKIPPED, f"{at_fault} did not succeed, and dependency=afterok")
@@ -217,7 +221,36 @@ class _Observer:
         )
         if problem := problem or last_failure:
             return Observation(State.PENDING, f"the sequencer is stuck: {problem}")
-        return Observation(State.PENDING, "waits for its turn")
+        return Observation(State.PENDING, self._why_fetching() or "waits for its turn")
+
+    def _why_fetching(self) -> str:
+        """Returns what a waiting stage says while the prefetch Job has its turn, and nothing at other times."""
+        site, listing, pods = self._site, self._listing, self._prefetch_pods
+        job = listing.get(site, JOB, name := site.names.of_part(PREFETCH))
+        if not job or turns.turn(job) != turns.RELEASED or turns.is_over(job):
+            return ""
+        problem = listing.why_queued(job) or (
+            diagnosis.diagnose_pending(listing.warnings, pods[-1])
+            if pods
+            else diagnosis.last_warning(listing.warnings, job)
+        )
+        waits = f"waits for the Job {name} to fetch from the hub"
+        return f"{waits}: {problem}" if problem else waits
+
+    def _refused(self, stage: str) -> Observation:
+        """Keeps the cause as the stage's record, since only the prefetch Job's pod has it."""
+        ends = (end for pod in self._prefetch_pods for end in diagnosis.terminations(pod))
+        cause = next(
+            (end.get("message") for end in ends if end["exitCode"] == turns.EXIT_REFUSED),
+            "the hub refused a model or a data set, and the pod that said which is gone. `resume` asks again",
+        )
+        reason = f"not started: {cause}"
+        state = State.SKIPPED if self._run.stage(stage).device == Device.CPU else State.FAILED
+        record: Record = {"state": state.value, "reason": reason, "attempts": [], "interrupted": False}
+        if state is State.SKIPPED:
+            record["at_fault"] = stage
+        self._keep(stage, record | {"round": records.round_of(self._run.folder / stage)})
+        return Observation(state, reason)
 
     def _active(self, stage: str, item: Object, pods: list[Object]) -> Observation:
         site, warnings = self._site, self._listing.warnings

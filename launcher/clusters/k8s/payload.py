@@ -24,9 +24,9 @@ _WAYS_OUT = (
 )
 
 
-def rendered(storage: Storage) -> dict[str, str]:
+def rendered(storage: Storage, others: Iterable[str]) -> dict[str, str]:
     """Returns the list of what to pack, and copies of the small inputs."""
-    members = [RECORD_FILE, "config.yaml", "launcher_cmd.log"]
+    members = [RECORD_FILE, "config.yaml", "launcher_cmd.log", *others]
     for job in storage.plan.jobs:
         own = ["run.sh", "config.yaml", SPEC_FILE, *job.files]
         if isinstance(job.code, LocalCode):

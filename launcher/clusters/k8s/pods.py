@@ -1,4 +1,4 @@
-"""Builds the pods' specs: a stage's, and the small ones of the sequencer and the reader."""
+"""Builds the pods' specs: a stage's, and the small ones of the sequencer, the prefetch Job and the reader."""
 
 import posixpath
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import SEQUENCER, Names, without_empty
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.clusters.k8s.storage import Storage, Volume
+from launcher.clusters.prefetch_list import secrets_for_fetching
 from launcher.plan import Job, Plan
 from launcher.settings.kinds import Device
 
@@ -24,6 +25,7 @@ EFA = "vpc.amazonaws.com/efa"
 _USER = 1000
 _SHM_MIB_A_PROCESS = 8192
 _SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
+_FOR_FETCHING = {"requests": {"cpu": "100m", "memory": "512Mi"}, "limits": {"cpu": "2", "memory": "4Gi"}}
 
 
 def reader_source() -> str:
@@ -80,7 +82,7 @@ class Pods:
             "containers": [container],
             "terminationGracePeriodSeconds": settings.grace_period,
             "affinity": self._instance_affinity(job),
-            "tolerations": [{"key": key, "operator": "Exists"} for key in filter(None, [accelerator(job)])],
+            "tolerations": _tolerating([job]),
         }
         return dict(merged(merged(spec, without_empty(own)), settings.pod_patch))
 
@@ -94,32 +96,46 @@ class Pods:
         spec = self._base(self._entry("sequencer", argument), volumes)
         account = self.settings.sequencer_service_account or self.names.of_part(SEQUENCER)
         own = {"serviceAccountName": account, "automountServiceAccountToken": True}
+        patch = self.settings.pod_patch
+        # The nodes that are chosen for the stages may all have the accelerator's taint.
+        if self.settings.label_selector.required or patch.get("nodeSelector") or patch.get("affinity"):
+            spec = merged(spec, without_empty({"tolerations": _tolerating(self.plan.to_run)}))
         return self._small(merged(spec, self._payload(["runtime", *parts], ()))) | own
+
+    def prefetch(self) -> Object:
+        """Returns a pod that reaches the hub and the volumes as the stages do, and holds no accelerator."""
+        storage, jobs = self.storage, self.plan.to_run
+        shared = (volume.path for volume in storage.shared_volumes)
+        spec = self._base(self._entry("fetch_ahead", PAYLOAD_DIR, storage.run_dir, *shared), storage.volumes)
+        env = [self._secret(name, optional=True) for name in secrets_for_fetching(jobs)]
+        own = {"containers": [without_empty({"name": "main", "env": env})], "tolerations": _tolerating(jobs)}
+        spec = merged(merged(spec, self._payload(["runtime", "files"], ())), own)
+        return self._small(spec, _FOR_FETCHING, also_kept=("env", "envFrom"))
 
     def reader(self) -> Object:
         command = [self.plan.python, "-c", reader_source(), "idle", self.storage.run_dir]
         return self._small(self._base(command, self.storage.volumes)) | {"terminationGracePeriodSeconds": 0}
 
-    def _small(self, spec: Object) -> Object:
+    def _small(self, spec: Object, size: Object = _SMALL, also_kept: Sequence[str] = ()) -> Object:
         """Takes from pod_patch what gives access to nodes and volumes, and nothing that would slow or grow it."""
         patch = {k: v for k, v in self.settings.pod_patch.items() if k not in _FOR_STAGES_ONLY}
         for container in self.settings.pod_patch.get("containers") or ():
             if container["name"] == "main":
-                kept = ("name", "volumeMounts", "securityContext")
+                kept = ("name", "volumeMounts", "securityContext", *also_kept)
                 patch["containers"] = [{key: container[key] for key in kept if key in container}]
-        container = without_empty({"name": "main", "resources": self._small_resources()})
+        container = without_empty({"name": "main", "resources": self._small_resources(size)})
         return dict(merged(merged(spec, patch), {"containers": [container]}))
 
-    def _small_resources(self) -> Object:
+    def _small_resources(self, size: Object) -> Object:
         """Takes none of a queue's quota, for which the stage that the sequencer waits for might then wait.
 
         It names only what the stages name: a queue refuses a resource that it lacks, and a ResourceQuota
         refuses a pod that leaves one out.
         """
         if not self.settings.queue:
-            return _SMALL
+            return size
         asked = self.resources(self.plan.jobs[0]).get("requests", {})
-        limits = {name: amount for name, amount in _SMALL["limits"].items() if name in asked}
+        limits = {name: amount for name, amount in size["limits"].items() if name in asked}
         return without_empty({"requests": dict.fromkeys(limits, "0"), "limits": limits})
 
     def _entry(self, module: str, *arguments: str) -> list[str]:
@@ -196,10 +212,11 @@ class Pods:
         }
         env: list[Object] = [{"name": name, "value": str(value)} for name, value in values.items()]
         required = (*job.secrets, *([contract.GROUP_SECRET] if job.nodes > 1 else []))
-        for name in (*required, *job.optional_secrets):
-            source = {"name": self.names.of_part("secrets"), "key": name, "optional": name not in required}
-            env.append({"name": name, "valueFrom": {"secretKeyRef": source}})
-        return env
+        return env + [self._secret(name, name not in required) for name in (*required, *job.optional_secrets)]
+
+    def _secret(self, name: str, optional: bool) -> Object:
+        source = {"name": self.names.of_part("secrets"), "key": name, "optional": optional}
+        return {"name": name, "valueFrom": {"secretKeyRef": source}}
 
     def resources(self, job: Job) -> Object:
         limits: Object = {"memory": self.settings.memory}
@@ -248,6 +265,10 @@ _FOR_STAGES_ONLY = (
     "schedulerName",
     "schedulingGates",
 )
+
+
+def _tolerating(jobs: Sequence[Job]) -> list[Object]:
+    return [{"key": key, "operator": "Exists"} for key in dict.fromkeys(map(accelerator, jobs)) if key]
 
 
 def _mounting(volume: Object, mounts: Sequence[Object]) -> Object:

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 
 from launcher.clusters.k8s import cancelling, submission
 from launcher.clusters.k8s.names import RUN_LABEL
+from launcher.clusters.k8s.quota import RECOUNT_SECONDS
 from launcher.clusters.k8s.sending import FullError
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.whole_sweeps import runs_beside
-
-_RECOUNT_SECONDS = 15
-"""A quota may take this long to notice that objects are gone."""
 
 
 def submit_point(site: Site, secrets: Mapping[str, str]) -> None:
@@ -23,7 +21,7 @@ def submit_point(site: Site, secrets: Mapping[str, str]) -> None:
             others = _others_with_objects(site)
             # If none is left, a submission that was refused and undone may be what the quota still counts.
             if cancelling.remove_finished(others) or not (others or deadline):
-                deadline = time.monotonic() + _RECOUNT_SECONDS
+                deadline = time.monotonic() + RECOUNT_SECONDS
             if not deadline or time.monotonic() > deadline:
                 raise
         time.sleep(1)

@@ -15,6 +15,8 @@ from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.names import JOB, SEQUENCER, STAGE_LABEL, Resource
 from launcher.clusters.k8s.site import Site
 
+RECOUNT_SECONDS = 15
+"""A quota may take this long to notice that objects are gone."""
 _QUOTA = Resource("v1", "ResourceQuota")
 
 
@@ -30,6 +32,11 @@ class Quota:
             for key, amount in _demand(job["spec"]["template"]).items():
                 if key in self._left:
                     self._left[key] -= amount
+
+    def holds(self, template: Object) -> bool:
+        return all(
+            amount <= self._left.get(key, amount) for key, amount in _demand(template).items() if amount
+        )
 
     def places(self, site: Site, stages: Sequence[str]) -> int:
         """Returns how many of the largest of these stages can run at a time."""

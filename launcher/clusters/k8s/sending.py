@@ -49,7 +49,7 @@ def check(site: Site, objects: Sequence[Object], stages: Sequence[Sequence[Objec
     for stage in stages:
         dry_run_pod(site.api, site.kind.pod_template(stage[-1]))
     for item in objects:
-        if item["kind"] == names.JOB.kind and names.is_sequencer(item):
+        if item["kind"] == names.JOB.kind and (names.is_sequencer(item) or names.is_prefetch(item)):
             dry_run_pod(site.api, item["spec"]["template"])
 
 
@@ -185,6 +185,7 @@ def make_room(site: Site, objects: Sequence[Object]) -> None:
     going = [
         job for kind in {site.kind.resource, names.JOB} for job in site.find(kind) if not turns.is_over(job)
     ]
+    going = [job for job in going if not names.is_prefetch(job)]
     for job in going:
         # A sequencer outlives the last stage by a moment.
         if turns.turn(job) == turns.RELEASED and not all(map(names.is_sequencer, going)):

@@ -8,10 +8,10 @@ from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import awaited_jobs
 from launcher.clusters.k8s import names
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
-from launcher.clusters.k8s.kinds.base import seconds_to_live
+from launcher.clusters.k8s.kinds.base import Kind, seconds_to_live
 from launcher.clusters.k8s.kinds.job import failure_policy
 from launcher.clusters.k8s.merging import merged
-from launcher.clusters.k8s.names import SEQUENCER, Names, Resource, without_empty
+from launcher.clusters.k8s.names import PREFETCH, SEQUENCER, Names, Resource, without_empty
 from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
 from launcher.plan import Plan
 
@@ -25,6 +25,7 @@ class Sequencing:
     settings: KubernetesSettings
     owner: Names
     """This names the run or the sweep that the sequencer belongs to."""
+    prefetches: bool = False
 
     @property
     def _resource(self) -> Resource:
@@ -32,10 +33,7 @@ class Sequencing:
 
     def chain(self, plan: Plan) -> Object:
         """Returns the run as bootstrap/k8s/chains.py takes it."""
-        queue, own = self.settings.queue, Names(plan.run_id)
-        # With Kueue, `suspend` is Kueue's to lift: the stage only joins the queue.
-        joining = {"metadata": {"labels": {QUEUE_LABEL: queue}}}
-        go = joining if queue else KINDS[self.settings.kind].suspension(False)
+        own = Names(plan.run_id)
         return {
             "dependency": plan.dependency,
             "after": [{"name": name, "path": resource.path(name)} for resource, name in _awaited(plan)],
@@ -43,8 +41,20 @@ class Sequencing:
                 {"name": stage, "path": self._resource.path(own.of(stage)), "needs": list(needs)}
                 for stage, needs in plan.edges.items()
             ],
-            "release": merged({"metadata": {"annotations": {turns.TURN: turns.RELEASED}}}, go),
+            "release": self._release(KINDS[self.settings.kind]),
+        } | (self._prefetch() if self.prefetches else {})
+
+    def _prefetch(self) -> Object:
+        name = self.owner.of_part(PREFETCH)
+        return {
+            "prefetch": {"name": name, "path": names.JOB.path(name), "release": self._release(KINDS["Job"])}
         }
+
+    def _release(self, kind: Kind) -> Object:
+        # With Kueue, `suspend` is Kueue's to lift: the object only joins the queue.
+        queue = self.settings.queue
+        go = {"metadata": {"labels": {QUEUE_LABEL: queue}}} if queue else kind.suspension(False)
+        return dict(merged({"metadata": {"annotations": {turns.TURN: turns.RELEASED}}}, go))
 
     def parts(self, plans: Sequence[Plan], pod: Object) -> dict[str, list[Object]]:
         """Returns the objects of a sequencer for these runs, by file name."""
@@ -68,6 +78,8 @@ class Sequencing:
             if some := secrets[start : start + _NAMES_A_ROLE]:  # a rule without names would hold for all
                 rules.append(_rule(names.SECRET, some, "delete"))
             rules += [_rule(resource, [earlier], "get") for resource, earlier in awaited if not number]
+            if self.prefetches and not number:
+                rules.append(_rule(names.JOB, [self.owner.of_part(PREFETCH)], "get", "patch"))
             own = metadata | {"name": f"{metadata['name']}-{number + 1}"} if number else metadata
             roles.append(names.ROLE.new(own, rules=rules))
             bindings.append(

@@ -151,6 +151,8 @@ class KubernetesSettings(Settings):
     `results` on the first writable claim."""
     allow_ephemeral_results: bool = False
     """Submit a stage although no volume holds its outputs and checkpoints, which then go with its pods."""
+    prefetch: bool = True
+    """Fetch hub models and hub data in a CPU Job, before any stage holds an accelerator."""
     persistent_volume_claims: Items[Claim] = ()
     """Claims to mount."""
     volumes: Items[HostVolume] = ()

@@ -93,6 +93,14 @@ class Storage:
         return self._is_writable(self.results_dir)
 
     @property
+    def shared_volumes(self) -> list[Volume]:
+        """Returns the writable volumes that are known to be the same for all pods."""
+        results = self.volume_of(self.results_dir)
+        return [
+            v for v in self.volumes if not v.read_only and (v == results or v.has("persistentVolumeClaim"))
+        ]
+
+    @property
     def unaccepted_loss(self) -> str | None:
         """Returns what stands against submitting a stage whose results would go with its pods."""
         if self.lasts or self.settings.allow_ephemeral_results:

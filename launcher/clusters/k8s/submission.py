@@ -5,6 +5,8 @@ So a stage with no id has not started in this submission, and whatever bears its
 """
 
 import os
+import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +17,17 @@ from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import faulty_nodes, sending
-from launcher.clusters.k8s.names import ACCESS_PARTS, JOB, SECRET, SEQUENCER, is_sequencer
-from launcher.clusters.k8s.quota import Quota
+from launcher.clusters.k8s.names import (
+    ACCESS_PARTS,
+    CLAIM,
+    JOB,
+    PREFETCH,
+    SECRET,
+    SEQUENCER,
+    Resource,
+    is_sequencer,
+)
+from launcher.clusters.k8s.quota import RECOUNT_SECONDS, Quota
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.sweep_submission import submit_sweep
 from validations.errors import ClusterError, UsageError
@@ -32,27 +43,78 @@ def submit(site: Site, secrets: Mapping[str, str]) -> None:
             raise UsageError(f"{run.folder.name} has been submitted already.")
         if not fresh and run.record.sweep and any(map(turns.holder, site.find(site.kind.resource))):
             raise UsageError(f"{run.folder.name} is partly in with its sweep. Submit {run.record.sweep}.")
-        names = fresh or site.stages_to_run()
-        stages = [site.stage(stage) for stage in names]
-        for stage in stages:
-            faulty_nodes.avoid(site, stage[-1])
-        objects = [*sending.filled(site, secrets), *(item for stage in stages for item in stage)]
-        sequencer = [item for part in (*ACCESS_PARTS, SEQUENCER) for item in site.shared(part)]
-        is_sequenced = any(turns.turn(stage[-1]) == turns.WAITING for stage in stages)
-        if is_sequenced:
-            objects += sequencer
-        sending.check(site, objects, stages)
-        if is_sequenced:
-            may_stay, watcher = _may_stay_to_the_end(site, sequencer[-1], names), []
-        else:
-            may_stay, watcher = False, _watcher(site, sequencer, objects, names)
-        if fresh:
-            sending.make_room(site, [*objects, *watcher])
-        _create(site, objects, fresh, may_stay)
-        site.submitted_file.touch()
-        with suppress(ClusterError):
-            for item in watcher:
-                _send(site, item, may_stay=True)
+        # A submission that is finished now keeps to what it had decided.
+        prefetch = [job for job in site.shared(PREFETCH) if fresh or site.api.get(*Resource.locate(job))]
+        try:
+            _submit(site, secrets, fresh, prefetch)
+        except sending.RefusedError as refusal:
+            if not (prefetch and fresh):
+                raise
+            _submit_without_prefetch(site, secrets, fresh, refusal)
+
+
+def _submit(site: Site, secrets: Mapping[str, str], fresh: Sequence[str], prefetch: Sequence[Object]) -> None:
+    names = fresh or site.stages_to_run()
+    stages = [site.stage(stage) for stage in names]
+    for stage in stages:
+        faulty_nodes.avoid(site, stage[-1])
+        if (
+            prefetch
+        ):  # A lone stage's manifest waits for nothing, so that it can also go in with no sequencer.
+            stage[-1] = site.kind.held(stage[-1])
+    objects = [*sending.filled(site, secrets), *prefetch, *(item for stage in stages for item in stage)]
+    sequencer = [item for part in (*ACCESS_PARTS, SEQUENCER) for item in site.shared(part)]
+    is_sequenced = any(turns.turn(stage[-1]) == turns.WAITING for stage in stages)
+    if is_sequenced:
+        objects += sequencer
+    sending.check(site, objects, stages)
+    for job in prefetch:
+        _check_beside_sequencer(site, job, sequencer[-1])
+    if is_sequenced:
+        may_stay, watcher = _may_stay_to_the_end(site, sequencer[-1], names), []
+    else:
+        may_stay, watcher = False, _watcher(site, sequencer, objects, names)
+    if fresh:
+        sending.make_room(site, [*objects, *watcher, *([] if prefetch else site.shared(PREFETCH))])
+    _create(site, objects, fresh, may_stay)
+    site.submitted_file.touch()
+    with suppress(ClusterError):
+        for item in watcher:
+            _send(site, item, may_stay=True)
+
+
+def _submit_without_prefetch(
+    site: Site, secrets: Mapping[str, str], fresh: Sequence[str], refusal: sending.RefusedError
+) -> None:
+    """Fetching ahead saves time, and must not cost a run that the cluster would take without it."""
+    # The quota may still count the objects of the attempt that was undone.
+    is_over_quota = isinstance(refusal, sending.FullError) and isinstance(refusal.__cause__, RefusalError)
+    deadline = time.monotonic() + (RECOUNT_SECONDS if is_over_quota else 0)
+    while True:
+        try:
+            _submit(site, secrets, fresh, ())
+            break
+        except sending.FullError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(1)
+    print(f"warning: nothing is fetched ahead, so the stages will do that: {refusal}", file=sys.stderr)
+
+
+def _check_beside_sequencer(site: Site, prefetch: Object, sequencer: Object) -> None:
+    """Refuses a prefetch Job whose pod might never start while the sequencer's waits for it."""
+    if not Quota(site.api, sequencer).holds(prefetch["spec"]["template"]):
+        raise sending.FullError(
+            f"the quota of {site.api.namespace} has no room for that beside the sequencer."
+        )
+    for volume in sequencer["spec"]["template"]["spec"]["volumes"]:
+        if name := volume.get("persistentVolumeClaim", {}).get("claimName"):
+            with suppress(RefusalError):  # a launch does not need the right to look at claims
+                claim = site.api.get(CLAIM, name)
+                if claim and not any(mode.endswith("Many") for mode in claim["spec"]["accessModes"]):
+                    raise sending.RefusedError(
+                        f"the claim {name} attaches to one node only, and with `python` set the sequencer mounts it."
+                    )
 
 
 def _may_stay_to_the_end(site: Site, sequencer: Object, stages: Sequence[str]) -> bool:

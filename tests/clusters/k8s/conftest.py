@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.kubernetes import kubernetes_cluster
+from tests.support.kubernetes import kubernetes_cluster, selector
+from tests.support.pod_hub import PodHub
 
 
 @pytest.fixture(scope="module")
@@ -16,3 +17,10 @@ def write(k8s, shared_launcher):
         return shared_launcher.dry_run(*(site or k8s.overrides()), *code, *overrides)
 
     return write
+
+
+@pytest.fixture
+def hub(k8s, write):
+    hub = PodHub(k8s, write)
+    yield hub
+    k8s.kubectl("delete", "jobs", "-l", selector(hub.run), "--wait=false")

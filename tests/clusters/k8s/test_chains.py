@@ -124,3 +124,23 @@ def test_each_runs_secret_goes_at_its_own_end_also_if_its_last_stage_is_skipped(
     sweep = {"name": "sweep", "cap": None, "shared": None, "points": points, "succeeded": []}
     chains.sequence_sweep(stages.call, stages.delete, sweep)
     assert stages.events[2:] == ["a ends", "b skipped", "x deleted", "c ends", "y deleted"]
+
+
+@pytest.mark.parametrize("failing", ["", "p"])
+def test_stages_start_once_the_prefetch_job_has_ended_even_if_it_failed(failing):
+    stages = Stages({"x": "released", "p": "waiting", "a": "waiting"}, failing)
+    spec = chain({"a": ""}, after="x")
+    spec["prefetch"] = {"name": "p", "path": "p", "release": spec["release"]}
+    chains.sequence(stages.call, stages.delete, spec)
+    assert stages.events == ["x ends", "p released", "p ends", "a released"]
+
+
+def test_stages_start_although_the_account_has_no_rights_on_the_prefetch_job():
+    def call(target, patch):
+        if target["name"] == "p":
+            raise chains.RefusedError("jobs.batch is forbidden")
+        return stages.call(target, patch)
+
+    stages = Stages({"a": "waiting"})
+    chains.sequence(call, stages.delete, chain({"a": ""}) | {"prefetch": {"name": "p", "path": "p"}})
+    assert stages.events == ["a released"]

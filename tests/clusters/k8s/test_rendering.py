@@ -14,6 +14,7 @@ from launcher.clusters.k8s import payload
 from launcher.clusters.k8s.names import stage_label
 from tests.support import awkward
 from tests.support.driver import ROOT
+from tests.support.hub_mirror import FROM_THE_HUB
 from tests.support.sweeps import with_shared_stage, written_sweep
 
 CHECK = ("training_cfg.run.name=x", "cluster=k8s")
@@ -260,3 +261,30 @@ def test_what_is_too_large_to_travel_is_refused_with_the_ways_out(launcher):
 )
 def test_mistakes_are_refused(launcher, overrides, words):
     assert words in launcher.refused("cluster=k8s", *overrides)
+
+
+def test_the_prefetch_pod_reaches_the_hub_and_the_nodes_as_the_stages_do(launcher):
+    containers = "[{name: main, envFrom: [{secretRef: {name: hub}}]}]"
+    patch = f"cluster.pod_patch={{nodeSelector: {{pool: gpu}}, containers: {containers}}}"
+    run = launcher.dry_run(*FROM_THE_HUB, "cluster=k8s", CLAIM, patch, "env_vars.WANDB_API_KEY=s3cret")
+    [main] = pod(run, "k8s/prefetch.yaml")["containers"]
+    assert main["envFrom"] == [{"secretRef": {"name": "hub"}}]
+    assert [variable["name"] for variable in main["env"]] == ["HF_TOKEN"]
+    for part in ("prefetch", "sequencer"):
+        assert pod(run, f"k8s/{part}.yaml")["tolerations"] == [
+            {"key": "nvidia.com/gpu", "operator": "Exists"}
+        ]
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "cluster.prefetch=false",
+        "instance_type=cpu",
+        "env_vars.HF_HOME=/tmp/cache",
+        "cluster.persistent_volume_claims=[]",
+    ],
+)
+def test_nothing_is_fetched_ahead_where_that_would_spare_no_gpu(launcher, override):
+    run = launcher.dry_run(*FROM_THE_HUB, "cluster=k8s", CLAIM, override)
+    assert not (run / "k8s/prefetch.yaml").exists()

@@ -9,11 +9,12 @@ import yaml
 
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import KINDS
-from launcher.clusters.k8s.names import SEQUENCER
+from launcher.clusters.k8s.names import PREFETCH, SEQUENCER
 from launcher.runs.run import Run
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
 from tests.support import kueue
+from tests.support.hub_mirror import APPROVED, COMMIT, FROM_THE_HUB
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
 from tests.support.sweeps import states, written_sweep
 from tests.support.waiting import until
@@ -155,6 +156,41 @@ def test_each_stage_joins_the_queue_in_its_turn_and_status_says_why_kueue_holds_
     control.cancel(Run.open(run))
 
 
+def test_a_cpu_job_fetches_before_any_gpu_is_held_and_a_refusal_holds_none(k8s, shared_launcher, hub):
+    launch = (*k8s.overrides(), *FROM_THE_HUB, f"env_vars.HF_ENDPOINT={hub.url}")
+    run = submit(shared_launcher.dry_run(*launch), HF_TOKEN=APPROVED)
+    refused = submit(shared_launcher.dry_run(*launch), HF_TOKEN="hf_waiting0123456789")
+
+    [(name, seen)] = ended(refused).items()
+    assert (name, seen.state, seen.attempts) == ("peft", "failed", 0)
+    assert "lab/gated is gated, and the token has no access yet" in seen.reason
+    [fetching] = until(lambda: k8s.objects(run, "pods", part=PREFETCH))
+    assert "nvidia.com/gpu" not in json.dumps(fetching["spec"]["containers"])
+    assert re.fullmatch(r"waits for the Job \S+-prefetch to fetch from the hub", stages(run)["peft"].reason)
+    assert k8s.objects(run, "pods", stage="peft") == k8s.objects(refused, "pods", stage="peft") == []
+
+    hub.let_go()
+    until(lambda: k8s.objects(run, "pods", stage="peft"))
+    results = k8s.volume / "results"
+    cached = results / ".cache/huggingface/hub/models--lab--gated/snapshots" / COMMIT
+    assert (cached / "model.safetensors").read_text() == "the weights"
+    assert [note.read_text().strip() for note in (results / run.name).glob("hub_commits/*")] == [COMMIT]
+    control.cancel(Run.open(run), now=True)
+    assert k8s.objects(run) == []
+
+
+@pytest.mark.parametrize("quota", ["pods=1", "count/jobs.batch=1"])
+def test_a_stage_goes_in_alone_where_the_quota_has_no_room_to_fetch_ahead(
+    k8s, shared_launcher, capsys, quota
+):
+    site = k8s.site(re.sub(r"\W", "-", quota), quota)
+    run = submit(shared_launcher.dry_run(*k8s.overrides(), site, *FROM_THE_HUB, "cluster.queue_name=busy"))
+    assert re.search("nothing is fetched ahead.*quota", capsys.readouterr().err)
+    assert len(k8s.objects(run, "jobs")) == 1
+    assert stages(run)["peft"].reason.startswith("waits in the queue busy")
+    control.cancel(Run.open(run))
+
+
 def test_a_user_who_may_not_create_roles_names_an_account(k8s, write, shared_launcher, monkeypatch, tmp_path):
     k8s.kubectl("create", "serviceaccount", "editor")
     k8s.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", "--serviceaccount=default:editor")
@@ -165,6 +201,9 @@ def test_a_user_who_may_not_create_roles_names_an_account(k8s, write, shared_lau
 
     with pytest.raises(ClusterError, match=r"cluster\.sequencer_service_account"):
         submit(write("", *CHAIN, key="custom"))
+    lone = submit(shared_launcher.dry_run(*k8s.overrides(), *FROM_THE_HUB, "cluster.queue_name=busy"))
+    assert stages(lone)["peft"].reason.startswith("waits in the queue busy")
+    control.cancel(Run.open(lone))
     doctor = shared_launcher.cli("doctor", *k8s.overrides(), "pipeline=tiny", expect=3).stdout
     assert "MISS  permissions: you may not create roles" in doctor
     run = submit(write("", *CHAIN, "cluster.sequencer_service_account=editor", key="custom"))

@@ -1,13 +1,15 @@
 """Runs a stage as an Indexed Job with a headless Service, which needs nothing installed."""
 
+from collections.abc import Sequence
+
 from launcher.agent import records
 from launcher.bootstrap.k8s.turns import EXIT_REPLACE_ME, Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload, seconds_to_live
 from launcher.clusters.k8s.names import JOB, RUN_LABEL, SERVICE, STAGE_LABEL, without_empty
 
 
-def failure_policy() -> Object:
-    """Makes the agent's outcome final. A terminated pod is replaced for free; any other loss counts."""
+def failure_policy(final: Sequence[int] = (records.EXIT_FAILED, records.EXIT_SKIPPED)) -> Object:
+    """Makes these exit statuses final. A terminated pod is replaced for free; any other loss counts."""
 
     def on_exit(action: str, *statuses: int) -> Object:
         codes = {"containerName": "main", "operator": "In", "values": list(statuses)}
@@ -15,7 +17,7 @@ def failure_policy() -> Object:
 
     return {
         "rules": [
-            on_exit("FailJob", records.EXIT_FAILED, records.EXIT_SKIPPED),
+            on_exit("FailJob", *final),
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
             on_exit("Ignore", EXIT_REPLACE_ME),
         ]
