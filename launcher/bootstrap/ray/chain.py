@@ -5,6 +5,7 @@ A run of a sweep has its job's id as an argument, and finds its folder in the sw
 
 import io
 import json
+import os
 import shutil
 import signal
 import sys
@@ -23,6 +24,7 @@ import ray
 from launcher.agent import cancellation, privacy, records
 from launcher.agent.graph import next_turns
 from launcher.agent.records import State
+from launcher.bootstrap import prefetch_process
 from launcher.bootstrap.ray import head, sweep_archive
 from launcher.bootstrap.ray.gang import Gang, StageError
 from launcher.bootstrap.ray.layout import (
@@ -68,6 +70,11 @@ class Chain:
             if not self._wait_for(job_id) and self._spec["dependency"] == "afterok":
                 self._skip(dict.fromkeys(self._stages, job_id))
                 return False
+        if self._spec.get("prefetch") and (refusal := self._fetch_ahead()):
+            for name, stage in self._stages.items():
+                holds_devices = stage["bundle"].keys() & {"GPU", "neuron_cores"}
+                self._note(name, State.FAILED if holds_devices else State.SKIPPED, f"not started: {refusal}")
+            return False
         with ThreadPoolExecutor(len(self._stages)) as threads:
             try:
                 return self._run_stages(threads)
@@ -86,6 +93,22 @@ class Chain:
             for stage in (stage for stage, needs in self._edges.items() if not needs):
                 self._note(stage, State.PENDING, f"waiting for {job_id}")
             time.sleep(1)
+
+    def _fetch_ahead(self) -> str | None:
+        """Fills the hub's cache before any node is reserved. Returns why the hub has refused, if it has."""
+
+        def tick() -> None:
+            self._heed_stop([])
+            for stage in (stage for stage, needs in self._edges.items() if not needs):
+                self._note(stage, State.PENDING, "waiting for the head to fetch from the hub")
+
+        # Unless the launch brings a token, the workers may have one that the head lacks.
+        env, doubts_access = {**os.environ, **self._secrets}, "HF_TOKEN" not in self._secrets
+        try:
+            return prefetch_process.fetch(self._folder, env, [self._folder], tick, doubts_access)
+        except OSError as error:
+            print(f"warning: nothing was fetched, so the stages will try: {error}", flush=True)
+            return None
 
     def _run_stages(self, threads: ThreadPoolExecutor) -> bool:
         running: dict[str, Future[bool]] = {}

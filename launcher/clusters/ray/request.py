@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+from launcher.bootstrap import prefetch
 from launcher.bootstrap.ray.layout import CHAIN_FILE, FEED_FILE
 from launcher.clusters.base import awaited_jobs
+from launcher.clusters.prefetch_list import prefetch_list
 from launcher.clusters.ray.resources import devices_of
 from launcher.clusters.ray.sending import REQUEST_FILE, feeders_of
 from launcher.clusters.ray.settings import RaySettings
@@ -37,6 +39,10 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
     folder = cluster_folder(settings, plan)
     if settings.visit_nodes and not settings.results_dir:
         folder = f"/tmp/launcher-{job_id}"
+    listed = prefetch_list(plan, plan.to_run)
+    spares_accelerators = listed["hub"] and any(job.hub and devices_of(job) for job in plan.to_run)
+    # A sweep's points would fetch side by side, all in the head's memory.
+    prefetches = bool(settings.prefetch and spares_accelerators and not plan.sweep)
     chain = {
         "format": 1,
         "address": settings.address,
@@ -53,6 +59,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "allow_plaintext_secrets": settings.allow_plaintext_secrets,
         "grace_period": settings.grace_period,
         "visit_nodes": settings.visit_nodes,
+        "prefetch": prefetches,
         "stages": [
             {
                 "name": job.name,
@@ -74,7 +81,8 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "metadata": {"job_name": plan.name, "run_dir": folder},
     }
     script = render_template("ray/submit.sh.j2", plan.templates_dir, plan=plan, secrets=plan.secrets)
-    return {REQUEST_FILE: to_json(request), CHAIN_FILE: to_json(chain), "submit.sh": script}
+    files = {REQUEST_FILE: to_json(request), CHAIN_FILE: to_json(chain), "submit.sh": script}
+    return files | ({prefetch.FILE: to_json(listed)} if prefetches else {})
 
 
 def render_sweep(sweep: SweepPlan) -> Mapping[str, str]:

@@ -43,6 +43,8 @@ class RaySettings(Settings):
     """How long `cancel` waits for a last checkpoint."""
     results_dir: Annotated[Line, AfterValidator(_on_the_nodes)] | None = None
     """Where run folders go in the cluster: a folder that all its nodes share. By default `base_results_dir`."""
+    prefetch: bool = True
+    """Fetch hub models and hub data on the head before any node is reserved, if the cache is on the results' disk."""
     cpus_per_node: PositiveInt = 1
     """Ray CPUs that a stage reserves on each of its nodes."""
     resources: dict[Annotated[Line, AfterValidator(_custom)], PositiveFloat] = Field(default_factory=dict)

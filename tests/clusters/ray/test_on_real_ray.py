@@ -19,10 +19,12 @@ from launcher.clusters.ray.dashboard import Dashboard
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.runs.status import run_status
+from launcher.verbs import control
 from tests.support import remote_graphs as graphs
 from tests.support import sweeps
 from tests.support.driver import SET_UP, metrics
 from tests.support.faults import SAVES_WHEN_ASKED, Victim, submitted
+from tests.support.hub_mirror import APPROVED, FROM_THE_HUB, mirroring
 from tests.support.ray import ray_testbed
 from tests.support.waiting import until
 
@@ -269,3 +271,26 @@ def test_a_gang_spans_the_nodes_and_is_placed_anew_when_one_is_lost(launcher, ra
     [stage] = json.loads(launcher.cli("wait", run, "--json").stdout)["stages"]
     assert stage["attempts"] == 2
     assert {seen_by(folder, f"2-{rank}")["node"] for rank in (0, 1)} == {"0", "2"}
+
+
+def test_the_head_fetches_before_any_gpu_is_reserved_and_a_refusal_reserves_none(launcher, ray):
+    launcher.write("model/config.json", "{}")
+    model = launcher.write("model/model.safetensors", "the weights").parent
+    with mirroring({"lab/gated": model}, ("lab/gated",)) as hub:
+        cache = (
+            f"env_vars.HF_ENDPOINT={hub.url}",
+            f"env_vars.HF_HOME={ray.shared}/hub",
+            "env_vars.HF_HUB_OFFLINE=0",
+        )
+        # No node has this resource, so a stage that asks for its nodes waits for good.
+        launch = (*FROM_THE_HUB, *ray.on, *cache, "cluster.resources.absent=1")
+        run, refused = (launcher.dry_run(*launch) for _ in range(2))
+        control.submit(Run.open(refused), {"HF_TOKEN": "hf_waiting0123456789"})
+        until(lambda: reason(refused).startswith(("not started", "waiting for 1 node")))
+        [stage] = control.status(Run.open(refused)).stages
+        assert stage.state == "failed" and "the token has no access yet" in stage.reason
+        control.submit(Run.open(run), {"HF_TOKEN": APPROVED})
+        until(lambda: reason(run).startswith("waiting for 1 node"))
+    [weights] = ray.shared.glob("hub/hub/models--lab--gated/snapshots/*/model.safetensors")
+    assert weights.read_text() == "the weights"
+    assert control.cancel(Run.open(run), now=True).state == "cancelled"
