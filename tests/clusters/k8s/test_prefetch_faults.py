@@ -34,7 +34,7 @@ def test_a_refusal_outlives_its_pod_and_resume_fetches_again_or_not(k8s, shared_
     assert f"job/{cleaned.name}-prefetch" in cluster.leftovers(Run.open(cleaned))
     cluster.remove_leftovers(Run.open(cleaned))
     assert k8s.objects(cleaned) == []
-    assert "has no access yet" in shared_launcher.cli("wait", cleaned, expect=1).stderr
+    assert "has no access yet" in shared_launcher.cli("wait", cleaned, expect=1).stdout
 
     shared_launcher.cli("resume", switched_off, "cluster.prefetch=false")
     until(lambda: k8s.objects(switched_off, "pods", stage="peft"))
