@@ -14,6 +14,7 @@ from launcher.clusters.k8s import payload
 from launcher.clusters.k8s.names import stage_label
 from tests.support import awkward
 from tests.support.driver import ROOT
+from tests.support.hub_mirror import FROM_THE_HUB
 from tests.support.sweeps import with_shared_stage, written_sweep
 
 CHECK = ("training_cfg.run.name=x", "cluster=k8s")
@@ -273,3 +274,30 @@ def test_a_rayjob_names_a_release_that_kuberay_probes_without_wget(launcher):
     )
     version = objects(run)["RayJob"]["spec"]["rayClusterSpec"]["rayVersion"]
     assert tuple(map(int, version.split("."))) >= (2, 53)
+
+
+def test_the_prefetch_pod_reaches_the_hub_and_the_nodes_as_the_stages_do(launcher):
+    containers = "[{name: main, envFrom: [{secretRef: {name: hub}}]}]"
+    patch = f"cluster.pod_patch={{nodeSelector: {{pool: gpu}}, containers: {containers}}}"
+    run = launcher.dry_run(*FROM_THE_HUB, "cluster=k8s", CLAIM, patch, "env_vars.WANDB_API_KEY=s3cret")
+    [main] = pod(run, "k8s/prefetch.yaml")["containers"]
+    assert main["envFrom"] == [{"secretRef": {"name": "hub"}}]
+    assert [variable["name"] for variable in main["env"]] == ["HF_TOKEN"]
+    for part in ("prefetch", "sequencer"):
+        assert pod(run, f"k8s/{part}.yaml")["tolerations"] == [
+            {"key": "nvidia.com/gpu", "operator": "Exists"}
+        ]
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "cluster.prefetch=false",
+        "instance_type=cpu",
+        "env_vars.HF_HOME=/tmp/cache",
+        "cluster.persistent_volume_claims=[]",
+    ],
+)
+def test_nothing_is_fetched_ahead_where_that_would_spare_no_gpu(launcher, override):
+    run = launcher.dry_run(*FROM_THE_HUB, "cluster=k8s", CLAIM, override)
+    assert not (run / "k8s/prefetch.yaml").exists()
