@@ -180,11 +180,11 @@ def _interpreter(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
     is_in_sight = cluster.login_host or (cluster.shares_files and not cluster.single_machine)
     if is_in_sight and not (job.container or plan.pre_script or {"PATH", "PYTHONPATH"} & job.env.keys()):
         installs = plan.install_stack or plan.requirements or config.launch.node_setup
+        # A shell script may not use the Python at all.
+        of_a_script = ["torch"] if "torch" in job.packages and job.command[0] != "bash" else []
         details = {
             "host": cluster.login_host,
-            "packages": []
-            if installs
-            else job.needed_packages or [name for name in job.packages if name == "torch"],
+            "packages": [] if installs else job.needed_packages or of_a_script,
             "oldest": [3, 11 if job.needed_packages else 9],
         }
         yield Check("python", "python", plan.python, "", details)
