@@ -154,9 +154,22 @@ def _fetch_for(run_dir: Path, doubts_access: bool) -> None:
     write_json(run_dir / fetched.FILE, {"datasets": data_sets})
 
 
+def _is_cached(item: Mapping[str, Any]) -> bool:
+    """Returns whether a job can make do with what the cache has of a model."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = item["part"] != "data" and try_to_load_from_cache(
+        item["name"], "config.json", revision=item["revision"]
+    )
+    if not isinstance(config, str):
+        return False
+    weights = _matching(os.listdir(os.path.dirname(config)), ("*.safetensors", "*.bin"))
+    return item["part"] == "tokenizer" or bool(weights)
+
+
 def _refusal(item: Mapping[str, Any], error: BaseException, doubts_access: bool) -> str | None:
     """Returns the message for an error that the job would meet too."""
-    from huggingface_hub import constants, errors, try_to_load_from_cache
+    from huggingface_hub import constants, errors
 
     name, page = (
         item["name"],
@@ -167,10 +180,7 @@ def _refusal(item: Mapping[str, Any], error: BaseException, doubts_access: bool)
             f"{constants.HF_HUB_CACHE} has no room for {name}: {getattr(error, 'strerror', '')}. "
             "Set env_vars.HF_HOME to a folder on a larger disk that the nodes share"
         )
-    # The job makes do with what the cache has.
-    if item["part"] != "data" and isinstance(
-        try_to_load_from_cache(name, "config.json", revision=item["revision"]), str
-    ):
+    if _is_cached(item):
         return None
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{name} has no revision {item['revision']}. Check it at {page}"

@@ -151,8 +151,10 @@ def kubernetes_cluster():
         patch.setenv("PYTHON", sys.executable)
         patch.setenv("PATH", str(folder / "state" / "bin"), prepend=os.pathsep)
         cluster = Kubernetes(folder)
-        cluster.volume.mkdir()
-        cluster.volume.chmod(0o777)
+        # Some tests' pods run as root, and must not be the first to make the folder that all share.
+        for shared in (cluster.volume, cluster.volume / "results"):
+            shared.mkdir()
+            shared.chmod(0o777)
         cluster.kubectl("create", "-f", TESTBEDS / "k8s_rules.yaml")
         until(lambda: cluster.kubectl("get", "localqueues,workloads", "-o", "json", check=False))
         cluster.site("default")
