@@ -143,6 +143,15 @@ class StartingModel:
                 f"{type(model).__name__} cannot do model.activation_checkpointing. Turn it off."
             )
         rows = self._rows_to_train(model, tokenizer)
+        if (
+            rows
+            and settings.peft.peft_type
+            and settings.strategy == "zero3"
+            and not torch.cuda.is_available()
+        ):
+            raise WorkloadError(
+                "under zero3, PEFT trains new tokens only on GPUs. Set model.strategy to fsdp or zero2."
+            )
         new_tokens.name_stop_tokens(model, tokenizer)
         return adapters.attach(
             model, settings.peft, base, settings.tokenizer or base, peft_task, self.revision, rows

@@ -87,7 +87,7 @@ def test_a_base_model_that_knows_the_template_but_not_its_stop_token_stops(tmp_p
         ("lora", True, {}),
         ("lora", True, {"model.strategy": "fsdp", "trainer.devices": 2, "model.train_batch_size": 2}),
         pytest.param(
-            "lora", False, {"model.strategy": "zero3", "trainer.devices": 2}, marks=pytest.mark.campaign
+            "lora", False, {"model.strategy": "zero2", "trainer.devices": 2}, marks=pytest.mark.campaign
         ),
         pytest.param("qlora_4bit", True, {}, marks=pytest.mark.campaign),
     ],
