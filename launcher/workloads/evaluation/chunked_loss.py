@@ -7,7 +7,8 @@ import torch
 
 from launcher.workloads.models import Kind
 from launcher.workloads.tokens.examples import IGNORED
-from launcher.workloads.training.batches import Batch, summed_loss
+from launcher.workloads.training.batches import Batch
+from launcher.workloads.training.loss import summed_loss
 from validations.memory.evaluation import MOST_LOGITS
 
 

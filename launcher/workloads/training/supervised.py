@@ -21,9 +21,10 @@ from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.tokens.examples import Example
 from launcher.workloads.training import packing, samples
-from launcher.workloads.training.batches import Batch, Collator, summed_loss
+from launcher.workloads.training.batches import Batch, Collator
 from launcher.workloads.training.classification import Classification
 from launcher.workloads.training.data_order import RankBatches
+from launcher.workloads.training.loss import summed_loss
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session

@@ -14,8 +14,9 @@ from launcher.workloads.models import Kind
 from launcher.workloads.tokens.examples import IGNORED, Encoder
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.training import packing
-from launcher.workloads.training.batches import Collator, arrange, summed_loss
+from launcher.workloads.training.batches import Collator, arrange
 from launcher.workloads.training.data_order import RankBatches, shuffled
+from launcher.workloads.training.loss import summed_loss
 
 CHAT = [
     {"role": role, "content": content}

@@ -1,0 +1,58 @@
+"""Gives a language model's loss on a batch."""
+
+from typing import Any
+
+import torch
+
+from launcher.workloads.models import Kind
+from launcher.workloads.tokens.examples import IGNORED
+from launcher.workloads.training.batches import Batch
+
+_NOT_INPUTS = ("labels", "tokens", "targets", "is_token")
+
+
+def summed_loss(
+    model: Any, batch: Batch, kind: Kind, *, sparse_logits: bool = False, label_smoothing: float = 0.0
+) -> torch.Tensor:
+    """Sums the cross-entropy over the batch's `targets`. Divide by their number over all batches for the mean.
+
+    With `sparse_logits`, a causal model that can computes logits only where there is a target.
+    """
+    inputs = {name: value for name, value in batch.items() if name not in _NOT_INPUTS}
+    labels = batch["labels"]
+    if kind is Kind.SEQ2SEQ:
+        inputs["labels"] = labels
+    elif kind is Kind.CAUSAL:
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        if sparse_logits:
+            inputs["logits_to_keep"] = labels != IGNORED
+            labels = labels[inputs["logits_to_keep"]]
+    # With a cache, transformers would not look for packed examples.
+    outputs = model(**inputs, **({"use_cache": False} if "position_ids" in inputs else {}))
+    # Learned prompts put positions of their own in front.
+    logits = outputs.logits if labels.dim() == 1 else outputs.logits[:, -labels.shape[1] :]
+    loss = torch.nn.functional.cross_entropy(
+        logits.flatten(0, -2).float(), labels.flatten(), reduction="sum", label_smoothing=label_smoothing
+    )
+    if model.training and getattr(outputs, "aux_loss", None) is not None:
+        config = getattr(model, "module", model).config.get_text_config()
+        loss = loss + _balancing_loss(config, outputs, batch) * batch["targets"]
+    return loss
+
+
+def _balancing_loss(config: Any, outputs: Any, batch: Batch) -> Any:
+    """Returns the routers' loss of the Switch Transformer paper, times the config's coefficient."""
+    coefficient = getattr(config, "router_aux_loss_coef", None)
+    if coefficient is None:
+        coefficient = config.aux_loss_coef
+    if "is_token" not in batch:
+        return coefficient * outputs.aux_loss
+    # Packed rows come with no attention mask, so the model's own figure counts their padding too.
+    is_token, shares, probabilities = batch["is_token"].flatten(), [], []
+    for logits in outputs.router_logits:
+        routed = logits.flatten(0, -2)[is_token].float().softmax(-1)
+        chosen = routed.topk(config.num_experts_per_tok).indices
+        shares.append(torch.zeros_like(routed).scatter_(-1, chosen, 1.0).mean(0))
+        probabilities.append(routed.mean(0))
+    share, probability = torch.stack(shares).mean(0), torch.stack(probabilities).mean(0)
+    return coefficient * len(share) * (share * probability).sum()
