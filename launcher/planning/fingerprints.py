@@ -15,7 +15,7 @@ LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs", "ppo.episodes")
 _WITHOUT_EFFECT = (
     *("run.name", "run.time_limit", "run.instance_type", "run.default_instance_type", "run.runs_on"),
     *("run.reusable", "needs", "trainer.log_every_n_steps", "trainer.process_group_timeout"),
-    "trainer.profile",
+    *("trainer.profile", "trainer.compile", "trainer.chunked_loss"),
     *("model.hf_access_token", "model.gated_models", "hf_access_token", "exp_manager.exp_dir"),
     *(f"exp_manager.create_{name}_logger" for name in ("tensorboard", "mlflow", "wandb")),
 )

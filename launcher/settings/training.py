@@ -69,8 +69,13 @@ class TrainerSettings(Settings):
     """Optimiser steps, in place of `max_epochs`."""
     max_epochs: float = Field(1, gt=0)
     """Passes over the data, if there is no `max_steps`."""
-    precision: Annotated[Precision | None, BeforeValidator(_precision)] = None
-    """Of the arithmetic; trained weights stay fp32. By default bf16 on a GPU that has it, fp32 on a CPU."""
+    precision: Annotated[Literal[Precision, "fp8"] | None, BeforeValidator(_precision)] = None
+    """Of the arithmetic; trained weights stay fp32. By default bf16 on a GPU that has it, fp32 on a CPU.
+    `fp8` is bf16 with the blocks' matrix products in FP8."""
+    compile: bool | None = None
+    """Compile each block, in pre-training and supervised tuning. By default on a GPU."""
+    chunked_loss: bool | None = None
+    """Hold the logits of only a few targets at a time, when training a causal model. By default on a GPU."""
     tf32: bool = True
     """Let GPUs that have TF32 use it for fp32 matrix products."""
     accumulate_grad_batches: int | None = Field(None, ge=1)
@@ -92,7 +97,7 @@ class TrainerSettings(Settings):
     precompile: bool = True
     """On Trainium: compile all graphs in parallel before training, into the cache."""
     args: Passthrough = Field(default_factory=dict)
-    """Any further field of transformers' `TrainingArguments`, such as `torch_compile`."""
+    """Any further field of transformers' `TrainingArguments`, such as `neftune_noise_alpha`."""
 
 
 class Schedule(Settings):
@@ -199,8 +204,9 @@ class ModelSettings(Settings):
     """The ranks that split each layer between them, and see the same batch."""
     deepspeed_config: ReadPath | None = None
     """A DeepSpeed JSON file of your own. Batch sizes, clipping and precision come from the recipe."""
-    activation_checkpointing: bool = False
-    """Recompute activations in the backward pass: less memory, more time."""
+    activation_checkpointing: bool | Literal["selective"] | None = None
+    """Recompute activations in the backward pass: less memory, more time. `true` recomputes whole blocks, and
+    `selective`, the default of pre-training and supervised tuning on a GPU, only their cheap parts."""
     attn_implementation: Line | None = None
     """`sdpa`, `eager`, `flash_attention_2`, ...; by default what transformers picks."""
     optim: Optimizer = Optimizer()

@@ -159,7 +159,7 @@ def _check_model(model: ModelSettings) -> Iterator[Fault]:
     if model.is_new and method:
         cure = "Name a trained model in model.hf_model_name_or_path, or add the stage peft after this one"
         yield Fault("model.peft.peft_type", "would adapt random weights that are never saved", cure, method)
-    if method == "prefix_tuning" and model.activation_checkpointing:
+    if method == "prefix_tuning" and model.activation_checkpointing is True:
         yield Fault(
             "model.activation_checkpointing", "cannot recompute a learned prefix", "Turn it off", True
         )

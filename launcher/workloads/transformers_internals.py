@@ -4,7 +4,8 @@ tests/workloads/test_internals.py fails when a release drops one of them. The mo
 since Trainium's environment has an older release.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,16 @@ class ExternallyManaged(Trainer):
 
     def _load_rng_state(self, checkpoint: Any) -> None:
         pass
+
+
+class MovesOwnBatches(Trainer):
+    """Lets a trainer send its batches to the device itself. Trainer would send all parts, and wait for each."""
+
+    def move_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return self.move_batch(inputs)
 
 
 def use_one_gpu(arguments: Any) -> None:
@@ -108,6 +119,28 @@ def without_zero3() -> AbstractContextManager[None]:
 
     context: AbstractContextManager[None] = set_zero3_state()
     return context
+
+
+@contextmanager
+def collecting_apart() -> Iterator[None]:
+    """Lets one compiled block hand over outputs from its inside, such as its router's logits.
+
+    transformers appends them to lists in a context variable. The compiler cannot read that, and would make a graph
+    for each length of the lists. So the block gets empty ones, in the place that transformers has for the compiler.
+    """
+    from transformers.utils.output_capturing import _active_collector as collector
+
+    wanted = collector.get() or {}
+    own = {name: [] if isinstance(found, list) else found for name, found in wanted.items()}
+    before = collector.global_var, collector.compiling
+    collector.global_var, collector.compiling = own, True
+    try:
+        yield
+    finally:
+        collector.global_var, collector.compiling = before
+    for name, found in own.items():
+        if isinstance(found, list):
+            wanted[name] += found
 
 
 def save_from_this_rank(model: Any, folder: Path) -> None:

@@ -10,13 +10,13 @@ import torch
 import transformers
 import trl
 from transformers import core_model_loading, modeling_utils
-from transformers.utils import hub
+from transformers.utils import hub, output_capturing
 
 from launcher.workloads import transformers_internals
 from launcher.workloads.rlhf import trl_internals
 
 WORKLOADS = Path(transformers_internals.__file__).parent
-MODELS = [core_model_loading, *transformers.PreTrainedModel.__mro__[:-1], transformers.PreTrainedConfig]
+MODELS = [core_model_loading, output_capturing, *transformers.PreTrainedModel.__mro__[:-1], transformers.PreTrainedConfig]
 SOURCES = {
     transformers_internals: [transformers.Trainer, transformers.TrainingArguments, hub.cached_files, *MODELS],
     trl_internals: [trl.DPOTrainer, trl.GRPOTrainer],
@@ -55,6 +55,7 @@ def test_zero3_can_be_set_aside():
     ("ours", "theirs"),
     [
         (transformers_internals.ExternallyManaged, transformers.Trainer),
+        (transformers_internals.MovesOwnBatches, transformers.Trainer),
         (trl_internals.DpoBase, trl.DPOTrainer),
         (trl_internals.GrpoBase, trl.GRPOTrainer),
     ],

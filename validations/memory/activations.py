@@ -5,6 +5,12 @@ from validations.memory.load import Load
 
 # TRL computes log-probabilities a tile of the logits at a time: in one kernel on a GPU, else in fp32 steps.
 _TILE_TOKENS, _TILE_VOCABULARY = 4096, 32768
+_CHUNK_LOGITS, _CHUNK_ALIGNMENT = 2**27, 64
+
+
+def targets_in_a_chunk(vocabulary: int) -> int:
+    """Returns for how many targets the chunked loss holds logits at a time."""
+    return max(1, _CHUNK_LOGITS // vocabulary // _CHUNK_ALIGNMENT) * _CHUNK_ALIGNMENT
 
 
 def kept(load: Load, block: Block) -> float:
@@ -16,6 +22,16 @@ def kept(load: Load, block: Block) -> float:
     if model.residual_dropout:
         whole += len(block.sublayers) * model.hidden * (1 if load.on_gpu else load.precision)
     return whole + split / load.tensor_degree
+
+
+def kept_selectively(load: Load, block: Block) -> float:
+    """Returns the bytes a token of a block's input and of the results of its products and attention."""
+    values = sum(linear.outputs for linear in block.linears)
+    values += sum(sublayer.linears[-1].inputs for sublayer in block.sublayers if sublayer.heads)
+    if adapter := load.adapter:
+        values += adapter.rank * sum(map(adapter.adapts, block.linears))
+    routed = block.experts.active * (2 * block.experts.width + load.model.hidden) if block.experts else 0
+    return load.precision * values + load.stream_precision * (load.model.hidden + routed)
 
 
 def working(load: Load, block: Block) -> float:
@@ -38,6 +54,9 @@ def logits(load: Load) -> float:
         return tile * (load.precision + (0 if load.on_gpu else 29)) + 4 * load.tokens * model.hidden
     if load.objective == "ppo" and load.sampler:
         return 16 * load.rows * load.sampler.new_tokens * model.vocabulary
+    if load.chunked_loss:
+        chunk = min(load.tokens, targets_in_a_chunk(model.vocabulary)) * model.vocabulary
+        return (12 + 4 * model.caps_logits) * chunk + 3 * load.stream_precision * load.tokens * model.hidden
     return (12 + load.precision * model.caps_logits) * load.tokens * model.vocabulary
 
 

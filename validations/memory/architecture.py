@@ -92,6 +92,10 @@ class Architecture:
         return self.vocabulary * self.hidden
 
     @property
+    def is_causal(self) -> bool:
+        return not self.has_encoder and self.model_type != "bert"
+
+    @property
     def layers(self) -> int:
         return sum(block.repeats for block in self.blocks)
 

@@ -108,6 +108,10 @@ def _moments(load: Load, gradients: float) -> list[_Moment]:
     stream = tokens * model.hidden * load.stream_precision
     if load.checkpointing:
         held: float = model.layers * stream
+    elif load.selective:
+        held = tokens * sum(
+            block.repeats * activations.kept_selectively(load, block) for block in model.blocks
+        )
     else:
         held = tokens * sum(block.repeats * each for block, each in zip(model.blocks, kept, strict=True))
     one_block = tokens * max(kept)
@@ -117,7 +121,8 @@ def _moments(load: Load, gradients: float) -> list[_Moment]:
     earlier = gradients * (load.accumulates or load.objective == "ppo")
 
     casts = size * sum(block.repeats * block.linear_size for block in model.blocks) * load.casts_weights
-    casts_held = 0 if load.checkpointing else casts
+    recomputes = load.checkpointing or load.selective
+    casts_held = 0 if recomputes else casts
     gathered, in_layer, at_end = _sharding_buffers(load, layer, outside)
     if load.adapter and load.adapter.method in _QUANTISED_BYTES:
         in_layer += size * max(linear.size for _, linear in model.linears())
@@ -128,15 +133,24 @@ def _moments(load: Load, gradients: float) -> list[_Moment]:
     head_cast = size * head * load.casts_weights
     if load.objective in ("dpo", "grpo"):
         head_cast = head * trains * (4 + size * (not load.casts_weights))
-    return [
-        # The forward pass ends; autocast still holds its copies.
+    # The forward pass ends, where autocast still holds its copies, and the backward pass starts.
+    around_loss = [
         loss | {"logits": loss["logits"] / 2, "buffers": gathered + casts + head_cast},
-        # The backward pass starts.
         loss | {"buffers": gathered + casts_held + head_cast},
+    ]
+    if load.chunked_loss:
+        # Within the forward pass, a chunk's logits make a gradient of the head, which joins their sum in fp32.
+        summed = gathered + casts + head_cast + 4 * head * trains
+        around_loss = [
+            loss | {"buffers": summed},
+            loss | {"logits": 0, "buffers": summed + head * trains * (size + 4 * load.casts_weights)},
+        ]
+    return [
+        *around_loss,
         # It reaches the last blocks.
         {
             "gradients": earlier,
-            "activations": held + one_block * load.checkpointing + working,
+            "activations": held + one_block * recomputes + working,
             "buffers": gathered + casts_held + in_layer + head_gradient,
         },
         # It reaches the first block.

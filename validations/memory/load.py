@@ -72,6 +72,9 @@ class Load:
     tensor_degree: int = 1
     accumulates: bool = False
     checkpointing: bool = False
+    selective: bool = False
+    """A block keeps the results of its products and of attention, and recomputes the rest."""
+    chunked_loss: bool = False
     adapter: Adapter | None = None
     optimizer: str = "adamw"
     attention: str | None = None

@@ -27,6 +27,7 @@ from validations.types import spell
 class AlignmentStage(Tuning):
     methods = (None, "lora")
     record_shape = "pair"
+    has_speedups = False
     section: ClassVar[str]
     """The method's own settings lie under this key."""
     strategies: ClassVar[tuple[Strategy, ...]] = ("ddp", "fsdp", "zero1", "zero2", "zero3")

@@ -3,9 +3,11 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 from launcher.plan import Artifact
 from launcher.settings.kinds import Device
+from launcher.settings.speedups import CHUNKED, SELECTIVE, Choice
 from launcher.settings.training import PROMPT_METHODS, TrainingSettings
 from launcher.settings.training_rules import DEFAULT_WIDTH, strategy_of
 from launcher.stages.base import Stage
@@ -22,6 +24,13 @@ _WITHOUT_BF16 = ("K80", "T4", "V100")
 
 @dataclass(frozen=True)
 class SizedStage(Stage[TrainingSettings]):
+    has_speedups: ClassVar[bool] = True
+    """Says whether our own trainer of pre-training and supervised tuning runs the stage."""
+
+    @property
+    def speedups(self) -> Choice:
+        return Choice(self.settings, self.on_gpu, self.has_speedups)
+
     @property
     def on_gpu(self) -> bool:
         chosen = self.settings.trainer.accelerator
@@ -67,13 +76,15 @@ class SizedStage(Stage[TrainingSettings]):
             architecture,
             rows=model.train_batch_size,
             width=self._width(architecture) + prompt,
-            precision=2 if precision in ("bf16", "fp16") else 4,
+            precision=2 if precision in ("bf16", "fp16", "fp8") else 4,
             strategy=strategy,
             ranks=layout.data_parallel,
             shard_degree=shard_degree,
             tensor_degree=layout.tensor_degree,
             accumulates=self.global_batch > layout.data_parallel * model.train_batch_size,
-            checkpointing=model.activation_checkpointing,
+            checkpointing=model.activation_checkpointing is True,
+            selective=SELECTIVE in self.speedups.names,
+            chunked_loss=CHUNKED in self.speedups.names and architecture.is_causal,
             adapter=peft.peft_type
             and Adapter(peft.peft_type, peft.rank, peft.target_modules, peft.dropout > 0, prompt),
             optimizer=model.optim.name,

@@ -26,7 +26,7 @@ from launcher.stages.model_source import (
     kernel_packages,
     require_mergeable,
 )
-from launcher.stages.training import memory
+from launcher.stages.training import memory, speedups
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
@@ -152,6 +152,7 @@ class Training(SizedStage):
         yield from self.check_processes("trainer.devices", trainer.devices)
         yield from check_launcher(self.settings, self.context.key, trainer.devices)
         faults = list(check_training(self.settings, self.layout, self.on_gpu))
+        faults += speedups.check(self)
         if self.context.checks_names:
             faults += check_names(self.settings, self.arguments_class)
             faults += check_config_names(self.settings.model, self.model_config.fields or {})
@@ -187,7 +188,7 @@ class Training(SizedStage):
             secrets.append("WANDB_API_KEY")
         if experiment.create_mlflow_logger:
             secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"]
-        notes = [*base.notes, str(self.fit)]
+        notes = [*base.notes, str(self.fit), *speedups.notes(self)]
         if self.picked:
             picked = " ".join(self.picked)
             notes.append(f"num_nodes=auto chose {picked}, for a global batch of {self.global_batch}.")
@@ -226,7 +227,7 @@ class Training(SizedStage):
         return {
             **base.config,
             "trainer": {**base.config["trainer"], **trainer},
-            "model": {**base.config["model"], **chosen},
+            "model": {**base.config["model"], **chosen, "activation_checkpointing": self.speedups.recomputation},
         }
 
     def _gated_model(self) -> str | None:
@@ -262,6 +263,8 @@ class Training(SizedStage):
             yield "bitsandbytes"
         if model.uses_deepspeed:
             yield "deepspeed"
+        if self.settings.trainer.precision == "fp8":
+            yield "torchao"
 
 
 class GpuTraining(Training):

@@ -29,6 +29,7 @@ class TrainiumTraining(Training):
     """Runs a process for each logical Neuron core. Layers are split between cores, the optimiser between copies."""
 
     program = commands.workload("neuron")
+    has_speedups = False
 
     @property
     def layout(self) -> Layout:
@@ -98,7 +99,7 @@ class TrainiumTraining(Training):
         settings = with_values(
             self.settings, {"model.architecture": config, "model.peft": type(model.peft)()}
         )
-        for fault in check_training(settings, self.layout, on_gpu=True):
+        for fault in (*check_training(settings, self.layout, on_gpu=True), *self.speedups.faults()):
             yield replace(fault, key=f"{self.context.key}.{fault.key}")
 
     def job(self, base: Job) -> Job:

@@ -7,33 +7,47 @@ import torch
 from launcher.workloads.models import Kind
 from launcher.workloads.tokens.examples import IGNORED
 from launcher.workloads.training.batches import Batch
+from launcher.workloads.training.speed.chunked_head import ChunkedHead
+from launcher.workloads.training.transfers import to_device
 
 _NOT_INPUTS = ("labels", "tokens", "targets", "is_token")
 
 
 def summed_loss(
-    model: Any, batch: Batch, kind: Kind, *, sparse_logits: bool = False, label_smoothing: float = 0.0
+    model: Any,
+    batch: Batch,
+    kind: Kind,
+    *,
+    sparse_logits: bool = False,
+    label_smoothing: float = 0.0,
+    head: ChunkedHead | None = None,
 ) -> torch.Tensor:
     """Sums the cross-entropy over the batch's `targets`. Divide by their number over all batches for the mean.
 
-    With `sparse_logits`, a causal model that can computes logits only where there is a target.
+    A causal model computes logits only where there is a target if `head` is on, or else with `sparse_logits`.
+    The labels and counts may be on the host.
     """
-    inputs = {name: value for name, value in batch.items() if name not in _NOT_INPUTS}
-    labels = batch["labels"]
-    if kind is Kind.SEQ2SEQ:
-        inputs["labels"] = labels
-    elif kind is Kind.CAUSAL:
-        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        if sparse_logits:
-            inputs["logits_to_keep"] = labels != IGNORED
-            labels = labels[inputs["logits_to_keep"]]
+    inputs: dict[str, Any] = {name: value for name, value in batch.items() if name not in _NOT_INPUTS}
+    labels, device = batch["labels"], batch["input_ids"].device
     # With a cache, transformers would not look for packed examples.
-    outputs = model(**inputs, **({"use_cache": False} if "position_ids" in inputs else {}))
-    # Learned prompts put positions of their own in front.
-    logits = outputs.logits if labels.dim() == 1 else outputs.logits[:, -labels.shape[1] :]
-    loss = torch.nn.functional.cross_entropy(
-        logits.flatten(0, -2).float(), labels.flatten(), reduction="sum", label_smoothing=label_smoothing
-    )
+    if "position_ids" in inputs:
+        inputs["use_cache"] = False
+    if kind is Kind.CAUSAL:
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    if head and head.is_on:
+        outputs = head.outputs(lambda: model(**inputs), labels, label_smoothing)
+        loss = outputs.logits
+    else:
+        if kind is Kind.CAUSAL and sparse_logits:
+            inputs["logits_to_keep"] = to_device(labels != IGNORED, device)
+            labels = labels[labels != IGNORED]
+        labels = to_device(labels, device)
+        outputs = model(**inputs, **({"labels": labels} if kind is Kind.SEQ2SEQ else {}))
+        # Learned prompts put positions of their own in front.
+        logits = outputs.logits if labels.dim() == 1 else outputs.logits[:, -labels.shape[1] :]
+        loss = torch.nn.functional.cross_entropy(
+            logits.flatten(0, -2).float(), labels.flatten(), reduction="sum", label_smoothing=label_smoothing
+        )
     if model.training and getattr(outputs, "aux_loss", None) is not None:
         config = getattr(model, "module", model).config.get_text_config()
         loss = loss + _balancing_loss(config, outputs, batch) * batch["targets"]
@@ -48,11 +62,12 @@ def _balancing_loss(config: Any, outputs: Any, batch: Batch) -> Any:
     if "is_token" not in batch:
         return coefficient * outputs.aux_loss
     # Packed rows come with no attention mask, so the model's own figure counts their padding too.
-    is_token, shares, probabilities = batch["is_token"].flatten(), [], []
+    is_token, shares, probabilities = batch["is_token"].reshape(-1, 1), [], []
+    tokens = is_token.sum().clamp(min=1)
     for logits in outputs.router_logits:
-        routed = logits.flatten(0, -2)[is_token].float().softmax(-1)
+        routed = logits.flatten(0, -2).float().softmax(-1)
         chosen = routed.topk(config.num_experts_per_tok).indices
-        shares.append(torch.zeros_like(routed).scatter_(-1, chosen, 1.0).mean(0))
-        probabilities.append(routed.mean(0))
+        shares.append((torch.zeros_like(routed).scatter_(-1, chosen, 1.0) * is_token).sum(0) / tokens)
+        probabilities.append((routed * is_token).sum(0) / tokens)
     share, probability = torch.stack(shares).mean(0), torch.stack(probabilities).mean(0)
     return coefficient * len(share) * (share * probability).sum()

@@ -66,7 +66,7 @@ def trainer_arguments(
         "fp16": session.strategy.precision == "fp16",
         "num_train_epochs": trainer.max_epochs,
         "per_device_eval_batch_size": model.val_batch_size or model.train_batch_size,
-        "activation_checkpointing": model.activation_checkpointing,
+        "activation_checkpointing": model.activation_checkpointing is True,
         "logging_nan_inf_filter": False,
         "eval_strategy": "steps" if validates else "no",
         "eval_steps": interval,
@@ -129,7 +129,7 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         self.session = session
         super().__init__(*args, is_sharded=session.strategy.owns_gradients, **kwargs)
         self.remove_callback(PrinterCallback)
-        self._callback = _SessionCallback(session, self.before_first_step)
+        self._callback = _SessionCallback(session, self._begin)
         self.add_callback(self._callback)
 
     def train_to_end(self) -> None:
@@ -219,6 +219,13 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         began, batches = time.perf_counter(), list(itertools.islice(loader, count))
         self.session.meter.add("data_wait", began)
         return batches
+
+    def _begin(self) -> None:
+        self.before_first_step()
+        self.speed_up()
+
+    def speed_up(self) -> None:
+        """Is called on all ranks when the model and the form of its batches are final, before any validation."""
 
     def before_first_step(self) -> None:
         """Checks the wrapped model, and restores any checkpoint into it and its optimiser."""

@@ -53,7 +53,7 @@ class ModelChecks:
         problem = probe.mismatch(
             saved.outputs,
             found,
-            max(saved.precision, self._precision, key=probe.ROUNDING.__getitem__),
+            max(saved.precision, self.precision, key=probe.ROUNDING.__getitem__),
             model,
             lambda: self._outputs(model, saved.rows),
             self.strategy.world.any,
@@ -83,7 +83,7 @@ class ModelChecks:
             head=head_of(model),
             config=config_fields(saved_model.plain_config(model)),
             rows=self._rows,
-            precision=self._precision,
+            precision=self.precision,
             base=self.base,
             vocabulary=self._vocabulary,
             pretrained=settings.is_new,
@@ -107,7 +107,7 @@ class ModelChecks:
             raise WorkloadError(f"training has diverged: {name} is not finite. {_LOWER_THE_RATE}")
 
     @property
-    def _precision(self) -> str:
+    def precision(self) -> str:
         """Returns the coarsest arithmetic that the model's outputs pass through."""
         settings, strategy = self.run.settings, self.strategy
         if settings.model.peft.peft_type == "qlora_8bit":

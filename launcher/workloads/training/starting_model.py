@@ -138,7 +138,7 @@ class StartingModel:
             raise WorkloadError(
                 f"{settings.attn_implementation} was asked for, but attention runs as {running}"
             )
-        if settings.activation_checkpointing and not model.supports_gradient_checkpointing:
+        if settings.activation_checkpointing is True and not model.supports_gradient_checkpointing:
             raise WorkloadError(
                 f"{type(model).__name__} cannot do model.activation_checkpointing. Turn it off."
             )

@@ -26,8 +26,9 @@ from launcher.workloads.training.classification import Classification
 from launcher.workloads.training.data_order import RankBatches
 from launcher.workloads.training.loss import summed_loss
 from launcher.workloads.training.managed_trainer import trainer_arguments
-from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
+from launcher.workloads.training.ordered_trainer import total_steps
 from launcher.workloads.training.session import Session
+from launcher.workloads.training.speed.trainer import FastTrainer
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.training_data import load_data
 from launcher.workloads.transformers_internals import attention_implementation
@@ -36,7 +37,7 @@ from validations.memory.architecture import Architecture
 from validations.memory.model_types import UnknownArchitectureError, read_architecture
 
 
-class SupervisedTrainer(OrderedTrainer):
+class SupervisedTrainer(FastTrainer):
     """Trains on examples whose loss is a sum over targets. Its two subclasses say what a target is."""
 
     def __init__(self, *args: Any, collator: Any, **kwargs: Any) -> None:
@@ -127,7 +128,12 @@ class SupervisedTrainer(OrderedTrainer):
 
 class LanguageModelTrainer(SupervisedTrainer):
     collator: Collator
+    kept_on_host = (*SupervisedTrainer.kept_on_host, "labels")
     _sparse_logits = False
+
+    @property
+    def is_causal(self) -> bool:
+        return self.collator.kind is Kind.CAUSAL
 
     @cached_property
     def _architecture(self) -> Architecture | None:
@@ -154,9 +160,9 @@ class LanguageModelTrainer(SupervisedTrainer):
         world.print(f"batches are {'packed' if self.collator.pack else 'padded'}")
 
     def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
-        kind = self.collator.kind
+        kind, head = self.collator.kind, self.chunked_head
         return summed_loss(
-            model, batch, kind, sparse_logits=self._sparse_logits, label_smoothing=label_smoothing
+            model, batch, kind, sparse_logits=self._sparse_logits, label_smoothing=label_smoothing, head=head
         )
 
     def _sums(self, batch: Batch) -> torch.Tensor:

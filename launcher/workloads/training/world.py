@@ -5,9 +5,9 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,10 @@ from launcher.workloads.training.collectives import gather_json
 T = TypeVar("T")
 
 _START_MARGIN = 30
+_HOST_GROUP_START = timedelta(seconds=60)
+_MOST_IN_HOST_GROUP = 64
+"""Gloo connects every pair of ranks and sums in a ring, so its cost grows with their number. A GPU's wait does not."""
+_FIRST_WITH_FP8 = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class World:
     device: torch.device
     shared_storage: bool = True
     timeout: timedelta | None = None
+    host_group: Any = None
+    """Beside GPUs, this group adds up the hosts' numbers. Reading them from a GPU would wait for its queued work."""
 
     @classmethod
     def join(cls, trainer: TrainerSettings, shared_storage: bool, *, needs_group: bool = False) -> "World":
@@ -55,12 +61,31 @@ class World:
         else:
             # Given this variable, accelerate would wrap a lone process in DDP.
             os.environ.pop("LOCAL_RANK", None)
-        return cls(int(os.environ.get("RANK", "0")), size, local_rank, device, shared_storage, timeout)
+        world = cls(int(os.environ.get("RANK", "0")), size, local_rank, device, shared_storage, timeout)
+        return world.with_host_group() if device.type == "cuda" and 1 < size <= _MOST_IN_HOST_GROUP else world
+
+    def with_host_group(self) -> "World":
+        """Adds a group over Gloo, if all ranks can join one. A site may have set up its network for NCCL alone."""
+        group, problem = None, None
+        try:
+            group = dist.new_group(backend="gloo", timeout=_HOST_GROUP_START)
+            dist.all_reduce(torch.zeros(1), group=group)
+            group.set_timeout(self.timeout or _HOST_GROUP_START)
+        except RuntimeError as error:
+            problem = " ".join(str(error).split())
+        if problem := next(filter(None, self.gather(problem)), None):
+            self.print(
+                f"each step will wait for the GPU, since the hosts cannot connect over Gloo: {problem}"
+            )
+            return self
+        return replace(self, host_group=group)
 
     def leave(self) -> None:
         if dist.is_initialized():
             # A barrier holds no Python tensor. A Gloo thread that still had one to free would need the GIL, which
             # whoever drops the group last may hold while waiting for that thread.
+            if self.host_group:
+                dist.barrier(self.host_group)
             dist.barrier()
             hub_client.share_answers(None)
             dist.destroy_process_group()
@@ -77,8 +102,8 @@ class World:
     def sum(self, *values: float) -> list[float]:
         if self.size == 1:
             return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
+        totals = torch.tensor(values, dtype=torch.float64, device="cpu" if self.host_group else self.device)
+        dist.all_reduce(totals, group=self.host_group)
         return list(totals.tolist())
 
     def any(self, flag: bool) -> bool:
@@ -154,11 +179,15 @@ def set_numerics(trainer: TrainerSettings, device: torch.device, *, can_scale_lo
     if trainer.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(trainer.deterministic)
+    # Only the blocks' products run in FP8, and they are changed later.
+    asked = "bf16" if trainer.precision == "fp8" else trainer.precision
     if device.type != "cuda":
-        return trainer.precision or "fp32"
+        return asked or "fp32"
     torch.set_float32_matmul_precision("high" if trainer.tf32 else "highest")
+    if trainer.precision == "fp8" and torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
+        raise WorkloadError(f"{torch.cuda.get_device_name(device)} has no FP8. Remove trainer.precision.")
     if torch.cuda.is_bf16_supported(including_emulation=False):
-        return trainer.precision or "bf16"
+        return asked or "bf16"
     if trainer.precision == "bf16":
         raise WorkloadError(f"{torch.cuda.get_device_name(device)} has no bf16. Remove trainer.precision.")
-    return trainer.precision or ("fp16" if can_scale_loss else "fp32")
+    return asked or ("fp16" if can_scale_loss else "fp32")
