@@ -11,7 +11,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,6 +28,7 @@ _SHORT = {
     "nodes": "trainer.num_nodes",
     "devices": "trainer.devices",
     "precision": "trainer.precision",
+    "chunked": "trainer.chunked_loss",
     "accumulation": "trainer.accumulate_grad_batches",
     "batch": "model.train_batch_size",
     "width": "model.max_context_width",
@@ -41,6 +42,7 @@ SETTINGS = (
     "bert/base_pretrain devices=1 batch=32 width=512 recompute=false",
     "falcon/7b_finetune devices=8 batch=2 width=2048 recompute=false",
     "gemma/2b_finetune devices=1 batch=1 width=2048 recompute=false",
+    "gemma/2b_finetune devices=8 batch=2 width=2048 chunked=true",
     "gpt2/124m_finetune devices=1 batch=2 width=512 recompute=false precision=fp32",
     "gpt2/124m_lora devices=8 strategy=fsdp batch=16 width=512 recompute=false",
     "gpt2/124m_pretrain devices=1 batch=8 width=1024 recompute=false",
@@ -52,10 +54,14 @@ SETTINGS = (
     "llama3/1b_finetune devices=8 batch=1 width=512 recompute=false strategy=ddp",
     "llama3/1b_finetune devices=4 batch=2 width=1024 recompute=false precision=fp32",
     "llama3/1b_finetune devices=1 batch=1 width=16384 accumulation=8 recompute=false",
+    "llama3/1b_finetune devices=1 batch=4 width=2048 recompute=selective chunked=true",
     "llama3/1b_lora devices=1 batch=2 width=2048",
+    "llama3/1b_lora devices=1 batch=4 width=2048 recompute=selective chunked=true",
     "llama3/1b_pretrain devices=8 nodes=4 shards=8 batch=1 width=8192 accumulation=4 recompute=false",
     "llama3/3b_lora devices=1 batch=2 width=4096 recompute=false",
+    "llama3/8b_finetune devices=8 batch=1 width=8192 recompute=selective chunked=true",
     "mixtral/8x7b_finetune devices=8 nodes=4 batch=2 width=2048",
+    "mixtral/8x7b_finetune devices=8 nodes=4 batch=2 width=2048 recompute=selective chunked=true",
     "qwen3/0.6b_finetune devices=8 batch=4 width=1024 recompute=false",
     "t5/small_finetune devices=1 batch=8 width=512 recompute=false",
     "t5/small_pretrain devices=8 strategy=ddp batch=32 width=128 recompute=false",
@@ -173,6 +179,7 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     from launcher.workloads.training.batches import Collator
     from launcher.workloads.training.managed_trainer import trainer_arguments
     from launcher.workloads.training.session import Session, choose_strategy
+    from launcher.workloads.training.speed.recomputation import SelectiveRecomputation
     from launcher.workloads.training.starting_model import StartingModel
     from launcher.workloads.training.supervised import LanguageModelTrainer
     from launcher.workloads.training.world import World
@@ -218,6 +225,11 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     with fake:
         if arguments.activation_checkpointing:
             trainer.model.activation_checkpointing_enable()
+        # Fake tensors have no values to hold a trial on.
+        if settings.model.activation_checkpointing == "selective":
+            SelectiveRecomputation(trainer.model).turn_on(ExitStack())
+        if settings.trainer.chunked_loss:
+            trainer.chunked_head.is_on, trainer.chunked_head._vocabulary = True, start.config.vocab_size
         transformers.Trainer._prepare_for_training(trainer, 2, None, None)
     trainer.current_gradient_accumulation_steps = arguments.gradient_accumulation_steps
     return trainer, [trainer.model, reference]
@@ -259,6 +271,9 @@ def _fake_mode() -> Any:
             """Where the data would decide: a single value is 1, and a mask selects everything."""
             if function is torch.ops.aten._local_scalar_dense.default:
                 return 1
+            if function is torch.ops.aten.nonzero.default:
+                with self:
+                    return torch.zeros(args[0].numel(), args[0].dim(), dtype=torch.long)
             if function is torch.ops.aten.index.Tensor and getattr(args[1][0], "dtype", None) is torch.bool:
                 with self:
                     return args[0].flatten(0, args[1][0].dim() - 1).clone()

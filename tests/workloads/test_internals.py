@@ -16,7 +16,12 @@ from launcher.workloads import transformers_internals
 from launcher.workloads.rlhf import trl_internals
 
 WORKLOADS = Path(transformers_internals.__file__).parent
-MODELS = [core_model_loading, output_capturing, *transformers.PreTrainedModel.__mro__[:-1], transformers.PreTrainedConfig]
+MODELS = [
+    core_model_loading,
+    output_capturing,
+    *transformers.PreTrainedModel.__mro__[:-1],
+    transformers.PreTrainedConfig,
+]
 SOURCES = {
     transformers_internals: [transformers.Trainer, transformers.TrainingArguments, hub.cached_files, *MODELS],
     trl_internals: [trl.DPOTrainer, trl.GRPOTrainer],

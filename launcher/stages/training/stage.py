@@ -227,7 +227,11 @@ class Training(SizedStage):
         return {
             **base.config,
             "trainer": {**base.config["trainer"], **trainer},
-            "model": {**base.config["model"], **chosen, "activation_checkpointing": self.speedups.recomputation},
+            "model": {
+                **base.config["model"],
+                **chosen,
+                "activation_checkpointing": self.speedups.recomputation,
+            },
         }
 
     def _gated_model(self) -> str | None:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from launcher.settings.speedups import Choice
+from launcher.settings.speedups import COMPILED, Choice
 from launcher.workloads.training.batches import Batch
 from launcher.workloads.training.ordered_trainer import OrderedTrainer
 from launcher.workloads.training.speed.chunked_head import ChunkedHead
@@ -16,6 +16,8 @@ from launcher.workloads.training.speed.speedup import Speedup
 from launcher.workloads.training.speed.trial import Trial
 from launcher.workloads.training.transfers import to_device
 from launcher.workloads.transformers_internals import MovesOwnBatches
+
+_TRIAL_SCALE = 256
 
 
 class FastTrainer(MovesOwnBatches, OrderedTrainer):
@@ -33,6 +35,11 @@ class FastTrainer(MovesOwnBatches, OrderedTrainer):
     @property
     def is_causal(self) -> bool:
         """Returns whether each position is trained to predict the next token."""
+        return False
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Returns whether the model gets inputs of the same shapes in every pass."""
         return False
 
     def move_batch(self, batch: Batch) -> Batch:
@@ -53,7 +60,7 @@ class FastTrainer(MovesOwnBatches, OrderedTrainer):
             if self.is_causal:
                 # With a target at each position the trial sees all of the model, whatever the examples are.
                 batch |= {"labels": batch["input_ids"], "targets": torch.tensor(batch["input_ids"].numel())}
-            self._speedups = Trial(session, self.model, batch, self._trial_loss).run(planned)
+            self._speedups = Trial(session, self.model, batch, self._trial_pass).run(planned)
             session.world.print(f"speed-ups: {', '.join(self._speedups) or 'none'}")
         earlier = session.saved.get("loop", {}).get("speedups", self._speedups)
         if earlier != self._speedups:
@@ -70,16 +77,22 @@ class FastTrainer(MovesOwnBatches, OrderedTrainer):
             self._reduction,
             SelectiveRecomputation(model),
             Fp8Products(model, device),
-            CompiledBlocks(session, model, choice.has_fixed_shapes),
+            CompiledBlocks(session, model, self.has_fixed_shapes),
         ]
         if self.chunked_head.name in choice.names and not self.is_causal:
             session.world.print(f"left off {self.chunked_head.name}: it is for causal language models")
         names = choice.names
+        if COMPILED in names and session.run.settings.trainer.deterministic and not self.has_fixed_shapes:
+            session.world.print(
+                f"left off {COMPILED}: with batches of many shapes, a resume would round otherwise"
+            )
+            names.remove(COMPILED)
         if choice.defers_reduction(session.strategy.data_parallel, self.args.gradient_accumulation_steps):
             names.append(self._reduction.name)
         return [speedup for speedup in speedups if speedup.name in names]
 
-    def _trial_loss(self, batch: Batch, is_last: bool) -> torch.Tensor:
-        self._reduction.before_batch(is_last=is_last)
-        targets = max(1, int(batch["targets"]))
-        return self.compute_loss(self.model, self.move_batch(batch), num_items_in_batch=targets)
+    def _trial_pass(self, batch: Batch, is_last: bool) -> torch.Tensor:
+        # The loss scale of fp16 starts too high, and a trial has no later step to lower it in.
+        excess = scaler.get_scale() / _TRIAL_SCALE if (scaler := self.accelerator.scaler) else 1
+        self.accelerator.sync_gradients = is_last
+        return excess * self.training_step(self.model, batch, excess * max(1, int(batch["targets"])))

@@ -17,7 +17,6 @@ from launcher.workloads.training.session import Session
 from launcher.workloads.training.speed.speedup import Speedup, Unsuitable, summary
 
 _SHORT_ROW = 256
-_ROW_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "is_token", "labels")
 _ROUNDING = {"fp32": 0.002, "tf32": 0.03, "fp16": 0.03, "bf16": 0.12, "fp8": 0.6}
 """Rounding may move the whole gradient by this share of its length, and the loss by a tenth of that share."""
 _ONE_TENSOR = 4
@@ -44,8 +43,8 @@ class Trial:
     """It is sharded already, but not wrapped in DDP."""
     batch: Batch
     """This one has the shape of those to come."""
-    loss_of: Callable[[Batch, bool], torch.Tensor]
-    """Returns the mean loss of a batch. It is told whether that is the last one of its step."""
+    backward: Callable[[Batch, bool], torch.Tensor]
+    """Adds a batch's gradient and returns its mean loss. It is told whether that batch is the last of its step."""
     kept: list[Speedup] = field(default_factory=list)
 
     def run(self, speedups: Iterable[Speedup]) -> list[str]:
@@ -105,9 +104,7 @@ class Trial:
         model.train()
         try:
             for number in range(1, micro_batches + 1):
-                loss = self.loss_of(batch, number == micro_batches)
-                # The factor keeps small gradients within the range of fp16.
-                (256 * loss).backward()
+                loss = self.backward(batch, number == micro_batches)
             learning = ((name, value.grad) for name, value in model.named_parameters())
             return _Result(
                 loss.item(), {name: _projected(each) for name, each in learning if each is not None}
@@ -122,9 +119,18 @@ class Trial:
 
 def _short_row(batch: Batch) -> Batch:
     shape = batch["input_ids"].shape
-    rows = {name: batch[name] for name in _ROW_INPUTS if name in batch}
-    short = {name: row[:1, :_SHORT_ROW] if row.shape == shape else row[:1] for name, row in rows.items()}
-    return short | {"targets": (batch["targets"] * short["input_ids"].numel() // shape.numel()).clamp(min=1)}
+    width = min(shape[1], _SHORT_ROW)
+
+    def cut(name: str, value: torch.Tensor) -> torch.Tensor:
+        if name in ("tokens", "targets"):
+            return (value * width // shape.numel()).clamp(min=1)
+        if name.startswith("cu_seq_lens"):  # transformers' name for where the documents begin
+            return value.clamp(max=width)
+        if value.dim() != 2:
+            return value
+        return value[:1, :width] if value.shape == shape else value[:1]
+
+    return {name: cut(name, value) for name, value in batch.items()}
 
 
 def _projected(gradient: torch.Tensor) -> torch.Tensor:

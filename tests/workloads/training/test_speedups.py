@@ -1,0 +1,120 @@
+"""A run with speed-ups learns what one without them does, and one that would not is left off on all ranks."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from tests.support import speedups
+from tests.support.training_runs import CHECKPOINTS, attempt, stage_config, train, tuning
+
+pytestmark = pytest.mark.slow
+
+SHORT = {
+    "trainer.max_steps": 6,
+    "trainer.log_every_n_steps": 1,
+    "trainer.val_check_interval": 3,
+    "trainer.limit_val_batches": 1,
+    "model.train_batch_size": 2,
+    "model.val_batch_size": 8,
+    "model.global_batch_size": 16,
+    "model.architecture.tie_word_embeddings": True,
+    "model.architecture.vocab_size": 320,
+    "model.data.train_dir": "builtin:python_reference_completions",
+    "model.max_context_width": 128,
+}
+LEAN = {"trainer.chunked_loss": True, "model.activation_checkpointing": "selective"}
+ALL = LEAN | {"trainer.compile": True}
+
+
+def watched(folder, overrides, *changes, **options):
+    return attempt(folder, stage_config(overrides), partial(speedups.train, *changes), **options)
+
+
+def assert_same_curve(run, plain):
+    assert run.figures("loss") == pytest.approx(plain.figures("loss"), rel=1e-4)
+    assert run.figures("grad_norm") == pytest.approx(plain.figures("grad_norm"), rel=1e-3)
+    assert run.weights().keys() == plain.weights().keys()
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    run = train(tmp_path_factory.mktemp("plain"), SHORT)
+    assert "speed-ups" not in run.log
+    return run
+
+
+def test_hybrid_shards_learn_the_same_and_cross_groups_once_a_step(tmp_path, plain):
+    hybrid = {"trainer.devices": 4, "model.shard_degree": 2}
+    run = watched(tmp_path, SHORT | LEAN | hybrid, speedups.count_reductions)
+    assert "speed-ups: chunked loss, one reduction across groups a step, selective recomputation\n" in run.log
+    assert_same_curve(run, plain)
+    # Each rank reduces the two blocks and the rest, for the second of its two batches only.
+    assert run.log.count("step 2 reduced across groups 3 times") == 4
+
+
+def test_compiled_shards_learn_the_same_from_few_graphs(tmp_path, plain):
+    run = watched(tmp_path, SHORT | ALL | {"trainer.devices": 2, "model.shard_degree": 2})
+    assert "speed-ups: chunked loss, selective recomputation, compiled blocks\n" in run.log
+    assert_same_curve(run, plain)
+    # A rank needs a graph for one packed row, and one for two.
+    assert 2 <= run.log.count(speedups.COMPILING) <= 4 and "goes on without" not in run.log
+
+
+def test_compiled_lora_learns_the_same_under_ddp(tmp_path, plain):
+    lora = SHORT | tuning(plain, peft_type="lora", target_modules=["v_proj"]) | {"model.train_batch_size": 8}
+    run = watched(tmp_path / "fast", lora | ALL | {"trainer.devices": 2})
+    assert "speed-ups: chunked loss, selective recomputation, compiled blocks\n" in run.log
+    assert_same_curve(run, train(tmp_path / "plain", lora))
+
+
+def test_compiled_routers_still_learn_to_balance(tmp_path):
+    experts = {"model_type": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 1.0}
+    routed = SHORT | {f"model.architecture.{name}": value for name, value in experts.items()}
+    routed |= {"model.data.train_dir": "builtin:python_reference", "model.train_batch_size": 16}
+    routed |= {"model.max_context_width": 32}
+    run = watched(tmp_path / "fast", routed | ALL)
+    assert run.log.count(speedups.COMPILING) == 1 and "left off" not in run.log
+    assert_same_curve(run, train(tmp_path / "plain", routed))
+
+
+def test_what_goes_wrong_on_one_rank_is_left_off_on_all(tmp_path, plain):
+    sharded = {"trainer.devices": 2, "model.shard_degree": 2}
+    run = watched(tmp_path, SHORT | ALL | sharded, speedups.sabotage)
+    assert "left off chunked loss: the gradient" in run.log
+    assert "left off selective recomputation: ValueError: no policy" in run.log
+    assert "left off compiled blocks: BackendCompilerFailed" in run.log and "speed-ups: none" in run.log
+    assert_same_curve(run, plain)
+
+
+def test_a_resumed_run_ends_on_the_same_bits(tmp_path):
+    exact = SHORT | LEAN | {"trainer.deterministic": True, f"{CHECKPOINTS}.every_n_train_steps": 3}
+    exact |= {"model.architecture.attention_dropout": 0.1}
+    whole = train(tmp_path / "whole", exact)
+    assert train(tmp_path / "parts", exact, warn_at=3).paused
+    resumed = train(tmp_path / "parts", exact)
+    assert "speed-ups: chunked loss, selective recomputation\n" in resumed.log
+    assert all(value.equal(resumed.weights()[name]) for name, value in whole.weights().items())
+
+
+def test_emulated_fp8_follows_the_curve_and_saves_an_ordinary_model(tmp_path, plain):
+    # torchao is kept out of the environment, where transformers would import it in every process.
+    options = ["--quiet", "--no-deps", "--constraint", speedups.CONSTRAINTS, "--target", tmp_path / "lib"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-compile", *options, "torchao"], check=True)
+    config = stage_config(SHORT | LEAN | {"trainer.devices": 2, "model.shard_degree": 2})
+    config["trainer"]["precision"] = "fp8"
+    run = attempt(
+        tmp_path / "run", config, partial(speedups.train, partial(speedups.find_in, tmp_path / "lib"))
+    )
+    assert "speed-ups: chunked loss, selective recomputation, FP8 products\n" in run.log
+    assert run.figures("loss") == pytest.approx(plain.figures("loss"), rel=0.02)
+    # bf16 alone stays closer than this.
+    assert run.figures("grad_norm") != pytest.approx(plain.figures("grad_norm"), rel=0.005)
+    assert {n: v.dtype for n, v in run.weights().items()} == {n: v.dtype for n, v in plain.weights().items()}
+
+
+def test_the_hosts_agree_over_a_group_of_their_own_or_do_without(tmp_path):
+    run = attempt(tmp_path, stage_config({"trainer.devices": 2}), speedups.sum_over_hosts)
+    assert run.log.count("own group True: [3.0]") == run.log.count("own group False: [3.0]") == 2
+    assert "cannot connect over Gloo: no route" in run.log
