@@ -27,7 +27,6 @@ from typing import Any
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
 
 import plain_transformers
 import torch
@@ -42,6 +41,7 @@ from launcher.settings.kinds import Device
 from launcher.settings.training import TrainingSettings
 from launcher.stages.base import Context
 from launcher.stages.training.stage import Training
+from launcher.workloads.imports import hide_unused_deepspeed
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training import supervised
 from launcher.workloads.training.disk_space import DiskSpace
@@ -216,6 +216,7 @@ class _OneOfMany(World):
 
 
 def _ours(config: dict[str, Any], task: Task, log_every: int) -> dict[str, Any]:
+    hide_unused_deepspeed()
     folder = Path(tempfile.mkdtemp(dir=task.model.parent))
     config["trainer"]["log_every_n_steps"] = log_every
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -292,6 +293,8 @@ def main() -> int:
     if not checks + speeds:
         parser.error(f"no row has such a word. They are: {'; '.join(row.name for row in CHECKS + SPEEDS)}")
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+    # The server does not get this script's path, so it finds our modules through the variable.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     multiprocessing.set_forkserver_preload(["launcher.workloads.training.supervised"])
     device = "a rehearsal on a CPU" if options.rehearse else torch.cuda.get_device_name(0)
     print(f"{device}, torch {torch.__version__}")

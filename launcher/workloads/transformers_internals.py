@@ -131,7 +131,7 @@ def collecting_apart() -> Iterator[None]:
     from transformers.utils.output_capturing import _active_collector as collector
 
     wanted = collector.get() or {}
-    own = {name: [] if isinstance(found, list) else found for name, found in wanted.items()}
+    own: dict[str, Any] = {name: [] if isinstance(found, list) else found for name, found in wanted.items()}
     before = collector.global_var, collector.compiling
     collector.global_var, collector.compiling = own, True
     try:

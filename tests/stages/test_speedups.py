@@ -2,7 +2,9 @@
 
 import pytest
 
-LLAMA = ("recipes=llama3/1b_pretrain", "cluster=slurm", "instance_type=p5.48xlarge")
+GPUS = ("cluster=slurm", "instance_type=p5.48xlarge")
+LLAMA = ("recipes=llama3/1b_pretrain", *GPUS)
+UNSET = ("recipes.model.activation_checkpointing=null",)
 FULL = ("recipes.model.activation_checkpointing=true",)
 NONE = ("recipes.model.activation_checkpointing=false",)
 
@@ -18,13 +20,13 @@ def listed(job):
 @pytest.mark.parametrize(
     ("overrides", "names"),
     [
-        (LLAMA, "chunked loss, selective recomputation, compiled blocks."),
+        ((*LLAMA, *UNSET), "chunked loss, selective recomputation, compiled blocks."),
         ((*LLAMA, *FULL, "recipes.trainer.precision=fp8"), "chunked loss, FP8 products, compiled blocks."),
         ((*LLAMA, *NONE, "recipes.trainer.compile=false"), "chunked loss."),
         ((*LLAMA, "recipes.model.strategy=zero2"), None),
         ((*LLAMA, "recipes.trainer.args.torch_compile=true"), None),
-        (("recipes=bert/base_pretrain", *LLAMA[1:]), "selective recomputation, compiled blocks."),
-        (("recipes=llama3/1b_dpo", *LLAMA[1:]), None),
+        (("recipes=bert/base_pretrain", *GPUS, *UNSET), "selective recomputation, compiled blocks."),
+        (("recipes=llama3/1b_dpo", *GPUS), None),
         ((), None),
         (("recipes.trainer.chunked_loss=true",), "chunked loss."),
     ],
@@ -45,8 +47,8 @@ def test_fp8_brings_torchao(launcher):
         ((*LLAMA, "instance_type=p4d.24xlarge", "recipes.trainer.precision=fp8"), "the A100 has no FP8"),
         ((*LLAMA, "instance_type=g5.12xlarge", "recipes.trainer.precision=fp8"), "the A10G has no FP8"),
         ((*LLAMA, "recipes.model.strategy=zero2", "recipes.trainer.compile=true"), "model.strategy=zero2"),
-        (("recipes=llama3/1b_dpo", *LLAMA[1:], "recipes.trainer.precision=fp8"), "this kind of stage"),
-        (("recipes=bert/base_pretrain", *LLAMA[1:], "recipes.trainer.chunked_loss=true"), "causal"),
+        (("recipes=llama3/1b_dpo", *GPUS, "recipes.trainer.precision=fp8"), "this kind of stage"),
+        (("recipes=bert/base_pretrain", *GPUS, "recipes.trainer.chunked_loss=true"), "causal"),
         (("recipes.trainer.compile=true", "recipes.trainer.deterministic=true"), "tokens_per_step"),
         (
             ("recipes=llama3/8b_lora_trn1", "cluster=slurm", "recipes.trainer.compile=true"),

@@ -106,6 +106,7 @@ def test_the_estimate_is_within_a_tenth_of_the_memory_tracker():
         "t5/small_pretrain",
         "llama/7b",
         "llama3/1b_pretrain",
+        "llama3/1b_lora devices=1 batch=4",
     )
     command = [sys.executable, ROOT / "benchmarks/memory.py", *chosen]
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]

@@ -54,14 +54,16 @@ def test_hybrid_shards_learn_the_same_and_cross_groups_once_a_step(tmp_path, pla
     assert run.log.count("step 2 reduced across groups 3 times") == 4
 
 
+@pytest.mark.campaign
 def test_compiled_shards_learn_the_same_from_few_graphs(tmp_path, plain):
     run = watched(tmp_path, SHORT | ALL | {"trainer.devices": 2, "model.shard_degree": 2})
     assert "speed-ups: chunked loss, selective recomputation, compiled blocks\n" in run.log
     assert_same_curve(run, plain)
-    # A rank needs a graph for one packed row, and one for two.
-    assert 2 <= run.log.count(speedups.COMPILING) <= 4 and "goes on without" not in run.log
+    # A rank may need a graph for one packed row, and for two rows with a mask and without.
+    assert 2 <= run.log.count(speedups.COMPILING) <= 6 and "goes on without" not in run.log
 
 
+@pytest.mark.campaign
 def test_compiled_lora_learns_the_same_under_ddp(tmp_path, plain):
     lora = SHORT | tuning(plain, peft_type="lora", target_modules=["v_proj"]) | {"model.train_batch_size": 8}
     run = watched(tmp_path / "fast", lora | ALL | {"trainer.devices": 2})
@@ -98,6 +100,7 @@ def test_a_resumed_run_ends_on_the_same_bits(tmp_path):
     assert all(value.equal(resumed.weights()[name]) for name, value in whole.weights().items())
 
 
+@pytest.mark.campaign
 def test_emulated_fp8_follows_the_curve_and_saves_an_ordinary_model(tmp_path, plain):
     # torchao is kept out of the environment, where transformers would import it in every process.
     options = ["--quiet", "--no-deps", "--constraint", speedups.CONSTRAINTS, "--target", tmp_path / "lib"]
