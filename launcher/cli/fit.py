@@ -156,7 +156,12 @@ def _describe(stage: Sized) -> str:
         lines += ["", table(("at the peak", f"a {found.unit}".rjust(12)), rows)]
     if proposals := _proposals(stage):
         options = [
-            (p.hardware, p.fit.need, p.stage.global_batch, " ".join(p.overrides) or "(nothing)")
+            (
+                p.hardware,
+                p.fit.need,
+                f"{p.stage.rows.tokens:,} tokens" if p.stage.rows else p.stage.global_batch,
+                " ".join(p.overrides) or "(nothing)",
+            )
             for p in proposals
         ]
         lines += [

@@ -70,6 +70,9 @@ def _show(found: "Preview", *, in_colour: bool) -> None:
     about = "about " if totals["sampled"] else ""
     trained = f", {totals['trained_tokens']:,} trained on" if totals["trained_tokens"] else ""
     steps = f"{totals['steps']:,}" if totals["steps"] is not None else "unknown"
+    batch = f"{totals['batch']:,} examples"
+    if tokens := totals.get("tokens_per_step"):
+        steps, batch = f"about {steps}", f"up to {tokens:,} tokens or about {batch}"
     lines = [
         "",
         f"records  {about}{totals['records']:,}: {totals['held_out']:,} held out, "
@@ -78,8 +81,7 @@ def _show(found: "Preview", *, in_colour: bool) -> None:
         f"tokens   {about}{totals['tokens']:,}{trained}",
         f"lengths  {lengths['shortest']:,} to {lengths['longest']:,}, median {lengths['median']:,}, "
         f"95% within {lengths['p95']:,}; the limit is {totals['width']:,}",
-        f"steps    {steps}, with {totals['batch']:,} examples each; "
-        f"an epoch has {about}{totals['examples']:,} examples",
+        f"steps    {steps}, with {batch} each; an epoch has {about}{totals['examples']:,} examples",
         *dict.fromkeys(found.notes),
     ]
     echo("\n".join(lines))

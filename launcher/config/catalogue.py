@@ -18,6 +18,7 @@ _ROW_KEYS = {
     "instance": "run.default_instance_type",
     "nodes": "trainer.num_nodes",
     "batch": "model.train_batch_size",
+    "tokens": "model.tokens_per_step",
     "strategy": "model.strategy",
     "tensor_degree": "model.tensor_model_parallel_degree",
 }
@@ -67,7 +68,9 @@ def recipe(name: str) -> tuple[str, Tree] | None:
     family, _, rest = name.partition("/")
     if family == GENERIC and rest in METHODS:
         method = _method(rest)
-        return f"{method['title']}, for any model", merge({"run": {"name": rest}}, method["recipe"])
+        return f"{method['title']}, for any model", _with_one_batch(
+            merge({"run": {"name": rest}}, method["recipe"])
+        )
     size, _, method_name = rest.partition("_")
     model = models_of(family).get(size) if family in families() else None
     if model is None or method_name not in _methods_of(model):
@@ -86,7 +89,18 @@ def recipe(name: str) -> tuple[str, Tree] | None:
     layers = [identity, method["recipe"], _hardware(model, method)]
     for part in (*_traits(model), model):
         layers += [part.get("recipe", {}), part.get("adapted", {}) if is_adapted else {}]
-    return f"{method['title']}: {hub} ({model['title']})", reduce(merge, layers)
+    return f"{method['title']}: {hub} ({model['title']})", _with_one_batch(reduce(merge, layers))
+
+
+def _with_one_batch(recipe: Tree) -> Tree:
+    """Gives a pass of rows the size of the recipe's batch of examples, or drops the count of tokens."""
+    model = dict(recipe["model"])
+    if model.get("fit_tokens_per_step"):
+        model["tokens_per_pass"] = model["train_batch_size"] * model["max_context_width"]
+    else:
+        model.pop("tokens_per_step", None)
+        model.pop("fit_tokens_per_step", None)
+    return {**recipe, "model": model}
 
 
 def _hardware(model: Tree, method: Tree) -> Tree:

@@ -162,6 +162,12 @@ _STAGE_CONDITIONS = (
         "PPO has no validation",
     ),
     Condition(
+        ("model.tokens_per_pass", "model.fit_tokens_per_step"),
+        lambda scope: scope.at("model.tokens_per_step"),
+        "the batch is counted in examples",
+        "Remove it, or set {}.model.tokens_per_step",
+    ),
+    Condition(
         ("model.data.packing",),
         lambda scope: not any(map(scope.at, ("dpo", "grpo", "ppo", "rm"))),
         "is for supervised training",

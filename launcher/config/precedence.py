@@ -11,6 +11,7 @@ from launcher.config.keys import defaults_of, types_at
 from launcher.config.layers import Layers, Source
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.dotted import Tree, get, pop, put
+from launcher.settings.token_batch import EXAMPLE_KEYS, TOKENS_KEY
 from validations.errors import Fault
 from validations.types import Settings, unspell
 
@@ -19,6 +20,7 @@ DEMO_LIMITS = ("trainer.max_steps", "trainer.limit_val_batches", "ppo.episodes")
 
 _MODEL, _OWN_MODEL = "model.hf_model_name_or_path", "model.fallback"
 _WIDTH, _FITS_WIDTH = "model.max_context_width", "model.fit_context_width"
+_FITS_TOKENS = "model.fit_tokens_per_step"
 _DATA_SECTIONS = ("model.data", "data")
 
 
@@ -123,12 +125,37 @@ class Section:
                 yield from self._keep_latest(rule)
             else:
                 self._drop_dependent(rule)
+        yield from self._count_tokens_or_examples()
         if self._value(_MODEL) is None and self._rank(_MODEL) > self._rank(_OWN_MODEL):
             self._drop(_OWN_MODEL)
         if self._has_own_data():
             self.drop_demo_limits()
         if self._source(_WIDTH) is Source.SHIPPED and self._rank(_FITS_WIDTH) < 0 and self._has_other_model():
             put(self.tree, f"{self.key}.{_FITS_WIDTH}", True)
+
+    def _count_tokens_or_examples(self) -> Iterator[Fault]:
+        """Keeps the later way to count a batch. A recipe may give both: its examples serve where tokens cannot."""
+        if unspell(self._value(TOKENS_KEY)) is None or not self._is_ours(TOKENS_KEY):
+            return
+        rank, size = self._rank(TOKENS_KEY), EXAMPLE_KEYS[0]
+        if self._rank(_FITS_TOKENS) < rank:
+            self._drop(_FITS_TOKENS)
+        given = [key for key in EXAMPLE_KEYS if unspell(self._value(key)) is not None]
+        if any(self._rank(key) > rank for key in given):
+            self._drop(TOKENS_KEY)
+            self._drop(_FITS_TOKENS)
+            return
+        for key in given:
+            if self._rank(key) < rank and not (key == size and unspell(self._value(_FITS_TOKENS))):
+                self._drop(key)
+        if size in given and self._rank(size) == rank:
+            is_own = unspell(self._value(size)) != get(self._defaults, size)
+            is_spare = unspell(self._value(_FITS_TOKENS))
+            source = self._source(size)
+            if source is Source.TYPED or (source is Source.FILE and is_own and not is_spare):
+                problem = f"cannot apply together with {self.key}.{TOKENS_KEY}"
+                cure = f"Set only one. With tokens, {self.key}.model.tokens_per_pass sizes a device's batch"
+                yield Fault(f"{self.key}.{size}", problem, cure)
 
     def _has_other_model(self) -> bool:
         """Returns whether a shipped config is used on a model that it was not written for."""

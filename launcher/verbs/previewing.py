@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.plan import Artifact
@@ -11,6 +11,7 @@ from launcher.planning.data.sampling import Sample, samples_of
 from launcher.settings.data_source import DataSource
 from launcher.settings.download import DownloadSettings
 from launcher.settings.example_data import OWN_SYSTEM_TURNS, ExampleSource
+from launcher.settings.token_batch import recipe_rows_for
 from launcher.settings.training import ModelSettings
 from launcher.stages.base import Stage
 from launcher.stages.data_flow import data_maker, data_of, taken_by
@@ -69,12 +70,13 @@ def preview(stage: Training, shown_records: int) -> Preview:
     is_known = all(sample.records for sample in samples)
     found.totals = {name: counts[name] for name in names} | {
         "examples": sum(drawn.values()),
-        "steps": _steps(stage, sum(drawn.values())) if is_known else stage.settings.trainer.max_steps,
-        "batch": stage.global_batch,
+        **_length_of_run(stage, sum(drawn.values()), lengths, tokenizing.width, bool(tokenizing.labels)),
         "width": tokenizing.width,
         "lengths": _spread(lengths),
         "sampled": not all(sample.is_whole for sample in samples),
     }
+    if not is_known:
+        found.totals["steps"] = stage.settings.trainer.max_steps
     found.notes += _notes(stage, tokenizing, samples, sizes, drawn)
     whole, key = Account.total(sample.account for sample in samples), f"{stage.context.key}.model"
     found.reasons = list(map(str, whole.reasons.values()))
@@ -107,9 +109,9 @@ def _of_prepared(stage: Training, folder: str, shown: int, found: Preview) -> Pr
         place = {"record": number, "file": folder, "line": None, "held_out": False}
         found.examples.append({**place, "pieces": [{"text": text, "trained": True}]})
     found.totals = {"records": count, "tokens": count * width, "trained_tokens": count * (width - 1)}
-    found.totals |= {"cut": 0, "dropped": 0, "held_out": 0, "examples": count, "steps": _steps(stage, count)}
+    found.totals |= {"cut": 0, "dropped": 0, "held_out": 0, "examples": count}
     found.totals |= {
-        "batch": stage.global_batch,
+        **_length_of_run(stage, count, [width], width, False),
         "width": width,
         "lengths": _spread([width]),
         "sampled": False,
@@ -190,8 +192,26 @@ def _with_data_settings(stage: Training) -> ModelSettings:
     return settings.model_copy(update=theirs)
 
 
-def _steps(stage: Training, examples: int) -> int:
-    settings, batch = stage.settings, stage.global_batch
+def _length_of_run(
+    stage: Training, examples: int, lengths: list[int], width: int, has_labels: bool
+) -> dict[str, int]:
+    """Returns the steps, and the examples in one. Counted in tokens, both are those of rows with no gap."""
+    model, trainer = stage.settings.model, stage.settings.trainer
+    if stage.rows is None:
+        return {"steps": _steps(stage, examples, stage.global_batch), "batch": stage.global_batch}
+    if has_labels or not lengths:
+        batch = model.train_batch_size * stage.rows.ranks
+        return {"steps": _steps(stage, examples, batch), "batch": batch}
+    mean = statistics.fmean(lengths)
+    rows = replace(stage.rows, width=width, count=max(1, stage.rows.tokens // width))
+    if model.fit_tokens_per_step:
+        rows = recipe_rows_for(rows, round(examples * mean), max(lengths))
+    steps = trainer.max_steps or math.ceil(trainer.max_epochs * examples * mean / rows.tokens)
+    return {"steps": steps, "batch": round(rows.tokens / mean), "tokens_per_step": rows.tokens}
+
+
+def _steps(stage: Training, examples: int, batch: int) -> int:
+    settings = stage.settings
     grpo, ppo = getattr(settings, "grpo", None), getattr(settings, "ppo", None)
     batch = (ppo and ppo.rollout_size) or batch
     if ppo and ppo.episodes:

@@ -37,6 +37,7 @@ from launcher.runs.sweep import Sweep
 from launcher.runs.writing import mode_of
 from launcher.settings.base import SCRIPT_KEY, config_key
 from launcher.settings.dotted import get
+from launcher.settings.token_batch import TOKENS_KEY
 from launcher.verbs import launching
 from launcher.verbs.earlier_runs import EarlierRun, load_yaml
 from launcher.verbs.launching import Written
@@ -45,7 +46,7 @@ from validations import signed_urls
 from validations.errors import ConfigError, Fault, UsageError, refuse
 from validations.parallelism import divisors
 
-_BATCH_KEYS = ("global_batch_size", "train_batch_size", "accumulate_grad_batches")
+_BATCH_KEYS = ("global_batch_size", "train_batch_size", "accumulate_grad_batches", "tokens_per_step")
 _WINDING_DOWN_SECONDS = 90
 
 
@@ -236,12 +237,14 @@ def _still_awaited(run: Run, status: RunStatus) -> After | None:
     return None
 
 
-def _changed_batches(run: Run, plan: Plan, status: RunStatus) -> Iterator[tuple[Job, int, int]]:
+def _changed_batches(
+    run: Run, plan: Plan, status: RunStatus, key: str = "model.global_batch_size"
+) -> Iterator[tuple[Job, int, int]]:
     """Yields each unfinished job whose checkpoints have another global batch, with the old and the new size."""
     begun = _with_checkpoints(run, status) - _succeeded(status)
     for job in plan.jobs:
         if job.name in begun and (file := run.folder / job.name / "config.yaml").exists():
-            old, new = (get(config, "model.global_batch_size") for config in (load_yaml(file), job.config))
+            old, new = (get(config, key) for config in (load_yaml(file), job.config))
             if old and new and old != new:
                 yield job, old, new
 
@@ -258,11 +261,18 @@ def _keeping_batches(
             fitting = max(divisor for divisor in divisors(old // ranks) if divisor <= size)
             yield Override("", f"{key}.model.global_batch_size", str(old))
             yield Override("", f"{key}.model.train_batch_size", str(fitting))
+    for job, old, _ in _changed_batches(run, plan, status, TOKENS_KEY):
+        if (key := config_key(job.name)) not in sections_with(typed, _BATCH_KEYS):
+            # Only a recipe's own number moves unasked, and it may still grow to give each rank a row.
+            yield Override("", f"{key}.{TOKENS_KEY}", str(old))
+            yield Override("", f"{key}.model.fit_tokens_per_step", "true")
 
 
 def _batch_warnings(run: Run, plan: Plan, status: RunStatus) -> Iterator[str]:
     for job, old, new in _changed_batches(run, plan, status):
         yield f"the global batch of {job.name} goes from {old} to {new}; no example is skipped or repeated."
+    for job, old, new in _changed_batches(run, plan, status, TOKENS_KEY):
+        yield f"a step of {job.name} goes from {old} to {new} tokens; no example is skipped or repeated."
 
 
 def _code_warnings(plan: Plan, saved: Mapping[str, Any], renewed: Container[str]) -> Iterator[str]:

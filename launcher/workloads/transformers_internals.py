@@ -79,6 +79,11 @@ def attention_implementation(model: Any) -> str:
     return model.config._attn_implementation or ""
 
 
+def takes_unmasked_attention(model: Any) -> bool:
+    """Returns whether the model tells its attention all that it needs without a mask, as flash attention requires."""
+    return bool(getattr(model, "_supports_flash_attn", False))
+
+
 def float32_modules(model: Any, dtype: str) -> set[str]:
     """Returns the names of the layers that the model keeps in float32 when the rest is in `dtype`."""
     kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())

@@ -16,6 +16,7 @@ not_causal:
   recipe:
     model:
       max_context_width: 512
+      fit_tokens_per_step: false # counts examples
       train_batch_size: 8
       data:
         fallback:

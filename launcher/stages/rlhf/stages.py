@@ -34,6 +34,10 @@ class AlignmentStage(Tuning):
     owned_arguments: ClassVar[Mapping[str, str]] = {}
     """Maps each field of TRL's config that `trainer.args` may not set to what to do instead."""
 
+    @property
+    def obstacle_to_rows(self) -> str:
+        return f"{self.section.upper()} scores each example in a row of its own"
+
     def takes(self) -> Sequence[Need]:
         # A tokenized data set holds neither pairs nor prompts.
         return [replace(n, kinds=(Artifact.CORPUS,)) if n.name == "data" else n for n in super().takes()]

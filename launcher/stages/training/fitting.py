@@ -16,6 +16,7 @@ from launcher.stages.training.sized import SizedStage
 from validations.memory.architecture import Architecture
 from validations.memory.verdict import Fit
 from validations.parallelism import divisors
+from validations.rows import Rows
 from validations.types import spell
 
 Changes = Mapping[str, Any]
@@ -44,7 +45,8 @@ class Proposal:
         return f"{self.stage.settings.trainer.num_nodes} x {self.stage.context.instance.name}"
 
     def __str__(self) -> str:
-        return f"{' '.join(self.overrides)}   # {self.fit.need}, global batch {self.stage.global_batch}"
+        batch = self.stage.batch_in_words if self.stage.rows else f"global batch {self.stage.global_batch}"
+        return f"{' '.join(self.overrides)}   # {self.fit.need}, {batch}"
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Search:
         for grows, count in itertools.product((False, True) if may_grow else (False,), nodes):
             changes = {**start, "trainer.num_nodes": count}
             ranks = self._changed(instance, changes).layout.data_parallel
-            is_new = ranks and bool(self.batch % ranks) == grows
+            is_new = ranks and self._grows_on(ranks) == grows
             if is_new and (found := self._on_ranks(instance, changes, ranks)):
                 return found
         return None
@@ -72,7 +74,9 @@ class Search:
     def for_auto(self) -> Proposal | None:
         context = self.stage.context
         nodes = (1,) if context.single_machine else _NODES
-        return self.on(context.instance, nodes, may_grow=not self.stage.settings.model.global_batch_size)
+        model = self.stage.settings.model
+        is_fixed = self._has_own_tokens or model.global_batch_size
+        return self.on(context.instance, nodes, may_grow=not is_fixed)
 
     def here(self, *, fewest: bool = False) -> Proposal | None:
         """Searches on the stage's own instance type. Unless `fewest` is set, it proposes no fewer nodes than now."""
@@ -100,10 +104,20 @@ class Search:
         )
         return next(filter(None, tries), None)
 
+    @property
+    def _has_own_tokens(self) -> bool:
+        return bool(self.stage.rows) and not self.stage.settings.model.fit_tokens_per_step
+
+    def _grows_on(self, ranks: int) -> bool:
+        """Rows that the user has counted stay as they are, with some padding, as long as each rank gets one."""
+        return self.batch < ranks if self._has_own_tokens else bool(self.batch % ranks)
+
     def _on_ranks(self, instance: Instance, start: Changes, ranks: int) -> Proposal | None:
         """Tries a smaller micro-batch first, then activation checkpointing, then sharding."""
         model, each = self.stage.settings.model, math.ceil(self.batch / ranks)
-        sizes = [size for size in divisors(each) if size <= model.train_batch_size]
+        rows = self.stage.rows
+        largest = rows.most_rows_in_a_pass if rows else model.train_batch_size
+        sizes = [size for size in divisors(each) if size <= largest]
         recomputing = dict.fromkeys((model.activation_checkpointing, True))
         for sharding, recomputes in itertools.product(self._shardings(), recomputing):
             found = None
@@ -129,11 +143,19 @@ class Search:
 
     def _batch_changes(self, size: int, passes: int, ranks: int) -> Changes:
         settings = self.stage.settings
+        if rows := self.stage.rows:
+            return self._row_changes(replace(rows, count=size * passes * ranks, ranks=ranks), size)
         changes = {"model.train_batch_size": size}
         if settings.model.global_batch_size:
             changes["model.global_batch_size"] = size * passes * ranks
         if settings.trainer.accumulate_grad_batches or (passes > 1 and not settings.model.global_batch_size):
             changes["trainer.accumulate_grad_batches"] = passes
+        return changes
+
+    def _row_changes(self, rows: Rows, size: int) -> Changes:
+        changes = {} if size == rows.each_pass else {"model.tokens_per_pass": size * rows.width}
+        if self._has_own_tokens and self._grows_on(rows.ranks):
+            changes["model.tokens_per_step"] = rows.tokens
         return changes
 
     def _changed(self, instance: Instance, changes: Changes) -> SizedStage:

@@ -18,6 +18,11 @@ def search_for(stage: SizedStage) -> Search | None:
         return None
     trainer = stage.settings.trainer
     is_scaled = isinstance(trainer.num_nodes, AutoNodes) and not stage.settings.model.global_batch_size
+    if stage.rows:
+        # A recipe's rows grow with the ranks, so the search starts from those of a single one.
+        return Search(
+            stage, architecture, max(1, (stage.settings.model.tokens_per_step or 0) // stage.rows.width)
+        )
     return Search(stage, architecture, stage.global_batch * (trainer.nominal_nodes if is_scaled else 1))
 
 

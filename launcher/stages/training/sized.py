@@ -6,6 +6,7 @@ from functools import cached_property
 
 from launcher.plan import Artifact
 from launcher.settings.kinds import Device
+from launcher.settings.token_batch import obstacle_to_rows
 from launcher.settings.training import PROMPT_METHODS, TrainingSettings
 from launcher.settings.training_rules import DEFAULT_WIDTH, strategy_of
 from launcher.stages.base import Stage
@@ -16,6 +17,7 @@ from validations.memory.load import Adapter, Load
 from validations.memory.model_types import UnknownArchitectureError
 from validations.memory.verdict import Fit
 from validations.parallelism import Layout
+from validations.rows import Rows
 
 _WITHOUT_BF16 = ("K80", "T4", "V100")
 
@@ -39,9 +41,38 @@ class SizedStage(Stage[TrainingSettings]):
         )
 
     @property
+    def obstacle_to_rows(self) -> str:
+        """Returns why this stage cannot count its batch in tokens, or nothing if it can."""
+        return obstacle_to_rows(self.settings.model, self.model_config.fields or {})
+
+    @cached_property
+    def rows(self) -> Rows | None:
+        """Returns a step's rows, if the batch is counted in tokens."""
+        model = self.settings.model
+        if not model.tokens_per_step or self.obstacle_to_rows:
+            return None
+        width, ranks = self._width(self.model_config.read_if_known()), max(1, self.layout.data_parallel)
+        rows = Rows.of(model.tokens_per_step, width, ranks, model.tokens_per_pass)
+        return replace(rows, count=rows.each_rank * ranks) if model.fit_tokens_per_step else rows
+
+    @property
+    def micro_batch(self) -> int:
+        """Returns the examples, or the rows, that a device computes at once."""
+        return self.rows.each_pass if self.rows else self.settings.model.train_batch_size
+
+    @property
     def global_batch(self) -> int:
+        """Returns the examples, or the rows, of a step."""
+        if self.rows:
+            return self.rows.count
         model, accumulation = self.settings.model, self.settings.trainer.accumulate_grad_batches or 1
         return model.global_batch_size or self.layout.data_parallel * model.train_batch_size * accumulation
+
+    @property
+    def batch_in_words(self) -> str:
+        return (
+            f"{self.rows.tokens:,} tokens a step" if self.rows else f"a global batch of {self.global_batch}"
+        )
 
     @property
     @abstractmethod
@@ -65,14 +96,14 @@ class SizedStage(Stage[TrainingSettings]):
         prompt = peft.virtual_tokens if peft.peft_type in PROMPT_METHODS else 0
         return Load(
             architecture,
-            rows=model.train_batch_size,
+            rows=self.micro_batch,
             width=self._width(architecture) + prompt,
             precision=2 if precision in ("bf16", "fp16") else 4,
             strategy=strategy,
             ranks=layout.data_parallel,
             shard_degree=shard_degree,
             tensor_degree=layout.tensor_degree,
-            accumulates=self.global_batch > layout.data_parallel * model.train_batch_size,
+            accumulates=self.global_batch > layout.data_parallel * self.micro_batch,
             checkpointing=model.activation_checkpointing,
             adapter=peft.peft_type
             and Adapter(peft.peft_type, peft.rank, peft.target_modules, peft.dropout > 0, prompt),
@@ -98,7 +129,7 @@ class SizedStage(Stage[TrainingSettings]):
             mib, sharing = instance.device_memory_mib, instance.cores_per_device
         else:
             mib, sharing = instance.memory_mib, self.layout.processes_per_node
-        tokens = self.global_batch * load.rows // self.settings.model.train_batch_size * load.width
+        tokens = self.global_batch * load.rows // self.micro_batch * load.width
         return Fit(
             estimate(load), mib and mib * 2**20 // sharing, self.layout.unit, tokens, self.caveat(load)
         )

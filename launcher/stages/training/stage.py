@@ -12,6 +12,7 @@ from launcher.settings.data_source import is_hub_name
 from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.kinds import Device
 from launcher.settings.model_source import MODEL_KEY
+from launcher.settings.token_batch import COUNT_EXAMPLES, TOKENS_KEY, check_rows
 from launcher.settings.training import AutoNodes, TrainingSettings
 from launcher.settings.training_rules import check_training, strategy_of
 from launcher.stages import commands
@@ -33,6 +34,7 @@ from validations.errors import Fault
 
 DERIVED_NAME = "auto"
 """This `run.name` is replaced by one made of the model, the data and the main hyperparameters."""
+_OF_ROWS = ("tokens_per_step", "tokens_per_pass", "fit_tokens_per_step")
 
 
 @dataclass(frozen=True)
@@ -111,10 +113,27 @@ class Training(SizedStage):
         # If `auto` is still there, no layout was found, and the batch has none to be held against.
         is_auto = isinstance(self.settings.trainer.num_nodes, AutoNodes)
         faults = [f for f in self._check_workload() if not (is_auto and f.key.endswith("global_batch_size"))]
+        faults += self._check_rows()
         yield from faults
         yield from self._check_tokenizer()
         if not faults and (self.context.checks_memory or is_auto):
             yield from memory.refusals(self)
+
+    def _check_rows(self) -> Iterable[Fault]:
+        model = self.settings.model
+        if self.rows:
+            for fault in check_rows(self.settings, self.layout, self.rows):
+                yield replace(fault, key=f"{self.context.key}.{fault.key}")
+        elif model.tokens_per_step and not model.fit_tokens_per_step:
+            yield self.fault(TOKENS_KEY, self.obstacle_to_rows, COUNT_EXAMPLES, model.tokens_per_step)
+
+    def _idle_warnings(self) -> Iterable[str]:
+        if (rows := self.rows) and rows.count % rows.ranks:
+            idle = 1 - rows.tokens / rows.even_tokens
+            yield (
+                f"{rows.ranks} ranks cannot share {rows.count} rows evenly, so {idle:.0%} "
+                f"of their work is padding. {self.context.key}.{TOKENS_KEY}={rows.even_tokens} fills them."
+            )
 
     def _tokenizers(self) -> Iterable[tuple[str, DataPreparation[Any]]]:
         """Yields the hub name of this model's tokenizer with the stage that tokenizes its data, if both exist."""
@@ -168,7 +187,7 @@ class Training(SizedStage):
             PurePosixPath(source.rpartition(":")[2]).name.partition(".")[0],
             model.peft.peft_type or ("pretrain" if model.is_new else "finetune"),
             f"lr{model.optim.lr:g}",
-            f"bs{self.global_batch}",
+            f"tok{self.rows.tokens}" if self.rows else f"bs{self.global_batch}",
             f"seed{model.seed}",
         )
         return "-".join(filter(None, parts))
@@ -188,9 +207,11 @@ class Training(SizedStage):
         if experiment.create_mlflow_logger:
             secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"]
         notes = [*base.notes, str(self.fit)]
+        if self.rows:
+            notes.append(f"A step is {self.rows}.")
         if self.picked:
             picked = " ".join(self.picked)
-            notes.append(f"num_nodes=auto chose {picked}, for a global batch of {self.global_batch}.")
+            notes.append(f"num_nodes=auto chose {picked}, for {self.batch_in_words}.")
         if name := self._gated_model():
             notes.append(
                 f"{name} is gated: accept its terms at https://huggingface.co/{name}, then export HF_TOKEN "
@@ -206,7 +227,12 @@ class Training(SizedStage):
             optional_packages=tuple(n for n in base.optional_packages if n not in self._needed_packages()),
             optional_secrets=(*base.optional_secrets, *secrets),
             notes=tuple(notes),
-            warnings=(*base.warnings, *memory.warnings(self), *self._tokenizer_warnings()),
+            warnings=(
+                *base.warnings,
+                *memory.warnings(self),
+                *self._tokenizer_warnings(),
+                *self._idle_warnings(),
+            ),
             records=model.data.to_check(f"{self.context.key}.model.data", self.record_shape),
             model_folders=(f"{self.context.key}.model.hf_model_name_or_path",),
             gated={f"{self.context.key}.model.hf_model_name_or_path": name} if name else {},
@@ -217,16 +243,27 @@ class Training(SizedStage):
         """Returns the job's config with every choice of layout made, so that the workload follows the plan."""
         layout, model = self.layout, self.settings.model
         strategy, shard_degree = strategy_of(model, layout)
-        trainer = {
+        trainer: dict[str, Any] = {
             "devices": layout.processes_per_node,
             "accelerator": "gpu" if self.on_gpu else "cpu",
             "accumulate_grad_batches": self.global_batch // (layout.data_parallel * model.train_batch_size),
         }
-        chosen = {"strategy": strategy, "shard_degree": shard_degree, "global_batch_size": self.global_batch}
+        chosen: dict[str, Any] = {
+            "strategy": strategy,
+            "shard_degree": shard_degree,
+            "global_batch_size": self.global_batch,
+        }
+        # Keys that are not in use stay out, so that a stage's fingerprint is that of earlier releases.
+        given = {name: value for name, value in base.config["model"].items() if name not in _OF_ROWS}
+        if self.rows:
+            trainer["accumulate_grad_batches"] = None
+            chosen |= {name: getattr(model, name) for name in _OF_ROWS} | {"global_batch_size": None}
+            if model.fit_tokens_per_step:
+                chosen["tokens_per_step"] = max(model.tokens_per_step or 0, self.rows.tokens)
         return {
             **base.config,
             "trainer": {**base.config["trainer"], **trainer},
-            "model": {**base.config["model"], **chosen},
+            "model": given | chosen,
         }
 
     def _gated_model(self) -> str | None:

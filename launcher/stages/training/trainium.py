@@ -36,6 +36,10 @@ class TrainiumTraining(Training):
         processes = trainer.devices or self.context.instance.processes
         return Layout(trainer.num_nodes, processes, "Neuron core", degree)
 
+    @property
+    def obstacle_to_rows(self) -> str:
+        return "optimum-neuron's trainer takes one example a row"
+
     def load(self, architecture: Architecture) -> Load:
         return replace(super().load(architecture), strategy="zero1", precision=2, on_gpu=True)
 

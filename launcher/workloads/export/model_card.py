@@ -25,6 +25,7 @@ from launcher.workloads.training import input_model
 _RECIPE = {
     "Method": "model.peft.peft_type",
     "Examples a step": "model.global_batch_size",
+    "Tokens a step, at most": "model.tokens_per_step",
     "Context width": "model.max_context_width",
     "Optimiser": "model.optim.name",
     "Learning rate": "model.optim.lr",

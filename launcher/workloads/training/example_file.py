@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from launcher.agent.files import atomic_file
 from launcher.workloads.data.account import Entry
 from launcher.workloads.tokens.examples import Example
+from launcher.workloads.training.data_order import Numbers
 
 _ROWS_AT_ONCE = 4096
 _LISTS = {**dict.fromkeys(("input_ids", "labels", "token_type_ids"), pa.int32()), "target": pa.float64()}
@@ -35,12 +37,13 @@ class ExampleFile:
         cells = {name: column[index] for name, column in self._columns.items()}
         return {name: cell.values.to_numpy().tolist() for name, cell in cells.items() if cell.is_valid}
 
+    def lengths(self) -> Numbers:
+        chunks = (chunk.value_lengths().to_numpy() for chunk in self._table["input_ids"].chunks)
+        return np.concatenate([np.empty(0, np.int64), *chunks])
+
     @property
     def longest(self) -> int:
-        return max(
-            (int(chunk.value_lengths().to_numpy().max()) for chunk in self._table["input_ids"].chunks),
-            default=0,
-        )
+        return int(self.lengths().max(initial=0))
 
     @staticmethod
     @contextmanager

@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from launcher.settings.training import ModelSettings
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training.data_order import shuffled
+from launcher.workloads.training.data_order import Numbers, permutation, shuffled
 
 
 def drawn_in_an_epoch(settings: ModelSettings, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -41,8 +43,18 @@ class Mixture:
         part = bisect.bisect_right(self._places, index) - 1
         size = self._sizes[part]
         # The seed, and not the order of the file, picks the examples that come once more than the others.
-        own = shuffled((index - self._places[part]) % size, size, f"{self._seed}/mixture/{part}")
+        own = shuffled((index - self._places[part]) % size, size, self._key(part))
         return self._examples[self._starts[part] + own]
+
+    def lengths(self) -> Numbers:
+        own, parts = self._examples.lengths(), []
+        for part, size in enumerate(self._sizes):
+            order = self._starts[part] + permutation(size, self._key(part))
+            parts.append(np.resize(own[order], self._places[part + 1] - self._places[part]))
+        return np.concatenate(parts)
+
+    def _key(self, part: int) -> str:
+        return f"{self._seed}/mixture/{part}"
 
 
 def mixed(examples: Any, settings: ModelSettings, sizes: Mapping[str, int]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from launcher.workloads.training.data_order import RankBatches, Stream
+from launcher.workloads.training.data_order import Cursor, RankBatches, Stream
 from launcher.workloads.training.managed_trainer import ManagedTrainer
 from launcher.workloads.training.session import Session
 
@@ -14,6 +14,10 @@ from launcher.workloads.training.session import Session
 def position_of(session: Session) -> int:
     """Returns the number of examples that earlier attempts have trained on."""
     return int(session.saved.get("loop", {}).get("position", 0))
+
+
+def cursor_of(session: Session) -> Cursor:
+    return Cursor(position_of(session), tuple(session.saved.get("loop", {}).get("waiting", ())))
 
 
 def total_steps(session: Session, examples: int) -> int:
@@ -29,16 +33,22 @@ class OrderedTrainer(ManagedTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._position = position_of(self.session)
+        self._waiting = cursor_of(self.session).waiting
 
     def loop_state(self) -> dict[str, Any]:
-        return {**super().loop_state(), "position": self._position}
+        waiting = {"waiting": self._waiting} if self._waiting else {}
+        return {**super().loop_state(), "position": self._position, **waiting}
 
     def get_train_dataloader(self) -> Any:
         args = self.args
+        stream = Stream(self.train_dataset, args.seed if args.data_seed is None else args.data_seed)
+        return self._loader(stream, batch_sampler=self._batches(), collate_fn=self._collate)
+
+    def _loader(self, dataset: Any, **options: Any) -> Any:
+        args = self.args
         return DataLoader(
-            Stream(self.train_dataset, args.seed if args.data_seed is None else args.data_seed),
-            batch_sampler=self._batches(),
-            collate_fn=self._collate,
+            dataset,
+            **options,
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             pin_memory=args.dataloader_pin_memory,
@@ -54,8 +64,8 @@ class OrderedTrainer(ManagedTrainer):
         return batches, items
 
     def _advance(self, batches: int) -> None:
-        ranks = self.session.strategy.data_parallel
-        self._position += batches * self.args.per_device_train_batch_size * ranks
+        examples = batches * self.args.per_device_train_batch_size * self.session.strategy.data_parallel
+        self._position, self._waiting = self._position + examples, self._waiting[examples:]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self.state.epoch = self._position / self._epoch_length()
@@ -73,6 +83,7 @@ class OrderedTrainer(ManagedTrainer):
             strategy.data_rank,
             strategy.data_parallel,
             args.max_steps * args.gradient_accumulation_steps,
+            self._waiting,
         )
 
     def _collate(self, drawn: Sequence[tuple[Any, int]]) -> Any:

@@ -8,34 +8,42 @@ import torch
 
 from launcher.workloads.models.structure import unwrap_peft
 
-_LENGTH = 8
+LENGTH = 8
+"""Each of the two examples that are tried has this many tokens."""
 
 
 def takes_argument(model: Any, name: str) -> bool:
     return name in inspect.signature(unwrap_peft(model).forward).parameters
 
 
-def isolates(model: Any, vocabulary: int, device: torch.device) -> bool:
+def isolates(
+    model: Any,
+    vocabulary: int,
+    device: torch.device,
+    run_packed: Callable[[torch.Tensor, torch.Tensor], Any] | None = None,
+) -> bool:
     """Says whether packed examples are computed independently of each other. All ranks must call it.
 
     Recurrent layers, convolutions and older attention code carry the first example into the second.
+    `run_packed` is another way to run the model on the packed ids and their positions.
     """
     if not takes_argument(model, "position_ids") or not hasattr(model, "get_input_embeddings"):
         return False
-    ids = torch.randint(vocabulary, (1, 2 * _LENGTH), generator=torch.Generator().manual_seed(0)).to(device)
-    running = torch.arange(2 * _LENGTH, device=device)[None]
-    restarting = running % _LENGTH
+    ids = torch.randint(vocabulary, (1, 2 * LENGTH), generator=torch.Generator().manual_seed(0)).to(device)
+    running = torch.arange(2 * LENGTH, device=device)[None]
+    restarting = running % LENGTH
 
-    def second_logits(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return model(input_ids=ids, position_ids=positions, use_cache=False).logits[0, -_LENGTH:].float()
+    def second_logits(ids: torch.Tensor, positions: torch.Tensor, run: Any = None) -> torch.Tensor:
+        found = run(ids, positions) if run else model(input_ids=ids, position_ids=positions, use_cache=False)
+        return found.logits[0, -LENGTH:].float()
 
     with torch.no_grad():
-        isolated = second_logits(ids[:, _LENGTH:], running[:, :_LENGTH])
+        isolated = second_logits(ids[:, LENGTH:], running[:, :LENGTH])
         # What seeing the first example does to the second is the yardstick, whatever the precision.
         seen = (second_logits(ids, running) - isolated).norm()
-    packed, gradient = _with_input_gradient(model, lambda: second_logits(ids, restarting))
+    packed, gradient = _with_input_gradient(model, lambda: second_logits(ids, restarting, run_packed))
     # A leak in a new model is smaller than a rounding error, and grows in training. Its gradient is not 0.
-    leaks = gradient[0, :_LENGTH].any()
+    leaks = gradient[0, :LENGTH].any()
     return bool(not leaks and (packed - isolated).norm() < 0.25 * seen)
 
 

@@ -6,9 +6,9 @@ The loss is the mean over all targets of a step, so neither the number of ranks 
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,9 +24,12 @@ from launcher.workloads.training import packing, samples
 from launcher.workloads.training.batches import Batch, Collator
 from launcher.workloads.training.classification import Classification
 from launcher.workloads.training.data_order import RankBatches
+from launcher.workloads.training.document_attention import STARTS, inputs_for
 from launcher.workloads.training.loss import summed_loss
 from launcher.workloads.training.managed_trainer import trainer_arguments
-from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
+from launcher.workloads.training.ordered_trainer import OrderedTrainer, cursor_of, total_steps
+from launcher.workloads.training.row_feed import HeldOutRows, RowFeed, RowSampler, feed_for, row_arguments
+from launcher.workloads.training.row_layout import PARTS, Form, choose_form, empty_part
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.training_data import load_data
@@ -53,6 +56,7 @@ class SupervisedTrainer(OrderedTrainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """Returns a step's batches and its targets, as a mean over the ranks, since their gradients are averaged."""
         batches = self.draw(epoch_iterator, num_batches)
+        before = self._position
         self._advance(len(batches))
         self._since = self._since or time.perf_counter()
         world, strategy = self.session.world, self.session.strategy
@@ -61,7 +65,7 @@ class SupervisedTrainer(OrderedTrainer):
         # The ranks of one tensor-parallel group count the same batch.
         share = strategy.data_parallel / world.size
         self._tokens += round(tokens * share)
-        examples = len(batches) * self.args.per_device_train_batch_size * strategy.data_parallel
+        examples = self._position - before
         self._flops += self._flops_of(tokens * share, targets * share, tokens * share / max(1, examples))
         return batches, max(targets, 1) / world.size
 
@@ -97,23 +101,28 @@ class SupervisedTrainer(OrderedTrainer):
             self._tokens, self._flops, self._since = 0, 0.0, None
         super().log(logs, start_time)
 
+    def _validation_batches(self) -> Iterator[tuple[Batch, bool]]:
+        """Yields this rank's batches, each with whether it counts."""
+        examples, size, strategy = (
+            self.eval_dataset,
+            self.args.per_device_eval_batch_size,
+            self.session.strategy,
+        )
+        count, ranks = self._validation_examples(), strategy.data_parallel
+        for positions in RankBatches(0, size, strategy.data_rank, ranks, math.ceil(count / (size * ranks))):
+            # Sharded ranks must all run the model equally often, with data of their own or not.
+            own = [examples[position] for position in positions if position < count]
+            yield self.collator(own or [examples[0]]), bool(own)
+
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Measures the mean loss of a held-out target. Every example counts once."""
-        session, examples, size = self.session, self.eval_dataset, self.args.per_device_eval_batch_size
-        ranks, limit = session.strategy.data_parallel, session.run.settings.trainer.limit_val_batches
-        count = min(len(examples), limit * size * ranks) if limit else len(examples)
-        is_last = self.state.global_step >= self.state.max_steps
+        session, is_last = self.session, self.state.global_step >= self.state.max_steps
         sums: Any = 0
         self.model.eval()
-        for positions in RankBatches(
-            0, size, session.strategy.data_rank, ranks, math.ceil(count / (size * ranks))
-        ):
-            # Sharded ranks must all run the model equally often, with data of their own or not.
-            own = [examples[position] for position in positions if position < count]
-            batch = send_to_device(self.collator(own or [examples[0]]), self.args.device)
-            found = self._sums(batch)
-            sums += found if own else torch.zeros_like(found)
+        for batch, counts in self._validation_batches():
+            found = self._sums(send_to_device(batch, self.args.device))
+            sums += found if counts else torch.zeros_like(found)
             session.run.heartbeat()
             if not is_last and session.world.any(session.run.stop_requested()):
                 self.control.should_evaluate = False
@@ -151,9 +160,15 @@ class LanguageModelTrainer(SupervisedTrainer):
                 isolates = packing.isolates(self.model, len(self.collator.tokenizer), world.device)
                 self.collator.pack = not world.any(not isolates)
                 self.collator.one_row = "flash" in attention_implementation(self.model)
-        world.print(f"batches are {'packed' if self.collator.pack else 'padded'}")
+        self._settle_batches()
+
+    def _settle_batches(self) -> None:
+        """Is called once it is known whether the model can take packed rows."""
+        self.session.world.print(f"batches are {'packed' if self.collator.pack else 'padded'}")
 
     def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
+        if STARTS in batch:
+            batch = batch | inputs_for(batch[STARTS])
         kind = self.collator.kind
         return summed_loss(
             model, batch, kind, sparse_logits=self._sparse_logits, label_smoothing=label_smoothing
@@ -174,6 +189,70 @@ class LanguageModelTrainer(SupervisedTrainer):
             samples.answer_held_out(session, step, self.model.eval(), self.processing_class, first)
 
 
+class RowTrainer(LanguageModelTrainer):
+    """Trains a causal model on steps that are counted in tokens. A step's examples are the same in every form."""
+
+    _form = Form.MASKED
+
+    def __init__(self, *args: Any, feed: RowFeed, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sampler = RowSampler(feed, cursor_of(self.session), self.args.max_steps)
+        settings, self._held_out = self.session.run.settings, None
+        if self.eval_dataset is not None and not settings.model.val_batch_size:
+            self._held_out = HeldOutRows(self.eval_dataset, feed, settings.trainer.limit_val_batches)
+
+    def _settle_batches(self) -> None:
+        shape = self._sampler.feed.shape
+        width = max(shape.width, self._held_out.width if self._held_out else 0)
+        self._form = choose_form(self.session, self.model, self.collator, width)
+        self.session.world.print(f"a step is {shape}; {self._form.value}")
+
+    def get_train_dataloader(self) -> Any:
+        return self._loader(
+            self._sampler.feed, sampler=self._sampler, batch_size=None, collate_fn=self._in_form
+        )
+
+    def _in_form(self, rows: Batch) -> dict[str, Any]:
+        return self._form.of(rows, self.collator)
+
+    def _advance(self, batches: int) -> None:
+        cursor = self._sampler.cursors.popleft()
+        self._position, self._waiting = cursor.done, cursor.waiting
+
+    def _parts(self, batch: dict[str, Any]) -> list[Batch]:
+        """Returns the batches that a pass is computed in, which are equally many on all ranks."""
+        if PARTS not in batch:
+            return [batch]
+        lacking = max(self.session.world.gather(len(batch[PARTS]))) - len(batch[PARTS])
+        return [*batch[PARTS], *(empty_part(self.collator) for _ in range(lacking))]
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        *earlier, last = self._parts(inputs)
+        step, accelerator = super().training_step, self.accelerator
+        ends_step, losses = accelerator.sync_gradients, []
+        for part in earlier:
+            # DeepSpeed would update the weights after any batch that it takes for the step's last.
+            accelerator.sync_gradients = False
+            with accelerator.no_sync(model) if self.session.strategy.name == "ddp" else nullcontext():
+                losses.append(step(model, part, num_items_in_batch))
+        accelerator.sync_gradients = ends_step
+        return sum(losses, step(model, last, num_items_in_batch))
+
+    def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
+        batch = {name: value for name, value in batch.items() if name != PARTS}
+        return super()._summed_loss(model, batch, label_smoothing)
+
+    def _validation_examples(self) -> int:
+        return self._held_out.covered() if self._held_out else super()._validation_examples()
+
+    def _validation_batches(self) -> Iterator[tuple[Batch, bool]]:
+        if self._held_out is None:
+            yield from super()._validation_batches()
+            return
+        for rows in self._held_out:
+            yield from ((part, True) for part in self._parts(self._in_form(rows)))
+
+
 class ClassifierTrainer(SupervisedTrainer):
     collator: Classification
 
@@ -191,8 +270,9 @@ def train(run: StageRun[TrainingSettings]) -> None:
     session = Session.start(run)
     start = StartingModel.find(session)
     data, method = load_data(start), run.settings.model.peft.peft_type
-    tokenizer, steps = data.tokenizer, total_steps(session, len(data.train))
-    arguments = trainer_arguments(session, validates=data.validation is not None, max_steps=steps)
+    tokenizer, feed = data.tokenizer, feed_for(session, data, start.kind)
+    own = row_arguments(session, feed) if feed else {"max_steps": total_steps(session, len(data.train))}
+    arguments = trainer_arguments(session, validates=data.validation is not None, **own)
     parts = {"session": session, "args": arguments, "processing_class": tokenizer}
     parts |= {"train_dataset": data.train, "eval_dataset": data.validation}
     if data.labels:
@@ -210,4 +290,5 @@ def train(run: StageRun[TrainingSettings]) -> None:
     if (first := first_target_token(tokenizer)) is not None:
         model.generation_config.forced_bos_token_id = first
     batches = Collator(tokenizer, start.kind, widths=start.widths)
-    LanguageModelTrainer(model=model, collator=batches, **parts).train_to_end()
+    trainer = partial(RowTrainer, feed=feed) if feed else LanguageModelTrainer
+    trainer(model=model, collator=batches, **parts).train_to_end()

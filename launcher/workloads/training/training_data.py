@@ -33,6 +33,8 @@ class TokenizedData:
     validation: Examples | None
     labels: Labels | None = None
     """With these, the stage trains a classifier."""
+    width: int = 0
+    """No example has more tokens."""
 
 
 def load_data(start: StartingModel, *, validates: bool = True, is_settled: bool = False) -> TokenizedData:
@@ -61,7 +63,9 @@ def load_data(start: StartingModel, *, validates: bool = True, is_settled: bool 
         raise WorkloadError(f"the data gives no training example of up to {width} tokens. Check model.data.")
     held_out = len(data.validation or ()) if validates and run.settings.trainer.limit_val_batches != 0 else 0
     world.print(f"{len(data.train)} training and {held_out} validation examples of up to {width} tokens")
-    return TokenizedData(data.tokenizer, data.train, data.validation if held_out else None, data.labels)
+    return TokenizedData(
+        data.tokenizer, data.train, data.validation if held_out else None, data.labels, width
+    )
 
 
 def _current(

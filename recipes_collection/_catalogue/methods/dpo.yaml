@@ -3,6 +3,7 @@ like: finetune
 instruct: true
 recipe:
   model:
+    fit_tokens_per_step: false # counts examples
     train_batch_size: 1
     max_context_width: 1024
     optim:
