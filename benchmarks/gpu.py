@@ -64,7 +64,8 @@ _SHRINK = 64
 _OFF = {"trainer.compile": False, "trainer.chunked_loss": False, "model.activation_checkpointing": False}
 _ON = {"trainer.compile": True, "trainer.chunked_loss": True, "model.activation_checkpointing": "selective"}
 _FP8 = _ON | {"trainer.precision": "fp8"}
-_MIXED = (1024, 704, 640, 448, 320, 256, 192, 128)
+_MIXED = (1024, 1024, 512, 512, 256, 256, 256, 256)
+"""However these are dealt out to rows of 1,024 tokens, longest first, they fill four."""
 _WARM_STEPS = 4
 
 
@@ -77,15 +78,18 @@ class Row:
     changes: dict[str, Any] = field(default_factory=lambda: _ON)
     lora: bool = False
     ranks: int = 1
+    counts_tokens: bool = True
     allowed: float = 0.03
     """The loss may differ from that of plain transformers by this share of how far it falls."""
 
 
 CHECKS = (
-    Row("no speed-ups", "small", _MIXED, _OFF),
+    Row("no speed-ups", "small", _MIXED, _OFF, counts_tokens=False),
+    Row("attention across documents", "small", _MIXED, _OFF),
     Row("chunked loss", "small", _MIXED, _OFF | {"trainer.chunked_loss": True}),
     Row("selective recomputation", "small", _MIXED, _OFF | {"model.activation_checkpointing": "selective"}),
     Row("all three, compiled", "small", _MIXED),
+    Row("all three, in examples", "small", _MIXED, counts_tokens=False),
     Row("all three and FP8", "small", _MIXED, _FP8, allowed=0.1),
 )
 SPEEDS = (
@@ -164,6 +168,7 @@ class Bench:
         data = Path(tempfile.mkdtemp(dir=self.folder), "texts.jsonl")
         texts = (" ".join(f"w{token}" for token in example[:-1]) for example in task.examples * row.ranks)
         data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        tokens = sum(task.lengths)
         values = {
             "trainer.devices": row.ranks,
             "trainer.max_steps": task.steps,
@@ -171,6 +176,8 @@ class Bench:
             "model.hf_model_name_or_path": str(task.model),
             "model.strategy": "fsdp" if row.ranks > 1 else "ddp",
             "model.max_context_width": max(task.lengths),
+            "model.tokens_per_step": row.ranks * tokens if row.counts_tokens else None,
+            "model.tokens_per_pass": tokens if row.counts_tokens else None,
             "model.train_batch_size": len(task.examples),
             "model.peft.peft_type": "lora" if row.lora else None,
             "model.optim.lr": task.rate,

@@ -40,13 +40,8 @@ class Choice:
     def recomputation(self) -> bool | str:
         """Returns `model.activation_checkpointing` with its default settled."""
         return (
-            "selective" if SELECTIVE in self.names else self.settings.model.activation_checkpointing is True
+            "selective" if SELECTIVE in self.names else self.settings.model.activation_checkpointing in (True, "auto")
         )
-
-    @property
-    def has_fixed_shapes(self) -> bool:
-        """Returns whether all batches are sure to have one shape."""
-        return bool(getattr(self.settings.model, "tokens_per_step", None))
 
     def defers_reduction(self, ranks: int, micro_batches: int) -> bool:
         """Returns whether a step has several batches on several groups of shards. It needs no key and no GPU."""
@@ -92,6 +87,6 @@ class Choice:
         if method.startswith("qlora") and name == FP8:
             return "with quantised weights"
         # Kernels for any shape are tuned to the first one that they meet, which differs after a resume.
-        if name == COMPILED and trainer.deterministic and not self.has_fixed_shapes:
+        if name == COMPILED and trainer.deterministic and not model.tokens_per_step:
             return "with trainer.deterministic, unless model.tokens_per_step gives all batches one shape"
         return None

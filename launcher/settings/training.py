@@ -190,8 +190,14 @@ class ModelSettings(Settings):
     """Examples in one batch on one device."""
     global_batch_size: int | None = Field(None, ge=1)
     """Examples in one step over all devices. Gradients are accumulated to reach it."""
+    tokens_per_step: int | None = Field(None, ge=1)
+    """Tokens in one step over all devices, in full rows of `max_context_width`, in place of a count of examples."""
+    tokens_per_pass: int = Field(4096, ge=1)
+    """With `tokens_per_step`: the most that a device computes at once, and at least a row. It decides the memory."""
+    fit_tokens_per_step: bool = False
+    """Adapt `tokens_per_step` to more devices, small data or a model that needs examples. Our recipes' own is."""
     val_batch_size: int | None = Field(None, ge=1)
-    """By default `train_batch_size`."""
+    """Examples in one batch of validation. By default a batch is as in training."""
     max_context_width: int | None = Field(None, ge=4)
     """The most tokens in an example. By default the prepared length or 2048, within the model's limit."""
     fit_context_width: bool = False
@@ -204,9 +210,10 @@ class ModelSettings(Settings):
     """The ranks that split each layer between them, and see the same batch."""
     deepspeed_config: ReadPath | None = None
     """A DeepSpeed JSON file of your own. Batch sizes, clipping and precision come from the recipe."""
-    activation_checkpointing: bool | Literal["selective"] | None = None
+    activation_checkpointing: bool | Literal["selective", "auto"] | None = None
     """Recompute activations in the backward pass: less memory, more time. `true` recomputes whole blocks, and
-    `selective`, the default of pre-training and supervised tuning on a GPU, only their cheap parts."""
+    `selective`, the default of pre-training and supervised tuning on a GPU, only their cheap parts.
+    `auto` is `selective` where that is sure to fit a GPU, and else `true`."""
     attn_implementation: Line | None = None
     """`sdpa`, `eager`, `flash_attention_2`, ...; by default what transformers picks."""
     optim: Optimizer = Optimizer()

@@ -20,7 +20,8 @@ def listed(job):
 @pytest.mark.parametrize(
     ("overrides", "names"),
     [
-        ((*LLAMA, *UNSET), "chunked loss, selective recomputation, compiled blocks."),
+        (("recipes=llama3/70b_finetune", *GPUS), "chunked loss, compiled blocks."),
+        (LLAMA, "chunked loss, selective recomputation, compiled blocks."),
         ((*LLAMA, *FULL, "recipes.trainer.precision=fp8"), "chunked loss, FP8 products, compiled blocks."),
         ((*LLAMA, *NONE, "recipes.trainer.compile=false"), "chunked loss."),
         ((*LLAMA, "recipes.model.strategy=zero2"), None),

@@ -23,7 +23,7 @@ def check(stage: SizedStage) -> Iterator[Fault]:
 def notes(stage: SizedStage) -> Iterator[str]:
     choice, ranks = stage.speedups, stage.layout.data_parallel
     names = [name for name in choice.names if name != CHUNKED or _may_be_causal(stage)]
-    if choice.defers_reduction(ranks, stage.global_batch // (ranks * stage.settings.model.train_batch_size)):
+    if choice.defers_reduction(ranks, stage.global_batch // (ranks * stage.micro_batch)):
         names.append(DEFERRED)
     if names:
         yield f"Speed-ups, each tried on the model at the start: {', '.join(names)}."

@@ -24,6 +24,7 @@ SHORT = {
     "model.data.train_dir": "builtin:python_reference_completions",
     "model.max_context_width": 128,
 }
+ROWS = {key: value for key, value in SHORT.items() if "batch_size" not in key} | {"model.tokens_per_step": 512}
 LEAN = {"trainer.chunked_loss": True, "model.activation_checkpointing": "selective"}
 ALL = LEAN | {"trainer.compile": True}
 
@@ -73,9 +74,7 @@ def test_compiled_lora_learns_the_same_under_ddp(tmp_path, plain):
 
 def test_compiled_routers_still_learn_to_balance(tmp_path):
     experts = {"model_type": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 1.0}
-    routed = SHORT | {f"model.architecture.{name}": value for name, value in experts.items()}
-    routed |= {"model.data.train_dir": "builtin:python_reference", "model.train_batch_size": 16}
-    routed |= {"model.max_context_width": 32}
+    routed = ROWS | {f"model.architecture.{name}": value for name, value in experts.items()}
     run = watched(tmp_path / "fast", routed | ALL)
     assert run.log.count(speedups.COMPILING) == 1 and "left off" not in run.log
     assert_same_curve(run, train(tmp_path / "plain", routed))
@@ -90,13 +89,23 @@ def test_what_goes_wrong_on_one_rank_is_left_off_on_all(tmp_path, plain):
     assert_same_curve(run, plain)
 
 
-def test_a_resumed_run_ends_on_the_same_bits(tmp_path):
-    exact = SHORT | LEAN | {"trainer.deterministic": True, f"{CHECKPOINTS}.every_n_train_steps": 3}
-    exact |= {"model.architecture.attention_dropout": 0.1}
-    whole = train(tmp_path / "whole", exact)
-    assert train(tmp_path / "parts", exact, warn_at=3).paused
-    resumed = train(tmp_path / "parts", exact)
-    assert "speed-ups: chunked loss, selective recomputation\n" in resumed.log
+@pytest.mark.campaign
+def test_200_steps_of_mixed_lengths_compile_once(tmp_path):
+    long = ROWS | {"trainer.max_steps": 200, "trainer.log_every_n_steps": 20, "trainer.val_check_interval": 50}
+    long |= {"model.tokens_per_step": 128, "model.optim.lr": 1e-3, f"{CHECKPOINTS}.every_n_train_steps": 70}
+    run = watched(tmp_path / "fast", long | {"trainer.compile": True})
+    assert run.log.count(speedups.COMPILING) == 1 and "goes on without" not in run.log
+    assert run.log.index(speedups.COMPILING) < run.log.index("speed-ups: compiled blocks\n")
+    assert_same_curve(run, train(tmp_path / "plain", long))
+
+
+def test_compiled_shards_resume_to_the_same_bits(tmp_path):
+    exact = ROWS | ALL | {"trainer.deterministic": True, "trainer.devices": 2, "model.shard_degree": 2}
+    whole = watched(tmp_path / "whole", exact)
+    assert_same_curve(whole, train(tmp_path / "plain", ROWS))
+    assert watched(tmp_path / "parts", exact, warn_at=3).paused
+    resumed = watched(tmp_path / "parts", exact)
+    assert "speed-ups: chunked loss, selective recomputation, compiled blocks\n" in resumed.log
     assert all(value.equal(resumed.weights()[name]) for name, value in whole.weights().items())
 
 

@@ -57,13 +57,14 @@ class FastTrainer(MovesOwnBatches, OrderedTrainer):
         super().speed_up()
         session, planned = self.session, self._planned()
         if planned and (batch := next(iter(self.get_train_dataloader()), None)):
+            batch = {name: value for name, value in batch.items() if torch.is_tensor(value)}
             if self.is_causal:
                 # With a target at each position the trial sees all of the model, whatever the examples are.
                 batch |= {"labels": batch["input_ids"], "targets": torch.tensor(batch["input_ids"].numel())}
             self._speedups = Trial(session, self.model, batch, self._trial_pass).run(planned)
             session.world.print(f"speed-ups: {', '.join(self._speedups) or 'none'}")
         earlier = session.saved.get("loop", {}).get("speedups", self._speedups)
-        if earlier != self._speedups:
+        if earlier != self._speedups and session.first_step < self.state.max_steps:
             session.world.print(
                 f"the checkpoint's steps had {', '.join(earlier) or 'none'}, and rounded otherwise"
             )
