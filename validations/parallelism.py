@@ -16,6 +16,7 @@ class Layout:
     unit: str = "process"
     """Messages call a process by this name, such as `GPU`."""
     tensor_degree: int = 1
+    context_degree: int = 1
 
     @property
     def processes(self) -> int:
@@ -24,6 +25,11 @@ class Layout:
     @property
     def data_parallel(self) -> int:
         """Returns the number of ranks that see different data."""
+        return max(1, self.sharding_ranks // self.context_degree)
+
+    @property
+    def sharding_ranks(self) -> int:
+        """Returns the number of ranks that compute with the same weights, and so can shard them."""
         return self.processes // self.tensor_degree
 
     @property
@@ -32,6 +38,11 @@ class Layout:
 
     @property
     def data_parallel_sum(self) -> str:
+        split = f" / context-parallel degree {self.context_degree}" if self.context_degree > 1 else ""
+        return f"{self.sharding_sum}{split}"
+
+    @property
+    def sharding_sum(self) -> str:
         split = f" / tensor-parallel degree {self.tensor_degree}" if self.tensor_degree > 1 else ""
         return f"{self.total}{split}"
 
@@ -71,9 +82,9 @@ def check_tensor_degree(key: str, layout: Layout, heads: Mapping[str, int]) -> I
 
 
 def check_shard_degree(key: str, layout: Layout, degree: int) -> Iterator[Fault]:
-    if layout.data_parallel % degree:
-        problem = f"{degree} does not divide {layout.data_parallel_sum} = {layout.data_parallel}"
-        yield Fault(key, problem, f"Use {nearest(degree, divisors(layout.data_parallel))}", degree)
+    if layout.sharding_ranks % degree:
+        problem = f"{degree} does not divide {layout.sharding_sum} = {layout.sharding_ranks}"
+        yield Fault(key, problem, f"Use {nearest(degree, divisors(layout.sharding_ranks))}", degree)
 
 
 def check_global_batch(

@@ -28,7 +28,7 @@ def obstacle_to_rows(model: ModelSettings, config: Mapping[str, Any]) -> str:
     if config.get("is_encoder_decoder") or (
         config.get("model_type") in _NOT_CAUSAL and not config.get("is_decoder")
     ):
-        return f"it is for causal models, and {config.get('model_type')} is none"
+        return f"it is for causal models, which {config.get('model_type')} is not"
     return ""
 
 

@@ -44,7 +44,7 @@ def strategy_of(model: ModelSettings, layout: Layout) -> tuple[Strategy, int]:
     """Returns the strategy that will run, and its FSDP shard degree."""
     if model.strategy not in (None, "fsdp"):
         return model.strategy or "ddp", 1
-    degree = model.shard_degree or (layout.data_parallel if model.strategy else 1)
+    degree = model.shard_degree or (layout.sharding_ranks if model.strategy else 1)
     return ("fsdp" if degree > 1 else "ddp"), degree
 
 

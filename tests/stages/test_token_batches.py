@@ -57,7 +57,7 @@ def test_a_saved_config_keeps_its_way_to_count_until_the_other_is_typed(launcher
             "gives 16 rows of 2048 tokens, and 4 nodes x 8 GPUs need 32",
         ),
         ([*LLAMA, "recipes.model.peft.peft_type=p_tuning"], "puts a prompt before each row"),
-        ([*LLAMA, "recipes.model.data.label_type=regression"], "a classifier takes one example a row"),
+        ([*LLAMA, "recipes.model.data.label_type=number"], "a classifier takes one example a row"),
         (["recipes=t5/base_finetune"], "it is for causal models"),
         (["recipes=bert/base_pretrain"], "it is for causal models"),
         (["recipes=llama/7b_dpo", "cluster=slurm"], "DPO scores each example"),
@@ -81,3 +81,30 @@ def test_auto_keeps_typed_tokens_and_lowers_the_pass(launcher):
     (job,) = launcher.plan(*launch).jobs
     assert (job.nodes, batch(job), job.warnings) == (1, (2**20, None), ())
     assert job.config["model"]["tokens_per_pass"] < 2**17
+
+
+def test_context_parallel_ranks_share_a_batch_and_all_shard_the_weights(launcher):
+    long = ("recipes=llama3/8b_finetune", "cluster=slurm", "instance_type=p5.48xlarge")
+    long += tuple(model(max_context_width=131072))
+    assert "does not fit" in launcher.refused(*long)
+    (job,) = launcher.plan(*long, *model(context_parallel_degree=8)).jobs
+    assert (batch(job), job.config["model"]["shard_degree"]) == ((131072, None), 8)
+    assert "up to 131,072 tokens a step" in job.notes[0]
+    (job,) = launcher.plan(*LLAMA, *model(context_parallel_degree=2, train_batch_size=1)).jobs
+    assert batch(job) == (None, 4)
+
+
+@pytest.mark.parametrize(
+    ("launch", "words"),
+    [
+        ([*LLAMA, "recipes.trainer.devices=6"], "4 does not divide 1 node x 6 GPUs = 6. Use 3 or 6"),
+        (
+            [*LLAMA, *model(tensor_model_parallel_degree=2)],
+            "together with model.tensor_model_parallel_degree",
+        ),
+        (["recipes=llama/7b_dpo", "cluster=slurm"], "DPO scores each example"),
+        (["recipes=gpt_oss/20b_finetune", "cluster=slurm"], "needs plain attention"),
+    ],
+)
+def test_context_parallelism_that_cannot_work_is_refused(launcher, launch, words):
+    assert words in launcher.refused(*launch, *model(context_parallel_degree=4))

@@ -83,6 +83,8 @@ def _attention(load: Load, heads: int, width: int) -> float:
     """Returns what attention keeps. Under a mask, keys and values are repeated for every head."""
     size, model = load.precision, load.model
     if not _keeps_scores(load):
+        if load.context_degree > 1:
+            return size * (3 * width + load.context_degree * model.cached)
         masks = heads if model.has_encoder else "flash" not in (load.attention or "")
         return size * (4 * width + masks * load.width)
     if model.eager_scores or load.attention == "eager":

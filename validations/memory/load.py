@@ -67,9 +67,11 @@ class Load:
     """A value has this many bytes in the arithmetic."""
     strategy: str = "ddp"
     ranks: int = 1
-    """Counts the ranks that see different data."""
+    """Counts the ranks that compute on different tokens."""
     shard_degree: int = 1
     tensor_degree: int = 1
+    context_degree: int = 1
+    """This many ranks split a sequence, and `width` is one's part of it."""
     accumulates: bool = False
     checkpointing: bool = False
     adapter: Adapter | None = None

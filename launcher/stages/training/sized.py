@@ -1,5 +1,6 @@
 """Works out a training stage's layout of processes, its global batch, and the memory that it needs."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,6 +39,7 @@ class SizedStage(Stage[TrainingSettings]):
             trainer.devices or (self.context.instance.processes if all_gpus else 1),
             "GPU" if self.on_gpu else "process",
             self.settings.model.tensor_model_parallel_degree,
+            self.settings.model.context_parallel_degree,
         )
 
     @property
@@ -51,7 +53,7 @@ class SizedStage(Stage[TrainingSettings]):
         model = self.settings.model
         if not model.tokens_per_step or self.obstacle_to_rows:
             return None
-        width, ranks = self._width(self.model_config.read_if_known()), max(1, self.layout.data_parallel)
+        width, ranks = self._width(self.model_config.read_if_known()), self.layout.data_parallel
         rows = Rows.of(model.tokens_per_step, width, ranks, model.tokens_per_pass)
         return replace(rows, count=rows.each_rank * ranks) if model.fit_tokens_per_step else rows
 
@@ -97,12 +99,13 @@ class SizedStage(Stage[TrainingSettings]):
         return Load(
             architecture,
             rows=self.micro_batch,
-            width=self._width(architecture) + prompt,
+            width=math.ceil((self._width(architecture) + prompt) / layout.context_degree),
             precision=2 if precision in ("bf16", "fp16") else 4,
             strategy=strategy,
-            ranks=layout.data_parallel,
+            ranks=layout.sharding_ranks,
             shard_degree=shard_degree,
             tensor_degree=layout.tensor_degree,
+            context_degree=layout.context_degree,
             accumulates=self.global_batch > layout.data_parallel * self.micro_batch,
             checkpointing=model.activation_checkpointing,
             adapter=peft.peft_type
@@ -129,7 +132,7 @@ class SizedStage(Stage[TrainingSettings]):
             mib, sharing = instance.device_memory_mib, instance.cores_per_device
         else:
             mib, sharing = instance.memory_mib, self.layout.processes_per_node
-        tokens = self.global_batch * load.rows // self.micro_batch * load.width
+        tokens = self.global_batch * load.rows // self.micro_batch * load.width * load.context_degree
         return Fit(
             estimate(load), mib and mib * 2**20 // sharing, self.layout.unit, tokens, self.caveat(load)
         )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 from launcher.plan import Artifact, Job, Word
 from launcher.settings.base import with_values
+from launcher.settings.context_parallel import check_context_degree
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.kinds import Device
@@ -120,12 +121,17 @@ class Training(SizedStage):
             yield from memory.refusals(self)
 
     def _check_rows(self) -> Iterable[Fault]:
-        model = self.settings.model
+        model, architecture, obstacle = (
+            self.settings.model,
+            self.model_config.read_if_known(),
+            self.obstacle_to_rows,
+        )
+        faults = list(check_context_degree(self.settings, self.layout, self.on_gpu, architecture, obstacle))
         if self.rows:
-            for fault in check_rows(self.settings, self.layout, self.rows):
-                yield replace(fault, key=f"{self.context.key}.{fault.key}")
+            faults += check_rows(self.settings, self.layout, self.rows)
         elif model.tokens_per_step and not model.fit_tokens_per_step:
-            yield self.fault(TOKENS_KEY, self.obstacle_to_rows, COUNT_EXAMPLES, model.tokens_per_step)
+            faults.append(Fault(TOKENS_KEY, obstacle, COUNT_EXAMPLES, model.tokens_per_step))
+        return (replace(fault, key=f"{self.context.key}.{fault.key}") for fault in faults)
 
     def _idle_warnings(self) -> Iterable[str]:
         if (rows := self.rows) and rows.count % rows.ranks:
@@ -209,6 +215,10 @@ class Training(SizedStage):
         notes = [*base.notes, str(self.fit)]
         if self.rows:
             notes.append(f"A step is {self.rows}.")
+        if layout.context_degree > 1:
+            notes.append(
+                f"Groups of {layout.context_degree} ranks split each row's tokens, and count as one rank."
+            )
         if self.picked:
             picked = " ".join(self.picked)
             notes.append(f"num_nodes=auto chose {picked}, for {self.batch_in_words}.")
@@ -255,6 +265,8 @@ class Training(SizedStage):
         }
         # Keys that are not in use stay out, so that a stage's fingerprint is that of earlier releases.
         given = {name: value for name, value in base.config["model"].items() if name not in _OF_ROWS}
+        if layout.context_degree == 1:
+            given.pop("context_parallel_degree", None)
         if self.rows:
             trainer["accumulate_grad_batches"] = None
             chosen |= {name: getattr(model, name) for name in _OF_ROWS} | {"global_batch_size": None}

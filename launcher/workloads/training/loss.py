@@ -8,7 +8,10 @@ from launcher.workloads.models import Kind
 from launcher.workloads.tokens.examples import IGNORED
 from launcher.workloads.training.batches import Batch
 
-_NOT_INPUTS = ("labels", "tokens", "targets", "is_token")
+NEXT_LABELS = "next_labels"
+"""In place of `labels`, a causal model's batch may hold under this key each position's own target."""
+
+_NOT_INPUTS = ("labels", NEXT_LABELS, "tokens", "targets", "is_token")
 
 
 def summed_loss(
@@ -19,11 +22,12 @@ def summed_loss(
     With `sparse_logits`, a causal model that can computes logits only where there is a target.
     """
     inputs = {name: value for name, value in batch.items() if name not in _NOT_INPUTS}
-    labels = batch["labels"]
+    labels = batch[NEXT_LABELS if NEXT_LABELS in batch else "labels"]
     if kind is Kind.SEQ2SEQ:
         inputs["labels"] = labels
     elif kind is Kind.CAUSAL:
-        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        if NEXT_LABELS not in batch:
+            labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
         if sparse_logits:
             inputs["logits_to_keep"] = labels != IGNORED
             labels = labels[inputs["logits_to_keep"]]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from launcher.workloads.tokens.examples import IGNORED, Example
-from launcher.workloads.training.batches import Batch
+from launcher.workloads.training.batches import Batch, Collator
 from launcher.workloads.training.document_attention import STARTS
 
 
@@ -39,6 +39,14 @@ def batch_of(rows: Sequence[Sequence[Example]], width: int, most_in_a_row: int, 
         **{name: torch.as_tensor(table) for name, table in (tables | counts).items()},
         STARTS: torch.tensor(starts, dtype=torch.int32),
     }
+
+
+class OneRowCollator(Collator):
+    """Lays a batch that is counted in examples out in one row, and lists where its documents begin."""
+
+    def __call__(self, examples: Sequence[Example], seeds: Sequence[int] | None = None) -> Batch:
+        width = sum(len(example["input_ids"]) for example in examples)
+        return batch_of([examples], width, len(examples), self.tokenizer.pad_token_id)
 
 
 def as_one_row(batch: Batch) -> Batch:

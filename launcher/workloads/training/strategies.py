@@ -55,13 +55,17 @@ class Strategy:
         return self.owns_gradients
 
     @property
+    def _ranks_on_a_batch(self) -> int:
+        return self.settings.tensor_model_parallel_degree * self.settings.context_parallel_degree
+
+    @property
     def data_parallel(self) -> int:
-        return self.world.size // self.settings.tensor_model_parallel_degree
+        return self.world.size // self._ranks_on_a_batch
 
     @property
     def data_rank(self) -> int:
         """Returns the data-parallel rank. Ranks that share this number see the same batch."""
-        return self.world.rank // self.settings.tensor_model_parallel_degree
+        return self.world.rank // self._ranks_on_a_batch
 
     @property
     def compute_dtype(self) -> torch.dtype:

@@ -23,11 +23,13 @@ from launcher.workloads.tokens.examples import Example
 from launcher.workloads.training import packing, samples
 from launcher.workloads.training.batches import Batch, Collator
 from launcher.workloads.training.classification import Classification
+from launcher.workloads.training.context_parallel import SplitAttention, split_attention
 from launcher.workloads.training.data_order import RankBatches
 from launcher.workloads.training.document_attention import STARTS, inputs_for
 from launcher.workloads.training.loss import summed_loss
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, cursor_of, total_steps
+from launcher.workloads.training.row_batches import OneRowCollator
 from launcher.workloads.training.row_feed import HeldOutRows, RowFeed, RowSampler, feed_for, row_arguments
 from launcher.workloads.training.row_layout import PARTS, Form, choose_form, empty_part
 from launcher.workloads.training.session import Session
@@ -62,7 +64,7 @@ class SupervisedTrainer(OrderedTrainer):
         world, strategy = self.session.world, self.session.strategy
         own = (sum(int(batch[name]) for batch in batches) for name in ("targets", "tokens"))
         targets, tokens = world.sum(*own)
-        # The ranks of one tensor-parallel group count the same batch.
+        # The ranks of one tensor-parallel or context-parallel group count the same batch.
         share = strategy.data_parallel / world.size
         self._tokens += round(tokens * share)
         examples = self._position - before
@@ -137,6 +139,12 @@ class SupervisedTrainer(OrderedTrainer):
 class LanguageModelTrainer(SupervisedTrainer):
     collator: Collator
     _sparse_logits = False
+    _split: SplitAttention | None = None
+
+    def __init__(self, *args: Any, width: int = 0, **kwargs: Any) -> None:
+        """Context parallelism needs the `width`, which no example and no row exceeds."""
+        super().__init__(*args, **kwargs)
+        self._width = width
 
     @cached_property
     def _architecture(self) -> Architecture | None:
@@ -160,6 +168,8 @@ class LanguageModelTrainer(SupervisedTrainer):
                 isolates = packing.isolates(self.model, len(self.collator.tokenizer), world.device)
                 self.collator.pack = not world.any(not isolates)
                 self.collator.one_row = "flash" in attention_implementation(self.model)
+        if settings.context_parallel_degree > 1:
+            self._split = split_attention(self.session, self.model, self.collator, self._width)
         self._settle_batches()
 
     def _settle_batches(self) -> None:
@@ -167,8 +177,13 @@ class LanguageModelTrainer(SupervisedTrainer):
         self.session.world.print(f"batches are {'packed' if self.collator.pack else 'padded'}")
 
     def _summed_loss(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
-        if STARTS in batch:
-            batch = batch | inputs_for(batch[STARTS])
+        if STARTS not in batch:
+            return self._loss_of(model, batch, label_smoothing)
+        own, ranks = (self._split.share_of(batch), self._split.degree) if self._split else (batch, 1)
+        # Each of the ranks counts all of the row's targets, and has the loss of only its own.
+        return ranks * self._loss_of(model, own | inputs_for(own[STARTS]), label_smoothing)
+
+    def _loss_of(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
         kind = self.collator.kind
         return summed_loss(
             model, batch, kind, sparse_logits=self._sparse_logits, label_smoothing=label_smoothing
@@ -197,14 +212,19 @@ class RowTrainer(LanguageModelTrainer):
     def __init__(self, *args: Any, feed: RowFeed, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._sampler = RowSampler(feed, cursor_of(self.session), self.args.max_steps)
+        self._width = max(self._width, feed.shape.width)
         settings, self._held_out = self.session.run.settings, None
         if self.eval_dataset is not None and not settings.model.val_batch_size:
             self._held_out = HeldOutRows(self.eval_dataset, feed, settings.trainer.limit_val_batches)
+            self._width = max(self._width, self._held_out.width)
 
     def _settle_batches(self) -> None:
         shape = self._sampler.feed.shape
-        width = max(shape.width, self._held_out.width if self._held_out else 0)
-        self._form = choose_form(self.session, self.model, self.collator, width)
+        self._form = (
+            Form.DOCUMENTS
+            if self._split
+            else choose_form(self.session, self.model, self.collator, self._width)
+        )
         self.session.world.print(f"a step is {shape}; {self._form.value}")
 
     def get_train_dataloader(self) -> Any:
@@ -270,6 +290,9 @@ def train(run: StageRun[TrainingSettings]) -> None:
     session = Session.start(run)
     start = StartingModel.find(session)
     data, method = load_data(start), run.settings.model.peft.peft_type
+    is_split = run.settings.model.context_parallel_degree > 1
+    if is_split and (data.labels or start.kind is not Kind.CAUSAL):
+        raise WorkloadError("model.context_parallel_degree is for causal language models. Set it to 1.")
     tokenizer, feed = data.tokenizer, feed_for(session, data, start.kind)
     own = row_arguments(session, feed) if feed else {"max_steps": total_steps(session, len(data.train))}
     arguments = trainer_arguments(session, validates=data.validation is not None, **own)
@@ -289,6 +312,6 @@ def train(run: StageRun[TrainingSettings]) -> None:
     model = start.build(tokenizer)
     if (first := first_target_token(tokenizer)) is not None:
         model.generation_config.forced_bos_token_id = first
-    batches = Collator(tokenizer, start.kind, widths=start.widths)
+    batches = (OneRowCollator if is_split else Collator)(tokenizer, start.kind, widths=start.widths)
     trainer = partial(RowTrainer, feed=feed) if feed else LanguageModelTrainer
-    trainer(model=model, collator=batches, **parts).train_to_end()
+    trainer(model=model, collator=batches, width=data.width, **parts).train_to_end()

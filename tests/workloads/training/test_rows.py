@@ -252,9 +252,46 @@ def test_each_form_of_rows_learns_as_plain_transformers_does(tmp_path, capsys, f
 def test_a_run_goes_on_with_other_ranks_and_in_another_form(tmp_path):
     settings, examples = base_and_data(tmp_path, "llama")
     sharded = settings | {"trainer.devices": 2, "model.strategy": "fsdp"}
-    assert train(tmp_path / "run", sharded, warn_at=2).paused
-    assert train(tmp_path / "run", sharded | {"model.data.packing": False}, warn_at=4).paused
+    split = {"model.context_parallel_degree": 2, "model.activation_checkpointing": True}
+    assert "split between 2 ranks" in train(tmp_path / "run", sharded | split, warn_at=3).log
+    assert train(tmp_path / "run", sharded | {"model.data.packing": False}, warn_at=5).paused
     assert_follows(tune_here(tmp_path / "run", settings), tmp_path / "base", examples)
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"trainer.devices": 3, "model.strategy": "fsdp"},
+        {"trainer.devices": 3, "model.context_parallel_degree": 3},
+        {"trainer.devices": 4, "model.context_parallel_degree": 2, "model.shard_degree": 2},
+        {"trainer.devices": 2, "model.tensor_model_parallel_degree": 2},
+        {"trainer.devices": 2, "model.data.packing": False, "trainer.args": {"dataloader_num_workers": 1}},
+    ],
+    ids=["fsdp", "context", "context and data", "tensor", "padded"],
+)
+def test_any_layout_learns_as_plain_transformers_does(tmp_path, layout):
+    settings, examples = base_and_data(tmp_path, "mistral", sliding_window=7)
+    assert_follows(train(tmp_path / "run", settings | layout), tmp_path / "base", examples)
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    ("batch", "layout"),
+    [
+        ({"model.tokens_per_step": None, "model.train_batch_size": 7}, {"model.context_parallel_degree": 2}),
+        ({"model.peft.peft_type": "lora"}, {"model.context_parallel_degree": 2, "model.strategy": "fsdp"}),
+        ({}, {"model.strategy": "zero2", "model.data.packing": False}),
+        ({}, {"model.strategy": "zero3", "model.context_parallel_degree": 2}),
+    ],
+    ids=["examples", "lora", "zero2", "zero3"],
+)
+def test_two_ranks_give_one_processs_curve(tmp_path, batch, layout):
+    settings = base_and_data(tmp_path, "llama")[0] | {"model.optim": {"lr": 0.003}} | batch
+    alone = tune_here(tmp_path / "alone", settings)
+    shared = train(tmp_path / "shared", settings | layout | {"trainer.devices": 2})
+    for name in ("loss", "eval_loss"):
+        assert shared.figures(name) == pytest.approx(alone.figures(name), abs=5e-4)
 
 
 def test_a_recipes_own_number_shrinks_for_small_data(tmp_path):
