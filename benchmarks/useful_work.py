@@ -5,9 +5,13 @@ Nothing is trained. Ranks wait for each other in every pass, so a pass costs eac
 
 import argparse
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from launcher.workloads.training.batches import arrange
 from launcher.workloads.training.data_order import Cursor, Numbers, RankBatches, StreamLengths
