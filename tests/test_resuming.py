@@ -117,6 +117,13 @@ def test_a_new_shape_limit_and_partition_are_rendered_and_a_secret_stays_out(lau
     assert api.status(written.target).state == "pending"
 
 
+def test_a_recipes_tokens_that_grew_with_the_ranks_stay_on_fewer(launcher):
+    own = ("recipes.model.tokens_per_step=64", "recipes.model.fit_tokens_per_step=true")
+    run = ended_after_training(launcher, "failed", "cluster=slurm", "recipes.trainer.num_nodes=2", *own)
+    written = resuming.reopen(run, ["recipes.trainer.num_nodes=1"], [])
+    assert (written.plans[0].jobs[0].config["model"]["tokens_per_step"], written.warnings) == (128, [])
+
+
 def test_a_batch_that_the_new_ranks_do_not_divide_changes_with_a_warning(launcher):
     run = ended_after_training(launcher, "failed", "cluster=slurm")
     (warning,) = resuming.reopen(run, ["recipes.trainer.num_nodes=3"], []).warnings

@@ -111,6 +111,9 @@ def test_auto_picks_the_fewest_nodes_and_keeps_the_recipes_batch(launcher, insta
     picked = job(launcher, *launch, "recipes.trainer.num_nodes=auto")
     model, trainer = picked.config["model"], picked.config["trainer"]
     assert (picked.nodes, trainer["num_nodes"], picked.warnings) == (nodes, nodes, ())
+    assert model["tokens_per_step"] == 64 * 2048
+    picked = job(launcher, *launch, "recipes.trainer.num_nodes=auto", "recipes.model.tokens_per_step=null")
+    model, trainer = picked.config["model"], picked.config["trainer"]
     assert (
         model["global_batch_size"]
         == nodes * 8 * model["train_batch_size"] * trainer["accumulate_grad_batches"]
