@@ -10,7 +10,10 @@ from launcher.workloads.training.batches import Batch
 from launcher.workloads.training.speed.chunked_head import ChunkedHead
 from launcher.workloads.training.transfers import to_device
 
-_NOT_INPUTS = ("labels", "tokens", "targets", "is_token")
+NEXT_LABELS = "next_labels"
+"""In place of `labels`, a causal model's batch may hold under this key each position's own target."""
+
+_NOT_INPUTS = ("labels", NEXT_LABELS, "tokens", "targets", "is_token")
 
 
 def summed_loss(
@@ -28,11 +31,11 @@ def summed_loss(
     The labels and counts may be on the host.
     """
     inputs: dict[str, Any] = {name: value for name, value in batch.items() if name not in _NOT_INPUTS}
-    labels, device = batch["labels"], batch["input_ids"].device
+    labels, device = batch[NEXT_LABELS if NEXT_LABELS in batch else "labels"], batch["input_ids"].device
     # With a cache, transformers would not look for packed examples.
     if "position_ids" in inputs:
         inputs["use_cache"] = False
-    if kind is Kind.CAUSAL:
+    if kind is Kind.CAUSAL and NEXT_LABELS not in batch:
         labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
     if head and head.is_on:
         outputs = head.outputs(lambda: model(**inputs), labels, label_smoothing)

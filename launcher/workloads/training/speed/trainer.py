@@ -88,7 +88,7 @@ class FastTrainer(MovesOwnBatches, OrderedTrainer):
                 f"left off {COMPILED}: with batches of many shapes, a resume would round otherwise"
             )
             names.remove(COMPILED)
-        if choice.defers_reduction(session.strategy.data_parallel, self.args.gradient_accumulation_steps):
+        if choice.defers_reduction(session.world.size, self.args.gradient_accumulation_steps):
             names.append(self._reduction.name)
         return [speedup for speedup in speedups if speedup.name in names]
 
