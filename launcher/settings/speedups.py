@@ -40,7 +40,9 @@ class Choice:
     def recomputation(self) -> bool | str:
         """Returns `model.activation_checkpointing` with its default settled."""
         return (
-            "selective" if SELECTIVE in self.names else self.settings.model.activation_checkpointing in (True, "auto")
+            "selective"
+            if SELECTIVE in self.names
+            else self.settings.model.activation_checkpointing in (True, "auto")
         )
 
     def defers_reduction(self, ranks: int, micro_batches: int) -> bool:

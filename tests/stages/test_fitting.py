@@ -50,7 +50,10 @@ def test_the_refusal_can_be_overridden_and_still_warns(launcher):
 @pytest.mark.slow
 def test_a_near_miss_only_warns(launcher):
     launch = ("recipes=llama3/8b_lora", "cluster=slurm", "instance.device_memory_gib=21")
-    assert "warning: training may run out of memory" in launcher.cli(*launch, "dry_run=true").stderr
+    assert (
+        "warning: training may run out of memory"
+        in launcher.cli(*launch, "recipes.trainer.chunked_loss=false", "dry_run=true").stderr
+    )
 
 
 def test_a_cpu_at_most_warns(launcher):

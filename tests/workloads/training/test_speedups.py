@@ -24,7 +24,9 @@ SHORT = {
     "model.data.train_dir": "builtin:python_reference_completions",
     "model.max_context_width": 128,
 }
-ROWS = {key: value for key, value in SHORT.items() if "batch_size" not in key} | {"model.tokens_per_step": 512}
+ROWS = {key: value for key, value in SHORT.items() if "batch_size" not in key} | {
+    "model.tokens_per_step": 512
+}
 LEAN = {"trainer.chunked_loss": True, "model.activation_checkpointing": "selective"}
 ALL = LEAN | {"trainer.compile": True}
 
@@ -91,7 +93,11 @@ def test_what_goes_wrong_on_one_rank_is_left_off_on_all(tmp_path, plain):
 
 @pytest.mark.campaign
 def test_200_steps_of_mixed_lengths_compile_once(tmp_path):
-    long = ROWS | {"trainer.max_steps": 200, "trainer.log_every_n_steps": 20, "trainer.val_check_interval": 50}
+    long = ROWS | {
+        "trainer.max_steps": 200,
+        "trainer.log_every_n_steps": 20,
+        "trainer.val_check_interval": 50,
+    }
     long |= {"model.tokens_per_step": 128, "model.optim.lr": 1e-3, f"{CHECKPOINTS}.every_n_train_steps": 70}
     run = watched(tmp_path / "fast", long | {"trainer.compile": True})
     assert run.log.count(speedups.COMPILING) == 1 and "goes on without" not in run.log
