@@ -50,6 +50,8 @@ class OrderedTrainer(ManagedTrainer):
             dataset,
             **options,
             num_workers=args.dataloader_num_workers,
+            # A worker needs the trainer, which cannot be pickled.
+            multiprocessing_context="fork" if args.dataloader_num_workers else None,
             prefetch_factor=args.dataloader_prefetch_factor,
             pin_memory=args.dataloader_pin_memory,
         )
