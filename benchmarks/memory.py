@@ -199,7 +199,6 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     with (
         mock.patch.object(models, "load_weights", fake_weights),
         mock.patch.object(World, "sum", return_value=[0]),
-        mock.patch("launcher.workloads.training.host_memory._turns", return_value=1),
         # The mesh computes with the ranks' numbers, so it needs real tensors.
         mock.patch("launcher.workloads.training.strategies.init_device_mesh", _real_mesh),
         fake,

@@ -2,6 +2,7 @@
 
 from launcher.settings.export import ConversionSettings
 from launcher.workloads.heartbeats import while_computing
+from launcher.workloads.models import scratch
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from launcher.workloads.training import input_model, tensor_parallel_shards
 from launcher.workloads.training.saved_model import is_adapted
@@ -9,7 +10,7 @@ from launcher.workloads.training.saved_model import is_adapted
 
 def convert(run: StageRun[ConversionSettings]) -> None:
     settings, source = run.settings, input_model.location(run)
-    with while_computing(run):
+    with while_computing(run), scratch.in_folder(run.folder):
         result = input_model.rewritten(run, merge=settings.merge_adapter)
         if not (settings.merge_adapter or is_adapted(result.loaded.model)):
             raise WorkloadError(f"{source} is a whole model and no adapter. Set merge_adapter=true.")

@@ -114,3 +114,30 @@ def save_from_this_rank(model: Any, folder: Path) -> None:
     """Saves a whole model, which `save_pretrained` would leave to rank 0."""
     model.should_save_on_this_rank = lambda is_main_process: True
     model.save_pretrained(folder)
+
+
+def is_loaded(weight: Any) -> bool:
+    """Returns whether `from_pretrained` has filled this weight from a file."""
+    return getattr(weight, "_is_hf_initialized", False)
+
+
+def in_stored_form(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Renames, splits and joins some of a model's tensors as `save_pretrained` does with all of them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stored: dict[str, Any] = revert_weight_conversion(model, tensors)
+    return stored
+
+
+def unsaved_names(model: Any) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def fix_stored_form(model: Any) -> None:
+    """Works out once how a model that was not loaded is stored. transformers would do so for every tensor."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    if getattr(model, "_weight_conversions", None) is None:
+        changes = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [one for one in changes if not isinstance(one, PrefixChange)]

@@ -74,7 +74,7 @@ def write_adapter(folder: Path, base: Path, method: str = "lora") -> Path:
     weights = saved_model.trained_tensors(model)
     for weight in weights.values():
         weight.data.add_(torch.randn_like(weight), alpha=0.3)
-    saved_model.save(model, loaded.tokenizer, weights, folder)
+    saved_model.save(model, loaded.tokenizer, weights.items(), folder)
     return folder
 
 

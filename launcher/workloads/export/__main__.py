@@ -5,6 +5,7 @@ from launcher.settings.export import ExportSettings
 from launcher.workloads.export import hub_upload, model_card, older_transformers, prompting
 from launcher.workloads.export.llama_cpp import programs
 from launcher.workloads.heartbeats import while_computing
+from launcher.workloads.models import scratch
 from launcher.workloads.models.rewriting import Rewritten
 from launcher.workloads.stage_run import StageRun, run_workload
 from launcher.workloads.training import input_model
@@ -16,7 +17,7 @@ def export(run: StageRun[ExportSettings]) -> None:
         programs.require_installed(settings.gguf, config_key(run.folder.name))
     if settings.push_to_hub:
         hub_upload.prepare(run)
-    with while_computing(run):
+    with while_computing(run), scratch.in_folder(run.folder):
         # The graph is float32, so narrowing the weights for it would only lose precision.
         is_graph_alone = set(settings.formats) == {"onnx"}
         result = input_model.rewritten(run, dtype="float32" if is_graph_alone else None)

@@ -6,6 +6,7 @@ Ranks that ask for the same hub file wait on the cache's lock, so a node downloa
 import os
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -16,7 +17,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from launcher.workloads import transformers_internals
-from launcher.workloads.models import bottleneck, generation_config, quantised
+from launcher.workloads.models import bottleneck, generation_config, quantised, scratch
 from launcher.workloads.models.model_files import (
     OWN_BASE,
     AdapterFiles,
@@ -207,13 +208,16 @@ def auto_class_of(config: Any) -> Any:
 
 
 def load_weights(
-    source: str | Path, config: Any, auto_class: Any = None, *, new_head: bool = False, **options: Any
+    source: str | Path | None, config: Any, auto_class: Any = None, *, new_head: bool = False, **options: Any
 ) -> Any:
-    """Loads a model, and fails on any missing or unused weight other than those of a `new_head`."""
+    """Loads a model, and fails on any missing or unused weight other than those of a `new_head`.
+
+    Without a `source`, the weights are the option `state_dict`.
+    """
     options.setdefault("trust_remote_code", False)
-    with explain_load_errors(source):
+    with explain_load_errors(source) if source else nullcontext():
         model, report = (auto_class or auto_class_of(config)).from_pretrained(
-            str(source), config=config, output_loading_info=True, **options
+            source and str(source), config=config, output_loading_info=True, **options
         )
     body = {name.partition(".")[0] for name, _ in model.base_model.named_parameters()} | {
         model.base_model_prefix
@@ -244,7 +248,9 @@ def set_dtype(model: Any, dtype: str) -> None:
     kept = transformers_internals.float32_modules(model, dtype)
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and not kept.intersection(name.split(".")):
-            weight.data = weight.data.to(getattr(torch, dtype))
+            if weight.dtype is not getattr(torch, dtype):
+                weight.data = weight.data.to(getattr(torch, dtype))
+                scratch.put_away(weight)
             if not weight.isfinite().all():
                 raise WorkloadError(f"{name} is not finite in {dtype}. Use model.dtype=bfloat16 or float32.")
     model.config.dtype = getattr(torch, dtype)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from launcher.workloads.models import scratch
 from launcher.workloads.models.structure import blocks, unwrap_peft
 
 Rows = list[list[int]]
@@ -164,6 +165,10 @@ def _in_float32(model: Any) -> Iterator[None]:
         for block in inside if stored else ():
             undo.enter_context(block.register_forward_pre_hook(lambda own, _: widen(inside[own])))
             undo.enter_context(block.register_forward_hook(lambda own, *_: narrow(inside[own])))
+        for block in inside:
+            undo.enter_context(
+                block.register_forward_hook(lambda own, *_: scratch.done_with(own.parameters()))
+            )
         yield
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from launcher.workloads.models import scratch
 from launcher.workloads.stage_run import WorkloadError
 
 _LAYERS = ("Linear4bit", "Linear8bitLt")
@@ -43,3 +44,4 @@ def round_like_training(model: Any, quantised: Mapping[str, Any]) -> None:
         else:
             rounded = functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(weight.half())[:2])
         layer.weight.data = turn(rounded).to(layer.weight).contiguous()
+        scratch.put_away(layer.weight)

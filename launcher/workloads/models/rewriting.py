@@ -1,6 +1,7 @@
 """Turns a model in any form into plain weights, in the narrowest precision that keeps what tuning changed."""
 
 import gc
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from launcher.workloads import models
-from launcher.workloads.models import Loaded, probe
+from launcher.workloads.models import Loaded, probe, scratch
 from launcher.workloads.models.provenance import Provenance, config_fields, head_of, versions
 from launcher.workloads.stage_run import WorkloadError
 
@@ -86,7 +87,7 @@ def _in_dtype(loaded: Loaded, trained: Provenance, dtype: str, source: str) -> R
         if dtype == "float32":
             models.set_dtype(model, dtype)
         _untie_adapted_embeddings(model)
-        model = model.merge_and_unload(safe_merge=True)
+        model = _merged(model)
     models.set_dtype(model, dtype)
     outputs, kept = probe.exact_outputs(model, trained.rows), None
     if not torch.tensor(outputs).isfinite().all():
@@ -107,6 +108,20 @@ def _in_dtype(loaded: Loaded, trained: Provenance, dtype: str, source: str) -> R
         versions=trained.versions | versions(),
     )
     return Rewritten(replace(loaded, model=model, provenance=result), kept)
+
+
+def _merged(model: Any) -> Any:
+    # Merging gives a layer new weights, so each is put away before the next is made.
+    for layer in [one for one in model.modules() if hasattr(one, "lora_A") or hasattr(one, "ia3_l")]:
+        before = {weight: weight.data_ptr() for weight in layer.parameters()}
+        layer.merge(safe_merge=True)
+        for weight in (weight for weight, place in before.items() if weight.data_ptr() != place):
+            scratch.put_away(weight)
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "All adapters are already merged|Already following adapters were merged"
+        )
+        return model.merge_and_unload(safe_merge=True)
 
 
 def _kept_share(trained: Provenance, outputs: probe.Outputs) -> float:

@@ -4,7 +4,6 @@ from typing import Any
 
 from launcher.workloads import models
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import host_memory
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 
@@ -21,7 +20,7 @@ def find_start(session: Session) -> tuple[StartingModel, Any]:
 
 
 def load_like(start: StartingModel, auto_class: Any = None, config: Any = None, **options: Any) -> Any:
-    """Loads the starting weights once more, whole and in host memory."""
+    """Loads the starting weights once more."""
     settings = start.settings
     return models.load_weights(
         str(start.source),
@@ -43,6 +42,4 @@ def load_reference(start: StartingModel) -> Any | None:
     if start.settings.peft.peft_type and not strategy.owns_gradients:
         return None
     options = strategy.load_options() if strategy.owns_gradients else {"dtype": strategy.compute_dtype}
-    return host_memory.distributed(
-        start.session, start.config, lambda: load_like(start, **options).requires_grad_(False).eval()
-    )
+    return strategy.build(lambda: load_like(start, **options).requires_grad_(False).eval())

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.agent import checkpoints
 from launcher.settings.model_source import MODEL_KEY, ModelSource
 from launcher.workloads import models
-from launcher.workloads.models import Loaded, model_files, rewriting
+from launcher.workloads.models import Loaded, model_files, rewriting, weight_writer
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import tensor_parallel_shards
 
@@ -122,10 +122,13 @@ def save(loaded: Loaded, folder: Path) -> None:
         loaded.provenance.write(folder)
     if hasattr(model, "bottleneck_config"):
         weights = {name: weight for name, weight in model.named_parameters() if ".bottleneck." in name}
-        saved_model.save(model, loaded.tokenizer, weights, folder)
+        saved_model.save(model, loaded.tokenizer, weights.items(), folder)
         return
-    model.save_pretrained(
-        folder, **({"save_embedding_layers": False} if hasattr(model, "peft_config") else {})
-    )
+    if hasattr(model, "peft_config"):
+        model.save_pretrained(folder, save_embedding_layers=False)
+    elif getattr(model, "hf_quantizer", None):
+        model.save_pretrained(folder)
+    else:
+        weight_writer.write(model, model.state_dict().items(), folder)
     loaded.tokenizer.save_pretrained(folder)
     models.share_per_umask(folder)

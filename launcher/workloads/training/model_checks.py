@@ -29,15 +29,19 @@ class ModelChecks:
     base: Base | None
     _rows: probe.Rows = field(default_factory=list)
     _outputs_at_start: probe.Outputs = field(default_factory=list)
-    _checksum_at_start: int = 0
+    _checksum_at_start: int | None = None
     _vocabulary: str | None = None
     """This is the digest of the tokenizer as a later load will find it."""
 
-    def before_first_step(self, model: Any) -> None:
-        """Notes the model as it was built, and tries now what could otherwise fail only after the last step."""
+    def before_first_step(self, model: Any, *, is_blank: bool = False) -> None:
+        """Notes the model as it was built, and tries now what could otherwise fail only after the last step.
+
+        A blank model awaits a checkpoint, which knows how it started.
+        """
         self._rows = probe.probe_rows(self.tokenizer)
-        self._outputs_at_start = self._outputs(model)
-        self._checksum_at_start = self.strategy.local_checksum(model)
+        if not is_blank:
+            self._outputs_at_start = self._outputs(model)
+            self._checksum_at_start = self.strategy.local_checksum(model)
         if self.strategy.world.any(not all(map(math.isfinite, self._outputs_at_start))):
             raise WorkloadError(
                 f"the model's outputs are not finite before the first step, in {self.strategy.precision}. "
@@ -45,6 +49,18 @@ class ModelChecks:
             )
         self.strategy.world.on_writers(lambda: self._try_saving(model))
         self._vocabulary = self.strategy.world.gather(self._vocabulary)[0]
+
+    def start(self, model: Any) -> dict[str, Any]:
+        """Returns what a checkpoint must know of the start, so that resuming needs no starting weights."""
+        outputs = self.strategy.world.gather(self._outputs_at_start if self.strategy.world.rank == 0 else [])[
+            0
+        ]
+        return {"outputs": outputs, "has_changed": self.has_changed(model)}
+
+    def recall_start(self, model: Any, start: dict[str, Any]) -> None:
+        """Takes up what `start` returned. The model must hold that checkpoint's weights."""
+        self._outputs_at_start = start["outputs"]
+        self._checksum_at_start = None if start["has_changed"] else self.strategy.local_checksum(model)
 
     def after_restoring(self, model: Any, checkpoint: Path) -> None:
         if not (saved := Provenance.read(checkpoint)):
@@ -103,7 +119,11 @@ class ModelChecks:
             )
 
     def require_finite(self, name: str, weight: torch.Tensor) -> None:
-        if weight.is_floating_point() and not weight.isfinite().all():
+        if (
+            weight.is_floating_point()
+            and weight.numel()
+            and not torch.stack(weight.aminmax()).isfinite().all()
+        ):
             raise WorkloadError(f"training has diverged: {name} is not finite. {_LOWER_THE_RATE}")
 
     @property

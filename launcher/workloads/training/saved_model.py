@@ -2,15 +2,15 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from launcher.workloads import models
-from launcher.workloads.models import bottleneck, model_files
+from launcher.workloads import models, transformers_internals
+from launcher.workloads.models import bottleneck, model_files, weight_writer
 from launcher.workloads.models.provenance import Provenance, config_fields, head_of
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.tensor_files import Tensors, read_weights
@@ -62,21 +62,22 @@ def load_checkpoint(
     return models.Loaded(model.eval(), tokenizer, models.Kind.of(config), verified)
 
 
-def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-    """Writes a folder for `models.load`, in one process. `weights` are the whole `trained_tensors`.
+def save(model: Any, tokenizer: Any, weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
+    """Writes a folder for `models.load`, in one process. `weights` yields each of the `trained_tensors`, whole.
 
     `model` may be sharded. It is of no more use afterwards if it has a PEFT adapter.
     """
     folder.mkdir(parents=True, exist_ok=True)
+    adapter = {name: weight.cpu() for name, weight in weights} if is_adapted(model) else {}
     if hasattr(model, "bottleneck_config"):
-        bottleneck.save(model.bottleneck_config, weights, folder)
+        bottleneck.save(model.bottleneck_config, adapter, folder)
     elif hasattr(model, "peft_config"):
         # A prompt is saved as its encoder's output, so the encoder needs its whole weights.
-        for name, weight in weights.items():
+        for name, weight in adapter.items():
             owner, _, leaf = name.rpartition(".")
             module = model.get_submodule(owner)
             module.register_parameter(leaf, torch.nn.Parameter(weight.to(getattr(module, leaf).device)))
-        model.eval().save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
+        model.eval().save_pretrained(folder, state_dict=adapter, save_embedding_layers=False)
         if (
             models.STOP_TOKENS in tokenizer.init_kwargs
             and getattr(model, "generation_config", None) is not None
@@ -84,11 +85,7 @@ def save(model: Any, tokenizer: Any, weights: Mapping[str, torch.Tensor], folder
             model.generation_config.save_pretrained(folder)
         _write_card(model, folder)
     else:
-        whole = _empty_model(plain_config(model), trust_remote_code=model.is_remote_code())
-        if getattr(model, "generation_config", None) is not None:
-            whole.generation_config = model.generation_config
-        _assign(whole, weights)
-        whole.save_pretrained(folder)
+        weight_writer.write(_outline(model), weights, folder)
     tokenizer.save_pretrained(folder)
     models.share_per_umask(folder)
 
@@ -127,6 +124,28 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
 
     with init_empty_weights(include_buffers=False):
         return models.auto_class_of(config).from_config(config, trust_remote_code=trust_remote_code)
+
+
+def _outline(model: Any) -> Any:
+    """Returns a plain model with the types and the ties of this one, on the meta device."""
+    with transformers_internals.without_zero3(), torch.device("meta"):
+        config = plain_config(model)
+        plain = models.auto_class_of(config).from_config(config, trust_remote_code=model.is_remote_code())
+    if getattr(model, "generation_config", None) is not None:
+        plain.generation_config = model.generation_config
+    shapes = {name: value.shape for name, value in plain.state_dict().items()}
+    own = {
+        **dict(model.named_buffers(remove_duplicate=False)),
+        **dict(model.named_parameters(remove_duplicate=False)),
+    }
+    made: dict[int, torch.Tensor] = {}
+    for name, shape in shapes.items():
+        empty = torch.empty(shape, dtype=own[name].dtype, device="meta")
+        if isinstance(own[name], torch.nn.Parameter):
+            empty = torch.nn.Parameter(empty, requires_grad=False)
+        owner, _, leaf = name.rpartition(".")
+        setattr(plain.get_submodule(owner), leaf, made.setdefault(id(own[name]), empty))
+    return plain
 
 
 def _with_new_adapter(model: Any, adapter: model_files.AdapterFiles) -> Any:

@@ -21,7 +21,6 @@ import hashlib
 import json
 import os
 import shutil
-import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -32,23 +31,21 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 from launcher.agent.records import DATA_FILE, SELECTION_FILE
 from launcher.settings.training import ModelSettings, Precision
-from launcher.workloads import heartbeats, models
-from launcher.workloads.models.provenance import Provenance
-from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads import heartbeats
+from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training import saved_model, tensor_files
 from launcher.workloads.training.checkpoint_store import STATE_FILE, CheckpointStore
 from launcher.workloads.training.disk_space import DiskSpace
 from launcher.workloads.training.meter import Meter
 from launcher.workloads.training.model_checks import ModelChecks
+from launcher.workloads.training.publishing import Publisher
 from launcher.workloads.training.selection import Selection, best_step_of
-from launcher.workloads.training.strategies import FullySharded, Strategy, TensorParallel, bit_sum
+from launcher.workloads.training.strategies import FullySharded, Strategy, TensorParallel
 from launcher.workloads.training.world import World, set_numerics
 
-RANKS_FILE = "ranks.json"
 TRACE_FILE = "trace.json.gz"
 MERGED_BASE = "merged_base"
 """Names the folder that holds, until the stage has finished, the merged adapter that it started from."""
@@ -135,6 +132,13 @@ class Session:
         return int(self.saved.get("step", 0))
 
     @property
+    def whole_checkpoint(self) -> Path | None:
+        """Returns the checkpoint to resume from, if it makes the weights that the stage began with needless."""
+        model = self.run.settings.model
+        is_whole = "start" in self.saved and not (model.peft.peft_type or model.uses_deepspeed)
+        return self.resume_from if is_whole else None
+
+    @property
     def disk_space(self) -> DiskSpace:
         return DiskSpace(self.run, self.strategy, self.first_step)
 
@@ -209,6 +213,7 @@ class Session:
             "schedule": scheduler.state_dict(),
             "optimizer": snapshot.scalars,
             "loop": loop or {},
+            "start": self.checks.start(model),
             "companions": {name: other.scalars for name, other in others.items()},
             **(self.selection.state() if self.selection else {}),
         }
@@ -236,13 +241,15 @@ class Session:
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
         """Restores any checkpoint; always call it before the first step. A companion follows the model's schedule."""
         if not companion:
-            self.checks.before_first_step(model)
+            self.checks.before_first_step(model, is_blank=bool(self.whole_checkpoint))
         if self.resume_from is None:
             return
         scalars = self.saved["companions"][companion] if companion else self.saved["optimizer"]
         self.strategy.restore(model, optimizer, self.resume_from / companion, scalars)
         if not companion:
             self.checks.after_restoring(model, self.resume_from)
+            if self.whole_checkpoint:
+                self.checks.recall_start(model, self.saved["start"])
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             # A function of the step, so it follows the present settings and any grouping of the parameters.
             scheduler.last_epoch = self.saved["schedule"]["last_epoch"]
@@ -274,79 +281,7 @@ class Session:
         else:
             provenance = self.checks.provenance(model, self.weights_step)
             self.checks.require_change(model)
-            weights = self._agreed_weights(model)
-
-            def publish() -> None:
-                self._publish(model, tokenizer, weights, provenance)
-                weights.clear()
-                # A quantised base would have to be widened whole. The adapter's next load checks it.
-                if not getattr(model, "is_quantized", False):
-                    self._verify_output()
-
-            self.world.run_all(publish if self.world.rank == 0 else lambda: None)
+            Publisher(self.checks, model, tokenizer).publish(provenance)
             if self.world.is_writer:
                 shutil.rmtree(self.run.folder / MERGED_BASE, ignore_errors=True)
         self.world.leave()
-
-    def _agreed_weights(self, model: Any) -> tensor_files.Tensors:
-        local, whole = self.strategy.parameter_counts(model)
-        weights, digest = {}, hashlib.sha256()
-        for name, value in self.strategy.whole_weights(model):
-            self.run.heartbeat()
-            self.checks.require_finite(name, value)
-            digest.update(f"{name} {bit_sum(value)}".encode())
-            if self.world.rank == 0:
-                weights[name] = value.cpu()
-        report = {"rank": self.world.rank, "host": socket.gethostname(), "local_parameters": local}
-        ranks = self.world.gather({**report, "weights_checksum": digest.hexdigest()[:16]})
-        for rank in ranks:
-            line = "rank {rank} on {host}: {local_parameters} parameters, checksum {weights_checksum}"
-            self.world.print(line.format(**rank))
-        agree = len({rank["weights_checksum"] for rank in ranks}) == 1
-        if self.world.rank == 0:
-            self.run.require_newest_attempt()
-            summary = {
-                "strategy": self.strategy.name,
-                "parameters": whole,
-                "same_weights": agree,
-                "ranks": ranks,
-            }
-            (self.run.folder / RANKS_FILE).write_text(json.dumps({"format": 1, **summary}, indent=1))
-        if not agree:
-            raise WorkloadError(
-                f"the ranks ended with different weights (see {RANKS_FILE}); nothing is published"
-            )
-        if self.world.size > 1:
-            self.world.print(f"all {self.world.size} ranks hold the same weights")
-        return weights
-
-    def _publish(
-        self, model: Any, tokenizer: Any, weights: tensor_files.Tensors, provenance: Provenance
-    ) -> None:
-        # output/ may be a link or a mount, so its files are moved, not the folder.
-        output = self.run.output_dir
-        draft = output / f".draft-{self.run.attempt}"
-        self.run.require_newest_attempt()
-        for stale in output.glob(".draft-*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        try:
-            with heartbeats.while_growing(self.run, draft):
-                saved_model.save(model, tokenizer, weights, draft)
-            provenance.write(draft)
-            self.run.require_newest_attempt()
-            for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):
-                shutil.rmtree(output / path.name, ignore_errors=True)
-                path.replace(output / path.name)
-        except (OSError, SafetensorError) as error:
-            raise WorkloadError(f"cannot write {output}: {error}. Make room, then resume.") from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        self.world.print(f"wrote {output}")
-
-    def _verify_output(self) -> None:
-        output, trust = self.run.output_dir.absolute(), self.run.settings.model.trust_remote_code
-        with heartbeats.while_computing(self.run):
-            verified = models.load(output, trust_remote_code=trust).provenance
-        assert verified
-        self.run.require_newest_attempt()
-        verified.write(output)

@@ -19,7 +19,8 @@ from launcher.workloads import models, transformers_internals
 from launcher.workloads.models.provenance import Base
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens import vocabulary
-from launcher.workloads.training import adapters, host_memory, new_tokens, starting_weights
+from launcher.workloads.training import adapters, new_tokens, starting_weights
+from launcher.workloads.training.fresh_weights import FreshWeights
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.width import widest
@@ -58,7 +59,7 @@ class StartingModel:
             source, revision, base = starting_weights.prepare(session, source, revision, grown)
             hub = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
             config = models.load_config(source, settings.config_overrides, **hub)
-            if session.trains and not settings.is_new:
+            if session.trains and not (settings.is_new or session.whole_checkpoint):
                 session.disk_space.before_loading(source, revision, config)
         has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", None)
         if has_balancing_loss and "output_router_logits" not in settings.known_config:
@@ -118,9 +119,7 @@ class StartingModel:
             options["attn_implementation"] = settings.attn_implementation
         transformers.set_seed(settings.seed)
         load = (self._new_model if settings.is_new else self._stored_model)(tokenizer, auto_class, options)
-        model = host_memory.distributed(
-            self.session, self.config, lambda: self._adapted(load(), tokenizer, peft_task)
-        )
+        model = strategy.build(lambda: self._adapted(load(), tokenizer, peft_task))
         self.session.checks = ModelChecks(self.session.run, strategy, tokenizer, self.base)
         self.session.world.barrier()
         if self.session.world.is_writer:
@@ -174,6 +173,9 @@ class StartingModel:
     def _stored_model(self, tokenizer: Any, auto_class: Any, options: dict[str, Any]) -> Callable[[], Any]:
         if len(tokenizer) > (size := self.config.get_text_config().vocab_size):
             raise WorkloadError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {size}")
+        if checkpoint := self.session.whole_checkpoint:
+            fresh = FreshWeights(auto_class, self.config, self.settings.trust_remote_code, options)
+            return partial(fresh.blank, checkpoint, whole=not self.session.strategy.shards_weights)
         options |= {**self.hub_options, "new_head": auto_class is not self.kind.auto_class}
         if options["new_head"] and models.is_classifier(self.config):
             options["ignore_mismatched_sizes"] = True  # The stored head may be for other labels.
@@ -190,21 +192,15 @@ class StartingModel:
             config.pad_token_id = tokenizer.pad_token_id if is_spare else None
             if config.is_encoder_decoder:
                 config.decoder_start_token_id = tokenizer.pad_token_id
-        if not self.session.strategy.shards_weights:
-            return partial(
-                auto_class.from_config, config, **{**options, "dtype": torch.float32}, trust_remote_code=trust
-            )
-
-        # One rank draws the weights that DDP would start from, and the others read only their parts.
+        fresh, is_sharded = (
+            FreshWeights(auto_class, config, trust, options),
+            self.session.strategy.shards_weights,
+        )
+        if self.settings.strategy != "zero3":
+            return partial(fresh.drawn, whole=not is_sharded)
         folder = self._drawn_weights
-        self.session.world.on_writers(lambda: _draw_weights(config, auto_class, trust, folder))
+        self.session.world.on_writers(lambda: fresh.write(folder))
         return partial(models.load_weights, folder, config, auto_class, trust_remote_code=trust, **options)
-
-
-def _draw_weights(config: Any, auto_class: Any, trust_remote_code: bool, folder: Path) -> None:
-    with transformers_internals.without_zero3():
-        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-    transformers_internals.save_from_this_rank(model, folder)
 
 
 def _tokenizer(session: Session, source: str | None, revision: str | None) -> tuple[Any, frozenset[int]]:

@@ -10,7 +10,7 @@ from launcher.agent.files import write_atomically
 from launcher.settings.model_source import ModelSource
 from launcher.settings.training import TrainingSettings
 from launcher.workloads import models
-from launcher.workloads.models import model_files, provenance, rewriting
+from launcher.workloads.models import model_files, provenance, rewriting, scratch
 from launcher.workloads.models.provenance import Base, Provenance
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training import input_model, new_tokens, tensor_parallel_shards
@@ -91,7 +91,8 @@ def _verify(session: Session, source: str, reading: ModelSource, base: Base) -> 
     if note.exists() and note.read_text(encoding="utf-8") == repr(base):
         return
     if model_files.provenance_of(source, reading.revision):
-        input_model.load(source, reading)
+        with scratch.in_folder(session.run.folder, is_read_once=True):
+            input_model.load(source, reading)
         write_atomically(note, repr(base))
 
 
@@ -103,9 +104,10 @@ def _merge(session: Session, source: str, reading: ModelSource, folder: Path, gr
     is_untouched = _is_plain(source, reading.revision) and not model_files.provenance_of(
         source, reading.revision
     )
-    result = rewriting.rewrite(
-        lambda: input_model.load(source, reading, given), source, "auto" if is_untouched else "float32"
-    )
+    with scratch.in_folder(session.run.folder):
+        result = rewriting.rewrite(
+            lambda: input_model.load(source, reading, given), source, "auto" if is_untouched else "float32"
+        )
     if result.kept_share is not None and result.kept_share < rewriting.LEAST_KEPT_SHARE:
         raise WorkloadError(f"merging {source} keeps only {result.kept_share:.0%} of what tuning changed.")
     loaded = result.loaded

@@ -3,7 +3,7 @@
 A strategy puts the model on its devices, proves that it did, and turns the state into tensors and back.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +12,19 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from launcher.settings.training import ModelSettings, Precision
-from launcher.workloads.models.structure import blocks
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.saved_model import trained_tensors
+from launcher.workloads.training.sharding import Sharding
 from launcher.workloads.training.tensor_files import OPTIMIZER, WEIGHTS, Reader, Tensors
 from launcher.workloads.training.world import World
 from validations import flops
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_VALUES_AT_ONCE = 2**22
 
 
 @dataclass
@@ -88,12 +89,14 @@ class Strategy:
         """Returns options for `from_pretrained`. A frozen base model needs no fp32 copy."""
         return {"dtype": self.compute_dtype if self.settings.peft.peft_type else torch.float32}
 
-    def distribute(self, model: Any) -> None:
-        """Shards the model once any adapter is attached. Wrapping it in DDP is left to the training loop."""
+    def build(self, load: Callable[[], Any]) -> Any:
+        """Returns the model that `load` gives with any adapter, sharded. The training loop wraps it in DDP."""
+        model = load()
         # PEFT widens its own layers, but not a head that learns beside them.
         for value in model.parameters() if self.settings.peft.peft_type else ():
             if value.requires_grad:
                 value.data = value.data.float()
+        return model
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         inner = getattr(wrapped, "_orig_mod", wrapped)
@@ -187,7 +190,7 @@ class FullySharded(Strategy):
         return f"fsdp (shard degree {self.shard_degree})"
 
     def load_options(self) -> dict[str, Any]:
-        # In its stored type a weight is only mapped, not read, so a node's ranks share one copy.
+        # In its stored type a weight is only mapped, not read, so a rank reads only its own part.
         return {"dtype": "auto"}
 
     @cached_property
@@ -200,18 +203,8 @@ class FullySharded(Strategy):
                 group.set_timeout(self.world.timeout)
         return mesh if shape[0] > 1 else mesh["shard"]
 
-    def distribute(self, model: Any) -> None:
-        policy = MixedPrecisionPolicy(param_dtype=self.compute_dtype, reduce_dtype=torch.float32)
-        for unit in (*blocks(model), model):
-            for value in unit.parameters():
-                if not isinstance(value, DTensor):
-                    value.data = value.data.to(torch.float32 if value.requires_grad else self.compute_dtype)
-            fully_shard(unit, mesh=self.mesh, mp_policy=policy, shard_placement_fn=self._split_of)
-
-    def _split_of(self, value: torch.Tensor) -> Shard:
-        """Picks the dimension to shard. FSDP pads the first, so 8 experts on 32 ranks would take fourfold room."""
-        is_uneven = value.dim() == 3 and value.shape[0] % self.shard_degree
-        return Shard(1 if is_uneven and value.shape[1] % self.shard_degree == 0 else 0)
+    def build(self, load: Callable[[], Any]) -> Any:
+        return Sharding(self.mesh, self.world.device, self.compute_dtype).build(load)
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         local, whole = self.parameter_counts(model)
@@ -237,8 +230,9 @@ class TensorParallel(FullySharded):
         )
         return {"dtype": torch.float32, "distributed_config": layout}
 
-    def distribute(self, model: Any) -> None:
-        """Does nothing, since the model was split as it was loaded."""
+    def build(self, load: Callable[[], Any]) -> Any:
+        """transformers splits the model as it loads."""
+        return load()
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         return model.tp_size == self.settings.tensor_model_parallel_degree and super().is_running(
@@ -257,4 +251,6 @@ def require_same_model(folder: Path, saved: Reader, shapes: dict[str, torch.Size
 def bit_sum(value: torch.Tensor) -> int:
     """Returns the exact sum of a tensor's bit patterns, computed on its own device."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.element_size()]
-    return int(value.detach().contiguous().flatten().view(bits).sum(dtype=torch.int64))
+    # Summing widens its input, so a large tensor goes in parts.
+    parts = value.detach().contiguous().flatten().view(bits).split(_VALUES_AT_ONCE)
+    return int(torch.stack([part.sum(dtype=torch.int64) for part in parts]).sum())

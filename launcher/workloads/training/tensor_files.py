@@ -6,18 +6,18 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from launcher.agent import checkpoints
 from launcher.agent.checkpoints import Entry
+from launcher.workloads.models import scratch
+from launcher.workloads.models.safetensors_layout import FileLayout, bytes_of
 from launcher.workloads.training.collectives import gather_rows
 
 WEIGHTS = "weights"
@@ -86,31 +86,17 @@ def write(folder: Path, pieces: Sequence[Piece]) -> dict[Path, Entry]:
 
 def _write_file(path: Path, pieces: Sequence[Piece]) -> Entry:
     """Hashes as it writes, tensor by tensor. safetensors would build the file in memory, and hold the GIL."""
-    # With the widest type first, every tensor is aligned.
-    pieces, end = sorted(pieces, key=lambda piece: -piece.values.itemsize), 0
     places = json.dumps({piece.name: {"saved_offsets": piece.offsets} for piece in pieces})
-    index: dict[str, Any] = {
-        "__metadata__": {"DCP_SHARDING_INFO": places, "DCP_VERSION": "1.0", "format": "pt"}
-    }
-    for name, _, values in pieces:
-        span = [end, end := end + values.nbytes]
-        index[name] = {"dtype": _type_name(values.dtype), "shape": list(values.shape), "data_offsets": span}
-    header = json.dumps(index).encode()
-    header += b" " * (-len(header) % 8)
-    tensors = (piece.values.contiguous().cpu().reshape(-1).view(torch.uint8).numpy() for piece in pieces)
+    values = {piece.name: piece.values for piece in pieces}
+    layout = FileLayout.of(values, {"DCP_SHARDING_INFO": places, "DCP_VERSION": "1.0"})
     digest = hashlib.sha256()
     with path.open("wb") as file:
-        for block in chain([len(header).to_bytes(8, "little") + header], tensors):
+        for block in chain([layout.header], (bytes_of(values[name]) for name in layout.offsets)):
             file.write(block)
             digest.update(block)
         file.flush()
         os.fsync(file.fileno())
         return Entry(file.tell(), digest.hexdigest())
-
-
-@cache
-def _type_name(dtype: torch.dtype) -> str:
-    return str(json.loads(safetensors.torch.save({"one": torch.empty(0, dtype=dtype)})[8:])["one"]["dtype"])
 
 
 def _require_none_sealed(folder: Path) -> None:
@@ -149,17 +135,18 @@ class Reader:
                 tensor.copy_(targets[name].redistribute(placements=tensor.placements))
 
     def whole(self, *names: str) -> Tensors:
-        """Returns the named tensors, or all of them."""
-        tensors = {
-            name: torch.empty(self.shapes[name], dtype=self.dtype(name)) for name in names or self.shapes
-        }
+        tensors = {name: torch.empty(self.shapes[name], dtype=self.dtype(name)) for name in names}
         self.fill(tensors)
         return tensors
 
 
 def read_weights(checkpoint: Path) -> Tensors:
     """Returns the trained tensors of a checkpoint of any strategy, whole, by their names in memory."""
-    return Reader(checkpoint / WEIGHTS).whole()
+    reader, weights = Reader(checkpoint / WEIGHTS), Tensors()
+    for name in reader.shapes:
+        weights |= reader.whole(name)
+        scratch.put_away(weights[name])
+    return weights
 
 
 def _in_blocks(tensor: torch.Tensor) -> torch.Tensor:

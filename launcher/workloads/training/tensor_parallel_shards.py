@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from launcher.agent.files import write_json
 from launcher.workloads import models, transformers_internals
+from launcher.workloads.models import scratch
 from launcher.workloads.models.provenance import Provenance
+from launcher.workloads.models.safetensors_layout import FileLayout, bytes_of
 from launcher.workloads.stage_run import WorkloadError
 from validations.parallelism import divisors
 
@@ -80,12 +81,16 @@ def split(loaded: models.Loaded, size: int, folder: Path) -> None:
     saved_model.describe(model, loaded.tokenizer, folder)
     if loaded.provenance:
         loaded.provenance.write(folder)
+
+    def own_piece(name: str, tensor: torch.Tensor, rank: int) -> torch.Tensor:
+        return _piece(tensor, cuts[name], rank, size) if name in cuts else tensor
+
     for rank, file in enumerate(files):
-        pieces = {
-            name: (_piece(tensor, cuts[name], rank, size) if name in cuts else tensor).contiguous()
-            for name, tensor in tensors.items()
-        }
-        save_file(pieces, folder / file)
+        outline = {name: own_piece(name, tensor.to("meta"), rank) for name, tensor in tensors.items()}
+        layout = FileLayout.of(outline, {})
+        with (folder / file).open("wb") as stream:
+            stream.write(layout.header)
+            stream.writelines(bytes_of(own_piece(name, tensors[name], rank)) for name in layout.offsets)
     models.share_per_umask(folder)
     write_json(folder / INDEX, {"size": size, "files": files, "cuts": cuts})
 
@@ -109,6 +114,7 @@ def join(folder: Path, *, trust_remote_code: bool = False) -> models.Loaded:
             tensors[name] = (
                 _whole([s.get_tensor(name) for s in shards], cut) if cut else shards[0].get_tensor(name)
             )
+            scratch.put_away(tensors[name])
     config = models.load_config(folder, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
         empty = models.auto_class_of(config).from_config(config, trust_remote_code=trust_remote_code)

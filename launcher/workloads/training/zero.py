@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +109,9 @@ class Zero(Strategy):
     def load_options(self) -> dict[str, Any]:
         return {"dtype": self.compute_dtype}
 
-    def distribute(self, model: Any) -> None:
-        """Does nothing, since the engine shards the model and keeps fp32 weights of its own."""
+    def build(self, load: Callable[[], Any]) -> Any:
+        """The engine shards the model later, and keeps fp32 weights of its own."""
+        return load()
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         self._engine = wrapped

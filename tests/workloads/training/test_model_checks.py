@@ -79,7 +79,7 @@ def test_an_output_that_is_not_the_trained_model_fails_and_stays(base, tmp_path,
         save(
             model,
             tokenizer,
-            {name: weight * ("o_proj" not in name) for name, weight in weights.items()},
+            ((name, weight * ("o_proj" not in name)) for name, weight in weights),
             folder,
         )
 

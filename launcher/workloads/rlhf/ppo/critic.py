@@ -12,7 +12,7 @@ from launcher.workloads.rlhf.policy import load_like
 from launcher.workloads.rlhf.ppo.sequences import Batch, model_inputs
 from launcher.workloads.rlhf.scorer import load_reward_model, with_one_output
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import adapters, host_memory
+from launcher.workloads.training import adapters
 from launcher.workloads.training.starting_model import StartingModel
 
 
@@ -33,9 +33,7 @@ class Critic(torch.nn.Module):
 
 def build_critic(start: StartingModel, tokenizer: Any) -> Critic:
     """Builds the critic, adapted and sharded as the policy is. All ranks must call it."""
-    return cast(
-        Critic, host_memory.distributed(start.session, start.config, lambda: _whole(start, tokenizer))
-    )
+    return cast(Critic, start.session.strategy.build(lambda: _whole(start, tokenizer)))
 
 
 def _whole(start: StartingModel, tokenizer: Any) -> Critic:
