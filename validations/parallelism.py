@@ -76,6 +76,23 @@ def check_shard_degree(key: str, layout: Layout, degree: int) -> Iterator[Fault]
         yield Fault(key, problem, f"Use {nearest(degree, divisors(layout.data_parallel))}", degree)
 
 
+def check_expert_degree(
+    key: str, degree: int, shard_degree: int, experts: Mapping[str, int]
+) -> Iterator[Fault]:
+    """Checks that the degree divides the ranks of one copy, and those the `experts`, a count by its config's name."""
+    ranks = f"the ranks that share a copy of the model ({shard_degree})"
+    if shard_degree % degree:
+        yield Fault(
+            key, f"{degree} does not divide {ranks}", f"Use {nearest(degree, divisors(shard_degree))}", degree
+        )
+    for name, count in experts.items():
+        if count % shard_degree:
+            cure = f"Use 1, or a shard_degree that divides {count}"
+            yield Fault(
+                key, f"keeps each expert whole, but {ranks} do not divide {name} = {count}", cure, degree
+            )
+
+
 def check_global_batch(
     key: str, layout: Layout, global_batch: int, micro_batch: int, accumulation: int | None
 ) -> Iterator[Fault]:

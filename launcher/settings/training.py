@@ -197,6 +197,8 @@ class ModelSettings(Settings):
     """The ranks that share one copy of the model under FSDP; by default all. 1 is DDP."""
     tensor_model_parallel_degree: int = Field(1, ge=1)
     """The ranks that split each layer between them, and see the same batch."""
+    expert_model_parallel_degree: int = Field(1, ge=1)
+    """The ranks that divide a layer's experts between them, and send each other tokens. It implies FSDP."""
     deepspeed_config: ReadPath | None = None
     """A DeepSpeed JSON file of your own. Batch sizes, clipping and precision come from the recipe."""
     activation_checkpointing: bool = False

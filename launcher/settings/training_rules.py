@@ -13,6 +13,7 @@ from validations.parallelism import Layout
 DEFAULT_WIDTH = 2048
 
 _HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "n_head", "num_heads")
+_EXPERT_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts")
 _CLASSIFIER_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
 _CHECKPOINTS = "exp_manager.checkpoint_callback_params"
 _VALIDATION_ARGUMENTS = ("eval_strategy", "eval_steps", "eval_delay", "eval_on_start")
@@ -44,7 +45,8 @@ def strategy_of(model: ModelSettings, layout: Layout) -> tuple[Strategy, int]:
     """Returns the strategy that will run, and its FSDP shard degree."""
     if model.strategy not in (None, "fsdp"):
         return model.strategy or "ddp", 1
-    degree = model.shard_degree or (layout.data_parallel if model.strategy else 1)
+    shards = model.strategy or model.expert_model_parallel_degree > 1
+    degree = model.shard_degree or (layout.data_parallel if shards else 1)
     return ("fsdp" if degree > 1 else "ddp"), degree
 
 
@@ -199,8 +201,26 @@ def _check_strategy(model: ModelSettings, layout: Layout) -> Iterator[Fault]:
     if tensor > 1 and (is_deepspeed or method):
         problem = f"does not work together with {method or strategy}"
         yield Fault("model.tensor_model_parallel_degree", problem, "Use 1, with model.strategy=fsdp", tensor)
-    if method in ("qlora_4bit", "qlora_8bit") and strategy in ("fsdp", "zero3"):
-        cure = "Use model.strategy=ddp, or peft_type=lora"
-        yield Fault("model.strategy", "cannot shard quantised weights", cure, strategy)
+    if (method, strategy) in (("qlora_4bit", "zero3"), ("qlora_8bit", "zero3"), ("qlora_8bit", "fsdp")):
+        cure = "Use model.strategy=fsdp with peft_type=qlora_4bit or lora, or use model.strategy=ddp"
+        yield Fault("model.strategy", f"cannot shard the quantised weights of {method}", cure, strategy)
     if method in PROMPT_METHODS and strategy == "zero3":
         yield Fault("model.strategy", f"cannot shard the encoder of {method}", "Use fsdp or zero2", strategy)
+
+
+def check_experts(
+    model: ModelSettings, layout: Layout, config: Mapping[str, Any], *, is_dense: bool = False
+) -> Iterator[Fault]:
+    """Checks expert parallelism against the layout, and against what is known of the model's config."""
+    key, degree = "model.expert_model_parallel_degree", model.expert_model_parallel_degree
+    if degree == 1:
+        return
+    strategy, shard_degree = strategy_of(model, layout)
+    counts = {name: config[name] for name in _EXPERT_FIELDS if type(config.get(name)) is int}
+    is_split = layout.tensor_degree > 1 and "tensor parallelism"
+    if other := model.peft.peft_type or is_split or (model.strategy not in (None, "fsdp") and strategy):
+        yield Fault(key, f"does not work together with {other}", "Use 1, or remove that", degree)
+    elif is_dense:
+        yield Fault(key, f"a {config['model_type']} model has no experts", "Use 1", degree)
+    else:
+        yield from parallelism.check_expert_degree(key, degree, shard_degree, counts)

@@ -86,7 +86,17 @@ def test_a_name_can_be_derived(launcher):
         (model(strategy="zero2", shard_degree=2), "is for FSDP, not zero2"),
         (model(deepspeed_config="ds.json"), "fsdp would ignore it"),
         (model(strategy="zero3", optim__name="adafactor"), "Use adamw"),
-        (model(peft__peft_type="qlora_4bit"), "cannot shard quantised weights"),
+        (model(peft__peft_type="qlora_8bit"), "cannot shard the quantised weights"),
+        (model(expert_model_parallel_degree=2), "a llama model has no experts"),
+        (
+            ["recipes=mixtral/8x7b_finetune", *model(expert_model_parallel_degree=3)],
+            "3 does not divide the ranks",
+        ),
+        (
+            ["recipes=mixtral/8x7b_finetune", *model(expert_model_parallel_degree=8)],
+            "divide num_local_experts = 8",
+        ),
+        (["recipes=mixtral/8x7b_lora", *model(expert_model_parallel_degree=8)], "together with lora"),
         (model(peft__peft_type="prefix_tuning"), "cannot recompute a learned prefix"),
         (model(peft__peft_type="lora", do_finetune="false"), "would adapt random weights"),
         (

@@ -50,7 +50,7 @@ def write_model(folder: Path, model_type: str = "llama", *, seed: int = 0, **sha
     return folder
 
 
-def write_adapter(folder: Path, base: Path, method: str = "lora") -> Path:
+def write_adapter(folder: Path, base: Path, method: str = "lora", **options) -> Path:
     """With random weights, so that it changes the model's answers."""
     import peft
 
@@ -65,7 +65,7 @@ def write_adapter(folder: Path, base: Path, method: str = "lora") -> Path:
         model = bottleneck.attach(loaded.model, bottleneck.BottleneckConfig(str(base), rank=4))
     else:
         config = {
-            "lora": lambda: peft.LoraConfig(r=4, **task),
+            "lora": lambda: peft.LoraConfig(r=4, **task, **options),
             "ia3": lambda: peft.IA3Config(**task),
             "prompt": lambda: peft.PromptTuningConfig(num_virtual_tokens=4, **task),
             "prefix": lambda: peft.PrefixTuningConfig(num_virtual_tokens=4, **task),

@@ -10,8 +10,8 @@ PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers"
 
 _Moment = dict[str, float]
 
-# With a scale for every 64 values, itself quantised.
-_QUANTISED_BYTES = {"qlora_4bit": 0.5 + 1 / 64 + 4 / 64 / 256, "qlora_8bit": 1.0}
+# These are the bytes of a value, and its share of the scales: one for every 64 values, itself quantised.
+_QUANTISED_BYTES = {"qlora_4bit": (0.5, 1 / 64 + 4 / 64 / 256), "qlora_8bit": (1.0, 0.0)}
 _MOMENT_BYTES = {"8bit": 2, "4bit": 1, "adafactor": 0, "sgd": 0, "lion": 4, "rmsprop": 4, "adagrad": 4}
 
 
@@ -77,10 +77,26 @@ def _added(first: _Moment, second: _Moment) -> _Moment:
 
 def _frozen(load: Load, parameters: int) -> float:
     """Returns the bytes of the frozen model beneath an adapter."""
-    if quantised := load.adapter and _QUANTISED_BYTES.get(load.adapter.method):
+    if load.adapter and load.adapter.method in _QUANTISED_BYTES:
+        values, scales = _QUANTISED_BYTES[load.adapter.method]
         linear = sum(block.repeats * block.linear_size for block in load.model.blocks)
-        return quantised * linear + load.precision * (parameters - linear)
+        # Every rank keeps all the scales.
+        return (values * linear + load.precision * (parameters - linear)) / _weight_shards(
+            load
+        ) + scales * linear
     return load.precision * parameters / _weight_shards(load)
+
+
+def _gathered_layer(load: Load) -> float:
+    """Returns the size of the largest block as a rank computes with it, in values of the arithmetic's precision."""
+    packed = load.adapter and load.strategy == "fsdp" and _QUANTISED_BYTES.get(load.adapter.method)
+    sizes = (
+        block.size
+        - (block.experts.size * (1 - 1 / load.expert_degree) if block.experts else 0)
+        - (block.linear_size * (1 - packed[0] / load.precision) if packed else 0)
+        for block in load.model.blocks
+    )
+    return max(sizes) / load.tensor_degree
 
 
 def _weight_shards(load: Load) -> int:
@@ -91,7 +107,7 @@ def _reference_and_reward(load: Load) -> float:
     """Returns the bytes of both models. Where it can, a model with its adapter off is its own reference."""
     total = 0.0
     if load.has_reference and (load.adapter is None or load.strategy == "fsdp"):
-        total += load.precision * load.model.parameters / _weight_shards(load)
+        total += _frozen(load, load.model.parameters)
         # Without a backward pass, FSDP leaves the embedding and the head gathered.
         total += load.precision * load.model.outside_blocks * (load.strategy == "fsdp")
     if load.sampler and (reward := load.sampler.reward_model):
@@ -102,7 +118,7 @@ def _reference_and_reward(load: Load) -> float:
 def _moments(load: Load, gradients: float) -> list[_Moment]:
     model, size, tokens = load.model, load.precision, load.tokens
     trains = load.adapter is None
-    layer = max(block.size for block in model.blocks) / load.tensor_degree
+    layer = _gathered_layer(load)
     outside, head = model.outside_blocks, model.embedding * (load.objective != "rm")
     kept = [activations.kept(load, block) for block in model.blocks]
     stream = tokens * model.hidden * load.stream_precision

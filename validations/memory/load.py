@@ -70,6 +70,7 @@ class Load:
     """Counts the ranks that see different data."""
     shard_degree: int = 1
     tensor_degree: int = 1
+    expert_degree: int = 1
     accumulates: bool = False
     checkpointing: bool = False
     adapter: Adapter | None = None

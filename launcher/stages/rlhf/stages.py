@@ -45,6 +45,8 @@ class AlignmentStage(Tuning):
             yield self.fault("model.strategy", cannot, f"Use {', '.join(self.strategies)}", model.strategy)
         if (degree := model.tensor_model_parallel_degree) > 1:
             yield self.fault("model.tensor_model_parallel_degree", cannot, "Use model.strategy=fsdp", degree)
+        if (degree := model.expert_model_parallel_degree) > 1:
+            yield self.fault("model.expert_model_parallel_degree", cannot, "Use model.strategy=fsdp", degree)
         for name in ("concatenate", "loss_on_prompt", *LabelFormat.model_fields):
             if value := getattr(model.data, name):
                 yield self.fault(f"model.data.{name}", "is for supervised training", "Remove it", value)

@@ -72,6 +72,7 @@ class SizedStage(Stage[TrainingSettings]):
             ranks=layout.data_parallel,
             shard_degree=shard_degree,
             tensor_degree=layout.tensor_degree,
+            expert_degree=model.expert_model_parallel_degree,
             accumulates=self.global_batch > layout.data_parallel * model.train_batch_size,
             checkpointing=model.activation_checkpointing,
             adapter=peft.peft_type
@@ -87,6 +88,8 @@ class SizedStage(Stage[TrainingSettings]):
             return "it does not read deepspeed_config"
         if load.tensor_degree > 1:
             return "it divides the layers evenly by the tensor-parallel degree"
+        if load.expert_degree > 1:
+            return "it takes the tokens to be spread evenly over the experts"
         if load.adapter and not load.adapter.targets and any(block.experts for block in load.model.blocks):
             return "it leaves out any adapters on the experts"
         return ""

@@ -13,7 +13,7 @@ from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.kinds import Device
 from launcher.settings.model_source import MODEL_KEY
 from launcher.settings.training import AutoNodes, TrainingSettings
-from launcher.settings.training_rules import check_training, strategy_of
+from launcher.settings.training_rules import check_experts, check_training, strategy_of
 from launcher.stages import commands
 from launcher.stages.base import Need, Stage
 from launcher.stages.data.download import Download
@@ -152,6 +152,12 @@ class Training(SizedStage):
         yield from self.check_processes("trainer.devices", trainer.devices)
         yield from check_launcher(self.settings, self.context.key, trainer.devices)
         faults = list(check_training(self.settings, self.layout, self.on_gpu))
+        if self.settings.model.expert_model_parallel_degree > 1:
+            known = self.model_config.read_if_known()
+            is_dense = bool(known and not any(block.experts for block in known.blocks))
+            faults += check_experts(
+                self.settings.model, self.layout, self.model_config.fields or {}, is_dense=is_dense
+            )
         if self.context.checks_names:
             faults += check_names(self.settings, self.arguments_class)
             faults += check_config_names(self.settings.model, self.model_config.fields or {})

@@ -68,6 +68,8 @@ class TrainiumTraining(Training):
             "trainer.val_check_interval": trainer.val_check_interval,
             "model.strategy": model.strategy != "ddp" and model.strategy,
             "model.shard_degree": model.shard_degree != 1 and model.shard_degree,
+            "model.expert_model_parallel_degree": model.expert_model_parallel_degree > 1
+            and model.expert_model_parallel_degree,
             "model.config_overrides": model.config_overrides,
             "model.trust_remote_code": model.trust_remote_code,
             "model.optim.name": model.optim.name != "adamw" and model.optim.name,

@@ -14,6 +14,7 @@ from launcher.workloads.models import Kind, bottleneck
 from launcher.workloads.models.model_files import PEFT_CONFIG_FILE
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.managed_trainer import require_arguments
+from launcher.workloads.training.strategies import Strategy
 from validations.errors import suggest
 
 _TASKS = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
@@ -23,8 +24,9 @@ _KEYS_AND_VALUES = r"[kv]_proj|[kv]_lin|k|v|c_attn|qkv_proj|query_key_value|(sel
 _FEED_FORWARD_ENDS = r"down_proj|mlp\.c_proj|fc2|lin2|dense_4h_to_h|wo|\d\.output\.dense|feed_forward\.value"
 
 
-def quantisation(settings: PeftSettings, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def quantisation(strategy: Strategy) -> dict[str, Any]:
     """Returns the options of `from_pretrained` that quantise QLoRA's base model."""
+    settings, dtype = strategy.settings.peft, strategy.compute_dtype
     if settings.peft_type not in ("qlora_4bit", "qlora_8bit"):
         return {}
     from transformers import BitsAndBytesConfig
@@ -35,8 +37,10 @@ def quantisation(settings: PeftSettings, dtype: torch.dtype, device: torch.devic
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
+        # FSDP casts what it gathers to the type of the arithmetic, which must leave the packed bits as they are.
+        bnb_4bit_quant_storage=dtype if strategy.shards_weights else torch.uint8,
     )
-    return {"quantization_config": config, "device_map": {"": device}}
+    return {"quantization_config": config, "device_map": {"": strategy.world.device}, "dtype": dtype}
 
 
 def attach(
@@ -55,7 +59,7 @@ def attach(
     if settings.peft_type is None:
         return model
     _require_targets(model, settings)
-    _keep_differentiable(model)
+    keep_differentiable(model)
     if settings.peft_type == "bottleneck":
         config = bottleneck.BottleneckConfig(
             base, settings.rank, settings.dropout, settings.target_modules, revision
@@ -100,7 +104,7 @@ def _head(model: Any) -> list[str]:
     return [*own, "pooler"] if getattr(model.base_model, "pooler", None) is not None else own
 
 
-def _keep_differentiable(model: Any) -> None:
+def keep_differentiable(model: Any) -> None:
     """Stops bitsandbytes from repacking 4-bit weights at their first use in eval mode, on a CPU with AVX-512.
 
     The kernel for repacked weights has no gradient, so the rest of the run would learn through none of them.

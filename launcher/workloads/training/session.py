@@ -43,7 +43,7 @@ from launcher.workloads.training.meter import Meter
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.publishing import Publisher
 from launcher.workloads.training.selection import Selection, best_step_of
-from launcher.workloads.training.strategies import FullySharded, Strategy, TensorParallel
+from launcher.workloads.training.strategies import ExpertParallel, FullySharded, Strategy, TensorParallel
 from launcher.workloads.training.world import World, set_numerics
 
 TRACE_FILE = "trace.json.gz"
@@ -58,6 +58,8 @@ def choose_strategy(settings: ModelSettings, world: World, precision: Precision)
         zero = Zero(settings, world, precision)
         zero.check_node()
         return zero
+    if settings.expert_model_parallel_degree > 1:
+        return ExpertParallel(settings, world, precision)
     if settings.tensor_model_parallel_degree > 1:
         return TensorParallel(settings, world, precision)
     return (FullySharded if settings.strategy == "fsdp" else Strategy)(settings, world, precision)

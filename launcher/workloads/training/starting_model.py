@@ -14,7 +14,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from launcher.agent import checkpoints
 from launcher.settings.training import LOW_RANK_METHODS, ModelSettings
-from launcher.settings.training_rules import head_counts
+from launcher.settings.training_rules import check_experts, head_counts
 from launcher.workloads import models, transformers_internals
 from launcher.workloads.models.provenance import Base
 from launcher.workloads.stage_run import WorkloadError
@@ -75,6 +75,13 @@ class StartingModel:
                     "model.tensor_model_parallel_degree", layout, head_counts(config.to_dict())
                 )
             )
+        if settings.expert_model_parallel_degree > 1:
+            if not config.get_text_config().base_model_ep_plan:
+                raise WorkloadError(
+                    f"transformers cannot divide a {config.model_type} model's experts. "
+                    "Remove model.expert_model_parallel_degree."
+                )
+            refuse(check_experts(settings, Layout(1, session.world.size), config.get_text_config().to_dict()))
         if getattr(config, "rescale_every", 0):
             # RWKV would rescale its weights in place for each validation, and they would be saved so.
             config.rescale_every = 0
@@ -114,7 +121,7 @@ class StartingModel:
         settings, strategy = self.settings, self.session.strategy
         auto_class = auto_class or self.kind.auto_class
         options = strategy.load_options()
-        options |= adapters.quantisation(settings.peft, strategy.compute_dtype, self.session.world.device)
+        options |= adapters.quantisation(strategy)
         if settings.attn_implementation:
             options["attn_implementation"] = settings.attn_implementation
         transformers.set_seed(settings.seed)

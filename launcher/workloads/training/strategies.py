@@ -1,4 +1,4 @@
-"""Defines how ranks share a model: DDP, FSDP and tensor parallelism. DeepSpeed's ZeRO is in zero.py.
+"""Defines how ranks share a model: DDP, FSDP, tensor and expert parallelism. DeepSpeed's ZeRO is in zero.py.
 
 A strategy puts the model on its devices, proves that it did, and turns the state into tensors and back.
 """
@@ -224,6 +224,7 @@ class TensorParallel(FullySharded):
 
         layout = DistributedConfig(
             tp_size=self.settings.tensor_model_parallel_degree,
+            ep_size=self.settings.expert_model_parallel_degree,
             fsdp_size=self.shard_degree,
             dp_replicate_size=self.data_parallel // self.shard_degree,
             fsdp_mixed_precision=self.precision == "bf16",
@@ -238,6 +239,20 @@ class TensorParallel(FullySharded):
         return model.tp_size == self.settings.tensor_model_parallel_degree and super().is_running(
             model, wrapped
         )
+
+
+class ExpertParallel(TensorParallel):
+    """Gives each rank some of a layer's experts, and sends it their tokens. FSDP shards all other weights."""
+
+    @property
+    def name(self) -> str:
+        degree = self.settings.expert_model_parallel_degree
+        return f"expert parallel (degree {degree}, shard degree {self.shard_degree})"
+
+    def is_running(self, model: Any, wrapped: Any) -> bool:
+        self.reshard(model)
+        meshes = (value.device_mesh for value in model.parameters() if isinstance(value, DTensor))
+        return any("ep" in mesh.mesh_dim_names for mesh in meshes)
 
 
 def require_same_model(folder: Path, saved: Reader, shapes: dict[str, torch.Size]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from types import SimpleNamespace
+import shutil
 from unittest import mock
 
 import pytest
@@ -17,30 +17,96 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.slow
 
 BRIEF = {"trainer.max_steps": 2, "trainer.limit_val_batches": 1, "trainer.deterministic": True}
-EXPERTS = {"model.architecture.num_local_experts": 2, "model.architecture.num_experts_per_tok": 1}
+EXPERTS = {"model.architecture.num_local_experts": 4, "model.architecture.num_experts_per_tok": 1}
+STEPS = {
+    "trainer.max_steps": 4,
+    "trainer.log_every_n_steps": 1,
+    "trainer.deterministic": True,
+    "model.train_batch_size": 1,
+    "model.global_batch_size": 4,
+    "model.architecture.vocab_size": 320,
+    "model.data.val_share": 0.01,
+    "model.max_context_width": 128,
+}
+# The routers' balancing loss is of each batch alone, so it would differ with the number of ranks.
+MIXTURE = (
+    STEPS
+    | EXPERTS
+    | {"model.architecture.model_type": "mixtral", "model.architecture.router_aux_loss_coef": 0.0}
+)
 
 
-def on_a_cramped_node():
+def as_if_large():
+    """Tensors count as large, and files as full, at a tiny model's sizes."""
     from launcher.workloads.training.__main__ import main
 
     with (
-        mock.patch("psutil.virtual_memory", lambda: SimpleNamespace(available=1)),
+        mock.patch.multiple("launcher.workloads.training.undrawn", LARGE=2**10, _BLOCK=100),
+        mock.patch.multiple("launcher.workloads.models.scratch", IN_MEMORY_BYTES=0, SMALLEST_BYTES=1),
         mock.patch("launcher.workloads.training.tensor_files.FILE_BYTES", 2**16),
     ):
         run_workload(TrainingSettings, main)
 
 
-def test_ranks_load_experts_in_turns_and_save_small_files_with_the_same_result(tmp_path):
-    sharded = {"model.architecture.model_type": "mixtral", "trainer.devices": 2, "model.shard_degree": 2}
-    settings = BRIEF | EXPERTS | sharded
-    roomy = train(tmp_path / "roomy", settings)
-    paused = attempt(tmp_path / "cramped", stage_config(settings), on_a_cramped_node, warn_at=1)
-    files = list(paused.folder.glob("checkpoints/checkpoint-1/optimizer/shard-00002-*"))
-    cramped = attempt(tmp_path / "cramped", stage_config(settings), on_a_cramped_node)
+def large(folder, settings, **options):
+    return attempt(folder, stage_config(settings), as_if_large, **options)
 
-    assert "in 2 turns" in cramped.log and "turns" not in roomy.log
-    assert len(files) > 2 and "after step 1" in cramped.log
-    assert all(value.equal(roomy.weights()[name]) for name, value in cramped.weights().items())
+
+def assert_same_curve(run, alone):
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert run.figures(name) == pytest.approx(alone.figures(name), rel=2e-4)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return large(tmp_path_factory.mktemp("mixture"), MIXTURE)
+
+
+def test_expert_parallelism_draws_and_trains_as_one_process_does_across_a_pause(mixture, tmp_path):
+    settings = MIXTURE | {"trainer.devices": 4, "model.expert_model_parallel_degree": 2}
+    paused = large(tmp_path, settings, warn_at=2)
+    assert len(list(paused.folder.glob("checkpoints/checkpoint-2/optimizer/shard-00002-*"))) > 2
+    run = large(tmp_path, settings)
+
+    assert run.ranks["strategy"] == "expert parallel (degree 2, shard degree 4)"
+    assert_same_curve(run, mixture)
+    assert all((value - mixture.weights()[name]).abs().max() < 1e-3 for name, value in run.weights().items())
+
+
+def test_ranks_that_do_not_divide_the_experts_draw_the_weights_of_one_process(tmp_path):
+    settings = MIXTURE | {"model.architecture.num_local_experts": 3}
+    run = large(tmp_path / "run", settings | {"trainer.devices": 2, "model.shard_degree": 2})
+
+    assert_same_curve(run, large(tmp_path / "alone", settings))
+    assert run.ranks["ranks"][0]["local_parameters"] == run.ranks["parameters"] / 2
+
+
+@pytest.mark.parametrize("layout", ["model.shard_degree", "model.expert_model_parallel_degree"])
+def test_stored_experts_are_read_in_parts_and_a_resume_needs_no_starting_weights(mixture, tmp_path, layout):
+    base = shutil.copytree(mixture.output, tmp_path / "base")
+    settings = MIXTURE | tuning(base) | {"model.config_overrides": {"router_aux_loss_coef": 0.0}}
+    alone = large(tmp_path / "alone", settings)
+    settings |= {"trainer.devices": 2, layout: 2}
+    large(tmp_path / "run", settings, warn_at=2)
+    (base / "model.safetensors").unlink()
+    run = large(tmp_path / "run", settings)
+
+    assert_same_curve(run, alone)
+    changes = [json.loads((one.output / "provenance.json").read_text())["change"] for one in (run, alone)]
+    assert changes[0] == pytest.approx(changes[1], rel=0.01)
+
+
+def test_qlora_under_fsdp_holds_half_of_the_packed_weights_and_trains_as_one_process_does(tmp_path):
+    base = train(tmp_path / "base", BRIEF)
+    settings = STEPS | tuning(base, peft_type="qlora_4bit") | {"model.activation_checkpointing": True}
+    alone = train(tmp_path / "alone", settings)
+    settings |= {"trainer.devices": 2, "model.shard_degree": 2}
+    train(tmp_path / "run", settings, warn_at=2)
+    run = train(tmp_path / "run", settings)
+
+    assert run.figures("loss") == pytest.approx(alone.figures("loss"), rel=1e-3)
+    assert run.figures("grad_norm") == pytest.approx(alone.figures("grad_norm"), rel=1e-2)
+    assert run.ranks["ranks"][0]["local_parameters"] < 0.51 * run.ranks["parameters"]
 
 
 def as_on_a_gpu():
