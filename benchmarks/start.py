@@ -1,13 +1,16 @@
 """The ranks' host memory from start through resume to output/, and the start of a 405B model. See docs/benchmarks.md.
 
-python benchmarks/start.py [memory] [405b] [export]
+python benchmarks/start.py [memory] [405b]
 """
 
 import json
 import os
+import resource
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,40 +19,125 @@ from launch import ROOT
 
 RANKS = 4
 MODEL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
-MODEL |= {"num_key_value_heads": 16}
+MODEL |= {"num_key_value_heads": 16, "initializer_range": 0.02}
+TRAINING = ["trainer.max_steps=5", "trainer.limit_val_batches=1", "trainer.log_every_n_steps=1"]
+TRAINING += [
+    f"trainer.devices={RANKS}",
+    "model.strategy=fsdp",
+    "model.train_batch_size=1",
+    "model.optim.lr=1e-4",
+]
+TRAINING += ["model.max_context_width=16", "model.data.val_share=0.001"]
 GIB = 2**30
 
-
-def watched(*arguments: str, program: str) -> tuple[Path, dict[int, tuple[int, int]]]:
-    """Runs the launcher. Returns the run's folder, and each rank's peaks of resident and of anonymous memory."""
-    command = [sys.executable, str(ROOT / "main.py"), *arguments]
-    # The allocator would otherwise keep freed blocks of up to 32 MiB.
-    peaks: dict[int, tuple[int, int]] = {}
-    with tempfile.TemporaryFile() as output:
-        launcher = psutil.Popen(command, stdout=output, env={**os.environ, "OMP_NUM_THREADS": "1"})
-        while launcher.poll() is None:
-            for process in psutil.process_iter():
-                with suppress(psutil.Error, OSError, KeyError):
-                    if program in process.cmdline() and process.environ()["BENCHMARK"] == str(os.getpid()):
-                        _note(process, peaks)
-            time.sleep(0.05)
-        if launcher.returncode:
-            raise SystemExit(f"{' '.join(command)} failed")
-        output.seek(0)
-        return Path(json.loads(output.read())["run_dir"]), peaks
+Peaks = dict[int, int]
 
 
-def _note(process: psutil.Process, peaks: dict[int, tuple[int, int]]) -> None:
-    lines = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
-    rank, now = int(process.environ().get("RANK", 0)), (lines["VmHWM"], lines["RssAnon"])
-    found = (int(size.split()[0]) * 1024 for size in now)
-    peaks[rank] = tuple(map(max, peaks.get(rank, (0, 0)), found))
+def launcher(*arguments: object) -> list[str]:
+    return [sys.executable, str(ROOT / "main.py"), *map(str, arguments)]
 
 
-def training(folder: Path, *more: str) -> tuple[Path, dict[int, tuple[int, int]]]:
-    common = ["trainer.max_steps=2", "trainer.limit_val_batches=1", f"trainer.devices={RANKS}"]
-    common += ["model.strategy=fsdp", "model.train_batch_size=1", "model.max_context_width=32"]
-    overrides = [f"recipes.{one}" for one in (*common, *more)]
-    return watched(
-        *overrides, f"base_results_dir={folder}", "json=true", program="launcher.workloads.training"
+def watched(command: list[str], folder: Path, field: str, until: Callable[[], bool] = bool) -> Peaks:
+    """Returns each rank's largest `field` of /proc/PID/status. The run is cancelled once `until` holds."""
+    peaks: Peaks = {}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    launch, cancel = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment), None
+    while launch.poll() is None:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError, KeyError):
+                own = process.environ()
+                if own["LAUNCHER_STAGE_DIR"].startswith(str(folder)) and (
+                    "RANK" in own or field == "RssAnon"
+                ):
+                    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                    size = int(dict(line.split(":", 1) for line in lines)[field].split()[0]) * 1024
+                    rank = int(own.get("RANK", 0))
+                    peaks[rank] = max(peaks.get(rank, 0), size)
+        if not cancel and until():
+            cancel = subprocess.Popen(launcher("cancel", run_in(folder)), stdout=subprocess.DEVNULL)
+        time.sleep(0.1)
+    if cancel.wait() if cancel else launch.returncode:
+        raise SystemExit(f"{' '.join(command)} failed")
+    return peaks
+
+
+def run_in(folder: Path) -> Path:
+    return next(folder.glob("*/run.json")).parent
+
+
+def through_a_resume(folder: Path, *overrides: str) -> Peaks:
+    def has_begun() -> bool:
+        return any('"loss"' in file.read_text() for file in folder.glob("*/training/metrics.jsonl"))
+
+    keys = [f"recipes.{one}" for one in (*TRAINING, *overrides)]
+    first = watched(launcher(*keys, f"base_results_dir={folder}"), folder, "VmHWM", has_begun)
+    stage = run_in(folder) / "training"
+    if not any(stage.glob("checkpoints/checkpoint-*")) or (stage / "output/config.json").exists():
+        raise SystemExit("the run was not stopped halfway with a checkpoint")
+    second = watched(launcher("resume", stage.parent), folder, "VmHWM")
+    return {rank: max(first[rank], second[rank]) for rank in range(RANKS)}
+
+
+def memory() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        tiny, new, stored, export = (Path(scratch, name) for name in ("tiny", "new", "stored", "export"))
+        keys = [f"recipes.{one}" for one in TRAINING]
+        interpreter = min(watched(launcher(*keys, f"base_results_dir={tiny}"), tiny, "VmHWM").values())
+        found = {"drawn": through_a_resume(new, *(f"model.architecture.{k}={v}" for k, v in MODEL.items()))}
+        output = run_in(new) / "training/output"
+        subprocess.run(
+            launcher("clean", run_in(new), "--checkpoints", "--yes"), check=True, capture_output=True
+        )
+        found["read"] = through_a_resume(stored, f"model.hf_model_name_or_path={output}")
+        source = f"export.model.hf_model_name_or_path={run_in(stored) / 'training/checkpoints'}"
+        exporting = watched(
+            launcher("stages=[export]", source, f"base_results_dir={export}"), export, "RssAnon"
+        )
+        parameters = json.loads((output.parent / "ranks.json").read_text())["parameters"]
+    share = 16 * parameters / RANKS
+    print(
+        f"{parameters:,} parameters; a share is {share / GIB:.2f} GiB, the interpreter {interpreter / GIB:.2f} GiB"
     )
+    print(
+        "| Weights | Peaks of the ranks, GiB | Largest over smallest | Largest, in shares |\n| --- | --- | --- | --- |"
+    )
+    for name, peaks in found.items():
+        each, most = ", ".join(f"{peak / GIB:.2f}" for peak in peaks.values()), max(peaks.values())
+        print(f"| {name} | {each} | {most / min(peaks.values()):.3f} | {(most - interpreter) / share:.3f} |")
+    print(f"exporting the checkpoint: {exporting[0] / GIB:.2f} GiB that are not mapped from files")
+
+
+def start_405b() -> None:
+    """Only the process group is fake. Rank 0 really draws its part."""
+    import memory as on_fake_ranks
+    import torch
+
+    from launcher.plan import Job
+    from launcher.workloads.stage_run import StageRun
+    from launcher.workloads.training.session import Session, choose_strategy
+    from launcher.workloads.training.starting_model import StartingModel, new_config
+    from launcher.workloads.training.world import World
+
+    stage = on_fake_ranks.stage_of("llama3/405b_pretrain nodes=64 devices=8 strategy=fsdp shards=512")
+    job = stage.job(Job("training", "", stage.context.instance, config=stage.settings.saved()))
+    settings, world = stage.settings_model.model_validate(job.config), World(0, 512, 0, torch.device("cpu"))
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, on_fake_ranks._process_group(world.size):
+        strategy = choose_strategy(settings.model, world, "bf16")
+        session = Session(StageRun(settings, Path(folder)), world, strategy, None, None, {})
+        start = StartingModel(session, "llama3/405b", new_config(settings.model))
+        model = start.build(on_fake_ranks._tokenizer())
+        torch.optim.AdamW(model.parameters())
+        seconds = time.time() - psutil.Process().create_time()
+        own, whole = strategy.parameter_counts(model)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
+    print(
+        f"rank 0 holds {own:,} of {whole:,} parameters after {seconds:.1f} s, with a peak of {peak:.1f} GiB"
+    )
+
+
+if __name__ == "__main__":
+    # This goes first, since its time counts from the start of the process.
+    for name, benchmark in {"405b": start_405b, "memory": memory}.items():
+        if name in sys.argv[1:] or not sys.argv[1:]:
+            benchmark()

@@ -29,7 +29,8 @@ class ModelChecks:
     base: Base | None
     _rows: probe.Rows = field(default_factory=list)
     _outputs_at_start: probe.Outputs = field(default_factory=list)
-    _checksum_at_start: int | None = None
+    _checksum_at_start: int | None = 0
+    """It is None once a checkpoint has shown that training changed the weights."""
     _vocabulary: str | None = None
     """This is the digest of the tokenizer as a later load will find it."""
 
@@ -55,7 +56,9 @@ class ModelChecks:
         outputs = self.strategy.world.gather(self._outputs_at_start if self.strategy.world.rank == 0 else [])[
             0
         ]
-        return {"outputs": outputs, "has_changed": self.has_changed(model)}
+        if self.has_changed(model):
+            self._checksum_at_start = None
+        return {"outputs": outputs, "has_changed": self._checksum_at_start is None}
 
     def recall_start(self, model: Any, start: dict[str, Any]) -> None:
         """Takes up what `start` returned. The model must hold that checkpoint's weights."""
@@ -108,6 +111,8 @@ class ModelChecks:
         )
 
     def has_changed(self, model: Any) -> bool:
+        if self._checksum_at_start is None:
+            return True
         return self.strategy.world.any(self.strategy.local_checksum(model) != self._checksum_at_start)
 
     def require_change(self, model: Any) -> None:

@@ -62,6 +62,8 @@ def prepare(
         )
     reading = ModelSource(revision=commit, trust_remote_code=settings.trust_remote_code)
     if _is_plain(source, commit) and not (grown and len(grown) > _vocabulary_size(source, reading)):
+        if session.whole_checkpoint and began_on:
+            return source, commit, began_on
         world.on_writers(lambda: _verify(session, source, reading, base))
         return source, commit, base
     # An adapter is of no use without its base, so a base that exists nowhere else goes into the output.
