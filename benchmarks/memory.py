@@ -199,6 +199,9 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     with (
         mock.patch.object(models, "load_weights", fake_weights),
         mock.patch.object(World, "sum", return_value=[0]),
+        # Fake tensors cannot be swapped for those of another device, and take no room where they are.
+        mock.patch("launcher.workloads.training.sharding._EMPTY", "cpu"),
+        mock.patch("torch.nn.Module.to_empty"),
         # The mesh computes with the ranks' numbers, so it needs real tensors.
         mock.patch("launcher.workloads.training.strategies.init_device_mesh", _real_mesh),
         fake,

@@ -17,7 +17,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.slow
 
 BRIEF = {"trainer.max_steps": 2, "trainer.limit_val_batches": 1, "trainer.deterministic": True}
-EXPERTS = {"model.architecture.num_local_experts": 4, "model.architecture.num_experts_per_tok": 1}
+EXPERTS = {"model.architecture.num_local_experts": 4, "model.architecture.num_experts_per_tok": 2}
 STEPS = {
     "trainer.max_steps": 4,
     "trainer.log_every_n_steps": 1,
