@@ -205,6 +205,8 @@ class ModelSettings(Settings):
     """The ranks that split each layer between them, and see the same batch."""
     context_parallel_degree: int = Field(1, ge=1)
     """The ranks that split each row's tokens between them, for long sequences. They share one batch."""
+    expert_model_parallel_degree: int = Field(1, ge=1)
+    """The ranks that divide a layer's experts between them, and send each other tokens. It implies FSDP."""
     deepspeed_config: ReadPath | None = None
     """A DeepSpeed JSON file of your own. Batch sizes, clipping and precision come from the recipe."""
     activation_checkpointing: bool = False

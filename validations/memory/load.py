@@ -72,6 +72,7 @@ class Load:
     tensor_degree: int = 1
     context_degree: int = 1
     """This many ranks split a sequence, and `width` is one's part of it."""
+    expert_degree: int = 1
     accumulates: bool = False
     checkpointing: bool = False
     adapter: Adapter | None = None
