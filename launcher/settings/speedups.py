@@ -47,11 +47,8 @@ class Choice:
 
     def defers_reduction(self, ranks: int, micro_batches: int) -> bool:
         """Returns whether a step has several batches on several groups of shards. It needs no key and no GPU."""
-        model = self.settings.model
-        is_hybrid = 1 < (model.shard_degree or ranks) < ranks
-        return (
-            is_hybrid and micro_batches > 1 and self.has_speedups and model.tensor_model_parallel_degree == 1
-        )
+        is_hybrid = 1 < (self.settings.model.shard_degree or ranks) < ranks
+        return is_hybrid and micro_batches > 1 and not self._conflict(DEFERRED)
 
     def faults(self) -> Iterator[Fault]:
         for name, asked in self._asked.items():
@@ -78,8 +75,8 @@ class Choice:
             return "in this kind of stage"
         if model.uses_deepspeed:
             return f"with model.strategy={model.strategy}"
-        if model.tensor_model_parallel_degree > 1:
-            return "with tensor parallelism"
+        if model.tensor_model_parallel_degree > 1 or model.expert_model_parallel_degree > 1:
+            return "with tensor or expert parallelism"
         if given := [argument for argument in arguments if trainer.args.get(argument)]:
             return f"with trainer.args.{given[0]}"
         method = model.peft.peft_type or ""

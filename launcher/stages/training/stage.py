@@ -16,7 +16,7 @@ from launcher.settings.model_source import MODEL_KEY
 from launcher.settings.speedups import SELECTIVE
 from launcher.settings.token_batch import COUNT_EXAMPLES, TOKENS_KEY, check_rows
 from launcher.settings.training import AutoNodes, TrainingSettings
-from launcher.settings.training_rules import check_training, strategy_of
+from launcher.settings.training_rules import check_experts, check_training, strategy_of
 from launcher.stages import commands
 from launcher.stages.base import Need, Stage
 from launcher.stages.data.download import Download
@@ -189,6 +189,12 @@ class Training(SizedStage):
         yield from check_launcher(self.settings, self.context.key, trainer.devices)
         faults = list(check_training(self.settings, self.layout, self.on_gpu))
         faults += speedups.check(self)
+        if self.settings.model.expert_model_parallel_degree > 1:
+            known = self.model_config.read_if_known()
+            is_dense = bool(known and not any(block.experts for block in known.blocks))
+            faults += check_experts(
+                self.settings.model, self.layout, self.model_config.fields or {}, is_dense=is_dense
+            )
         if self.context.checks_names:
             faults += check_names(self.settings, self.arguments_class)
             faults += check_config_names(self.settings.model, self.model_config.fields or {})

@@ -294,6 +294,13 @@ def test_two_ranks_give_one_processs_curve(tmp_path, batch, layout):
         assert shared.figures(name) == pytest.approx(alone.figures(name), abs=5e-4)
 
 
+@pytest.mark.campaign
+def test_split_rows_reach_experts_on_other_ranks(tmp_path):
+    settings, examples = base_and_data(tmp_path, "mixtral", num_local_experts=4)
+    settings |= {f"model.{kind}_parallel_degree": 2 for kind in ("context", "expert_model")}
+    assert_follows(train(tmp_path / "run", settings | {"trainer.devices": 2}), tmp_path / "base", examples)
+
+
 def test_a_recipes_own_number_shrinks_for_small_data(tmp_path):
     settings, examples = base_and_data(tmp_path, "llama")
     settings |= {"model.tokens_per_step": 16384, "model.fit_tokens_per_step": True, "trainer.max_epochs": 1}
