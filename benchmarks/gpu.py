@@ -64,9 +64,10 @@ _SHRINK = 64
 _OFF = {"trainer.compile": False, "trainer.chunked_loss": False, "model.activation_checkpointing": False}
 _ON = {"trainer.compile": True, "trainer.chunked_loss": True, "model.activation_checkpointing": "selective"}
 _FP8 = _ON | {"trainer.precision": "fp8"}
-_MIXED = (1024, 1024, 512, 512, 256, 256, 256, 256)
-"""However these are dealt out to rows of 1,024 tokens, longest first, they fill four."""
-_WARM_STEPS = 4
+_MIXED = (1024, 704, 640, 448, 320, 256, 192, 128)
+_EVEN = (256,) * 16
+"""These fill rows of 1,024 tokens exactly. Mixed ones would be packed with those of the next step."""
+_LEAST_WIDTH, _WARM_STEPS = 1024, 4
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,12 @@ class Row:
 
 CHECKS = (
     Row("no speed-ups", "small", _MIXED, _OFF, counts_tokens=False),
-    Row("attention across documents", "small", _MIXED, _OFF),
-    Row("chunked loss", "small", _MIXED, _OFF | {"trainer.chunked_loss": True}),
-    Row("selective recomputation", "small", _MIXED, _OFF | {"model.activation_checkpointing": "selective"}),
-    Row("all three, compiled", "small", _MIXED),
+    Row("attention across documents", "small", _EVEN, _OFF),
+    Row("chunked loss", "small", _EVEN, _OFF | {"trainer.chunked_loss": True}),
+    Row("selective recomputation", "small", _EVEN, _OFF | {"model.activation_checkpointing": "selective"}),
+    Row("all three, compiled", "small", _EVEN),
     Row("all three, in examples", "small", _MIXED, counts_tokens=False),
-    Row("all three and FP8", "small", _MIXED, _FP8, allowed=0.1),
+    Row("all three and FP8", "small", _EVEN, _FP8, allowed=0.1),
 )
 SPEEDS = (
     Row("1B in full", "1B", (2048,) * 4),
@@ -175,7 +176,7 @@ class Bench:
             "trainer.precision": "bf16",
             "model.hf_model_name_or_path": str(task.model),
             "model.strategy": "fsdp" if row.ranks > 1 else "ddp",
-            "model.max_context_width": max(task.lengths),
+            "model.max_context_width": max(*task.lengths, _LEAST_WIDTH // (_SHRINK if self.rehearses else 1)),
             "model.tokens_per_step": row.ranks * tokens if row.counts_tokens else None,
             "model.tokens_per_pass": tokens if row.counts_tokens else None,
             "model.train_batch_size": len(task.examples),
@@ -208,7 +209,7 @@ class Bench:
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls it in a process of its own, which starts with an empty GPU and no compiled code in its memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), hide_unused_deepspeed) as process:
         return process.submit(function, *arguments).result()
 
 
@@ -223,7 +224,6 @@ class _OneOfMany(World):
 
 
 def _ours(config: dict[str, Any], task: Task, log_every: int) -> dict[str, Any]:
-    hide_unused_deepspeed()
     folder = Path(tempfile.mkdtemp(dir=task.model.parent))
     config["trainer"]["log_every_n_steps"] = log_every
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -302,7 +302,9 @@ def main() -> int:
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
     # The server does not get this script's path, so it finds our modules through the variable.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    multiprocessing.set_forkserver_preload(["launcher.workloads.training.supervised"])
+    multiprocessing.set_forkserver_preload(
+        [supervised.__name__, Training.__module__, plain_transformers.__name__]
+    )
     device = "a rehearsal on a CPU" if options.rehearse else torch.cuda.get_device_name(0)
     print(f"{device}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
