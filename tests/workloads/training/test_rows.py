@@ -301,6 +301,28 @@ def test_split_rows_reach_experts_on_other_ranks(tmp_path):
     assert_follows(train(tmp_path / "run", settings | {"trainer.devices": 2}), tmp_path / "base", examples)
 
 
+def test_prepared_sequences_are_the_same_step_in_tokens_as_in_examples(tmp_path):
+    settings, prepared = base_and_data(tmp_path, "llama")[0], tmp_path / "prepared"
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "base").save_pretrained(prepared / "tokenizer")
+    for side, sequences in (("train", 13), ("validation", 3)):
+        (prepared / side).mkdir()
+        np.random.default_rng(0).integers(300, size=32 * sequences, dtype="<u2").tofile(
+            prepared / side / "0.bin"
+        )
+    description = {"format": 1, "sequence_length": 32, "dtype": "uint16", "vocab_size": 300, "shards": ["0"]}
+    (prepared / "dataset.json").write_text(json.dumps(description))
+    (prepared / "report.json").write_text(json.dumps({"train_documents": 13, "validation_documents": 3}))
+    settings |= {"model.data.train_dir": str(prepared), "model.data.val_dir": None}
+    rows = tune_here(tmp_path / "rows", settings)
+    plain = tune_here(
+        tmp_path / "plain", settings | {"model.tokens_per_step": None, "model.train_batch_size": 5}
+    )
+    # The last step of rows holds the one sequence that is left, where a batch of examples is filled up.
+    assert rows.figures("loss")[:-1] == pytest.approx(plain.figures("loss")[:-1], abs=1e-4)
+    assert rows.figures("eval_loss")[0] == pytest.approx(plain.figures("eval_loss")[0], abs=1e-4)
+    assert rows.figures("epoch")[-1] == 2
+
+
 def test_a_recipes_own_number_shrinks_for_small_data(tmp_path):
     settings, examples = base_and_data(tmp_path, "llama")
     settings |= {"model.tokens_per_step": 16384, "model.fit_tokens_per_step": True, "trainer.max_epochs": 1}
