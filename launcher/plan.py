@@ -9,10 +9,12 @@ from typing import Any, Literal
 from launcher.hardware.instance import Instance
 from launcher.settings.kinds import Artifact as Artifact
 from launcher.settings.kinds import Device
+from validations.memory.verdict import verdict_of
 
 Dependency = Literal["afterany", "afterok"]
 Schedule = Literal["chain", "graph"]
 
+_SHARED_MIB_A_PROCESS = 8192
 _FOR_SOME_INPUTS = (
     *("accelerate", "bitsandbytes", "ninja", "peft", "protobuf", "sentencepiece"),
     *("pyarrow", "xopen", "zstandard"),
@@ -134,6 +136,26 @@ class Outside:
 
 
 @dataclass(frozen=True)
+class Resources:
+    """Says what a job asks of each node besides accelerators. Zero leaves it to the cluster, and `cluster.*` wins."""
+
+    cpus: int = 0
+    memory_gib: int = 0
+    least_memory_gib: int = 0
+    """The job cannot run with less."""
+    refuses_less: bool = False
+    """If true, a back end that knows its nodes to have too little refuses the job."""
+    disk_gib: int = 0
+    """This holds the job's model, checkpoints and output."""
+    grace: int = 0
+    """The job needs this many seconds from a warning to a last checkpoint."""
+
+    def exceeds(self, memory_gib: float) -> bool:
+        """Returns whether the job is to be refused on a node with that much memory."""
+        return self.refuses_less and verdict_of(self.least_memory_gib, memory_gib) == "overflow"
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     stage_class: str
@@ -185,6 +207,7 @@ class Job:
     show_log: bool = False
     """If true, what the job prints is its result, and a launch in the foreground shows it."""
     fingerprint: Fingerprint = Fingerprint()
+    resources: Resources = Resources()
 
     @property
     def device(self) -> Device:
@@ -195,6 +218,12 @@ class Job:
         """Returns how many GPUs or Trainium chips to ask the scheduler for."""
         wanted = math.ceil(self.processes_per_node / self.instance.cores_per_device)
         return min(wanted, self.instance.device_count)
+
+    @property
+    def shared_memory_mib(self) -> int:
+        """Returns the size of /dev/shm, where a back end sets one. Only what is written there takes memory."""
+        wanted = _SHARED_MIB_A_PROCESS * self.processes_per_node
+        return min(wanted, (self.instance.memory_mib or 2 * wanted) // 2)
 
     @property
     def needed_packages(self) -> tuple[str, ...]:

@@ -17,12 +17,13 @@ from launcher.settings.kinds import Device
 from launcher.stages.base import Stage
 from launcher.stages.evaluation.memory import model_config_of
 from launcher.stages.evaluation.stages import Evaluation
+from launcher.stages.resources import HostFit
 from launcher.stages.training.fitting import Proposal
 from launcher.stages.training.memory import search_for
 from launcher.stages.training.stage import Training
 from launcher.verbs import launching
 from validations.errors import UsageError, refuse
-from validations.memory.verdict import format_bytes
+from validations.memory.verdict import Verdict, format_bytes
 from validations.parallelism import Layout
 
 _HELP = "Show the memory that a launch would need, and the smallest settings that fit."
@@ -36,24 +37,26 @@ def fit(arguments: Sequence[str]) -> int:
     options = Parser("fit", _HELP).with_config_folders().with_overrides("as for a launch").read(arguments)
     drafted = launching.draft([*options.overrides, "skip_checks=memory"], collection_of(options))
     planned, wants_json = _planned(drafted, fetches=True)
-    stages = [stage for stage in planned if isinstance(stage, Training | Evaluation)]
+    stages = [stage for stage in planned if isinstance(stage, Training | Evaluation) or HostFit.of(stage)]
     if not stages:
         raise UsageError(
             "no stage of this run trains or evaluates with our own workloads, so there is nothing to estimate."
         )
     if options.json or wants_json:
-        reports = [_report(stage) for stage in stages]
+        reports = [_with_host(stage) for stage in stages]
         # An evaluation that fits does not hide the training's figures.
         first = [
             r for r, s in zip(reports, stages, strict=True) if isinstance(s, Training) or r["fits"] is False
         ]
-        tightest = max(
-            first or reports, key=lambda r: (r["bytes_per_device"] or 0) / (r["bytes_available"] or 2**62)
-        )
-        print_json({**tightest, "stages": reports})
+        print_json({**max(first or reports, key=_fullness), "stages": reports})
     else:
         echo("\n\n".join(map(_describe, stages)))
     return 0
+
+
+def _fullness(report: dict[str, Any]) -> tuple[bool, float]:
+    on_device = (report.get("bytes_per_device") or 0) / (report.get("bytes_available") or 2**62)
+    return report["fits"] is False, on_device
 
 
 def stages_to_fit(drafted: Draft) -> tuple[list[Training], bool]:
@@ -107,8 +110,39 @@ def _proposals(stage: Sized) -> list[Proposal]:
     search = search_for(stage) if isinstance(stage, Training) and stage.fit.capacity else None
     if search is None:
         return []
-    lighter = search.lighter() if stage.fit.verdict != "fits" else None
+    lighter = search.lighter() if _verdict(stage) != "fits" else None
     return list(filter(None, [search.here(fewest=True), *search.elsewhere(), lighter]))
+
+
+def _verdict(stage: Stage[Any]) -> Verdict:
+    """Returns the worse of the verdicts on the device and on the host."""
+    host = HostFit.of(stage)
+    on_host = host.verdict if host else "not checked"
+    if not isinstance(stage, Training | Evaluation):
+        return on_host
+    return (
+        on_host
+        if on_host == "overflow" or (on_host, stage.fit.verdict) == ("near miss", "fits")
+        else stage.fit.verdict
+    )
+
+
+def _with_host(stage: Stage[Any]) -> dict[str, Any]:
+    host = HostFit.of(stage)
+    fits = host.least <= host.capacity if host and host.capacity else None
+    if isinstance(stage, Training | Evaluation):
+        report = _report(stage)
+    else:
+        report = {"stage": stage.context.name, "instance_type": stage.context.instance.name, "fits": fits}
+    return report | {
+        "fits": False if fits is False else report["fits"],
+        "verdict": _verdict(stage),
+        "host_bytes": host and host.total,
+        "host_bytes_least": host and host.least,
+        "host_bytes_available": host and host.capacity,
+        "host_breakdown": host and host.parts,
+        "disk_bytes": host and host.need.disk,
+    }
 
 
 def _report(stage: Sized) -> dict[str, Any]:
@@ -123,7 +157,6 @@ def _report(stage: Sized) -> dict[str, Any]:
         "bytes_per_device": estimate and estimate.total,
         "bytes_available": found.capacity,
         "fits": found.fits,
-        "verdict": found.verdict,
         "remark": found.caveat or None,
         "breakdown": estimate and estimate.parts,
         "model_state_bytes": estimate and estimate.model_states,
@@ -144,16 +177,29 @@ def _report(stage: Sized) -> dict[str, Any]:
     }
 
 
-def _describe(stage: Sized) -> str:
+def _host_lines(stage: Stage[Any]) -> list[str]:
+    if (host := HostFit.of(stage)) is None:
+        return []
+    rows = [(name, f"{format_bytes(size):>12}") for name, size in {**host.parts, "total": host.total}.items()]
+    present = f" of {format_bytes(host.capacity)}" if host.capacity else ""
+    summary = f"A node needs at least {format_bytes(host.least)}{present}. Disk: up to {format_bytes(host.need.disk)}."
+    return ["", table(("host memory", "a node".rjust(12)), rows), summary]
+
+
+def _describe(stage: Stage[Any]) -> str:
+    if not isinstance(stage, Training | Evaluation):
+        heading = f"{stage.context.name} on {stage.context.instance.name}: {_verdict(stage)}"
+        return "\n".join([heading, *_host_lines(stage)])
     found = stage.fit
     where = f"{_layout(stage).total} of {stage.context.instance.name}"
-    lines = [f"{stage.context.name} on {where}: {found.verdict}", str(found)]
+    lines = [f"{stage.context.name} on {where}: {_verdict(stage)}", str(found)]
     if isinstance(stage, Training) and stage.picked:
         lines.append(f"num_nodes=auto chose {' '.join(stage.picked)}")
     if found.estimate:
         parts = {**found.estimate.parts, "total": found.estimate.total}
         rows = [(_NAMES.get(name, name), f"{format_bytes(size):>12}") for name, size in parts.items() if size]
         lines += ["", table(("at the peak", f"a {found.unit}".rjust(12)), rows)]
+    lines += _host_lines(stage)
     if proposals := _proposals(stage):
         options = [
             (p.hardware, p.fit.need, p.stage.global_batch, " ".join(p.overrides) or "(nothing)")

@@ -150,6 +150,11 @@ class Cluster(ABC, Generic[S]):
         """Returns the seconds that `cancel` gives a stage for a last checkpoint, unless it is to end at once."""
         return 0
 
+    def grace_for(self, run: Run) -> int:
+        """Returns `grace_period()`, or what the run's checkpoints need if the key of that name is left unset."""
+        is_unset = getattr(self.settings, "grace_period", 0) is None
+        return max([self.grace_period(), *(stage.resources.grace for stage in run.record.stages if is_unset)])
+
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         """Asks the cluster for what the plan will need. Changes nothing, and raises nothing."""
         return ()

@@ -7,15 +7,13 @@ import subprocess
 import time
 from collections.abc import Iterable, Mapping
 
-from pydantic import Field
-
 from launcher.agent import contract, process_tree, records
 from launcher.agent.attempt import end_survivors
 from launcher.agent.records import State
 from launcher.clusters.base import Cluster, Finding, awaited_jobs, check_after, wait_for_last_checkpoints
 from launcher.hardware.detection import detect_instance
 from launcher.hardware.instance import Instance
-from launcher.plan import Job, Plan
+from launcher.plan import Job, Plan, Resources
 from launcher.rendering import render_template
 from launcher.runs.run import Run
 from launcher.runs.status import Observation, is_settled
@@ -28,8 +26,12 @@ _OTHER_HARDWARE = "Leave instance_type out, or choose another cluster"
 
 
 class LocalSettings(Settings):
-    grace_period: Duration = Field("5m", validate_default=True)
-    """How long `cancel` waits for a last checkpoint."""
+    grace_period: Duration | None = None
+    """How long `cancel` waits for a last checkpoint. By default 5 minutes, or what a large one needs."""
+
+    def grace(self, needed: int = 0) -> int:
+        """Returns the seconds that a stage gets whose last checkpoint takes `needed`."""
+        return self.grace_period or max(300, needed)
 
 
 class LocalCluster(Cluster[LocalSettings]):
@@ -57,7 +59,7 @@ class LocalCluster(Cluster[LocalSettings]):
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         yield Finding("bash", bool(shutil.which("bash")), "", "Install bash")
         for job in plan.to_run:
-            lack = _lack(job.device, job.processes_per_node)
+            lack = _lack(job.device, job.processes_per_node) or _lack_of_memory(job.resources)
             yield Finding(f"{job.instance.name} for {job.name}", not lack, lack, _OTHER_HARDWARE)
 
     def every_node(self, gpus_only: bool) -> tuple[int, Mapping[str, object]]:
@@ -87,6 +89,11 @@ class LocalCluster(Cluster[LocalSettings]):
         for stage in map(run.stage, waiting):
             if lack := _lack(Device(stage.device), stage.processes_per_node):
                 raise ClusterError(f"{stage.name} {lack}. {_OTHER_HARDWARE}.")
+            if lack := _lack_of_memory(stage.resources):
+                raise ClusterError(
+                    f"{stage.name} {lack}. The verb `fit` shows what takes it. Choose another cluster, "
+                    "or launch with skip_checks=memory."
+                )
         # What goes wrong before an agent has opened its own log lands in the first stage's.
         log_file = records.log_file(run.folder / waiting[0], 0)
         log_file.parent.mkdir(exist_ok=True)
@@ -120,7 +127,7 @@ class LocalCluster(Cluster[LocalSettings]):
         return observed
 
     def grace_period(self) -> int:
-        return self.settings.grace_period
+        return self.settings.grace()
 
     def cancel(self, run: Run) -> None:
         if run.job_ids() and not self._is_here(run):
@@ -174,6 +181,12 @@ def _devices_for(plan: Plan, job: Job) -> str:
     chooses_its_own = devices.VISIBLE in job.env or any(devices.VISIBLE in line for line in plan.pre_script)
     shares = job.device is Device.GPU and has_rival and not chooses_its_own
     return str(job.devices_per_node) if shares else devices.ALL
+
+
+def _lack_of_memory(resources: Resources) -> str:
+    if not resources.refuses_less or not resources.exceeds(gib := (detect_instance().memory_mib or 0) / 1024):
+        return ""
+    return f"needs at least {resources.least_memory_gib} GiB of memory, and this machine has {gib:.1f} GiB"
 
 
 def _lack(device: Device, processes: int) -> str:

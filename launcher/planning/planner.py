@@ -26,6 +26,7 @@ from launcher.stages.base import ByDevice, Context, Need, Stage
 from launcher.stages.data_flow import nearest_input
 from launcher.stages.model_source import MODEL_OR_ADAPTER
 from launcher.stages.node_setup import check_steps, with_node_setup
+from launcher.stages.resources import host_refusals, resources_for
 from validations.errors import Fault, refuse
 from validations.types import InputPath, absolute_path
 
@@ -192,7 +193,7 @@ class Planner:
             catalogued=self.catalogued,
         )
         stage = stage_class(config.settings, context).settled()
-        self.faults += stage.check()
+        self.faults += list(stage.check()) or host_refusals(stage)
         return stage
 
     def _later(self, config: StageConfig, earlier: tuple[Stage[Any], ...]) -> tuple[Stage[Any], ...]:
@@ -295,6 +296,7 @@ class Planner:
                 dict.fromkeys(name for name in job.optional_secrets if name not in required)
             ),
             packages=tuple(dict.fromkeys(job.packages)),
+            resources=resources_for(stage, job),
             hub=tuple(item for item in named_by(job) if stage.uses_hub_cache and "://" not in item.name),
             storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
             notes=(*job.notes, note) if unused else job.notes,

@@ -12,7 +12,7 @@ from pydantic import Field
 from launcher import __version__
 from launcher.agent import cancellation, privacy
 from launcher.agent.files import write_atomically
-from launcher.plan import Dependency, Fingerprint, LocalCode, Outside, Plan, Taken
+from launcher.plan import Dependency, Fingerprint, LocalCode, Outside, Plan, Resources, Taken
 from validations.errors import UsageError, suggest
 from validations.types import Settings
 
@@ -40,6 +40,7 @@ class StageRecord(Settings, populate_by_name=True):
     fingerprint: Fingerprint = Fingerprint()
     code: tuple[str, str | None] | None = None
     """The stage's code was copied from this folder, and this is its entry."""
+    resources: Resources = Resources()
 
 
 class AfterRecord(Settings):
@@ -102,6 +103,7 @@ class RunRecord(Settings):
                     warnings=job.warnings,
                     reused_from=plan.taken[job.name].place.folder if job.name in plan.outcomes else None,
                     fingerprint=job.fingerprint,
+                    resources=job.resources,
                     code=_origin_of(job.code) if isinstance(job.code, LocalCode) else None,
                 )
                 for job in plan.jobs

@@ -10,6 +10,7 @@ from launcher.plan import Artifact, GitCode, Job
 from launcher.settings.base import StageSettings
 from launcher.settings.kinds import Device
 from validations.errors import Fault
+from validations.memory.host import HostNeed
 from validations.parallelism import counted
 
 __all__ = ["ByDevice", "ByFamily", "Context", "Need", "Stage", "StageClass", "StageSettings"]
@@ -106,6 +107,10 @@ class Stage(ABC, Generic[S]):
     def check(self) -> Iterable[Fault]:
         """Yields the faults that no single field shows. `job` is called only if there are none."""
         return ()
+
+    def host_need(self) -> HostNeed | None:
+        """Returns what a node needs for the stage's model, if that is known. It is called only if `check` passes."""
+        return None
 
     def run_name(self) -> str | None:
         return self.settings.run.name

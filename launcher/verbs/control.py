@@ -294,7 +294,7 @@ def cancel(run: Run | Sweep, now: bool = False) -> RunStatus | SweepStatus:
         unfinished = _not_over(unfinished, statuses(unfinished))  # only the cluster knows which have ended
     # All marks come first, so that whatever starts in this very moment sees its own.
     for each in unfinished:
-        cancellation.mark(each.folder, 0 if now else cluster_of(each).grace_period())
+        cancellation.mark(each.folder, 0 if now else cluster_of(each).grace_for(each))
     if isinstance(run, Sweep):
         for group in _by_cluster(unfinished):
             cluster_of(group[0]).cancel_many(group)

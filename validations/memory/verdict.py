@@ -30,10 +30,7 @@ class Fit:
 
     @property
     def verdict(self) -> Verdict:
-        if not self.estimate or not self.capacity:
-            return "not checked"
-        share = self.estimate.total / self.capacity
-        return "fits" if share <= FITS_UP_TO else "near miss" if share <= NEAR_MISS_UP_TO else "overflow"
+        return verdict_of(self.estimate.total, self.capacity) if self.estimate else "not checked"
 
     @property
     def need(self) -> str:
@@ -52,6 +49,13 @@ class Fit:
             f"{format_count(self.estimate.parameters)} parameters, up to {step}{checkpoint}. "
             f"Memory: about {self.need}.{rough}"
         )
+
+
+def verdict_of(needed: float, capacity: float | None) -> Verdict:
+    if not capacity:
+        return "not checked"
+    share = needed / capacity
+    return "fits" if share <= FITS_UP_TO else "near miss" if share <= NEAR_MISS_UP_TO else "overflow"
 
 
 def format_bytes(size: float) -> str:

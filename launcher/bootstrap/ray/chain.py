@@ -38,6 +38,7 @@ from launcher.bootstrap.ray.layout import (
 )
 from launcher.bootstrap.ray.node_actor import unpack
 from launcher.bootstrap.ray.progress import Progress
+from launcher.bootstrap.ray.sizing import enlarged
 
 _POLL_SECONDS = 0.2
 
@@ -136,7 +137,10 @@ class Chain:
         name = stage["name"]
         secrets = {key: value for key, value in self._secrets.items() if key in stage["secrets"]}
         tick = partial(self._tick, name)
-        gang = Gang(self._folder / name, stage["nodes"], stage["bundle"], self._spec["python"], secrets, tick)
+        bundle = stage["bundle"]
+        if wanted := stage.get("wanted"):
+            bundle = enlarged(bundle, wanted, stage["nodes"], ray.nodes())
+        gang = Gang(self._folder / name, stage["nodes"], bundle, self._spec["python"], secrets, tick)
         try:
             if self._spec["visit_nodes"]:
                 succeeded = gang.visit(self._spec["visit_nodes"], self._archive)

@@ -99,7 +99,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
             recovery.recover_records(site)
 
     def grace_period(self) -> int:
-        return self.settings.grace_period
+        return self.settings.grace()
 
     def cancel(self, run: Run) -> None:
         if (site := _site(run.folder)).was_sent:

@@ -11,6 +11,7 @@ from launcher.bundle import PACKAGE
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import SEQUENCER, Names, without_empty
 from launcher.clusters.k8s.settings import KubernetesSettings
+from launcher.clusters.k8s.sizing import derived_requests
 from launcher.clusters.k8s.storage import Storage, Volume
 from launcher.clusters.prefetch_list import secrets_for_fetching
 from launcher.plan import Job, Plan
@@ -23,7 +24,6 @@ FIRST_OUTPUT = "[launcher] the pod has started"
 EFA = "vpc.amazonaws.com/efa"
 
 _USER = 1000
-_SHM_MIB_A_PROCESS = 8192
 _SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}}
 _FOR_FETCHING = {"requests": {"cpu": "100m", "memory": "512Mi"}, "limits": {"cpu": "2", "memory": "4Gi"}}
 
@@ -73,14 +73,14 @@ class Pods:
         command[2] = f"print('{FIRST_OUTPUT}', flush=True); {command[2]}"
         spec = self._base(command, storage.volumes)
         spec = merged(spec, self._payload(["runtime", "files"], storage.shipped(job)))
-        shm = {"medium": "Memory", "sizeLimit": self._shm_size(job)}
+        shm = {"medium": "Memory", "sizeLimit": settings.shm_size or f"{job.shared_memory_mib}Mi"}
         spec = merged(spec, self._scratch("shm", "/dev/shm", shm))
         if not storage.lasts:
             spec = merged(spec, self._scratch("results", storage.results_dir, {}))
         container = without_empty({"name": "main", "env": self._env(job), "resources": self.resources(job)})
         own = {
             "containers": [container],
-            "terminationGracePeriodSeconds": settings.grace_period,
+            "terminationGracePeriodSeconds": settings.grace(job.resources.grace),
             "affinity": self._instance_affinity(job),
             "tolerations": _tolerating([job]),
         }
@@ -206,7 +206,7 @@ class Pods:
         values = {
             "NNODES": job.nodes,
             "MASTER_PORT": PORT,
-            contract.GRACE_SECONDS: self.settings.grace_period,
+            contract.GRACE_SECONDS: self.settings.grace(job.resources.grace),
             contract.REJOIN_SECONDS: self.settings.rejoin_timeout,
             contract.SHARED_STORAGE: int(self.storage.lasts),
         }
@@ -226,12 +226,9 @@ class Pods:
             if instance.efa_interfaces and job.nodes > 1:
                 limits[EFA] = str(max(1, instance.efa_interfaces * devices // instance.device_count))
         limits = {k: v for k, v in (limits | self.settings.resources).items() if v not in (None, "0")}
-        requests = without_empty(limits | without_empty({"cpu": self.settings.cpu}))
+        typed = without_empty(limits | without_empty({"cpu": self.settings.cpu}))
+        requests = derived_requests(self.settings, job) | typed
         return without_empty({"requests": requests, "limits": limits})
-
-    def _shm_size(self, job: Job) -> str:
-        wanted = _SHM_MIB_A_PROCESS * job.processes_per_node
-        return self.settings.shm_size or f"{min(wanted, (job.instance.memory_mib or 2 * wanted) // 2)}Mi"
 
     def _affinity(self) -> Object:
         selector = self.settings.label_selector

@@ -161,6 +161,8 @@ def explained(item: Object, refusal: RefusalError) -> RefusedError:
         error = NoRoleError
     elif QUEUE_LABEL in message:
         cure = "Set cluster.queue_name to your LocalQueue; `kubectl get localqueues` lists them"
+    elif "must be less than or equal to" in message and "resources.requests" in message:
+        cure = "Set cluster.memory and cluster.resources.cpu, which replace the namespace's default limits"
     elif "PodSecurity" in message:
         cure = "Use claims in place of the nodes' folders, and leave cluster.run_as_user out"
     return error(f"the cluster refused a {kind}: {message.rstrip('.')}. {cure}.")

@@ -182,17 +182,18 @@ class KubernetesSettings(Settings):
     cleanPodPolicy: Literal["None", "Running", "All"] | None = None
     """`All` removes a stage's pods after its end. By default those that have ended stay until `cancel`."""
     cpu: Quantity | None = None
-    """CPUs that each pod asks for. It may use more."""
+    """CPUs that each pod asks for. It may use more. By default, what a large model needs."""
     memory: Bytes | None = None
-    """Memory that each pod asks for, and its limit."""
+    """Memory that each pod asks for, and its limit. By default, what a large model needs, and no limit."""
     shm_size: Bytes | None = None
     """The size of /dev/shm. By default 8Gi a process, up to half the instance's memory."""
     resources: dict[Key, Quantity] = Field(default_factory=dict)
     """Further resources for each pod, or other amounts of those that follow from the instance; 0 drops one."""
     run_as_user: NonNegativeInt | None = None
     """By default 1000, as the `restricted` level needs; with folders of the nodes mounted, the image's own."""
-    grace_period: Duration = Field("2m", validate_default=True)
-    """How long a pod that must go has for a checkpoint, and how long `cancel` waits for one."""
+    grace_period: Duration | None = None
+    """How long a pod that must go has for a checkpoint, and how long `cancel` waits for one. By default 2 minutes,
+    or what a large checkpoint needs."""
     rejoin_timeout: Duration = Field("30m", validate_default=True)
     """How long the other pods wait for a lost one's replacement."""
     training_runtime: ObjectName = "torch-distributed"
@@ -205,3 +206,7 @@ class KubernetesSettings(Settings):
     @property
     def queue(self) -> str | None:
         return self.queue_name or self.custom_labels.get(QUEUE_LABEL)
+
+    def grace(self, needed: int = 0) -> int:
+        """Returns the seconds that a stage gets whose last checkpoint takes `needed`."""
+        return self.grace_period or max(120, needed)

@@ -116,7 +116,8 @@ class Site:
 
     def wait_until(self, are_gone: Callable[[], bool]) -> None:
         """Waits for deleted objects to go, but not for ever: a pod on a lost node is never confirmed gone."""
-        deadline = time.monotonic() + self.settings.grace_period + 30
+        needed = max(stage.resources.grace for stage in self.run.record.stages)
+        deadline = time.monotonic() + self.settings.grace(needed) + 30
         while not are_gone() and time.monotonic() < deadline:
             time.sleep(0.5)
 

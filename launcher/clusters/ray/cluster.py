@@ -98,7 +98,7 @@ class RayCluster(Cluster[RaySettings]):
         return observed
 
     def grace_period(self) -> int:
-        return self.settings.grace_period
+        return self.settings.grace()
 
     def cancel(self, run: Run) -> None:
         jobs.withdraw(self._dashboard, run)

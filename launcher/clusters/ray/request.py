@@ -19,7 +19,14 @@ _STOP_SECONDS = 75
 
 
 def bundle(settings: RaySettings, job: Job) -> dict[str, float]:
-    return {"CPU": settings.cpus_per_node, **devices_of(job), **settings.resources}
+    return {"CPU": settings.cpus_per_node or 1, **devices_of(job), **settings.resources}
+
+
+def _wanted(settings: RaySettings, job: Job) -> dict[str, float]:
+    """Returns what the driver adds to the bundle of a large stage, as far as the nodes have it."""
+    cpus = 0 if settings.cpus_per_node else job.resources.cpus
+    memory = 0 if "memory" in settings.resources else job.resources.memory_gib * 2**30
+    return {name: amount for name, amount in (("CPU", cpus), ("memory", memory)) if amount}
 
 
 def cluster_folder(settings: RaySettings, plan: Plan) -> str:
@@ -43,6 +50,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
     spares_accelerators = listed["hub"] and any(job.hub and devices_of(job) for job in plan.to_run)
     # A sweep's points would fetch side by side, all in the head's memory.
     prefetches = bool(settings.prefetch and spares_accelerators and not plan.sweep)
+    grace = settings.grace(max((job.resources.grace for job in plan.to_run), default=0))
     chain = {
         "format": 1,
         "address": settings.address,
@@ -57,7 +65,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "secrets": [*plan.secrets, *plan.optional_secrets],
         "secrets_uri": f"gcs://_ray_pkg_{job_id}-handover.zip",
         "allow_plaintext_secrets": settings.allow_plaintext_secrets,
-        "grace_period": settings.grace_period,
+        "grace_period": grace,
         "visit_nodes": settings.visit_nodes,
         "prefetch": prefetches,
         "stages": [
@@ -66,6 +74,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
                 "needs": plan.edges[job.name],
                 "nodes": job.nodes,
                 "bundle": bundle(settings, job),
+                "wanted": _wanted(settings, job),
                 "secrets": [*job.secrets, *job.optional_secrets],
             }
             for job in plan.to_run
@@ -76,7 +85,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "entrypoint": _entrypoint("chain"),
         "runtime_env": {
             "working_dir": f"gcs://_ray_pkg_{job_id}.zip",
-            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(settings.grace_period + _STOP_SECONDS)},
+            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(grace + _STOP_SECONDS)},
         },
         "metadata": {"job_name": plan.name, "run_dir": folder},
     }

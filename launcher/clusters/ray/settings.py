@@ -39,15 +39,19 @@ class RaySettings(Settings):
     """The cluster's dashboard, which serves the Jobs API."""
     allow_plaintext_secrets: bool = False
     """Send secrets and the cluster's token to an `http://` address on another machine, unencrypted."""
-    grace_period: Duration = Field("5m", validate_default=True)
-    """How long `cancel` waits for a last checkpoint."""
+    grace_period: Duration | None = None
+    """How long `cancel` waits for a last checkpoint. By default 5 minutes, or what a large one needs."""
     results_dir: Annotated[Line, AfterValidator(_on_the_nodes)] | None = None
     """Where run folders go in the cluster: a folder that all its nodes share. By default `base_results_dir`."""
     prefetch: bool = True
     """Fetch hub models and hub data on the head before any node is reserved, if the cache is on the results' disk."""
-    cpus_per_node: PositiveInt = 1
-    """Ray CPUs that a stage reserves on each of its nodes."""
+    cpus_per_node: PositiveInt | None = None
+    """Ray CPUs that a stage reserves on each of its nodes. By default 1, or more for a large model."""
     resources: dict[Annotated[Line, AfterValidator(_custom)], PositiveFloat] = Field(default_factory=dict)
     """Further Ray resources that a stage reserves on each node, such as `memory` or a custom one."""
     visit_nodes: Items[Annotated[Line, AfterValidator(_node_id)]] = ()
     """Set by `on-nodes`: these nodes each run the job by themselves, with nothing reserved and no shared disk."""
+
+    def grace(self, needed: int = 0) -> int:
+        """Returns the seconds that a stage gets whose last checkpoint takes `needed`."""
+        return self.grace_period or max(300, needed)

@@ -8,7 +8,7 @@ from typing import Any
 from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 from launcher.bootstrap.sagemaker.layout import OPEN_ROLE, Manifest
 from launcher.clusters.base import Finding
-from launcher.clusters.sagemaker import account, images, limits, requests
+from launcher.clusters.sagemaker import account, images, limits, requests, sizing
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.plan import Plan
 from validations.errors import LauncherError, UsageError
@@ -41,7 +41,7 @@ def diagnose(config: JobsConfig, plan: Plan) -> Iterator[Finding]:
     quotas = cache(partial(_quotas, caller.region))
     for job in plan.jobs:
         request = place.fill(json.dumps(requests.request(config, plan, job)))
-        subject = f"{job.nodes} x {requests.instance_type_of(config, job)} for {job.name}"
+        subject = f"{job.nodes} x {sizing.instance_type_of(config, job)} for {job.name}"
         cure = (
             "Raise it in the Service Quotas console under Amazon SageMaker, or choose another instance_type"
         )

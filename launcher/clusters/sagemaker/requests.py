@@ -7,7 +7,7 @@ from typing import Any
 from launcher.agent import contract
 from launcher.agent.adoption import CHECKPOINTS
 from launcher.bootstrap.sagemaker import layout
-from launcher.clusters.sagemaker import images, limits
+from launcher.clusters.sagemaker import images, limits, sizing
 from launcher.clusters.sagemaker.channels import channels, sweep_folder, uploads
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.hardware.catalogue import aws_instances
@@ -24,7 +24,6 @@ _START = (
     f"import sys; sys.path.insert(0, '{layout.CHANNELS}/{layout.CODE_CHANNEL}/{contract.RUNTIME_FILE}'); "
     "from launcher.bootstrap.sagemaker.entry import main; main()"
 )
-_HAS_NVME = re.compile(r"ml\.(g|trn|i|p[4-9]|p3dn|[a-z]\d[a-z]*d)")
 _KEYS = {
     "RoleArn": f"{KEY}.role",
     "AlgorithmSpecification.TrainingImage": "container",
@@ -80,7 +79,7 @@ def request(config: JobsConfig, plan: Plan, job: Job) -> dict[str, Any]:
     name = dns_label(plan.run_id, _LONGEST_NAME)
     folder = f"{(config.output_path or layout.OPEN_OUTPUT_PATH).rstrip('/')}/{name}"
     stage = re.sub(r"[^a-z0-9]+", "-", job.name.lower())[:24].strip("-") or "stage"
-    instance_type, runtime = instance_type_of(config, job), job.time_limit or _ONE_DAY
+    instance_type, runtime = sizing.instance_type_of(config, job), job.time_limit or _ONE_DAY
     events = config.tensorboard_config.output_path
     uses_plan = job.instance.device_count or not any(other.instance.device_count for other in plan.jobs)
     built = {
@@ -107,8 +106,8 @@ def request(config: JobsConfig, plan: Plan, job: Job) -> dict[str, Any]:
         "ResourceConfig": {
             "InstanceType": instance_type,
             "InstanceCount": job.nodes,
-            "VolumeSizeInGB": config.volume_size,
-            "VolumeKmsKeyId": None if _HAS_NVME.match(instance_type) else config.volume_kms_key,
+            "VolumeSizeInGB": sizing.volume_size(config, job),
+            "VolumeKmsKeyId": None if sizing.HAS_NVME.match(instance_type) else config.volume_kms_key,
             "KeepAlivePeriodInSeconds": config.keep_alive,
             "TrainingPlanArn": config.training_plan_arn if uses_plan else None,
         },
@@ -130,11 +129,6 @@ def request(config: JobsConfig, plan: Plan, job: Job) -> dict[str, Any]:
     return without_nulls(merge(without_nulls(built), config.patch))
 
 
-def instance_type_of(config: JobsConfig, job: Job) -> str:
-    name = config.cpu_instance_type.lower() if job.instance.name == "cpu" else job.instance.name
-    return f"ml.{name.removeprefix('ml.')}"
-
-
 def _image(config: JobsConfig, job: Job) -> str | None:
     if job.container != images.DEFAULT:
         return job.container
@@ -153,6 +147,7 @@ def _tensorboard_dir(config: JobsConfig) -> str | None:
 
 def check_request(config: JobsConfig, plan: Plan, job: Job) -> Iterator[Fault]:
     instance = job.instance
+    yield from sizing.check_memory(config, job)
     if job.container == images.DEFAULT and instance.device_count and instance.device_name in images.TOO_OLD:
         problem = f"the default image's CUDA does not run on the {instance.device_name}"
         yield Fault("instance_type", problem, "Choose a newer type, or set `container`", instance.name)

@@ -72,10 +72,12 @@ class JobsConfig(Settings):
     tensorboard_config: TensorBoard = TensorBoard()
     wait: bool = False
     """Follow the run after submitting it. Interrupting that leaves the run going."""
-    cpu_instance_type: Line = "ml.m5.2xlarge"
-    """For `instance_type=cpu`, and for stages that use no accelerator."""
-    volume_size: PositiveInt = 100
-    """Gigabytes of disk a host. Instances with NVMe disks have their fixed size instead."""
+    cpu_instance_type: Line | None = None
+    """For `instance_type=cpu`, and for stages that use no accelerator. By default `ml.m5.2xlarge`, or the
+    smallest `m5` with the memory for a large model."""
+    volume_size: PositiveInt | None = None
+    """Gigabytes of disk a host: by default 100, plus what a large model needs. Instances with NVMe disks
+    have their fixed size instead."""
     max_upload_gib: PositiveFloat = 10
     """The most data that a stage may take along from this machine."""
     subnets: Items[Line] = ()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from launcher.clusters.slurm.scripts import (
     Options,
     dependency_ids,
+    fallback_flags,
     job_name,
     overruled_variables,
     sbatch_options,
@@ -23,6 +24,7 @@ class _Stage(NamedTuple):
     waits_for: tuple[str, ...]
     job_name: str
     options: tuple[tuple[str, str | int | bool], ...]
+    fallback: str
 
 
 class _Shape(NamedTuple):
@@ -60,6 +62,7 @@ def render_arrays(settings: Sequence[SlurmSettings], sweep: SweepPlan) -> Mappin
                 first.templates_dir,
                 stage=stage.name,
                 options=options,
+                fallback=stage.fallback,
                 must_have_succeeded=stage.waits_for if shape.dependency == "afterok" else (),
             )
     files["submit.sh"] = render_template(
@@ -88,6 +91,7 @@ def _shape(settings: SlurmSettings, plan: Plan, sweep: str) -> _Shape:
             edges[job.name],
             job_name(settings, sweep, job.name),
             tuple(item for item in sbatch_options(settings, plan, job).items() if item[0] not in _OF_ONE_RUN),
+            fallback_flags(settings, plan, job),
         )
         for job in plan.to_run
     )

@@ -182,7 +182,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
         ]
 
     def grace_period(self) -> int:
-        return self.settings.grace_period
+        return self.settings.grace()
 
     def cancel(self, run: Run) -> None:
         self.cancel_many([run])

@@ -6,7 +6,7 @@ from launcher.clusters.base import Finding
 from launcher.clusters.machine import Machine
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.containers import container_commands
-from launcher.clusters.slurm.scripts import sbatch_options
+from launcher.clusters.slurm.scripts import sbatch_options, unsized
 from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.plan import Job, Plan
 from validations.errors import ClusterError
@@ -37,8 +37,8 @@ def diagnose(machine: Machine, settings: SlurmSettings, plan: Plan) -> Iterator[
 
 def _could_start(machine: Machine, settings: SlurmSettings, plan: Plan, job: Job) -> Finding:
     """Slurm itself judges the partition, account, limits and hardware."""
-    options = sbatch_options(settings, plan, job)
-    # submit.sh shortens the time limit to what the partition allows.
+    options = sbatch_options(settings, plan, unsized(job))
+    # submit.sh brings the time limit, and what follows from the model, within what the partition allows.
     left_out = ("chdir", "output", "time")
     flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in options.items() if k not in left_out]
     subject = f"{job.nodes} x {job.instance.name} for {job.name}"

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from launcher.agent.contract import RUNTIME_FILE
 from launcher.clusters.base import awaited_jobs
 from launcher.clusters.slurm.containers import container_commands
 from launcher.clusters.slurm.settings import SlurmSettings
-from launcher.plan import Job, Plan
+from launcher.plan import Job, Plan, Variable, Word
 from launcher.rendering import render_template
 from launcher.settings.kinds import Device
 
@@ -59,6 +60,20 @@ def slurm_time(seconds: int) -> str:
     return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
 
 
+def unsized(job: Job) -> Job:
+    """Returns the job without the CPUs and memory that follow from its model."""
+    return replace(job, resources=replace(job.resources, cpus=0, memory_gib=0))
+
+
+def fallback_flags(settings: SlurmSettings, plan: Plan, job: Job) -> str:
+    """Returns the flags that submit.sh tries if the site refuses the CPUs or memory that follow from the model."""
+    if not (job.resources.cpus or job.resources.memory_gib):
+        return ""
+    own, plain = (sbatch_options(settings, plan, one) for one in (job, unsized(job)))
+    derived = (name for name in ("cpus-per-task", "mem") if own.get(name) != plain.get(name))
+    return " ".join(f"--{name}={plain.get(name, 0)}" for name in derived)
+
+
 def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
     on_cpus = job.device is Device.CPU
     # Slurm does not schedule Neuron devices, so only whole nodes keep two jobs apart.
@@ -66,7 +81,10 @@ def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
         not on_cpus and job.devices_per_node == job.instance.device_count
     )
     exclusive = fills_node if settings.exclusive is None else settings.exclusive
-    cpus = None if exclusive else 2 * job.processes_per_node if on_cpus else 4 * job.devices_per_node
+    wanted, grace = job.resources, settings.grace(job.resources.grace)
+    usual_cpus = 2 * job.processes_per_node if on_cpus else 4 * job.devices_per_node
+    cpus = None if exclusive else max(usual_cpus, wanted.cpus)
+    memory = "0" if exclusive else wanted.memory_gib and f"{wanted.memory_gib}G"
     own_memory = any(name.startswith("mem-per-") for name in settings.sbatch_options)
     folder = plan.run_dir / job.name
     options = {
@@ -77,11 +95,9 @@ def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
         or (None if "cpus-per-gpu" in settings.sbatch_options else cpus),
         **_gpu_options(settings, job),
         "exclusive": exclusive,
-        "mem": (on_cpus and settings.cpu_mem)
-        or settings.mem
-        or ("0" if exclusive and not own_memory else None),
+        "mem": (on_cpus and settings.cpu_mem) or settings.mem or (None if own_memory else memory),
         "time": job.time_limit and slurm_time(job.time_limit),
-        "signal": f"B:USR1@{min(settings.grace_period, math.ceil((job.time_limit or 10**6) / 60) * 15)}",
+        "signal": f"B:USR1@{min(grace, math.ceil((job.time_limit or 10**6) / 60) * 15)}",
         "requeue": not settings.sbatch_options.get("no-requeue"),
         "partition": (on_cpus and settings.cpu_partition) or settings.partition,
         "account": settings.account,
@@ -112,7 +128,9 @@ def _gpu_options(settings: SlurmSettings, job: Job) -> Options:
 def _job_script(settings: SlurmSettings, plan: Plan, job: Job, options: Options) -> str:
     container = container_commands(settings, plan, job)
     # srun does not inherit --cpus-per-task.
-    cpus = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
+    cpus: list[Word] = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
+    if "cpus-per-task" in (fallback := fallback_flags(settings, plan, job)):
+        cpus = [Variable("SLURM_CPUS_PER_TASK", prefix="--cpus-per-task=")]
     agent = (plan.python, str(plan.run_dir / RUNTIME_FILE), str(plan.run_dir / job.name))
     return render_template(
         "slurm/job.sbatch.j2",
@@ -120,7 +138,8 @@ def _job_script(settings: SlurmSettings, plan: Plan, job: Job, options: Options)
         plan=plan,
         job=job,
         options=options,
-        grace=settings.grace_period,
+        fallback=fallback,
+        grace=settings.grace(job.resources.grace),
         runtime=container.runtime,
         exclusive="exclusive" in options,
         pyxis_mounts=container.pyxis_mounts,

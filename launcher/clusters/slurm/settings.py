@@ -94,20 +94,22 @@ class SlurmSettings(Settings):
     exclusive: bool | None = None
     """Whole nodes. By default, for a stage that uses all of a node's accelerators."""
     mem: Directive | None = None
-    """Memory a node, such as `200G`. By default all of it on whole nodes, else the site's default."""
+    """Memory a node, such as `200G`. By default all of it on whole nodes, else what a large model needs,
+    or the site's default."""
     cpu_mem: Directive | None = None
-    """Memory a node for stages that use no accelerator, if it differs. Conversion and export hold a whole model."""
+    """Memory a node for stages that use no accelerator, if it differs."""
     cpus_per_task: PositiveInt | None = None
-    """CPUs a node. By default all on whole nodes, else 4 for each accelerator or 2 for each CPU process."""
+    """CPUs a node. By default all on whole nodes, else 4 for each accelerator or 2 for each CPU process, and 8 for a
+    large model on CPUs."""
     gpu_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
     """The sbatch option that asks for GPUs. `none` is for sites that do not schedule them."""
     gpus_per_node: PositiveInt | None = None
     """GPUs to ask for, if not as many as the stage uses."""
     gpu_type: Directive | None = None
     """The site's name for the GPU, such as `a100`."""
-    grace_period: Annotated[Duration, Field(le=18 * 3600)] = Field("5m", validate_default=True)
+    grace_period: Annotated[Duration, Field(le=18 * 3600)] | None = None
     """How long before its time limit a job is told to checkpoint; at most a quarter of that limit.
-    Also how long `cancel` waits for a last checkpoint."""
+    Also how long `cancel` waits for a last checkpoint. By default 5 minutes, or what a large one needs."""
     nodelist: Items[Directive] = ()
     """Nodes to use."""
     exclude: Items[Directive] = ()
@@ -130,3 +132,7 @@ class SlurmSettings(Settings):
     """What runs `container`. By default Apptainer for a `.sif` file, else Pyxis (Enroot)."""
     container_args: Items[Text] = ()
     """Further arguments for `apptainer exec`, for `docker run`, or for srun with Pyxis."""
+
+    def grace(self, needed: int = 0) -> int:
+        """Returns the seconds that a stage gets whose last checkpoint takes `needed`."""
+        return self.grace_period or max(300, needed)

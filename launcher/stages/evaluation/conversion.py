@@ -12,7 +12,7 @@ from launcher.settings.export import ConversionSettings, ExportSettings, GgufSet
 from launcher.stages import commands
 from launcher.stages.base import Need, Stage
 from launcher.stages.data_flow import taken_by
-from launcher.stages.model_configs import config_of
+from launcher.stages.model_configs import ModelConfig, config_of
 from launcher.stages.model_source import (
     MODEL_OR_ADAPTER,
     MODEL_PACKAGES,
@@ -22,6 +22,7 @@ from launcher.stages.model_source import (
 )
 from launcher.stages.training.stage import Training
 from validations.errors import Fault
+from validations.memory import host
 
 _PACKAGES = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "gguf": ("gguf",)}
 _CONVERTERS_PACKAGES = ("sentencepiece", "protobuf")
@@ -48,6 +49,19 @@ class Conversion(Stage[ConversionSettings]):
         if not self.settings.merge_adapter and (size := self.settings.tensor_parallel_size) > 1:
             cure = f"Set {self.context.key}.merge_adapter=true"
             yield self.fault("tensor_parallel_size", "an adapter alone cannot be split", cure, size)
+
+    def host_need(self) -> host.HostNeed | None:
+        model = ModelConfig(_known_config(self)).read_if_known()
+        if model is None:
+            return None
+        need, maker = host.of_rewriting(model, ["huggingface"]), _maker(self)
+        # Where nodes share no disk, all checkpoints of the earlier stage are brought here.
+        theirs = (
+            maker.host_need()
+            if maker and self.settings.take == "checkpoint" and not any(maker.check())
+            else None
+        )
+        return replace(need, disk=need.disk + theirs.disk) if theirs else need
 
     def job(self, base: Job) -> Job:
         if self.settings.merge_adapter:
@@ -109,6 +123,11 @@ class Export(Stage[ExportSettings]):
             cure = gguf_rules.without_quantize_program(key)
             yield self.fault("gguf.quantization", problem, cure, gguf.quantization)
 
+    def host_need(self) -> host.HostNeed | None:
+        model, gguf = ModelConfig(_known_config(self)).read_if_known(), self.settings.gguf
+        runs_programs = bool(gguf.converter) or gguf_rules.needs_quantize_program(gguf)
+        return host.of_rewriting(model, self.settings.formats, runs_programs=runs_programs) if model else None
+
     def job(self, base: Job) -> Job:
         settings = self.settings
         cure = "Export before that stage; its own output/ is the adapter to serve"
@@ -128,6 +147,11 @@ class Export(Stage[ExportSettings]):
         return replace(job, secrets=(*job.secrets, "HF_TOKEN"), notes=(*job.notes, note))
 
 
+def _maker(stage: Conversion | Export) -> Stage[Any] | None:
+    taken = taken_by(stage, "model")
+    return next((one for one in stage.context.earlier if taken and one.context.name == taken.stage), None)
+
+
 def _known_config(stage: Conversion | Export) -> Mapping[str, Any]:
     """Returns what is known before the run of the config.json of the model that the stage takes."""
     source = stage.settings.model
@@ -137,7 +161,7 @@ def _known_config(stage: Conversion | Export) -> Mapping[str, Any]:
         return {}
     if taken.kind is Artifact.REWARD_MODEL:
         return {"architectures": ["ForSequenceClassification"]}
-    maker = next(earlier for earlier in stage.context.earlier if earlier.context.name == taken.stage)
+    maker = _maker(stage)
     if isinstance(maker, Conversion | Export):
         return _known_config(maker)
     fields = maker.model_config.fields if isinstance(maker, Training) else None

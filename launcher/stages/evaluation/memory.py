@@ -9,6 +9,7 @@ from launcher.stages.base import Stage
 from launcher.stages.evaluation.trained_data import trainers_of
 from launcher.stages.model_configs import ModelConfig, config_of
 from launcher.stages.training.sized import SizedStage
+from validations.memory import host
 from validations.memory.evaluation import (
     MOST_WIDENED_PARAMETERS,
     USUAL_WIDTH,
@@ -39,20 +40,33 @@ def fit_of(stage: Stage[Any], measure: Measure) -> Fit:
         model = config.read()
     except UnknownArchitectureError as why:
         return Fit(None, None, unit, settings.batch_size * width, str(why))
-    is_widened = not on_gpu and settings.model.dtype == "auto" and model.parameters < MOST_WIDENED_PARAMETERS
     capacity = mib and mib * 2**20
     scoring = Scoring(
         model,
         measure,
         settings.batch_size,
         min(width, model.positions or width),
-        4 if is_widened or _dtype(stage, config) == "float32" else 2,
+        _precision(stage, config),
         gpus=(settings.devices or instance.processes) if on_gpu else 0,
         gpu_bytes=capacity if on_gpu else None,
     )
     caveats = ["it takes each example for as long as the window"] if measure != "loss" else []
     caveats += ["part of the model stays on the CPU, which is slow"] if scoring.is_partly_on_the_cpu else []
     return Fit(estimate_scoring(scoring), capacity, unit, scoring.tokens, ", and ".join(caveats))
+
+
+def host_need(stage: Stage[Any], fit: Fit) -> host.HostNeed | None:
+    if fit.estimate is None:
+        return None
+    config, on_gpu = model_config_of(stage), stage.context.instance.device is Device.GPU
+    return host.of_evaluation(config.read(), _precision(stage, config), fit.estimate, on_gpu=on_gpu)
+
+
+def _precision(stage: Stage[Any], config: ModelConfig) -> int:
+    """Returns the bytes of a weight."""
+    may_widen = stage.context.instance.device is not Device.GPU and stage.settings.model.dtype == "auto"
+    is_widened = may_widen and config.read().parameters < MOST_WIDENED_PARAMETERS
+    return 4 if is_widened or _dtype(stage, config) == "float32" else 2
 
 
 def _dtype(stage: Stage[Any], config: ModelConfig) -> str:

@@ -39,6 +39,7 @@ from launcher.stages.model_source import (
 )
 from validations.errors import Fault
 from validations.memory.evaluation import Measure
+from validations.memory.host import HostNeed
 from validations.memory.verdict import Fit
 
 _SPLITTING = frozenset({*Reading.model_fields, "val_share"})
@@ -136,6 +137,9 @@ class Evaluation(Stage[E]):
     @cached_property
     def fit(self) -> Fit:
         return memory.fit_of(self, self.workload)
+
+    def host_need(self) -> HostNeed | None:
+        return memory.host_need(self, self.fit)
 
     def job(self, base: Job) -> Job:
         trained_on = self.settings.trained_on or ()

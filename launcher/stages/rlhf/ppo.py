@@ -43,6 +43,10 @@ class Ppo(OnPolicyStage):
         return math.ceil(self._actors / self.settings.trainer.num_nodes)
 
     @property
+    def _processes_per_node(self) -> int:
+        return self._actors_per_node if self.is_detached else super()._processes_per_node
+
+    @property
     def _generation_batch(self) -> int:
         ppo, learners = self.settings.ppo, self.layout.processes
         # With more makers than trainers, each trainer's share is split, so that none of them is idle.

@@ -12,6 +12,7 @@ from launcher.hardware.instance import Instance
 from launcher.settings.base import with_values
 from launcher.settings.kinds import Device
 from launcher.settings.training import AutoNodes
+from launcher.stages.resources import overflows_its_host
 from launcher.stages.training.sized import SizedStage
 from validations.memory.architecture import Architecture
 from validations.memory.verdict import Fit
@@ -115,7 +116,7 @@ class Search:
                 if fit.verdict in ("near miss", "overflow"):
                     break
                 found = Proposal(candidate, self._overrides(instance, changes), fit)
-            if found and not any(found.stage.check()):
+            if found and not any(found.stage.check()) and not overflows_its_host(found.stage):
                 return found
         return None
 

@@ -30,6 +30,7 @@ from launcher.stages.training import memory
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
+from validations.memory import host
 
 DERIVED_NAME = "auto"
 """This `run.name` is replaced by one made of the model, the data and the main hyperparameters."""
@@ -157,6 +158,20 @@ class Training(SizedStage):
             faults += check_config_names(self.settings.model, self.model_config.fields or {})
             faults += check_target_modules(self.settings.model.peft, self.model_config.read_if_known)
         yield from (replace(fault, key=f"{self.context.key}.{fault.key}") for fault in faults)
+
+    def host_need(self) -> host.HostNeed | None:
+        architecture, step = self.model_config.read_if_known(), self.fit.estimate
+        if architecture is None or step is None:
+            return None
+        nodes, kept = (
+            self.settings.trainer.num_nodes,
+            self.settings.exp_manager.checkpoint_callback_params.save_top_k,
+        )
+        return host.of_training(self.load(architecture), step, nodes, self._processes_per_node, kept)
+
+    @property
+    def _processes_per_node(self) -> int:
+        return self.layout.processes_per_node
 
     def run_name(self) -> str | None:
         if self.settings.run.name != DERIVED_NAME:

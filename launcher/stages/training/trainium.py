@@ -13,6 +13,7 @@ from launcher.stages.base import ByDevice
 from launcher.stages.training.stage import CpuTraining, GpuTraining, Training
 from validations.errors import Fault
 from validations.memory.architecture import Architecture
+from validations.memory.host import HostNeed, stop_seconds
 from validations.memory.load import Load
 from validations.memory.verdict import Fit
 from validations.parallelism import Layout
@@ -48,6 +49,14 @@ class TrainiumTraining(Training):
         # Besides its share of the optimiser, each copy of the model saves its bf16 weights.
         saved = fit.estimate.trained_parameters * (12 + 2 * self.layout.data_parallel)
         return replace(fit, estimate=replace(fit.estimate, checkpoint_bytes=saved))
+
+    def host_need(self) -> HostNeed | None:
+        """Knows only the time for a checkpoint, since the Neuron compiler's memory cannot be foreseen."""
+        if (step := self.fit.estimate) is None:
+            return None
+        return HostNeed(
+            step.parameters, {}, stop_seconds=stop_seconds(step.checkpoint_bytes, self.layout.nodes)
+        )
 
     def _check_workload(self) -> Iterable[Fault]:
         trainer, model = self.settings.trainer, self.settings.model

@@ -1,0 +1,100 @@
+"""Estimates what a stage needs of a node besides its accelerators. Every assumption about the workloads is here."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from validations.memory.architecture import Architecture
+from validations.memory.estimate import Estimate
+from validations.memory.load import Load
+
+GIB = 2**30
+
+_PROCESS_BYTES = {True: 2 * GIB, False: GIB // 2}
+"""The interpreter and its libraries take this much, with a GPU and without."""
+_NODE_WRITES = GIB // 2
+_DISK_WRITES = 4 * GIB
+"""One node writes that many bytes a second, and all nodes together at most this many."""
+_STEP_SECONDS = 60
+_CHECKPOINTS_IF_ALL_ARE_KEPT = 10
+
+
+@dataclass(frozen=True)
+class HostNeed:
+    """Describes the busiest node of a stage. Sizes are in bytes, and memory is listed by what holds it."""
+
+    parameters: int
+    certain: dict[str, int]
+    """The stage cannot run without this memory."""
+    likely: dict[str, int] = field(default_factory=dict)
+    """It may do with less of this: the system can drop mapped files, and examples can be short."""
+    staged: int = 0
+    """A checkpoint is copied to this much memory where twice as much is free, and else written directly."""
+    disk: int = 0
+    stop_seconds: int = 0
+    """The stage takes this long from a warning to a sealed checkpoint."""
+
+
+def of_training(load: Load, step: Estimate, nodes: int, processes: int, kept: int) -> HostNeed:
+    """Describes a node with that many `processes`. The stage keeps `kept` checkpoints, or all if it is negative."""
+    model, ranks = load.model, load.ranks * load.tensor_degree
+    share = step.checkpoint_bytes // ranks * min(processes, ranks)
+    certain = {"processes": processes * _PROCESS_BYTES[load.on_gpu]}
+    likely = {}
+    is_sharded = load.strategy == "fsdp" or load.tensor_degree > 1 or load.zero_stage == 3
+    is_quantised = load.adapter is not None and load.adapter.method.startswith("qlora")
+    if is_sharded or is_quantised:
+        certain["tensors in transit"] = processes * 2 * 4 * _largest_tensor(model)
+    elif load.on_gpu and (load.adapter or load.zero_stage):
+        # These weights keep their stored type, so they stay mapped from their files.
+        likely["whole models"] = processes * load.precision * model.parameters
+    elif load.on_gpu:
+        certain["whole models"] = processes * 4 * model.parameters
+    if load.zero_stage:
+        # A checkpoint's tensors pass through the host, and one rank gathers what goes to output/.
+        certain["gathered state"] = max(share * bool(kept), load.precision * step.trained_parameters)
+    if not load.on_gpu:
+        certain["model states"] = processes * step.model_states
+        likely["the step"] = processes * max(0, step.total - step.model_states)
+    elif load.sampler:
+        reward = load.sampler.reward_model
+        loaded = max(reward.parameters if reward else 0, model.parameters * load.sampler.is_detached)
+        likely["further models"] = processes * load.precision * loaded
+    # An old checkpoint goes only once the next is whole.
+    on_disk = _CHECKPOINTS_IF_ALL_ARE_KEPT if kept < 0 else max(kept, 1) + 1
+    disk = 4 * (model.parameters + step.trained_parameters) + on_disk * step.checkpoint_bytes
+    seconds = stop_seconds(step.checkpoint_bytes, nodes)
+    return HostNeed(model.parameters, certain, likely, share * bool(kept), disk, seconds)
+
+
+def stop_seconds(checkpoint_bytes: int, nodes: int) -> int:
+    """Allows for the step, for a checkpoint that is still being written, and for the last one."""
+    writing = checkpoint_bytes / min(nodes * _NODE_WRITES, _DISK_WRITES)
+    return 60 * math.ceil((_STEP_SECONDS + 2 * writing) / 60)
+
+
+def of_evaluation(model: Architecture, precision: int, step: Estimate, *, on_gpu: bool) -> HostNeed:
+    """The model is mapped on the host, and then moved to any GPUs. The disk may hold its base too."""
+    likely = {"whole models": precision * model.parameters}
+    if not on_gpu:
+        likely["the step"] = step.total - step.model_states
+    return HostNeed(
+        model.parameters, {"processes": _PROCESS_BYTES[on_gpu]}, likely, disk=2 * 4 * model.parameters
+    )
+
+
+def of_rewriting(model: Architecture, formats: Collection[str], *, runs_programs: bool = False) -> HostNeed:
+    """Describes conversion or export. If it `runs_programs` of llama.cpp, they leave two more files on the way."""
+    whole, certain, likely = 4 * model.parameters, {"processes": _PROCESS_BYTES[False]}, {}
+    if "onnx" in formats:
+        certain["whole models"] = likely["ONNX Runtime's copy"] = whole
+    else:
+        block = max(block.size for block in model.blocks)
+        certain["tensors in transit"] = min(whole, 4 * (2 * block + model.outside_blocks))
+    return HostNeed(model.parameters, certain, likely, disk=whole * (1 + len(formats) + 2 * runs_programs))
+
+
+def _largest_tensor(model: Architecture) -> int:
+    # The experts of a block share two tensors, and the larger has two of their three matrices.
+    experts = (2 * block.experts.size // 3 for block in model.blocks if block.experts)
+    return max(model.embedding, *(linear.size for _, linear in model.linears()), *experts)
