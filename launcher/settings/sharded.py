@@ -10,7 +10,7 @@ class ShardedRun(RunSettings):
     nodes: int = Field(1, ge=1)
     """Nodes that divide the shards. A shard is a file, or a part of a hub data set."""
     workers: int | None = Field(None, ge=1)
-    """Shards in progress at once on a node. By default one for each core; for downloads, four."""
+    """Shards in progress at once on a node. By default up to one for each core; for downloads, four."""
 
 
 class ShardedSettings(StageSettings):

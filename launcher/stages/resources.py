@@ -68,11 +68,14 @@ def overflows_its_host(stage: Stage[Any]) -> bool:
 
 
 def host_refusals(stage: Stage[Any]) -> Iterator[Fault]:
-    """Leaves this machine's CPUs to `submit`, so that a dry run shows any recipe on any laptop."""
+    """Leaves this machine's CPUs to `submit`, so that a dry run shows any recipe on any laptop.
+
+    Training on CPUs has its warning from the estimate of the device.
+    """
     context = stage.context
     if not context.checks_memory or (context.single_machine and context.instance.device is Device.CPU):
         return
-    if (fit := HostFit.of(stage)) and fit.verdict == "overflow":
+    if (fit := HostFit.of(stage)) and fit.verdict == "overflow" and not fit.need.trains_on_cpus:
         problem = (
             f"does not fit in host memory: a node needs {fit.arithmetic}, "
             f"and {context.instance.name} has {format_bytes(fit.capacity or 0)}"

@@ -5,7 +5,7 @@ import hashlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +24,7 @@ from launcher.settings.data_preparation import (
     PileSettings,
 )
 from launcher.settings.data_source import is_hub_name
+from launcher.workloads.cores import usable_cores
 from launcher.workloads.data import corpora, hub
 from launcher.workloads.data.account import EMPTY, Account, Entry, LossLimit
 from launcher.workloads.data.prepared import (
@@ -45,6 +46,7 @@ Run = StageRun[DataPreparationSettings]
 # Enough to keep the tokenizer's threads busy; its encodings take about a hundred times the text's memory.
 _BATCH_CHARACTERS = 1 << 19
 _MOST_SAMPLED_SHARDS = 256
+_LEAST_BYTES_A_WORKER = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def prepare(run: Run, node: Node) -> None:
         )
         for name, shard in shards.items()
     ]
-    node.share(tasks)
+    node.share(tasks, workers=useful_workers(list(shards.values())[node.rank :: node.count], usable_cores()))
     if not node.writes_report:
         return
     totals, parts = Counter[str](), []
@@ -113,6 +115,17 @@ def prepare(run: Run, node: Node) -> None:
     node.write_report(report)
     for name, figure in report.items():
         print(f"{name.replace('_', ' ')}: {figure}")
+
+
+def useful_workers(shards: Sequence[Shard], cores: int) -> int:
+    """Returns how many of these shards to tokenize at once. The cores are divided among their tokenizers' threads.
+
+    So a file that outweighs the others gets all cores, and small data starts no process.
+    """
+    if not all(os.path.isfile(shard.location) for shard in shards):
+        return cores
+    sizes = [os.path.getsize(shard.location) for shard in shards]
+    return max(1, min(cores, round(sum(sizes) / max([*sizes, _LEAST_BYTES_A_WORKER]))))
 
 
 def _open_records(run: Run) -> tuple[Records, bool]:

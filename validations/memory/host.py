@@ -33,6 +33,8 @@ class HostNeed:
     disk: int = 0
     stop_seconds: int = 0
     """The stage takes this long from a warning to a sealed checkpoint."""
+    trains_on_cpus: bool = False
+    """If true, the estimate of the device covers this memory too."""
 
 
 def of_training(load: Load, step: Estimate, nodes: int, processes: int, kept: int) -> HostNeed:
@@ -64,7 +66,7 @@ def of_training(load: Load, step: Estimate, nodes: int, processes: int, kept: in
     on_disk = _CHECKPOINTS_IF_ALL_ARE_KEPT if kept < 0 else max(kept, 1) + 1
     disk = 4 * (model.parameters + step.trained_parameters) + on_disk * step.checkpoint_bytes
     seconds = stop_seconds(step.checkpoint_bytes, nodes)
-    return HostNeed(model.parameters, certain, likely, share * bool(kept), disk, seconds)
+    return HostNeed(model.parameters, certain, likely, share * bool(kept), disk, seconds, not load.on_gpu)
 
 
 def stop_seconds(checkpoint_bytes: int, nodes: int) -> int:

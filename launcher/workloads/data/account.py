@@ -10,10 +10,11 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from launcher.agent.files import write_json
 from launcher.agent.records import DATA_FILE, warn
@@ -61,6 +62,14 @@ class Reason:
         return f"{self.count} {self.fate} ({self.reason}; the first is in {place})"
 
 
+class Loss(NamedTuple):
+    """Describes one record that is cut or dropped."""
+
+    reason: Reason
+    is_from_validation_file: bool
+    needed_width: int | None
+
+
 @dataclass(frozen=True)
 class LossLimit:
     """Holds the share of records that may be lost, and the config keys that the error names."""
@@ -86,6 +95,7 @@ class Account:
     """These two count what validation files hold, which must not dilute a loss of training data."""
     _digest: Any = field(default_factory=hashlib.sha256)
     _identity: str = ""
+    _held_back: list[Loss] | None = None
 
     def read(self, entry: Entry) -> None:
         self.records += 1
@@ -106,6 +116,26 @@ class Account:
 
     def drop(self, entry: Entry, reason: str, needed_width: int | None = None) -> None:
         self._lose(entry, "dropped", reason, needed_width)
+
+    @contextmanager
+    def holding_back(self, losses: list[Loss]) -> Iterator[None]:
+        """Within this block, losses go to the list instead. `add_outcomes` counts them when their turn has come."""
+        self._held_back = losses
+        try:
+            yield
+        finally:
+            self._held_back = None
+
+    def add_outcomes(self, trained: int, held_out: int, losses: Iterable[Loss]) -> None:
+        """Counts what became of records that this account has read."""
+        self.trained += trained
+        self.held_out += held_out
+        for found, is_from_validation_file, needed_width in losses:
+            is_further = len(self.reasons) >= _MOST_REASONS and (found.fate, found.reason) not in self.reasons
+            self.add_reason(replace(found, reason="further reasons") if is_further else found)
+            self.validation_lost += is_from_validation_file
+            if needed_width:
+                self.needed_widths[needed_width] += 1
 
     def add_reason(self, found: Reason) -> None:
         known = self.reasons.setdefault((found.fate, found.reason), replace(found, count=0))
@@ -208,12 +238,13 @@ class Account:
         return whole
 
     def _lose(self, entry: Entry, fate: Fate, reason: str, needed_width: int | None) -> None:
-        if len(self.reasons) >= _MOST_REASONS and (fate, reason) not in self.reasons:
-            reason = "further reasons"
-        self.add_reason(Reason(fate, reason, 1, entry.file, entry.line))
-        self.validation_lost += entry.is_from_validation_file
-        if needed_width:
-            self.needed_widths[needed_width] += 1
+        loss = Loss(
+            Reason(fate, reason, 1, entry.file, entry.line), entry.is_from_validation_file, needed_width
+        )
+        if self._held_back is None:
+            self.add_outcomes(0, 0, [loss])
+        else:
+            self._held_back.append(loss)
 
     def _losses(self) -> list[tuple[int, int]]:
         in_training = self.lost - self.validation_lost, self.records - self.validation_records

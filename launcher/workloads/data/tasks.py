@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from launcher.agent.files import remove_partial_files, write_json
 from launcher.settings.sharded import ShardedSettings
+from launcher.workloads.cores import usable_cores
 from launcher.workloads.stage_run import StageRun, WorkloadError
 
 T = TypeVar("T")
@@ -146,7 +147,7 @@ class Node:
 
 
 def _run_tasks(tasks: Sequence[Task], workers: int | None) -> Iterator[tuple[Task, Result]]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     workers = min(workers or cores, len(tasks))
     if workers <= 1:
         yield from ((task, task.work()) for task in tasks)

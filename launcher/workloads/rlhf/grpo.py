@@ -117,7 +117,7 @@ class Grpo(OrderedTrainer, GrpoBase):
         return Groups(steps, size, args.gradient_accumulation_steps)
 
 
-def _packed(prompts: Sequence[Prompt], columns: Sequence[str]) -> Any:
+def _packed(prompts: Iterable[Prompt], columns: Sequence[str]) -> Any:
     """Makes a data set of the prompts. The other columns go as JSON, since a table cannot hold one of mixed types."""
     rows = [
         (p.record["prompt"], {TOKENS: p.ids, **{name: p.record.get(name) for name in columns}})
@@ -203,9 +203,10 @@ def train(run: StageRun[GrpoSettings]) -> None:
         check=partial(_checked, options),
         reads_all_columns="function" in options.rewards,
     )
-    if len({type(prompt.record["prompt"]) for prompt in (*examples, *held_out)}) > 1:
+    forms = {(type(p.record["prompt"]), tuple(p.record)) for prompts in (examples, held_out) for p in prompts}
+    if len({kind for kind, _ in forms}) > 1:
         raise WorkloadError("some prompts are text and some are chats. Set grpo.apply_chat_template=true.")
-    columns = sorted({name for prompt in (*examples, *held_out) for name in prompt.record} - {"prompt"})
+    columns = sorted({name for _, names in forms for name in names} - {"prompt"})
     arguments = trainer_arguments(
         session,
         GRPOConfig,

@@ -24,6 +24,9 @@ IGNORED = -100
 Example = dict[str, list[Any]]
 """Holds `input_ids` with `labels`, or with a classifier's `target`. Plain text gets its labels when it is batched."""
 
+Tokens = tuple[list[Example], list[int]]
+"""Holds a record's finished examples, or the tokens of a document that is yet to be put into windows."""
+
 _RECORDS_AT_ONCE = 256
 
 
@@ -74,27 +77,37 @@ class Encoder:
 
         A window of joined documents comes with the entry of the one that filled it.
         """
+        return self.joined(self.tokenized(entries, account))
+
+    def tokenized(self, entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, Tokens]]:
+        """Yields each record's tokens, which depend on no other record, and notes its outcome in `account`."""
         for _, stream in itertools.groupby(entries, lambda entry: entry.part):
-            pending: dict[Split, list[int]] = {side: [] for side in SPLITS}
-            last: dict[Split, Entry] = {}
             while chunk := list(itertools.islice(stream, _RECORDS_AT_ONCE)):
                 texts = [entry.record["text"] for entry in chunk if self._is_document(entry.record)]
                 documents = iter(self._documents(texts) if texts else ())
                 for entry in chunk:
                     if not self._is_document(entry.record):
-                        yield from ((entry, example) for example in self._supervised(entry, account))
-                        continue
-                    document = next(documents)
-                    if len(document) < (1 if self.concatenate else 2):
+                        yield entry, (self._supervised(entry, account), [])
+                    elif len(document := next(documents)) < (1 if self.concatenate else 2):
                         account.drop(entry, "a single token" if document else EMPTY)
-                        continue
-                    account.keep(entry)
-                    if self.concatenate:
-                        ids, last[entry.side] = pending[entry.side], entry
-                        ids += document
-                        document = ids[: len(ids) - len(ids) % self.window]
-                        del ids[: len(document)]
-                    yield from ((entry, example) for example in self._windows(document))
+                        yield entry, ([], [])
+                    else:
+                        account.keep(entry)
+                        yield entry, ([], document)
+
+    def joined(self, tokenized: Iterable[tuple[Entry, Tokens]]) -> Iterator[tuple[Entry, Example]]:
+        """Yields the records' examples, with documents cut or joined into windows."""
+        for _, stream in itertools.groupby(tokenized, lambda item: item[0].part):
+            pending: dict[Split, list[int]] = {side: [] for side in SPLITS}
+            last: dict[Split, Entry] = {}
+            for entry, (examples, document) in stream:
+                whole = document
+                if self.concatenate and document:
+                    ids, last[entry.side] = pending[entry.side], entry
+                    ids += document
+                    whole = ids[: len(ids) - len(ids) % self.window]
+                    del ids[: len(whole)]
+                yield from ((entry, example) for example in (*examples, *self._windows(whole)))
             yield from ((last[side], example) for side in SPLITS for example in self._windows(pending[side]))
 
     def question(self, record: Record) -> tuple[str | Chat, dict[str, Any]]:

@@ -97,7 +97,10 @@ def test_two_ranks_pause_at_one_step_and_resume_to_the_same_bits(run, stage, set
     paused = run(stage, settings, warn_at=1)
     assert (paused.paused, paused.checkpoints) == (True, ["checkpoint-1"])
     assert not list(paused.output.glob("*.safetensors"))
+    (tokens,) = paused.folder.glob("tokens/*/train.arrow")
+    written = tokens.stat().st_mtime_ns
     resumed = run(stage, settings)
+    assert [file.stat().st_mtime_ns for file in resumed.folder.glob("tokens/*/train.arrow")] == [written]
     assert "after step 1" in resumed.log
     assert not resumed.paused
     assert all(norm > 0 for norm in whole.figures("grad_norm"))

@@ -10,7 +10,7 @@ from launcher.settings.rlhf import PpoOptions
 from launcher.workloads import heartbeats, models
 from launcher.workloads.generation import text_of
 from launcher.workloads.rlhf import signals
-from launcher.workloads.rlhf.feedback_data import Prompt
+from launcher.workloads.rlhf.feedback_data import Prompts
 from launcher.workloads.rlhf.policy import load_reference
 from launcher.workloads.rlhf.ppo.rollouts import Episode
 from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs, sample
@@ -20,7 +20,7 @@ from launcher.workloads.training.starting_model import StartingModel
 
 
 class ExperienceMaker:
-    def __init__(self, start: StartingModel, policy: Any, tokenizer: Any, prompts: list[Prompt]) -> None:
+    def __init__(self, start: StartingModel, policy: Any, tokenizer: Any, prompts: Prompts) -> None:
         """Loads the reference and the reward model. `policy` must be on its device, and all ranks must call this."""
         session = self._session = start.session
         self._options: PpoOptions = session.run.settings.ppo

@@ -63,16 +63,57 @@ minutes() {
     echo $((10#0${BASH_REMATCH[2]} * 1440 + 10#0${BASH_REMATCH[4]} * 60 + 10#${BASH_REMATCH[5]}))
 }
 
-# fit SCRIPT: sets $fitted to the flags that bring its time limit, and the warning, within the partition's.
+# usual_memory SCRIPT PARTITION: prints the megabytes a node that the site gives the job unasked, if it says.
+usual_memory() {
+    local site cpus gpus
+    site=$(scontrol show partition "$2" 2>/dev/null; scontrol show config 2>/dev/null) || true
+    cpus=$(sed -n 's/^#SBATCH --cpus-per-task=//p' "$1")
+    gpus=$(sed -En 's/^#SBATCH --(gpus-per-node|gres)=(.*:)?([0-9]+)$/\3/p' "$1")
+    if [[ $gpus && $site =~ DefMemPerGPU\ *=\ *([0-9]+) ]]; then
+        echo $((BASH_REMATCH[1] * gpus))
+    elif [[ $site =~ DefMemPer(CPU|Node)\ *=\ *([0-9]+) ]]; then
+        [[ ${BASH_REMATCH[1]} == CPU ]] || cpus=1
+        echo $((BASH_REMATCH[2] * ${cpus:-1}))
+    fi
+}
+
+# size SCRIPT PARTITION: adds flags to $fitted, so that the CPUs and memory that follow from the model are
+# never less than the site gives unasked, and never keep the job from starting.
+size() {
+    local fallback cpus='' memory=('') asked usual one other flags
+    fallback=$(sed -n 's/^# Sized for the model.*: //p' "$1")
+    [[ $fallback ]] || return 0
+    [[ $fallback != --cpus* ]] || cpus=${fallback%% *}
+    asked=$(sed -n 's/^#SBATCH --mem=\([0-9]*\)G$/\1/p' "$1")
+    if [[ $fallback == *--mem=* && $asked ]]; then
+        usual=$(usual_memory "$1" "$2")
+        ((${usual:-0} <= asked * 1024)) || memory=("--mem=$usual" '')
+        memory+=(--mem=0 ${usual:+"--mem=$usual"})
+    fi
+    for one in "${memory[@]}"; do
+        for other in '' $cpus; do
+            read -ra flags <<<"${fitted[*]-} $one $other"
+            if ask sbatch --test-only ${flags[@]+"${flags[@]}"} "$1"; then
+                [[ $one$other == "${memory[0]}" ]] || echo "note: the site refuses what ${1%/job.sbatch} asks" \
+                    "for its model, so it runs with ${one:+$one${other:+ }}$other." >&2
+                fitted=(${flags[@]+"${flags[@]}"})
+                return 0
+            fi
+            [[ ! $answer =~ $away ]] || return 1
+        done
+    done
+}
+
+# fit SCRIPT: sets $fitted to the flags that bring its time limit, its warning and its size within the partition's.
 # It fails for a job that can never start, which plain sbatch would accept.
 fit() {
-    local partition limit lead longest usual
+    local partition name limit lead longest usual
     partition=$(sed -n 's/^#SBATCH --partition=//p' "$1") fitted=()
     limit=$(minutes "$(sed -n 's/^#SBATCH --time=//p' "$1")")
     lead=$(sed -n 's/^#SBATCH --signal=B:USR1@//p' "$1")
     ! ask sbatch --test-only "$1" || partition=${answer##* in partition }
     [[ ! $answer =~ $away ]] && ask sinfo --noheader --all --format='%P %l %L' || return 1
-    read -r _ longest usual < <(awk -v p="${partition%%[,$'\n']*}" \
+    read -r name longest usual < <(awk -v p="${partition%%[,$'\n']*}" \
         '$1 == p || $1 == p "*" || (p == "" && $1 ~ /\*$/)' <<<"$answer") || true
     longest=$(minutes "$longest") usual=$(minutes "$usual")
     if [[ $limit && $longest ]] && ((limit > longest)); then
@@ -84,7 +125,7 @@ fit() {
     if [[ $limit && $lead ]] && ((lead > limit * 15)); then
         fitted+=("--signal=B:USR1@$((limit * 15))")
     fi
-    ask sbatch --test-only ${fitted[@]+"${fitted[@]}"} "$1"
+    size "$1" "${name%\*}" && ask sbatch --test-only ${fitted[@]+"${fitted[@]}"} "$1"
 }
 
 ids=()
