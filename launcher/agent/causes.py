@@ -14,6 +14,8 @@ class Cause:
     cure: str
     tries: int = 2
     """A stage stops once this many attempts in a row have ended so, at the same step."""
+    blames_node: bool = False
+    """The next attempt avoids the node that has failed, where the back end can arrange that."""
 
 
 UNSUITED_GPU = (
@@ -50,6 +52,7 @@ _CAUSES = (
         r"ECC error|uncorrectable NVLink error|fallen off the bus",
         "A GPU of that node is faulty. Tell the cluster's staff, and resume on other nodes "
         "(on Slurm, with cluster.exclude).",
+        blames_node=True,
     ),
     Cause(
         "gpu_driver",
@@ -80,6 +83,7 @@ _CAUSES = (
         "gpu_unavailable",
         r"the GPU did not start",
         "Run nvidia-smi in a job on that node, and check that the container is given the GPUs.",
+        blames_node=True,
     ),
     Cause(
         "disk_hung",

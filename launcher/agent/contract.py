@@ -77,4 +77,5 @@ GO_ON_FILE = "LAUNCHER_GO_ON_FILE"
 It holds `if-preempted` after SIGTERM, which may be a cancellation as well, and `always` otherwise."""
 
 FAULTY_NODE_FILE = "LAUNCHER_FAULTY_NODE_FILE"
-"""If this is set, a hardware fault ends the job, and the first node writes the faulty one's rank to this file."""
+"""If this is set, a hardware fault ends the job, and the first node and the faulty one write the latter's rank to this
+file. Where agents wait for a replacement, only the faulty node's leaves."""

@@ -19,11 +19,17 @@ def ask(wanted: bool, unless_cancelled: bool = False) -> None:
                 os.unlink(path)
 
 
-def ask_for_other_nodes(faulty_node: int) -> bool:
+def name_faulty_node(faulty: int) -> bool:
     """Asks for a job without that node, and returns whether the back end takes such a request."""
     if path := os.environ.get(contract.FAULTY_NODE_FILE):
         with suppress(OSError):
-            write_atomically(Path(path), f"{faulty_node}\n")
-            ask(True)
+            write_atomically(Path(path), f"{faulty}\n")
             return True
     return False
+
+
+def faulty_node(file: Path) -> int | None:
+    """Returns the rank that the agents have asked to do without, if they have."""
+    with suppress(OSError, ValueError):
+        return int(file.read_text(encoding="utf-8"))
+    return None

@@ -62,6 +62,7 @@ class Agent:
         self.last_attempt = 0
         self._next_poll, self._hands_over, self._was_terminated = 0.0, False, False
         self._cancel_deadline: float | None = None
+        self._is_faulty = False
         self.notices = Notices(spec.time_limit)
 
     def run(self) -> int:
@@ -83,7 +84,8 @@ class Agent:
                     self.log.say(str(error))
                     end_survivors(self.stage_dir, self.last_attempt)
                     status = self._interrupted("lost", str(error))
-            if status != records.EXIT_INTERRUPTED or self.notices.terminated or not self.rejoin_seconds:
+            must_leave = self.notices.terminated or self._is_faulty
+            if status != records.EXIT_INTERRUPTED or must_leave or not self.rejoin_seconds:
                 return status
             if not formed:
                 return records.EXIT_FAILED
@@ -119,6 +121,8 @@ class Agent:
             if "exit" not in decision and (line := os.environ.get(contract.RESTART_SOCKET)):
                 os.write(int(line), b".")
                 os.read(int(line), 1)
+        if decision.get("faulty") == self.group.rank:
+            self._is_faulty = go_on.name_faulty_node(self.group.rank)
         if decision["summary"]:
             self.log.say(decision["summary"])
         return int(decision["exit"])
@@ -347,8 +351,9 @@ class Agent:
             return self._close(State.FAILED, reason, failure["lines"], gave_up=gave_up)
         if ends:
             return self._hand_over(ends[0]["warning"], ends[0], paused=False)
-        if cause_of(reason).name == "hardware" and go_on.ask_for_other_nodes(node):
-            return self._close(State.FAILED, reason, failure["lines"], interrupted=True)
+        if cause_of(reason).blames_node and go_on.name_faulty_node(node):
+            go_on.ask(True)
+            return self._close(State.FAILED, reason, failure["lines"], interrupted=True) | {"faulty": node}
         self.log.say(f"{reason}; restarting")
         return {}
 

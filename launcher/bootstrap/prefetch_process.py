@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from launcher.agent import contract
 from launcher.agent.files import read_json
 from launcher.bootstrap import prefetch
 
@@ -18,7 +17,8 @@ _TICK_SECONDS = 0.2
 
 
 def fetch(
-    run_dir: Path,
+    run_dirs: Sequence[Path],
+    runtime: Path,
     environment: Mapping[str, str],
     shared: Sequence[Path],
     tick: Callable[[], None] = lambda: None,
@@ -26,23 +26,22 @@ def fetch(
 ) -> str | None:
     """Returns why the hub has refused, or None if the stages may start.
 
-    Nothing is fetched unless the cache is on the disk of a folder in `shared`. `tick` raises to end the fetch.
+    The runs must agree in their variables. Nothing is fetched unless the cache is on the disk of a folder in
+    `shared`. `tick` raises to end the fetch.
     """
-    wanted = read_json(run_dir / prefetch.FILE)
+    wanted = read_json(run_dirs[0] / prefetch.FILE)
     env = {**environment, **wanted["env"]}
     if _disk_of(cache := _cache_of(env)) not in map(_disk_of, shared):
         print(f"Nothing is fetched ahead, since the hub's cache {cache} is on no shared disk.", flush=True)
         return None
-    env["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(run_dir / contract.RUNTIME_FILE), env.get("PYTHONPATH")])
-    )
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(runtime), env.get("PYTHONPATH")]))
     secrets = [env[name] for name in wanted["secrets"] if env.get(name)]
     command = [
         sys.executable,
         "-m",
         prefetch.__name__,
         *([prefetch.DOUBT_ACCESS] if doubts_access else []),
-        str(run_dir),
+        *map(str, run_dirs),
     ]
     with subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"

@@ -43,6 +43,17 @@ while not os.path.exists(env["LAUNCHER_RUN_DIR"] + "/finish"):
 """
 """Keeps the contract for scripts, and imports no torch. It works until the file `finish` is in its run's folder."""
 
+FAULTY_GPU = """
+import os, sys, time
+env = os.environ
+print("on node", env.get("TESTBED_NODE"), flush=True)
+if int(env["LAUNCHER_ATTEMPT"]) <= int(env["FAULTS"]):
+    if int(env["NODE_RANK"]) == int(env["NNODES"]) - 1:
+        sys.exit("RuntimeError: CUDA error: uncorrectable ECC error encountered")
+    time.sleep(600)
+"""
+"""The last node's GPU fails in the first FAULTS attempts."""
+
 SAVES_WHEN_ASKED = """
 import json, os, pathlib, time
 from launcher.agent import checkpoints

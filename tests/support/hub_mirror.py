@@ -17,6 +17,7 @@ FROM_THE_HUB = (
     *("instance_type=h100x8", "peft.trainer.devices=1", "max_restarts=0"),
 )
 """These overrides tune a model from the mirror on one GPU."""
+BOTH_MODELS = "peft.model.hf_model_name_or_path=lab/gated,lab/open"
 
 
 @dataclass

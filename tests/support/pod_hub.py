@@ -21,7 +21,7 @@ def answer_when_let(self, method, path, token):
     return answer(self, method, path, token)
 
 Mirror.answer = answer_when_let
-with mirroring({"lab/gated": model}, ("lab/gated",), socket.gethostbyname(socket.gethostname())) as hub:
+with mirroring({"lab/gated": model, "lab/open": model}, ("lab/gated",), socket.gethostbyname(socket.gethostname())) as hub:
     (output / "draft").write_text(hub.url)
     (output / "draft").rename(output / "url")
     threading.Event().wait()
@@ -29,7 +29,7 @@ with mirroring({"lab/gated": model}, ("lab/gated",), socket.gethostbyname(socket
 
 
 class PodHub:
-    """Serves the model lab/gated, and holds its weights back from an approved token until `let_go`."""
+    """Serves the models lab/gated and lab/open, and holds their weights back from an approved token until `let_go`."""
 
     def __init__(self, k8s, write):
         source = Path(hub_mirror.__file__).read_text() + _SERVING

@@ -3,7 +3,9 @@
 A chain is one run: {"dependency", "after": [target], "stages": [target], "release": merge patch}.
 A target has a `name` to show and an API `path`, with `{}` for the namespace. A stage's also has `needs`, the names
 of the stages that it waits for. A chain may also have a "secret", a target with a `uid`, to delete at its end.
-And it may have a "prefetch", the target of a Job with its own `release`, which goes between `after` and the stages.
+With "watched", the label of its pods, those are watched for faulty nodes until its end.
+A run or a sweep may have a "prefetch", the target of a Job with its own `release`, which goes between `after` and
+the stages. A sweep's may have a "secret" too.
 """
 
 from __future__ import annotations
@@ -27,6 +29,9 @@ Call = Callable[[Object, "Object | None"], "Object | None"]
 """This reads a target, or patches it. It returns the object, or None if that is gone."""
 
 Delete = Callable[[Object], None]
+
+Watch = Callable[[Sequence[str]], None]
+"""This is called every second with the labels of the watched runs that are going."""
 
 
 class RefusedError(Exception):
@@ -60,11 +65,55 @@ class Outcomes:
         self._going.clear()
 
 
+class Prefetch:
+    """Follows the Job that fetches ahead, if there is one. All runs of a sweep wait for the same."""
+
+    def __init__(self, call: Call, delete: Delete, target: Object | None) -> None:
+        self._call, self._delete, self._target = call, delete, target
+        self._secret: Object | None = target and target.get("secret")
+        self._is_going = self.was_refused = False
+
+    def is_over(self) -> bool:
+        """Releases the Job if it still waits, and returns whether there is no more to wait for."""
+        if self._target and not self._is_going:
+            try:
+                self._is_going = self._look(self._target)
+            except RefusedError as error:  # A site's own account may have rights on the stages' kind only.
+                print(f"{self._target['name']} is left out: {error}", flush=True)
+            if not self._is_going:
+                self._target = None
+                self.delete_secret()
+        return not self._target
+
+    def _look(self, target: Object) -> bool:
+        """Returns whether the Job is going."""
+        if not (found := self._call(target, None)):
+            return False
+        if turns.turn(found) == turns.WAITING:
+            self._call(target, target["release"])
+        if turns.was_refused(found):
+            # Its pod holds the cause, and so must stay.
+            self._call(target, {"spec": {"ttlSecondsAfterFinished": None}})
+            self.was_refused = True
+        return not turns.is_over(found)
+
+    def look_again(self) -> None:
+        self._is_going = False
+
+    def delete_secret(self) -> None:
+        if self._secret:
+            self._delete(self._secret)
+            self._secret = None
+
+
 class Chain:
-    def __init__(self, call: Call, outcomes: Outcomes, spec: Object, sweep: str | None) -> None:
+    def __init__(
+        self, call: Call, outcomes: Outcomes, prefetch: Prefetch, spec: Object, sweep: str | None
+    ) -> None:
         self._call, self._outcomes, self._spec, self._sweep = call, outcomes, spec, sweep
         self.secret: Object | None = spec.get("secret")
-        self._prefetch: Object | None = spec.get("prefetch")
+        self.watched: str | None = spec.get("watched")
+        self._prefetch = prefetch
         self._targets = {target["path"]: target for target in (*spec["after"], *spec["stages"])}
         before = [target["path"] for target in spec["after"]]
         paths = {stage["name"]: stage["path"] for stage in spec["stages"]}
@@ -104,26 +153,13 @@ class Chain:
             self._note_successes([path for path, succeeded in ended.items() if succeeded])
 
     def _has_fetched(self) -> bool:
-        """Releases the prefetch Job, and returns whether the stages may start. Only a refusal skips them."""
-        if not (target := self._prefetch):
-            return True
-        try:
-            found = self._call(target, None)
-            if found and turns.turn(found) == turns.WAITING:
-                self._call(target, target["release"])
-            if found and not turns.is_over(found):
-                return False
-            if found and turns.was_refused(found):
-                # Its pod holds the cause, and so must stay.
-                self._call(target, {"spec": {"ttlSecondsAfterFinished": None}})
-                marks = {turns.TURN: turns.SKIPPED, turns.HUB_REFUSED: "true"}
-                for stage in list(self.waiting):
-                    self._give_turn(stage, {"metadata": {"annotations": marks}}, turns.SKIPPED)
-                return False
-        except RefusedError as error:  # A site's own account may have rights on the stages' kind only.
-            print(f"{target['name']} is left out: {error}", flush=True)
-        self._prefetch = None
-        return True
+        """Returns whether the stages may start. Only the hub's refusal skips them."""
+        if not self._prefetch.is_over():
+            return False
+        marks = {turns.TURN: turns.SKIPPED, turns.HUB_REFUSED: "true"}
+        for stage in list(self.waiting) if self._prefetch.was_refused else ():
+            self._give_turn(stage, {"metadata": {"annotations": marks}}, turns.SKIPPED)
+        return not self._prefetch.was_refused
 
     def _give_turn(self, stage: str, patch: Object, turn: str) -> None:
         target = self._targets[stage]
@@ -141,36 +177,45 @@ class Chain:
                 self._call(self._targets[stage], patch)
 
 
-def sequence(call: Call, delete: Delete, chain: Object) -> None:
-    """Returns once every stage of the run has had its turn, and its Secret is gone."""
-    sequence_sweep(
-        call, delete, {"name": None, "cap": None, "shared": None, "points": [chain], "succeeded": []}
-    )
+def sequence(call: Call, delete: Delete, chain: Object, watch: Watch = lambda runs: None) -> None:
+    """Returns once every stage of the run has had its turn. With a Secret, or if it is watched, it must have ended."""
+    sweep = {"name": None, "cap": None, "shared": None, "points": [chain], "succeeded": []}
+    sequence_sweep(call, delete, sweep | {"prefetch": chain.get("prefetch")}, watch)
 
 
-def sequence_sweep(call: Call, delete: Delete, sweep: Object) -> None:
-    """Returns once every stage of the shared run and of the points has had its turn, and their Secrets are gone.
+def sequence_sweep(call: Call, delete: Delete, sweep: Object, watch: Watch = lambda runs: None) -> None:
+    """Returns once the shared run and all points have come as far as `sequence` says.
 
     Points take their places in order, so a pod that starts anew comes to the very ones that hold them.
     """
-    outcomes, name = Outcomes(call, sweep["succeeded"]), sweep["name"]
-    shared = [Chain(call, outcomes, sweep["shared"], name)] if sweep["shared"] else []
+    outcomes, prefetch = Outcomes(call, sweep["succeeded"]), Prefetch(call, delete, sweep.get("prefetch"))
     queue, cap = deque(sweep["points"]), sweep["cap"] or len(sweep["points"])
+    followed: list[Chain] = []
+
+    def begin(spec: Object) -> Chain:
+        chain = Chain(call, outcomes, prefetch, spec, sweep["name"])
+        if chain.secret or chain.watched:
+            followed.append(chain)
+        return chain
+
+    shared = [begin(sweep["shared"])] if sweep["shared"] else []
     active: list[Chain] = []
-    with_secrets = {chain: chain.secret for chain in shared if chain.secret}
     while True:
         for chain in (*shared, *active):
             chain.advance()
-        for chain in [chain for chain in with_secrets if chain.is_over()]:
-            delete(with_secrets.pop(chain))
+        for chain in [chain for chain in followed if chain.is_over()]:
+            followed.remove(chain)
+            if chain.secret:
+                delete(chain.secret)
         active = [chain for chain in active if chain.waiting or (queue and not chain.is_over())]
         if queue and len(active) < cap:
-            count = min(cap - len(active), len(queue))
-            begun = [Chain(call, outcomes, queue.popleft(), name) for _ in range(count)]
-            active += begun
-            with_secrets |= {chain: chain.secret for chain in begun if chain.secret}
-        elif queue or with_secrets or any(chain.waiting for chain in (*shared, *active)):
-            time.sleep(POLL_SECONDS * max(1, len(with_secrets) / _READS_A_POLL))
+            active += [begin(queue.popleft()) for _ in range(min(cap - len(active), len(queue)))]
+        elif queue or followed or any(chain.waiting for chain in (*shared, *active)):
+            for _ in range(max(1, len(followed) // _READS_A_POLL)):
+                time.sleep(POLL_SECONDS)
+                watch([chain.watched for chain in followed if chain.watched])
             outcomes.look_again()
+            prefetch.look_again()
         else:
+            prefetch.delete_secret()
             return

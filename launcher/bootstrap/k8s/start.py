@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import cancellation, contract, privacy, process_tree, records
+from launcher.agent import cancellation, contract, go_on, privacy, process_tree, records
 from launcher.agent.files import atomic_file
 from launcher.bootstrap.k8s import turns
 
@@ -43,7 +43,7 @@ def lay_out(payload: Path, run_dir: Path) -> None:
         return
     # A payload that is new here comes from `resume`.
     (run_dir / cancellation.FILE).unlink(missing_ok=True)
-    _place(run_dir / contract.RUNTIME_FILE, (payload / contract.RUNTIME_FILE).read_bytes(), 0o644)
+    place(run_dir / contract.RUNTIME_FILE, (payload / contract.RUNTIME_FILE).read_bytes(), 0o644)
     with tarfile.open(payload / ARCHIVE) as archive:
         for member in archive.getmembers():
             if Path(member.name).parts[1:] == (privacy.SOURCES_FILE,) and (
@@ -54,11 +54,11 @@ def lay_out(payload: Path, run_dir: Path) -> None:
             if member.isdir():
                 (run_dir / member.name).mkdir(parents=True, exist_ok=True)
             elif file := archive.extractfile(member):
-                _place(run_dir / member.name, file.read(), member.mode | 0o600)
+                place(run_dir / member.name, file.read(), member.mode | 0o600)
     done.touch()
 
 
-def _place(path: Path, data: bytes, mode: int) -> None:
+def place(path: Path, data: bytes, mode: int) -> None:
     # The volume may hold the launcher's own run folder, whose run.json has gained job ids since.
     if path.exists() and (path.name == "run.json" or path.read_bytes() == data):
         return
@@ -110,6 +110,8 @@ def as_message(record: dict[str, Any]) -> str:
 
 
 def _run_agent(stage_dir: Path, env: dict[str, str]) -> int:
+    if file := env.get(contract.FAULTY_NODE_FILE):
+        Path(file).unlink(missing_ok=True)
     agent = subprocess.Popen(
         [sys.executable, str(stage_dir.parent / contract.RUNTIME_FILE), str(stage_dir)], env=env
     )
@@ -117,7 +119,8 @@ def _run_agent(stage_dir: Path, env: dict[str, str]) -> int:
         signal.signal(number, lambda received, _: agent.send_signal(received))
     status = agent.wait()
     if status == records.EXIT_INTERRUPTED:
-        return turns.EXIT_REPLACE_ME
+        is_faulty = file and go_on.faulty_node(Path(file)) == int(env["NODE_RANK"])
+        return turns.EXIT_FAULTY_NODE if is_faulty else turns.EXIT_REPLACE_ME
     return process_tree.shell_status(status)
 
 

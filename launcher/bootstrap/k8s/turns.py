@@ -19,6 +19,8 @@ HELD_BY = "recipe-launcher/held-by"
 
 EXIT_REPLACE_ME = 143
 """A pod that was terminated exits with this. Operators retry only after statuses above 127."""
+EXIT_FAULTY_NODE = 200
+"""A pod exits with this to be replaced on another node, since its own has a hardware fault."""
 EXIT_REFUSED = 78
 """The prefetch pod exits with this if the stages would be refused too."""
 
@@ -56,6 +58,11 @@ def succeeded(stage: Object) -> bool:
 
 def was_refused(prefetch: Object) -> bool:
     return (ending(prefetch) or {}).get("reason") == "PodFailurePolicy"
+
+
+def left_a_faulty_node(pod: Object) -> bool:
+    states = (container["state"] for container in pod["status"].get("containerStatuses", ()))
+    return any(state.get("terminated", {}).get("exitCode") == EXIT_FAULTY_NODE for state in states)
 
 
 def leave_message(text: str) -> None:

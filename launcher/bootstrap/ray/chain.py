@@ -3,6 +3,7 @@
 A run of a sweep has its job's id as an argument, and finds its folder in the sweep's package.
 """
 
+import fcntl
 import io
 import json
 import os
@@ -17,11 +18,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ray
 
-from launcher.agent import cancellation, privacy, records
+from launcher.agent import cancellation, contract, privacy, records
 from launcher.agent.graph import next_turns
 from launcher.agent.records import State
 from launcher.bootstrap import prefetch_process
@@ -50,12 +51,13 @@ class Chain:
     """Each running stage has a thread. The main one gives out the turns, and hears of a stop."""
 
     def __init__(
-        self, spec: Mapping[str, Any], secrets: Mapping[str, str], board: Path, archive: bytes
+        self, spec: Mapping[str, Any], secrets: Mapping[str, str], session: Path, archive: bytes
     ) -> None:
-        self._spec, self._secrets, self._archive = spec, secrets, archive
+        self._spec, self._secrets, self._session, self._archive = spec, secrets, session, archive
         self._folder = Path(spec["folder"])
         self._stages = {stage["name"]: stage for stage in spec["stages"]}
         self._edges = {name: stage["needs"] for name, stage in self._stages.items()}
+        board = session / "logs" / BOARD / spec["job_id"]
         self._note = Progress(spec["job_id"], self._stages, self._folder, board).note
         self._stopped = False
         self._must_end = threading.Event()
@@ -104,8 +106,16 @@ class Chain:
 
         # Unless the launch brings a token, the workers may have one that the head lacks.
         env, doubts_access = {**os.environ, **self._secrets}, "HF_TOKEN" not in self._secrets
+        folders, runtime = [self._folder], self._folder / contract.RUNTIME_FILE
         try:
-            return prefetch_process.fetch(self._folder, env, [self._folder], tick, doubts_access)
+            # A sweep's runs take turns, so that each finds what the others have fetched, and the head's memory lasts.
+            with (self._session / f"{self._spec['sweep'] or self._spec['job_id']}.fetching").open(
+                "w"
+            ) as turn:
+                while not _try_to_lock(turn):
+                    tick()
+                    time.sleep(_POLL_SECONDS)
+                return prefetch_process.fetch(folders, runtime, env, folders, tick, doubts_access)
         except OSError as error:
             print(f"warning: nothing was fetched, so the stages will try: {error}", flush=True)
             return None
@@ -180,6 +190,13 @@ class Chain:
         raise StoppedError
 
 
+def _try_to_lock(file: IO[str]) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
 def _install(folder: Path, archive: bytes, chain: bytes) -> None:
     """Unpacks the run folder, unless the submitting machine shares it. A resumed run goes over the old one."""
     if (folder / CHAIN_FILE).exists():
@@ -225,9 +242,8 @@ def main() -> int:
     link.parent.mkdir(exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(spec["folder"])
-    board = Path(session, "logs", BOARD, spec["job_id"])
     try:
-        return 0 if Chain(spec, secrets, board, archive).run() else records.EXIT_FAILED
+        return 0 if Chain(spec, secrets, Path(session), archive).run() else records.EXIT_FAILED
     except StoppedError:
         return records.EXIT_INTERRUPTED
 

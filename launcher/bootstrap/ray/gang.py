@@ -12,12 +12,13 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from launcher.agent import contract, records
+from launcher.agent import contract, go_on, records
 from launcher.agent.records import State
 from launcher.bootstrap.ray import node_actor
 
 _TICK_SECONDS = 0.5
 _ENDING_SECONDS = 45
+_NODE_LABEL = "ray.io/node-id"
 
 ray.cloudpickle.register_pickle_by_value(node_actor)
 _Actor = ray.remote(node_actor.NodeActor)
@@ -39,10 +40,18 @@ class Gang:
     report: Callable[[State, str], None]
     """This callback is called at every tick, and raises to end the stage."""
 
+    @property
+    def _faulty_file(self) -> Path:
+        return self.stage_dir / ".faulty-node"
+
     def run(self, max_restarts: int) -> bool:
-        """Returns whether the stage succeeded. Agents restart after a crash; a lost node has the gang placed anew."""
+        """Returns whether the stage succeeded.
+
+        Agents restart after a crash. A lost node or a hardware fault has the gang placed anew.
+        """
+        faulty: list[str] = []
         for placement in range(max_restarts + 1):
-            if not self._place_and_run(placement):
+            if not self._place_and_run(placement, faulty):
                 return (records.read_record(self.stage_dir) or {}).get("state") == State.SUCCEEDED
         raise StageError("a node was lost; no restart is left")
 
@@ -56,19 +65,44 @@ class Gang:
             resources=others,
         ).remote(self.python, {**self.variables, contract.ECHO_LOG: "0", contract.ENFORCE_TIME_LIMIT: "1"})
 
-    def _place_and_run(self, placement: int) -> bool:
-        """Runs the stage once, and returns whether a node was lost on the way."""
-        group = ray.util.placement_group([dict(self.bundle)] * self.nodes, strategy="STRICT_SPREAD")
+    def _avoidable(self, faulty: Sequence[str]) -> Sequence[str]:
+        """Returns those of the faulty nodes that the cluster can do without. The latest faults count first."""
+        able = [
+            node["NodeID"]
+            for node in (ray.nodes() if faulty else ())
+            if node["Alive"]
+            and all(node["Resources"].get(name, 0) >= amount for name, amount in self.bundle.items())
+        ]
+        spare = max(0, len(able) - self.nodes)
+        return [node for node in dict.fromkeys(reversed(faulty)) if node in able][:spare]
+
+    def _reserve(self, avoided: Sequence[str]) -> Any:
+        selectors = [{_NODE_LABEL: f"!in({','.join(avoided)})"}] * self.nodes
+        only: dict[str, Any] = {"bundle_label_selector": selectors} if avoided else {}
+        return ray.util.placement_group([dict(self.bundle)] * self.nodes, strategy="STRICT_SPREAD", **only)
+
+    def _place_and_run(self, placement: int, faulty: list[str]) -> bool:
+        """Runs the stage once, and returns whether it must be placed anew. A node that is blamed joins `faulty`."""
+        self._faulty_file.unlink(missing_ok=True)
+        group = self._reserve(avoided := self._avoidable(faulty))
         wanted = ", ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
         waiting = f"waiting for {self.nodes} node{'s' if self.nodes > 1 else ''} with {wanted} free"
+        if avoided:
+            waiting += f", other than the faulty {', '.join(node[:8] for node in avoided)}"
         actors = []
         try:
             while not group.wait(_TICK_SECONDS):
                 self.report(State.PENDING, waiting)
             places = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(self.nodes))
             actors += [self._actor(place, self.bundle) for place in places]
-            self._start(actors, group, placement)
-            return self._was_lost(self._exit_statuses(actors))
+            node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+            self._start(actors, node_ids[0], placement)
+            statuses = self._exit_statuses(actors)
+            if (rank := go_on.faulty_node(self._faulty_file)) is None:
+                return self._was_lost(statuses)
+            faulty.append(node_ids[rank])
+            print(f"{self.stage_dir.name}: the node {faulty[-1][:8]} has a hardware fault", flush=True)
+            return True
         except ray.exceptions.RayTaskError as error:
             raise StageError(f"an agent could not be started: {error.cause}") from error
         except RayError as error:
@@ -78,14 +112,13 @@ class Gang:
             self._end(actors)
             ray.util.remove_placement_group(group)
 
-    def _start(self, actors: Sequence[Any], group: Any, placement: int) -> None:
+    def _start(self, actors: Sequence[Any], first: str, placement: int) -> None:
         seen = self._get([actor.probe.remote(str(self.stage_dir)) for actor in actors], State.PENDING)
         if blind := [host for host, _, sees in seen if not sees]:
             raise StageError(
                 f"the node {blind[0]} does not see {self.stage_dir.parent}. Set cluster.results_dir to a "
                 "folder that all nodes share"
             )
-        first = ray.util.placement_group_table(group)["bundles_to_node_id"][0]
         variables = {
             "NNODES": str(self.nodes),
             "MASTER_ADDR": next(
@@ -93,6 +126,7 @@ class Gang:
             ),
             "MASTER_PORT": str(seen[0][1]),
             contract.GROUP: str(placement),
+            contract.FAULTY_NODE_FILE: str(self._faulty_file),
         }
         starts = [
             actor.start.remote(str(self.stage_dir), variables, rank) for rank, actor in enumerate(actors)

@@ -66,6 +66,8 @@ class Host:
             "MASTER_ADDR": self.hosts[0] if several else "127.0.0.1",
             "MASTER_PORT": str(self.port),
             contract.GRACE_SECONDS: str(layout.GRACE_SECONDS),
+            # SageMaker checks the GPUs only of a job that has failed. It then mends the cluster, and starts anew.
+            contract.FAULTY_NODE_FILE: str(SCRATCH / "faulty-node"),
             contract.SHARED_STORAGE: "0" if several else "1",
         }
 

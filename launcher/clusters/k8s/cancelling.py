@@ -58,6 +58,8 @@ def cancel_finished(sites: Sequence[Site]) -> None:
 
 def _remove_the_sweeps(site: Site) -> None:
     _delete_by_name(site, sweep_objects(site.run.folder.parent / site.family))
+    for placeholder in site.api.find(JOB, labelSelector=Names(site.family).selector):
+        site.api.delete(JOB, placeholder["metadata"]["name"])
     site.api.delete(CONFIG_MAP, Names(site.family).of_part("runtime"))
 
 

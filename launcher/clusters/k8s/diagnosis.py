@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from launcher.bootstrap.k8s.start import OUT_OF_MEMORY
-from launcher.bootstrap.k8s.turns import Object
+from launcher.bootstrap.k8s.turns import Object, left_a_faulty_node
+from launcher.clusters.k8s.names import PLACEHOLDER
 
 Warnings = Callable[[Object], list[Object]]
 """Such a function returns an object's warning events, oldest first."""
@@ -12,6 +13,7 @@ _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _CURES = {
     "Image": "Check `container` and cluster.image_pull_secrets",
     "persistentvolumeclaim": "Check cluster.persistent_volume_claims",
+    "pod anti-affinity": f"If a Job *-{PLACEHOLDER}-* holds a node, delete it to use that one again",
     "Insufficient": "It waits for room; if no node is that large, ask for less or change instance_type",
     "affinity": "Check cluster.label_selector",
     "taint": "See cluster.tolerations",
@@ -70,6 +72,8 @@ def diagnose_failure(pod: Object) -> str:
     """Returns why a pod failed, where that was not the agent's verdict."""
     if pod["status"].get("reason") == "Evicted":
         return f"evicted: {pod['status'].get('message', '')}"
+    if left_a_faulty_node(pod):
+        return f"{pod['spec']['nodeName']} has a hardware fault"
     for end in terminations(pod):
         if end.get("reason") == "OOMKilled":
             return OUT_OF_MEMORY

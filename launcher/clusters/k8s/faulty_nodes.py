@@ -1,6 +1,6 @@
 """Keeps a resumed run off the nodes whose hardware has failed one of its stages.
 
-Only a new object can be kept off a node: a Job's pod template cannot change once it has started.
+Only a new object can be given such a rule. While a stage is going, its sequencer's placeholders do that work.
 """
 
 import re
@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher.agent.causes import cause_of
 from launcher.agent.files import write_atomically
-from launcher.agent.records import State
+from launcher.agent.records import State, is_final
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.k8s.site import Site
 
@@ -29,7 +29,9 @@ def noted(site: Site) -> list[str]:
 def note(site: Site, record: Mapping[str, Any], pods: Sequence[Object]) -> None:
     """Notes the node that a stage's record blames, while its pod still says which one that is."""
     reason = record.get("reason", "")
-    if record["state"] != State.FAILED or cause_of(reason).name != "hardware" or not site.kind.knows_ranks:
+    # A stage that goes on has a new pod of that rank. GPUs that never start are more likely the image's fault.
+    has_failed = is_final(record) and record["state"] == State.FAILED
+    if not has_failed or cause_of(reason).name != "hardware" or not site.kind.knows_ranks:
         return
     rank = int(named[1]) if (named := re.match(r"node (\d+):", reason)) else 0
     hosts = [pod["spec"].get("nodeName") for pod in pods if site.kind.node_of(pod) == rank]

@@ -9,7 +9,7 @@ import yaml
 from launcher.bootstrap import prefetch
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import awaited_jobs
-from launcher.clusters.k8s import names, payload, prefetching
+from launcher.clusters.k8s import names, payload, placeholders, prefetching
 from launcher.clusters.k8s.kinds import KINDS
 from launcher.clusters.k8s.kinds.base import Workload
 from launcher.clusters.k8s.merging import merged
@@ -45,6 +45,7 @@ class Manifests:
         stages = plan.jobs if plan.round else plan.to_run
         self.is_sequenced = len(stages) > 1 or bool(awaited_jobs(plan, "k8s"))
         self.to_fetch = prefetching.wanted(self.storage)
+        self.is_watched = placeholders.is_watched(self.storage)
 
     def files(self) -> Mapping[str, str]:
         files = {f"{job.name}/{STAGE_FILE}": documents(self.stage(job)) for job in self.plan.to_run}
@@ -66,7 +67,7 @@ class Manifests:
             self.plan.max_restarts,
             self.names.metadata(settings, stage_label(job.name)),
             self.names.marks(settings, stage_label(job.name)),
-            self.pods.stage(job),
+            merged(self.pods.stage(job), placeholders.for_stage(self.storage, job)),
         )
         *others, own = self.kind.objects(workload)
         if self.is_sequenced:
@@ -85,11 +86,11 @@ class Manifests:
             parts["secrets"] = [names.SECRET.new(self._metadata("secrets"))]
         if self.to_fetch or self.plan.round:  # that of an earlier round must not be sent again
             parts[PREFETCH] = [prefetching.job(self.pods)] if self.to_fetch else []
-        if self.is_sequenced or self.to_fetch or self.plan.secrets or self.plan.optional_secrets:
-            sequencing = Sequencing(self.settings, self.names, prefetches=bool(self.to_fetch))
-            parts |= sequencing.parts(
-                [self.plan], self.pods.sequencer(json.dumps(sequencing.chain(self.plan)))
-            )
+        has_secrets = self.plan.secrets or self.plan.optional_secrets
+        if self.is_sequenced or self.to_fetch or self.is_watched or has_secrets:
+            sequencing = Sequencing(self.pods, [self.plan], prefetches=bool(self.to_fetch))
+            told = sequencing.chain(self.plan) | sequencing.helpers()
+            parts |= sequencing.parts(self.pods.sequencer(json.dumps(told)))
         if self.storage.lasts:
             metadata = self._metadata(READER)
             metadata["generateName"] = metadata.pop("name") + "-"

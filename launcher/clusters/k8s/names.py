@@ -24,6 +24,10 @@ ACCESS_PARTS = ("role", "binding")
 """These give the sequencer its rights."""
 SHARED_PARTS = (*OWN_PARTS, *ACCESS_PARTS)
 SEQUENCER, READER, PREFETCH = "sequencer", "reader", "prefetch"
+PLACEHOLDER = "faulty-node-placeholder"
+"""This is longer than any stage's label."""
+HELPERS = (SEQUENCER, READER, PREFETCH, PLACEHOLDER)
+"""These labels mark our pods that are no stage's."""
 
 # A JobSet's pod is <run>-<stage>-node-0-<index>-<5 characters>, and must fit 63 with a four-digit index.
 _LONGEST_RUN, _LONGEST_STAGE = 24, 20
@@ -93,7 +97,7 @@ class Names:
     def marks(self, settings: KubernetesSettings, label: str) -> Object:
         """Returns labels and annotations. A site may refuse any Job or pod that names no queue."""
         labels, annotations = dict(settings.custom_labels), dict(settings.annotations)
-        if label in (SEQUENCER, READER, PREFETCH):
+        if label in HELPERS:
             # A time limit or a topology that is meant for the stages would leave these suspended.
             labels.pop(f"{_KUEUE}max-exec-time-seconds", None)
             annotations = {key: value for key, value in annotations.items() if not key.startswith(_KUEUE)}
@@ -109,7 +113,7 @@ class Names:
 def stage_label(stage: str) -> str:
     """Returns the stage's part of its objects' names. One that another stage or our own pods could have gets a hash."""
     label = re.sub(r"[^a-z0-9]+", "-", stage.lower()).strip("-")
-    is_ambiguous = "__" in stage or stage.endswith("_") or label in (SEQUENCER, READER, PREFETCH)
+    is_ambiguous = "__" in stage or stage.endswith("_") or label in HELPERS
     if is_ambiguous or not 0 < len(label) <= _LONGEST_STAGE:
         return label[: _LONGEST_STAGE - 4] + hashlib.sha256(stage.encode()).hexdigest()[:4]
     return label
@@ -121,6 +125,10 @@ def is_sequencer(item: Object) -> bool:
 
 def is_prefetch(item: Object) -> bool:
     return bool(item["metadata"].get("labels", {}).get(STAGE_LABEL) == PREFETCH)
+
+
+def is_placeholder(item: Object) -> bool:
+    return bool(item["metadata"].get("labels", {}).get(STAGE_LABEL) == PLACEHOLDER)
 
 
 def without_empty(fields: Object) -> Object:

@@ -62,7 +62,7 @@ class _Listing:
         self._objects: dict[Resource, dict[str, list[Object]]] = {}
         self._records: dict[str, dict[str, Record]] = {}
         self._tried_a_stage_pod: set[str] = set()
-        self._of_sweeps: dict[str, tuple[Object | None, list[Object]]] = {}
+        self._of_sweeps: dict[str, list[list[Object]]] = {}
 
     def find(self, site: Site, resource: Resource) -> list[Object]:
         if resource not in self._objects:
@@ -74,15 +74,16 @@ class _Listing:
     def get(self, site: Site, resource: Resource, name: str) -> Object | None:
         return next((item for item in self.find(site, resource) if item["metadata"]["name"] == name), None)
 
-    def sequencer(self, site: Site, stage: Object) -> tuple[Object | None, list[Object]]:
-        """Returns the Job that is to release the stage, which is the run's own or its sweep's, and its pods."""
-        if not (name := turns.holder(stage)):
-            own = self.get(site, JOB, site.names.of_part(SEQUENCER))
-            return own, labelled(self.find(site, POD), SEQUENCER)
-        if name not in self._of_sweeps:
-            pods = self._api.find(POD, labelSelector=Names(site.family).selector)
-            self._of_sweeps[name] = self._api.get(JOB, name), pods
-        return self._of_sweeps[name]
+    def helper(self, site: Site, stage: Object, part: str) -> tuple[Object | None, list[Object]]:
+        """Returns a stage's sequencer or prefetch Job, which is the run's own or its sweep's, and its pods."""
+        if not turns.holder(stage):
+            jobs, pods = self.find(site, JOB), self.find(site, POD)
+        else:
+            if site.family not in self._of_sweeps:
+                selector = Names(site.family).selector
+                self._of_sweeps[site.family] = [self._api.find(r, labelSelector=selector) for r in (JOB, POD)]
+            jobs, pods = self._of_sweeps[site.family]
+        return next(iter(labelled(jobs, part)), None), labelled(pods, part)
 
     @cached_property
     def _all_warnings(self) -> dict[str, list[Object]]:
@@ -159,8 +160,9 @@ class _Observer:
             for stage in site.run.stage_names
         }
         self._pods = site.by_stage(listing.find(site, POD))
-        self._prefetch_pods = labelled(listing.find(site, POD), PREFETCH)
-        others = labelled(listing.find(site, POD), SEQUENCER) + self._prefetch_pods
+        waiting = (item for item in self._objects.values() if item and turns.turn(item) == turns.WAITING)
+        others = labelled(listing.find(site, POD), SEQUENCER)
+        others += [pod for item in waiting for pod in listing.helper(site, item, PREFETCH)[1]]
         # A volume that attaches to one node only must be free for a pod that is to start.
         if any(diagnosis.is_yet_to_start(pod) for pods in (*self._pods.values(), others) for pod in pods):
             self._results.dismiss_reader()
@@ -179,7 +181,7 @@ class _Observer:
         if not item:
             return self._gone(stage)
         if turns.HUB_REFUSED in item["metadata"].get("annotations", {}):
-            return self._refused(stage)
+            return self._refused(stage, item)
         if turns.turn(item) == turns.SKIPPED:
             at_fault = item["metadata"]["annotations"][turns.SKIPPED_BECAUSE]
             return Observation(State.SKIPPED, f"{at_fault} did not succeed, and dependency=afterok")
@@ -202,7 +204,10 @@ class _Observer:
         return None
 
     def _waiting(self, item: Object) -> Observation:
-        (sequencer, pods), warnings = self._listing.sequencer(self._site, item), self._listing.warnings
+        (sequencer, pods), warnings = (
+            self._listing.helper(self._site, item, SEQUENCER),
+            self._listing.warnings,
+        )
         if not sequencer:
             if self._is_whole:
                 return Observation(
@@ -221,12 +226,12 @@ class _Observer:
         )
         if problem := problem or last_failure:
             return Observation(State.PENDING, f"the sequencer is stuck: {problem}")
-        return Observation(State.PENDING, self._why_fetching() or "waits for its turn")
+        return Observation(State.PENDING, self._why_fetching(item) or "waits for its turn")
 
-    def _why_fetching(self) -> str:
+    def _why_fetching(self, item: Object) -> str:
         """Returns what a waiting stage says while the prefetch Job has its turn, and nothing at other times."""
-        site, listing, pods = self._site, self._listing, self._prefetch_pods
-        job = listing.get(site, JOB, name := site.names.of_part(PREFETCH))
+        listing = self._listing
+        job, pods = listing.helper(self._site, item, PREFETCH)
         if not job or turns.turn(job) != turns.RELEASED or turns.is_over(job):
             return ""
         problem = listing.why_queued(job) or (
@@ -234,12 +239,13 @@ class _Observer:
             if pods
             else diagnosis.last_warning(listing.warnings, job)
         )
-        waits = f"waits for the Job {name} to fetch from the hub"
+        waits = f"waits for the Job {job['metadata']['name']} to fetch from the hub"
         return f"{waits}: {problem}" if problem else waits
 
-    def _refused(self, stage: str) -> Observation:
+    def _refused(self, stage: str, item: Object) -> Observation:
         """Keeps the cause as the stage's record, since only the prefetch Job's pod has it."""
-        ends = (end for pod in self._prefetch_pods for end in diagnosis.terminations(pod))
+        _, pods = self._listing.helper(self._site, item, PREFETCH)
+        ends = (end for pod in pods for end in diagnosis.terminations(pod))
         cause = next(
             (end.get("message") for end in ends if end["exitCode"] == turns.EXIT_REFUSED),
             "the hub refused a model or a data set, and the pod that said which is gone. `resume` asks again",
@@ -265,6 +271,8 @@ class _Observer:
         problem = next(filter(None, (diagnosis.diagnose_pending(warnings, pod) for pod in stuck)), "")
         if "affinity" in problem and (avoided := faulty_nodes.noted(site)):
             problem += f". It avoids {', '.join(avoided)}, as {faulty_nodes.file_of(site)} says"
+        if problem and (left := list(filter(turns.left_a_faulty_node, pods))):
+            problem = f"{diagnosis.diagnose_failure(left[-1])}, so a pod is replaced: {problem}"
         if running:
             lost = next(filter(None, map(diagnosis.diagnose_failure, pods)), "")
             note = f"a pod was replaced: {lost}" if lost else ""

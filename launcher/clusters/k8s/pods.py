@@ -1,4 +1,4 @@
-"""Builds the pods' specs: a stage's, and the small ones of the sequencer, the prefetch Job and the reader."""
+"""Builds the pods' specs: a stage's, and the small ones of the sequencer and the other helpers."""
 
 import posixpath
 from collections.abc import Sequence
@@ -86,14 +86,17 @@ class Pods:
         }
         return dict(merged(merged(spec, without_empty(own)), settings.pod_patch))
 
-    def sequencer(self, argument: str, *parts: str) -> Object:
-        # It keeps off the claims, which may attach to one node only, unless its interpreter may lie there.
-        volumes = [
+    @property
+    def _volumes_for_python(self) -> list[Volume]:
+        """Leaves out the claims, which may attach to one node only, unless the interpreter may lie there."""
+        return [
             volume
             for volume in self.storage.volumes
             if not (volume.has("persistentVolumeClaim") and self.plan.python_is_default)
         ]
-        spec = self._base(self._entry("sequencer", argument), volumes)
+
+    def sequencer(self, argument: str, *parts: str) -> Object:
+        spec = self._base(self._entry("sequencer", argument), self._volumes_for_python)
         account = self.settings.sequencer_service_account or self.names.of_part(SEQUENCER)
         own = {"serviceAccountName": account, "automountServiceAccountToken": True}
         patch = self.settings.pod_patch
@@ -111,6 +114,13 @@ class Pods:
         own = {"containers": [without_empty({"name": "main", "env": env})], "tolerations": _tolerating(jobs)}
         spec = merged(merged(spec, self._payload(["runtime", "files"], ())), own)
         return self._small(spec, _FOR_FETCHING, also_kept=("env", "envFrom"))
+
+    def placeholder(self, seconds: int) -> Object:
+        command = [self.plan.python, "-c", f"import time; time.sleep({seconds})"]
+        spec = merged(
+            self._base(command, self._volumes_for_python), {"tolerations": _tolerating(self.plan.to_run)}
+        )
+        return self._small(spec) | {"terminationGracePeriodSeconds": 1}
 
     def reader(self) -> Object:
         command = [self.plan.python, "-c", reader_source(), "idle", self.storage.run_dir]

@@ -21,7 +21,7 @@ def wanted(storage: Storage) -> dict[str, Any] | None:
     """Returns the contents of prefetch.json, or None if the run fetches nothing ahead."""
     settings, plan = storage.settings, storage.plan
     spares_accelerators = any(job.hub and accelerator(job) for job in plan.to_run)
-    if not (settings.prefetch and storage.lasts and spares_accelerators) or plan.sweep:
+    if not (settings.prefetch and storage.lasts and spares_accelerators):
         return None
     listed = prefetch_list(plan, plan.to_run)
     # Only the stages have the init containers, and one may bring a token.

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import parse_job_id
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.pods import literal
+from launcher.clusters.k8s.quota import Quota
 from launcher.clusters.k8s.settings import QUEUE_LABEL
 from launcher.clusters.k8s.site import Site, noted_place
 from launcher.runs.run import RECORD_FILE, Run
@@ -53,6 +55,24 @@ def check(site: Site, objects: Sequence[Object], stages: Sequence[Sequence[Objec
             dry_run_pod(site.api, item["spec"]["template"])
 
 
+def check_beside_sequencer(site: Site, prefetch: Object, sequencer: Object) -> None:
+    """Refuses a prefetch Job whose pod might never start while the sequencer's waits for it."""
+    if not Quota(site.api, sequencer).holds(prefetch["spec"]["template"]):
+        raise FullError(f"the quota of {site.api.namespace} has no room for that beside the sequencer.")
+    for volume in sequencer["spec"]["template"]["spec"]["volumes"]:
+        if name := volume.get("persistentVolumeClaim", {}).get("claimName"):
+            with suppress(RefusalError):  # a launch does not need the right to look at claims
+                claim = site.api.get(names.CLAIM, name)
+                if claim and not any(mode.endswith("Many") for mode in claim["spec"]["accessModes"]):
+                    raise RefusedError(
+                        f"the claim {name} attaches to one node only, and with `python` set the sequencer mounts it."
+                    )
+
+
+def warn_of_no_prefetch(refusal: RefusedError) -> None:
+    print(f"warning: nothing is fetched ahead, so the stages will do that: {refusal}", file=sys.stderr)
+
+
 def filled(site: Site, environment: Mapping[str, str]) -> list[Object]:
     """Returns the objects that go before the stages', with their contents. Secrets are taken from `environment`."""
     folder, record = site.run.folder, site.run.record
@@ -79,13 +99,24 @@ def filled(site: Site, environment: Mapping[str, str]) -> list[Object]:
     return objects
 
 
+def _command_of(sequencer: Object) -> list[str]:
+    command: list[str] = sequencer["spec"]["template"]["spec"]["containers"][0]["command"]
+    return command
+
+
+def chain_of(sequencer: Object) -> Object:
+    """Returns what a run's sequencer is told."""
+    return dict(json.loads(_command_of(sequencer)[-1].replace("$$", "$")))
+
+
 def informed(site: Site, sequencer: Object, may_stay: bool) -> Object:
-    """Tells a run's sequencer what is known only now, and has it stay to delete the Secret if it may."""
-    command = sequencer["spec"]["template"]["spec"]["containers"][0]["command"]
-    chain, done = json.loads(command[-1].replace("$$", "$")), _succeeded_before(site)
+    """Tells a run's sequencer what is known only now, and has it stay to the run's end if it may."""
+    chain, done = chain_of(sequencer), _succeeded_before(site)
     chain["after"] = [target for target in chain["after"] if target["name"] not in done]
     chain["secret"] = run_secret.noted(site) if may_stay else None
-    command[-1] = literal(json.dumps(chain))
+    if not may_stay:
+        chain.pop("watched", None)
+    _command_of(sequencer)[-1] = literal(json.dumps(chain))
     return sequencer
 
 
@@ -185,7 +216,7 @@ def make_room(site: Site, objects: Sequence[Object]) -> None:
     going = [
         job for kind in {site.kind.resource, names.JOB} for job in site.find(kind) if not turns.is_over(job)
     ]
-    going = [job for job in going if not names.is_prefetch(job)]
+    going = [job for job in going if not (names.is_prefetch(job) or names.is_placeholder(job))]
     for job in going:
         # A sequencer outlives the last stage by a moment.
         if turns.turn(job) == turns.RELEASED and not all(map(names.is_sequencer, going)):

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from launcher.bootstrap.k8s import turns
 from launcher.bootstrap.k8s.turns import Object
 from launcher.clusters.base import awaited_jobs
-from launcher.clusters.k8s import names
+from launcher.clusters.k8s import names, placeholders
 from launcher.clusters.k8s.kinds import KINDS, parse_job_id
 from launcher.clusters.k8s.kinds.base import Kind, seconds_to_live
 from launcher.clusters.k8s.kinds.job import failure_policy
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import PREFETCH, SEQUENCER, Names, Resource, without_empty
+from launcher.clusters.k8s.pods import Pods
 from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
+from launcher.clusters.k8s.storage import Storage
 from launcher.plan import Plan
 
 _RESTARTS = 1000
@@ -22,10 +25,22 @@ _NAMES_A_ROLE = 5000
 
 @dataclass(frozen=True)
 class Sequencing:
-    settings: KubernetesSettings
-    owner: Names
-    """This names the run or the sweep that the sequencer belongs to."""
-    prefetches: bool = False
+    pods: Pods
+    """These are the pods of the run or the sweep that the sequencer belongs to."""
+    plans: Sequence[Plan]
+    prefetches: bool
+
+    @property
+    def settings(self) -> KubernetesSettings:
+        return self.pods.settings
+
+    @property
+    def owner(self) -> Names:
+        return self.pods.names
+
+    @cached_property
+    def _watched(self) -> set[str]:
+        return {plan.run_id for plan in self.plans if placeholders.is_watched(Storage(self.settings, plan))}
 
     @property
     def _resource(self) -> Resource:
@@ -42,13 +57,20 @@ class Sequencing:
                 for stage, needs in plan.edges.items()
             ],
             "release": self._release(KINDS[self.settings.kind]),
-        } | (self._prefetch() if self.prefetches else {})
+        } | ({"watched": own.run} if plan.run_id in self._watched else {})
 
-    def _prefetch(self) -> Object:
-        name = self.owner.of_part(PREFETCH)
-        return {
-            "prefetch": {"name": name, "path": names.JOB.path(name), "release": self._release(KINDS["Job"])}
-        }
+    def helpers(self) -> Object:
+        """Returns what the sequencer is told of the prefetch Job and of the placeholders, if it has them."""
+        name, told = self.owner.of_part(PREFETCH), {}
+        if self.prefetches:
+            told["prefetch"] = {
+                "name": name,
+                "path": names.JOB.path(name),
+                "release": self._release(KINDS["Job"]),
+            }
+        if self._watched:
+            told["placeholders"] = placeholders.spec(self.pods)
+        return told
 
     def _release(self, kind: Kind) -> Object:
         # With Kueue, `suspend` is Kueue's to lift: the object only joins the queue.
@@ -56,8 +78,8 @@ class Sequencing:
         go = {"metadata": {"labels": {QUEUE_LABEL: queue}}} if queue else kind.suspension(False)
         return dict(merged({"metadata": {"annotations": {turns.TURN: turns.RELEASED}}}, go))
 
-    def parts(self, plans: Sequence[Plan], pod: Object) -> dict[str, list[Object]]:
-        """Returns the objects of a sequencer for these runs, by file name."""
+    def parts(self, pod: Object) -> dict[str, list[Object]]:
+        """Returns the objects of the sequencer, by file name."""
         spec = {
             "backoffLimit": _RESTARTS,
             "podFailurePolicy": failure_policy(),
@@ -65,7 +87,9 @@ class Sequencing:
             "template": {"metadata": self.owner.marks(self.settings, SEQUENCER), "spec": pod},
         }
         job = names.JOB.new(self.owner.metadata(self.settings, SEQUENCER), spec=without_empty(spec))
-        return ({} if self.settings.sequencer_service_account else self._access(plans)) | {SEQUENCER: [job]}
+        return ({} if self.settings.sequencer_service_account else self._access(self.plans)) | {
+            SEQUENCER: [job]
+        }
 
     def _access(self, plans: Sequence[Plan]) -> dict[str, list[Object]]:
         stages = [Names(plan.run_id).of(job.name) for plan in plans for job in plan.to_run]
@@ -78,8 +102,8 @@ class Sequencing:
             if some := secrets[start : start + _NAMES_A_ROLE]:  # a rule without names would hold for all
                 rules.append(_rule(names.SECRET, some, "delete"))
             rules += [_rule(resource, [earlier], "get") for resource, earlier in awaited if not number]
-            if self.prefetches and not number:
-                rules.append(_rule(names.JOB, [self.owner.of_part(PREFETCH)], "get", "patch"))
+            if not number:
+                rules += self._rules_for_helpers()
             own = metadata | {"name": f"{metadata['name']}-{number + 1}"} if number else metadata
             roles.append(names.ROLE.new(own, rules=rules))
             bindings.append(
@@ -90,6 +114,20 @@ class Sequencing:
                 )
             )
         return {"role": roles, "binding": bindings}
+
+    def _rules_for_helpers(self) -> list[Object]:
+        rules = []
+        if self.prefetches:
+            rules.append(_rule(names.JOB, [self.owner.of_part(PREFETCH)], "get", "patch"))
+        if self.prefetches and self.owner.run_id != self.plans[0].run_id:  # a sweep's Job has its own Secret
+            rules.append(_rule(names.SECRET, [self.owner.of_part("secrets")], "delete"))
+        if self._watched:
+            rules.append(
+                _rule(names.JOB, placeholders.job_names(self.owner), "get", "create", "patch", "delete")
+            )
+            # Pods have random names, so a rule cannot name them.
+            rules.append({"apiGroups": [""], "resources": [names.POD.plural], "verbs": ["list"]})
+        return rules
 
 
 def may_have_a_secret(plan: Plan) -> bool:

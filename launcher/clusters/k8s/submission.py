@@ -5,7 +5,6 @@ So a stage with no id has not started in this submission, and whatever bears its
 """
 
 import os
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +18,6 @@ from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import faulty_nodes, sending
 from launcher.clusters.k8s.names import (
     ACCESS_PARTS,
-    CLAIM,
     JOB,
     PREFETCH,
     SECRET,
@@ -69,7 +67,7 @@ def _submit(site: Site, secrets: Mapping[str, str], fresh: Sequence[str], prefet
         objects += sequencer
     sending.check(site, objects, stages)
     for job in prefetch:
-        _check_beside_sequencer(site, job, sequencer[-1])
+        sending.check_beside_sequencer(site, job, sequencer[-1])
     if is_sequenced:
         may_stay, watcher = _may_stay_to_the_end(site, sequencer[-1], names), []
     else:
@@ -98,23 +96,7 @@ def _submit_without_prefetch(
             if time.monotonic() > deadline:
                 raise
         time.sleep(1)
-    print(f"warning: nothing is fetched ahead, so the stages will do that: {refusal}", file=sys.stderr)
-
-
-def _check_beside_sequencer(site: Site, prefetch: Object, sequencer: Object) -> None:
-    """Refuses a prefetch Job whose pod might never start while the sequencer's waits for it."""
-    if not Quota(site.api, sequencer).holds(prefetch["spec"]["template"]):
-        raise sending.FullError(
-            f"the quota of {site.api.namespace} has no room for that beside the sequencer."
-        )
-    for volume in sequencer["spec"]["template"]["spec"]["volumes"]:
-        if name := volume.get("persistentVolumeClaim", {}).get("claimName"):
-            with suppress(RefusalError):  # a launch does not need the right to look at claims
-                claim = site.api.get(CLAIM, name)
-                if claim and not any(mode.endswith("Many") for mode in claim["spec"]["accessModes"]):
-                    raise sending.RefusedError(
-                        f"the claim {name} attaches to one node only, and with `python` set the sequencer mounts it."
-                    )
+    sending.warn_of_no_prefetch(refusal)
 
 
 def _may_stay_to_the_end(site: Site, sequencer: Object, stages: Sequence[str]) -> bool:
@@ -132,9 +114,15 @@ def _may_stay_to_the_end(site: Site, sequencer: Object, stages: Sequence[str]) -
 def _watcher(
     site: Site, sequencer: list[Object], objects: Sequence[Object], stages: Sequence[str]
 ) -> list[Object]:
-    """Returns the sequencer of a lone stage, which only deletes the user's secrets. The run can do without it."""
+    """Returns the sequencer of a lone stage, which deletes the user's secrets and watches for faulty nodes.
+
+    The run can do without it.
+    """
     held = {key for item in objects if item["kind"] == SECRET.kind for key in item["data"]}
-    if sequencer and held - {contract.GROUP_SECRET} and Quota(site.api, sequencer[-1]).places(site, stages):
+    has_work = sequencer and (
+        held - {contract.GROUP_SECRET} or sending.chain_of(sequencer[-1]).get("watched")
+    )
+    if has_work and Quota(site.api, sequencer[-1]).places(site, stages):
         with suppress(sending.RefusedError):
             sending.check(site, sequencer, ())
             return sequencer

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,8 +24,9 @@ from launcher.clusters.k8s.names import (
     Names,
     Resource,
 )
-from launcher.clusters.k8s.quota import Quota
+from launcher.clusters.k8s.quota import RECOUNT_SECONDS, Quota
 from launcher.clusters.k8s.site import Site, manifest_of
+from launcher.clusters.k8s.sweep_prefetch import SweepPrefetch, prefetch_objects
 from validations.errors import ClusterError, UsageError
 
 
@@ -38,13 +40,14 @@ def submit_sweep(folder: Path, secrets: Mapping[str, str]) -> int:
             raise UsageError(f"{folder.name} has been submitted already.")
         for site in unsent:
             sending.refuse_if_unfit(site)
-        api, own = _common_api(folder, sites), sweep_objects(folder)
+        api, own = _common_api(folder, sites), _sequencer_objects(folder)
         if api.get(*Resource.locate(own[-1])):  # an earlier submission was cut short at its very end
             unsent = [site for site in unsent if site.run.job_ids()]
         else:
             told["succeeded"] = _succeeded(told, sites[0])
             try:
-                _send(told, unsent, own, secrets, is_alone=len(unsent) == len(sites))
+                fetching = SweepPrefetch(folder, told, unsent)
+                _send(told, unsent, own, fetching, secrets, is_alone=len(unsent) == len(sites))
             except (sending.FullError, sending.NoRoleError) as refusal:
                 raise NotWholeError(f"{refusal} The verb `submit` sends its runs one by one.") from refusal
         for site in unsent:
@@ -54,7 +57,12 @@ def submit_sweep(folder: Path, secrets: Mapping[str, str]) -> int:
 
 
 def sweep_objects(folder: Path) -> list[Object]:
-    """Returns what a sweep has beside its runs' objects and their runtime. The sequencer comes last."""
+    """Returns what a sweep has beside its runs' objects and their runtime."""
+    return [*prefetch_objects(folder), *_sequencer_objects(folder)]
+
+
+def _sequencer_objects(folder: Path) -> list[Object]:
+    """Returns the ConfigMap first, and the sequencer last."""
     return [item for part in ("files", *ACCESS_PARTS, SEQUENCER) for item in manifest_of(folder, part)]
 
 
@@ -96,7 +104,13 @@ def _packed(told: Object, sites: Sequence[Site]) -> str:
 
 
 def _send(
-    told: Object, sites: Sequence[Site], own: Sequence[Object], secrets: Mapping[str, str], *, is_alone: bool
+    told: Object,
+    sites: Sequence[Site],
+    own: Sequence[Object],
+    fetching: SweepPrefetch,
+    secrets: Mapping[str, str],
+    *,
+    is_alone: bool,
 ) -> None:
     api = sites[0].api
     for item in own:
@@ -106,13 +120,14 @@ def _send(
     try:
         for site in sites:
             _send_held(site, secrets, own[-1]["metadata"]["name"])
-        own[0]["binaryData"] = {SWEEP_KEY: _packed(told, sites)}
+        fetching.send(own[-1], secrets)
+        own[0]["binaryData"] = {SWEEP_KEY: _packed(told, sites), **fetching.files()}
         for item in own:
             for site in sites if item is own[-1] else ():
                 site.note_job_ids(site.fresh_stages())
-            _create(sites[0], item)
+            _create_in_place_of(fetching, sites[0], item)
     except (sending.RefusedError, UsageError) as refusal:
-        _undo(api, sites, own, is_alone=is_alone)
+        _undo(api, sites, [*fetching.objects, *own], is_alone=is_alone)
         raise type(refusal)(f"{refusal} Nothing of the sweep was submitted.") from refusal
     except ClusterError as error:
         raise ClusterError(
@@ -142,6 +157,21 @@ def _create(site: Site, item: Object) -> None:
         sending.create(site, item)
     except RefusalError as refusal:
         raise sending.explained(item, refusal) from refusal
+
+
+def _create_in_place_of(fetching: SweepPrefetch, site: Site, item: Object) -> None:
+    """Gives up fetching ahead if the quota has no room for the object otherwise."""
+    deadline = 0.0
+    while True:
+        try:
+            return _create(site, item)
+        except sending.FullError as refusal:
+            if fetching.objects:
+                fetching.withdraw(refusal)
+                deadline = time.monotonic() + RECOUNT_SECONDS
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(1)
 
 
 def _undo(api: Api, sites: Sequence[Site], own: Sequence[Object], *, is_alone: bool) -> None:

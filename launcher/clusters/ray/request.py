@@ -41,8 +41,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         folder = f"/tmp/launcher-{job_id}"
     listed = prefetch_list(plan, plan.to_run)
     spares_accelerators = listed["hub"] and any(job.hub and devices_of(job) for job in plan.to_run)
-    # A sweep's points would fetch side by side, all in the head's memory.
-    prefetches = bool(settings.prefetch and spares_accelerators and not plan.sweep)
+    prefetches = bool(settings.prefetch and spares_accelerators)
     chain = {
         "format": 1,
         "address": settings.address,
@@ -60,6 +59,7 @@ def render_request(settings: RaySettings, plan: Plan) -> Mapping[str, str]:
         "grace_period": settings.grace_period,
         "visit_nodes": settings.visit_nodes,
         "prefetch": prefetches,
+        "sweep": plan.sweep,
         "stages": [
             {
                 "name": job.name,

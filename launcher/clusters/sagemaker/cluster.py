@@ -41,6 +41,14 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
             yield from check_data(self.settings.sm_jobs_config, job)
             yield from requests.check_request(self.settings.sm_jobs_config, plan, job)
 
+    def warnings(self, plan: Plan) -> Iterable[str]:
+        for job in (job for job in plan.to_run if job.instance.device_count):
+            if large := dict.fromkeys(item.name for item in job.hub if item.part != "tokenizer"):
+                yield (
+                    f"{job.name} fetches {', '.join(large)} from the hub while its accelerators wait, since "
+                    "SageMaker's jobs share no cache. To do that on a CPU instance, name it in a `download` stage instead."
+                )
+
     def render(self, plan: Plan) -> Mapping[str, str]:
         config = self.settings.sm_jobs_config
         built = {job.name: requests.request(config, plan, job) for job in plan.to_run}

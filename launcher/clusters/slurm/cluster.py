@@ -113,9 +113,15 @@ class SlurmCluster(Cluster[SlurmSettings]):
 
     def _run_script(self, folder: str, runs: Sequence[Run], secrets: Mapping[str, str]) -> None:
         waiting = (run for run in runs if not (run.folder / "submitted").exists())
-        prefetching.fetch_ahead(
-            self.machine, {run.folder: self._folder_there(run) for run in waiting}, secrets
-        )
+        try:
+            prefetching.fetch_ahead(
+                self.machine, {run.folder: self._folder_there(run) for run in waiting}, secrets
+            )
+        except UsageError as refusal:
+            name = Path(folder).name
+            raise UsageError(
+                f"{refusal} {name} stays as a dry run would: `submit` it later, or remove it."
+            ) from None
         done = self.machine.run(["bash", f"{folder}/submit.sh"], secrets)
         notes = re.findall(r"^note: .*\n", done.errors, re.MULTILINE)
         message = re.sub(r"(?m)^note: .*\n", "", done.errors).strip().removeprefix("error: ")

@@ -10,14 +10,14 @@ import yaml
 
 from launcher import api
 from launcher.bootstrap.k8s.turns import SUCCESSES
-from launcher.clusters.k8s.names import READER, SEQUENCER
+from launcher.clusters.k8s.names import PLACEHOLDER, READER, SEQUENCER
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.verbs import control
 from tests.support import kueue, sweeps
 from tests.support import remote_graphs as graphs
 from tests.support.driver import SET_UP
-from tests.support.faults import SAVES_WHEN_ASKED, Victim
+from tests.support.faults import FAULTY_GPU, SAVES_WHEN_ASKED, Victim
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
 from tests.support.waiting import until
 from validations.errors import UsageError
@@ -62,6 +62,7 @@ while not os.path.exists(env["LAUNCHER_RUN_DIR"] + "/go"):
         break
     time.sleep(0.3)
 """
+TWO_GPU_NODES = ("instance_type=h100x1", "training_cfg.run.nodes=2")
 FAILS = "import os\nif int(os.environ['NODE_RANK']) == int(os.environ['NNODES']) - 1: raise ValueError('bad batch')"
 
 
@@ -111,7 +112,6 @@ def runs(k8s, write, shared_launcher):
         "skips": write(FAILS, *CHAIN, key="custom"),
         "afterok": write(FAILS, *CHAIN, "dependency=afterok", key="custom", site=k8s.lax_overrides()),
         "no volume": write(FAILS, "training_cfg.run.nodes=2", site=bare),
-        "hardware": write("raise RuntimeError('CUDA error: uncorrectable ECC error')", "max_restarts=0"),
         "image": write("", "container=localhost/absent:1", "cluster.pullPolicy=Never"),
         "claim": write(
             "", "cluster.persistent_volume_claims=[{claimName: absent, mountPath: /data}]", site=bare
@@ -229,14 +229,6 @@ def test_stages_whose_ids_and_records_are_cleared_can_be_submitted_again(k8s, ru
     assert "empty or missing" in seen["conversion"].reason
 
 
-def test_resume_keeps_off_a_node_whose_hardware_has_failed(runs):
-    run = runs["hardware"]
-    assert ended(run)["training"].cause == "hardware"
-    api.resume(Run.open(run))
-    until(lambda: "It avoids node1" in stages(run)["training"].reason)
-    control.cancel(Run.open(run))
-
-
 def test_a_local_input_is_there_at_its_own_path(runs, shared_launcher):
     ended(runs["shipped"])
     assert "from the laptop" in shared_launcher.cli("logs", runs["shipped"]).stdout
@@ -267,6 +259,52 @@ def test_running_out_of_memory_is_named(write):
     seen = ended(run)["training"]
     assert seen.state == "failed"
     assert "out of memory" in seen.reason
+
+
+def until_it_keeps_off(run):
+    until(lambda: "pod anti-affinity" in stages(run)["training"].reason)
+    assert stages(run)["training"].reason.startswith("node1 has a hardware fault, so a pod is replaced")
+
+
+def test_a_restart_keeps_off_a_node_whose_hardware_has_failed_and_so_does_resume(k8s, write):
+    """It does not start with the cheap runs, whose load could delay the placeholder beyond the Job's pause."""
+    run = submit(write(FAULTY_GPU, *TWO_GPU_NODES, "env_vars.FAULTS=2"))
+    until_it_keeps_off(run)
+    phases = sorted(pod["status"]["phase"] for pod in k8s.objects(run, "pods", stage="training"))
+    assert phases == ["Failed", "Pending", "Running"]
+
+    # This cluster has no other node, so the pod goes back once the placeholder has gone.
+    k8s.kubectl("delete", "jobs", "-l", selector(run, part=PLACEHOLDER))
+    seen = ended(run)["training"]
+    assert (seen.cause, seen.attempts) == ("hardware", 2)
+    api.resume(Run.open(run))
+    until(lambda: "It avoids node1" in stages(run)["training"].reason)
+    control.cancel(Run.open(run))
+
+
+@pytest.mark.campaign
+def test_the_pod_of_a_faulty_node_goes_to_another_or_back_in_the_end(k8s, write, launcher):
+    faulty = (*TWO_GPU_NODES, "env_vars.FAULTS=1")
+    moves = submit(write(FAULTY_GPU, *faulty, "cluster.tolerations=[{operator: Exists}]"))
+    point = (*launcher.script(FAULTY_GPU), *faulty, "cluster.rejoin_timeout=80s", "env_vars.POINT=a,b")
+    sweep = control.submit(sweeps.written_sweep(launcher, *k8s.overrides(), *point, "sweep.max_parallel=1"))
+    control.cancel(sweep.runs[1])
+    until_it_keeps_off(sweep.runs[0].folder)
+    until_it_keeps_off(moves)
+
+    # No kubelet stands behind this node, and only `moves` tolerates it.
+    room = {"cpu": "8", "memory": "64Gi", "pods": "9", "nvidia.com/gpu": "1"}
+    metadata = {"name": "node2", "labels": {"kubernetes.io/hostname": "node2"}}
+    k8s.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": {"capacity": room}})
+    [pod] = until(lambda: [p for p in k8s.objects(moves, "pods") if p["spec"].get("nodeName") == "node2"])
+    k8s.kubectl("delete", "node", "node2")
+    k8s.kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--ignore-not-found")
+    control.cancel(Run.open(moves), now=True)
+    assert k8s.objects(moves) == []
+
+    seen = ended(sweep.runs[0].folder)["training"]
+    assert (seen.state, seen.attempts) == ("succeeded", 2)
+    assert k8s.objects(sweep.folder, "jobs", part=PLACEHOLDER) == []
 
 
 def test_the_time_limit_lets_the_program_save_and_cancel_stops_a_chain(k8s, write):

@@ -7,8 +7,9 @@ from launcher.clusters.k8s.names import PREFETCH
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.verbs import control
-from tests.support.hub_mirror import APPROVED, FROM_THE_HUB
+from tests.support.hub_mirror import APPROVED, BOTH_MODELS, FROM_THE_HUB
 from tests.support.kubernetes import ended, stages, submit
+from tests.support.sweeps import written_sweep
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.campaign]
@@ -60,3 +61,31 @@ def test_the_stage_starts_after_a_fetch_that_has_run_out_of_time(k8s, shared_lau
     )
     until(lambda: k8s.objects(run, "pods", stage="peft"))
     control.cancel(Run.open(run), now=True)
+
+
+def test_a_refusal_starts_no_point_of_a_sweep_and_a_resumed_one_fetches_for_itself(k8s, shared_launcher, hub):
+    own_hub = (f"env_vars.HF_ENDPOINT={hub.url}", "env_vars.HF_HOME=/data/of-a-sweep")
+    sweep = written_sweep(shared_launcher, *k8s.overrides(), *FROM_THE_HUB, *own_hub, BOTH_MODELS)
+    control.submit(sweep, {})
+    for run in sweep.runs:
+        assert "lab/gated is gated" in ended(run.folder)["peft"].reason
+        assert k8s.objects(run.folder, "pods", stage="peft") == []
+    run = api.resume(sweep.runs[1]).folder
+    until(lambda: k8s.objects(run, "pods", stage="peft"))
+    assert list(k8s.volume.glob("of-a-sweep/hub/models--lab--open/snapshots/*/model.safetensors"))
+    control.cancel(sweep, now=True)
+    assert until(lambda: k8s.objects(sweep.folder) == [])
+
+
+@pytest.mark.parametrize("quota", ["count/secrets=2", "count/jobs.batch=3"])
+def test_a_sweep_goes_in_whole_where_the_quota_has_no_room_to_fetch_ahead(
+    k8s, shared_launcher, capsys, quota
+):
+    site = k8s.site(f"sweep-{len(quota)}", quota), "cluster.queue_name=busy"
+    sweep = written_sweep(shared_launcher, *k8s.overrides(), *site, *FROM_THE_HUB, BOTH_MODELS)
+    control.submit(sweep, {"HF_TOKEN": APPROVED})
+    assert "nothing is fetched ahead" in capsys.readouterr().err
+    assert [job["metadata"]["name"][-9:] for job in k8s.objects(sweep.folder, "jobs,secrets")] == [
+        "sequencer"
+    ]
+    control.cancel(sweep, now=True)

@@ -14,7 +14,7 @@ from launcher.runs.run import Run
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
 from tests.support import kueue
-from tests.support.hub_mirror import APPROVED, COMMIT, FROM_THE_HUB
+from tests.support.hub_mirror import APPROVED, BOTH_MODELS, COMMIT, FROM_THE_HUB
 from tests.support.kubernetes import CHAIN, ended, selector, stages, submit
 from tests.support.sweeps import states, written_sweep
 from tests.support.waiting import until
@@ -156,15 +156,19 @@ def test_each_stage_joins_the_queue_in_its_turn_and_status_says_why_kueue_holds_
     control.cancel(Run.open(run))
 
 
-def test_a_cpu_job_fetches_before_any_gpu_is_held_and_a_refusal_holds_none(k8s, shared_launcher, hub):
+def test_one_cpu_job_fetches_for_a_whole_sweep_before_any_gpu_is_held_and_a_refusal_holds_none(
+    k8s, shared_launcher, hub
+):
     launch = (*k8s.overrides(), *FROM_THE_HUB, f"env_vars.HF_ENDPOINT={hub.url}")
-    run = submit(shared_launcher.dry_run(*launch), HF_TOKEN=APPROVED)
+    sweep = written_sweep(shared_launcher, *launch, BOTH_MODELS, "sweep.max_parallel=1")
+    control.submit(sweep, {"HF_TOKEN": APPROVED})
+    run, second = (point.folder for point in sweep.runs)
     refused = submit(shared_launcher.dry_run(*launch), HF_TOKEN="hf_waiting0123456789")
 
     [(name, seen)] = ended(refused).items()
     assert (name, seen.state, seen.attempts) == ("peft", "failed", 0)
     assert "lab/gated is gated, and the token has no access yet" in seen.reason
-    [fetching] = until(lambda: k8s.objects(run, "pods", part=PREFETCH))
+    [fetching] = until(lambda: k8s.objects(sweep.folder, "pods", part=PREFETCH))
     assert "nvidia.com/gpu" not in json.dumps(fetching["spec"]["containers"])
     assert re.fullmatch(r"waits for the Job \S+-prefetch to fetch from the hub", stages(run)["peft"].reason)
     assert k8s.objects(run, "pods", stage="peft") == k8s.objects(refused, "pods", stage="peft") == []
@@ -172,11 +176,14 @@ def test_a_cpu_job_fetches_before_any_gpu_is_held_and_a_refusal_holds_none(k8s, 
     hub.let_go()
     until(lambda: k8s.objects(run, "pods", stage="peft"))
     results = k8s.volume / "results"
-    cached = results / ".cache/huggingface/hub/models--lab--gated/snapshots" / COMMIT
-    assert (cached / "model.safetensors").read_text() == "the weights"
-    assert [note.read_text().strip() for note in (results / run.name).glob("hub_commits/*")] == [COMMIT]
-    control.cancel(Run.open(run), now=True)
-    assert k8s.objects(run) == []
+    for point, model in ((run, "gated"), (second, "open")):
+        cached = results / f".cache/huggingface/hub/models--lab--{model}/snapshots" / COMMIT
+        assert (cached / "model.safetensors").read_text() == "the weights"
+        assert [note.read_text().strip() for note in (results / point.name).glob("hub_commits/*")] == [COMMIT]
+        assert k8s.objects(point, "jobs", part=PREFETCH) == []
+    assert k8s.objects(sweep.folder, "secrets") == []
+    control.cancel(sweep, now=True)
+    assert until(lambda: k8s.objects(run) == k8s.objects(sweep.folder) == [])
 
 
 @pytest.mark.parametrize("quota", ["pods=1", "count/jobs.batch=1"])

@@ -23,8 +23,8 @@ from launcher.verbs import control
 from tests.support import remote_graphs as graphs
 from tests.support import sweeps
 from tests.support.driver import SET_UP, metrics
-from tests.support.faults import SAVES_WHEN_ASKED, Victim, submitted
-from tests.support.hub_mirror import APPROVED, FROM_THE_HUB, mirroring
+from tests.support.faults import FAULTY_GPU, SAVES_WHEN_ASKED, Victim, submitted
+from tests.support.hub_mirror import APPROVED, BOTH_MODELS, FROM_THE_HUB, mirroring
 from tests.support.ray import ray_testbed
 from tests.support.waiting import until
 
@@ -163,6 +163,18 @@ def test_a_failed_stage_runs_again_in_a_new_job_with_its_history(launcher, ray):
     assert sorted(os.listdir(ray.shared / run.folder.name / "custom/output")) == ["1", "2"]
 
 
+def test_after_a_hardware_fault_a_stage_takes_another_node_if_there_is_one(launcher, ray):
+    faulty = (*launcher.script(FAULTY_GPU), "env_vars.FAULTS=1", *ray.on)
+    runs = [
+        launcher.launch(*faulty, more) for more in ("training_cfg.run.nodes=1", "training_cfg.run.nodes=2")
+    ]
+    for run in runs:
+        [stage] = api.wait(api.find(run)).stages
+        assert (stage.state, stage.attempts) == ("succeeded", 2)
+    log = (ray.shared / runs[0].name / "training/logs/node-0.log").read_text().splitlines()
+    assert sorted(line for line in log if line.startswith("on node")) == ["on node 0", "on node 1"]
+
+
 def test_a_capped_sweep_ends_without_the_launcher(launcher, ray, monkeypatch):
     # The states must be right from the listings alone.
     monkeypatch.setattr(listing, "MOST_READ", 0)
@@ -273,10 +285,12 @@ def test_a_gang_spans_the_nodes_and_is_placed_anew_when_one_is_lost(launcher, ra
     assert {seen_by(folder, f"2-{rank}")["node"] for rank in (0, 1)} == {"0", "2"}
 
 
-def test_the_head_fetches_before_any_gpu_is_reserved_and_a_refusal_reserves_none(launcher, ray):
+def test_the_head_fetches_a_sweeps_models_once_before_any_gpu_is_reserved_and_a_refusal_reserves_none(
+    launcher, ray
+):
     launcher.write("model/config.json", "{}")
     model = launcher.write("model/model.safetensors", "the weights").parent
-    with mirroring({"lab/gated": model}, ("lab/gated",)) as hub:
+    with mirroring({"lab/gated": model, "lab/open": model}, ("lab/gated",)) as hub:
         cache = (
             f"env_vars.HF_ENDPOINT={hub.url}",
             f"env_vars.HF_HOME={ray.shared}/hub",
@@ -284,13 +298,15 @@ def test_the_head_fetches_before_any_gpu_is_reserved_and_a_refusal_reserves_none
         )
         # No node has this resource, so a stage that asks for its nodes waits for good.
         launch = (*FROM_THE_HUB, *ray.on, *cache, "cluster.resources.absent=1")
-        run, refused = (launcher.dry_run(*launch) for _ in range(2))
+        refused = launcher.dry_run(*launch)
         control.submit(Run.open(refused), {"HF_TOKEN": "hf_waiting0123456789"})
         until(lambda: reason(refused).startswith(("not started", "waiting for 1 node")))
         [stage] = control.status(Run.open(refused)).stages
         assert stage.state == "failed" and "the token has no access yet" in stage.reason
-        control.submit(Run.open(run), {"HF_TOKEN": APPROVED})
-        until(lambda: reason(run).startswith("waiting for 1 node"))
-    [weights] = ray.shared.glob("hub/hub/models--lab--gated/snapshots/*/model.safetensors")
-    assert weights.read_text() == "the weights"
-    assert control.cancel(Run.open(run), now=True).state == "cancelled"
+        sweep = sweeps.written_sweep(launcher, *launch, f"{BOTH_MODELS},lab/open")
+        control.submit(sweep, {"HF_TOKEN": APPROVED})
+        until(lambda: all(reason(run.folder).startswith("waiting for 1 node") for run in sweep.runs))
+    cached = ray.shared.glob("hub/hub/models--lab--*/snapshots/*/model.safetensors")
+    assert [weights.read_text() for weights in cached] == ["the weights"] * 2
+    assert sum(name.endswith(".safetensors") for name in hub.downloads) <= 2
+    assert control.cancel(sweep, now=True).state == "cancelled"

@@ -10,7 +10,7 @@ from launcher.runs.run import Run
 from launcher.verbs import control
 from tests.support import awkward
 from tests.support.driver import SET_UP, metrics
-from tests.support.faults import SAVES_WHEN_ASKED
+from tests.support.faults import FAULTY_GPU, SAVES_WHEN_ASKED
 from tests.support.sagemaker import (
     ACCOUNT,
     BUCKET,
@@ -198,6 +198,15 @@ else:
         "saw-1": "shard-0 shard-1",
     }
     assert "attempt 1" in (folder / "logs/node-1.log").read_text()
+
+
+def test_a_hardware_fault_fails_the_job_so_that_sagemaker_repairs_it_and_the_stage_goes_on(launcher):
+    run = submit(launcher, *launcher.script(FAULTY_GPU), "env_vars.FAULTS=1", TWO_HOSTS)
+    request = sent_requests(run.folder)["training"]
+    job = run_job(request, launcher, expect=75)
+    assert "ECC error" in job.path(0, "/opt/ml/output/failure").read_text()
+    run_job(request, launcher)
+    assert (stages(run)["training"].state, stages(run)["training"].attempts) == ("succeeded", 2)
 
 
 def test_a_stage_that_is_submitted_again_finds_its_checkpoints(launcher):

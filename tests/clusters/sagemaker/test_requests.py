@@ -169,3 +169,15 @@ def test_the_images_cuda_driver_stands_in_for_an_older_one(tmp_path, driver, is_
     )
     path = cuda_compatibility(tmp_path, tmp_path / "version").get("LD_LIBRARY_PATH", "")
     assert path.startswith(str(tmp_path)) == is_used
+
+
+def test_the_plan_says_what_gpus_would_wait_for_unless_a_download_stage_brings_it(launcher):
+    def waits_for(*overrides):
+        launch = (*ACCOUNT, "recipes=llama/7b_finetune", "instance_type=p5.48xlarge", *overrides)
+        with chdir(launcher.folder):
+            config, plan = launching.plan_draft(launching.draft(launch, Collection()), "abcde")
+        return " ".join(config.cluster.warnings(plan))
+
+    assert "Llama" in waits_for()
+    download = ("download.model.source=lab/model", "download.dataset.source=lab/data")
+    assert waits_for("stages=[download,training]", *download) == ""

@@ -58,7 +58,7 @@ def test_a_hub_model_is_scored_and_tuned_on_hub_data_with_no_network(launcher, s
 def test_a_model_that_no_job_would_get_is_refused_before_the_queue(launcher, slurm, hub, name, words):
     before = slurm.run("squeue", "--noheader", "--states=all", "--format=%i")
     refusal = launcher.cli(*TUNING, f"peft.model.hf_model_name_or_path={name}", expect=2).stderr
-    assert words in refusal and "Traceback" not in refusal
+    assert words in refusal and "`submit` it later" in refusal and "Traceback" not in refusal
     assert slurm.run("squeue", "--noheader", "--states=all", "--format=%i") == before
 
 

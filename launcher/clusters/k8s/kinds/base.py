@@ -53,6 +53,8 @@ class Kind(ABC):
     resource: ClassVar[Resource]
     knows_ranks: ClassVar[bool] = True
     """This says whether `node_of` is exact."""
+    pauses_before_replacing: ClassVar[bool] = False
+    """This says whether a pod that leaves is kept, and replaced for free after a pause, as by a Job of our own spec."""
 
     @abstractmethod
     def objects(self, workload: Workload) -> list[Object]:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from launcher.agent import records
-from launcher.bootstrap.k8s.turns import EXIT_REPLACE_ME, Object
+from launcher.bootstrap.k8s.turns import EXIT_FAULTY_NODE, EXIT_REPLACE_ME, Object
 from launcher.clusters.k8s.kinds.base import Kind, Workload, seconds_to_live
 from launcher.clusters.k8s.names import JOB, RUN_LABEL, SERVICE, STAGE_LABEL, without_empty
 
 
 def failure_policy(final: Sequence[int] = (records.EXIT_FAILED, records.EXIT_SKIPPED)) -> Object:
-    """Makes these exit statuses final. A terminated pod is replaced for free; any other loss counts."""
+    """Makes these exit statuses final. A pod that is terminated, or leaves a faulty node, is replaced for free."""
 
     def on_exit(action: str, *statuses: int) -> Object:
         codes = {"containerName": "main", "operator": "In", "values": list(statuses)}
@@ -19,7 +19,7 @@ def failure_policy(final: Sequence[int] = (records.EXIT_FAILED, records.EXIT_SKI
         "rules": [
             on_exit("FailJob", *final),
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-            on_exit("Ignore", EXIT_REPLACE_ME),
+            on_exit("Ignore", EXIT_REPLACE_ME, EXIT_FAULTY_NODE),
         ]
     }
 
@@ -41,6 +41,7 @@ def indexed_spec(workload: Workload, first_host: str) -> Object:
 
 class IndexedJob(Kind):
     resource = JOB
+    pauses_before_replacing = True
 
     def objects(self, workload: Workload) -> list[Object]:
         spec = indexed_spec(workload, f"{workload.name}-0.{workload.name}")

@@ -14,6 +14,7 @@ def first_host(name: str) -> str:
 
 class JobSet(Kind):
     resource = Resource("jobset.x-k8s.io/v1alpha2", "JobSet")
+    pauses_before_replacing = True
 
     def objects(self, workload: Workload) -> list[Object]:
         job = {
