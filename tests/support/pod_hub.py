@@ -21,7 +21,8 @@ def answer_when_let(self, method, path, token):
     return answer(self, method, path, token)
 
 Mirror.answer = answer_when_let
-with mirroring({"lab/gated": model, "lab/open": model}, ("lab/gated",), socket.gethostbyname(socket.gethostname())) as hub:
+models = {"lab/gated": model, "lab/open": model}
+with mirroring(models, ("lab/gated",), socket.gethostbyname(socket.gethostname())) as hub:
     (output / "draft").write_text(hub.url)
     (output / "draft").rename(output / "url")
     threading.Event().wait()

@@ -46,7 +46,7 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
             if large := dict.fromkeys(item.name for item in job.hub if item.part != "tokenizer"):
                 yield (
                     f"{job.name} fetches {', '.join(large)} from the hub while its accelerators wait, since "
-                    "SageMaker's jobs share no cache. To do that on a CPU instance, name it in a `download` stage instead."
+                    "SageMaker's jobs share no cache. To spare them, name it in a `download` stage instead."
                 )
 
     def render(self, plan: Plan) -> Mapping[str, str]:

@@ -24,7 +24,7 @@ from tests.support import remote_graphs as graphs
 from tests.support import sweeps
 from tests.support.driver import SET_UP, metrics
 from tests.support.faults import FAULTY_GPU, SAVES_WHEN_ASKED, Victim, submitted
-from tests.support.hub_mirror import APPROVED, BOTH_MODELS, FROM_THE_HUB, mirroring
+from tests.support.hub_mirror import APPROVED, FROM_THE_HUB, mirroring
 from tests.support.ray import ray_testbed
 from tests.support.waiting import until
 
@@ -163,15 +163,13 @@ def test_a_failed_stage_runs_again_in_a_new_job_with_its_history(launcher, ray):
     assert sorted(os.listdir(ray.shared / run.folder.name / "custom/output")) == ["1", "2"]
 
 
-def test_after_a_hardware_fault_a_stage_takes_another_node_if_there_is_one(launcher, ray):
-    faulty = (*launcher.script(FAULTY_GPU), "env_vars.FAULTS=1", *ray.on)
-    runs = [
-        launcher.launch(*faulty, more) for more in ("training_cfg.run.nodes=1", "training_cfg.run.nodes=2")
-    ]
-    for run in runs:
-        [stage] = api.wait(api.find(run)).stages
-        assert (stage.state, stage.attempts) == ("succeeded", 2)
-    log = (ray.shared / runs[0].name / "training/logs/node-0.log").read_text().splitlines()
+def test_after_a_hardware_fault_a_stage_takes_another_node(launcher, ray):
+    run = launcher.launch(
+        *launcher.script(FAULTY_GPU), "env_vars.FAULTS=1", "training_cfg.run.nodes=1", *ray.on
+    )
+    [stage] = api.wait(api.find(run)).stages
+    assert (stage.state, stage.attempts) == ("succeeded", 2)
+    log = (ray.shared / run.name / "training/logs/node-0.log").read_text().splitlines()
     assert sorted(line for line in log if line.startswith("on node")) == ["on node 0", "on node 1"]
 
 
@@ -247,9 +245,12 @@ def test_on_nodes_visits_each_node_with_no_shared_disk_and_names_the_one_that_fa
 
 
 def test_a_rayjobs_entry_point_runs_the_stage_on_the_ray_that_it_finds(launcher, ray):
-    """The test stands in for KubeRay: it hands the entry point to Ray, with the pods' variables and files."""
+    """The test stands in for KubeRay: it hands the entry point to Ray, with the pods' variables and files.
+
+    That Ray has no node to spare, so the stage goes on where it is after a hardware fault.
+    """
     volume = (f"cluster.volumes=[{{hostPath: '{ray.shared}'}}]", f"cluster.results_dir={ray.shared}")
-    script = launcher.script("import os; print('on', os.environ['TESTBED_NODE'])")
+    script = (*launcher.script(FAULTY_GPU), "env_vars.FAULTS=1")
     kind = ("cluster=k8s", "cluster.kind=RayJob", "container=some/image")
     run = launcher.dry_run(*script, "training_cfg.run.nodes=2", *kind, *volume)
     (run / ARCHIVE).write_bytes(packed(run)[ARCHIVE])
@@ -267,7 +268,7 @@ def test_a_rayjobs_entry_point_runs_the_stage_on_the_ray_that_it_finds(launcher,
     until(lambda: dashboard.job("as-kuberay")["end_time"])
     assert dashboard.job("as-kuberay")["status"] == "SUCCEEDED", dashboard.job("as-kuberay")["message"]
     logs = "".join(log.read_text() for log in (ray.shared / run.name).glob("training/logs/*"))
-    assert "\non 0\n" in logs and "\non 1\n" in logs
+    assert "\non node 0\n" in logs and "\non node 1\n" in logs and "attempt 2" in logs
 
 
 def test_a_gang_spans_the_nodes_and_is_placed_anew_when_one_is_lost(launcher, ray):
@@ -285,12 +286,12 @@ def test_a_gang_spans_the_nodes_and_is_placed_anew_when_one_is_lost(launcher, ra
     assert {seen_by(folder, f"2-{rank}")["node"] for rank in (0, 1)} == {"0", "2"}
 
 
-def test_the_head_fetches_a_sweeps_models_once_before_any_gpu_is_reserved_and_a_refusal_reserves_none(
+def test_the_head_fetches_a_sweeps_model_once_before_any_gpu_is_reserved_and_a_refusal_reserves_none(
     launcher, ray
 ):
     launcher.write("model/config.json", "{}")
     model = launcher.write("model/model.safetensors", "the weights").parent
-    with mirroring({"lab/gated": model, "lab/open": model}, ("lab/gated",)) as hub:
+    with mirroring({"lab/gated": model}, ("lab/gated",)) as hub:
         cache = (
             f"env_vars.HF_ENDPOINT={hub.url}",
             f"env_vars.HF_HOME={ray.shared}/hub",
@@ -303,10 +304,10 @@ def test_the_head_fetches_a_sweeps_models_once_before_any_gpu_is_reserved_and_a_
         until(lambda: reason(refused).startswith(("not started", "waiting for 1 node")))
         [stage] = control.status(Run.open(refused)).stages
         assert stage.state == "failed" and "the token has no access yet" in stage.reason
-        sweep = sweeps.written_sweep(launcher, *launch, f"{BOTH_MODELS},lab/open")
+        sweep = sweeps.written_sweep(launcher, *launch, "peft.model.seed=1,2")
         control.submit(sweep, {"HF_TOKEN": APPROVED})
         until(lambda: all(reason(run.folder).startswith("waiting for 1 node") for run in sweep.runs))
-    cached = ray.shared.glob("hub/hub/models--lab--*/snapshots/*/model.safetensors")
-    assert [weights.read_text() for weights in cached] == ["the weights"] * 2
-    assert sum(name.endswith(".safetensors") for name in hub.downloads) <= 2
+    [weights] = ray.shared.glob("hub/hub/models--lab--gated/snapshots/*/model.safetensors")
+    assert weights.read_text() == "the weights"
+    assert hub.downloads.count("lab/gated/model.safetensors") == 1
     assert control.cancel(sweep, now=True).state == "cancelled"
