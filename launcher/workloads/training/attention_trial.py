@@ -42,7 +42,7 @@ def _objection_in_use(model: Any, watched: "_Watched", vocabulary: int, width: i
     starts = torch.tensor([0, packing.LENGTH, 2 * packing.LENGTH], dtype=torch.int32, device=world.device)
 
     def packed(ids: Tensor, positions: Tensor) -> Any:
-        return model(input_ids=ids, position_ids=positions, use_cache=False, **inputs_for(starts))
+        return model(input_ids=ids, position_ids=positions, use_cache=False, **inputs_for(starts, ids))
 
     with torch.no_grad():
         # Only a model in training asks for dropout.

@@ -118,6 +118,6 @@ def _gives_whole_rows_logits(
 
     whole = logits(ids, positions)[attention.own(positions)[0]]
     own = attention.own(ids), attention.own(positions)
-    split = logits(*own, **inputs_for(torch.tensor([0, length], dtype=torch.int32, device=device)))
+    split = logits(*own, **inputs_for(torch.tensor([0, length], dtype=torch.int32, device=device), own[0]))
     # What not seeing the other ranks' tokens does is the yardstick, whatever the precision.
     return bool((split - whole).norm() < 0.25 * (logits(*own) - whole).norm())

@@ -29,9 +29,10 @@ def uninstall(model: Any) -> None:
     unwrap_peft(model).set_attn_implementation(USUAL)
 
 
-def inputs_for(starts: Tensor) -> dict[str, Tensor]:
+def inputs_for(starts: Tensor, ids: Tensor) -> dict[str, Tensor]:
     """Returns the inputs that ask for document attention. Given a mask of four dimensions, a model builds none."""
-    return {STARTS: starts, "attention_mask": starts.new_ones(1, 1, 1, 1, dtype=torch.bool)}
+    # The routers' balancing loss reads the mask too, and needs an entry for each token.
+    return {STARTS: starts, "attention_mask": starts.new_ones(1, 1, 1, ids.numel(), dtype=torch.bool)}
 
 
 @dataclass(frozen=True)

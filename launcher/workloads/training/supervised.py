@@ -187,7 +187,7 @@ class LanguageModelTrainer(SupervisedTrainer):
             return self._loss_of(model, batch, label_smoothing)
         own, ranks = (self._split.share_of(batch), self._split.degree) if self._split else (batch, 1)
         # Each of the ranks counts all of the row's targets, and has the loss of only its own.
-        return ranks * self._loss_of(model, own | inputs_for(own[STARTS]), label_smoothing)
+        return ranks * self._loss_of(model, own | inputs_for(own[STARTS], own["input_ids"]), label_smoothing)
 
     def _loss_of(self, model: Any, batch: Batch, label_smoothing: float) -> torch.Tensor:
         kind, head = self.collator.kind, self.chunked_head

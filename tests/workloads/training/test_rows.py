@@ -90,7 +90,7 @@ def test_unpacked_groups_hold_every_example_in_the_room_of_the_rows():
 
 def logits_of_rows(model, rows):
     batch = as_one_row(batch_of([[{"input_ids": ids} for ids in row] for row in rows], 24, 4, 0))
-    inputs = document_attention.inputs_for(batch[document_attention.STARTS])
+    inputs = document_attention.inputs_for(batch[document_attention.STARTS], batch["input_ids"])
     found = model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False, **inputs)
     return found.logits[batch["is_token"]]
 
