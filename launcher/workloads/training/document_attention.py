@@ -49,7 +49,8 @@ class DocumentAttention:
                 module, query, key, value, attention_mask, **options
             )
             return usual
-        if attention_mask is not None and attention_mask.numel() > 1:
+        mask = attention_mask
+        if mask is not None and (mask.dtype != torch.bool or mask.shape != (1, 1, 1, query.shape[2])):
             raise NotImplementedError("the model makes a mask of its own")
         for name in _UNSUPPORTED:
             if options.get(name) is not None and (torch.is_tensor(options[name]) or options[name]):

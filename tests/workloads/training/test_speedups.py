@@ -79,6 +79,7 @@ def test_compiled_routers_still_learn_to_balance(tmp_path):
     routed = ROWS | {f"model.architecture.{name}": value for name, value in experts.items()}
     run = watched(tmp_path / "fast", routed | ALL)
     assert run.log.count(speedups.COMPILING) == 1 and "left off" not in run.log
+    assert "attention skips across documents" in run.log
     assert_same_curve(run, train(tmp_path / "plain", routed))
 
 
