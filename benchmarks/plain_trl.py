@@ -1,4 +1,4 @@
-"""The yardstick of training.py: `plain_trl.py MODEL DATA OUTPUT SETTINGS`, the last as JSON for SFTConfig."""
+"""A peer in training.py: `plain_trl.py MODEL DATA OUTPUT SETTINGS`, the last as JSON for SFTConfig."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Runs inside each contestant of training.py: reports to the benchmark, then waits for its next turn."""
+"""Runs inside each contestant: reports to the benchmark, then waits for its next turn."""
 
 import json
 import os
@@ -24,25 +24,28 @@ def report(**counts: int) -> None:
 
 
 def watch_steps() -> None:
-    """Report as training begins and after each step, with the tokens and positions of that step."""
+    """Reports as training begins and after each step, with the tokens and positions of that step.
+
+    It counts outside the model, where it breaks no compiled graph. Every contestant is built on `Trainer`.
+    """
     sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
-    import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
+    from transformers import Trainer
 
     counts = {"tokens": 0, "positions": 0}
-    embed = torch.nn.Embedding.forward
+    training_step = Trainer.training_step
 
-    def counting(module: Any, ids: torch.Tensor) -> torch.Tensor:
-        if torch.is_grad_enabled():
-            if not _line.cache_info().currsize:
-                report()
-            counts["tokens"] += int((ids != PAD_TOKEN).sum())
-            counts["positions"] += ids.numel()
-        return embed(module, ids)
+    def counting(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _line.cache_info().currsize:
+            report()
+        counts["tokens"] += int((inputs["input_ids"] != PAD_TOKEN).sum())
+        counts["positions"] += inputs["input_ids"].numel()
+        return training_step(trainer, model, inputs, *args, **kwargs)
 
     def after_step(*_: object) -> None:
-        report(**counts)
-        counts.update(tokens=0, positions=0)
+        if counts["positions"]:
+            report(**counts)
+            counts.update(tokens=0, positions=0)
 
-    torch.nn.Embedding.forward = counting
+    Trainer.training_step = counting
     register_optimizer_step_post_hook(after_step)
