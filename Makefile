@@ -4,8 +4,9 @@ BIN := .venv/bin
 IN_CI := $(filter true,$(CI))
 # The cluster tests often wait, so CI has more workers than cores.
 WORKERS ?= $(if $(IN_CI),3,2)
+SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 
-.PHONY: demo test campaigns lint docs bench
+.PHONY: demo test campaigns lint docs bench bench-training
 
 demo: .venv/has-train
 	$(BIN)/python main.py pipeline=tiny
@@ -29,13 +30,25 @@ docs: .venv/has-test
 
 bench: .venv/has-train .venv/torchx/bin/torchx
 	$(BIN)/python benchmarks/launch.py --torchx .venv/torchx/bin/torchx
-	$(BIN)/python benchmarks/training.py
+	$(MAKE) bench-training
+	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/checks.py
+
+bench-training: .venv/has-train .venv/llamafactory/installed
+	$(BIN)/python benchmarks/training.py $(RACE_ARGS)
 
 # A peer to measure against, kept apart from our pinned packages.
 .venv/torchx/bin/torchx: | $(BIN)/python
 	$(PYTHON) -m venv .venv/torchx
 	.venv/torchx/bin/python -m pip install --quiet torchx==0.7.0
+
+# A peer that needs older Hugging Face libraries than ours. It finds torch and the rest in our environment, through
+# the .pth file. Its web interface and its sound and image libraries are left out.
+.venv/llamafactory/installed: benchmarks/llamafactory.txt | $(BIN)/python
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $<
+	$(BIN)/python -c '$(SITE_PACKAGES)' >"$$($(@D)/bin/python -c '$(SITE_PACKAGES)')/ours.pth"
+	@touch $@
 
 # The older release that exports must load in. It shares torch and the rest with our own.
 .venv/transformers4: | $(BIN)/python

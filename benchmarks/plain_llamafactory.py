@@ -1,17 +1,16 @@
 """A peer in training.py: `plain_llamafactory.py MODEL DATA OUTPUT SETTINGS`, the last as JSON for `run_exp`."""
 
-import importlib.util
 import json
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 
 # LLaMA-Factory imports torchaudio and uses it only for sound. PyPI's build does not load beside a CPU build of torch.
-sys.modules["torchaudio"] = importlib.util.module_from_spec(
-    importlib.machinery.ModuleSpec("torchaudio", None)
-)
+sys.modules.update(torchaudio=module_from_spec(ModuleSpec("torchaudio", None)))
 
-from llamafactory.train.tuner import run_exp
-from transformers import AutoTokenizer
+from llamafactory.train.tuner import run_exp  # noqa: E402
+from transformers import AutoTokenizer  # noqa: E402
 
 model, data, output, settings = sys.argv[1:]
 # The template `empty` adds nothing to the text, not even the end token that the other contestants learn.
