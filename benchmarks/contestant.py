@@ -46,6 +46,8 @@ class Step:
     tokens: int
     """Padding is not among them."""
     positions: int
+    graphs: int
+    """This many have been compiled since the start."""
 
 
 class Contestant:
@@ -93,7 +95,7 @@ class Contestant:
                 raise self._failure()
             return False
         seconds, report = Seconds(time.perf_counter() - began, self._cpu() - cpu), json.loads(line)
-        self.steps.append(Step(seconds, report["tokens"], report["positions"]))
+        self.steps.append(Step(seconds, report["tokens"], report["positions"], report["graphs"]))
         return True
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "trl": {
         "padding_free": {"padding_free": True},
-        "bfd": _ROWS | {"packing_strategy": "bfd"},
+        "bfd": _ROWS | {"packing_strategy": "bfd", "pad_to_multiple_of": WIDTH},
         "wrapped": _ROWS | {"packing_strategy": "wrapped"},
         "compile": _COMPILE,
     },

@@ -29,6 +29,8 @@ def watch_steps() -> None:
     It counts outside the model, where it breaks no compiled graph. Every contestant is built on `Trainer`.
     """
     sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+    import torch
+    from torch._dynamo.utils import counters
     from torch.optim.optimizer import register_optimizer_step_post_hook
     from transformers import Trainer
 
@@ -40,11 +42,14 @@ def watch_steps() -> None:
             report()
         counts["tokens"] += int((inputs["input_ids"] != PAD_TOKEN).sum())
         counts["positions"] += inputs["input_ids"].numel()
+        if trainer.state.global_step + 1 == trainer.state.max_steps:
+            # The last step is not timed, and its fewer rows would be compiled anew.
+            torch.compiler.set_stance("force_eager")
         return training_step(trainer, model, inputs, *args, **kwargs)
 
     def after_step(*_: object) -> None:
         if counts["positions"]:
-            report(**counts)
+            report(**counts, graphs=counters["stats"]["unique_graphs"])
             counts.update(tokens=0, positions=0)
 
     Trainer.training_step = counting

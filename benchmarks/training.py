@@ -5,9 +5,9 @@ the same tokens a step, optimiser and schedule. Ours is started by `main.py` on 
 processes, which spares them torchrun and DDP. race_entries.py has everyone's settings.
 
 Speed. One probe (step_probe.py) counts the tokens that are not padding, and holds each contestant after each
-optimiser step. So they take turns, and a change in the machine's load meets all alike. The first steps, which
-compile, are left out, and so is the last, whose other shape may compile again. CPU time is that of the training
-process and of all above it (torchrun, the agent, their shells), but not of the `main.py` that shows the log.
+optimiser step. So they take turns, and a change in the machine's load meets all alike. Left out are the first two
+steps, the last, and any that compiles. CPU time is that of the training process and of all above it (torchrun, the
+agent, their shells), but not of the `main.py` that shows the log.
 
 Loss. One function scores every final model. Losses count as equal within 1%.
 """
@@ -37,24 +37,32 @@ FINALISTS = (
     "llamafactory+neat_packing+compile",
     "llamafactory+packing+compile",
 )
-WARM_UP, LOSS_TOLERANCE = 3, 0.01
+WARM_UP, LOSS_TOLERANCE = 2, 0.01
 
 
 @dataclass
 class Result:
     """Holds what one entry did, over all seeds."""
 
-    timed: list[Step] = field(default_factory=list)
+    timed: dict[tuple[int, int], Step] = field(default_factory=dict)
+    """Maps the seed and the round to the step."""
     step_counts: set[int] = field(default_factory=set)
     losses: list[float] = field(default_factory=list)
 
     def speed(self, clock: str) -> float:
-        seconds: float = sum(getattr(step.seconds, clock) for step in self.timed)
-        return sum(step.tokens for step in self.timed) / seconds
+        seconds: float = sum(getattr(step.seconds, clock) for step in self.timed.values())
+        return sum(step.tokens for step in self.timed.values()) / seconds
+
+    def rounds_won(self, other: "Result") -> str:
+        pairs = [(step, other.timed[turn]) for turn, step in self.timed.items() if turn in other.timed]
+        won = sum(own.tokens * its.seconds.cpu > its.tokens * own.seconds.cpu for own, its in pairs)
+        return f"{won} of {len(pairs)}"
 
     @property
     def padding(self) -> float:
-        return 1 - sum(step.tokens for step in self.timed) / sum(step.positions for step in self.timed)
+        return 1 - sum(step.tokens for step in self.timed.values()) / sum(
+            step.positions for step in self.timed.values()
+        )
 
 
 def race(commands: Mapping[str, Sequence[object]], folder: Path) -> dict[str, Contestant]:
@@ -75,10 +83,15 @@ def race(commands: Mapping[str, Sequence[object]], folder: Path) -> dict[str, Co
     return contestants
 
 
-def record(result: Result, entry: str, contestant: Contestant, task: Task) -> None:
+def record(result: Result, entry: str, seed: int, contestant: Contestant, task: Task) -> None:
     if (seen := sum(step.tokens for step in contestant.steps)) != sum(task.lengths):
         sys.exit(f"{entry} trained on {seen} tokens, and the examples have {sum(task.lengths)}")
-    result.timed += contestant.steps[WARM_UP:-1]
+    steps = contestant.steps
+    for turn in range(WARM_UP, len(steps) - 1):
+        if steps[turn].graphs == steps[turn - 1].graphs:
+            result.timed[seed, turn] = steps[turn]
+    if ("compile" in entry.split("+")) != bool(steps[-1].graphs):
+        print(f"{entry} compiled {steps[-1].graphs} graphs, against its settings", file=sys.stderr)
     result.step_counts.add(len(contestant.steps))
     result.losses.append(task.held_out_loss(contestant.output))
 
@@ -100,8 +113,11 @@ def print_verdicts(results: Mapping[str, Result]) -> None:
     """Holds each entry of ours against the fastest peer on each clock, even one that lets examples see each other."""
     if not (peers := [result for entry, result in results.items() if not is_ours(entry)]):
         return
-    print("\n| Entry | Against the fastest peer | In CPU time | Loss against the peers' lowest | Bar |")
-    print("| --- | --: | --: | --: | --- |")
+    print(
+        "\n| Entry | Against the fastest peer | In CPU time | Rounds won, in CPU time | Loss against the peers' lowest | Bar |"
+    )
+    print("| --- | --: | --: | --: | --: | --- |")
+    fastest = max(peers, key=lambda peer: peer.speed("cpu"))
     for entry in filter(is_ours, results):
         wall, cpu = (
             math.floor(100 * results[entry].speed(clock) / max(peer.speed(clock) for peer in peers)) / 100
@@ -109,7 +125,9 @@ def print_verdicts(results: Mapping[str, Result]) -> None:
         )
         gap = statistics.mean(results[entry].losses) / min(statistics.mean(peer.losses) for peer in peers) - 1
         verdict = "met" if min(wall, cpu) >= 1 and gap <= LOSS_TOLERANCE else "MISSED"
-        print(f"| `{entry}` | {wall:.2f} | {cpu:.2f} | {math.ceil(gap * 1e4) / 1e4:+.2%} | {verdict} |")
+        print(
+            f"| `{entry}` | {wall:.2f} | {cpu:.2f} | {results[entry].rounds_won(fastest)} | {math.ceil(gap * 1e4) / 1e4:+.2%} | {verdict} |"
+        )
 
 
 def _options() -> argparse.Namespace:
@@ -144,7 +162,7 @@ def main() -> None:
             contestants = race(commands, task.folder)
             loads.append(f"{os.getloadavg()[0]:.1f}")
             for entry, contestant in contestants.items():
-                record(results[entry], entry, contestant, task)
+                record(results[entry], entry, seed, contestant, task)
         print_table(results)
         print_verdicts(results)
         print(
