@@ -126,4 +126,6 @@ class Contestant:
 
 
 def launched(*overrides: str) -> list[str]:
-    return [sys.executable, str(ROOT / "main.py"), "cluster=local", "max_restarts=0", *overrides]
+    # Waiting for the others to compile is no hang.
+    keys = ("cluster=local", "max_restarts=0", "hang_timeout=2h", *overrides)
+    return [sys.executable, str(ROOT / "main.py"), *keys]
