@@ -33,24 +33,28 @@ def watch_steps() -> None:
     from torch._dynamo.utils import counters
     from torch.optim.optimizer import register_optimizer_step_post_hook
     from transformers import Trainer
+    from transformers.trainer_callback import CallbackHandler
 
     counts = {"tokens": 0, "positions": 0}
-    training_step = Trainer.training_step
+    on_step_begin, training_step = CallbackHandler.on_step_begin, Trainer.training_step
 
-    def counting(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _line.cache_info().currsize:
+    def before_step(handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
+        if not state.global_step:
             report()
-        counts["tokens"] += int((inputs["input_ids"] != PAD_TOKEN).sum())
-        counts["positions"] += inputs["input_ids"].numel()
-        if trainer.state.global_step + 1 == trainer.state.max_steps:
+        if state.global_step + 1 == state.max_steps:
             # The last step is not timed, and its fewer rows would be compiled anew.
             torch.compiler.set_stance("force_eager")
+        # This also drops the passes of any trial before the first step.
+        counts.update(tokens=0, positions=0)
+        return on_step_begin(handler, args, state, *rest, **kwargs)
+
+    def counting(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        counts["tokens"] += int((inputs["input_ids"] != PAD_TOKEN).sum())
+        counts["positions"] += inputs["input_ids"].numel()
         return training_step(trainer, model, inputs, *args, **kwargs)
 
     def after_step(*_: object) -> None:
-        if counts["positions"]:
-            report(**counts, graphs=counters["stats"]["unique_graphs"])
-            counts.update(tokens=0, positions=0)
+        report(**counts, graphs=counters["stats"]["unique_graphs"])
 
-    Trainer.training_step = counting
+    CallbackHandler.on_step_begin, Trainer.training_step = before_step, counting
     register_optimizer_step_post_hook(after_step)

@@ -48,6 +48,7 @@ class Result:
     """Maps the seed and the round to the step."""
     step_counts: set[int] = field(default_factory=set)
     losses: list[float] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
 
     def speed(self, clock: str) -> float:
         seconds: float = sum(getattr(step.seconds, clock) for step in self.timed.values())
@@ -85,13 +86,13 @@ def race(commands: Mapping[str, Sequence[object]], folder: Path) -> dict[str, Co
 
 def record(result: Result, entry: str, seed: int, contestant: Contestant, task: Task) -> None:
     if (seen := sum(step.tokens for step in contestant.steps)) != sum(task.lengths):
-        sys.exit(f"{entry} trained on {seen} tokens, and the examples have {sum(task.lengths)}")
+        result.problems.append(f"{entry} trained on {seen} tokens, and the examples have {sum(task.lengths)}")
     steps = contestant.steps
     for turn in range(WARM_UP, len(steps) - 1):
         if steps[turn].graphs == steps[turn - 1].graphs:
             result.timed[seed, turn] = steps[turn]
     if ("compile" in entry.split("+")) != bool(steps[-1].graphs):
-        print(f"{entry} compiled {steps[-1].graphs} graphs, against its settings", file=sys.stderr)
+        result.problems.append(f"{entry} compiled {steps[-1].graphs} graphs, against its settings")
     result.step_counts.add(len(contestant.steps))
     result.losses.append(task.held_out_loss(contestant.output))
 
@@ -170,6 +171,8 @@ def main() -> None:
             f"{sum(task.lengths):,} in all; a batch has {task.batch_size}. Before training the loss was "
             f"{task.held_out_loss(task.model):.3f}. Load on {os.cpu_count()} cores after each race: {', '.join(loads)}."
         )
+    if problems := [problem for result in results.values() for problem in result.problems]:
+        sys.exit(f"The race was not fair: {'; '.join(problems)}.")
 
 
 if __name__ == "__main__":
