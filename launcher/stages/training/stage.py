@@ -13,7 +13,7 @@ from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.kinds import Device
 from launcher.settings.model_source import MODEL_KEY
 from launcher.settings.training import AutoNodes, TrainingSettings
-from launcher.settings.training_rules import check_training, strategy_of
+from launcher.settings.training_rules import check_experts, check_training, strategy_of
 from launcher.stages import commands
 from launcher.stages.base import Need, Stage
 from launcher.stages.data.download import Download
@@ -30,6 +30,7 @@ from launcher.stages.training import memory
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
+from validations.memory import host
 
 DERIVED_NAME = "auto"
 """This `run.name` is replaced by one made of the model, the data and the main hyperparameters."""
@@ -152,11 +153,31 @@ class Training(SizedStage):
         yield from self.check_processes("trainer.devices", trainer.devices)
         yield from check_launcher(self.settings, self.context.key, trainer.devices)
         faults = list(check_training(self.settings, self.layout, self.on_gpu))
+        if self.settings.model.expert_model_parallel_degree > 1:
+            known = self.model_config.read_if_known()
+            is_dense = bool(known and not any(block.experts for block in known.blocks))
+            faults += check_experts(
+                self.settings.model, self.layout, self.model_config.fields or {}, is_dense=is_dense
+            )
         if self.context.checks_names:
             faults += check_names(self.settings, self.arguments_class)
             faults += check_config_names(self.settings.model, self.model_config.fields or {})
             faults += check_target_modules(self.settings.model.peft, self.model_config.read_if_known)
         yield from (replace(fault, key=f"{self.context.key}.{fault.key}") for fault in faults)
+
+    def host_need(self) -> host.HostNeed | None:
+        architecture, step = self.model_config.read_if_known(), self.fit.estimate
+        if architecture is None or step is None:
+            return None
+        nodes, kept = (
+            self.settings.trainer.num_nodes,
+            self.settings.exp_manager.checkpoint_callback_params.save_top_k,
+        )
+        return host.of_training(self.load(architecture), step, nodes, self._processes_per_node, kept)
+
+    @property
+    def _processes_per_node(self) -> int:
+        return self.layout.processes_per_node
 
     def run_name(self) -> str | None:
         if self.settings.run.name != DERIVED_NAME:
