@@ -115,7 +115,7 @@ def print_verdicts(results: Mapping[str, Result]) -> None:
     if not (peers := [result for entry, result in results.items() if not is_ours(entry)]):
         return
     print(
-        "\n| Entry | Against the fastest peer | In CPU time | Rounds won, in CPU time | Loss against the peers' lowest | Bar |"
+        "\n| Entry | Against the fastest peer | In CPU time | Rounds won | Loss against their lowest | Bar |"
     )
     print("| --- | --: | --: | --: | --: | --- |")
     fastest = max(peers, key=lambda peer: peer.speed("cpu"))
@@ -126,9 +126,8 @@ def print_verdicts(results: Mapping[str, Result]) -> None:
         )
         gap = statistics.mean(results[entry].losses) / min(statistics.mean(peer.losses) for peer in peers) - 1
         verdict = "met" if min(wall, cpu) >= 1 and gap <= LOSS_TOLERANCE else "MISSED"
-        print(
-            f"| `{entry}` | {wall:.2f} | {cpu:.2f} | {results[entry].rounds_won(fastest)} | {math.ceil(gap * 1e4) / 1e4:+.2%} | {verdict} |"
-        )
+        won, gap = results[entry].rounds_won(fastest), math.ceil(gap * 1e4) / 1e4
+        print(f"| `{entry}` | {wall:.2f} | {cpu:.2f} | {won} | {gap:+.2%} | {verdict} |")
 
 
 def _options() -> argparse.Namespace:
