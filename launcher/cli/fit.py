@@ -202,7 +202,12 @@ def _describe(stage: Stage[Any]) -> str:
     lines += _host_lines(stage)
     if proposals := _proposals(stage):
         options = [
-            (p.hardware, p.fit.need, p.stage.global_batch, " ".join(p.overrides) or "(nothing)")
+            (
+                p.hardware,
+                p.fit.need,
+                f"{p.stage.rows.tokens:,} tokens" if p.stage.rows else p.stage.global_batch,
+                " ".join(p.overrides) or "(nothing)",
+            )
             for p in proposals
         ]
         lines += [

@@ -46,7 +46,7 @@ def strategy_of(model: ModelSettings, layout: Layout) -> tuple[Strategy, int]:
     if model.strategy not in (None, "fsdp"):
         return model.strategy or "ddp", 1
     shards = model.strategy or model.expert_model_parallel_degree > 1
-    degree = model.shard_degree or (layout.data_parallel if shards else 1)
+    degree = model.shard_degree or (layout.sharding_ranks if shards else 1)
     return ("fsdp" if degree > 1 else "ddp"), degree
 
 

@@ -56,13 +56,17 @@ class Strategy:
         return self.owns_gradients
 
     @property
+    def _ranks_on_a_batch(self) -> int:
+        return self.settings.tensor_model_parallel_degree * self.settings.context_parallel_degree
+
+    @property
     def data_parallel(self) -> int:
-        return self.world.size // self.settings.tensor_model_parallel_degree
+        return self.world.size // self._ranks_on_a_batch
 
     @property
     def data_rank(self) -> int:
         """Returns the data-parallel rank. Ranks that share this number see the same batch."""
-        return self.world.rank // self.settings.tensor_model_parallel_degree
+        return self.world.rank // self._ranks_on_a_batch
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -226,7 +230,7 @@ class TensorParallel(FullySharded):
             tp_size=self.settings.tensor_model_parallel_degree,
             ep_size=self.settings.expert_model_parallel_degree,
             fsdp_size=self.shard_degree,
-            dp_replicate_size=self.data_parallel // self.shard_degree,
+            dp_replicate_size=self.data_parallel * self.settings.context_parallel_degree // self.shard_degree,
             fsdp_mixed_precision=self.precision == "bf16",
         )
         return {"dtype": torch.float32, "distributed_config": layout}
