@@ -1,4 +1,4 @@
-"""Runs inside each contestant of training.py: reports to the benchmark, then waits for its next turn."""
+"""Runs inside each contestant: reports to the benchmark, then waits for its next turn."""
 
 import json
 import os
@@ -24,25 +24,37 @@ def report(**counts: int) -> None:
 
 
 def watch_steps() -> None:
-    """Report as training begins and after each step, with the tokens and positions of that step."""
+    """Reports as training begins and after each step, with the tokens and positions of that step.
+
+    It counts outside the model, where it breaks no compiled graph. Every contestant is built on `Trainer`.
+    """
     sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
     import torch
+    from torch._dynamo.utils import counters
     from torch.optim.optimizer import register_optimizer_step_post_hook
+    from transformers import Trainer
+    from transformers.trainer_callback import CallbackHandler
 
     counts = {"tokens": 0, "positions": 0}
-    embed = torch.nn.Embedding.forward
+    on_step_begin, training_step = CallbackHandler.on_step_begin, Trainer.training_step
 
-    def counting(module: Any, ids: torch.Tensor) -> torch.Tensor:
-        if torch.is_grad_enabled():
-            if not _line.cache_info().currsize:
-                report()
-            counts["tokens"] += int((ids != PAD_TOKEN).sum())
-            counts["positions"] += ids.numel()
-        return embed(module, ids)
+    def before_step(handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
+        if not state.global_step:
+            report()
+        if state.global_step + 1 == state.max_steps:
+            # The last step is not timed, and its fewer rows would be compiled anew.
+            torch.compiler.set_stance("force_eager")
+        # This also drops the passes of any trial before the first step.
+        counts.update(tokens=0, positions=0)
+        return on_step_begin(handler, args, state, *rest, **kwargs)
+
+    def counting(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        counts["tokens"] += int((inputs["input_ids"] != PAD_TOKEN).sum())
+        counts["positions"] += inputs["input_ids"].numel()
+        return training_step(trainer, model, inputs, *args, **kwargs)
 
     def after_step(*_: object) -> None:
-        report(**counts)
-        counts.update(tokens=0, positions=0)
+        report(**counts, graphs=counters["stats"]["unique_graphs"])
 
-    torch.nn.Embedding.forward = counting
+    CallbackHandler.on_step_begin, Trainer.training_step = before_step, counting
     register_optimizer_step_post_hook(after_step)
