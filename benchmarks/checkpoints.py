@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 
 from launch import ROOT
@@ -30,15 +29,15 @@ LAUNCH = [
 ]
 
 
-def measure(tree: Path, folder: Path) -> tuple[float, list[float]]:
-    """Returns an undisturbed step's seconds, and what each checkpoint adds to the steps until the next."""
+def measure(tree: Path, folder: Path) -> tuple[float, list[float], list[float]]:
+    """Returns an undisturbed step's seconds, and what each checkpoint adds to the next step and to all until the next."""
     launch = [sys.executable, str(tree / "main.py"), *LAUNCH, f"base_results_dir={folder}", "json=true"]
     done = subprocess.run(launch, env={**os.environ, "OMP_NUM_THREADS": "1"}, capture_output=True, check=True)
     lines = (Path(json.loads(done.stdout)["run_dir"]) / "training/metrics.jsonl").read_text().splitlines()
     times = {line["step"]: line["time"] for line in map(json.loads, lines) if "loss" in line}
     usual = statistics.median(times[step] - times[step - 1] for step in range(3, EVERY + 1))
-    marks = (times[step] for step in range(EVERY, STEPS, EVERY))
-    return usual, [later - earlier - EVERY * usual for earlier, later in pairwise(marks)]
+    saves = range(EVERY, STEPS - EVERY, EVERY)
+    return usual, *([times[step + n] - times[step] - n * usual for step in saves] for n in (1, EVERY))
 
 
 def main() -> None:
@@ -57,16 +56,19 @@ def main() -> None:
             for name in sorted(trees, reverse=bool(number % 2)):
                 with tempfile.TemporaryDirectory(dir=scratch) as folder:
                     found[name].append(measure(trees[name], Path(folder)))
-    print(
-        "| Written | Seconds a step | Seconds that a checkpoint adds (range) | The first |\n| --- | --- | --- | --- |"
-    )
+    print("| Written | Seconds a step | Added to the next step (range) | The first | Added in all (range) |")
+    print("| --- | --- | --- | --- | --- |")
     for name, runs in found.items():
-        later = [seconds for _, added in runs for seconds in added[1:]]
-        step, first = (
-            statistics.median(values) for values in zip(*((u, a[0]) for u, a in runs), strict=True)
+        steps, at_once, in_all = zip(*runs, strict=True)
+        first = statistics.median(added[0] for added in at_once)
+        print(
+            f"| {name} | {statistics.median(steps):.2f} | {later(at_once)} | {first:.2f} | {later(in_all)} |"
         )
-        added = f"{statistics.median(later):.2f} ({min(later):.2f} to {max(later):.2f})"
-        print(f"| {name} | {step:.2f} | {added} | {first:.2f} |")
+
+
+def later(runs: tuple[list[float], ...]) -> str:
+    seconds = [one for added in runs for one in added[1:]]
+    return f"{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
 
 
 if __name__ == "__main__":
