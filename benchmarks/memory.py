@@ -181,7 +181,7 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     from launcher.workloads.training.session import Session, choose_strategy
     from launcher.workloads.training.speed.recomputation import SelectiveRecomputation
     from launcher.workloads.training.starting_model import StartingModel
-    from launcher.workloads.training.supervised import LanguageModelTrainer
+    from launcher.workloads.training.supervised_trainers import LanguageModelTrainer
     from launcher.workloads.training.world import World
 
     job = stage.job(Job("training", "", stage.context.instance, config=stage.settings.saved()))

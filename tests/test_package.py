@@ -117,6 +117,7 @@ def test_the_example_package_adds_a_stage_and_a_back_end(core, repository):
     assert json.loads(core.cli("wait", run, "--json", expect=1).stdout)["state"] == "cancelled"
 
 
+@pytest.mark.campaign
 def test_installed_from_a_git_url_with_the_training_extra_it_runs_the_tiny_pipeline(repository, tmp_path):
     environment = Environment(tmp_path)
     # pip then finds torch and its kin installed. The environment's own packages still come first.

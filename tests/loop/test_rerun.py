@@ -163,6 +163,7 @@ def test_the_card_shows_a_reused_evaluation_and_is_written_again_after_a_new_one
     assert [job.name for job in planned(exported, "evaluation.limit=3").to_run] == ["evaluation", "export"]
 
 
+@pytest.mark.campaign
 def test_a_sweep_starts_from_a_run_and_its_best_point_goes_on(shared_launcher, first):
     tuning = (
         "stages=[peft]",

@@ -184,6 +184,7 @@ def ranks_of(stage_folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("starter", ["accelerate", "deepspeed"])
+@pytest.mark.campaign
 def test_two_ranks_train_under_another_launcher(launcher, starter):
     keys = f"recipes.launcher={starter}", "recipes.trainer.devices=2", "recipes.trainer.max_steps=2"
 
@@ -191,6 +192,7 @@ def test_two_ranks_train_under_another_launcher(launcher, starter):
 
 
 @pytest.mark.slow
+@pytest.mark.campaign
 def test_lora_on_smollm2_under_plain_python_lowers_held_out_loss_and_loads_in_peft(launcher):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM

@@ -173,6 +173,7 @@ def test_after_a_hardware_fault_a_stage_takes_another_node(launcher, ray):
     assert sorted(line for line in log if line.startswith("on node")) == ["on node 0", "on node 1"]
 
 
+@pytest.mark.campaign
 def test_a_capped_sweep_ends_without_the_launcher(launcher, ray, monkeypatch):
     # The states must be right from the listings alone.
     monkeypatch.setattr(listing, "MOST_READ", 0)

@@ -54,6 +54,7 @@ def assert_learned_together(stage, staleness):
     assert (stage / "output/model.safetensors").exists()
 
 
+@pytest.mark.campaign
 def test_it_learns_inside_a_slurm_job_of_two_nodes_with_a_strategy_for_each_side(launcher, detached):
     sides = {"model.strategy": "fsdp", "ppo.maker_strategy": "offload", "ppo.maker_precision": "bf16"}
     overrides = detached({"model.seed": 2, "trainer.num_nodes": 2, "ppo.max_staleness": 2, **sides})

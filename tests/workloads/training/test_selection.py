@@ -138,9 +138,9 @@ def test_nodes_that_share_no_disk_gather_the_best_checkpoint(tmp_path, settings)
 
 def _disturbed(event, step):
     """Trains, and is warned or killed as the validation of this step begins."""
-    from launcher.workloads.training import supervised
+    from launcher.workloads.training import supervised, supervised_trainers
 
-    evaluate = supervised.SupervisedTrainer.evaluate
+    evaluate = supervised_trainers.SupervisedTrainer.evaluate
 
     def disturb(trainer, *args, **kwargs):
         if trainer.state.global_step == step:
@@ -149,7 +149,7 @@ def _disturbed(event, step):
             Path(os.environ[contract.STOP_FILE]).touch()
         return evaluate(trainer, *args, **kwargs)
 
-    supervised.SupervisedTrainer.evaluate = disturb
+    supervised_trainers.SupervisedTrainer.evaluate = disturb
     run_workload(TrainingSettings, supervised.train)
 
 
