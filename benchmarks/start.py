@@ -1,6 +1,6 @@
 """The ranks' host memory from start through resume to output/, and the start of a 405B model. See docs/benchmarks.md.
 
-python benchmarks/start.py [memory] [405b]
+python benchmarks/start.py [405b] [drawn] [read]
 """
 
 import json
@@ -20,7 +20,7 @@ from launch import ROOT
 RANKS = 4
 MODEL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
 MODEL |= {"num_key_value_heads": 16, "initializer_range": 0.02}
-TRAINING = ["trainer.max_steps=5", "trainer.limit_val_batches=1", "trainer.log_every_n_steps=1"]
+TRAINING = ["trainer.max_steps=3", "trainer.limit_val_batches=0", "trainer.log_every_n_steps=1"]
 TRAINING += [
     f"trainer.devices={RANKS}",
     "model.strategy=fsdp",
@@ -69,7 +69,7 @@ def through_a_resume(folder: Path, *overrides: str) -> Peaks:
     def has_begun() -> bool:
         return any('"loss"' in file.read_text() for file in folder.glob("*/training/metrics.jsonl"))
 
-    keys = [f"recipes.{one}" for one in (*TRAINING, *overrides)]
+    keys = ["recipes=tiny/pretrain", *(f"recipes.{one}" for one in (*TRAINING, *overrides))]
     first = watched(launcher(*keys, f"base_results_dir={folder}"), folder, "VmHWM", has_begun)
     stage = run_in(folder) / "training"
     if not any(stage.glob("checkpoints/checkpoint-*")) or (stage / "output/config.json").exists():
@@ -78,33 +78,38 @@ def through_a_resume(folder: Path, *overrides: str) -> Peaks:
     return {rank: max(first[rank], second[rank]) for rank in range(RANKS)}
 
 
-def memory() -> None:
+def memory(*, reads: bool = False) -> None:
+    """The weights are drawn, or if it `reads` come from a model that plain transformers has stored in bf16."""
     with tempfile.TemporaryDirectory() as scratch:
-        tiny, new, stored, export = (Path(scratch, name) for name in ("tiny", "new", "stored", "export"))
-        keys = [f"recipes.{one}" for one in TRAINING]
+        tiny, large, export = (Path(scratch, name) for name in ("tiny", "large", "export"))
+        keys = ["recipes=tiny/pretrain", *(f"recipes.{one}" for one in TRAINING)]
         interpreter = min(watched(launcher(*keys, f"base_results_dir={tiny}"), tiny, "VmHWM").values())
-        found = {"drawn": through_a_resume(new, *(f"model.architecture.{k}={v}" for k, v in MODEL.items()))}
-        output = run_in(new) / "training/output"
-        subprocess.run(
-            launcher("clean", run_in(new), "--checkpoints", "--yes"), check=True, capture_output=True
+        model = [f"model.architecture.{key}={value}" for key, value in MODEL.items()]
+        if reads:
+            model = [f"model.hf_model_name_or_path={stored(run_in(tiny) / 'training/output')}"]
+        peaks = through_a_resume(large, *model)
+        stage, most = run_in(large) / "training", max(peaks.values())
+        parameters = json.loads((stage / "ranks.json").read_text())["parameters"]
+        share, each = 16 * parameters / RANKS, ", ".join(f"{peak / GIB:.2f}" for peak in peaks.values())
+        print(
+            f"{parameters:,} parameters: a share is {share / GIB:.2f} GiB, the interpreter {interpreter / GIB:.2f}"
         )
-        found["read"] = through_a_resume(stored, f"model.hf_model_name_or_path={output}")
-        source = f"export.model.hf_model_name_or_path={run_in(stored) / 'training/checkpoints'}"
-        exporting = watched(
-            launcher("stages=[export]", source, f"base_results_dir={export}"), export, "RssAnon"
-        )
-        parameters = json.loads((output.parent / "ranks.json").read_text())["parameters"]
-    share = 16 * parameters / RANKS
-    print(
-        f"{parameters:,} parameters; a share is {share / GIB:.2f} GiB, the interpreter {interpreter / GIB:.2f} GiB"
-    )
-    print(
-        "| Weights | Peaks of the ranks, GiB | Largest over smallest | Largest, in shares |\n| --- | --- | --- | --- |"
-    )
-    for name, peaks in found.items():
-        each, most = ", ".join(f"{peak / GIB:.2f}" for peak in peaks.values()), max(peaks.values())
-        print(f"| {name} | {each} | {most / min(peaks.values()):.3f} | {(most - interpreter) / share:.3f} |")
-    print(f"exporting the checkpoint: {exporting[0] / GIB:.2f} GiB that are not mapped from files")
+        print(f"peaks of {each} GiB; the largest is {most / min(peaks.values()):.3f} times the smallest")
+        print(f"and {(most - interpreter) / share:.3f} shares besides the interpreter", flush=True)
+        source = f"export.model.hf_model_name_or_path={stage / 'checkpoints'}"
+        found = watched(launcher("stages=[export]", source, f"base_results_dir={export}"), export, "RssAnon")
+        print(f"exporting the checkpoint takes {found[0] / GIB:.2f} GiB that are not mapped from files")
+
+
+def stored(folder: Path) -> Path:
+    """Replaces a tiny model with one of the full size, and keeps its tokenizer."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, **MODEL, head_dim=64)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    (folder / "provenance.json").unlink()
+    return folder
 
 
 def start_405b() -> None:
@@ -138,6 +143,6 @@ def start_405b() -> None:
 
 if __name__ == "__main__":
     # This goes first, since its time counts from the start of the process.
-    for name, benchmark in {"405b": start_405b, "memory": memory}.items():
+    for name, benchmark in {"405b": start_405b, "drawn": memory, "read": lambda: memory(reads=True)}.items():
         if name in sys.argv[1:] or not sys.argv[1:]:
             benchmark()
