@@ -59,8 +59,8 @@ class Kubernetes:
         rules = "pod-security.kubernetes.io/enforce=restricted", "queue=required"
         self.kubectl("label", "namespace", namespace, *rules)
         self._provide(namespace, {"results": self.volume, **_PYTHON_CLAIMS})
-        queue = {"name": kueue.QUEUE, "namespace": namespace}
-        self.create({"apiVersion": kueue.API, "kind": "LocalQueue", "metadata": queue})
+        queues = ({"name": name, "namespace": namespace} for name in (kueue.QUEUE, "busy", "q"))
+        self.create(*({"apiVersion": kueue.API, "kind": "LocalQueue", "metadata": queue} for queue in queues))
         self.quota(namespace, quota)
         return f"cluster.namespace={namespace}"
 

@@ -10,11 +10,13 @@ from launcher.clusters.k8s import kueue, names
 from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.manifests import Manifests
 from launcher.clusters.k8s.names import Resource
-from launcher.clusters.k8s.sending import dry_run, dry_run_pod
+from launcher.clusters.k8s.quota import excess, quotas_of
+from launcher.clusters.k8s.sending import dry_run, dry_run_pod, dry_run_stage_pod, refuse_excess
 from launcher.plan import Job
 from validations.errors import ClusterError
 
 _QUEUES = kueue.versions_of("LocalQueue")
+_ACCEPTED = True, "passes a dry run on the server", ""
 _REVIEW = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
@@ -94,12 +96,15 @@ def _accepted(api: Api, manifests: Manifests, job: Job) -> tuple[bool, str, str]
     objects = manifests.stage(job)
     for item in objects:
         dry_run(api, item)
-    return _pod_is_accepted(api, manifests.kind.pod_template(objects[-1]))
+    template = manifests.kind.pod_template(objects[-1])
+    refuse_excess(job.name, excess(quotas_of(api), template, job.nodes))
+    dry_run_stage_pod(api, template, job.name, job.nodes)
+    return _ACCEPTED
 
 
 def _pod_is_accepted(api: Api, template: Object) -> tuple[bool, str, str]:
     dry_run_pod(api, template)
-    return True, "passes a dry run on the server", ""
+    return _ACCEPTED
 
 
 def _nodes(api: Api, manifests: Manifests, job: Job) -> tuple[bool, str, str]:

@@ -10,8 +10,8 @@ from launcher.bootstrap.k8s.turns import Object
 from launcher.bundle import PACKAGE
 from launcher.clusters.k8s.merging import merged
 from launcher.clusters.k8s.names import SEQUENCER, Names, without_empty
-from launcher.clusters.k8s.settings import KubernetesSettings
-from launcher.clusters.k8s.sizing import derived_requests
+from launcher.clusters.k8s.settings import QUEUE_LABEL, KubernetesSettings
+from launcher.clusters.k8s.sizing import derived_requests, patched_resources
 from launcher.clusters.k8s.storage import Storage, Volume
 from launcher.clusters.prefetch_list import secrets_for_fetching
 from launcher.plan import Job, Plan
@@ -35,6 +35,13 @@ def reader_source() -> str:
 def literal(text: str) -> str:
     """Escapes `$`, since Kubernetes expands `$(NAME)` in commands and variables, and halves `$$`."""
     return text.replace("$", "$$")
+
+
+def with_small_resources(pod: Object) -> Object:
+    """Returns a small pod that names CPUs and memory. In a queue it still requests none of either."""
+    is_queued = QUEUE_LABEL in pod["metadata"].get("labels", {})
+    size = _SMALL | {"requests": dict.fromkeys(_SMALL["requests"], "0")} if is_queued else _SMALL
+    return dict(merged(pod, {"spec": {"containers": [{"name": "main", "resources": size}]}}))
 
 
 def accelerator(job: Job) -> str | None:
@@ -144,7 +151,7 @@ class Pods:
         """
         if not self.settings.queue:
             return size
-        asked = self.resources(self.plan.jobs[0]).get("requests", {})
+        asked = set(self.resources(self.plan.jobs[0]).get("requests", {})) | patched_resources(self.settings)
         limits = {name: amount for name, amount in size["limits"].items() if name in asked}
         return without_empty({"requests": dict.fromkeys(limits, "0"), "limits": limits})
 

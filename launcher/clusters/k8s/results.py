@@ -25,8 +25,8 @@ from launcher.clusters.errors import RefusalError
 from launcher.clusters.k8s import diagnosis, kueue, pod_logs
 from launcher.clusters.k8s.names import POD
 from launcher.clusters.k8s.pod_logs import CHUNK_BYTES
-from launcher.clusters.k8s.pods import reader_source
-from launcher.clusters.k8s.sending import explained
+from launcher.clusters.k8s.pods import reader_source, with_small_resources
+from launcher.clusters.k8s.sending import explained, lacks_resources
 from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.storage import ADD_A_CLAIM
 from validations.errors import ClusterError, UsageError
@@ -87,16 +87,25 @@ class Results:
             able = [pod for pod in pods[stage] if self.site.kind.node_of(pod) == 0]
         return next(filter(diagnosis.is_running, able), None)
 
+    def _create_reader(self) -> Object:
+        """Gives the pod CPUs and memory of its own if a quota, which may be newer than the run, insists."""
+        [reader] = self.site.shared("reader")
+        try:
+            try:
+                return self.site.api.create(reader)
+            except RefusalError as refusal:
+                if not lacks_resources(refusal):
+                    raise
+            return self.site.api.create(with_small_resources(reader))
+        except RefusalError as refusal:
+            raise explained(reader, refusal) from refusal
+
     def _reader_pod(self, timeout: float) -> Object:
         api = self.site.api
         name, started = _READERS.get(self._reader_key, ("", 0.0))
         pod = api.get(POD, name) if name else None
         if not pod or pod["status"]["phase"] not in ("Pending", "Running"):
-            [reader] = self.site.shared("reader")
-            try:
-                pod = api.create(reader)
-            except RefusalError as refusal:
-                raise explained(reader, refusal) from refusal
+            pod = self._create_reader()
             name, started = _READERS[self._reader_key] = pod["metadata"]["name"], time.monotonic()
             atexit.register(self._leave)
         while pod and not diagnosis.is_running(pod):

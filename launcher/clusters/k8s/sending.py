@@ -18,11 +18,11 @@ from launcher.clusters.k8s.api import Api
 from launcher.clusters.k8s.kinds import parse_job_id
 from launcher.clusters.k8s.names import Resource
 from launcher.clusters.k8s.pods import literal
-from launcher.clusters.k8s.quota import Quota
+from launcher.clusters.k8s.quota import Quota, excess, excess_in_refusal, quotas_of
 from launcher.clusters.k8s.settings import QUEUE_LABEL
 from launcher.clusters.k8s.site import Site, noted_place
 from launcher.runs.run import RECORD_FILE, Run
-from validations.errors import ClusterError, UsageError
+from validations.errors import ClusterError, UsageError, suggest
 
 
 class RefusedError(ClusterError):
@@ -48,11 +48,49 @@ def check(site: Site, objects: Sequence[Object], stages: Sequence[Sequence[Objec
     _check_awaited(site)
     for item in objects:
         _hold_against_kueue(site, item, dry_run(site.api, item))
-    for stage in stages:
-        dry_run_pod(site.api, site.kind.pod_template(stage[-1]))
+    by_object = {site.names.of(stage.name): stage for stage in site.run.record.stages}
+    for *_, item in stages:
+        stage = by_object[item["metadata"]["name"]]
+        dry_run_stage_pod(site.api, site.kind.pod_template(item), stage.name, stage.nodes)
+    if stages and site.settings.queue:
+        _check_queue(site.api, site.settings.queue)
     for item in objects:
         if item["kind"] == names.JOB.kind and (names.is_sequencer(item) or names.is_prefetch(item)):
             dry_run_pod(site.api, item["spec"]["template"])
+
+
+def _check_queue(api: Api, name: str) -> None:
+    """Refuses a queue that does not exist, in which a stage would wait for good."""
+    versions = kueue.versions_of("LocalQueue")
+    with suppress(RefusalError):  # a launch does not need the right to look at queues
+        if any(api.get(version, name) for version in versions):
+            return
+        known: list[str] = []
+        with suppress(RefusalError):
+            known = sorted({queue["metadata"]["name"] for version in versions for queue in api.find(version)})
+        cure = (
+            suggest(name, known)
+            if known
+            else "`kubectl get localqueues` lists them; without Kueue, remove the key."
+        )
+        raise RefusedError(f"cluster.queue_name: {api.namespace} has no LocalQueue {name}. {cure}")
+
+
+def check_quotas(sites: Sequence[Site]) -> None:
+    """Refuses runs of one namespace if a stage would not fit its quota even with nothing else there."""
+    quotas = quotas_of(sites[0].api)
+    for site in sites if quotas else ():
+        for stage in site.stages_to_run():
+            template = site.kind.pod_template(site.stage(stage)[-1])
+            refuse_excess(stage, excess(quotas, template, site.run.stage(stage).nodes))
+
+
+def refuse_excess(stage: str, arithmetic: str | None) -> None:
+    if arithmetic:
+        raise RefusedError(
+            f"{stage} can never start in this namespace: {arithmetic}. Ask for less (instance_type, the nodes, "
+            "cluster.cpu, cluster.memory, cluster.resources), or have the quota raised."
+        )
 
 
 def check_beside_sequencer(site: Site, prefetch: Object, sequencer: Object) -> None:
@@ -163,8 +201,15 @@ def dry_run(api: Api, item: Object) -> Object:
         raise explained(item, refusal) from refusal
 
 
-def dry_run_pod(api: Api, template: Object) -> None:
-    """Pod Security, accounts and priority classes judge only pods, and operators' schemas judge little."""
+def dry_run_stage_pod(api: Api, template: Object, stage: str, nodes: int) -> None:
+    refuse_excess(stage, excess_in_refusal(dry_run_pod(api, template), nodes))
+
+
+def dry_run_pod(api: Api, template: Object) -> str:
+    """Has the server check a pod, and returns its objection if that need not stop a submission.
+
+    Pod Security, accounts and priority classes judge only pods, and operators' schemas judge little.
+    """
     pod = names.POD.new({**template["metadata"], "generateName": "trial-"}, spec=dict(template["spec"]))
     if names.is_sequencer(pod):
         del pod["spec"]["serviceAccountName"]  # it is made with the run
@@ -174,6 +219,13 @@ def dry_run_pod(api: Api, template: Object) -> None:
         # The user need not be allowed to make pods, and a full quota is a reason to wait.
         if "cannot create resource" not in str(refusal) and "exceeded quota" not in str(refusal):
             raise explained(pod, refusal) from refusal
+        return str(refusal)
+    return ""
+
+
+def lacks_resources(refusal: RefusalError) -> bool:
+    """Returns whether a quota has refused a pod for naming no amount of something that it counts."""
+    return "failed quota" in str(refusal) and "must specify" in str(refusal)
 
 
 def explained(item: Object, refusal: RefusalError) -> RefusedError:
@@ -187,6 +239,10 @@ def explained(item: Object, refusal: RefusalError) -> RefusedError:
         )
     elif "exceeded quota" in message:
         cure, error = "Wait for room; a finished run's Jobs count until `clean` or `cancel`", FullError
+    elif lacks_resources(refusal):
+        cure = "The quota counts these, so set cluster.cpu and cluster.memory"
+        if "limits.cpu" in message:
+            cure += ", and cluster.resources.cpu for the limit on CPUs"
     elif refusal.status == 403 and kind in (names.ACCOUNT.kind, names.ROLE.kind, names.ROLE_BINDING.kind):
         cure = "Set cluster.sequencer_service_account to an account that may get and patch the stages"
         error = NoRoleError

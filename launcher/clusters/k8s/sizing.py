@@ -14,9 +14,15 @@ def derived_requests(settings: KubernetesSettings, job: Job) -> dict[str, str]:
         return {}
     cpus = wanted.cpus if instance.vcpus else min(wanted.cpus, max(_CPUS_OF_ANY_NODE, job.processes_per_node))
     gib = wanted.memory_gib if instance.memory_mib else wanted.least_memory_gib or wanted.memory_gib
-    typed = set(settings.resources)
-    for container in settings.pod_patch.get("containers") or ():
-        if container["name"] == "main" and isinstance(resources := container.get("resources"), dict):
-            typed.update(name for part in resources.values() if isinstance(part, dict) for name in part)
+    typed = set(settings.resources) | patched_resources(settings)
     requests = {"cpu": str(cpus), "memory": f"{gib}Gi"}
     return {name: amount for name, amount in requests.items() if name not in typed}
+
+
+def patched_resources(settings: KubernetesSettings) -> set[str]:
+    """Returns the names of the resources that pod_patch gives to a stage's container."""
+    named: set[str] = set()
+    for container in settings.pod_patch.get("containers") or ():
+        if container["name"] == "main" and isinstance(resources := container.get("resources"), dict):
+            named.update(name for part in resources.values() if isinstance(part, dict) for name in part)
+    return named

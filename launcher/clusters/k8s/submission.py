@@ -41,6 +41,8 @@ def submit(site: Site, secrets: Mapping[str, str]) -> None:
             raise UsageError(f"{run.folder.name} has been submitted already.")
         if not fresh and run.record.sweep and any(map(turns.holder, site.find(site.kind.resource))):
             raise UsageError(f"{run.folder.name} is partly in with its sweep. Submit {run.record.sweep}.")
+        if fresh:
+            sending.check_quotas([site])
         # A submission that is finished now keeps to what it had decided.
         prefetch = [job for job in site.shared(PREFETCH) if fresh or site.api.get(*Resource.locate(job))]
         try:
@@ -103,10 +105,11 @@ def _may_stay_to_the_end(site: Site, sequencer: Object, stages: Sequence[str]) -
     """Returns whether the quota has room for the last stage too. The others must have it beside the sequencer."""
     quota = Quota(site.api, sequencer)
     if not quota.places(site, stages[:-1]):
+        cure = "Wait for another run to end, ask" if quota.other_sequencers else "Ask"
         raise sending.FullError(
             f"the quota of {site.api.namespace} cannot hold a stage of {site.run.folder.name} beside the "
-            "sequencers, of which each run with several stages has one. Wait for another run to end, ask for "
-            "fewer nodes, or have the quota raised; `kubectl describe quota` shows it."
+            f"sequencers, of which each run with several stages has one: {quota.shortfall(site, stages[:-1])}. "
+            f"{cure} for less, or have the quota raised; `kubectl describe quota` shows it."
         )
     return bool(quota.places(site, stages[-1:]))
 

@@ -116,6 +116,7 @@ def _send(
     for item in own:
         sending.dry_run(api, item)
     sending.dry_run_pod(api, own[-1]["spec"]["template"])
+    sending.check_quotas(sites)
     told = told | {"cap": _cap(told, sites, own[-1])}
     try:
         for site in sites:

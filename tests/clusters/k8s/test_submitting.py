@@ -111,6 +111,7 @@ def test_a_sweep_cut_short_is_finished_or_undone_and_a_refused_one_leaves_nothin
         ("cluster.namespace=nowhere", "Set cluster.namespace"),
         ("container_mounts=[/opt]", "violates PodSecurity"),
         ("cluster.queue_name=null", "Set cluster.queue_name"),
+        ("cluster.queue_name=taem", "has no LocalQueue taem.*team"),
         ("cluster.service_account_name=nobody", 'serviceaccount "nobody" not found'),
         ("cluster.pod_patch={hostNetwrk: true}", "unknown field"),
         ("cluster.context=elsewhere", "has no context elsewhere"),
