@@ -41,8 +41,9 @@ def lay_out(payload: Path, run_dir: Path) -> None:
     done = run_dir / f"{LAID_OUT}{digest[:16]}"
     if done.exists():
         return
-    # A payload that is new here comes from `resume`.
-    (run_dir / cancellation.FILE).unlink(missing_ok=True)
+    # A payload that is new here comes from `resume`. In the launcher's own folder, a mark is that of an early `cancel`.
+    if not (run_dir / "submit.sh").exists():
+        (run_dir / cancellation.FILE).unlink(missing_ok=True)
     place(run_dir / contract.RUNTIME_FILE, (payload / contract.RUNTIME_FILE).read_bytes(), 0o644)
     with tarfile.open(payload / ARCHIVE) as archive:
         for member in archive.getmembers():

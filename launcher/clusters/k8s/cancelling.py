@@ -1,6 +1,6 @@
 """Cancels runs: their stages take a last checkpoint, their records are copied here, and their objects are removed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ from launcher.agent.records import State
 from launcher.bootstrap.k8s import turns
 from launcher.clusters.base import Observed
 from launcher.clusters.errors import RefusalError
+from launcher.clusters.k8s import diagnosis
 from launcher.clusters.k8s.names import (
     CONFIG_MAP,
     JOB,
@@ -34,11 +35,35 @@ def cancel(sites: Sequence[Site]) -> None:
     """Deletes the pods of all runs before it waits for any."""
     for site in sites:
         site.require_its_cluster()
-    for site, observed in zip(sites, _take_last_checkpoints(sites), strict=True):
+    at_work = {}
+    for site, observed in zip(sites, observe(sites), strict=True):
+        if any(seen.state is State.RUNNING for seen in observed.values()):
+            at_work[site] = observed
+        else:  # Its pods must not get the time to start while other runs checkpoint.
+            copy_records_and_logs(site, observed)
+            _stop(site)
+    for site, observed in _take_last_checkpoints(at_work).items():
         copy_records_and_logs(site, observed)
         _stop(site)
     for site in sites:
-        remove(site)
+        _remove_cancelled(site)
+
+
+def _remove_cancelled(site: Site) -> None:
+    """Tells pods that run on that the run is cancelled. Process 1 never gets a SIGTERM that precedes its handler."""
+    results, grace = Results(site), cancellation.grace_of(site.run.folder) or 0
+    latest: dict[str, dict[str, Any]] = {}
+
+    def tell(pods: Sequence[turns.Object]) -> None:
+        for stage, own in site.by_stage(pods).items():
+            with suppress(ClusterError):  # it may be ending, or have no run folder yet
+                if any(map(diagnosis.is_running, own)) and (record := results.cancel(stage, grace)):
+                    latest[stage] = record
+
+    remove(site, tell)
+    for stage, record in latest.items():
+        if not records.read_record(site.run.folder / stage):
+            records.write_record(site.run.folder / stage, record)
 
 
 def cancel_sweep(sites: Sequence[Site]) -> None:
@@ -77,16 +102,15 @@ def remove_finished(sites: Sequence[Site]) -> list[Site]:
     return finished
 
 
-def _take_last_checkpoints(sites: Sequence[Site]) -> list[Observed]:
+def _take_last_checkpoints(at_work: Mapping[Site, Observed]) -> dict[Site, Observed]:
     """Returns how each run stands afterwards. A pod that cannot be reached checkpoints when it is deleted."""
-    latest = dict(zip(sites, observe(sites), strict=True))
+    latest = dict(at_work)
     saving: dict[tuple[Site, str], Mapping[str, Any] | None] = {}
     longest = 0
     for site, observed in latest.items():
         grace = cancellation.grace_of(site.run.folder) or 0
         running = [stage for stage, seen in observed.items() if seen.state is State.RUNNING]
-        if running:
-            _end_turns(site)
+        _end_turns(site)
         for stage in running:
             with suppress(ClusterError):
                 if record := Results(site).cancel(stage, grace):
@@ -103,7 +127,7 @@ def _take_last_checkpoints(sites: Sequence[Site]) -> list[Observed]:
             yield saving[site, stage]
 
     cancellation.wait_for_checkpoints(read_records, longest, pause=0.5)
-    return list(latest.values())
+    return latest
 
 
 def copy_records_and_logs(site: Site, observed: Observed) -> None:
@@ -132,6 +156,10 @@ def _end_turns(site: Site) -> None:
 def _stop(site: Site) -> None:
     """Ends the stages, and does not wait for their pods."""
     _end_turns(site)
+    with suppress(RefusalError):
+        # These have nothing to save. They go before their owners, whose end would give them the whole grace period.
+        for pod in filter(diagnosis.is_yet_to_start, site.find(POD)):
+            site.api.delete(POD, pod["metadata"]["name"], 1)
     _delete_all(site, site.kind.resource, JOB)
     with suppress(RefusalError):  # their owners' end takes them along, if more slowly
         # 0 would not wait for the kubelet to confirm that they have ended.
@@ -144,11 +172,16 @@ def _delete_all(site: Site, *resources: Resource, grace: int | None = None) -> N
             site.api.delete(resource, item["metadata"]["name"], grace)
 
 
-def remove(site: Site) -> None:
+def remove(site: Site, while_waiting: Callable[[Sequence[turns.Object]], None] = lambda pods: None) -> None:
     """Deletes every object with the run's label. Pods keep their Service and Secret while they checkpoint."""
+
+    def are_gone() -> bool:
+        while_waiting(pods := site.find(POD))
+        return not pods
+
     _stop(site)
     try:
-        site.wait_until(lambda: not site.find(POD))
+        site.wait_until(are_gone)
     finally:
         _delete_all(site, SERVICE)
         _delete_by_name(

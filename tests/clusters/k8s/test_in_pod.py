@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from launcher.agent import cancellation
 from launcher.bootstrap.k8s import start
 from launcher.clusters.k8s import payload
 from tests.support.driver import ROOT
@@ -33,6 +34,15 @@ def test_many_pods_lay_out_one_folder_and_a_later_payload_keeps_the_records(laun
     assert (folder / "training/status.json").read_text() == "the pod's"
     assert (folder / "training/run.sh").read_text() == "edited"
     assert not list(folder.rglob("*.partial"))
+
+
+def test_a_first_pod_keeps_the_mark_of_an_early_cancel_in_the_launchers_own_folder(launcher, tmp_path):
+    run = launcher.dry_run("cluster=k8s", *launcher.script(""))
+    (tmp_path / "runtime.zip").write_bytes((run / "runtime.zip").read_bytes())
+    (tmp_path / start.ARCHIVE).write_bytes(payload.packed(run)[start.ARCHIVE])
+    cancellation.mark(run, 30)
+    start.lay_out(tmp_path, run)
+    assert cancellation.grace_of(run) == 30
 
 
 def test_a_long_record_is_cut_to_fit_a_termination_message_and_keeps_the_verdict():
