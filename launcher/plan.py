@@ -182,6 +182,8 @@ class Job:
     """These earlier stages must have succeeded, since they may write a path that this job reads."""
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Maps a config key to the absolute paths or patterns that it makes the job read."""
+    relative_reads: tuple[str, ...] = ()
+    """These paths of `reads` were typed relative to this machine's working or home folder."""
     storage: str | None = None
     """If this is set, `output/` and `checkpoints/` lie there, and the stage's folder links to them."""
     code: LocalCode | GitCode | None = None

@@ -156,7 +156,8 @@ _CAUSES = (
         "missing_file",
         r"FileNotFoundError|No such file or directory|there is no (file|folder)",
         "Check the path on the nodes. A script runs in a copy of its folder, so data needs an absolute path; "
-        "in a container, a mount too.",
+        "in a container, it must also lie under one of container_mounts, or on Kubernetes on a volume "
+        "(cluster.persistent_volume_claims).",
     ),
     Cause(
         "first_collective",

@@ -35,7 +35,7 @@ from launcher.stages.base import ByDevice, ByFamily, Context, Stage, StageClass,
 from launcher.stages.data_flow import data_maker, reads_builtin
 from launcher.stages.registry import STAGES, StageEntry, entry_for, external_stage, feedback_stage
 from validations.errors import ConfigError, Fault, suggest
-from validations.types import Settings
+from validations.types import Settings, absolute_path
 
 _LAUNCH_KEYS = set(fields_of(LaunchSettings))
 _MODEL = "model.hf_model_name_or_path"
@@ -372,7 +372,19 @@ class Draft:
             self.faults.append(unknown_family(key, family, entry, self.choices.get(key) or family))
         settings = self._validate_own(key, "family" if family else None)
         kind = "custom" if key == SCRIPT_KEY else self._named.by_name.get(name, Listed(name, name)).kind
-        return StageConfig(name, key, serves, settings, family, kind) if serves and settings else None
+        relative = frozenset(_relative_paths(self.tree.get(key)))
+        return (
+            StageConfig(name, key, serves, settings, family, kind, relative) if serves and settings else None
+        )
+
+
+def _relative_paths(value: object) -> Iterator[str]:
+    """Yields each text that could be a relative path, made absolute. Validation forgets how a path was typed."""
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _relative_paths(child)
+    elif isinstance(value, str) and value and (value.startswith("~/") or value[0] not in "/~"):
+        yield absolute_path(value)
 
 
 def _without_hardware(configs: Iterable[StageConfig], before: Sequence[Stage[Any]] = ()) -> list[Stage[Any]]:

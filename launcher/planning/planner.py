@@ -258,6 +258,9 @@ class Planner:
         for key, value in stage.settings.leaves(context.key):
             if isinstance(value, InputPath):
                 reads[key] = (*reads.get(key, ()), str(value))
+        relative = {
+            path for own in self.config.stages if own.name == context.name for path in own.relative_paths
+        }
         secrets = [*secrets_in(stage.settings), *launch.secret_env]
         job = stage.job(
             Job(
@@ -269,6 +272,7 @@ class Planner:
                 secrets=tuple(secret.variable for secret in secrets),
                 inputs=inputs,
                 reads=reads,
+                relative_reads=tuple(path for paths in reads.values() for path in paths if path in relative),
                 container=launch.container
                 or for_device(self.config.cluster.default_image, context.instance.device),
                 mounts=tuple(map(_mount, launch.container_mounts)),

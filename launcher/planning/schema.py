@@ -147,6 +147,8 @@ class StageConfig:
     family: str | None = None
     kind: str = ""
     """Names the stage's entry in the registry, which is `evaluation` for `evaluation@before`."""
+    relative_paths: frozenset[str] = frozenset()
+    """The section's texts become these paths if they are taken as relative to the working or home folder."""
 
 
 @dataclass(frozen=True)

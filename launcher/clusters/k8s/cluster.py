@@ -46,6 +46,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
 
     def warnings(self, plan: Plan) -> Iterator[str]:
         storage = Storage(self.settings, plan)
+        yield from storage.warnings()
         if loss := storage.unaccepted_loss:
             yield f"{loss} Until then, submission is refused."
         elif not storage.lasts and not self.settings.allow_ephemeral_results:

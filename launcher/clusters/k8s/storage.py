@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from launcher.bootstrap.k8s.turns import Object
+from launcher.clusters.absent_inputs import absence_warning, may_be_in_the_image
 from launcher.clusters.image import DEFAULT_IMAGE
 from launcher.clusters.k8s.settings import KubernetesSettings
 from launcher.plan import Job, Plan
@@ -150,11 +151,17 @@ class Storage:
                 )
             yield from self._unreachable(job)
 
+    def warnings(self) -> Iterator[str]:
+        for job in self.plan.to_run:
+            for key, path in self._off_volume(job):
+                if not _local_files(path):
+                    yield absence_warning(job, key, path)
+
     def _unreachable(self, job: Job) -> Iterator[Fault]:
         cure = f"Put it on a volume, add {ADD_A_CLAIM} and give its path there; or give a URL or a hub name"
         for key, path in self._off_volume(job):
             files = _local_files(path)
-            if not files and job.container == DEFAULT_IMAGE:
+            if not files and not may_be_in_the_image(job, path, DEFAULT_IMAGE):
                 yield Fault(
                     key, "is neither on a volume nor on this machine", f"Check the path. {cure}", path
                 )

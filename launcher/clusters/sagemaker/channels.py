@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from launcher.bootstrap.sagemaker import layout
+from launcher.clusters.absent_inputs import absence_warning, may_be_in_the_image
 from launcher.clusters.sagemaker import images
 from launcher.clusters.sagemaker.local_data import files_of
 from launcher.clusters.sagemaker.settings import KEY, JobsConfig
@@ -108,11 +109,17 @@ def check_data(config: JobsConfig, job: Job) -> Iterator[Fault]:
         if (channel := _channel_of(path)) and channel not in given:
             cure = f"Set {KEY}.inputs.s3.{channel}=s3://..."
             yield Fault(key, f"there is no channel {channel}", cure, path)
-        elif not channel and path not in sent and job.container == images.DEFAULT:
+        elif not channel and path not in sent and not may_be_in_the_image(job, path, images.DEFAULT):
             yield Fault(key, "there is no file here to upload", f"Check the path. Or: {_USE_A_CHANNEL}", path)
     for key, uri in _models_in_s3(job.config, config_key(job.name)):
         yield Fault(key, "a model is not read straight from S3", _USE_A_CHANNEL, uri)
     yield from _check_size(config, job, sent)
+
+
+def data_warnings(job: Job) -> Iterator[str]:
+    for key, path in _reads(job):
+        if not _channel_of(path) and not any(files_of(path, path)):
+            yield absence_warning(job, key, path)
 
 
 def _models_in_s3(value: object, key: str) -> Iterator[tuple[str, str]]:

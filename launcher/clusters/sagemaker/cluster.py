@@ -11,7 +11,7 @@ from launcher.clusters import listing
 from launcher.clusters.base import Cluster, Finding, LogChunk, check_after
 from launcher.clusters.errors import RefusalError
 from launcher.clusters.sagemaker import images, pipeline, requests, sweep_states
-from launcher.clusters.sagemaker.channels import check_data
+from launcher.clusters.sagemaker.channels import check_data, data_warnings
 from launcher.clusters.sagemaker.settings import SageMakerSettings
 from launcher.clusters.sagemaker.submitted import Submitted
 from launcher.plan import Plan
@@ -42,6 +42,8 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
             yield from requests.check_request(self.settings.sm_jobs_config, plan, job)
 
     def warnings(self, plan: Plan) -> Iterable[str]:
+        for job in plan.to_run:
+            yield from data_warnings(job)
         for job in (job for job in plan.to_run if job.instance.device_count):
             if large := dict.fromkeys(item.name for item in job.hub if item.part != "tokenizer"):
                 yield (

@@ -244,6 +244,7 @@ def test_what_is_too_large_to_travel_is_refused_with_the_ways_out(launcher):
         (["pipeline=tiny", CLAIM, "cluster.results_dir=/elsewhere"], "cluster.results_dir: stages"),
         ([CLAIM, "recipes.exp_manager.exp_dir=/home/me"], "lies on no writable volume"),
         ([CLAIM, "recipes.model.data.train_dir=/dta/train"], "neither on a volume nor on this machine"),
+        ([CLAIM, "container=mine", "recipes.model.data.train_dir=data/chat.jsonl"], "nor on this machine"),
         ([CLAIM, "container_mounts=[/x:/data]"], "two volumes are mounted at /data"),
         (["cluster.persistentVolumeClaims=[]"], "Did you mean persistent_volume_claims"),
         (["cluster.namespace=My_Team"], "lower-case"),
@@ -261,6 +262,12 @@ def test_what_is_too_large_to_travel_is_refused_with_the_ways_out(launcher):
 )
 def test_mistakes_are_refused(launcher, overrides, words):
     assert words in launcher.refused("cluster=k8s", *overrides)
+
+
+def test_an_absolute_path_that_only_the_image_can_have_gets_a_warning(launcher):
+    absent = "container=mine", "recipes.model.data.train_dir=/corpus/chats.jsonl"
+    shown = launcher.cli("cluster=k8s", CLAIM, *absent, "dry_run=true")
+    assert "/corpus/chats.jsonl is neither on this machine nor under a mount" in shown.stdout + shown.stderr
 
 
 def test_a_rayjob_names_a_release_that_kuberay_probes_without_wget(launcher):
