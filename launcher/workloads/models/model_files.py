@@ -90,7 +90,10 @@ def explain_load_errors(source: str | Path) -> Iterator[None]:
         elif os.path.isdir(source):
             cure = "The folder needs config.json, the weights and the tokenizer's files."
         else:
-            cure = "Check the name, set HF_TOKEN if it is private, or give a folder if the node is offline."
+            cure = (
+                "Check the name, set HF_TOKEN if it is private, or give a folder if the node is offline. "
+                "For a mirror of the hub, set HF_ENDPOINT."
+            )
         raise WorkloadError(f"cannot load the model {source}: {reason} {cure}") from error
 
 
