@@ -49,7 +49,7 @@ def _number(value: float | None) -> str:
 
 
 def elapsed(stage: StageStatus) -> str:
-    return format_duration(round(span[1] - span[0])) if (span := stage.span) else "-"
+    return "-" if (seconds := stage.seconds) is None else format_duration(round(seconds))
 
 
 def remark(stage: StageStatus) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from launcher.agent import cancellation, records
@@ -68,6 +69,15 @@ class StageStatus:
         """Returns when the stage started and ended. A running stage counts up to now."""
         end = self.ended or (time.time() if self.state is State.RUNNING else None)
         return (self.started, max(end, self.started)) if self.started and end else None
+
+    @property
+    def seconds(self) -> float | None:
+        """Returns the length of `span` without the waits between attempts, such as that for a `resume`."""
+        if not (span := self.span):
+            return None
+        gaps = ((earlier["ended"], later["started"]) for earlier, later in pairwise(self.history))
+        idle = sum(max(0, end - max(start, span[0])) for start, end in gaps if start and end)
+        return max(0.0, span[1] - span[0] - float(idle))
 
 
 @dataclass(frozen=True)
