@@ -1,6 +1,7 @@
 """The four stages really learn, and lose nothing when they are interrupted."""
 
 import json
+import math
 
 import pytest
 
@@ -163,6 +164,40 @@ def test_ppo_trains_other_families_and_their_dropout_changes_no_probability(
     assert trained.figures("clipped") == [0, 0]
     assert abs(trained.figures("kl")[0]) < 1e-4 < abs(trained.figures("kl")[1])
     assert trained.weights()
+
+
+def test_a_sharded_critic_starts_from_a_reward_model_with_experts(launcher, run, pipeline):
+    import transformers
+
+    folder, sizes = (
+        launcher.folder / "mixtral",
+        {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
+    )
+    config = transformers.MixtralConfig(
+        vocab_size=1024, num_attention_heads=2, num_key_value_heads=2, **sizes
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(pipeline / "training/output").save_pretrained(folder)
+    reward_model = run("rlhf_rm", {"trainer.max_steps": 2, "trainer.limit_val_batches": 1}, folder, name="rm")
+    settings = {
+        "ppo.reward_model.hf_model_name_or_path": reward_model.output,
+        "ppo.critic_from": "reward_model",
+    }
+    settings |= {
+        "ppo.episodes": 32,
+        "ppo.rollout_size": 16,
+        "model.train_batch_size": 8,
+        "trainer.devices": 2,
+    }
+
+    assert run("rlhf_ppo", settings | FSDP).weights()
+
+
+def test_dpo_on_sharded_packed_weights_starts_level_with_its_reference(run):
+    settings = {"trainer.devices": 2, "trainer.max_steps": 2, "trainer.limit_val_batches": 1}
+    trained = run("dpo", settings | FSDP | {"model.peft.peft_type": "qlora_4bit"})
+
+    assert trained.figures("loss")[0] == pytest.approx(math.log(2), abs=1e-3)
 
 
 def test_grpo_sums_an_adapted_reward_model_a_rule_and_the_users_function_on_chats(launcher, run):

@@ -1,6 +1,7 @@
 """Builds the critic: a classifier's body and head, read at every token of a completion."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -8,6 +9,7 @@ import transformers
 
 from launcher.settings.rlhf import PpoOptions
 from launcher.workloads import models
+from launcher.workloads.models import scratch
 from launcher.workloads.rlhf.policy import load_like
 from launcher.workloads.rlhf.ppo.sequences import Batch, model_inputs
 from launcher.workloads.rlhf.scorer import load_reward_model, with_one_output
@@ -33,12 +35,15 @@ class Critic(torch.nn.Module):
 
 def build_critic(start: StartingModel, tokenizer: Any) -> Critic:
     """Builds the critic, adapted and sharded as the policy is. All ranks must call it."""
-    return cast(Critic, start.session.strategy.build(lambda: _whole(start, tokenizer)))
+    strategy = start.session.strategy
+    dtype = strategy.load_options()["dtype"]
+    # Loading checks a reward model's outputs, for which it needs all of its weights.
+    with scratch.in_folder(start.session.run.folder) if strategy.shards_weights else nullcontext():
+        classifier = _reward_model(start, tokenizer, dtype)
+    return cast(Critic, strategy.build(lambda: _critic(start, tokenizer, classifier, dtype)))
 
 
-def _whole(start: StartingModel, tokenizer: Any) -> Critic:
-    dtype = start.session.strategy.load_options()["dtype"]
-    classifier = _reward_model(start, tokenizer, dtype)
+def _critic(start: StartingModel, tokenizer: Any, classifier: Any | None, dtype: torch.dtype | str) -> Critic:
     if classifier is None:
         config = with_one_output(copy.deepcopy(start.config), tokenizer)
         classifier = load_like(start, transformers.AutoModelForSequenceClassification, config, dtype=dtype)
