@@ -15,6 +15,8 @@ _PROCESS_BYTES = {True: 2 * GIB, False: GIB // 2}
 _NODE_WRITES = GIB // 2
 _DISK_WRITES = 4 * GIB
 """One node writes that many bytes a second, and all nodes together at most this many."""
+_KEPT_IN_MEMORY = GIB
+"""Conversion and export keep this much of the weights in memory, and the rest in files."""
 _STEP_SECONDS = 60
 _CHECKPOINTS_IF_ALL_ARE_KEPT = 10
 
@@ -92,7 +94,7 @@ def of_rewriting(model: Architecture, formats: Collection[str], *, runs_programs
         certain["whole models"] = likely["ONNX Runtime's copy"] = whole
     else:
         block = max(block.size for block in model.blocks)
-        certain["tensors in transit"] = min(whole, 4 * (2 * block + model.outside_blocks))
+        certain["tensors in transit"] = min(whole, _KEPT_IN_MEMORY + 4 * (2 * block + model.outside_blocks))
     return HostNeed(model.parameters, certain, likely, disk=whole * (1 + len(formats) + 2 * runs_programs))
 
 
