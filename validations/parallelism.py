@@ -98,7 +98,11 @@ def check_expert_degree(
         )
     for name, count in experts.items():
         if count % shard_degree:
-            cure = f"Use 1, or a shard_degree that divides {count}"
+            cure = (
+                "Use 1"
+                if count % degree
+                else f"Use 1, or set model.shard_degree={math.gcd(count, shard_degree)}"
+            )
             yield Fault(
                 key, f"keeps each expert whole, but {ranks} do not divide {name} = {count}", cure, degree
             )

@@ -56,7 +56,7 @@ def test_small_jobs_ask_for_nothing(launcher, pipeline):
 def test_pods_request_without_a_limit_and_get_time_for_their_checkpoint(launcher):
     run = launcher.dry_run(*LARGE, *K8S)
     assert asked(run, "training") == [{"cpu": "32", "memory": "494Gi"}, {}]
-    assert asked(run, "export") == [{"cpu": "2", "memory": "15Gi"}, {}]
+    assert asked(run, "export") == [{"cpu": "2", "memory": "16Gi"}, {}]
     assert [pod(run, stage)["terminationGracePeriodSeconds"] for stage in ("training", "export")] == [
         900,
         120,
@@ -94,7 +94,7 @@ def test_a_request_leaves_room_on_a_small_node_and_for_the_other_gpus_jobs(launc
 def test_slurm_gets_memory_cpus_and_a_warning_within_the_time_limit(launcher):
     run = launcher.dry_run(*LARGE, "cluster=slurm")
     assert sbatch(run, "training").items() >= {"mem": "0", "signal": "B:USR1@900"}.items()
-    assert sbatch(run, "export").items() >= {"mem": "20G", "cpus-per-task": "8"}.items()
+    assert sbatch(run, "export").items() >= {"mem": "21G", "cpus-per-task": "8"}.items()
 
     typed = ("cluster.cpus_per_task=3", "cluster.sbatch_options.mem-per-cpu=9G", "recipes.run.time_limit=20m")
     run = launcher.dry_run(*LARGE, "cluster=slurm", *typed)
@@ -117,13 +117,13 @@ def test_slurm_takes_the_job_at_any_site_and_gives_no_less_than_unasked(launcher
         subprocess.run(["scontrol", "update", "PartitionName=gpu", *settings], check=True)
 
     with slurm_cluster("SelectTypeParameters=CR_Core_Memory") as slurm:
-        assert submitted() == ("8", "20G", False)
+        assert submitted() == ("8", "21G", False)
         # The nodes have 500 GiB, which is less than it would like.
         assert submitted(ONNX) == ("8", "0", True)
         site("DefMemPerCPU=4096")
         assert submitted() == ("8", "32G", False)
         site("DefMemPerCPU=1024", "MaxCPUsPerNode=4")
-        assert submitted() == ("2", "20G", True)
+        assert submitted() == ("2", "21G", True)
 
 
 def test_sagemaker_gets_a_disk_and_a_host_for_the_model(launcher):
@@ -146,7 +146,7 @@ def test_ray_reserves_what_its_nodes_can_give(launcher):
         return enlarged(export["bundle"], export["wanted"], 1, listed)
 
     assert chain["grace_period"] == 900
-    assert bundle((2, 10), (64, 500)) == {"CPU": 8, "memory": 20 * GIB}
+    assert bundle((2, 10), (64, 500)) == {"CPU": 8, "memory": 21 * GIB}
     assert bundle((2, 10)) == {"CPU": 1, "memory": 9 * GIB}
     assert bundle((0, 500)) == {"CPU": 1}
     typed = launcher.dry_run(*LARGE, "cluster=ray", "cluster.cpus_per_node=1", "cluster.resources.memory=5")

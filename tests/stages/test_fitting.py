@@ -28,6 +28,11 @@ def offered(message):
     "launch",
     [
         TOO_BIG,
+        ("recipes=llama3/8b_finetune", "cluster=slurm", "recipes.model.max_context_width=131072"),
+        (
+            *("recipes=mixtral/8x7b_finetune", "cluster=slurm", "recipes.model.shard_degree=8"),
+            "recipes.model.expert_model_parallel_degree=8",
+        ),
         ("recipes=llama3/8b_finetune", "cluster=slurm", "instance_type=g5.12xlarge"),
         ("recipes=llama3/8b_lora", "cluster=slurm", "recipes.model.train_batch_size=32"),
         ("recipes=qwen3/32b_grpo", "cluster=slurm", "instance_type=a100x8"),

@@ -24,6 +24,7 @@ Changes = Mapping[str, Any]
 
 _NODES = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _MOST_NODES_WITHOUT_FABRIC = 4
+_LONG_ROW = 16384
 _USUAL_TYPES = {
     Device.GPU: (
         *("g5.xlarge", "g6e.xlarge", "p5.4xlarge", "g5.12xlarge", "g6e.12xlarge", "g5.48xlarge"),
@@ -57,11 +58,27 @@ class Search:
     batch: int
     """The search keeps this global batch where it can."""
 
-    def on(
-        self, instance: Instance, nodes: Sequence[int] = _NODES, *, may_grow: bool = True, method: str = ""
+    def on(self, instance: Instance, nodes: Sequence[int] = _NODES, *, method: str = "") -> Proposal | None:
+        """Proposes the fewest nodes that fit. It splits the model or its rows otherwise only if none do."""
+        start = {"model.peft.peft_type": method} if method else {}
+        tries = (self._fewest(instance, nodes, {**start, **split}) for split in self._splits(instance))
+        return next(filter(None, tries), None)
+
+    def _splits(self, instance: Instance) -> Iterator[Changes]:
+        model = self.stage.settings.model
+        yield {}
+        if model.expert_model_parallel_degree > 1:
+            # It limits the ranks that share a copy of the model to the number of experts.
+            yield {"model.expert_model_parallel_degree": 1}
+        if self.stage.load(self.model).width * model.context_parallel_degree >= _LONG_ROW:
+            for degree in divisors(instance.processes):
+                if degree > model.context_parallel_degree:
+                    yield {"model.context_parallel_degree": degree}
+
+    def _fewest(
+        self, instance: Instance, nodes: Sequence[int], start: dict[str, Any], *, may_grow: bool = True
     ) -> Proposal | None:
-        """Proposes the fewest nodes that fit. The batch grows only if no number of nodes divides it and fits."""
-        start: dict[str, Any] = {"model.peft.peft_type": method} if method else {}
+        """The batch grows only if no number of nodes divides it and fits."""
         if instance != self.stage.context.instance:
             start["trainer.devices"] = None
         for grows, count in itertools.product((False, True) if may_grow else (False,), nodes):
@@ -77,7 +94,7 @@ class Search:
         nodes = (1,) if context.single_machine else _NODES
         model = self.stage.settings.model
         is_fixed = self._has_own_tokens or model.global_batch_size
-        return self.on(context.instance, nodes, may_grow=not is_fixed)
+        return self._fewest(context.instance, nodes, {}, may_grow=not is_fixed)
 
     def here(self, *, fewest: bool = False) -> Proposal | None:
         """Searches on the stage's own instance type. Unless `fewest` is set, it proposes no fewer nodes than now."""

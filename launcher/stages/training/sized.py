@@ -133,8 +133,6 @@ class SizedStage(Stage[TrainingSettings]):
             return "it does not read deepspeed_config"
         if load.tensor_degree > 1:
             return "it divides the layers evenly by the tensor-parallel degree"
-        if load.expert_degree > 1:
-            return "it takes the tokens to be spread evenly over the experts"
         if load.adapter and not load.adapter.targets and any(block.experts for block in load.model.blocks):
             return "it leaves out any adapters on the experts"
         return ""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.hardware import cuda
-from launcher.settings.speedups import CHUNKED, DEFERRED
+from launcher.settings.speedups import CHUNKED, COMPILED, DEFERRED, FP8
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
 
@@ -27,6 +27,10 @@ def notes(stage: SizedStage) -> Iterator[str]:
         names.append(DEFERRED)
     if names:
         yield f"Speed-ups, each tried on the model at the start: {', '.join(names)}."
+    if FP8 in names and COMPILED not in names:
+        yield "Without compiled blocks, FP8 is slower than bf16."
+    if stage.layout.processes_per_node % stage.layout.context_degree and stage.on_gpu:
+        yield "A group of context_parallel_degree ranks spans nodes, so every attention layer waits for the network."
 
 
 def _may_be_causal(stage: SizedStage) -> bool:

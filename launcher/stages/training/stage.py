@@ -246,12 +246,12 @@ class Training(SizedStage):
         if experiment.create_mlflow_logger:
             secrets += ["MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"]
         notes = [*base.notes, str(self.fit), *speedups.notes(self)]
-        if self.rows:
-            notes.append(f"A step is {self.rows}.")
         if layout.context_degree > 1:
             notes.append(
                 f"Groups of {layout.context_degree} ranks split each row's tokens, and count as one rank."
             )
+        if self.rows:
+            notes.append(f"A step is {self.rows}.")
         if self.picked:
             picked = " ".join(self.picked)
             notes.append(f"num_nodes=auto chose {picked}, for {self.batch_in_words}.")
