@@ -114,6 +114,7 @@ fi
 """
 
 
+@pytest.mark.campaign
 def test_pods_get_ray(launcher):
     network = launcher.write("network", "")
     rights = {"privileged": True, "allowPrivilegeEscalation": True}
@@ -140,6 +141,7 @@ def test_pods_get_ray(launcher):
     assert seen["address"].startswith("10.244.")
 
 
+@pytest.mark.campaign
 def test_two_runs_share_a_machine_and_a_failure_on_either_side_ends_only_its_own(launcher):
     first = launcher.start(*on_ray(launcher, SURVEY, 2, "--stay"))
     until(lambda: first.poll() is not None or any(launcher.results.glob("*/training/output/seen.json")))

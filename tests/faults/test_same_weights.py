@@ -49,6 +49,7 @@ def test_a_killed_rank_a_kill_during_a_write_and_a_stopped_rank(launcher, undist
 
 
 @pytest.mark.cluster
+@pytest.mark.campaign
 def test_a_slurm_time_limit_and_a_killed_slurmd(launcher, slurm, undisturbed):
     pacing = pacing_folder(launcher.folder / "pacing", "step-5", "step-11")
     where = "cluster=slurm", "recipes.run.time_limit=1h", "max_restarts=1"

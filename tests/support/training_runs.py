@@ -170,6 +170,8 @@ def _rank(
 
     from launcher.workloads.training.session import Session
 
+    # A test that trained in its own process may have set this before the forking process started.
+    os.environ.pop("TENSORBOARD_LOGGING_DIR", None)
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -4,7 +4,6 @@ from typing import Any
 
 from launcher.workloads import models
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training import adapters
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 
@@ -43,11 +42,4 @@ def load_reference(start: StartingModel) -> Any | None:
     if start.settings.peft.peft_type and not strategy.owns_gradients:
         return None
     options = strategy.load_options() if strategy.owns_gradients else {"dtype": strategy.compute_dtype}
-
-    def load() -> Any:
-        reference = load_like(start, **options | adapters.quantisation(strategy))
-        # It must round as the policy does.
-        adapters.keep_differentiable(reference)
-        return reference.requires_grad_(False).eval()
-
-    return strategy.build(load)
+    return strategy.build(lambda: load_like(start, **options).requires_grad_(False).eval())

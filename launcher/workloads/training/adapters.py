@@ -59,7 +59,7 @@ def attach(
     if settings.peft_type is None:
         return model
     _require_targets(model, settings)
-    keep_differentiable(model)
+    _keep_differentiable(model)
     if settings.peft_type == "bottleneck":
         config = bottleneck.BottleneckConfig(
             base, settings.rank, settings.dropout, settings.target_modules, revision
@@ -104,7 +104,7 @@ def _head(model: Any) -> list[str]:
     return [*own, "pooler"] if getattr(model.base_model, "pooler", None) is not None else own
 
 
-def keep_differentiable(model: Any) -> None:
+def _keep_differentiable(model: Any) -> None:
     """Stops bitsandbytes from repacking 4-bit weights at their first use in eval mode, on a CPU with AVX-512.
 
     The kernel for repacked weights has no gradient, so the rest of the run would learn through none of them.

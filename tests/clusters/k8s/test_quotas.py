@@ -33,6 +33,7 @@ def held(k8s, namespace, kinds):
     return k8s.kubectl("get", kinds, "-n", namespace, "-l", "recipe-launcher/run", "-o", "name").split()
 
 
+@pytest.mark.campaign
 def test_five_chains_finish_on_three_pods_and_five_points_on_three_jobs(k8s, three_pods, launcher):
     script = launcher.script("", "custom")
     five = *script, "custom.script_args=range(5)"

@@ -95,6 +95,7 @@ def test_a_killed_maker_is_replaced_and_a_killed_trainer_goes_on_from_its_checkp
     assert resumed == [(step, 32 * step) for step in range(resumed[0][0], 31)]
 
 
+@pytest.mark.campaign
 def test_a_warned_run_goes_on_in_a_new_attempt_with_no_step_lost(launcher, detached):
     small = {"ppo.num_makers": 1, "ppo.num_trainers": 1, "trainer.max_steps": 10_000}
     process = launcher.start(*detached(small))

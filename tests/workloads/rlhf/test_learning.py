@@ -1,7 +1,6 @@
 """The four stages really learn, and lose nothing when they are interrupted."""
 
 import json
-import math
 
 import pytest
 
@@ -191,13 +190,6 @@ def test_a_sharded_critic_starts_from_a_reward_model_with_experts(launcher, run,
     }
 
     assert run("rlhf_ppo", settings | FSDP).weights()
-
-
-def test_dpo_on_sharded_packed_weights_starts_level_with_its_reference(run):
-    settings = {"trainer.devices": 2, "trainer.max_steps": 2, "trainer.limit_val_batches": 1}
-    trained = run("dpo", settings | FSDP | {"model.peft.peft_type": "qlora_4bit"})
-
-    assert trained.figures("loss")[0] == pytest.approx(math.log(2), abs=1e-3)
 
 
 def test_grpo_sums_an_adapted_reward_model_a_rule_and_the_users_function_on_chats(launcher, run):

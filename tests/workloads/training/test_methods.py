@@ -63,8 +63,9 @@ def held_out_loss(loaded, run, batches=None):
     """Of a model loaded afresh, on the run's own validation examples, padded."""
     import torch
 
-    from launcher.workloads.training.batches import Collator, summed_loss
+    from launcher.workloads.training.batches import Collator
     from launcher.workloads.training.example_file import ExampleFile
+    from launcher.workloads.training.loss import summed_loss
 
     examples = ExampleFile(next(run.folder.glob("tokens/*/validation.arrow")))
     batch = Collator(loaded.tokenizer, loaded.kind)(
@@ -196,8 +197,10 @@ def test_qlora_has_the_same_gradients_after_a_validation_on_any_cpu(tmp_path, mo
     import torch
     import transformers
 
-    from launcher.settings.training import PeftSettings
+    from launcher.settings.training import ModelSettings, PeftSettings
     from launcher.workloads.training import adapters
+    from launcher.workloads.training.strategies import Strategy
+    from launcher.workloads.training.world import World
     from tests.support.finished_models import write_model
 
     monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)
@@ -205,7 +208,9 @@ def test_qlora_has_the_same_gradients_after_a_validation_on_any_cpu(tmp_path, mo
         str(write_model(tmp_path, hidden_size=64)),
         PeftSettings(peft_type="qlora_4bit", dropout=0),
     )
-    options = adapters.quantisation(settings, torch.float32, torch.device("cpu"))
+    options = adapters.quantisation(
+        Strategy(ModelSettings(peft=settings), World(0, 1, 0, torch.device("cpu")), "fp32")
+    )
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     model, ids = adapters.attach(base, settings, folder, folder), torch.arange(16)[None]
 

@@ -118,7 +118,8 @@ def test_the_balancing_loss_is_that_of_transformers_and_ignores_padding(pack):
     import transformers
 
     from launcher.workloads.models import Kind
-    from launcher.workloads.training.batches import Collator, summed_loss
+    from launcher.workloads.training.batches import Collator
+    from launcher.workloads.training.loss import summed_loss
 
     torch.manual_seed(0)
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.7, "initializer_range": 0.5}
