@@ -30,7 +30,7 @@ LAUNCH = [
 
 
 def measure(tree: Path, folder: Path) -> tuple[float, list[float], list[float]]:
-    """Returns an undisturbed step's seconds, and what each checkpoint adds to the next step and to all until the next."""
+    """Returns an undisturbed step's seconds, and what each checkpoint adds to the next step and until the next."""
     launch = [sys.executable, str(tree / "main.py"), *LAUNCH, f"base_results_dir={folder}", "json=true"]
     done = subprocess.run(launch, env={**os.environ, "OMP_NUM_THREADS": "1"}, capture_output=True, check=True)
     lines = (Path(json.loads(done.stdout)["run_dir"]) / "training/metrics.jsonl").read_text().splitlines()
