@@ -20,7 +20,7 @@ from race_task import Task
 
 sys.path.insert(0, str(ROOT))
 
-from launcher.agent.group import free_port
+from launcher.agent.network import free_port
 
 
 def _python_under(launcher: str) -> list[str]:

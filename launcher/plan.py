@@ -210,6 +210,10 @@ class Job:
     """If true, what the job prints is its result, and a launch in the foreground shows it."""
     fingerprint: Fingerprint = Fingerprint()
     resources: Resources = Resources()
+    fewer_nodes: tuple[int, ...] = ()
+    """The job can also run on these numbers of nodes, the largest first."""
+    dollars_per_hour: float | None = None
+    """An hour on one of its nodes costs this much, if that is known."""
 
     @property
     def device(self) -> Device:

@@ -175,13 +175,3 @@ class Group:
                     raise GroupError(f"cannot reach node 0 at {address}:{port}: {error}") from error
             self.close()
             time.sleep(0.1)
-
-
-def free_port() -> int:
-    """Returns a port that is free on every interface. The probe never listens."""
-    is_dual = socket.has_dualstack_ipv6()
-    with socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET) as probe:
-        if is_dual:
-            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])

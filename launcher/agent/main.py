@@ -26,7 +26,7 @@ from launcher.agent import (
 from launcher.agent.attempt import Attempt, end_survivors
 from launcher.agent.causes import cause_of
 from launcher.agent.checkpoints import CheckpointError
-from launcher.agent.group import Group, GroupError, Message, free_port
+from launcher.agent.group import Group, GroupError, Message
 from launcher.agent.group_secret import GroupSecret, SecretError
 from launcher.agent.ledger import Ledger, SupersededError
 from launcher.agent.node_log import NodeLog
@@ -200,7 +200,7 @@ class Agent:
         variables = {
             contract.RESUME_FROM: str(resume_from or ""),
             # A new port for each attempt keeps the processes of an old one out.
-            "MASTER_PORT": str(free_port()),
+            "MASTER_PORT": str(network.free_port()),
         }
         if network.is_loopback(self.address):
             variables |= {"MASTER_ADDR": self.address, **network.loopback_variables()}

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ipaddress
+import random
 import socket
+from contextlib import suppress
 
 LOOPBACK = "127.0.0.1"
+_UNCONTESTED_PORTS = range(61000, 65536)
+"""Linux gives lower ones to any process that connects, or that listens on a port of the system's choice."""
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
 
@@ -31,3 +35,17 @@ def listen(address: str, port: int) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     return socket.create_server(("", port), backlog=4096)
+
+
+def free_port() -> int:
+    """Returns a port that is free on every interface, and likely to stay so while a program starts."""
+    is_dual = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET) as probe:
+        if is_dual:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        for port in random.SystemRandom().sample(_UNCONTESTED_PORTS, 100):
+            with suppress(OSError):
+                probe.bind(("", port))
+                return port
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])

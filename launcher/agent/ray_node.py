@@ -17,7 +17,8 @@ import time
 from pathlib import Path
 
 from launcher.agent import contract, process_tree, records
-from launcher.agent.group import Group, GroupError, Message, free_port
+from launcher.agent.group import Group, GroupError, Message
+from launcher.agent.network import free_port
 
 _JOIN_SECONDS = 1800
 """`pre_script` may take far longer on one node than on another."""

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import contract
+from launcher.agent.events import read_events
 from launcher.agent.files import read_json, write_atomically
 from launcher.agent.spec import SPEC_FILE
 
@@ -34,6 +35,7 @@ SAMPLES_FILE = "samples.jsonl"
 RESULTS_FILE = "output/results.json"
 
 _LARGEST_RESULTS = 1 << 20
+_MOST_EVENTS = 50
 
 
 class State(str, Enum):
@@ -132,12 +134,14 @@ def warn(message: str) -> None:
 
 
 def remarks(stage_dir: Path) -> dict[str, Any]:
-    """Returns the stage's `warnings`, each once, and whichever it has of `data`, `selection` and its results."""
+    """Returns the stage's `warnings`, each once, and whichever it has of `data`, `selection`, `events` and results."""
     found: dict[str, Any] = {"warnings": list(dict.fromkeys(last_lines(stage_dir / WARNINGS_FILE)))}
     with suppress(OSError, ValueError):
         found["data"] = json.loads((stage_dir / DATA_FILE).read_text(encoding="utf-8"))
     if selection := read_json(stage_dir / SELECTION_FILE):
         found["selection"] = selection
+    if events := read_events(stage_dir):
+        found["events"] = events[-_MOST_EVENTS:]
     return found | _results(stage_dir / RESULTS_FILE)
 
 

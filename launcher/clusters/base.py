@@ -80,6 +80,8 @@ class Cluster(ABC, Generic[S]):
     """This says whether jobs see this machine's files, the run folder among them."""
     single_machine: ClassVar[bool] = False
     """If true, jobs run on this machine, so a launch stays in the foreground."""
+    starts_on_fewer_nodes: ClassVar[bool] = False
+    """If true, a job may be started with NNODES set to any of its `fewer_nodes`."""
     default_image: ClassVar[str | None] = None
     """Jobs use this image when `container` is not set. The agent installs their packages on it."""
     poll_seconds: ClassVar[float] = 10

@@ -51,10 +51,21 @@ def device_of_family(name: str) -> Device:
 
 
 @cache
-def aws_instances() -> Mapping[str, Instance]:
+def _table() -> list[dict[str, str]]:
     lines = Path(__file__).with_name("aws_instances.csv").read_text().splitlines()
+    return list(csv.DictReader(line for line in lines if not line.startswith("#")))
+
+
+@cache
+def list_prices() -> Mapping[str, float]:
+    """Returns EC2's on-demand dollars an hour, by instance type."""
+    return {row["type"]: float(row["price"]) for row in _table() if row["price"]}
+
+
+@cache
+def aws_instances() -> Mapping[str, Instance]:
     instances = {}
-    for row in csv.DictReader(line for line in lines if not line.startswith("#")):
+    for row in _table():
         device = device_of_family(row["type"])
         # Inferentia, Gaudi and the like cannot train here; the name is kept so that the plan can say so.
         usable = device is not Device.CPU

@@ -17,6 +17,7 @@ from launcher.planning.fingerprints import Stamps, with_fingerprints
 from launcher.planning.hub_items import named_by
 from launcher.planning.old_gpus import check_gpus
 from launcher.planning.outside import outside_stages
+from launcher.planning.prices import dollars_per_hour
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
 from launcher.runs.stamps import stamp
@@ -105,6 +106,16 @@ class Planner:
         if self.git and not any(job.code == self.git for job in jobs):
             cure = "Name a script in it with training_cfg.entry_script, or remove git.*"
             self.faults += [Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)]
+        for stage, job in zip(stages, jobs, strict=True):
+            if job.fewer_nodes and not cluster.starts_on_fewer_nodes:
+                problem = (
+                    f"a range needs cluster=slurm; {self.config.cluster_name} starts a fixed number of nodes"
+                )
+                self.faults.append(
+                    stage.fault(
+                        "trainer.num_nodes", problem, "Give one number", f"{min(job.fewer_nodes)}-{job.nodes}"
+                    )
+                )
         refuse([*self.faults, *check_gpus(plan), *cluster.check(plan)])
         known = {**{one.name: one.fingerprint for one in self.outside}, **self.known}
         if cluster.login_host:
@@ -301,6 +312,7 @@ class Planner:
             ),
             packages=tuple(dict.fromkeys(job.packages)),
             resources=resources_for(stage, job),
+            dollars_per_hour=dollars_per_hour(job, self.config),
             hub=tuple(item for item in named_by(job) if stage.uses_hub_cache and "://" not in item.name),
             storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
             notes=(*job.notes, note) if unused else job.notes,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from launcher.clusters.base import Cluster
 from launcher.hardware.catalogue import InstanceDescription
@@ -73,6 +73,8 @@ class LaunchSettings(Settings):
     instance_type: Line | None = None
     """An AWS type (`p5.48xlarge`), a plain shape (`h100x8`, `a100-80gx4`) or `cpu`."""
     instance: InstanceDescription = InstanceDescription()
+    prices: dict[Line, NonNegativeFloat] = Field(default_factory=dict)
+    """Dollars an hour for a whole node, by instance type, in place of EC2's list prices."""
     base_results_dir: AbsolutePath = Field("./results", validate_default=True)
     """Where run folders go."""
     container: Name | None = None

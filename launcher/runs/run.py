@@ -41,6 +41,8 @@ class StageRecord(Settings, populate_by_name=True):
     code: tuple[str, str | None] | None = None
     """The stage's code was copied from this folder, and this is its entry."""
     resources: Resources = Resources()
+    dollars_per_hour: float | None = None
+    """An hour on one of its nodes costs this much, if that is known."""
 
 
 class AfterRecord(Settings):
@@ -104,6 +106,7 @@ class RunRecord(Settings):
                     reused_from=plan.taken[job.name].place.folder if job.name in plan.outcomes else None,
                     fingerprint=job.fingerprint,
                     resources=job.resources,
+                    dollars_per_hour=job.dollars_per_hour,
                     code=_origin_of(job.code) if isinstance(job.code, LocalCode) else None,
                 )
                 for job in plan.jobs

@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.agent import cancellation, records
 from launcher.agent.causes import cause_of
+from launcher.agent.events import read_events
 from launcher.agent.records import State
 from launcher.runs.outcomes import Figures, Selection, read_results, read_selection
 from launcher.runs.remarks import DataCounts, DataReason, read_remarks
@@ -61,6 +62,8 @@ class StageStatus:
     base_results: Figures | None = None
     """These are the same figures for the model before training, if it was measured."""
     selection: Selection | None = None
+    events: Sequence[Mapping[str, Any]] = ()
+    """These say what the stage did by itself, oldest first, as agent/events.py describes."""
     reused_from: str | None = None
     """The stage took no job, and has its result from the run in this folder."""
 
@@ -153,6 +156,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 results=results,
                 base_results=base_results,
                 selection=selection,
+                events=read_events(run.folder / name) or record.get("events", ()),
                 reused_from=reused_from,
             )
         )

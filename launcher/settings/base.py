@@ -38,6 +38,8 @@ SCRIPT_KEY = "training_cfg"
 """Setting any key under this one turns the stage `training` into the user's script."""
 EXTERNAL_KEY = "external_trainer"
 """A recipe with this section is written for another trainer, and `external_stage` serves it."""
+FEWER_NODES_FILE = "fewer_nodes.json"
+"""This file in a stage's folder maps each smaller number of nodes to the keys of config.yaml that change on it."""
 INHERITS_KEY = "inherits"
 """If this is false in a named stage's section, the section is whole and takes nothing from that of its class."""
 

@@ -17,8 +17,8 @@ def _monitored(name: object) -> object:
 class CheckpointSettings(Settings):
     every_n_train_steps: int = Field(0, ge=0)
     """Steps between checkpoints; 0 leaves it to the clock."""
-    train_time_interval: Duration | None = Field("30m", validate_default=True)
-    """The longest time without a checkpoint."""
+    train_time_interval: Duration | Literal["auto"] | None = Field("30m", validate_default=True)
+    """The longest time without a checkpoint. `auto` follows the cost of one, and the faults so far."""
     save_top_k: int = Field(2, ge=-1)
     """How many of the newest to keep, besides the best. -1 keeps all; 0 takes one only when the job is about
     to be ended."""

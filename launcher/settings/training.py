@@ -1,6 +1,7 @@
 """Defines the settings of a recipe, which the tuning stages share."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
@@ -24,6 +25,7 @@ from validations.types import (
     spell,
 )
 
+_MOST_IN_A_RANGE = 4096
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", "16": "fp16", "16-mixed": "fp16", "bf16-mixed": "bf16"}
 
 
@@ -35,11 +37,31 @@ class AutoNodes(int):
     """Stands for `auto`, which counts as one node until the stage has chosen a number."""
 
 
+class NodeRange(int):
+    """Stands for a range such as `2-4`, which counts as its most nodes."""
+
+    fewest: int
+
+    @property
+    def text(self) -> str:
+        return f"{self.fewest}-{int(self)}"
+
+
 def _read_nodes(value: object, as_number: Callable[[object], int]) -> int:
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+)\s*[-:]\s*(\d+)", value)):
+        nodes = NodeRange(match[2])
+        nodes.fewest = int(match[1])
+        if not 1 <= nodes.fewest <= nodes <= _MOST_IN_A_RANGE:
+            raise ValueError(
+                f"must go from the fewest nodes to the most, within 1-{_MOST_IN_A_RANGE}, as 2-4 does"
+            )
+        return nodes if nodes.fewest < nodes else int(nodes)
     return AutoNodes(1) if value == "auto" else as_number(value)
 
 
 def _write_nodes(nodes: int) -> int | str:
+    if isinstance(nodes, NodeRange):
+        return nodes.text
     return "auto" if isinstance(nodes, AutoNodes) else nodes
 
 
@@ -58,7 +80,8 @@ PROMPT_METHODS: tuple[Method, ...] = get_args(PromptMethod)
 
 class TrainerSettings(Settings):
     num_nodes: Nodes = 1
-    """The number of nodes. `auto` picks the fewest that fit, with sharding, micro-batch and accumulation."""
+    """The number of nodes. `auto` picks the fewest that fit, with sharding, micro-batch and accumulation.
+    On Slurm, a range such as `2-4` runs on what is free, always with the global batch of the most nodes."""
     nominal_nodes: int = Field(1, ge=1)
     """`auto` keeps the global batch of this many nodes. An override to `auto` puts the recipe's number here."""
     devices: int | None = Field(None, ge=1)

@@ -16,7 +16,10 @@ from typing import Generic, TypeVar
 import yaml
 
 from launcher.agent import contract
-from launcher.settings.base import config_key
+from launcher.agent.events import add_event
+from launcher.agent.files import read_json
+from launcher.settings import dotted
+from launcher.settings.base import FEWER_NODES_FILE, config_key
 from launcher.workloads.imports import hide_unused_deepspeed
 from launcher.workloads.sigterm import defer_sigterm
 from validations.errors import LauncherError
@@ -33,12 +36,18 @@ class WorkloadError(LauncherError):
 class StageRun(Generic[S]):
     settings: S
     folder: Path
+    planned_nodes: int | None = None
+    """This is set if the job has fewer nodes than that. The settings are those for the nodes that it has."""
 
     @classmethod
     def load(cls, model: type[S]) -> "StageRun[S]":
         folder = Path(os.environ[contract.STAGE_DIR])
         saved = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
-        return cls(model.model_validate(saved), folder)
+        nodes, planned = os.environ.get("NNODES", ""), dotted.get(saved, "trainer.num_nodes")
+        changes = {} if nodes == str(planned) else read_json(folder / FEWER_NODES_FILE).get(nodes, {})
+        for key, value in changes.items():
+            dotted.put(saved, key, value)
+        return cls(model.model_validate(saved), folder, planned if changes else None)
 
     @property
     def output_dir(self) -> Path:
@@ -73,6 +82,12 @@ class StageRun(Generic[S]):
         line = json.dumps({"step": step, **finite, "time": round(time.time(), 3), "attempt": self.attempt})
         with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(line + "\n")
+
+    def log_event(self, kind: str, message: str, step: int | None = None, **facts: object) -> None:
+        """Tells the log, `status`, the report and `notify` what the stage did by itself; call it on rank 0."""
+        self.require_newest_attempt()
+        print(message, flush=True)
+        add_event(self.folder, kind, message, step, **facts)
 
     def heartbeat(self) -> None:
         """Tells the agent that work goes on. After the first call, a long silence counts as a hang."""

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from launcher.agent.group import free_port
+from launcher.agent.network import free_port
 from tests.support.faults import submitted
 from tests.support.waiting import until
 

@@ -32,6 +32,7 @@ _LONGEST_ENDING_SECONDS = 40
 class SlurmCluster(Cluster[SlurmSettings]):
     name = "slurm"
     settings_model = SlurmSettings
+    starts_on_fewer_nodes = True
     fixed_keys = ("ssh", "results_dir")
 
     @property

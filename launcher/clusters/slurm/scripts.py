@@ -16,6 +16,11 @@ Options = dict[str, str | int | bool]
 
 _VARIABLE_NAMES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "mail-type": None, "mail-user": None}
 _NO_VARIABLE = {"nodes", "ntasks-per-node", "cpus-per-task", "nodelist", "exclude", "chdir"}
+_ON_THE_CHOSEN_NODES = (
+    Variable("NNODES", prefix="--nodes="),
+    Variable("NNODES", prefix="--ntasks="),
+    Variable("CHOSEN_NODES", prefix="--nodelist="),
+)
 
 
 def job_name(settings: SlurmSettings, run_id: str, stage: str) -> str:
@@ -89,7 +94,7 @@ def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
     folder = plan.run_dir / job.name
     options = {
         "job-name": job_name(settings, plan.run_id, job.name),
-        "nodes": job.nodes,
+        "nodes": f"{min(job.fewer_nodes)}-{job.nodes}" if job.fewer_nodes else job.nodes,
         "ntasks-per-node": 1,
         "cpus-per-task": settings.cpus_per_task
         or (None if "cpus-per-gpu" in settings.sbatch_options else cpus),
@@ -151,6 +156,7 @@ def _job_script(settings: SlurmSettings, plan: Plan, job: Job, options: Options)
             "--kill-on-bad-exit=1",
             "--export=ALL",
             *cpus,
+            *(_ON_THE_CHOSEN_NODES if job.fewer_nodes else ()),
             *container.srun_args,
             *settings.srun_args,
         ),

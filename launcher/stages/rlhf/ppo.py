@@ -35,6 +35,10 @@ class Ppo(OnPolicyStage):
         return Layout(1, self.settings.ppo.num_trainers, "trainer") if self.is_detached else super().layout
 
     @property
+    def obstacle_to_range(self) -> str:
+        return "detached PPO has a fixed number of actors" if self.is_detached else ""
+
+    @property
     def _actors(self) -> int:
         return self.settings.ppo.num_makers + self.settings.ppo.num_trainers
 

@@ -56,6 +56,11 @@ class SizedStage(Stage[TrainingSettings]):
         """Returns why this stage cannot count its batch in tokens, or nothing if it can."""
         return obstacle_to_rows(self.settings.model, self.model_config.fields or {})
 
+    @property
+    def obstacle_to_range(self) -> str:
+        """Returns why this stage cannot go on with another number of nodes, or nothing if it can."""
+        return ""
+
     @cached_property
     def rows(self) -> Rows | None:
         """Returns a step's rows, if the batch is counted in tokens."""

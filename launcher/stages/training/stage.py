@@ -1,5 +1,6 @@
 """Defines the stage `training`, which runs a recipe with our own workload. The tuning stages build on it."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any, ClassVar, Self
 
 from launcher.plan import Artifact, Job, Word
-from launcher.settings.base import with_values
+from launcher.settings.base import FEWER_NODES_FILE, with_values
 from launcher.settings.context_parallel import check_context_degree
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.example_data import NO_TEMPLATE
@@ -29,7 +30,7 @@ from launcher.stages.model_source import (
     kernel_packages,
     require_mergeable,
 )
-from launcher.stages.training import memory, speedups
+from launcher.stages.training import memory, node_range, speedups
 from launcher.stages.training.library_names import check_config_names, check_names, check_target_modules
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
@@ -130,7 +131,9 @@ class Training(SizedStage):
         yield from faults
         yield from self._check_tokenizer()
         if not faults and (self.context.checks_memory or is_auto):
-            yield from memory.refusals(self)
+            yield from (faults := list(memory.refusals(self)))
+        if not faults:
+            yield from node_range.check_range(self)
 
     def _check_rows(self) -> Iterable[Fault]:
         model, architecture, obstacle = (
@@ -260,9 +263,19 @@ class Training(SizedStage):
                 f"{name} is gated: accept its terms at https://huggingface.co/{name}, then export HF_TOKEN "
                 f"or set {self.context.key}.model.hf_access_token."
             )
+        if smaller := node_range.smaller_stages(self):
+            counts = (
+                f"{', '.join(map(str, (int(layout.nodes), *smaller))).rpartition(',')[0]} or {min(smaller)}"
+            )
+            notes.append(
+                f"It runs on {counts} nodes, the most that are free, always with {self.batch_in_words}."
+            )
+            layouts = {count: node_range.layout_keys(one._resolved(base)) for count, one in smaller.items()}
+            base = replace(base, files={**base.files, FEWER_NODES_FILE: json.dumps(layouts, indent=1) + "\n"})
         job = replace(
             base,
-            nodes=layout.nodes,
+            nodes=int(layout.nodes),
+            fewer_nodes=tuple(smaller),
             processes_per_node=layout.processes_per_node,
             config=self._resolved(base),
             storage=experiment.exp_dir,
@@ -287,6 +300,7 @@ class Training(SizedStage):
         layout, model = self.layout, self.settings.model
         strategy, shard_degree = strategy_of(model, layout)
         trainer: dict[str, Any] = {
+            "num_nodes": int(layout.nodes),
             "devices": layout.processes_per_node,
             "accelerator": "gpu" if self.on_gpu else "cpu",
             "accumulate_grad_batches": self.global_batch // (layout.data_parallel * model.train_batch_size),

@@ -42,6 +42,10 @@ class TrainiumTraining(Training):
     def obstacle_to_rows(self) -> str:
         return "optimum-neuron's trainer takes one example a row"
 
+    @property
+    def obstacle_to_range(self) -> str:
+        return "a checkpoint on Trainium resumes only on as many cores"
+
     def load(self, architecture: Architecture) -> Load:
         return replace(super().load(architecture), strategy="zero1", precision=2, on_gpu=True)
 

@@ -18,6 +18,7 @@ from launcher.agent.records import DATA_FILE
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.neuron import rank_state
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.training.checkpoint_clock import CheckpointClock
 
 _STATE_FILE = "state.json"
 # The first step makes the optimiser's state, so only the later ones have the graphs of all the rest.
@@ -36,7 +37,8 @@ def rank() -> int:
 class StageCallback(TrainerCallback):
     def __init__(self, run: StageRun[TrainingSettings]) -> None:
         """Finds the checkpoint to resume from. All ranks must call it."""
-        self.run, self.is_pausing, self._saved_at = run, False, time.monotonic()
+        self.run, self.is_pausing = run, False
+        self._clock = CheckpointClock(run, int(os.environ["WORLD_SIZE"]))
         self.first_step = self.position = 0
         if not is_extracting():
             found = checkpoints.newest(run.checkpoint_dir) if rank() == 0 else None
@@ -80,12 +82,14 @@ class StageCallback(TrainerCallback):
         self.run.heartbeat()
         self.position += self.run.settings.model.global_batch_size or 0
         policy = self.run.settings.exp_manager.checkpoint_callback_params
-        is_late = time.monotonic() - self._saved_at >= (policy.train_time_interval or math.inf)
+        is_late = rank() == 0 and self._clock.is_late
         urgency = xm.mesh_reduce("urgency", 2 if self.run.stop_requested() else int(is_late), max)
         is_due = urgency or (policy.every_n_train_steps and step % policy.every_n_train_steps == 0)
         # The trainer takes a step before it looks at the count, so the last one's result is only published.
         if step < state.max_steps and (urgency == 2 or (policy.save_top_k and is_due)):
+            began = time.monotonic()
             self._save(step, parts)
+            self._clock.note_checkpoint(time.monotonic() - began)
             self.is_pausing = urgency == 2
             control.should_training_stop |= self.is_pausing
 
@@ -119,7 +123,6 @@ class StageCallback(TrainerCallback):
             if (keep := self.run.settings.exp_manager.checkpoint_callback_params.save_top_k) >= 0:
                 checkpoints.prune(self.run.checkpoint_dir, step, max(keep, 1))
         xm.rendezvous("sealed")
-        self._saved_at = time.monotonic()
 
 
 def _trained(model: Any) -> dict[str, torch.Tensor]:

@@ -11,6 +11,8 @@ import torch
 
 from launcher.workloads.training.world import World
 
+Part = Literal["steps", "data_wait", "checkpoint"]
+
 _TRACED = range(3, 6)
 """These steps of an attempt are traced. The first ones compile, and fill caches."""
 
@@ -24,9 +26,12 @@ class Meter:
     _began: float = 0.0
     _profiler: Any = None
 
-    def add(self, part: Literal["steps", "data_wait", "checkpoint"], began: float) -> None:
+    def add(self, part: Part, began: float) -> None:
         """Counts the time since `began`, which is of `time.perf_counter`."""
         self._seconds[part] += time.perf_counter() - began
+
+    def seconds(self, part: Part) -> float:
+        return self._seconds.get(part, 0.0)
 
     def begin_step(self) -> None:
         self._steps += 1

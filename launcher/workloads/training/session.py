@@ -37,12 +37,15 @@ from launcher.settings.training import ModelSettings, Precision
 from launcher.workloads import heartbeats
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training import saved_model, tensor_files
+from launcher.workloads.training.checkpoint_clock import CheckpointClock
 from launcher.workloads.training.checkpoint_store import STATE_FILE, CheckpointStore
 from launcher.workloads.training.disk_space import DiskSpace
+from launcher.workloads.training.fewer_nodes import note_nodes
 from launcher.workloads.training.meter import Meter
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.publishing import Publisher
 from launcher.workloads.training.selection import Selection, best_step_of
+from launcher.workloads.training.slow_ranks import SlowRanks
 from launcher.workloads.training.strategies import ExpertParallel, FullySharded, Strategy, TensorParallel
 from launcher.workloads.training.world import World, set_numerics
 
@@ -84,7 +87,10 @@ class Session:
     _step: int = 0
     _is_over: bool = False
     _saved_step: int = 0
-    _saved_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self._clock = CheckpointClock(self.run, self.world.size)
+        self._slow_ranks = SlowRanks(self.run, self.world)
 
     @classmethod
     def start(cls, run: StageRun[Any]) -> "Session":
@@ -110,6 +116,7 @@ class Session:
             world.print(f"resuming from {folder}, after step {saved['step']}")
         if world.rank == 0:
             (run.folder / SELECTION_FILE).unlink(missing_ok=True)
+            note_nodes(run, saved.get("step", 0))
         session = cls(run, world, strategy, store, folder, saved, Selection.of(run, world, saved))
         if session.best_step and session.best_step != session.first_step:
             # Damage is better found now than after the last step.
@@ -168,13 +175,20 @@ class Session:
         self.run.heartbeat()
         self._step = step
         policy = self.run.settings.exp_manager.checkpoint_callback_params
-        is_late = time.monotonic() - self._saved_at >= (policy.train_time_interval or float("inf"))
-        warned, late, failed = self.world.sum(self.run.stop_requested(), is_late, self.store.has_failed)
+        leads = self.world.rank == 0
+        warned, late, failed, probes = self.world.sum(
+            self.run.stop_requested(),
+            leads and self._clock.is_late,
+            self.store.has_failed,
+            leads and self._slow_ranks.is_due,
+        )
         if failed:
             self.store.wait()
         self._is_over = step >= total_steps
         self.is_pausing = warned > 0 and step < total_steps
         self.meter.end_step(is_last=self._is_over or self.is_pausing)
+        if probes:
+            self._slow_ranks.probe(step, self.meter.seconds("data_wait"))
         is_due = policy.every_n_train_steps and step % policy.every_n_train_steps == 0
         is_wanted = is_due or late or (step >= total_steps and policy.save_last)
         return bool(warned or (policy.save_top_k and is_wanted))
@@ -238,7 +252,9 @@ class Session:
         }
         self.store.save(step, parts, write_common, may_go_on=not (self.is_pausing or self._is_over))
         self.meter.add("checkpoint", began)
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._saved_step = step
+        if note := self._clock.note_checkpoint(time.perf_counter() - began):
+            self.world.print(note)
 
     def restore(self, model: Any, optimizer: Any, scheduler: Any, companion: str = "") -> None:
         """Restores any checkpoint; always call it before the first step. A companion follows the model's schedule."""

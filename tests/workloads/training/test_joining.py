@@ -27,7 +27,7 @@ world.World.join(TrainerSettings(devices=1, accelerator="gpu"), True)
 """
 WAITS_FOR_A_PEER = """
 import os
-from launcher.agent.group import free_port
+from launcher.agent.network import free_port
 os.environ.update(RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
 os.environ.update(GLOO_SOCKET_IFNAME="lo")
 world.World.join(TrainerSettings(devices=2, process_group_timeout="1s"), True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from launcher.agent.group import free_port
+from launcher.agent.network import free_port
 from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.imports import gc_paused, hide_unused_deepspeed
 from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule

@@ -1,0 +1,43 @@
+"""Keeps `events.jsonl`: what a stage did by itself that a person should know, such as healing or meeting its budget.
+
+A line is {"kind", "message", "step", "attempt", "time"}, and any further facts of that kind.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.agent import contract
+
+EVENTS_FILE = "events.jsonl"
+
+
+def add_event(
+    stage_dir: Path, kind: str, message: str, step: int | None = None, **facts: object
+) -> dict[str, Any]:
+    """Records an event, and returns it. Call it on the first node, in one process, which also logs the message."""
+    attempt = int(os.environ.get(contract.ATTEMPT) or 0) or None
+    event = {"kind": kind, "message": message, "step": step, "attempt": attempt, "time": time.time(), **facts}
+    with (stage_dir / EVENTS_FILE).open("a+b") as file:
+        # A kill may have left half a line.
+        file.seek(max(0, file.tell() - 1))
+        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        file.write(start + json.dumps(event).encode() + b"\n")
+    return event
+
+
+def read_events(stage_dir: Path) -> list[dict[str, Any]]:
+    """Returns the events, oldest first. Lines that are none are left out: a script may use the file's name too."""
+    events = []
+    with suppress(OSError), (stage_dir / EVENTS_FILE).open("rb") as file:
+        for line in file:
+            with suppress(ValueError, RecursionError):
+                event = json.loads(line)
+                if isinstance(event, dict) and {"kind", "message", "step", "attempt", "time"} <= event.keys():
+                    events.append(event)
+    return events
