@@ -114,6 +114,7 @@ class Ledger:
                 "number": number,
                 "round": self._round,
                 "job": os.environ.get(contract.GROUP, ""),
+                "nodes": int(os.environ.get("NNODES", "1")),
                 "started": time.time(),
                 "found": [
                     saved_work.newest_step(self._checkpoints),

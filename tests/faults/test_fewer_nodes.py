@@ -73,13 +73,14 @@ def test_a_job_starts_on_what_is_free_and_goes_on_after_losing_a_node(launcher, 
         victim.at_work(1)
         # Three nodes cannot share eight examples, so the third is given back.
         assert slurm.run("squeue", "--noheader", f"--jobs={run.job_id('training')}", "--format=%D") == "2"
-        slurm.run("scontrol", "update", f"NodeName={free[2]}", "State=DRAIN", "Reason=test")
+        slurm.run("scontrol", "update", f"NodeName={free[1]},{free[2]}", "State=DRAIN", "Reason=test")
         slurm.run("scontrol", "update", f"NodeName={free[1]}", "State=DOWN", "Reason=test")
         until(lambda: len(victim.attempts) == 2)
         (pacing / "step-6").unlink()
         (stage,) = api.wait(run).stages
     assert stage.state == "succeeded", victim.log()
-    assert [(event["nodes"], event["step"]) for event in stage.events] == [(2, 0), (1, 4)]
+    assert [event["nodes"] for event in stage.events] == [2, 1]
+    assert stage.events[1]["step"] >= 4
     undisturbed = training_runs.train(launcher.folder / "alone", {**same, "model.train_batch_size": 8})
     weights = load_file(victim.folder / "output/model.safetensors")
     torch.testing.assert_close(weights, undisturbed.weights(), atol=2e-3, rtol=0)

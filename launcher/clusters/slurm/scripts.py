@@ -95,7 +95,8 @@ def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
     options = {
         "job-name": job_name(settings, plan.run_id, job.name),
         "nodes": f"{min(job.fewer_nodes)}-{job.nodes}" if job.fewer_nodes else job.nodes,
-        "ntasks-per-node": 1,
+        # With this, Slurm would give a range only its fewest nodes.
+        "ntasks-per-node": 0 if job.fewer_nodes else 1,
         "cpus-per-task": settings.cpus_per_task
         or (None if "cpus-per-gpu" in settings.sbatch_options else cpus),
         **_gpu_options(settings, job),

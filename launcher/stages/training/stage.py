@@ -270,7 +270,10 @@ class Training(SizedStage):
             notes.append(
                 f"It runs on {counts} nodes, the most that are free, always with {self.batch_in_words}."
             )
-            layouts = {count: node_range.layout_keys(one._resolved(base)) for count, one in smaller.items()}
+            layouts = {
+                count: node_range.layout_keys(one._resolved(replace(base, config=one.settings.saved())))
+                for count, one in smaller.items()
+            }
             base = replace(base, files={**base.files, FEWER_NODES_FILE: json.dumps(layouts, indent=1) + "\n"})
         job = replace(
             base,

@@ -59,7 +59,7 @@ def _with_a_slow_rank(what):
 
     from launcher.workloads.training import slow_ranks
     from launcher.workloads.training.__main__ import main
-    from launcher.workloads.training.ordered_trainer import OrderedTrainer
+    from launcher.workloads.training.data_order import Stream
 
     def delayed(function, seconds):
         return lambda *args, **kwargs: (time.sleep(seconds), function(*args, **kwargs))[1]
@@ -68,7 +68,7 @@ def _with_a_slow_rank(what):
     if os.environ["RANK"] == "1" and what == "compute":
         torch.mm = delayed(torch.mm, 0.01)
     elif os.environ["RANK"] == "1":
-        OrderedTrainer._collate = delayed(OrderedTrainer._collate, 1)
+        Stream.__getitem__ = delayed(Stream.__getitem__, 0.15)
     slow_ranks._TIMES_SLOWER = 3 if what == "compute" else math.inf
     run_workload(TrainingSettings, main)
 
