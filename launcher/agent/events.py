@@ -15,6 +15,7 @@ from typing import Any
 from launcher.agent import contract
 
 EVENTS_FILE = "events.jsonl"
+EVENT_KEYS = ("kind", "message", "step", "attempt", "time")
 
 
 def add_event(
@@ -38,6 +39,6 @@ def read_events(stage_dir: Path) -> list[dict[str, Any]]:
         for line in file:
             with suppress(ValueError, RecursionError):
                 event = json.loads(line)
-                if isinstance(event, dict) and {"kind", "message", "step", "attempt", "time"} <= event.keys():
+                if isinstance(event, dict) and event.keys() >= set(EVENT_KEYS):
                     events.append(event)
     return events

@@ -34,6 +34,8 @@ SAMPLES_FILE = "samples.jsonl"
 """This file in the stage's folder holds a few of the model's answers, an object a line."""
 RESULTS_FILE = "output/results.json"
 
+SECONDS_LEFT = "seconds_left"
+
 _LARGEST_RESULTS = 1 << 20
 _MOST_EVENTS = 50
 
@@ -110,13 +112,25 @@ def last_lines(path: Path, most_bytes: int = 32768) -> list[str]:
 
 
 def latest_metrics(stage_dir: Path) -> dict[str, Any]:
-    """Returns the newest value of each figure near the end of metrics.jsonl."""
+    """Returns the newest value of each figure near the end of metrics.jsonl, and `seconds_left` if those lines tell."""
     latest: dict[str, Any] = {}
+    marks: list[tuple[float, float]] = []
     for line in last_lines(stage_dir / "metrics.jsonl"):
         try:
-            latest.update(json.loads(line))
+            figures = dict(json.loads(line))
         except (ValueError, TypeError):
             continue  # half written, or from a script with other ideas
+        step, moment = map(numbers_in(figures).get, ("step", "time"))
+        if step is not None and moment is not None:
+            # The pace counts from the last restart or rollback.
+            if figures.get("attempt") != latest.get("attempt") or (marks and step < marks[-1][0]):
+                marks = []
+            marks.append((step, moment))
+        latest.update(figures)
+    total = numbers_in(latest).get("total_steps")
+    if marks and total and marks[0][0] < marks[-1][0] < total:
+        (first_step, began), (last_step, now) = marks[0], marks[-1]
+        latest[SECONDS_LEFT] = round((total - last_step) * (now - began) / (last_step - first_step), 1)
     return latest
 
 

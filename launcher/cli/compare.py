@@ -1,11 +1,13 @@
 """The command line of the verb `compare`."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from launcher.cli.arguments import Parser
 from launcher.cli.output import print_result, table
 from launcher.cli.several import find_targets, with_runs
 from launcher.runs.headline import figure_text
+from launcher.runs.tally import TALLY_COLUMNS
 from launcher.verbs import comparing
 from launcher.verbs.comparing import Compared
 from validations.errors import UsageError
@@ -22,6 +24,7 @@ def compare(arguments: Sequence[str]) -> int:
     data = [
         {"name": each.run.record.name, "run_dir": str(each.run.folder), "state": each.status.state}
         | {"differences": each.differences, "results": each.results}
+        | asdict(each.status.tally)
         for each in found
     ]
     print_result({"runs": data}, _describe(found), options.json)
@@ -31,6 +34,8 @@ def compare(arguments: Sequence[str]) -> int:
 def _describe(found: Sequence[Compared]) -> str:
     """Gives each run a column, or a row where there are many."""
     heads = [["", *(each.run.folder.name for each in found)], ["state", *(e.status.state for e in found)]]
+    tallies = zip(TALLY_COLUMNS, *(each.status.tally.cells for each in found), strict=True)
+    heads += [list(line) for line in tallies if set(line[1:]) != {"-"}]
     keys = [[key, *(comparing.as_text(e.differences[key]) for e in found)] for key in found[0].differences]
     results = [
         [name, *(figure_text(each.results[name]) if name in each.results else "-" for each in found)]

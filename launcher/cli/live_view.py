@@ -15,7 +15,6 @@ from launcher.runs.status import RunStatus, StageStatus
 from launcher.runs.sweep import Sweep
 from launcher.verbs import control
 from launcher.verbs.logs import LogReader
-from validations.types import format_duration
 
 _SECONDS_BETWEEN_LINES = 5
 _COLOURS = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.PENDING: "dim"}
@@ -37,15 +36,15 @@ def follow(target: Run | Sweep, file: TextIO, *, with_logs: bool) -> list[RunSta
         return statuses
     with_log = [stage.name for stage in target.record.stages if stage.show_log and with_logs]
     reader = LogReader(target, with_log, on_outage=echo_stderr)
-    with (_on_terminal if file.isatty() else _as_lines)(file, Progress()) as show:
+    with (_on_terminal if file.isatty() else _as_lines)(file) as show:
         for [status] in control.watch(target):
             lines = [line for line in reader.new_lines() if "[launcher] " not in line]
-            show(status, [*lines, *messages.data(target, status)], messages.warnings(status))
+            show(status, [*lines, *messages.news(target, status)], messages.warnings(status))
     return [status]
 
 
 class MessageTracker:
-    """Returns each warning and data count of the jobs once. The launch has printed its own warnings already."""
+    """Returns each warning, data count and event of the jobs once. The launch has printed its own warnings already."""
 
     def __init__(self, runs: Iterable[Run]) -> None:
         self._shown = {
@@ -58,8 +57,8 @@ class MessageTracker:
     def warnings(self, status: RunStatus) -> list[str]:
         return [f"warning: {line}" for line in self._new(status.warning_lines())]
 
-    def data(self, run: Run, status: RunStatus) -> list[str]:
-        return self._new(status.data_lines(run))
+    def news(self, run: Run, status: RunStatus) -> list[str]:
+        return self._new([*status.data_lines(run), *status.event_lines()])
 
     def _new(self, lines: list[str]) -> list[str]:
         new = [line for line in lines if line not in self._shown]
@@ -67,31 +66,15 @@ class MessageTracker:
         return new
 
 
-class Progress:
-    """Estimates the time left from the pace since an attempt's first figures."""
-
-    def __init__(self) -> None:
-        self._first: dict[tuple[str, int], tuple[float, float]] = {}
-
-    def describe(self, stage: StageStatus) -> str:
-        if stage.state is not State.RUNNING:
-            return remark(stage)
-        return ", ".join(filter(None, [stage.reason, figures(stage.metrics), self._time_left(stage)]))
-
-    def _time_left(self, stage: StageStatus) -> str:
-        step, total, now = (stage.metrics.get(name) for name in ("step", "total_steps", "time"))
-        if not (isinstance(step, int) and isinstance(total, int | float) and isinstance(now, float)):
-            return ""
-        first_step, first_time = self._first.setdefault(
-            (stage.name, stage.metrics.get("attempt", 1)), (step, now)
-        )
-        if not first_step < step < total:
-            return ""
-        return f"{format_duration(round((total - step) * (now - first_time) / (step - first_step)))} left"
+def _progress(stage: StageStatus) -> str:
+    if stage.state is not State.RUNNING:
+        return remark(stage)
+    left = f"{stage.tally.left_text} left" if stage.hours_left else ""
+    return ", ".join(filter(None, [stage.reason, figures(stage.metrics), left]))
 
 
 @contextmanager
-def _as_lines(file: TextIO, progress: Progress) -> Iterator[Show]:
+def _as_lines(file: TextIO) -> Iterator[Show]:
     last: dict[str, tuple[State, str, float]] = {}
 
     def show(status: RunStatus, lines: list[str], warnings: list[str]) -> None:
@@ -100,7 +83,7 @@ def _as_lines(file: TextIO, progress: Progress) -> Iterator[Show]:
         for warning in warnings:
             echo_stderr(warning)
         for stage in status.stages:
-            text = progress.describe(stage)
+            text = _progress(stage)
             state, shown, when = last.get(stage.name, (State.PENDING, "", 0.0))
             if stage.state is not state or (
                 text != shown and time.monotonic() - when > _SECONDS_BETWEEN_LINES
@@ -112,7 +95,7 @@ def _as_lines(file: TextIO, progress: Progress) -> Iterator[Show]:
 
 
 @contextmanager
-def _on_terminal(file: TextIO, progress: Progress) -> Iterator[Show]:
+def _on_terminal(file: TextIO) -> Iterator[Show]:
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -133,7 +116,7 @@ def _on_terminal(file: TextIO, progress: Progress) -> Iterator[Show]:
                 Text(stage.state.value, _COLOURS.get(stage.state, "yellow")),
                 elapsed(stage),
                 ProgressBar(total, step or 0, width=16) if has_bar else "",
-                Text(printable(progress.describe(stage))),
+                Text(printable(_progress(stage))),
             )
         live.update(grid, refresh=True)
 

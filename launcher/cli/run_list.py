@@ -1,8 +1,9 @@
-"""Lists the runs of a results folder, each with its state, its size and its headline figure."""
+"""Lists the runs of a results folder, each with its state, its spend, its size and its headline figure."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from launcher.runs.headline import figure_text
 from launcher.runs.ranking import scores_of
 from launcher.runs.run import Run, list_runs
 from launcher.runs.status import RunStatus
+from launcher.runs.tally import TALLY_COLUMNS, Tally
 from launcher.verbs import control
 from validations.errors import LauncherError
 
@@ -20,7 +22,10 @@ def print_runs(results_dir: Path, as_json: bool) -> None:
     found = list_runs(results_dir, warn)
     statuses, sizes = _known_statuses(found), sizes_of(found)
     rows = [_row(run, statuses.get(run.folder), sizes[run.folder]) for run in found]
-    text = table(("run", "cluster", "state", "created (UTC)", "size", "figure"), list(map(_cells, rows)))
+    header = ("run", "cluster", "state", "created (UTC)", *TALLY_COLUMNS, "size", "figure")
+    text = table(
+        header, [_cells(row, statuses.get(run.folder)) for run, row in zip(found, rows, strict=True)]
+    )
     print_result(rows, text if rows else f"There are no runs in {short_path(results_dir)}.", as_json)
 
 
@@ -36,16 +41,18 @@ def _row(run: Run, status: RunStatus | None, size: Size) -> dict[str, Any]:
         "headline": first and {"stage": first.stage, "name": first.name, "value": scores[first]},
         "bytes": size.bytes,
         "bytes_complete": size.is_whole,
+        **(asdict(status.tally) if status else dict.fromkeys(asdict(Tally()))),
     }
 
 
-def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+def _cells(row: dict[str, Any], status: RunStatus | None) -> tuple[str, ...]:
     size, figure = size_text(row["bytes"]), row["headline"]
     return (
         Path(row["run_dir"]).name,
         row["cluster"],
         row["state"],
         row["created"][:16].replace("T", " "),
+        *(status.tally if status else Tally()).cells,
         size if row["bytes_complete"] else f"over {size}",
         f"{figure['stage']}: {figure['name']} {figure_text(figure['value'])}" if figure else "-",
     )

@@ -16,14 +16,19 @@ from validations.types import format_duration
 _NOT_SHOWN = BOOKKEEPING | EFFICIENCY | {"learning_rate", "grad_norm"}
 _NEXT_BEST = ("accuracy", "exact_match", "f1", "pearson", "rougeL", "mse", "margin", "perplexity")
 _MOST_ATTEMPTS = 10
+_MOST_EVENTS = 10
 _MOST_RESULTS = 20
 
 
 def print_run_status(run: Run, status: RunStatus, as_json: bool) -> None:
     if as_json:
-        print_json(asdict(status) | {"name": run.record.name, "run_dir": str(run.folder)})
+        print_json(as_data(status) | {"name": run.record.name, "run_dir": str(run.folder)})
     else:
         echo(describe_status(run, status))
+
+
+def as_data(status: RunStatus) -> dict[str, Any]:
+    return asdict(status) | asdict(status.tally)
 
 
 def figures(metrics: Mapping[str, Any]) -> str:
@@ -60,11 +65,13 @@ def remark(stage: StageStatus) -> str:
 
 def describe_status(run: Run, status: RunStatus) -> str:
     rows = [
-        (s.name, s.state, s.job_id or "-", s.attempts, elapsed(s), _useful(s), remark(s))
+        (s.name, s.state, s.job_id or "-", s.attempts, elapsed(s), s.tally.useful_text, remark(s))
         for s in status.stages
     ]
     lines = [f"{run.folder.name} on {run.record.cluster}: {status.state}", ""]
     lines.append(table(("stage", "state", "job", "attempts", "time", "useful", ""), rows))
+    if spent := status.tally.describe():
+        lines += ["", spent]
     for stage in status.stages:
         lines += _account(run, stage) + _efficiency(stage)
         if stage.selection:
@@ -73,7 +80,7 @@ def describe_status(run: Run, status: RunStatus) -> str:
     if warnings := status.warning_lines():
         lines += ["", *(f"warning: {line}" for line in warnings)]
     for stage in status.stages:
-        lines += _history(stage)
+        lines += _events(stage) + _history(stage)
         if stage.state is State.FAILED and stage.last_lines:
             lines += ["", f"The last lines of {stage.name}:", *(f"  {line}" for line in stage.last_lines)]
             lines.append(f"The whole log: {command_for('logs', run.folder, stage.name)}")
@@ -144,8 +151,15 @@ def _unsaved(stage: StageStatus) -> str:
     return f"{stage.name} got to step {reached}, but {kept}."
 
 
-def _useful(stage: StageStatus) -> str:
-    return "-" if stage.useful_share is None else f"{stage.useful_share:.0%}"
+def _events(stage: StageStatus) -> list[str]:
+    if not (shown := stage.events[-_MOST_EVENTS:]):
+        return []
+    rows = [
+        (*("-" if e[key] is None else e[key] for key in ("attempt", "step")), e["message"]) for e in shown
+    ]
+    text = table(("attempt", "step", ""), rows)
+    which = "last events" if len(shown) < len(stage.events) else "events"
+    return ["", f"The {which} of {stage.name}:", *(f"  {line}" for line in text.splitlines())]
 
 
 def _history(stage: StageStatus) -> list[str]:

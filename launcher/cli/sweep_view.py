@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.agent.records import State
 from launcher.cli.output import echo, print_json, table
-from launcher.cli.status_view import figures
+from launcher.cli.status_view import as_data, figures
 from launcher.runs.headline import REWARDS, rank
 from launcher.runs.remarks import summarised
 from launcher.runs.status import RunStatus, state_of
@@ -18,7 +18,7 @@ def print_sweep_status(sweep: Sweep, statuses: Sequence[RunStatus], as_json: boo
     if not as_json:
         echo(describe_sweep(sweep, statuses))
         return
-    runs = [asdict(s) | {"run_dir": str(run.folder)} for run, s in zip(sweep.runs, statuses, strict=True)]
+    runs = [as_data(s) | {"run_dir": str(run.folder)} for run, s in zip(sweep.runs, statuses, strict=True)]
     shared = runs.pop(0) if sweep.shared else None
     points = [run | {"overrides": point.overrides} for run, point in zip(runs, sweep.points, strict=True)]
     for run in sweep.removed:
@@ -28,7 +28,8 @@ def print_sweep_status(sweep: Sweep, statuses: Sequence[RunStatus], as_json: boo
         else:
             points.insert(run.place, gone | {"overrides": run.overrides})
     where = {"name": sweep.name, "sweep_dir": str(sweep.folder)}
-    print_json({"state": state_of(statuses), **where, "shared": shared, "points": points})
+    tally = asdict(SweepStatus.of(sweep, statuses).tally)
+    print_json({"state": state_of(statuses), **where, **tally, "shared": shared, "points": points})
 
 
 def describe_sweep(sweep: Sweep, statuses: Sequence[RunStatus]) -> str:
@@ -40,6 +41,8 @@ def describe_sweep(sweep: Sweep, statuses: Sequence[RunStatus]) -> str:
     blocks = [
         [table(("run", *keys, "state", ""), rows)],
         summarised(status.data_lines(run) for run, status in pairs),
+        summarised(status.event_lines() for status in statuses),
+        [*filter(None, [SweepStatus.of(sweep, statuses).tally.describe()])],
         [f"warning: {line}" for line in summarised(status.warning_lines() for status in statuses)],
         [f"{sweep.folder.name}: {state_of(statuses)} ({count_states(sweep, statuses)})"],
     ]

@@ -28,11 +28,21 @@ def stage_charts(stage: StageView) -> list[Chart]:
         groups.setdefault(base if base in drawn else name, []).append(name)
     ranks = {title: min(rank(name, drawn) for name in names) for title, names in groups.items()}
     restarts = [attempt.get("checkpoint") or 0 for attempt in stage.status.history[:-1]]
+    events = [
+        {
+            "step": event["step"],
+            "kind": str(event["kind"]).replace("_", " "),
+            "message": str(event["message"]),
+        }
+        for event in stage.status.events
+        if isinstance(event["step"], int)
+    ]
     return [
         {
             "title": title,
             "large": ranks[title] < len(HEADLINE),
             "restarts": restarts,
+            "events": events if ranks[title] < len(HEADLINE) else [],
             "lines": [
                 {"name": name, **_line(stage.curves.by_name[name])} for name in sorted(groups[title], key=len)
             ],

@@ -17,6 +17,7 @@ from launcher.runs.remarks import summarised
 from launcher.runs.run import Run
 from launcher.runs.status import RunStatus, state_of
 from launcher.runs.sweep import REMOVED, Point, Sweep, SweepStatus
+from launcher.runs.tally import Tally
 from launcher.verbs.comparing import Compared, as_text
 from validations.types import format_duration
 
@@ -34,6 +35,7 @@ def run_page(run: Run, status: RunStatus, notes: Sequence[str]) -> str:
         notes=notes,
         name=run.record.name,
         state=status.state,
+        tally=status.tally,
         warnings=status.warning_lines(),
         stages=stages,
         span=whole_span(stages),
@@ -57,6 +59,7 @@ def sweep_page(sweep: Sweep, statuses: Sequence[RunStatus], notes: Sequence[str]
         notes=notes,
         name=sweep.name,
         state=status.state,
+        tally=status.tally,
         warnings=summarised(each.warning_lines() for each in status.runs),
         data=summarised(each.data_lines(run) for run, each in zip(sweep.runs, status.runs, strict=True)),
         counts=Counter([*(each.state for each in status.points), *(REMOVED for _ in removed)]),
@@ -80,6 +83,7 @@ def comparison_page(compared: Sequence[Compared], notes: Sequence[str]) -> str:
         notes=notes,
         name=", ".join(dict.fromkeys(run.record.name for run in runs)),
         state=state_of(statuses),
+        tally=Tally.sum(each.tally for each in statuses),
         warnings=summarised(each.warning_lines() for each in statuses),
         data=summarised(each.status.data_lines(each.run) for each in compared),
         counts=Counter(each.state for each in statuses),

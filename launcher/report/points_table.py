@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from launcher.agent.records import State
 from launcher.report.stage_view import StageView, whole_span
@@ -9,6 +10,7 @@ from launcher.runs.headline import rank
 from launcher.runs.ranking import Measure, Ranking
 from launcher.runs.status import RunStatus
 from launcher.runs.sweep import Point
+from launcher.runs.tally import Tally
 
 _MOST_COLUMNS = 16
 
@@ -24,6 +26,7 @@ class Row:
     state: State
     error: str
     span: tuple[float, float] | None
+    tally: Tally
     figures: Mapping[Column, float | None]
 
     @property
@@ -42,6 +45,10 @@ class PointsTable:
     """The best point comes first."""
     ranked_by: Measure | None
     """This is the first column, unless the points cannot be ranked."""
+
+    @cached_property
+    def has_costs(self) -> bool:
+        return any(row.tally.dollars for row in self.rows)
 
     @classmethod
     def of(
@@ -69,6 +76,7 @@ def _row(index: int, point: Point, status: RunStatus, stages: Sequence[StageView
         status.state,
         next((" ".join([f"{s.name}: {s.reason}", *s.last_lines[-1:]]) for s in failed), ""),
         whole_span(stages),
+        status.tally,
         {
             (stage.name, name): value
             for stage in stages

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-BOOKKEEPING = frozenset({"step", "total_steps", "time", "attempt", "epoch"})
+BOOKKEEPING = frozenset({"step", "total_steps", "time", "attempt", "epoch", "seconds_left"})
 EFFICIENCY = frozenset({"mfu", "peak_memory_gib", "data_wait_share", "checkpoint_share"})
 """These figures say how well the hardware is used, and are no results."""
 REWARDS = ("eval_reward", "reward")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from launcher.agent.records import State
 from launcher.runs.outcomes import Figures, Selection, read_results, read_selection
 from launcher.runs.remarks import DataCounts, DataReason, read_remarks
 from launcher.runs.run import Run
+from launcher.runs.tally import Tally, tally_of
 from validations.errors import UsageError
 
 _TAIL_LINES = 12
@@ -51,6 +52,10 @@ class StageStatus:
     """This lists the attempts, oldest first."""
     useful_share: float | None = None
     """This share of the attempts' time went into work that was kept."""
+    hours: float = 0.0
+    dollars: float | None = 0.0
+    hours_left: float | None = None
+    """`Tally` describes these three."""
     warnings: Sequence[str] = ()
     """These come from the launch and from the job."""
     data: DataCounts | None = None
@@ -66,6 +71,10 @@ class StageStatus:
     """These say what the stage did by itself, oldest first, as agent/events.py describes."""
     reused_from: str | None = None
     """The stage took no job, and has its result from the run in this folder."""
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.hours, self.dollars, self.useful_share, self.hours_left)
 
     @property
     def span(self) -> tuple[float, float] | None:
@@ -94,12 +103,19 @@ class RunStatus:
         return [self]
 
     @property
+    def tally(self) -> Tally:
+        return Tally.sum(stage.tally for stage in self.stages)
+
+    @property
     def submitted(self) -> bool:
         own = [stage for stage in self.stages if not stage.reused_from]
         return not own or any(stage.job_id or stage.state is not State.PENDING for stage in own)
 
     def warning_lines(self) -> list[str]:
         return [f"{stage.name}: {warning}" for stage in self.stages for warning in stage.warnings]
+
+    def event_lines(self) -> list[str]:
+        return [f"{stage.name}: {event['message']}" for stage in self.stages for event in stage.events]
 
     def data_lines(self, run: Run) -> list[str]:
         return [
@@ -124,7 +140,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
         if reused_from := run.stage(name).reused_from:
             # Its attempts and its time are the other run's.
             record = {**record, "state": State.SUCCEEDED, "attempts": [], "started": None, "ended": None}
-        attempts = record.get("attempts", [])
+        attempts, history = record.get("attempts", []), record
         # After `resume`, only the history is left of it.
         record = {} if record.get("state") == State.PENDING else record
         state, reason = _state(run, name, record, observation, stages)
@@ -149,7 +165,7 @@ def run_status(run: Run, observed: Mapping[str, Observation]) -> RunStatus:
                 cure=cause.cure if cause else None,
                 gave_up=record.get("gave_up"),
                 history=[{key: attempt.get(key) for key in _OF_AN_ATTEMPT} for attempt in attempts],
-                useful_share=_useful_share(attempts, state),
+                **asdict(tally_of(run.stage(name), state, history, metrics)),
                 warnings=warnings,
                 data=data,
                 data_reasons=data_reasons,
@@ -197,16 +213,6 @@ def _state(
     if run.job_id(name):
         return State.CANCELLED, "the job is gone and never started"
     return State.PENDING, "not submitted"
-
-
-def _useful_share(attempts: Sequence[Mapping[str, Any]], state: State) -> float | None:
-    now, useful, held = time.time(), 0.0, 0.0
-    for attempt in attempts:
-        if "useful" in attempt:
-            useful, held = useful + attempt["useful"], held + attempt["ended"] - attempt["started"]
-        elif state is State.RUNNING and "working" in attempt:
-            useful, held = useful + now - attempt["working"], held + now - attempt["started"]
-    return round(min(1.0, max(0.0, useful / held)), 3) if held > 0 else None
 
 
 def state_of(parts: Iterable[StageStatus | RunStatus]) -> State:

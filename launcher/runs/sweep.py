@@ -11,6 +11,7 @@ from launcher.agent.records import State
 from launcher.runs.run import FORMAT, Run, read_model
 from launcher.runs.run import RECORD_FILE as RUN_FILE
 from launcher.runs.status import RunStatus, state_of
+from launcher.runs.tally import Tally
 from validations.errors import UsageError
 from validations.types import Settings
 
@@ -117,6 +118,10 @@ class SweepStatus:
     def of(cls, sweep: Sweep, statuses: Sequence[RunStatus]) -> "SweepStatus":
         """Builds it from the statuses of `sweep.runs`."""
         return cls(state_of(statuses), statuses[0] if sweep.shared else None, statuses[-len(sweep.points) :])
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.sum(run.tally for run in self.runs)
 
     @property
     def runs(self) -> list[RunStatus]:

@@ -59,6 +59,11 @@ function draw(figure) {
       type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
       line: { color: theme("--odd"), width: 1, dash: "dot" },
     })),
+    annotations: (chart.events ?? []).map((event) => ({
+      x: event.step, yref: "paper", y: 0.85, ax: 0, ay: -18, arrowhead: 2, arrowcolor: theme("--odd"),
+      text: asText(event.kind), font: { color: theme("--odd") },
+      hovertext: asText(event.message).replace(/(.{60,}?) /g, "$1<br>"),
+    })),
   };
   Plotly.react(figure.querySelector(".plot"), traces, layout, { displayModeBar: false, responsive: true });
 }

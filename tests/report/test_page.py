@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from launcher.agent import records
+from launcher.agent.events import add_event
 from launcher.cli.main import main
 from launcher.runs.sweep import Sweep
 from tests.support.browser import chromium
@@ -98,8 +99,11 @@ def test_a_sweep_shows_why_its_shared_stage_failed(launcher, capsys):
 
 @pytest.mark.slow
 def test_a_browser_draws_the_curves_offline_and_shows_text_as_text(failed, browser, capsys):
+    add_event(failed / "training", "out_of_memory", MARKUP, step=5)
     browser.open(report(capsys, failed))
     assert plotted(browser, "loss")[0]["y"][:4] == [1, 0.5, None, 0.25]
+    assert set(until(lambda: browser.each(".annotation-text"))) == {"out of memory"}
+    assert browser.each(".event") == [MARKUP]
     assert plotted(browser, "reward")[0]["x"] == list(range(1, 11))
     plotted(browser, MARKUP)
     assert until(lambda: browser.each(".legendtext")) == [MARKUP, f"eval_{MARKUP}"]

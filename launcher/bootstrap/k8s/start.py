@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import cancellation, contract, go_on, privacy, process_tree, records
+from launcher.agent.events import EVENT_KEYS
 from launcher.agent.files import atomic_file
 from launcher.bootstrap.k8s import turns
 
@@ -96,9 +97,11 @@ def as_message(record: dict[str, Any]) -> str:
         more = [f"{len(warnings) - _MOST_WARNINGS} more warnings are in the log"]
         kept = [warning[:250] for warning in warnings[:_MOST_WARNINGS]]
         cuts.append({"warnings": kept + more if len(warnings) > _MOST_WARNINGS else kept})
+    if events := record.get("events"):
+        cuts.append({"events": [{key: event[key] for key in EVENT_KEYS} for event in events[-3:]]})
     results = [name for name in ("results", "base_results") if name in record]
     cuts.append({name: dict(list(record[name].items())[:12]) for name in results})
-    last_cut: dict[str, Any] = {"attempts": [{}] * len(record["attempts"]), "metrics": {}}
+    last_cut: dict[str, Any] = {"attempts": [{}] * len(record["attempts"]), "metrics": {}, "events": []}
     last_cut.update({name: {} for name in results})
     while len(text := json.dumps(short, separators=(",", ":"))) > _LONGEST_MESSAGE:
         if cuts:
