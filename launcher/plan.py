@@ -9,6 +9,7 @@ from typing import Any, Literal
 from launcher.hardware.instance import Instance
 from launcher.settings.kinds import Artifact as Artifact
 from launcher.settings.kinds import Device
+from validations.forecast import Forecast
 from validations.memory.verdict import verdict_of
 
 Dependency = Literal["afterany", "afterok"]
@@ -214,6 +215,7 @@ class Job:
     """The job can also run on these numbers of nodes, the largest first."""
     dollars_per_hour: float | None = None
     """An hour on one of its nodes costs this much, if that is known."""
+    forecast: Forecast | None = None
 
     @property
     def device(self) -> Device:

@@ -1,4 +1,4 @@
-"""The verb `fit` estimates a launch's memory, and proposes the smallest settings that fit."""
+"""The verb `fit` estimates a launch's memory, hours and dollars, and proposes the smallest settings that fit."""
 
 import os
 from collections.abc import Sequence
@@ -7,10 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.cli.arguments import Parser
+from launcher.cli.forecast_view import as_json, describe_forecast, total_as_json
+from launcher.cli.hardware_ranking import Option, ranking_as_json, ranking_lines
 from launcher.cli.launch import collection_of
 from launcher.cli.output import echo, print_json, table
 from launcher.config.catalogue import model_named
 from launcher.config.validate import Draft
+from launcher.plan import Job
+from launcher.planning.forecasting.forecaster import Forecaster
+from launcher.planning.forecasting.training_data import Effort
 from launcher.planning.planner import Planner
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.kinds import Device
@@ -23,10 +28,11 @@ from launcher.stages.training.memory import search_for
 from launcher.stages.training.stage import Training
 from launcher.verbs import launching
 from validations.errors import UsageError, refuse
+from validations.forecast import Forecast
 from validations.memory.verdict import Verdict, format_bytes
 from validations.parallelism import Layout
 
-_HELP = "Show the memory that a launch would need, and the smallest settings that fit."
+_HELP = "Show the memory, hours and dollars that a launch would need, and the smallest settings that fit."
 _NAMES = {"optimizer": "optimiser", "further_models": "further models"}
 _FETCH_SECONDS = 10
 
@@ -36,21 +42,25 @@ Sized = Training | Evaluation[Any]
 def fit(arguments: Sequence[str]) -> int:
     options = Parser("fit", _HELP).with_config_folders().with_overrides("as for a launch").read(arguments)
     drafted = launching.draft([*options.overrides, "skip_checks=memory"], collection_of(options))
-    planned, wants_json = _planned(drafted, fetches=True)
+    planned, planner = _planned(drafted, fetches=True)
     stages = [stage for stage in planned if isinstance(stage, Training | Evaluation) or HostFit.of(stage)]
     if not stages:
         raise UsageError(
             "no stage of this run trains or evaluates with our own workloads, so there is nothing to estimate."
         )
-    if options.json or wants_json:
-        reports = [_with_host(stage) for stage in stages]
+    forecaster = Forecaster(planner.config, planner.findings, planner.stamps, Effort.FIT)
+    jobs = forecaster.completed(planner.lone_jobs(planned), planned)
+    by_name = {job.name: job for job in jobs}
+    own = [(stage, by_name[stage.context.name]) for stage in stages]
+    if options.json or planner.config.launch.json_output:
+        reports = [_with_host(stage, job, forecaster) for stage, job in own]
         # An evaluation that fits does not hide the training's figures.
         first = [
             r for r, s in zip(reports, stages, strict=True) if isinstance(s, Training) or r["fits"] is False
         ]
-        print_json({**max(first or reports, key=_fullness), "stages": reports})
+        print_json({**max(first or reports, key=_fullness), "stages": reports, "total": total_as_json(jobs)})
     else:
-        echo("\n\n".join(map(_describe, stages)))
+        echo("\n\n".join([*(_describe(stage, job, forecaster) for stage, job in own), describe_forecast(jobs)]))
     return 0
 
 
@@ -61,11 +71,11 @@ def _fullness(report: dict[str, Any]) -> tuple[bool, float]:
 
 def stages_to_fit(drafted: Draft) -> tuple[list[Training], bool]:
     """Returns the stages that train, and whether `json=true` was set."""
-    stages, wants_json = _planned(drafted, fetches=False)
-    return [stage for stage in stages if isinstance(stage, Training)], wants_json
+    stages, planner = _planned(drafted, fetches=False)
+    return [stage for stage in stages if isinstance(stage, Training)], planner.config.launch.json_output
 
 
-def _planned(drafted: Draft, *, fetches: bool) -> tuple[list[Stage[Any]], bool]:
+def _planned(drafted: Draft, *, fetches: bool) -> tuple[list[Stage[Any]], Planner]:
     """Unless a cluster was chosen, the stages are planned for the recipe's own hardware."""
     checked = drafted.validate()
     config, faults = checked.config, list(checked.faults)
@@ -78,7 +88,7 @@ def _planned(drafted: Draft, *, fetches: bool) -> tuple[list[Stage[Any]], bool]:
                 _fetch_config(stage)
     stages = planner.stages()
     refuse(planner.faults)
-    return stages, config.launch.json_output
+    return stages, planner
 
 
 def _fetch_config(stage: Sized) -> None:
@@ -106,12 +116,24 @@ def _layout(stage: Sized) -> Layout:
     return Layout(1, devices, stage.fit.unit)
 
 
-def _proposals(stage: Sized) -> list[Proposal]:
+def _options(stage: Sized, job: Job, forecaster: Forecaster) -> list[Option]:
     search = search_for(stage) if isinstance(stage, Training) and stage.fit.capacity else None
     if search is None:
         return []
     lighter = search.lighter() if _verdict(stage) != "fits" else None
-    return list(filter(None, [search.here(fewest=True), *search.elsewhere(), lighter]))
+    proposals = filter(None, [search.here(fewest=True), *search.elsewhere(), lighter])
+    return [Option.of(proposal, job, forecaster) for proposal in proposals]
+
+
+def _rivals(stage: Sized, job: Job, forecaster: Forecaster, options: Sequence[Option]) -> list[Option]:
+    """Returns what fits and trains by the stage's own method, with the stage as it was typed."""
+    if not isinstance(stage, Training):
+        return []
+    method = stage.settings.model.peft.peft_type
+    rivals = [one for one in options if one.proposal.stage.settings.model.peft.peft_type == method]
+    if _verdict(stage) == "fits" and all(one.proposal.overrides for one in rivals):
+        rivals.append(Option.of(Proposal(stage, (), stage.fit), job, forecaster))
+    return rivals
 
 
 def _verdict(stage: Stage[Any]) -> Verdict:
@@ -127,11 +149,12 @@ def _verdict(stage: Stage[Any]) -> Verdict:
     )
 
 
-def _with_host(stage: Stage[Any]) -> dict[str, Any]:
+def _with_host(stage: Stage[Any], job: Job, forecaster: Forecaster) -> dict[str, Any]:
     host = HostFit.of(stage)
     fits = host.least <= host.capacity if host and host.capacity else None
     if isinstance(stage, Training | Evaluation):
-        report = _report(stage)
+        options = _options(stage, job, forecaster)
+        report = _report(stage, options) | ranking_as_json(_rivals(stage, job, forecaster, options))
     else:
         report = {"stage": stage.context.name, "instance_type": stage.context.instance.name, "fits": fits}
     return report | {
@@ -142,10 +165,12 @@ def _with_host(stage: Stage[Any]) -> dict[str, Any]:
         "host_bytes_available": host and host.capacity,
         "host_breakdown": host and host.parts,
         "disk_bytes": host and host.need.disk,
+        **as_json(job.forecast or Forecast()),
+        "dollars_per_hour": job.dollars_per_hour,
     }
 
 
-def _report(stage: Sized) -> dict[str, Any]:
+def _report(stage: Sized, options: Sequence[Option]) -> dict[str, Any]:
     found, estimate = stage.fit, stage.fit.estimate
     return {
         "stage": stage.context.name,
@@ -171,8 +196,9 @@ def _report(stage: Sized) -> dict[str, Any]:
                 "bytes_per_device": proposal.fit.estimate and proposal.fit.estimate.total,
                 "global_batch_size": proposal.stage.global_batch,
                 "overrides": proposal.overrides,
+                **as_json(forecast),
             }
-            for proposal in _proposals(stage)
+            for proposal, forecast in ((option.proposal, option.forecast) for option in options)
         ],
     }
 
@@ -186,7 +212,7 @@ def _host_lines(stage: Stage[Any]) -> list[str]:
     return ["", table(("host memory", "a node".rjust(12)), rows), summary]
 
 
-def _describe(stage: Stage[Any]) -> str:
+def _describe(stage: Stage[Any], job: Job, forecaster: Forecaster) -> str:
     if not isinstance(stage, Training | Evaluation):
         heading = f"{stage.context.name} on {stage.context.instance.name}: {_verdict(stage)}"
         return "\n".join([heading, *_host_lines(stage)])
@@ -200,19 +226,20 @@ def _describe(stage: Stage[Any]) -> str:
         rows = [(_NAMES.get(name, name), f"{format_bytes(size):>12}") for name, size in parts.items() if size]
         lines += ["", table(("at the peak", f"a {found.unit}".rjust(12)), rows)]
     lines += _host_lines(stage)
-    if proposals := _proposals(stage):
-        options = [
+    if options := _options(stage, job, forecaster):
+        cells = [
             (
                 p.hardware,
                 p.fit.need,
                 f"{p.stage.rows.tokens:,} tokens" if p.stage.rows else p.stage.global_batch,
                 " ".join(p.overrides) or "(nothing)",
             )
-            for p in proposals
+            for p in (option.proposal for option in options)
         ]
         lines += [
             "",
             "The smallest settings that fit:",
-            table(("hardware", "memory", "batch", "add"), options),
+            table(("hardware", "memory", "batch", "add"), cells),
+            *ranking_lines(_rivals(stage, job, forecaster, options)),
         ]
     return "\n".join(lines)

@@ -71,7 +71,7 @@ def show_and_submit(written: launching.Written[RunOrSweep]) -> int:
         secrets = written.plans[0].secrets
         export = f"export {', '.join(secrets)}, then " if secrets else ""
         echo(
-            f"Dry run: nothing was submitted, and no data was read. To check it and submit, {export}run: {submit}"
+            f"Dry run: nothing was submitted, and the data was not checked. To check it and submit, {export}run: {submit}"
         )
     return 0
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from launcher.agent import adoption
+from launcher.cli.forecast_view import describe_forecast, describe_total
 from launcher.cli.graph_view import draw_graph, reuse_note
 from launcher.cli.output import short_path, table
 from launcher.cli.source_view import describe_sources
@@ -28,6 +30,7 @@ def describe_plans(target: Run | Sweep, plans: Sequence[Plan]) -> str:
     parts += [f"The first point: {texts[0]}", table(("run", *points[0].overrides), rows)]
     if len(points) > _MOST_POINTS:
         parts.append(f"and {len(points) - _MOST_POINTS} more")
+    parts += ["", describe_total([job for plan in plans for job in plan.to_run])]
     return "\n".join(parts) + "\n"
 
 
@@ -40,6 +43,13 @@ def _describe(plan: Plan, run: Run) -> str:
         lines += ["", draw_graph({job.name: job.depends_on for job in plan.jobs}, reused)]
     if notes := [f"{job.name}: {note}" for job in plan.jobs for note in (*describe_sources(job), *job.notes)]:
         lines += ["", *notes]
+    if plan.to_run:
+        lines += ["", describe_forecast(plan.to_run)]
+    lines += [
+        f"{name}: The forecast includes the steps that it takes over."
+        for name, taken in plan.taken.items()
+        if taken.part == adoption.CHECKPOINTS
+    ]
     return "\n".join(lines) + "\n"
 
 

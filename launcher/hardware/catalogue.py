@@ -21,6 +21,8 @@ GPU_MEMORY_GIB: Mapping[str, float] = {
 }  # fmt: skip
 """Plain shapes take these sizes. Cards that reserve memory for error correction show less than is nominal."""
 
+LIST_PRICES_ARE = "EC2's on-demand price in us-east-1 on 2026-07-20"
+
 _SHAPE = re.compile(r"(?P<gpu>[a-z][a-z0-9]*?)(-(?P<gib>[1-9]\d*)gb?)?x(?P<count>[1-9]\d*)")
 _AWS_CPU_TYPE = re.compile(
     r"([acdfhimrtuxz]|hpc|i[ms]|vt)\d[a-z0-9-]*\.(nano|micro|small|medium|\d*x?large|metal(-\d+xl)?)"

@@ -14,10 +14,11 @@ from launcher.plan import After, Artifact, Fingerprint, GitCode, Input, Job, Mou
 from launcher.planning.edges import check_needs, with_edges
 from launcher.planning.fabric import fabric_variables
 from launcher.planning.fingerprints import Stamps, with_fingerprints
+from launcher.planning.forecasting.forecaster import Findings, Forecaster
 from launcher.planning.hub_items import named_by
 from launcher.planning.old_gpus import check_gpus
 from launcher.planning.outside import outside_stages
-from launcher.planning.prices import dollars_per_hour
+from launcher.planning.prices import check_prices, price_of
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
 from launcher.runs.stamps import stamp
@@ -50,6 +51,7 @@ class Planner:
     known: Mapping[str, Fingerprint] = field(default_factory=dict)
     """A resume gives the fingerprints of the stages that it keeps."""
     stamps: Stamps = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
 
     @cached_property
     def _outside_stages(self) -> tuple[Stage[Any], ...]:
@@ -58,6 +60,7 @@ class Planner:
     def stages(self) -> list[Stage[Any]]:
         """Returns each stage on its hardware, and checks it. One whose hardware is unknown is left out."""
         instance = self._run_instance()
+        self.faults += check_prices(self.config.launch)
         stages: list[Stage[Any]] = []
         for config in self.config.stages:
             stages += filter(None, [self._stage(config, instance, (*self._outside_stages, *stages))])
@@ -120,7 +123,13 @@ class Planner:
         known = {**{one.name: one.fingerprint for one in self.outside}, **self.known}
         if cluster.login_host:
             self._stamp_on_the_cluster(plan)
-        return with_fingerprints(plan, stages, known, self.stamps)
+        plan = with_fingerprints(plan, stages, known, self.stamps)
+        return replace(plan, jobs=Forecaster(self.config, self.findings, self.stamps).completed(plan.jobs, stages))
+
+    def lone_jobs(self, stages: Sequence[Stage[Any]]) -> list[Job]:
+        """Returns the jobs of checked stages, for `fit`. They have no edges, and may lack inputs."""
+        inputs = replace(self, faults=[])._connect(stages)
+        return [self._job(stage, inputs[stage.context.name], "") for stage in stages]
 
     def _stamp_on_the_cluster(self, plan: Plan) -> None:
         """Stamps what the jobs read there, whatever has the same name here. A dry run does not connect."""
@@ -311,8 +320,8 @@ class Planner:
                 dict.fromkeys(name for name in job.optional_secrets if name not in required)
             ),
             packages=tuple(dict.fromkeys(job.packages)),
-            resources=resources_for(stage, job),
-            dollars_per_hour=dollars_per_hour(job, self.config),
+            resources=(resources := resources_for(stage, job)),
+            dollars_per_hour=price_of(replace(job, resources=resources), self.config, context.single_machine).dollars_per_hour,
             hub=tuple(item for item in named_by(job) if stage.uses_hub_cache and "://" not in item.name),
             storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
             notes=(*job.notes, note) if unused else job.notes,

@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.agent.git import TOKEN, git_environment
 from launcher.plan import GitCode
+from launcher.planning.forecasting.forecaster import Findings
 from launcher.planning.schema import Config
 from validations.errors import Fault, abbreviate, suggest
 from validations.types import absolute_path
@@ -24,6 +25,7 @@ class References:
         self.of = cache(_references)
         self.uncommitted = cache(_uncommitted)
         self.stamps: dict[str, str | None] = {}
+        self.findings = Findings()
         self.runs: dict[tuple[str, str], Any] = {}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from launcher.clusters.base import Cluster
 from launcher.hardware.catalogue import InstanceDescription
@@ -44,6 +44,17 @@ def _not_an_option(text: str) -> str:
     return text
 
 
+def _by_type(prices: object) -> object:
+    """Joins the names that `prices.p5.48xlarge=40` has split at their dots."""
+    if not isinstance(prices, dict):
+        return prices
+    joined: dict[str, object] = {}
+    for name, price in prices.items():
+        inner = _by_type(price)
+        joined |= {f"{name}.{k}": v for k, v in inner.items()} if isinstance(inner, dict) else {name: price}
+    return {str(name).lower(): price for name, price in joined.items() if price is not None}
+
+
 Name = Annotated[Line, AfterValidator(_not_an_option)]
 
 
@@ -73,8 +84,8 @@ class LaunchSettings(Settings):
     instance_type: Line | None = None
     """An AWS type (`p5.48xlarge`), a plain shape (`h100x8`, `a100-80gx4`) or `cpu`."""
     instance: InstanceDescription = InstanceDescription()
-    prices: dict[Line, NonNegativeFloat] = Field(default_factory=dict)
-    """Dollars an hour for a whole node, by instance type, in place of EC2's list prices."""
+    prices: Annotated[dict[Line, NonNegativeFloat], BeforeValidator(_by_type)] = Field(default_factory=dict)
+    """Dollars an hour for a whole node, in place of EC2's list prices: by instance type, `cpu` or `local`."""
     base_results_dir: AbsolutePath = Field("./results", validate_default=True)
     """Where run folders go."""
     container: Name | None = None

@@ -14,6 +14,7 @@ from launcher.agent import cancellation, privacy
 from launcher.agent.files import write_atomically
 from launcher.plan import Dependency, Fingerprint, LocalCode, Outside, Plan, Resources, Taken
 from validations.errors import UsageError, suggest
+from validations.forecast import Forecast
 from validations.types import Settings
 
 FORMAT = 1
@@ -43,6 +44,7 @@ class StageRecord(Settings, populate_by_name=True):
     resources: Resources = Resources()
     dollars_per_hour: float | None = None
     """An hour on one of its nodes costs this much, if that is known."""
+    forecast: Forecast | None = None
 
 
 class AfterRecord(Settings):
@@ -107,6 +109,7 @@ class RunRecord(Settings):
                     fingerprint=job.fingerprint,
                     resources=job.resources,
                     dollars_per_hour=job.dollars_per_hour,
+                    forecast=job.forecast,
                     code=_origin_of(job.code) if isinstance(job.code, LocalCode) else None,
                 )
                 for job in plan.jobs

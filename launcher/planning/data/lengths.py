@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.agent.files import read_json
+from launcher.planning.data.token_counts import load_tokenizer, template_in
 from launcher.settings.base import with_values
 from launcher.settings.example_data import NO_TEMPLATE
 from launcher.settings.training import ModelSettings
@@ -44,14 +45,14 @@ class Lengths:
     def of(cls, details: Mapping[str, Any]) -> "Lengths | None":
         """Returns None unless the model's config and tokenizer are on this machine and need no remote code."""
         settings = ModelSettings.model_validate(details["model"])
-        model = _folder(settings.hf_model_name_or_path, settings.revision)
-        tokenizer = _folder(settings.tokenizer, None) if settings.tokenizer else model
+        model = folder_of(settings.hf_model_name_or_path, settings.revision)
+        tokenizer = folder_of(settings.tokenizer, None) if settings.tokenizer else model
         if model is None or tokenizer is None or settings.trust_remote_code:
             return None
         if (template := settings.data.chat_template) not in (None, NO_TEMPLATE) and not os.path.isfile(
             template or ""
         ):
-            if (folder := _folder(template, None)) is None:
+            if (folder := folder_of(template, None)) is None:
                 return None
             settings = with_values(settings, {"data.chat_template": str(folder)})
         positions = position_limit(read_json(model / "config.json"))
@@ -163,28 +164,16 @@ class Lengths:
 
     @cached_property
     def _has_template(self) -> bool:
-        file = self.tokenizer / "chat_template.jinja"
-        own = (
-            file.read_bytes()
-            if file.exists()
-            else read_json(self.tokenizer / "tokenizer_config.json").get("chat_template")
-        )
-        return own not in (None, CHAT_TEMPLATE, CHAT_TEMPLATE.encode())
+        return template_in(self.tokenizer) not in ("", CHAT_TEMPLATE)
 
     def _token_counts(self, texts: list[str]) -> list[int] | None:
-        try:
-            from tokenizers import Tokenizer
-
-            tokenizer = Tokenizer.from_file(str(self.tokenizer / "tokenizer.json"))
-        except Exception:  # The library raises no narrower type for a file that is missing or damaged.
+        if (tokenizer := load_tokenizer(self.tokenizer)) is None:
             return None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
         # One at a time, since a batch would start threads in a process that is about to fork.
         return [len(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
 
 
-def _folder(name: str | None, revision: str | None) -> Path | None:
+def folder_of(name: str | None, revision: str | None) -> Path | None:
     if name is None:
         return None
     if not name.startswith("/"):

@@ -22,6 +22,7 @@ from launcher.stages import commands
 from launcher.stages.base import Need, Stage
 from launcher.stages.data.download import Download
 from launcher.stages.data.preparation import DataPreparation
+from launcher.stages.data_flow import taken_by
 from launcher.stages.launchers.choice import check_launcher, with_launcher
 from launcher.stages.model_configs import ModelConfig, adapter_file, config_of
 from launcher.stages.model_source import (
@@ -70,7 +71,7 @@ class Training(SizedStage):
         return ()
 
     @property
-    def _model_maker(self) -> Stage[Any] | None:
+    def model_maker(self) -> Stage[Any] | None:
         earlier = (s for s in reversed(self.context.earlier) if s.context.name not in self.alternatives)
         return next((stage for stage in earlier if set(stage.makes()) & set(MODEL_OR_ADAPTER)), None)
 
@@ -78,8 +79,19 @@ class Training(SizedStage):
     def makes_an_adapter(self) -> bool:
         return self.settings.model.peft.peft_type is not None
 
+    @cached_property
+    def width(self) -> int:
+        return self._width(self.model_config.read_if_known())
+
+    @property
+    def joins_documents(self) -> bool:
+        """Returns whether plain text is joined into windows of the full width, as in pre-training."""
+        model, taken = self.settings.model, taken_by(self, "data")
+        is_prepared = taken is not None and taken.kind is Artifact.DATASET
+        return is_prepared or (model.is_new if model.data.concatenate is None else model.data.concatenate)
+
     def own_model_key(self) -> str | None:
-        model, maker = self.settings.model, self._model_maker
+        model, maker = self.settings.model, self.model_maker
         if model.is_new:
             # A download holds no work, and may be there for its tokenizer.
             return None if isinstance(maker, Download) else "model.do_finetune"
@@ -90,7 +102,7 @@ class Training(SizedStage):
 
     @cached_property
     def model_config(self) -> ModelConfig:
-        model, maker = self.settings.model, self._model_maker
+        model, maker = self.settings.model, self.model_maker
         name = model.hf_model_name_or_path
         if "model_type" in model.known_config:
             found = ModelConfig(model.known_config)
@@ -106,7 +118,7 @@ class Training(SizedStage):
 
     def settled(self) -> Self:
         model = self.settings.model
-        if model.fallback and not model.hf_model_name_or_path and (model.is_new or not self._model_maker):
+        if model.fallback and not model.hf_model_name_or_path and (model.is_new or not self.model_maker):
             return replace(self, settings=with_values(self.settings, {MODEL_KEY: model.fallback})).settled()
         if model.activation_checkpointing == "auto":
             return self._recomputing(True).settled()._selective_if_it_fits()

@@ -1,0 +1,1 @@
+"""Forecasts each stage's steps, hours and dollars."""
