@@ -15,8 +15,7 @@ from typing import Any
 
 import numpy as np
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from launcher.config import catalogue
 from validations.flops import peak_flops, training_flops
@@ -24,8 +23,9 @@ from validations.forecast import Range
 from validations.memory.model_types import read_architecture
 from validations.speed import Utilisation
 
+ROOT = Path(__file__).parents[1]
 TOLERANCE = 0.15
-_STUDENTS_T = {4: 2.132, 5: 2.015, 6: 1.943, 7: 1.895, 8: 1.86, 9: 1.833, 10: 1.812, 11: 1.796, 12: 1.782, 13: 1.771, 14: 1.761}  # fmt: skip
+_STUDENTS_T = {6: 1.943, 9: 1.833, 12: 1.782, 13: 1.771, 14: 1.761}
 """Holds the 95th percentile by degrees of freedom."""
 
 
@@ -115,10 +115,10 @@ def against_published_runs() -> bool:
     print("| Source | Model | Context | GPUs | Tokens/s | Forecast | Its range | Held |")
     print("| --- | --- | --: | --- | --: | --: | --- | --- |")
     for run, fit in (alone := left_out(runs)):
-        found = run.forecast(fit)
+        found, held = run.forecast(fit), "yes" if run.is_held_by(fit) else "no"
         print(
             f"| {run.source} | {run.name} | {run.context:,} | {run.gpus} {run.gpu} | {run.tokens_a_second:,} "
-            f"| {found.middle:,.0f} | {found.low:,.0f} to {found.high:,.0f} | {'yes' if run.is_held_by(fit) else 'no'} |"
+            f"| {found.middle:,.0f} | {found.low:,.0f} to {found.high:,.0f} | {held} |"
         )
     by_source = [(run, fitted([other for other in runs if other.source != run.source])) for run in runs]
     for what, pairs in (("run", alone), ("source", by_source)):
@@ -178,7 +178,7 @@ def against_runs_here(steps: int, overrides: Sequence[str]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["here", "published"])
-    parser.add_argument("--steps", type=int, default=150, help="of the short run")
+    parser.add_argument("--steps", type=int, default=100, help="of the short run")
     parser.add_argument("overrides", nargs="*", help="for the runs here, which use the tiny recipe")
     options = parser.parse_args()
     met = [] if options.only == "published" else [against_runs_here(options.steps, options.overrides)]

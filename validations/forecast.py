@@ -16,6 +16,10 @@ class Range:
     def around(cls, middle: float, factor: float = 1.0) -> "Range":
         return cls(middle / factor, middle, middle * factor)
 
+    @property
+    def figures(self) -> tuple[float, float, float]:
+        return self.low, self.middle, self.high
+
     def __add__(self, other: "Range") -> "Range":
         return Range(self.low + other.low, self.middle + other.middle, self.high + other.high)
 

@@ -22,8 +22,13 @@ class Utilisation:
 
     def of(self, *, on_a100: bool, recomputes: bool, in_fp8: bool) -> Range:
         factors = ((self.on_a100, on_a100), (self.recomputing, recomputes), (self.fp8, in_fp8))
-        return Range.around(self.base * math.prod(value for value, applies in factors if applies), self.spread)
+        return Range.around(
+            self.base * math.prod(value for value, applies in factors if applies), self.spread
+        )
 
+
+VERSION = 1
+"""Raise this with any figure here, since earlier runs have recorded the cost of their steps by the old ones."""
 
 PUBLISHED = Utilisation(base=0.395, on_a100=1.509, recomputing=0.906, fp8=1.027, spread=1.318)
 """benchmarks/forecast.py fits these figures to published runs."""
@@ -51,10 +56,11 @@ _SECONDS_A_BILLION = 15
 """Loading, the last checkpoint and the output take this long on one node. A frozen model needs a third."""
 
 # Only the ratios of these matter, since a forecast for CPUs always rests on a measured run.
-_CPU_FLOPS = 50e9
-_CPU_SECONDS_A_STEP = 1e-3
-_CPU_SECONDS_A_LAYER = 1e-3
-_CPU_SECONDS_A_PARAMETER = 3e-9
+# They are from the step times of small Llamas at several batch sizes, on one core.
+_CPU_FLOPS = 35e9
+_CPU_SECONDS_A_STEP = 0.5e-3
+_CPU_SECONDS_A_LAYER = 2.3e-3
+_CPU_SECONDS_A_PARAMETER = 15e-9
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,9 @@ class Step:
 
     @property
     def _trained_parameters(self) -> int:
-        return self.load.adapter.parameters(self.load.model) if self.load.adapter else self.load.model.parameters
+        return (
+            self.load.adapter.parameters(self.load.model) if self.load.adapter else self.load.model.parameters
+        )
 
     @property
     def _traffic(self) -> float:
@@ -147,7 +155,11 @@ class Step:
     def cost_on_cpus(self) -> float:
         arithmetic = self.flops * (4 / 3 if self.load.checkpointing else 1) / _CPU_FLOPS
         update = _CPU_SECONDS_A_STEP + _CPU_SECONDS_A_PARAMETER * self._trained_parameters
-        return arithmetic + self.updates * update + _CPU_SECONDS_A_LAYER * (self._layers + self._sampled_layers / 3)
+        return (
+            arithmetic
+            + self.updates * update
+            + _CPU_SECONDS_A_LAYER * (self._layers + self._sampled_layers / 3)
+        )
 
     def seconds_to_start_and_end(self, nodes: int) -> Range:
         billions = self.load.model.parameters / 1e9 / (3 if self.load.adapter else 1)

@@ -14,8 +14,8 @@ from launcher.cli.output import echo, print_json, table
 from launcher.config.catalogue import model_named
 from launcher.config.validate import Draft
 from launcher.plan import Job
+from launcher.planning.forecasting.findings import Effort
 from launcher.planning.forecasting.forecaster import Forecaster
-from launcher.planning.forecasting.training_data import Effort
 from launcher.planning.planner import Planner
 from launcher.settings.data_source import is_hub_name
 from launcher.settings.kinds import Device
@@ -60,7 +60,9 @@ def fit(arguments: Sequence[str]) -> int:
         ]
         print_json({**max(first or reports, key=_fullness), "stages": reports, "total": total_as_json(jobs)})
     else:
-        echo("\n\n".join([*(_describe(stage, job, forecaster) for stage, job in own), describe_forecast(jobs)]))
+        echo(
+            "\n\n".join([*(_describe(stage, job, forecaster) for stage, job in own), describe_forecast(jobs)])
+        )
     return 0
 
 

@@ -16,7 +16,7 @@ _FIGURES = ("steps", "hours", "dollars")
 
 def describe_forecast(jobs: Sequence[Job]) -> str:
     """Returns a row for each stage and for their total, and then the basis. Stages share a sentence."""
-    rows, sentences = [], defaultdict[str, list[str]](list)
+    rows, sentences = list[tuple[str, ...]](), defaultdict[str, list[str]](list)
     for job in jobs:
         forecast = job.forecast or Forecast()
         steps = _steps_text(forecast.steps_range, forecast.work and forecast.work.data)
@@ -38,7 +38,9 @@ def describe_total(jobs: Sequence[Job]) -> str:
     lines = [table(("forecast", "steps", "time, added up", "dollars"), [("the sweep", steps, time, dollars)])]
     for what, names in (("time", total.without_hours), ("cost", total.without_dollars)):
         if 0 < len(names) < len(jobs):
-            counts = (f"{name} in {count:,} runs" if count > 1 else name for name, count in Counter(names).items())
+            counts = (
+                f"{name} in {count:,} runs" if count > 1 else name for name, count in Counter(names).items()
+            )
             lines.append(f"The {what} of {', '.join(counts)} is unknown.")
     return "\n".join(lines)
 
@@ -65,21 +67,29 @@ def total_as_json(jobs: Sequence[Job]) -> dict[str, Any]:
 def _steps_text(steps: Range | None, trains: object) -> str:
     if steps is None:
         return UNKNOWN if trains else "-"
-    return f"{steps.middle:,.0f}" + (f" ({steps.low:,.0f} to {steps.high:,.0f})" if steps.low < steps.high else "")
+    return f"{steps.middle:,.0f}" + (
+        f" ({steps.low:,.0f} to {steps.high:,.0f})" if steps.low < steps.high else ""
+    )
 
 
 def time_text(hours: Range | None) -> str:
     if hours is None:
         return UNKNOWN
-    unit, each = ("hours", 1) if hours.middle >= 1 else ("minutes", 60) if hours.middle >= 1 / 30 else ("seconds", 3600)
-    low, middle, high = (_rounded(one * each) for one in vars(hours).values())
+    unit, each = (
+        ("hours", 1)
+        if hours.middle >= 1
+        else ("minutes", 60)
+        if hours.middle >= 1 / 30
+        else ("seconds", 3600)
+    )
+    low, middle, high = (_rounded(one * each) for one in hours.figures)
     return f"{middle} {unit} ({low} to {high})"
 
 
 def dollars_text(dollars: Range | None) -> str:
     if dollars is None:
         return UNKNOWN
-    low, middle, high = (f"{one:.2f}" if dollars.middle < 10 else _rounded(one) for one in vars(dollars).values())
+    low, middle, high = (f"{one:.2f}" if dollars.middle < 10 else _rounded(one) for one in dollars.figures)
     return f"${middle}" if low == high else f"${middle} ({low} to {high})"
 
 

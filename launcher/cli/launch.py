@@ -70,9 +70,8 @@ def show_and_submit(written: launching.Written[RunOrSweep]) -> int:
     else:
         secrets = written.plans[0].secrets
         export = f"export {', '.join(secrets)}, then " if secrets else ""
-        echo(
-            f"Dry run: nothing was submitted, and the data was not checked. To check it and submit, {export}run: {submit}"
-        )
+        cure = f"To check it and submit, {export}run: {submit}"
+        echo(f"Dry run: nothing was submitted, and the data was not checked. {cure}")
     return 0
 
 

@@ -14,7 +14,8 @@ from launcher.plan import After, Artifact, Fingerprint, GitCode, Input, Job, Mou
 from launcher.planning.edges import check_needs, with_edges
 from launcher.planning.fabric import fabric_variables
 from launcher.planning.fingerprints import Stamps, with_fingerprints
-from launcher.planning.forecasting.forecaster import Findings, Forecaster
+from launcher.planning.forecasting.findings import Findings
+from launcher.planning.forecasting.forecaster import Forecaster
 from launcher.planning.hub_items import named_by
 from launcher.planning.old_gpus import check_gpus
 from launcher.planning.outside import outside_stages
@@ -124,7 +125,9 @@ class Planner:
         if cluster.login_host:
             self._stamp_on_the_cluster(plan)
         plan = with_fingerprints(plan, stages, known, self.stamps)
-        return replace(plan, jobs=Forecaster(self.config, self.findings, self.stamps).completed(plan.jobs, stages))
+        return replace(
+            plan, jobs=Forecaster(self.config, self.findings, self.stamps).completed(plan.jobs, stages)
+        )
 
     def lone_jobs(self, stages: Sequence[Stage[Any]]) -> list[Job]:
         """Returns the jobs of checked stages, for `fit`. They have no edges, and may lack inputs."""
@@ -321,7 +324,9 @@ class Planner:
             ),
             packages=tuple(dict.fromkeys(job.packages)),
             resources=(resources := resources_for(stage, job)),
-            dollars_per_hour=price_of(replace(job, resources=resources), self.config, context.single_machine).dollars_per_hour,
+            dollars_per_hour=price_of(
+                replace(job, resources=resources), self.config, context.single_machine
+            ).dollars_per_hour,
             hub=tuple(item for item in named_by(job) if stage.uses_hub_cache and "://" not in item.name),
             storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
             notes=(*job.notes, note) if unused else job.notes,

@@ -30,6 +30,7 @@ def check_prices(launch: LaunchSettings) -> Iterator[Fault]:
 def price_of(job: Job, config: Config, is_here: bool) -> Price:
     """Takes the site's price before EC2's. `is_here` says that the job runs on the launching machine."""
     name, on_sagemaker = job.instance.name, config.cluster.name == "sm_jobs"
+    is_here = is_here or (config.cluster.single_machine and name == "cpu")
     if on_sagemaker:
         from launcher.clusters.sagemaker.sizing import instance_type_of
 
@@ -48,7 +49,9 @@ def price_of(job: Job, config: Config, is_here: bool) -> Price:
     count = job.instance.device_count
     taken = count if is_here or on_sagemaker else _devices_taken(job, config)
     part = f" The job takes {taken} of {count} devices, and that share of the price." if taken < count else ""
-    return Price(whole * taken / count if part else whole, f"Price: ${whole:,.2f} a node and hour, {source}.{part}")
+    return Price(
+        whole * taken / count if part else whole, f"Price: ${whole:,.2f} a node and hour, {source}.{part}"
+    )
 
 
 def _typed_type(job: Job, config: Config) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.agent.git import TOKEN, git_environment
 from launcher.plan import GitCode
-from launcher.planning.forecasting.forecaster import Findings
+from launcher.planning.forecasting.findings import Findings
 from launcher.planning.schema import Config
 from validations.errors import Fault, abbreviate, suggest
 from validations.types import absolute_path

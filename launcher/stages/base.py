@@ -77,6 +77,8 @@ class Stage(ABC, Generic[S]):
     """If true, the stage runs the user's code. When it fails, later stages that read a path are skipped."""
     uses_hub_cache: ClassVar[bool] = False
     """If true, the models and data sets that its settings name on the hub may be fetched before the job."""
+    takes_steps: ClassVar[bool] = False
+    """Only `Training` and its subclasses set this. Any other stage's forecast is the time of its earlier runs."""
 
     version: ClassVar[int] = 1
     """Raise this when the stage's results change, so that those of earlier releases are no longer reused."""

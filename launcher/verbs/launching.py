@@ -171,7 +171,14 @@ def plan_draft(
         config = replace(config, launch=pinned)
     git = git_code(config, faults, references)
     planner = Planner(
-        config, model_named, faults, git, outside=outside, known=known or {}, stamps=references.stamps, findings=references.findings
+        config,
+        model_named,
+        faults,
+        git,
+        outside=outside,
+        known=known or {},
+        stamps=references.stamps,
+        findings=references.findings,
     )
     if not checked.complete:
         planner.stages()

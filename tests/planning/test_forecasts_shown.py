@@ -71,7 +71,9 @@ def test_a_sweep_shows_its_total(launcher):
 
 
 def test_the_plan_says_when_the_time_limit_means_several_allocations(launcher):
-    free, limited = (forecast(launcher, *LLAMA, STEPS, f"recipes.run.time_limit={limit}") for limit in ("9h", "1h"))
+    free, limited = (
+        forecast(launcher, *LLAMA, STEPS, f"recipes.run.time_limit={limit}") for limit in ("9h", "1h")
+    )
     assert 2.5 < free.hours.middle < 3.3
     assert (free.allocations, limited.allocations) == (1, 4)
     assert "Time limit" not in " ".join(free.basis)
@@ -83,4 +85,9 @@ def test_the_plan_says_when_the_time_limit_means_several_allocations(launcher):
 
 def test_hardware_without_a_peak_has_no_hours(launcher):
     found = fit(launcher, "recipes=llama3/8b_lora_trn1", STEPS)
-    assert (found["steps"], found["hours"], found["dollars"], found["dollars_per_hour"]) == (20000, None, None, 21.5)
+    assert (found["steps"], found["hours"], found["dollars"], found["dollars_per_hour"]) == (
+        20000,
+        None,
+        None,
+        21.5,
+    )

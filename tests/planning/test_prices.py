@@ -24,7 +24,9 @@ QUARTER = (P5, "recipes.trainer.devices=2")
         (("cluster=slurm", "instance_type=h100x8", "prices.H100x8=0"), 0, "prices.h100x8"),
     ],
 )
-def test_a_node_has_the_price_of_what_the_job_holds_and_the_forecast_names_it(launcher, overrides, price, words):
+def test_a_node_has_the_price_of_what_the_job_holds_and_the_forecast_names_it(
+    launcher, overrides, price, words
+):
     (job,) = launcher.plan(*LORA, *overrides).jobs
     assert job.dollars_per_hour == pytest.approx(price)
     assert words in " ".join(job.forecast.basis)

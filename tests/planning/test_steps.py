@@ -33,7 +33,9 @@ def test_large_data_is_sized_from_a_sample_and_its_files(launcher, form):
     rows = [{"prompt": "say", "completion": text} for text in texts]
     if form == "folder":
         for part in range(10):
-            launcher.write(f"folder/part-{part}.jsonl", jsonl(rows[part * part * 400 : (part + 1) ** 2 * 400]))
+            launcher.write(
+                f"folder/part-{part}.jsonl", jsonl(rows[part * part * 400 : (part + 1) ** 2 * 400])
+            )
     else:
         content = {
             "sorted.jsonl": lambda: jsonl(sorted(rows, key=lambda row: len(row["completion"]))),
@@ -56,7 +58,11 @@ def test_a_mixture_repeats_the_set_that_is_short_of_its_weight(launcher):
 
 @pytest.mark.parametrize(
     ("place", "why"),
-    [("someone/data", "not on this machine"), ("/only/there.jsonl", "not on this machine"), ("", "cannot be read")],
+    [
+        ("someone/data", "not on this machine"),
+        ("/only/there.jsonl", "not on this machine"),
+        ("", "cannot be read"),
+    ],
 )
 def test_data_that_cannot_be_read_gives_unknown_steps_and_says_why(launcher, place, why):
     place = place or launcher.write("broken.jsonl", b"\xff{]\n")
@@ -98,7 +104,9 @@ campaign = partial(pytest.param, marks=pytest.mark.campaign)
         ("fine_tuning", "chats", [ROWS], 0.05),
         ("grpo", "prompts", [], 0),
         campaign("fine_tuning", "questions", [], 0),
-        campaign("fine_tuning", "questions", ["model.tokens_per_step=65536", "model.fit_tokens_per_step=true"], 0.1),
+        campaign(
+            "fine_tuning", "questions", ["model.tokens_per_step=65536", "model.fit_tokens_per_step=true"], 0.1
+        ),
         campaign("fine_tuning", "long", [ROWS], 0.05),
         campaign("fine_tuning", "documents", [], 0.05),
         campaign("fine_tuning", "labels", [ROWS, "model.fit_tokens_per_step=true"], 0),
@@ -128,7 +136,9 @@ def test_the_trainer_takes_the_steps_that_fit_forecasts(launcher, base, stage, k
     trained = training_runs.attempt(launcher.folder / "stage", job.config, workload, warn_at=1)
 
     steps, found = metrics(trained.folder)[0]["total_steps"], fit(launcher, *overrides)
-    print(f"{steps} steps; fit: {found['steps']} {found['steps_range']}; a dry run: {job.forecast.steps_range}")
+    print(
+        f"{steps} steps; fit: {found['steps']} {found['steps_range']}; a dry run: {job.forecast.steps_range}"
+    )
     assert found["steps"] == pytest.approx(steps, rel=tolerance)
     assert found["steps_range"][0] <= steps <= found["steps_range"][1]
 
@@ -137,6 +147,8 @@ def scorer(base):
     import transformers
 
     folder = base.parent / "scorer"
-    transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1).save_pretrained(folder)
+    transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1).save_pretrained(
+        folder
+    )
     transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
     return folder

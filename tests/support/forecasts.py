@@ -29,7 +29,8 @@ def forecast(launcher, *overrides):
 def sentences(count, fewest=5, most=15, seed=0):
     draws = random.Random(seed)
     return [
-        f"{number} " + " ".join(draws.choices(WORDS, k=draws.randint(fewest, most))) for number in range(count)
+        f"{number} " + " ".join(draws.choices(WORDS, k=draws.randint(fewest, most)))
+        for number in range(count)
     ]
 
 

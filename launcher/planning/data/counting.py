@@ -25,6 +25,17 @@ class Count:
     """The file's records are this many times as long as its first ones."""
 
 
+def can_be_sampled(path: str, room: int) -> bool:
+    """Returns false for a pipe, and for a large JSON object that wraps the records."""
+    if not os.path.isfile(path):
+        return False
+    if not path.lower().endswith(".json") or os.path.getsize(path) <= _WITHOUT_LINES * room:
+        return True
+    with open(path, "rb") as file:
+        first = file.readline(room)
+    return not first.lstrip().startswith(b"{") or (first.endswith(b"\n") and first.strip() != b"{")
+
+
 def count_records(shard: Shard, room: int) -> Count:
     """Parses about `room` bytes. The rest counts by its lines where a record is a line, and else by its size."""
     if shard.location.startswith(PREFIX):
@@ -36,8 +47,9 @@ def count_records(shard: Shard, room: int) -> Count:
         return Count(pyarrow.parquet.read_metadata(shard.location).num_rows)
     is_plain = shard.location.lower().endswith(f".{kind}")
     with open(shard.location, "rb") as file:
-        count, line, marks = 0, 0, [(0, 0)]
-        for count, (line, _) in enumerate(formats.parse(file, kind, shard.reading), 1):  # noqa: B007
+        # The reader closes the file once nothing refers to it.
+        rows, count, line, marks = formats.parse(file, kind, shard.reading), 0, 0, [(0, 0)]
+        for count, (line, _) in enumerate(rows, 1):  # noqa: B007
             if (position := file.tell()) > marks[-1][1]:
                 marks.append((count, position))
             spent = max(position - marks[1][1], count * _BYTES_A_RECORD)
@@ -46,7 +58,7 @@ def count_records(shard: Shard, room: int) -> Count:
         else:
             return Count(count)
         # The readers are ahead of their records by a buffer, which cancels out between two of their reads.
-        (first, start), (last, end) = marks[1 if len(marks) > 2 else 0], marks[-1] if len(marks) > 2 else (count, position)
+        (first, start), (last, end) = (marks[1], marks[-1]) if len(marks) > 2 else ((0, 0), (count, position))
         by_size = max(count, size * (last - first) / (end - start))
         if not (is_plain and count <= line <= count + 1):
             return Count(by_size, is_exact=False)

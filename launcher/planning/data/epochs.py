@@ -2,16 +2,15 @@
 
 import bisect
 import io
-import itertools
 import math
 import os
 import random
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
-from launcher.planning.data.counting import count_records
+from launcher.planning.data.counting import can_be_sampled, count_records
 from launcher.planning.data.token_counts import TokenRates
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import DataSource
@@ -28,9 +27,11 @@ _RECORD_COST = 256
 """Reading a record takes as long as this many characters do."""
 _MOST_FILES = 20_000
 _FEWEST_FILES = 4
-_PACKED_EXAMPLES = 1024
+_PACKED_EXAMPLES = 2048
 _POOL = 128
 _FROM_A_SAMPLE = 1.1
+_BY_THE_HELD_OUT = 1.02
+"""Chance decides which records are held out."""
 _WITH_A_TOKENIZER = 1.05
 _WITHOUT_A_TOKENIZER = Range(0.75, 1, 1.5)
 
@@ -47,7 +48,10 @@ class Reader:
     shape: str
     as_chat: bool | None
     width: int
+    """An example has at most this many tokens, before any that are sampled."""
     concatenates: bool
+    fills_rows: bool
+    """If true, the steps are counted in tokens."""
 
 
 @dataclass(frozen=True)
@@ -61,32 +65,37 @@ class Epoch:
     """These two are factors around 1."""
     basis: str
     has_labels: bool = False
-    counts_tokens: bool = False
-    """If true, the number of examples depends on the tokenizer, as that of windows of text does."""
 
-    @property
+    @cached_property
     def mean(self) -> float:
-        return statistics.fmean(self.lengths)
+        return sum(self.lengths) / len(self.lengths)
+
+    @cached_property
+    def attended(self) -> float:
+        """Returns the mean length of the example that a token lies in."""
+        return sum(length * length for length in self.lengths) / sum(self.lengths)
 
     def filled_share(self, width: int) -> float:
-        """Returns how full rows get, if each opens with the next example and takes the longest ones that fit."""
-        order = random.Random(0).choices(self.lengths, k=_PACKED_EXAMPLES + _POOL)
-        waiting, pool = dict(enumerate(order[:_POOL])), sorted(zip(order, range(_POOL), strict=False))
-        coming, rows, tokens = iter(range(_POOL, len(order))), 0, 0.0
-        while len(waiting) == _POOL:
-            rows, room, number = rows + 1, float(width), next(iter(waiting))
-            while True:
-                pool.remove((length := waiting.pop(number), number))
-                room, tokens = room - length, tokens + length
-                for new in itertools.islice(coming, 1):
-                    waiting[new] = order[new]
-                    bisect.insort(pool, (order[new], new))
-                if not (place := bisect.bisect(pool, (room, math.inf))):
-                    break
-                number = pool[place - 1][1]
-            if room > 0 and not pool:
-                return 1.0
-        return min(1.0, tokens / (rows * width))
+        return _filled_share(self.lengths, width)
+
+
+@lru_cache(64)
+def _filled_share(lengths: tuple[float, ...], width: int) -> float:
+    """Packs as the trainer's RowPlan, which needs NumPy: the oldest example, then the longest ones that fit."""
+    draws, waiting, by_length = random.Random(0), dict[int, float](), list[tuple[float, int]]()
+    drawn, rows, tokens, room = 0, 0, 0.0, 0.0
+    while True:
+        while len(waiting) < _POOL:
+            waiting[drawn := drawn + 1] = draws.choice(lengths)
+            bisect.insort(by_length, (waiting[drawn], drawn))
+        if place := bisect.bisect(by_length, (room, math.inf)):
+            number = by_length[place - 1][1]
+        elif drawn > _PACKED_EXAMPLES:
+            return min(1.0, tokens / (rows * width))
+        else:
+            number, rows, room = next(iter(waiting)), rows + 1, width
+        by_length.remove((length := waiting.pop(number), number))
+        room, tokens = room - length, tokens + length
 
 
 @dataclass(frozen=True)
@@ -101,20 +110,37 @@ class _Part:
     stretch: float = 1.0
 
 
-def epoch_of(reader: Reader, room: int, rates_for: Callable[[Sequence[str]], TokenRates]) -> Epoch:
+RatesFor = Callable[[Sequence[str], bool], TokenRates]
+"""Finds the rates for these texts, given whether the steps depend on them."""
+
+
+def epoch_of(reader: Reader, room: int, rates_for: RatesFor) -> Epoch:
     """Reads about `room` characters, and never the network."""
     try:
         # The readers' remarks belong in the job's log.
         with redirect_stderr(io.StringIO()):
             if (folder := reader.source.train_dir) and is_prepared(folder):
                 return _prepared(folder, reader.width)
-            parts = _parts(reader, room)
+            return _of_parts(_parts(reader, room), reader, rates_for)
+    except UnreadableDataError:
+        raise
     except ImportError as error:
         raise UnreadableDataError(f"reading the data needs {error.name}") from None
-    except (WorkloadError, OSError, ValueError, LookupError):
+    except (
+        Exception
+    ):  # Each decompressor has its own type. The check of the data, or the job, names the fault.
         raise UnreadableDataError("the data cannot be read") from None
+
+
+def _of_parts(parts: dict[str, _Part], reader: Reader, rates_for: RatesFor) -> Epoch:
     sample = [record for part in parts.values() for record in part.records]
-    rates = rates_for([text for record in sample for text in _sequence(record, reader.shape)[0]])
+    has_labels = reader.shape == "example" and any("label" in record for record in sample)
+    documents = [record["text"].encode(errors="replace") for record in sample if _is_document(record, reader)]
+    has_windows = any(reader.concatenates or len(text) >= reader.width for text in documents)
+    tokens_matter = has_windows or (reader.fills_rows and not has_labels)
+    rates = rates_for(
+        [text for record in sample for text in _sequence(record, reader.shape)[0]], tokens_matter
+    )
     lengths = {name: list(_lengths(part, reader, rates)) for name, part in parts.items()}
     if not all(lengths.values()):
         raise UnreadableDataError("the start of the data gives no example")
@@ -127,19 +153,22 @@ def epoch_of(reader: Reader, room: int, rates_for: Callable[[Sequence[str]], Tok
     pooled = [length for own in shown.values() for length in own]
     doubt = Range.around(1, 1 if all(part.is_whole for part in parts.values()) else _FROM_A_SAMPLE)
     of_tokens = doubt * (Range.around(1, _WITH_A_TOKENIZER) if rates.is_measured else _WITHOUT_A_TOKENIZER)
-    documents = [record["text"] for record in sample if _is_document(record, reader)]
-    counts_tokens = any(reader.concatenates or len(text) > reader.width for text in documents)
     is_counted = all(part.is_counted for part in parts.values())
-    records = f"{'' if is_counted else 'about '}{round(sum(p.count + p.held_out for p in parts.values())):,}"
+    if is_counted:
+        doubt = Range.around(1, min(doubt.high, _BY_THE_HELD_OUT))
+    # A record that is near the width by this count may be beyond it by the job's, and dropped.
+    near_the_width = sum(length > reader.width / 2 for length in pooled) / len(pooled)
+    doubt *= Range(1 - min(near_the_width, reader.source.allowed_loss(), 0.9), 1, 1)
+    records = round(sum(part.count + part.held_out for part in parts.values()))
+    guessed = ", whose tokens are guessed from their bytes" if tokens_matter and not rates.is_measured else ""
     return Epoch(
         sum(drawn.values()),
         sum(sizes[name] * part.held_out / part.count for name, part in parts.items()),
         tuple(random.Random(0).choices(pooled, weights, k=len(pooled)) if mixture else pooled),
-        of_tokens if counts_tokens else Range.around(1, min(doubt.high, 1.02)) if is_counted else doubt,
+        of_tokens if has_windows else doubt,
         of_tokens,
-        f"{records} records",
-        has_labels=reader.shape == "example" and "label" in sample[0],
-        counts_tokens=counts_tokens,
+        f"{'' if is_counted else 'about '}{records:,} records{guessed}",
+        has_labels,
     )
 
 
@@ -204,8 +233,8 @@ def _sample(records: Records, shards: list[Shard], room: int, held_out_share: fl
     for shard in random.Random(0).sample(shards, len(shards)):
         if left <= 0:
             break
-        if not (shard.location.startswith(PREFIX) or os.path.isfile(shard.location)):
-            raise UnreadableDataError("the data is not in plain files")
+        if not (shard.location.startswith(PREFIX) or can_be_sampled(shard.location, room)):
+            raise UnreadableDataError(f"{os.path.basename(shard.location)} can only be read whole")
         own, before, stop = 0.0, len(sample), left - each
         for record in records.read(shard):
             sample.append(record)

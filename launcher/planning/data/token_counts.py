@@ -85,7 +85,9 @@ def _written(template: str, turns: int, folder: Path) -> str:
     )
     config = read_json(folder / "tokenizer_config.json")
     named = {name: config.get(name) or "" for name in ("bos_token", "eos_token")}
-    return environment.from_string(re.sub(r"\{%-? *(end)?generation *-?%\}", "", template or CHAT_TEMPLATE)).render(
+    return environment.from_string(
+        re.sub(r"\{%-? *(end)?generation *-?%\}", "", template or CHAT_TEMPLATE)
+    ).render(
         messages=[{"role": ("user", "assistant")[turn % 2], "content": "a"} for turn in range(turns)],
         strftime_now=datetime.now().strftime,
         **{name: token["content"] if isinstance(token, dict) else token for name, token in named.items()},

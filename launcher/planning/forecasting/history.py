@@ -4,16 +4,22 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any
 
-from launcher.agent.records import RECORD_FILE, State
+from launcher.agent.records import RECORD_FILE, State, round_of
 from launcher.runs import run
-from validations.forecast import Work
+from validations.forecast import Range, Work
+from validations.parallelism import counted
+
+MOST_COMPARED = 5
+BETWEEN_STARTS = 1.5
+"""A start or a short stage is expected within this factor of the last, since caches and disks vary."""
 
 _MOST_RUNS = 1000
 """Only this many of the newest runs that have begun a stage of the same name are looked at."""
@@ -38,7 +44,7 @@ class Measured:
     tokens_per_step: float | None = None
     steps: int = 0
     epochs: float = 0.0
-    """Its steps made this many passes over the data."""
+    """That many of its steps made this many passes over the data."""
 
 
 class History:
@@ -75,24 +81,56 @@ class History:
         return index
 
     def _measure(self, name: str, stage: str) -> Measured | None:
-        folder = f"{self._results_dir}/{name}"
         with suppress(*_DAMAGE):
-            stages = json.loads(_read(f"{folder}/{run.RECORD_FILE}"))["stages"]
-            planned = run.StageRecord.model_validate({one["name"]: one for one in stages}[stage])
-            record, work = json.loads(_read(f"{folder}/{stage}/{RECORD_FILE}")), planned.forecast.work  # type: ignore[union-attr]
-            if not work or planned.reused_from or min(work.cost, work.batch, work.ranks, work.parameters) <= 0:
-                return None
-            attempts = {a["number"]: a for a in record["attempts"] if a.get("nodes", planned.nodes) == planned.nodes}
-            if work.data:
-                lines = [line for line in _ends_of(f"{folder}/{stage}/metrics.jsonl") if line["attempt"] in attempts]
-                return _of_training(name, work, attempts, lines)
-            if record["state"] == State.SUCCEEDED:
-                kept = (a for a in attempts.values() if a["outcome"] == "succeeded" or a.get("progressed"))
-                return Measured(name, work, _positive(sum(a["ended"] - a["started"] for a in kept)))
+            return _measured(Path(self._results_dir, name), stage)
         return None
 
 
-def _read(path: str, start: int = 0, most: int = 1 << 22) -> bytes:
+def spanning(values: Sequence[float], margin: float) -> Range:
+    """Returns the median, in a range that reaches beyond all of the values by this factor."""
+    ordered = sorted(values)
+    median = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+    return Range(ordered[0] / margin, median, ordered[-1] * margin)
+
+
+def named(runs: Sequence[Measured]) -> str:
+    return runs[0].run + (f" and {counted(len(runs) - 1, 'other run')}" if len(runs) > 1 else "")
+
+
+def _measured(folder: Path, stage: str) -> Measured | None:
+    stages = {one["name"]: one for one in json.loads(_read(folder / run.RECORD_FILE))["stages"]}
+    planned, record = (
+        run.StageRecord.model_validate(stages[stage]),
+        json.loads(_read(folder / stage / RECORD_FILE)),
+    )
+    if planned.reused_from or not (work := planned.forecast and planned.forecast.work):
+        return None
+    for number in (
+        work.cost,
+        work.batch,
+        work.ranks,
+        work.parameters,
+        1 + work.validation,
+        work.with_validations,
+    ):
+        _positive(number)
+    # run.json describes the last resume, on all of its nodes.
+    last_round = round_of(folder / stage)
+    attempts = {
+        one["number"]: one
+        for one in record["attempts"]
+        if one.get("round", 0) == last_round and one.get("nodes", planned.nodes) == planned.nodes
+    }
+    if work.data:
+        lines = [line for line in _ends_of(folder / stage / "metrics.jsonl") if line["attempt"] in attempts]
+        return _of_training(folder.name, work, attempts, lines)
+    if record["state"] != State.SUCCEEDED or last_round:
+        return None
+    kept = (one for one in attempts.values() if one["outcome"] == "succeeded" or one.get("progressed"))
+    return Measured(folder.name, work, _positive(sum(one["ended"] - one["started"] for one in kept)))
+
+
+def _read(path: str | Path, start: int = 0, most: int = 1 << 22) -> bytes:
     """Reads from `start`, which counts from the end if it is negative. It never waits for a pipe."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -102,7 +140,7 @@ def _read(path: str, start: int = 0, most: int = 1 << 22) -> bytes:
         os.close(descriptor)
 
 
-def _ends_of(path: str) -> Iterator[Line]:
+def _ends_of(path: Path) -> Iterator[Line]:
     """Yields the lines of training steps at both ends of metrics.jsonl."""
     texts = [*_read(path, 0, _END_BYTES).splitlines(), *_read(path, -_END_BYTES).splitlines()]
     for text in dict.fromkeys(texts):
@@ -115,7 +153,9 @@ def _of_training(name: str, work: Work, attempts: Mapping[int, Line], lines: lis
     spans = [(a, b) for a, b in pairwise(lines) if a["attempt"] == b["attempt"] and b["step"] > a["step"]]
     # The first steps fill caches. What they take beyond the others counts as start-up.
     warm = spans[1:] if len(spans) > 2 else spans
-    pace = _positive(sum(b["time"] - a["time"] for a, b in warm) / sum(b["step"] - a["step"] for a, b in warm))
+    pace = _positive(
+        sum(b["time"] - a["time"] for a, b in warm) / sum(b["step"] - a["step"] for a, b in warm)
+    )
     first, last = warm[0][0] if warm[0][0]["attempt"] == lines[0]["attempt"] else lines[0], lines[-1]
     steps_before = first["step"] - lines[0]["step"] + 1
     fixed = first["time"] - attempts[first["attempt"]]["started"] - pace * steps_before
@@ -123,10 +163,9 @@ def _of_training(name: str, work: Work, attempts: Mapping[int, Line], lines: lis
         fixed += attempts[last["attempt"]]["ended"] - last["time"]
     rates = sorted(b["tokens_per_second"] for _, b in warm if b.get("tokens_per_second"))
     tokens = _positive(rates[len(rates) // 2] * pace / work.with_validations) if rates else None
-    epochs = _positive(last["epoch"]) if last.get("epoch") else 0.0
-    return Measured(
-        name, work, _positive(max(fixed, pace)), has_ended, pace, tokens, int(_positive(last["step"])), epochs
-    )
+    steps = sum(b["step"] - a["step"] for a, b in spans)
+    epochs = _positive(sum(b["epoch"] - a["epoch"] for a, b in spans)) if last.get("epoch") else 0.0
+    return Measured(name, work, _positive(max(fixed, pace)), has_ended, pace, tokens, steps, epochs)
 
 
 def _positive(number: float) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from launcher.planning.forecasting.history import Measured
@@ -78,7 +78,7 @@ class Batch:
             if one.work.batch == self.size or not (may_shrink and then < 2 * FEWEST_STEPS):
                 steps = then * one.work.batch / self.size
                 steps = max(steps, min(then, FEWEST_STEPS)) if may_shrink else steps
-                return Range.around(steps, 1.03 if one.epochs >= 1 else 1.2), one.run
+                return Range.around(steps, 1.03 if one.epochs > 0.5 else 1.2), one.run
         return None
 
     @property
@@ -104,7 +104,7 @@ class Batch:
     def step(self, model: Architecture) -> Step:
         stage, rows, epoch = self.stage, self.rows, self.epoch
         ranks, names = stage.layout.data_parallel, stage.speedups.names
-        attended = sum(n * n for n in epoch.lengths) / sum(epoch.lengths) if epoch else self._length
+        attended = epoch.attended if epoch else self._length
         micro_batch = stage.settings.model.train_batch_size
         return Step(
             stage.load(model),
@@ -133,5 +133,4 @@ class Batch:
 
 
 def whole_steps(epochs: float, in_an_epoch: Range) -> Range:
-    steps = in_an_epoch * epochs
-    return replace(steps, **{name: max(1, math.ceil(round(n, 6))) for name, n in vars(steps).items()})
+    return Range(*(max(1, math.ceil(round(epochs * steps, 6))) for steps in in_an_epoch.figures))

@@ -1,26 +1,22 @@
 """Says how long a stage's steps take, and its start and end: from earlier runs, or else from its arithmetic."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from launcher.hardware.links import bytes_a_second
 from launcher.plan import Job
-from launcher.planning.forecasting.history import Measured
+from launcher.planning.forecasting.history import BETWEEN_STARTS, MOST_COMPARED, Measured, named, spanning
 from launcher.planning.forecasting.steps import UNSEEN_LENGTH, Batch
 from launcher.settings.kinds import Device
 from validations.flops import peak_flops
 from validations.forecast import Range, Work
-from validations.parallelism import counted
 from validations.speed import Step
 
-_MOST_COMPARED = 5
 _LIKE_SIZE = 3
 """A model is like another whose parameters are within this factor."""
 _NEARLY_AS_CLOSE = 0.1
 _BETWEEN_REPEATS = 1.15
-_BETWEEN_STARTS = 1.5
 _DOUBT_OF_SCALING = 0.25
 """For each factor of e between two runs' sizes, the range widens by about this share."""
 _OTHER_DATA = 0.3
@@ -65,23 +61,17 @@ def from_history(work: Work, earlier: Sequence[Measured], batch: Batch) -> Timin
     if not like:
         return None
     distance = min(_distance(work, one.work) for one in like)
-    near = [one for one in like if _distance(work, one.work) <= distance + _NEARLY_AS_CLOSE][:_MOST_COMPARED]
+    near = [one for one in like if _distance(work, one.work) <= distance + _NEARLY_AS_CLOSE][:MOST_COMPARED]
     doubt = math.exp(_DOUBT_OF_SCALING * distance)
-    step = _spanning([_scaled_step(work, one) for one in near], _BETWEEN_REPEATS * doubt)
+    step = spanning([_scaled_step(work, one) for one in near], _BETWEEN_REPEATS * doubt)
     if batch.is_length_a_guess and any(one.work.data != work.data for one in near):
         step *= _LENGTH_DOUBT
     ended = [one for one in near if one.has_ended]
-    fixed = _spanning([_fixed(one) for one in ended or near], _BETWEEN_STARTS * doubt)
-    basis = f"Speed: measured in {_named(near)}{', and scaled by the work in a step' if distance else ''}"
+    fixed = spanning([_fixed(one) for one in ended or near], BETWEEN_STARTS * doubt)
+    basis = (
+        f"Speed: measured in {named(near)}{', and scaled by the work in a step' if distance > 1e-9 else ''}"
+    )
     return Timing(step, fixed, f"{basis}{'' if ended else '; the end is not counted'}.")
-
-
-def whole_from_history(earlier: Sequence[Measured]) -> tuple[Range, str] | None:
-    """Returns the seconds of a stage that does not train, and their basis."""
-    if not (near := earlier[:_MOST_COMPARED]):
-        return None
-    seconds = _spanning([one.fixed_seconds for one in near], _BETWEEN_STARTS)
-    return seconds, f"Time: measured with the same settings in {_named(near)}."
 
 
 def _distance(work: Work, other: Work) -> float:
@@ -100,11 +90,3 @@ def _scaled_step(work: Work, then: Measured) -> float:
 def _fixed(then: Measured) -> float:
     validations = (1 + then.has_ended) * then.work.validation / then.work.with_validations
     return max(then.fixed_seconds - validations * then.seconds_per_step, 0.1 * then.fixed_seconds)
-
-
-def _spanning(values: Sequence[float], margin: float) -> Range:
-    return Range(min(values) / margin, statistics.median(values), max(values) * margin)
-
-
-def _named(runs: Sequence[Measured]) -> str:
-    return runs[0].run + (f" and {counted(len(runs) - 1, 'other run')}" if len(runs) > 1 else "")

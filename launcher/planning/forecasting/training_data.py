@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.agent.files import read_json
 from launcher.plan import Job
+from launcher.planning.forecasting.findings import Effort
 from launcher.settings.base import with_values
 from launcher.settings.builtin_data import PREFIX
 from launcher.settings.data_source import DataSource
@@ -29,18 +29,6 @@ _LARGEST_NEW_VOCABULARY = 8192
 """A sample is too small to train a larger tokenizer on."""
 
 
-class Effort(Enum):
-    """Says how much may be spent on the data."""
-
-    GLANCE = "read a little, and guess the tokens"
-    LAUNCH = "read more, and load the tokenizer"
-    FIT = "also train a tokenizer, if the job would"
-
-    @property
-    def room(self) -> int:
-        return 1 << 17 if self is Effort.GLANCE else 1 << 21
-
-
 def epoch_for(stage: Training, job: Job, effort: Effort) -> "Epoch | str":
     """Returns the stage's epoch, or why it cannot be told."""
     trainer, makers = Trainer(stage), _data_makers(stage)
@@ -58,20 +46,16 @@ def epoch_for(stage: Training, job: Job, effort: Effort) -> "Epoch | str":
     shape = "text" if prepared else stage.record_shape
     template = stage.settings.model.data.chat_template
     as_chat = template != NO_TEMPLATE if template else trainer.apply_chat_template
-    reader = Reader(source, shape, as_chat, _width(stage), stage.joins_documents)
-    measured: list[bool] = []
+    room = _width(stage) - getattr(getattr(stage, "sampling", None), "max_new_tokens", 0)
+    reader = Reader(source, shape, as_chat, max(1, room), stage.joins_documents, bool(stage.rows))
 
-    def rates_for(texts: Sequence[str]) -> "TokenRates":
-        rates = _rates(stage, job, effort, texts)
-        measured.append(rates.is_measured)
-        return rates
+    def rates_for(texts: Sequence[str], matter: bool) -> "TokenRates":
+        return _rates(stage, job, effort if matter else Effort.GLANCE, texts)
 
     try:
         epoch = epoch_of(reader, effort.room, rates_for)
     except UnreadableDataError as why:
         return str(why)
-    if measured == [False] and (stage.rows or epoch.counts_tokens):
-        epoch = replace(epoch, basis=f"{epoch.basis}, whose tokens are guessed from their bytes")
     for maker in (one for one in makers if not isinstance(one, DataPreparation)):
         kept = _KEPT_BY_A_FILTER * (1 / _KEPT_BY_A_FILTER.middle)
         epoch = replace(
