@@ -125,7 +125,7 @@ class Step:
             return share * trained * 8 * self._trained_parameters
         return share * trained * self.passes * (4 * load.model.parameters + 2 * self._trained_parameters)
 
-    def slowdowns(self, device_name: str) -> list[str]:
+    def _slowdowns(self, device_name: str) -> list[str]:
         """Names the ways in which this step differs from the published runs."""
         load, model = self.load, self.load.model
         applies = (
@@ -140,17 +140,26 @@ class Step:
         )
         return [name for name, is_so in zip(_SLOWDOWNS, applies, strict=True) if is_so]
 
-    def seconds_on_gpus(self, device_name: str, peak: float, bytes_a_second: float) -> Range:
-        """Returns the longest of computing, starting kernels and communicating, which overlap, plus any sampling."""
+    def seconds_on_gpus(
+        self, device_name: str, peak: float, bytes_a_second: float
+    ) -> tuple[Range, list[str]]:
+        """Returns the time, and what it allows for. Computing, starting kernels and communicating overlap."""
         share = PUBLISHED.of(
             on_a100="A100" in device_name, recomputes=self.load.checkpointing, in_fp8=self.in_fp8
         )
         seconds = Range(1 / share.high, 1 / share.middle, 1 / share.low) * (self.flops / peak)
-        for name in self.slowdowns(device_name):
+        allowances = self._slowdowns(device_name)
+        for name in allowances:
             seconds *= _SLOWDOWNS[name]
-        seconds = seconds.at_least(_SECONDS_A_LAYER * self._layers)
-        seconds = seconds.at_least(Range.around(self._traffic / bytes_a_second, 2))
-        return seconds + _SECONDS_A_SAMPLED_LAYER * self._sampled_layers
+        floors = {
+            "small passes": _SECONDS_A_LAYER * self._layers,
+            "traffic between GPUs": Range.around(self._traffic / bytes_a_second, 2),
+        }
+        for name, floor in floors.items():
+            allowances += [name] if floor.high > seconds.high or floor.middle > seconds.middle else []
+            seconds = seconds.at_least(floor)
+        allowances += ["sampling"] if self.load.sampler else []
+        return seconds + _SECONDS_A_SAMPLED_LAYER * self._sampled_layers, allowances
 
     def cost_on_cpus(self) -> float:
         arithmetic = self.flops * (4 / 3 if self.load.checkpointing else 1) / _CPU_FLOPS

@@ -39,9 +39,9 @@ def describe_total(jobs: Sequence[Job]) -> str:
     for what, names in (("time", total.without_hours), ("cost", total.without_dollars)):
         if 0 < len(names) < len(jobs):
             counts = (
-                f"{name} in {count:,} runs" if count > 1 else name for name, count in Counter(names).items()
+                f"{name} ({count:,} runs)" if count > 1 else name for name, count in Counter(names).items()
             )
-            lines.append(f"The {what} of {', '.join(counts)} is unknown.")
+            lines.append(f"Unknown {what}: {', '.join(counts)}")
     return "\n".join(lines)
 
 

@@ -160,6 +160,7 @@ def _of_parts(parts: dict[str, _Part], reader: Reader, rates_for: RatesFor) -> E
     near_the_width = sum(length > reader.width / 2 for length in pooled) / len(pooled)
     doubt *= Range(1 - min(near_the_width, reader.source.allowed_loss(), 0.9), 1, 1)
     records = round(sum(part.count + part.held_out for part in parts.values()))
+    amount = f"{records:,}" if is_counted else f"about {round(records, 3 - len(str(records))):,}"
     guessed = ", whose tokens are guessed from their bytes" if tokens_matter and not rates.is_measured else ""
     return Epoch(
         sum(drawn.values()),
@@ -167,7 +168,7 @@ def _of_parts(parts: dict[str, _Part], reader: Reader, rates_for: RatesFor) -> E
         tuple(random.Random(0).choices(pooled, weights, k=len(pooled)) if mixture else pooled),
         of_tokens if has_windows else doubt,
         of_tokens,
-        f"{'' if is_counted else 'about '}{records:,} records{guessed}",
+        f"{amount} records{guessed}",
         has_labels,
     )
 

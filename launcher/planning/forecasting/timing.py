@@ -39,15 +39,15 @@ def from_arithmetic(job: Job, batch: Batch, step: Step) -> Timing | None:
     if job.device is not Device.GPU or not batch.stage.on_gpu or not (peak := peak_flops(name)):
         return None
     hardware = (name, peak, bytes_a_second(job.instance, job.nodes))
-    seconds = step.seconds_on_gpus(*hardware)
+    seconds, allowances = step.seconds_on_gpus(*hardware)
     low, middle, high = (step.flops / peak / one for one in (seconds.high, seconds.middle, seconds.low))
     share = f"{100 * middle:.2g}% ({100 * low:.2g}% to {100 * high:.2g}%)"
     basis = f"Speed: FLOPs at {share} of the {name}'s {peak / 1e12:,.0f} TFLOP/s, after published runs"
-    if slowdowns := step.slowdowns(name):
-        basis += f", allowing for {', '.join(slowdowns)}"
+    if allowances:
+        basis += f", allowing for {', '.join(allowances)}"
     if batch.is_length_a_guess:
         short, long = (
-            replace(step, tokens=step.tokens * factor).seconds_on_gpus(*hardware).middle / seconds.middle
+            replace(step, tokens=step.tokens * factor).seconds_on_gpus(*hardware)[0].middle / seconds.middle
             for factor in (_LENGTH_DOUBT.low, _LENGTH_DOUBT.high)
         )
         seconds *= Range(short, 1, long)
