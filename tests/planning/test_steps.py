@@ -48,6 +48,29 @@ def test_large_data_is_sized_from_a_sample_and_its_files(launcher, form):
     assert steps.low <= 0.95 * count / 8 <= steps.high < 1.25 * steps.low
 
 
+@pytest.mark.slow
+def test_parquet_gives_its_own_count(launcher):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": sentences(4000)}), path := launcher.folder / "a.parquet"
+    )
+    whole = ("recipes.model.data.val_share=0", "recipes.model.data.concatenate=false")
+    assert forecast(launcher, *on(path, *whole)).steps == 4000 / 8
+
+
+def test_prepared_data_is_cut_into_rows_of_its_own_length(launcher):
+    description = {"format": 1, "sequence_length": 1500, "dtype": "uint16", "shards": ["a"]}
+    launcher.write("prepared/dataset.json", json.dumps(description))
+    launcher.write("prepared/tokenizer/tokenizer.json", "")
+    launcher.write("prepared/train/a.bin", bytes(2 * 1500 * 100))
+    launcher.write("prepared/validation/a.bin", b"")
+    rows = ("recipes.model.max_context_width=null", "recipes.model.tokens_per_step=8192")
+    assert (
+        forecast(launcher, *BY_EPOCHS, f"{TRAIN_DIR}={launcher.folder / 'prepared'}", *rows).steps == 100 / 5
+    )
+
+
 def test_a_mixture_repeats_the_set_that_is_short_of_its_weight(launcher):
     parts = []
     for name, count in (("large", 120), ("small", 10)):

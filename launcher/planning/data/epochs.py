@@ -64,6 +64,7 @@ class Epoch:
     doubt_of_tokens: Range
     """These two are factors around 1."""
     basis: str
+    width: int
     has_labels: bool = False
 
     @cached_property
@@ -126,9 +127,8 @@ def epoch_of(reader: Reader, room: int, rates_for: RatesFor) -> Epoch:
         raise
     except ImportError as error:
         raise UnreadableDataError(f"reading the data needs {error.name}") from None
-    except (
-        Exception
-    ):  # Each decompressor has its own type. The check of the data, or the job, names the fault.
+    # Each decompressor has its own type of error. The check of the data, or the job, names the fault.
+    except Exception:
         raise UnreadableDataError("the data cannot be read") from None
 
 
@@ -169,6 +169,7 @@ def _of_parts(parts: dict[str, _Part], reader: Reader, rates_for: RatesFor) -> E
         of_tokens if has_windows else doubt,
         of_tokens,
         f"{amount} records{guessed}",
+        reader.width,
         has_labels,
     )
 
@@ -178,7 +179,7 @@ def _prepared(folder: str, width: int) -> Epoch:
     train, held_out = (len(dataset.split(side, width)) for side in ("train", "validation"))
     if not train:
         raise UnreadableDataError("the data does not fill one sequence")
-    return Epoch(train, held_out, (width,), exact, exact, f"{train:,} prepared sequences")
+    return Epoch(train, held_out, (width,), exact, exact, f"{train:,} prepared sequences", width)
 
 
 def _parts(reader: Reader, room: int) -> dict[str, _Part]:

@@ -35,6 +35,8 @@ class Batch:
             return rows
         if epoch.has_labels:
             return None
+        # Prepared data may bring another width than the plan knows of.
+        rows = Rows.of(rows.tokens, epoch.width, rows.ranks, rows.most_in_a_pass)
         if not self.stage.settings.model.fit_tokens_per_step:
             return rows
         return recipe_rows_for(rows, round(epoch.examples * epoch.mean), math.ceil(max(epoch.lengths)))
