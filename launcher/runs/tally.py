@@ -8,6 +8,7 @@ from typing import Any
 from launcher.agent.records import SECONDS_LEFT, State
 from launcher.agent.spending import spend_of
 from launcher.runs.run import StageRecord
+from validations.forecast import Forecast
 from validations.types import format_duration
 
 TALLY_COLUMNS = ("time", "cost", "useful", "left")
@@ -86,13 +87,20 @@ def tally_of(
         timed = [record]
     now = time.time() if state is State.RUNNING else _number(metrics.get("time")) or 0.0
     spend = spend_of(timed, stage.nodes, stage.dollars_per_hour, now)
-    left = 0.0 if state is State.SUCCEEDED else _hours_left(metrics)
+    left = 0.0 if state is State.SUCCEEDED else _hours_left(stage.forecast or Forecast(), metrics, spend.hours)
     return Tally(spend.hours, spend.dollars, _useful_share(attempts, state), left)
 
 
-def _hours_left(metrics: Mapping[str, Any]) -> float | None:
-    seconds = _number(metrics.get(SECONDS_LEFT))
-    return None if seconds is None else seconds / 3600
+def _hours_left(forecast: Forecast, metrics: Mapping[str, Any], spent: float) -> float | None:
+    """Goes by the stage's own pace, or else by the forecast. A forecast that has been outlived says nothing."""
+    seconds, step, total = (_number(metrics.get(name)) for name in (SECONDS_LEFT, "step", "total_steps"))
+    if seconds is not None:
+        return seconds / 3600
+    if not forecast.hours:
+        return None
+    if step and total and step < total:
+        return forecast.hours.middle * (1 - step / total)
+    return forecast.hours.middle - spent if spent < forecast.hours.middle else None
 
 
 def _useful_share(attempts: Sequence[Mapping[str, Any]], state: State) -> float | None:
@@ -106,7 +114,7 @@ def _useful_share(attempts: Sequence[Mapping[str, Any]], state: State) -> float 
 
 
 def _number(value: object) -> float | None:
-    """Returns the value if it is a sane count of seconds. A script may log anything."""
+    """Returns the value if it is a sane count. A script may log anything."""
     return float(value) if isinstance(value, int | float) and 0 <= value < 1e11 else None
 
 

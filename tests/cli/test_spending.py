@@ -101,3 +101,12 @@ def test_a_record_that_kubernetes_has_cut_still_has_its_time(launcher):
     status = run_status(run, {"training": Observation(State.FAILED, record=json.loads(message))})
     assert status.tally.hours == 2
     assert status.stages[0].events
+
+
+def test_a_stage_with_no_pace_yet_has_what_is_left_of_its_forecast(launcher):
+    recipe = "recipes=llama3/8b_finetune", "recipes.trainer.max_steps=100"
+    run = Run.open(launcher.dry_run(*recipe, "cluster=slurm", "instance_type=p5.48xlarge"))
+    whole = run.stage("training").forecast.hours.middle
+    assert run_status(run, {}).tally.hours_left == whole
+    log(run.folder / "training", (1, 75, 0))
+    assert run_status(run, {}).tally.hours_left == pytest.approx(whole / 4)
