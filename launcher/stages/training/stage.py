@@ -43,6 +43,7 @@ _OF_ROWS = ("tokens_per_step", "tokens_per_pass", "fit_tokens_per_step")
 
 @dataclass(frozen=True)
 class Training(SizedStage):
+    version = 2
     uses_hub_cache = True
     picked: tuple[str, ...] = ()
     """These overrides say what `num_nodes=auto` chose."""
