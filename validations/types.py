@@ -2,6 +2,7 @@
 
 import os
 import re
+from decimal import Decimal
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, model_validator
@@ -163,6 +164,26 @@ def format_duration(seconds: int) -> str:
     return "".join(parts) or "0s"
 
 
+def _tokens(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?(?:e\+?\d\d?)?) ?(?:([km])(i?))?", value.strip().lower())
+    if not match:
+        if re.fullmatch(r"[-+]?[\d_]+", value):
+            return value
+        raise ValueError("is not a number of tokens. Write 131072, 128Ki, 4Mi or 4e6")
+    number, unit, is_binary = match.groups("")
+    power = ("", "k", "m").index(unit)
+    decimal, binary = (Decimal(number) * base**power for base in (1000, 1024))
+    if unit and not is_binary:
+        raise ValueError(
+            f"may mean {decimal:.0f} or {binary:.0f}. Write {number}e{3 * power} or {number}{unit.upper()}i"
+        )
+    if binary != int(binary):
+        raise ValueError("must be a whole number")
+    return int(binary)
+
+
 Text = Annotated[str, BeforeValidator(_text)]
 """Takes any text, and keeps what looks like a number as it was typed. Use this in place of `str`."""
 
@@ -177,6 +198,9 @@ Passthrough = Annotated[dict[str, Any], BeforeValidator(unspell)]
 
 Duration = Annotated[int, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
 """Takes a duration such as `90m`, and holds it in seconds."""
+
+TokenCount = Annotated[int, BeforeValidator(_tokens)]
+"""Takes a number such as `131072`, `4e6` or `128Ki`. `128k` is refused, since it may be 128,000 or 131,072."""
 
 _AsText = PlainSerializer(str, return_type=str)
 

@@ -4,7 +4,7 @@ Merging settles one key that is set twice. This module settles different keys th
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from launcher.config.keys import defaults_of, types_at
@@ -117,6 +117,8 @@ class Section:
     key: str
     find_model: Callable[[], type[Settings] | None]
     """This is called only where a rule may apply, since it imports the stage."""
+    notes: list[str] = field(default_factory=list)
+    """The plan shows these, where a key has displaced more than its name suggests."""
 
     def apply_precedence(self) -> Iterator[Fault]:
         rules: Sequence[Dependent | Exclusive] = _GIT if self.key == "git" else (*_DEPENDENT, *_EXCLUSIVE)
@@ -141,7 +143,11 @@ class Section:
         if self._rank(_FITS_TOKENS) < rank:
             self._drop(_FITS_TOKENS)
         given = [key for key in EXAMPLE_KEYS if unspell(self._value(key)) is not None]
-        if any(self._rank(key) > rank for key in given):
+        if later := [key for key in given if self._rank(key) > rank]:
+            self.notes.append(
+                f"{self.key}.{later[0]} counts the batch in examples, and so replaces the config's "
+                f"{TOKENS_KEY}={self._value(TOKENS_KEY)}. With tokens, model.tokens_per_pass sizes a device's batch."
+            )
             self._drop(TOKENS_KEY)
             self._drop(_FITS_TOKENS)
             return

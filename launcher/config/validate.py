@@ -78,6 +78,7 @@ class Draft:
             self._feedback[name] = feedback_stage(recipe := named.composed_section(name))
             self._rewriter.recognise(name, recipe, inherits=name in named.heirs)
         self._layers = self._apply_all(composed, overrides)
+        self._notes: dict[str, list[str]] = {}
         for key in self.tree:
             self.faults += self._precedence(key).apply_precedence()
             self.faults += () if composed.resumes else saved_limits(key, self.tree, self._layers)
@@ -131,7 +132,7 @@ class Draft:
 
     def _precedence(self, key: str) -> Section:
         find_model = (lambda: GitSettings) if key == "git" else partial(self._model, key)
-        return Section(self.tree, self._layers, key, find_model)
+        return Section(self.tree, self._layers, key, find_model, self._notes.setdefault(key, []))
 
     def _in_schema(self, typed: tuple[str, ...]) -> tuple[type[Settings], tuple[str, ...]]:
         """Returns the model that owns a key, and the key's path within it."""
@@ -373,8 +374,10 @@ class Draft:
         settings = self._validate_own(key, "family" if family else None)
         kind = "custom" if key == SCRIPT_KEY else self._named.by_name.get(name, Listed(name, name)).kind
         relative = frozenset(_relative_paths(self.tree.get(key)))
-        return (
-            StageConfig(name, key, serves, settings, family, kind, relative) if serves and settings else None
+        if not (serves and settings):
+            return None
+        return StageConfig(
+            name, key, serves, settings, family, kind, relative, tuple(self._notes.get(key, ()))
         )
 
 

@@ -269,9 +269,8 @@ class Planner:
         for key, value in stage.settings.leaves(context.key):
             if isinstance(value, InputPath):
                 reads[key] = (*reads.get(key, ()), str(value))
-        relative = {
-            path for own in self.config.stages if own.name == context.name for path in own.relative_paths
-        }
+        own = next(config for config in self.config.stages if config.name == context.name)
+        relative = own.relative_paths
         secrets = [*secrets_in(stage.settings), *launch.secret_env]
         job = stage.job(
             Job(
@@ -315,7 +314,7 @@ class Planner:
             dollars_per_hour=dollars_per_hour(job, self.config),
             hub=tuple(item for item in named_by(job) if stage.uses_hub_cache and "://" not in item.name),
             storage=job.storage and f"{job.storage.rstrip('/')}/{run_id}/{job.name}",
-            notes=(*job.notes, note) if unused else job.notes,
+            notes=(*job.notes, *own.notes, *([note] if unused else [])),
         )
 
 

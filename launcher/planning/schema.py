@@ -151,6 +151,8 @@ class StageConfig:
     """Names the stage's entry in the registry, which is `evaluation` for `evaluation@before`."""
     relative_paths: frozenset[str] = frozenset()
     """The section's texts become these paths if they are taken as relative to the working or home folder."""
+    notes: tuple[str, ...] = ()
+    """These say what one of the section's keys has displaced."""
 
 
 @dataclass(frozen=True)

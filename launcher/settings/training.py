@@ -22,6 +22,7 @@ from validations.types import (
     ReadPath,
     Settings,
     Text,
+    TokenCount,
     spell,
 )
 
@@ -213,15 +214,15 @@ class ModelSettings(Settings):
     """Examples in one batch on one device."""
     global_batch_size: int | None = Field(None, ge=1)
     """Examples in one step over all devices. Gradients are accumulated to reach it."""
-    tokens_per_step: int | None = Field(None, ge=1)
+    tokens_per_step: TokenCount | None = Field(None, ge=1)
     """Tokens in one step over all devices, in full rows of `max_context_width`, in place of a count of examples."""
-    tokens_per_pass: int = Field(4096, ge=1)
+    tokens_per_pass: TokenCount = Field(4096, ge=1)
     """With `tokens_per_step`: the most that a device computes at once, and at least a row. It decides the memory."""
     fit_tokens_per_step: bool = False
     """Adapt `tokens_per_step` to more devices, small data or a model that needs examples. Our recipes' own is."""
     val_batch_size: int | None = Field(None, ge=1)
     """Examples in one batch of validation. By default a batch is as in training."""
-    max_context_width: int | None = Field(None, ge=4)
+    max_context_width: TokenCount | None = Field(None, ge=4)
     """The most tokens in an example. By default the prepared length or 2048, within the model's limit."""
     fit_context_width: bool = False
     """Lower `max_context_width` to the model's limit, and do not refuse it. Our configs do so for a model of yours."""

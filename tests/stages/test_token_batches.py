@@ -108,3 +108,32 @@ def test_context_parallel_ranks_share_a_batch_and_all_shard_the_weights(launcher
 )
 def test_context_parallelism_that_cannot_work_is_refused(launcher, launch, words):
     assert words in launcher.refused(*launch, *model(context_parallel_degree=4))
+
+
+@pytest.mark.parametrize(("typed", "tokens"), [("4e6", 4_000_000), ("128Ki", 2**17), ("0.5Mi", 2**19)])
+def test_tokens_can_be_written_short(launcher, typed, tokens):
+    (job,) = launcher.plan(*LLAMA, *model(tokens_per_step=typed, max_context_width="1Ki")).jobs
+    assert (batch(job), job.config["model"]["max_context_width"]) == ((tokens, None), 1024)
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("128k", "may mean 128000 or 131072. Write 128e3 or 128Ki"),
+        ("4M", "may mean 4000000 or 4194304. Write 4e6 or 4Mi"),
+        ("0.3Ki", "must be a whole number"),
+        ("many", "Write 131072, 128Ki, 4Mi or 4e6"),
+        ("0e3", "must be greater than or equal to 1"),
+    ],
+)
+def test_tokens_that_are_no_one_number_are_refused(launcher, typed, words):
+    assert words in launcher.refused(*LLAMA, *model(tokens_per_step=typed))
+
+
+def test_the_plan_says_when_examples_replace_a_recipes_tokens(launcher):
+    def notes(*more):
+        return " ".join(launcher.plan(*LLAMA, *more).jobs[0].notes)
+
+    said = "train_batch_size counts the batch in examples, and so replaces the config's model.tokens_per_step=32768"
+    assert said in notes(*model(train_batch_size=1))
+    assert "replaces" not in notes() + notes(*model(tokens_per_step=65536))
