@@ -201,11 +201,13 @@ class FullySharded(Strategy):
     def mesh(self) -> Any:
         shape = (self.world.size // self.shard_degree, self.shard_degree)
         mesh = init_device_mesh(self.world.device.type, shape, mesh_dim_names=("copy", "shard"))
-        # A mesh's groups start with the back end's own time-out, which is ten minutes for NCCL.
-        if self.world.timeout:
-            for group in mesh.get_all_groups():
-                group.set_timeout(self.world.timeout)
+        self._set_timeout(mesh)
         return mesh if shape[0] > 1 else mesh["shard"]
+
+    def _set_timeout(self, mesh: Any) -> None:
+        """A mesh's groups start with the back end's own time-out, which is ten minutes for NCCL."""
+        for group in mesh.get_all_groups() if self.world.timeout else ():
+            group.set_timeout(self.world.timeout)
 
     def build(self, load: Callable[[], Any]) -> Any:
         return Sharding(self.mesh, self.world.device, self.compute_dtype).build(load)
@@ -237,7 +239,13 @@ class TensorParallel(FullySharded):
 
     def build(self, load: Callable[[], Any]) -> Any:
         """transformers splits the model as it loads."""
-        return load()
+        from launcher.workloads.training import tensor_parallel_norms
+
+        tensor_parallel_norms.install()
+        model = load()
+        for mesh in {value.device_mesh for value in model.parameters() if isinstance(value, DTensor)}:
+            self._set_timeout(mesh)
+        return model
 
     def is_running(self, model: Any, wrapped: Any) -> bool:
         return model.tp_size == self.settings.tensor_model_parallel_degree and super().is_running(
