@@ -45,9 +45,24 @@ class Choice:
             else self.settings.model.activation_checkpointing in (True, "auto")
         )
 
+    @property
+    def blocks_communicate(self) -> bool:
+        """Returns whether ranks exchange tensors within a block, so that all must compile it or none."""
+        model = self.settings.model
+        return model.tensor_model_parallel_degree > 1 or model.context_parallel_degree > 1
+
+    @property
+    def needs_one_shape(self) -> str:
+        """Names the setting, if any, under which blocks may be compiled only at the start."""
+        if self.blocks_communicate:
+            return "tensor or context parallelism"
+        # Kernels for any shape are tuned to the first one that they meet, which differs after a resume.
+        return "trainer.deterministic" if self.settings.trainer.deterministic else ""
+
     def defers_reduction(self, ranks: int, micro_batches: int) -> bool:
         """Returns whether a step has several batches on several groups of shards. It needs no key and no GPU."""
-        is_hybrid = 1 < (self.settings.model.shard_degree or ranks) < ranks
+        sharding = ranks // self.settings.model.tensor_model_parallel_degree
+        is_hybrid = 1 < (self.settings.model.shard_degree or sharding) < sharding
         return is_hybrid and micro_batches > 1 and not self._conflict(DEFERRED)
 
     def faults(self) -> Iterator[Fault]:
@@ -75,8 +90,12 @@ class Choice:
             return "in this kind of stage"
         if model.uses_deepspeed:
             return f"with model.strategy={model.strategy}"
-        if model.tensor_model_parallel_degree > 1 or model.expert_model_parallel_degree > 1:
-            return "with tensor or expert parallelism"
+        # A block then reads back how many tokens each expert gets, and gathers its experts midway.
+        if name in (COMPILED, FP8) and model.expert_model_parallel_degree > 1:
+            return "with expert parallelism"
+        # Splitting a linear layer and narrowing it both replace its forward pass.
+        if name == FP8 and model.tensor_model_parallel_degree > 1:
+            return "with tensor parallelism"
         if given := [argument for argument in arguments if trainer.args.get(argument)]:
             return f"with trainer.args.{given[0]}"
         method = model.peft.peft_type or ""
@@ -85,7 +104,6 @@ class Choice:
             return "with a learned prefix"
         if method.startswith("qlora") and name == FP8:
             return "with quantised weights"
-        # Kernels for any shape are tuned to the first one that they meet, which differs after a resume.
-        if name == COMPILED and trainer.deterministic and not model.tokens_per_step:
-            return "with trainer.deterministic, unless model.tokens_per_step gives all batches one shape"
+        if name == COMPILED and self.needs_one_shape and not model.tokens_per_step:
+            return f"with {self.needs_one_shape}, unless model.tokens_per_step gives all batches one shape"
         return None

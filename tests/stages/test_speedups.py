@@ -6,6 +6,11 @@ GPUS = ("cluster=slurm", "instance_type=p5.48xlarge")
 LLAMA = ("recipes=llama3/1b_pretrain", *GPUS)
 UNSET = ("recipes.model.activation_checkpointing=null",)
 FULL = ("recipes.model.activation_checkpointing=true",)
+TENSOR = ("recipes=llama3/8b_finetune", *GPUS, *UNSET, "recipes.model.tensor_model_parallel_degree=2")
+EXPERTS = (
+    *("recipes=mixtral/8x7b_finetune", *GPUS, *UNSET),
+    *("recipes.model.expert_model_parallel_degree=8", "recipes.model.shard_degree=8"),
+)
 NONE = ("recipes.model.activation_checkpointing=false",)
 
 
@@ -28,6 +33,8 @@ def listed(job):
         ((*LLAMA, "recipes.trainer.args.torch_compile=true"), None),
         (("recipes=bert/base_pretrain", *GPUS, *UNSET), "selective recomputation, compiled blocks."),
         (("recipes=llama3/1b_dpo", *GPUS), None),
+        (TENSOR, "chunked loss, selective recomputation, compiled blocks."),
+        (EXPERTS, "chunked loss, selective recomputation."),
         ((), None),
         (("recipes.trainer.chunked_loss=true",), "chunked loss."),
     ],
@@ -50,6 +57,9 @@ def test_fp8_brings_torchao(launcher):
         ((*LLAMA, "recipes.model.strategy=zero2", "recipes.trainer.compile=true"), "model.strategy=zero2"),
         (("recipes=llama3/1b_dpo", *GPUS, "recipes.trainer.precision=fp8"), "this kind of stage"),
         (("recipes=bert/base_pretrain", *GPUS, "recipes.trainer.chunked_loss=true"), "causal"),
+        ((*EXPERTS, "recipes.trainer.compile=true"), "with expert parallelism"),
+        ((*TENSOR, "recipes.trainer.precision=fp8"), "with tensor parallelism"),
+        ((*TENSOR, "recipes.trainer.compile=true", "recipes.model.train_batch_size=1"), "tokens_per_step"),
         (("recipes.trainer.compile=true", "recipes.trainer.deterministic=true"), "tokens_per_step"),
         (
             ("recipes=llama3/8b_lora_trn1", "cluster=slurm", "recipes.trainer.compile=true"),

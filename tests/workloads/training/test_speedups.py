@@ -137,3 +137,58 @@ def test_the_hosts_agree_over_a_group_of_their_own_or_do_without(tmp_path):
     run = attempt(tmp_path, stage_config({"trainer.devices": 2}), speedups.sum_over_hosts)
     assert run.log.count("own group True: [3.0]") == run.log.count("own group False: [3.0]") == 2
     assert "cannot connect over Gloo: no route" in run.log
+
+
+TENSOR = {"trainer.devices": 2, "model.tensor_model_parallel_degree": 2}
+HEAD_NORMS = {"model.architecture.model_type": "qwen3", "model.architecture.head_dim": 16}
+UNTIED = {"model.architecture.tie_word_embeddings": False}
+# The routers' balancing loss is of each batch alone, so it would differ with the number of ranks.
+MIXTURE = {
+    f"model.architecture.{name}": value
+    for name, value in {"model_type": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 0.0}.items()
+}
+EXPERTS = LEAN | {"trainer.devices": 2, "model.expert_model_parallel_degree": 2}
+TWO_PASSES = ROWS | {"model.tokens_per_pass": 256, "trainer.max_steps": 4, "trainer.limit_val_batches": 0}
+HYBRID = {"trainer.devices": 4, "model.shard_degree": 2}
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "names"),
+    [
+        pytest.param(HEAD_NORMS, ALL | TENSOR, "selective recomputation, compiled blocks", id="tensor"),
+        pytest.param(MIXTURE | UNTIED, EXPERTS, "selective recomputation", id="experts"),
+        pytest.param(
+            HEAD_NORMS | UNTIED,
+            ALL | TENSOR | HYBRID,
+            "selective recomputation, compiled blocks",
+            id="tensor and shards",
+            marks=pytest.mark.campaign,
+        ),
+        pytest.param(
+            MIXTURE | {"model.tokens_per_step": 1024, "model.tokens_per_pass": 128},
+            EXPERTS | HYBRID,
+            "one reduction across groups a step, selective recomputation",
+            id="experts and groups",
+            marks=pytest.mark.campaign,
+        ),
+        pytest.param(
+            {},
+            ALL | {"trainer.devices": 2, "model.context_parallel_degree": 2},
+            "selective recomputation, compiled blocks",
+            id="context",
+            marks=pytest.mark.campaign,
+        ),
+    ],
+)
+def test_ranks_that_split_a_block_learn_what_one_plain_process_does(tmp_path, model, layout, names):
+    run = watched(tmp_path / "fast", TWO_PASSES | model | layout)
+    assert f"speed-ups: chunked loss, {names}\n" in run.log
+    assert_same_curve(run, train(tmp_path / "plain", TWO_PASSES | model))
+
+
+@pytest.mark.campaign
+def test_ranks_that_split_a_block_compile_it_all_or_none(tmp_path):
+    split = TENSOR | {"trainer.compile": True, "model.activation_checkpointing": True}
+    run = watched(tmp_path / "fast", TWO_PASSES | split, speedups.sabotage)
+    assert "left off compiled blocks: BackendCompilerFailed" in run.log
+    assert_same_curve(run, train(tmp_path / "plain", TWO_PASSES))

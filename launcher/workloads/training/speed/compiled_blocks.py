@@ -26,6 +26,8 @@ class CompiledBlocks(Speedup):
     session: Session
     model: Any
     has_fixed_shapes: bool
+    communicate: bool = False
+    """A compiled backward pass has other collectives than a plain one, so then no rank may go on without."""
     _is_kept: bool = False
 
     name = COMPILED
@@ -40,6 +42,8 @@ class CompiledBlocks(Speedup):
             torch.compiler.load_cache_artifacts((self.session.run.folder / CACHE_FILE).read_bytes())
         if getattr(self.model.config.get_text_config(), "use_cache", False):
             undo.enter_context(self.model.register_forward_pre_hook(_without_cache, with_kwargs=True))
+        if self.communicate:
+            undo.enter_context(self.model.register_forward_hook(self._fail_together))
         for block in own:
             compiled = torch.compile(
                 block.forward,
@@ -59,6 +63,13 @@ class CompiledBlocks(Speedup):
                 draft.write_bytes(artifacts[0])
                 os.replace(draft, draft.with_name(CACHE_FILE))
 
+    def _fail_together(self, *_: Any) -> None:
+        """Ends the trial before its backward pass, if any rank has had to do without the compiler."""
+        if not self._is_kept:
+            problems = self.session.world.gather(self.failure and summary(self.failure))
+            if problem := next(filter(None, problems), None):
+                raise Unsuitable(problem)
+
     def _forward(
         self,
         block: Any,
@@ -76,6 +87,8 @@ class CompiledBlocks(Speedup):
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
+                if self._is_kept and self.communicate:
+                    raise
                 self.failure = error.with_traceback(None)
                 if self._is_kept:
                     print(

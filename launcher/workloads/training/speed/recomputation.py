@@ -12,8 +12,8 @@ from launcher.settings.speedups import SELECTIVE
 from launcher.workloads.training.speed.speedup import Speedup
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-_DEAR = ("scaled_mm", "grouped_mm", "_attention", "flash_attn", "varlen_attn")
-"""These are parts of names, since kernels of attention also come from other packages."""
+_DEAR = ("scaled_mm", "grouped_mm", "gemm_4bit", "_attention", "flash_attn", "varlen_attn")
+"""These are parts of names, since such kernels also come from other packages."""
 _THIN = 16
 """A product with this many times more outputs than inputs, such as LoRA's second, is cheap and large."""
 

@@ -78,15 +78,13 @@ class FastTrainer(MovesOwnBatches, OrderedTrainer):
             self._reduction,
             SelectiveRecomputation(model),
             Fp8Products(model, device),
-            CompiledBlocks(session, model, self.has_fixed_shapes),
+            CompiledBlocks(session, model, self.has_fixed_shapes, choice.blocks_communicate),
         ]
         if self.chunked_head.name in choice.names and not self.is_causal:
             session.world.print(f"left off {self.chunked_head.name}: it is for causal language models")
         names = choice.names
-        if COMPILED in names and session.run.settings.trainer.deterministic and not self.has_fixed_shapes:
-            session.world.print(
-                f"left off {COMPILED}: with batches of many shapes, a resume would round otherwise"
-            )
+        if COMPILED in names and choice.needs_one_shape and not self.has_fixed_shapes:
+            session.world.print(f"left off {COMPILED}: with {choice.needs_one_shape}, batches need one shape")
             names.remove(COMPILED)
         if choice.defers_reduction(session.world.size, self.args.gradient_accumulation_steps):
             names.append(self._reduction.name)
