@@ -1,9 +1,10 @@
-"""Compares the memory estimate with PyTorch's memory tracker, and prints the table in docs/fit.md.
+"""Compares the memory estimate with PyTorch's memory tracker, and prints the table in docs/benchmarks.md.
 
     python benchmarks/memory.py [WORD ...]    # only the rows that have one of these
 
 The workload's own trainer takes a step of the full-size model on fake tensors, which have shapes but no data,
 as one rank of a fake process group. It needs no GPU and no download, and seconds to a minute for each row.
+Rows that are counted in tokens take the GPU's kernel of attention, which PyTorch can trace on fake tensors.
 """
 
 import gc
@@ -35,6 +36,10 @@ _SHORT = {
     "recompute": "model.activation_checkpointing",
     "strategy": "model.strategy",
     "shards": "model.shard_degree",
+    "tokens": "model.tokens_per_step",
+    "pass": "model.tokens_per_pass",
+    "context": "model.context_parallel_degree",
+    "experts": "model.expert_model_parallel_degree",
 }
 
 SETTINGS = (
@@ -55,13 +60,19 @@ SETTINGS = (
     "llama3/1b_finetune devices=4 batch=2 width=1024 recompute=false precision=fp32",
     "llama3/1b_finetune devices=1 batch=1 width=16384 accumulation=8 recompute=false",
     "llama3/1b_finetune devices=1 batch=4 width=2048 recompute=selective chunked=true",
+    "llama3/1b_finetune devices=1 tokens=16384 width=16384 recompute=false chunked=true",
+    "llama3/1b_finetune devices=8 strategy=fsdp tokens=65536 width=65536 context=8 recompute=false chunked=true",
     "llama3/1b_lora devices=1 batch=2 width=2048",
     "llama3/1b_lora devices=1 batch=4 width=2048 recompute=selective chunked=true",
     "llama3/1b_pretrain devices=8 nodes=4 shards=8 batch=1 width=8192 accumulation=4 recompute=false",
     "llama3/3b_lora devices=1 batch=2 width=4096 recompute=false",
     "llama3/8b_finetune devices=8 batch=1 width=8192 recompute=selective chunked=true",
+    "llama3/8b_finetune devices=8 tokens=131072 width=131072 context=8 recompute=true chunked=true",
+    "llama3/1b_qlora devices=2 strategy=fsdp tokens=8192 width=4096 recompute=selective chunked=true",
+    "llama3/8b_qlora devices=2 strategy=fsdp tokens=4096 width=2048 recompute=true chunked=true",
     "mixtral/8x7b_finetune devices=8 nodes=4 batch=2 width=2048",
     "mixtral/8x7b_finetune devices=8 nodes=4 batch=2 width=2048 recompute=selective chunked=true",
+    "mixtral/8x7b_finetune devices=8 nodes=1 experts=8 tokens=32768 width=4096 recompute=true chunked=true",
     "qwen3/0.6b_finetune devices=8 batch=4 width=1024 recompute=false",
     "t5/small_finetune devices=1 batch=8 width=512 recompute=false",
     "t5/small_pretrain devices=8 strategy=ddp batch=32 width=128 recompute=false",
@@ -97,6 +108,7 @@ def measured(setting: str) -> int:
         _process_group(stage.layout.processes),
         # `Module.to` swaps fake tensors, which their own bookkeeping forbids.
         mock.patch("torch.utils.swap_tensors", lambda old, new: setattr(old, "data", new.data)),
+        _without_values(stage),
     ):
         fake = _fake_mode()
         trainer, models = _trainer(stage, Path(folder), fake)
@@ -120,6 +132,35 @@ def measured(setting: str) -> int:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
     return int(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"])
+
+
+@contextmanager
+def _without_values(stage: Training) -> Iterator[None]:
+    """Replaces what would read a tensor's values, or needs a real one, with something of the same sizes."""
+    from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from launcher.workloads.training import attention_kernels
+
+    load = stage.load(stage.model_config.read())
+    with ExitStack() as stack:
+        # FSDP joins its mesh to that of the experts.
+        stack.enter_context(mock.patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)))
+        stack.enter_context(
+            mock.patch.object(attention_kernels, "_in_a_loop", attention_kernels.in_one_kernel)
+        )
+        if (degree := load.expert_degree) > 1 and (experts := load.model.blocks[0].experts):
+            # A rank sends and gets equally many tokens for each rank of its group.
+            even = [[load.tokens * experts.active // degree] * degree] * 2
+            stack.enter_context(mock.patch.object(FakeTensor, "tolist", return_value=even))
+        if load.adapter and load.adapter.method == "qlora_4bit":
+            stack.enter_context(
+                mock.patch(
+                    "bitsandbytes.nn.modules.fix_4bit_weight_quant_state_from_module",
+                    lambda layer: setattr(layer.weight, "quant_state", layer.quant_state),
+                )
+            )
+        yield
 
 
 @contextmanager
@@ -196,12 +237,14 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
     )
     tokenizer = _tokenizer()
 
-    def fake_weights(source: str, config: Any, auto_class: Any = None, *, dtype: Any, **_: Any) -> Any:
+    def fake_weights(source: str, config: Any, auto_class: Any = None, *, dtype: Any, **more: Any) -> Any:
         with no_init_weights():
             dtype = torch.bfloat16 if dtype == "auto" else dtype
             model = (auto_class or start.kind.auto_class).from_config(config, dtype=dtype)
         model.tie_weights()
-        return model
+        if layout := more.get("distributed_config"):
+            return _distributed(model, layout)
+        return _quantised(model, bits) if (bits := more.get("quantization_config")) else model
 
     with (
         mock.patch.object(models, "load_weights", fake_weights),
@@ -221,7 +264,8 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
         with fake:
             trainer = Dpo(args=arguments, ref_model=reference, train_dataset=pairs, **common)
     else:
-        arguments = trainer_arguments(session, validates=False, max_steps=2)
+        passes = {"gradient_accumulation_steps": stage.rows.passes} if stage.rows else {}
+        arguments = trainer_arguments(session, validates=False, max_steps=2, **passes)
         with fake:
             trainer = LanguageModelTrainer(args=arguments, collator=Collator(tokenizer, start.kind), **common)
     with fake:
@@ -232,9 +276,55 @@ def _trainer(stage: Training, folder: Path, fake: Any) -> tuple[Any, list[Any]]:
             SelectiveRecomputation(trainer.model).turn_on(ExitStack())
         if settings.trainer.chunked_loss:
             trainer.chunked_head.is_on, trainer.chunked_head._vocabulary = True, start.config.vocab_size
+        if stage.rows:
+            _attend_by_document(trainer, stage.rows.width, stage.layout.context_degree)
         transformers.Trainer._prepare_for_training(trainer, 2, None, None)
     trainer.current_gradient_accumulation_steps = arguments.gradient_accumulation_steps
-    return trainer, [trainer.model, reference]
+    states = (layer.quant_state for layer in trainer.model.modules() if getattr(layer, "quant_state", None))
+    scales = [each for state in states for each in (state.absmax, state.state2.absmax)]
+    return trainer, [trainer.model, reference, *scales]
+
+
+def _attend_by_document(trainer: Any, width: int, degree: int) -> None:
+    import torch.distributed as dist
+
+    from launcher.workloads.training import document_attention
+    from launcher.workloads.training.context_parallel import SplitAttention
+
+    if degree > 1:
+        trainer._split = SplitAttention(width, dist.new_group(range(degree)), 0, degree)
+    document_attention.install(trainer.model, trainer._split or document_attention.DocumentAttention(width))
+
+
+def _distributed(model: Any, layout: Any) -> Any:
+    """Does what `from_pretrained` does before it reads the weights."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        layout, _, meshes = model.prepare_distribute_model(layout)
+    return model.maybe_distribute_model(model, layout, meshes)
+
+
+def _quantised(model: Any, config: Any) -> Any:
+    """The packed values become plain parameters, as they do under FSDP. A fake tensor can be of no other class."""
+    import torch
+    from bitsandbytes.functional import quantize_4bit
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+    from transformers.integrations.bitsandbytes import replace_with_bnb_linear
+
+    with unset_fake_temporarily():
+        replace_with_bnb_linear(model, ["lm_head"], config)
+    for layer in (layer for layer in model.modules() if hasattr(layer, "quant_state")):
+        kind = {
+            "quant_type": layer.weight.quant_type,
+            "compress_statistics": layer.weight.compress_statistics,
+        }
+        whole = torch.empty(layer.weight.shape, dtype=config.bnb_4bit_compute_dtype)
+        packed, layer.quant_state = quantize_4bit(whole, quant_storage=layer.quant_storage, **kind)
+        layer.weight = torch.nn.Parameter(packed, requires_grad=False)
+        vars(layer.weight).update(kind)
+    model.is_loaded_in_4bit = True
+    return model
 
 
 def _real_mesh(*arguments: Any, **options: Any) -> Any:
@@ -257,7 +347,14 @@ def _batch(stage: Training, kind: str) -> dict[str, Any]:
     """Of the full width, with a target at every position."""
     import torch
 
+    from launcher.workloads.training.document_attention import STARTS
+
     load = stage.load(stage.model_config.read())
+    if rows := stage.rows:
+        row = torch.ones(1, rows.each_pass * rows.width, dtype=torch.long)
+        batch = {name: row.clone() for name in ("input_ids", "labels", "position_ids")}
+        starts = torch.zeros(rows.each_pass + 1, dtype=torch.int32)
+        return batch | {"is_token": row.bool(), "targets": row.sum(), STARTS: starts}
     names = ["input_ids", "labels", "position_ids" if kind == "causal" else "attention_mask"]
     if load.objective == "dpo":
         names = ["input_ids", "attention_mask", "completion_mask"]

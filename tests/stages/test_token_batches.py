@@ -84,7 +84,7 @@ def test_auto_keeps_typed_tokens_and_lowers_the_pass(launcher):
 
 
 def test_context_parallel_ranks_share_a_batch_and_all_shard_the_weights(launcher):
-    long = ("recipes=llama3/8b_finetune", "cluster=slurm", "instance_type=p5.48xlarge")
+    long = ("recipes=llama3/8b_finetune", "cluster=slurm", "instance_type=p4d.24xlarge")
     long += tuple(model(max_context_width=131072))
     assert "does not fit" in launcher.refused(*long)
     (job,) = launcher.plan(*long, *model(context_parallel_degree=8)).jobs

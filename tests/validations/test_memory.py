@@ -1,11 +1,13 @@
 """The estimate against its references: transformers' counts, PyTorch's memory tracker, and the ZeRO paper."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 
+from launcher.cli.fit import fit
 from launcher.config import catalogue
 from tests.support.driver import ROOT
 from validations.memory.estimate import estimate, model_states
@@ -112,3 +114,25 @@ def test_the_estimate_is_within_a_tenth_of_the_memory_tracker():
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
     assert len(rows) == len(chosen)
     assert all(abs(float(row.split("|")[-2].strip(" %"))) < 10 for row in rows), rows
+
+
+@pytest.mark.parametrize(
+    ("overrides", "has_mask"),
+    [
+        ([], False),
+        (["recipes.model.train_batch_size=1"], True),
+        (["recipes.model.attn_implementation=sdpa"], True),
+        (["recipes.model.config_overrides.attention_dropout=0.1"], True),
+        (["recipes.trainer.precision=fp32"], True),
+        (["instance_type=g4dn.metal"], True),
+    ],
+)
+def test_a_mask_is_counted_only_where_attention_needs_one(capsys, overrides, has_mask):
+    """A mask grows with the square of the width, and all else with the width."""
+
+    def activations(width):
+        keys = ["recipes.model.activation_checkpointing=false", f"recipes.model.max_context_width={width}"]
+        fit(["recipes=llama3/1b_finetune", "instance_type=p5.48xlarge", *keys, *overrides, "--json"])
+        return json.loads(capsys.readouterr().out)["breakdown"]["activations"]
+
+    assert (activations(16384) > 2.05 * activations(8192)) == has_mask

@@ -26,8 +26,10 @@ def kept(load: Load, block: Block) -> float:
 
 def kept_selectively(load: Load, block: Block) -> float:
     """Returns the bytes a token of a block's input and of the results of its products and attention."""
-    values = sum(linear.outputs for linear in block.linears)
-    values += sum(sublayer.linears[-1].inputs for sublayer in block.sublayers if sublayer.heads)
+    whole = sum(sublayer.linears[-1].outputs for sublayer in block.sublayers)
+    split = sum(linear.outputs for linear in block.linears) - whole
+    split += sum(sublayer.linears[-1].inputs for sublayer in block.sublayers if sublayer.heads)
+    values = whole + split / load.tensor_degree
     if adapter := load.adapter:
         values += adapter.rank * sum(map(adapter.adapts, block.linears))
     routed = block.experts.active * (2 * block.experts.width + load.model.hidden) if block.experts else 0
@@ -104,6 +106,8 @@ def _attention(load: Load, heads: int, width: int) -> float:
     if not _keeps_scores(load):
         if load.context_degree > 1:
             return size * (3 * width + load.context_degree * model.cached)
+        if load.skips_documents:
+            return size * (2 * width + model.cached)
         masks = heads if model.has_encoder else "flash" not in (load.attention or "")
         return size * (4 * width + masks * load.width)
     if model.eager_scores or load.attention == "eager":

@@ -96,6 +96,12 @@ class Architecture:
         return not self.has_encoder and self.model_type != "bert"
 
     @property
+    def can_skip_documents(self) -> bool:
+        """Returns whether its attention is the plain kind that a kernel for rows of documents can replace."""
+        is_own = self.eager_scores or self.attention_dropout or self.model_type in ("falcon", "rwkv")
+        return self.is_causal and not is_own
+
+    @property
     def layers(self) -> int:
         return sum(block.repeats for block in self.blocks)
 

@@ -81,6 +81,8 @@ class Load:
     adapter: Adapter | None = None
     optimizer: str = "adamw"
     attention: str | None = None
+    skips_documents: bool = False
+    """Attention is told where each example of a row begins, and needs no mask."""
     on_gpu: bool = True
     objective: Objective = "tokens"
     has_reference: bool = False

@@ -106,10 +106,12 @@ class SizedStage(Stage[TrainingSettings]):
         model, layout, peft = self.settings.model, self.layout, self.settings.model.peft
         strategy, shard_degree = strategy_of(model, layout)
         precision = self.settings.trainer.precision
+        is_old = self.on_gpu and any(name in self.context.instance.device_name for name in _WITHOUT_BF16)
         if precision is None and self.on_gpu:
-            is_old = any(name in self.context.instance.device_name for name in _WITHOUT_BF16)
             precision = "fp32" if is_old and (strategy == "fsdp" or layout.tensor_degree > 1) else "bf16"
         prompt = peft.virtual_tokens if peft.peft_type in PROMPT_METHODS else 0
+        # The kernel for GPUs is flash attention, which takes 16 bits and came with bf16.
+        has_kernel = not (is_old or (self.on_gpu and precision == "fp32") or model.attn_implementation)
         return Load(
             architecture,
             rows=self.micro_batch,
@@ -129,6 +131,9 @@ class SizedStage(Stage[TrainingSettings]):
             and Adapter(peft.peft_type, peft.rank, peft.target_modules, peft.dropout > 0, prompt),
             optimizer=model.optim.name,
             attention=model.attn_implementation,
+            skips_documents=bool(self.rows and model.data.packing)
+            and has_kernel
+            and architecture.can_skip_documents,
             on_gpu=self.on_gpu,
         )
 

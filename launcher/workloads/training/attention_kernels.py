@@ -24,19 +24,31 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, window: int | None
 ) -> Tensor:
     """With a `window`, a token sees only that many, itself included."""
-    starts = documents.query_starts, documents.key_starts
-    if query.is_cuda:
-        from torch.nn.attention.varlen import varlen_attn
+    kernel = in_one_kernel if query.is_cuda else _in_a_loop
+    return kernel(query, key, value, documents, scale, window)
 
-        found: Tensor = varlen_attn(
-            *(query, key, value, *starts, documents.longest, documents.longest),
-            scale=scale,
-            window_size=(window - 1 if window else -1, 0),
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-    else:
-        kernel: Any = _opaque if torch.compiler.is_compiling() else _one_by_one
-        found = kernel(query, key, value, *starts, scale, window)
+
+def in_one_kernel(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, window: int | None
+) -> Tensor:
+    """Needs a GPU, or fake tensors."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    starts, longest = (documents.query_starts, documents.key_starts), documents.longest
+    found: Tensor = varlen_attn(
+        *(query, key, value, *starts, longest, longest),
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    return found
+
+
+def _in_a_loop(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, window: int | None
+) -> Tensor:
+    loop: Any = _opaque if torch.compiler.is_compiling() else _one_by_one
+    found: Tensor = loop(query, key, value, documents.query_starts, documents.key_starts, scale, window)
     return found
 
 

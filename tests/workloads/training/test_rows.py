@@ -4,11 +4,15 @@ import itertools
 import json
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from launcher.settings.training import TrainingSettings
 from launcher.workloads.stage_run import WorkloadError
@@ -17,6 +21,7 @@ from launcher.workloads.training.data_order import Cursor, RankBatches, StreamLe
 from launcher.workloads.training.mixture import Mixture
 from launcher.workloads.training.row_batches import as_one_row, batch_of, unpacked
 from launcher.workloads.training.row_plan import RowPlan
+from launcher.workloads.training.speed import recomputation
 from launcher.workloads.training.world import World
 from tests.support.finished_models import write_lines
 from tests.support.trained_here import tune
@@ -159,6 +164,34 @@ def test_a_compiled_block_compiles_once_for_any_lengths():
     assert len(graphs) == 1
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+def test_the_kernel_for_gpus_is_traced_into_one_graph_and_not_recomputed():
+    """Meta tensors take the calls that a GPU would get, forward and backward."""
+    calls, contexts = [], partial(create_selective_checkpoint_contexts, recomputation._policy)
+    starts = torch.zeros(4, dtype=torch.int32, device="meta")
+
+    def compiler(graph, inputs):
+        calls.append([(str(n.target), n.args[7:11]) for n in graph.graph.nodes if "varlen" in str(n.target)])
+        return make_boxed_func(graph)
+
+    def block(query, key):
+        documents = attention_kernels.Documents(starts, starts, 24)
+        return attention_kernels.in_one_kernel(query.sin(), key, key.cos(), documents, 0.25, 5).sin()
+
+    backend = aot_autograd(fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition)
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def recomputed(*inputs):
+        return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts)
+
+    inputs = (torch.empty(24, heads, 8, device="meta", requires_grad=True) for heads in (4, 2))
+    recomputed(*inputs).sum().backward()
+
+    (forward,), (backward,) = calls
+    # Its arguments are `is_causal`, the scale, the window's two sides, and whether heads share keys.
+    assert forward == ("torch_attn._varlen_attn.default", (False, 0.25, [4, 0], True))
+    assert backward[0] == "torch_attn._varlen_attn_backward.default"
 
 
 def base_and_data(folder, family, **fields):
