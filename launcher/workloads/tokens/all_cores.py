@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Generic, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
 from launcher.workloads.cores import usable_cores
 from launcher.workloads.data.account import Account, Entry, Loss
@@ -19,6 +20,7 @@ Tokenize = Callable[[Iterable[Entry], Account], Iterable[tuple[Entry, T]]]
 _MOST_RECORDS = 256
 # A tokenizer's encodings take about a hundred times the text's memory.
 _MOST_CHARACTERS = 1 << 17
+_FIELDS_OF = attrgetter(*(each.name for each in fields(Entry)))
 
 
 @dataclass
@@ -26,6 +28,14 @@ class _Batch:
     entries: list[Entry] = field(default_factory=list)
     dropped: list[Loss] = field(default_factory=list)
     """The reader dropped these records on its way through the batch."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sends a worker plain tuples, since pickling would run Python code for each entry."""
+        return _batch_of, (list(map(_FIELDS_OF, self.entries)),)
+
+
+def _batch_of(entries: list[tuple[Any, ...]]) -> _Batch:
+    return _Batch([Entry(*each) for each in entries])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Turns records (text, prompt and completion, chat, or text and label) into examples for a kind of model."""
 
 import itertools
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ IGNORED = -100
 Example = dict[str, list[Any]]
 """Holds `input_ids` with `labels`, or with a classifier's `target`. Plain text gets its labels when it is batched."""
 
-Tokens = tuple[list[Example], list[int]]
+Tokens = tuple[list[Example], Any]
 """Holds a record's finished examples, or the tokens of a document that is yet to be put into windows."""
 
 _RECORDS_AT_ONCE = 256
@@ -95,20 +96,30 @@ class Encoder:
                         account.keep(entry)
                         yield entry, ([], document)
 
+    def in_arrays(self, entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, Tokens]]:
+        """Yields what `tokenized` does with arrays for its lists, so that another process can take them in bulk."""
+        for entry, (examples, document) in self.tokenized(entries, account):
+            own: list[Any] = [
+                {name: array("d" if name == "target" else "i", row) for name, row in example.items()}
+                for example in examples
+            ]
+            yield entry, (own, array("i", document))
+
     def joined(self, tokenized: Iterable[tuple[Entry, Tokens]]) -> Iterator[tuple[Entry, Example]]:
         """Yields the records' examples, with documents cut or joined into windows."""
         for _, stream in itertools.groupby(tokenized, lambda item: item[0].part):
-            pending: dict[Split, list[int]] = {side: [] for side in SPLITS}
+            pending: dict[Split, Any] = {}
             last: dict[Split, Entry] = {}
             for entry, (examples, document) in stream:
                 whole = document
                 if self.concatenate and document:
-                    ids, last[entry.side] = pending[entry.side], entry
+                    ids, last[entry.side] = pending.setdefault(entry.side, document[:0]), entry
                     ids += document
                     whole = ids[: len(ids) - len(ids) % self.window]
                     del ids[: len(whole)]
                 yield from ((entry, example) for example in (*examples, *self._windows(whole)))
-            yield from ((last[side], example) for side in SPLITS for example in self._windows(pending[side]))
+            for side in filter(pending.get, SPLITS):
+                yield from ((last[side], example) for example in self._windows(pending[side]))
 
     def question(self, record: Record) -> tuple[str | Chat, dict[str, Any]]:
         """Returns what leads to the record's last answer, and that answer as a turn."""

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from launcher.agent import checkpoints
 from launcher.agent.records import warn
 from launcher.settings.model_source import MODEL_KEY
@@ -44,7 +46,8 @@ class TokenDigest:
 
     def add(self, *rows: Sequence[float]) -> None:
         for row in rows:
-            self._digest.update(array("d", [len(row), *row]))
+            self._digest.update(array("d", [len(row)]))
+            self._digest.update(np.asarray(row, np.float64).data)
 
     def saved(self) -> dict[str, Any]:
         return {**self._known, "digest": self._digest.hexdigest()[:16]}

@@ -54,7 +54,9 @@ class ExampleFile:
 
             def add(entry: Entry, example: Example) -> None:
                 name = entry.file.encode(errors="replace")
-                rows.append({**example, "file": name, "line": entry.line, "record": entry.number})
+                # Arrow copies a NumPy array in one piece, and any other sequence number by number.
+                lists = {key: np.asarray(row) for key, row in example.items()}
+                rows.append({**lists, "file": name, "line": entry.line, "record": entry.number})
                 if len(rows) == _ROWS_AT_ONCE:
                     writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
                     rows.clear()

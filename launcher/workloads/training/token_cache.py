@@ -49,7 +49,7 @@ class TokenCache(StoredTokens):
         with ExitStack() as stack:
             add = {s: stack.enter_context(ExampleFile.writing(self.folder / f"{s}.arrow")) for s in SPLITS}
             for entry, example in encoder.joined(
-                on_all_cores(encoder.tokenized, entries, account, prompting)
+                on_all_cores(encoder.in_arrays, entries, account, prompting)
             ):
                 add[entry.side](entry, example)
                 digest.add(*example.values())

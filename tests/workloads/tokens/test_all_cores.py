@@ -112,10 +112,11 @@ def tokenize(tmp_path, monkeypatch, forks_at_once):
             return tokenized_pairs(entries, prompting, 32, account)
 
         monkeypatch.setattr(all_cores, "usable_cores", lambda: cores)
-        work = each_pair if pairs else encoder.tokenized
+        work = each_pair if pairs else encoder.in_arrays if cores else encoder.tokenized
         spread = partial(all_cores.on_all_cores, work, prompting=prompting) if cores else work
         found = spread(records.entries(account), account)
         tokens = list(found if pairs else encoder.joined(found))
+        tokens = [(entry, {name: list(row) for name, row in rows.items()}) for entry, rows in tokens]
         return tokens, account.saved(), prompting.used
 
     return tokenize
