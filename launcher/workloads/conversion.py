@@ -10,6 +10,7 @@ from launcher.workloads.training.saved_model import is_adapted
 
 def convert(run: StageRun[ConversionSettings]) -> None:
     settings, source = run.settings, input_model.location(run)
+    scratch.return_freed_memory()
     with while_computing(run), scratch.in_folder(run.folder):
         result = input_model.rewritten(run, merge=settings.merge_adapter)
         if not (settings.merge_adapter or is_adapted(result.loaded.model)):

@@ -22,6 +22,8 @@ K8S = ("cluster=k8s", "cluster.persistent_volume_claims=[{claimName: fsx, mountP
 SAGEMAKER = "cluster.sm_jobs_config"
 # 70.6B parameters in fp32 are 263 GiB.
 ONNX = "export.formats=[onnx]"
+# Two of its blocks, its embeddings and its head are 39 GiB.
+HUGE = ("stages=[export]", "export.model.hf_model_name_or_path=meta-llama/Llama-3.1-405B")
 
 
 def pod(run, stage):
@@ -129,11 +131,11 @@ def test_slurm_takes_the_job_at_any_site_and_gives_no_less_than_unasked(launcher
 def test_sagemaker_gets_a_disk_and_a_host_for_the_model(launcher):
     run = launcher.dry_run(*LARGE, "cluster=sm_jobs")
     assert (host(run, "training"), host(run, "export")) == (("ml.p5.48xlarge", 100), ("ml.m5.2xlarge", 679))
-    run = launcher.dry_run(*LARGE, "cluster=sm_jobs", ONNX, f"{SAGEMAKER}.volume_size=77")
-    assert host(run, "export") == ("ml.m5.24xlarge", 77)
+    run = launcher.dry_run(*HUGE, "cluster=sm_jobs", f"{SAGEMAKER}.volume_size=77")
+    assert host(run, "export") == ("ml.m5.4xlarge", 77)
 
-    small = (*LARGE, "cluster=sm_jobs", ONNX, f"{SAGEMAKER}.cpu_instance_type=m5.2xlarge")
-    assert "export needs 264 GiB of memory, and ml.m5.2xlarge has 32 GiB" in launcher.refused(*small)
+    small = (*HUGE, "cluster=sm_jobs", f"{SAGEMAKER}.cpu_instance_type=m5.2xlarge")
+    assert "export needs 41 GiB of memory, and ml.m5.2xlarge has 32 GiB" in launcher.refused(*small)
     assert host(launcher.dry_run(*small, "skip_checks=memory"), "export")[0] == "ml.m5.2xlarge"
 
 
@@ -162,19 +164,15 @@ def test_cancel_waits_as_long_as_the_checkpoint_takes(launcher, typed, seconds):
 
 def test_this_machine_refuses_what_it_cannot_hold(launcher, monkeypatch):
     monkeypatch.setattr(local, "detect_instance", lambda: Instance("cpu", vcpus=2, memory_mib=16384))
-    run = api.find(
-        launcher.dry_run(
-            "stages=[export]", "export.model.hf_model_name_or_path=meta-llama/Llama-3.1-70B", ONNX
-        )
-    )
+    run = api.find(launcher.dry_run(*HUGE))
     with pytest.raises(
-        ClusterError, match=r"needs at least 264 GiB of memory, and this machine has 16\.0 GiB"
+        ClusterError, match=r"needs at least 41 GiB of memory, and this machine has 16\.0 GiB"
     ):
         local.LocalCluster(local.LocalSettings()).submit(run, {})
 
 
 def test_fit_counts_host_memory_and_a_launch_refuses_with_the_arithmetic(launcher):
-    launch = (*LARGE, "cluster=slurm", ONNX, "export.run.instance_type=g5.12xlarge")
+    launch = (*LARGE, HUGE[1], "cluster=slurm", "export.run.instance_type=g5.2xlarge")
     found = json.loads(launcher.cli("fit", *launch, "--json").stdout)
     training = found["stages"][0]
 
@@ -183,7 +181,7 @@ def test_fit_counts_host_memory_and_a_launch_refuses_with_the_arithmetic(launche
     assert training["host_breakdown"]["checkpoint copy"] == pytest.approx(training["checkpoint_bytes"] / 4)
     assert training["host_breakdown"]["tensors in transit"] == 8 * 2 * 4 * 128256 * 8192
     arithmetic = (
-        "512.0 MiB for processes + 262.8 GiB for whole models = 263.3 GiB, and g5.12xlarge has 192.0 GiB"
+        "512.0 MiB for processes + 40.4 GiB for tensors in transit = 40.9 GiB, and g5.2xlarge has 32.0 GiB"
     )
     assert arithmetic in launcher.refused(*launch)
     assert launcher.plan(*launch, "skip_checks=memory").jobs
@@ -211,3 +209,16 @@ def test_each_strategy_holds_its_own_share_on_the_host(launcher, capsys, overrid
     )
     found = json.loads(capsys.readouterr().out)
     assert found["host_breakdown"][part] == pytest.approx(bytes_a_parameter * found["parameters"])
+
+
+def test_sharded_qlora_asks_for_the_packed_weights_that_wait_on_the_host(launcher):
+    keys = ("recipes.trainer.devices=2", "recipes.model.strategy=fsdp", "instance_type=g6e.12xlarge")
+    (job,) = launcher.plan("recipes=llama3/70b_qlora", "cluster=slurm", *keys).jobs
+    # The blocks' 68.5B weights take 32 GiB at four bits, beside two processes and their tensors in transit.
+    assert job.resources.least_memory_gib == 32 + 4 + 16
+
+
+def test_onnx_needs_no_more_than_another_format_and_asks_for_room_for_its_check(launcher):
+    plain, onnx = (launcher.plan(*LARGE, "cluster=slurm", *more).jobs[-1].resources for more in ([], [ONNX]))
+    assert onnx.least_memory_gib == plain.least_memory_gib
+    assert onnx.memory_gib > plain.memory_gib + 263

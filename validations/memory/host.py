@@ -49,6 +49,9 @@ def of_training(load: Load, step: Estimate, nodes: int, processes: int, kept: in
     is_quantised = load.adapter is not None and load.adapter.method.startswith("qlora")
     if is_sharded or is_quantised:
         certain["tensors in transit"] = processes * 2 * 4 * _largest_tensor(model)
+        is_plain = load.strategy == "fsdp" and load.tensor_degree == load.expert_degree == 1
+        if is_plain and load.on_gpu and (built := _built_bytes(load)):
+            certain["built weights"] = processes * built // load.shard_degree
     elif load.on_gpu and (load.adapter or load.zero_stage):
         # These weights keep their stored type, so they stay mapped from their files.
         likely["whole models"] = processes * load.precision * model.parameters
@@ -90,12 +93,22 @@ def of_evaluation(model: Architecture, precision: int, step: Estimate, *, on_gpu
 def of_rewriting(model: Architecture, formats: Collection[str], *, runs_programs: bool = False) -> HostNeed:
     """Describes conversion or export. If it `runs_programs` of llama.cpp, they leave two more files on the way."""
     whole, certain, likely = 4 * model.parameters, {"processes": _PROCESS_BYTES[False]}, {}
+    block = max(block.size for block in model.blocks)
+    certain["tensors in transit"] = min(whole, _KEPT_IN_MEMORY + 4 * (2 * block + model.outside_blocks))
     if "onnx" in formats:
-        certain["whole models"] = likely["ONNX Runtime's copy"] = whole
-    else:
-        block = max(block.size for block in model.blocks)
-        certain["tensors in transit"] = min(whole, _KEPT_IN_MEMORY + 4 * (2 * block + model.outside_blocks))
+        # ONNX Runtime maps the weights, but may copy some as it simplifies the graph.
+        likely["ONNX Runtime's check"] = whole
     return HostNeed(model.parameters, certain, likely, disk=whole * (1 + len(formats) + 2 * runs_programs))
+
+
+def _built_bytes(load: Load) -> int:
+    """Counts joined experts, as stored in 16 bits, and packed values. Plain FSDP keeps them until all are read."""
+    is_packed = load.adapter is not None and load.adapter.method == "qlora_4bit"
+    return sum(
+        block.repeats
+        * (2 * (block.experts.size if block.experts else 0) + is_packed * block.linear_size // 2)
+        for block in load.model.blocks
+    )
 
 
 def _largest_tensor(model: Architecture) -> int:

@@ -17,6 +17,7 @@ def export(run: StageRun[ExportSettings]) -> None:
         programs.require_installed(settings.gguf, config_key(run.folder.name))
     if settings.push_to_hub:
         hub_upload.prepare(run)
+    scratch.return_freed_memory()
     with while_computing(run), scratch.in_folder(run.folder):
         # The graph is float32, so narrowing the weights for it would only lose precision.
         is_graph_alone = set(settings.formats) == {"onnx"}

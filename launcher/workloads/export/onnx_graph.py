@@ -48,6 +48,8 @@ def _differences(loaded: Loaded, graph: Path) -> tuple[float, float]:
     """Returns the largest difference between the two runtimes' logits, and the largest logit."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # The runtime maps the weights from their file, and would otherwise copy each into a layout of its own.
+    options.add_session_config_entry("session.disable_prepacking", "1")
     session = onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
     differences, sizes = [], []
     for shape in _CHECKED:

@@ -5,6 +5,7 @@ The weights stay ordinary tensors. The system reads them when they are used, and
 
 import ctypes
 import mmap
+import platform
 import sys
 import tempfile
 import weakref
@@ -24,6 +25,7 @@ IN_MEMORY_BYTES = 2**30
 """Weights stay in memory up to this total, so that a small model needs no disk."""
 SMALLEST_BYTES = 2**20
 _MADV_PAGEOUT = 21
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass
@@ -81,3 +83,9 @@ def done_with(weights: Iterable[torch.Tensor]) -> None:
             before = weight.data_ptr() % mmap.PAGESIZE
             span = ctypes.c_void_p(weight.data_ptr() - before), ctypes.c_size_t(before + weight.nbytes)
             ctypes.CDLL(None).madvise(*span, _MADV_PAGEOUT)
+
+
+def return_freed_memory() -> None:
+    """Keeps glibc from holding on to freed tensors for the rest of the process, which can double its memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, SMALLEST_BYTES)

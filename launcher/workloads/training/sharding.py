@@ -1,7 +1,5 @@
 """Shards a model under FSDP so that a rank reads or draws only its own part of each weight."""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +11,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from launcher.workloads.models.arrivals import on_each_built_weight
+from launcher.workloads.models.scratch import return_freed_memory
 from launcher.workloads.models.structure import blocks, replace_parameters
 
 _EMPTY = "meta"
-_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Sharding:
     def build(self, load: Callable[[], Any]) -> Any:
         """Returns the model that `load` gives, sharded. Its weights should be mapped from files, or undrawn."""
         if self.device.type == "cpu":
-            _return_freed_memory()
+            return_freed_memory()
         parts: dict[nn.Parameter, torch.Tensor] = {}
 
         def keep_own_part(value: nn.Parameter) -> None:
@@ -72,9 +70,3 @@ class Sharding:
         degree = self.mesh.size(-1)
         is_uneven = value.dim() == 3 and value.shape[0] % degree
         return Shard(1 if is_uneven and value.shape[1] % degree == 0 else 0)
-
-
-def _return_freed_memory() -> None:
-    """Keeps glibc from holding on to the blocks that FSDP gathers and frees, which can double a rank's memory."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
