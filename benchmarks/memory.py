@@ -39,6 +39,7 @@ _SHORT = {
     "tokens": "model.tokens_per_step",
     "pass": "model.tokens_per_pass",
     "context": "model.context_parallel_degree",
+    "layers": "model.config_overrides.num_hidden_layers",
     "experts": "model.expert_model_parallel_degree",
 }
 
@@ -72,7 +73,8 @@ SETTINGS = (
     "llama3/8b_qlora devices=2 strategy=fsdp tokens=4096 width=2048 recompute=true chunked=true",
     "mixtral/8x7b_finetune devices=8 nodes=4 batch=2 width=2048",
     "mixtral/8x7b_finetune devices=8 nodes=4 batch=2 width=2048 recompute=selective chunked=true",
-    "mixtral/8x7b_finetune devices=8 nodes=1 experts=8 tokens=32768 width=4096 recompute=true chunked=true",
+    "mixtral/8x7b_finetune layers=6 devices=8 nodes=1 experts=8 tokens=32768 width=4096 recompute=true chunked=true",
+    "qwen3/30b-a3b_finetune layers=4 devices=8 nodes=2 experts=8 tokens=131072 width=8192 recompute=false chunked=true",
     "qwen3/0.6b_finetune devices=8 batch=4 width=1024 recompute=false",
     "t5/small_finetune devices=1 batch=8 width=512 recompute=false",
     "t5/small_pretrain devices=8 strategy=ddp batch=32 width=128 recompute=false",
@@ -129,7 +131,10 @@ def measured(setting: str) -> int:
                     model.register_comm_hook(None, noop_hook)
                 trainer.training_step(model, batch, num_items_in_batch=1)
                 tracker._in_update = True
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                # The experts lie on a mesh of their own, and one call cannot span two.
+                meshes = {value: getattr(value, "device_mesh", None) for value in model.parameters()}
+                for mesh in set(meshes.values()):
+                    torch.nn.utils.clip_grad_norm_([value for value in meshes if meshes[value] == mesh], 1.0)
                 optimizer.step()
     return int(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"])
 
@@ -145,7 +150,9 @@ def _without_values(stage: Training) -> Iterator[None]:
     load = stage.load(stage.model_config.read())
     with ExitStack() as stack:
         # FSDP joins its mesh to that of the experts.
-        stack.enter_context(mock.patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)))
+        stack.enter_context(
+            mock.patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__))
+        )
         stack.enter_context(
             mock.patch.object(attention_kernels, "_in_a_loop", attention_kernels.in_one_kernel)
         )

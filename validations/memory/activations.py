@@ -122,4 +122,6 @@ def _experts(load: Load, experts: Experts) -> float:
     hidden, trains = load.model.hidden, load.adapter is None
     inner = 7 if load.model.model_type == "gpt_oss" else 3
     routed = (1 + trains) * hidden + (inner + trains) * experts.width
+    # A rank also keeps the results that come back from the others, to weigh them.
+    routed += hidden * (load.expert_degree > 1)
     return load.stream_precision * (experts.active * routed + hidden * trains)
