@@ -121,7 +121,7 @@ def test_slurm_takes_the_job_at_any_site_and_gives_no_less_than_unasked(launcher
     with slurm_cluster("SelectTypeParameters=CR_Core_Memory") as slurm:
         assert submitted() == ("8", "21G", False)
         # The nodes have 500 GiB, which is less than it would like.
-        assert submitted(ONNX) == ("8", "0", True)
+        assert submitted(HUGE[1], ONNX) == ("8", "0", True)
         site("DefMemPerCPU=4096")
         assert submitted() == ("8", "32G", False)
         site("DefMemPerCPU=1024", "MaxCPUsPerNode=4")
