@@ -87,7 +87,9 @@ def tally_of(
         timed = [record]
     now = time.time() if state is State.RUNNING else _number(metrics.get("time")) or 0.0
     spend = spend_of(timed, stage.nodes, stage.dollars_per_hour, now)
-    left = 0.0 if state is State.SUCCEEDED else _hours_left(stage.forecast or Forecast(), metrics, spend.hours)
+    left = (
+        0.0 if state is State.SUCCEEDED else _hours_left(stage.forecast or Forecast(), metrics, spend.hours)
+    )
     return Tally(spend.hours, spend.dollars, _useful_share(attempts, state), left)
 
 

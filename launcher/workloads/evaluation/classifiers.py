@@ -1,27 +1,35 @@
 """Scores a classifier on held-out texts and labels, as its training does."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from launcher.agent.files import atomic_file
-from launcher.workloads.data.account import Account
+from launcher.workloads.data.account import Entry
 from launcher.workloads.evaluation.held_out import HeldOut, batches
 from launcher.workloads.evaluation.results import Metrics
 from launcher.workloads.models import Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.tokens.examples import Example
+from launcher.workloads.tokens.labels import Labels
 from launcher.workloads.training.classification import Classification
 
 
-def classifier_scores(run: StageRun[Any], loaded: Loaded, data: HeldOut, prefix: str) -> Metrics:
-    encoder, account = data.encoder(loaded), Account()
-    assert encoder.labels
-    task, sums = Classification(encoder.labels, loaded.tokenizer.pad_token_id), list[torch.Tensor]()
+def classifier_scores(
+    run: StageRun[Any],
+    loaded: Loaded,
+    data: HeldOut,
+    labels: Labels,
+    examples: Iterable[tuple[Entry, Example]],
+    prefix: str,
+) -> Metrics:
+    task, sums = Classification(labels, loaded.tokenizer.pad_token_id), list[torch.Tensor]()
     # A causal classifier reads its result at the last token that is no pad token.
     size = data.settings.batch_size if loaded.model.config.pad_token_id == task.pad else 1
     with torch.no_grad(), atomic_file(run.output_dir / f"{prefix}predictions.jsonl", parents=True) as file:
-        for found in batches(encoder.accounted(data.entries(account), account), size):
+        for found in batches(examples, size):
             batch = {
                 name: one.to(loaded.model.device) for name, one in task([one for _, one in found]).items()
             }

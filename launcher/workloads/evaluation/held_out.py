@@ -1,8 +1,10 @@
 """Reads an evaluation's held-out data, and turns it into examples for a model."""
 
 import itertools
-from collections import deque
+import pickle
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ from launcher.workloads.data.shapes import is_pair, shape_named
 from launcher.workloads.evaluation.subjects import context_width
 from launcher.workloads.evaluation.trained_records import TrainedRecords
 from launcher.workloads.stage_run import StageRun, WorkloadError
+from launcher.workloads.tokens.all_cores import on_all_cores
 from launcher.workloads.tokens.examples import Encoder, Example
 from launcher.workloads.tokens.feedback import Pair, tokenized_pairs
 from launcher.workloads.tokens.labels import Labels
@@ -79,11 +82,6 @@ class HeldOut:
             is_spare = encoder.labels is None and "label" in entry.record
             yield replace(entry, record={"text": entry.record["text"]}) if is_spare else entry
 
-    def pairs(self, loaded: models.Loaded, account: Account) -> Iterator[Pair]:
-        encoder = self.encoder(loaded)
-        found = tokenized_pairs(self.entries(account), encoder.prompting, encoder.max_length, account)
-        return (pair for _, pair in found)
-
     def encoder(self, loaded: models.Loaded) -> Encoder:
         data = self.settings.data
         usual = self.source.sequence_length if isinstance(self.source, PreparedDataset) else USUAL_WIDTH
@@ -98,33 +96,49 @@ class HeldOut:
             labels = labels.for_data(record.get("label") for record in self.source.validation())
         return Encoder(prompting, loaded.kind, width, data.concatenate, data.loss_on_prompt, labels)
 
-    def settle(self, run: StageRun[Any], loaded: models.Loaded) -> None:
-        """Records what becomes of each record, and fails if too many are cut or dropped."""
-        if isinstance(self.source, Records):
-            account, encoder = Account(), self.encoder(loaded)
-            if self.has_pairs:
-                deque(self.pairs(loaded, account), maxlen=0)
-            else:
-                deque(encoder.accounted(self._entries_for(encoder, account), account), maxlen=0)
-            widest = context_width(loaded.model, None, ANY_WIDTH)
-            limit = LossLimit(
-                self.source.max_lost_share,
-                run.key("data.max_lost_share"),
-                run.key("max_context_width"),
-                widest,
-            )
-            account.write_and_check(run.folder, limit)
+    @contextmanager
+    def tokenized(
+        self, run: StageRun[Any], loaded: models.Loaded, encoder: Encoder, *, is_accounted: bool
+    ) -> Iterator[Iterator[tuple[Any, Any]]]:
+        """Gives each pair or example, with its entry for a classifier. Records are tokenized once, on all cores.
 
-    def examples(self, encoder: Encoder) -> Iterable[Example]:
-        if isinstance(self.source, Records):
-            return encoder.examples(entry.record for entry in self._entries_for(encoder, Account()))
-        theirs = models.load_tokenizer(self.source.tokenizer_dir).get_vocab()
+        If `is_accounted`, it first records what became of each, and fails if too many are cut or dropped.
+        """
+        if isinstance(self.source, PreparedDataset):
+            # Prepared data has no labels.
+            yield ((None, one) for one in (() if encoder.labels else self._prepared(self.source, encoder)))
+            return
+        account = Account()
+        with tempfile.TemporaryFile(dir=run.folder) as file:
+            for entry, tokens in self._on_all_cores(encoder, account):
+                pickle.dump((entry if encoder.labels else None, tokens), file)
+            if is_accounted:
+                keys = run.key("data.max_lost_share"), run.key("max_context_width")
+                widest = context_width(loaded.model, None, ANY_WIDTH)
+                account.write_and_check(run.folder, LossLimit(self.source.max_lost_share, *keys, widest))
+            end = file.tell()
+            file.seek(0)
+            yield (pickle.load(file) for _ in iter(file.tell, end))
+
+    def _on_all_cores(self, encoder: Encoder, account: Account) -> Iterator[tuple[Entry, Any]]:
+        prompting = encoder.prompting
+        if not self.has_pairs:
+            entries = self._entries_for(encoder, account)
+            return encoder.joined(on_all_cores(encoder.tokenized, entries, account, prompting))
+
+        def pairs(entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, Pair]]:
+            return tokenized_pairs(entries, prompting, encoder.max_length, account)
+
+        return on_all_cores(pairs, self.entries(account), account, prompting)
+
+    def _prepared(self, source: PreparedDataset, encoder: Encoder) -> Iterable[Example]:
+        theirs = models.load_tokenizer(source.tokenizer_dir).get_vocab()
         if not theirs.items() <= encoder.tokenizer.get_vocab().items():
             raise WorkloadError(
                 f"{self.location} was prepared with another tokenizer than the model's. "
                 "Set data.val_dir to raw text, or prepare it with the model's tokenizer."
             )
-        sequences = self.source.split("validation", encoder.window)
+        sequences = source.split("validation", encoder.window)
         if not sequences:
             raise WorkloadError(
                 f"{self.location} has {sequences.tokens} held-out tokens, fewer than one sequence of "

@@ -11,9 +11,9 @@ from launcher.workloads.evaluation.classifiers import classifier_scores
 from launcher.workloads.evaluation.held_out import HeldOut
 from launcher.workloads.evaluation.preferences import preference_scores
 from launcher.workloads.evaluation.results import Metrics, measure_and_report, take_gpus
-from launcher.workloads.models import Kind, Loaded, is_classifier
+from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
-from launcher.workloads.tokens.examples import Example
+from launcher.workloads.tokens.examples import Encoder, Example
 from launcher.workloads.training.batches import Collator
 from validations.memory.evaluation import tokens_a_pass
 
@@ -34,13 +34,13 @@ def _within(examples: Iterable[Example], most_rows: int, most_tokens: int) -> It
 
 
 @torch.no_grad()
-def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
+def held_out_loss(loaded: Loaded, data: HeldOut, encoder: Encoder, found: Iterable[Example]) -> Metrics:
     """Returns the mean loss of a target token, which depends on the `window` but not on the batch size."""
-    encoder, collator = data.encoder(loaded), Collator(loaded.tokenizer, loaded.kind)
+    collator = Collator(loaded.tokenizer, loaded.kind)
     total, targets = 0.0, 0
     size, vocabulary = data.settings.batch_size, loaded.model.config.get_text_config().vocab_size
     budget = tokens_a_pass(size, vocabulary, is_causal=loaded.kind is Kind.CAUSAL)
-    for examples in _within(data.examples(encoder), size, budget):
+    for examples in _within(found, size, budget):
         batch = {name: tensor.to(loaded.model.device) for name, tensor in collator(examples).items()}
         total += chunked_loss(loaded.model, batch, loaded.kind)
         targets += int(batch["targets"])
@@ -59,14 +59,14 @@ def held_out_loss(loaded: Loaded, data: HeldOut) -> Metrics:
 
 def by_the_data(run: StageRun[Any], loaded: Loaded, data: HeldOut, prefix: str) -> Metrics:
     """Returns the scores that suit the records: those of pairs, of labels, or the loss."""
-    if not prefix:
-        data.settle(run, loaded)
-    if data.has_pairs:
-        return preference_scores(loaded, data)
-    if is_classifier(loaded.model.config):
-        return classifier_scores(run, loaded, data, prefix)
-    figures: Metrics = held_out_loss(loaded, data)
-    return figures
+    encoder = data.encoder(loaded)
+    with data.tokenized(run, loaded, encoder, is_accounted=not prefix) as found:
+        if data.has_pairs:
+            return preference_scores(loaded, data, (pair for _, pair in found))
+        if encoder.labels:
+            return classifier_scores(run, loaded, data, encoder.labels, found, prefix)
+        figures: Metrics = held_out_loss(loaded, data, encoder, (example for _, example in found))
+        return figures
 
 
 def evaluate(run: StageRun[LossSettings]) -> None:

@@ -1,9 +1,10 @@
 """Measures how often, and by how much, a model prefers the chosen side of a pair."""
 
+from collections.abc import Iterable
+
 import torch
 
 from launcher.workloads import models
-from launcher.workloads.data.account import Account
 from launcher.workloads.evaluation.chunked_loss import chunked_loss
 from launcher.workloads.evaluation.held_out import HeldOut
 from launcher.workloads.evaluation.results import Metrics
@@ -15,7 +16,7 @@ from launcher.workloads.training.batches import Collator
 _SIDES = ("chosen_ids", "rejected_ids")
 
 
-def preference_scores(loaded: models.Loaded, data: HeldOut) -> Metrics:
+def preference_scores(loaded: models.Loaded, data: HeldOut, pairs: Iterable[Pair]) -> Metrics:
     """Returns accuracy and margin: by a reward model's scores, or by the log-probability of each whole answer."""
     config = loaded.model.config
     is_reward_model = models.is_classifier(config)
@@ -25,7 +26,7 @@ def preference_scores(loaded: models.Loaded, data: HeldOut) -> Metrics:
         )
     right = count = tokens = 0
     margins = chosen_loss = 0.0
-    for pair in data.pairs(loaded, Account()):
+    for pair in pairs:
         chosen, rejected = (_score(loaded, pair, side, is_reward_model) for side in _SIDES)
         right, count, margins = right + (chosen > rejected), count + 1, margins + chosen - rejected
         chosen_loss, tokens = (

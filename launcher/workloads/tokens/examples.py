@@ -68,11 +68,6 @@ class Encoder:
         """Returns the tokens of plain text in one example. Batching adds special tokens unless the model is causal."""
         return self.max_length if self.kind is Kind.CAUSAL else max(2, self.max_length - 2)
 
-    def examples(self, records: Iterable[Record]) -> Iterator[Example]:
-        """Yields the examples of records that are accounted for elsewhere."""
-        entries = (Entry(record, "train", "", line) for line, record in enumerate(records, 1))
-        return (example for _, example in self.accounted(entries, Account()))
-
     def accounted(self, entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, Example]]:
         """Yields the examples of `as_example` records, and notes each outcome in `account`.
 

@@ -30,7 +30,10 @@ def tokenizer(tmp_path):
 
 
 def encoded(tokenizer, record, kind=Kind.CAUSAL, width=64):
-    return list(Encoder(Prompting.of(tokenizer), kind, width).examples([as_example(record)]))
+    entries = [Entry(as_example(record), "train", "", 1)]
+    return [
+        example for _, example in Encoder(Prompting.of(tokenizer), kind, width).accounted(entries, Account())
+    ]
 
 
 def learnt(tokenizer, example):
