@@ -16,7 +16,7 @@ from launcher.planning import preflight
 from launcher.runs.run import Run, find_runs
 from launcher.runs.status import RunStatus, StageStatus
 from launcher.runs.sweep import Point, RunOrSweep, Sweep, SweepStatus, find_sweeps
-from launcher.verbs import cleaning, control, launching, resuming
+from launcher.verbs import cleaning, control, launching, resuming, sweep_resuming
 from launcher.verbs.cleaning import Cleaning
 from launcher.verbs.comparing import Compared, compare
 from launcher.verbs.control import cancel, fetch, status, wait
@@ -123,10 +123,12 @@ def submit(run: RunOrSweep) -> RunOrSweep:
     return control.submit(run, None, _log.info)
 
 
-def resume(run: Run, *overrides: str) -> Run:
+def resume(run: RunOrSweep, *overrides: str) -> RunOrSweep:
     """Submits again the stages that did not succeed. They go on from their checkpoints."""
     with resuming.lock(run, overrides):
-        written = resuming.reopen(run, overrides, [_PROGRAM, "resume", str(run.folder), *overrides])
+        written = sweep_resuming.reopen_either(
+            run, overrides, [_PROGRAM, "resume", str(run.folder), *overrides]
+        )
         return _submit_written(written) if written else run
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from launcher.agent.spending import Spend
 from launcher.hardware.instance import Instance
 from launcher.settings.kinds import Artifact as Artifact
 from launcher.settings.kinds import Device
@@ -261,6 +262,28 @@ class After:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """Limits what all stages spend together, and in a sweep all its runs."""
+
+    hours: float | None
+    dollars: float | None
+    grace: int | None = None
+    """A program gets this many seconds for its last checkpoint. By default 5 minutes, or what a large one needs."""
+    unmetered: Spend = field(default_factory=Spend)
+    """This was spent before a resume brought the budget."""
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Names the runs of a sweep that are launched or resumed together, and whose ends make one message."""
+
+    name: str
+    points: int
+    is_point: bool = True
+    """This is false for the run of the shared stages."""
+
+
+@dataclass(frozen=True)
 class Plan:
     name: str
     """This is the name as the user wrote it, for display."""
@@ -300,6 +323,12 @@ class Plan:
     """Hub models stay at the commits that the run in this folder has noted."""
     hub_as_of: str | None = None
     """Those commits are the hub's at this time."""
+    budget: Budget | None = None
+    webhooks: tuple[str, ...] = ()
+    """These secrets of every job hold the URLs of `notify`."""
+    mail: tuple[str, ...] = ()
+    """These are its mail addresses."""
+    cohort: Cohort | None = None
 
     @property
     def to_run(self) -> tuple[Job, ...]:
@@ -309,6 +338,10 @@ class Plan:
     def edges(self) -> dict[str, tuple[str, ...]]:
         """Returns each stage that is to run, with those among them that it waits for."""
         return {job.name: tuple(n for n in job.depends_on if n not in self.kept) for job in self.to_run}
+
+    @property
+    def highest_price(self) -> float:
+        return max(job.dollars_per_hour or 0.0 for job in self.jobs)
 
     @property
     def secrets(self) -> tuple[str, ...]:

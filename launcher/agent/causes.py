@@ -32,6 +32,11 @@ _OWN_ERROR = Cause(
 )
 _CAUSES = (
     Cause(
+        "budget",
+        r"budget\.(hours|dollars)=\S+ is used up",
+        "Resume with a larger budget.hours or budget.dollars. What has been spent counts towards it.",
+    ),
+    Cause(
         "unreadable_checkpoint",
         r"cannot read the checkpoint at|no checkpoint in .* is whole",
         "Check that the checkpoints' disk is mounted and that the job's user may read it, then resume.",

@@ -79,3 +79,9 @@ It holds `if-preempted` after SIGTERM, which may be a cancellation as well, and 
 FAULTY_NODE_FILE = "LAUNCHER_FAULTY_NODE_FILE"
 """If this is set, a hardware fault ends the job, and the first node and the faulty one write the latter's rank to this
 file. Where agents wait for a replacement, only the faulty node's leaves."""
+
+HELD_SINCE = "LAUNCHER_HELD_SINCE"
+"""The job has held its nodes since this time, in seconds since 1970. By default that is since the agent's start."""
+
+NOTIFIES = "LAUNCHER_NOTIFIES"
+"""0 keeps the agent from sending the messages of `notify`, for a back end that sends them itself."""

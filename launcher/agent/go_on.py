@@ -19,6 +19,15 @@ def ask(wanted: bool, unless_cancelled: bool = False) -> None:
                 os.unlink(path)
 
 
+def expected(is_terminated: bool) -> bool | None:
+    """Returns whether an interrupted stage will go on. After SIGTERM, only the scheduler may know."""
+    if not (path := os.environ.get(contract.GO_ON_FILE)):
+        return None if is_terminated else True
+    with suppress(OSError):
+        return Path(path).read_bytes().strip() == b"always" or None
+    return False
+
+
 def name_faulty_node(faulty: int) -> bool:
     """Asks for a job without that node, and returns whether the back end takes such a request."""
     if path := os.environ.get(contract.FAULTY_NODE_FILE):

@@ -107,7 +107,7 @@ class Ledger:
             times.append((self._stage_dir / "metrics.jsonl").stat().st_mtime)
         return max(times)
 
-    def begin_attempt(self) -> int:
+    def begin_attempt(self, **facts: object) -> int:
         number, self._written_when_warned = len(self.attempts) + 1, None
         self.attempts.append(
             {
@@ -116,6 +116,7 @@ class Ledger:
                 "job": os.environ.get(contract.GROUP, ""),
                 "nodes": int(os.environ.get("NNODES", "1")),
                 "started": time.time(),
+                **facts,
                 "found": [
                     saved_work.newest_step(self._checkpoints),
                     saved_work.last_written(self._checkpoints),

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,8 +32,10 @@ from launcher.agent.ledger import Ledger, SupersededError
 from launcher.agent.node_log import NodeLog
 from launcher.agent.node_setup import set_up_node
 from launcher.agent.notices import Notices, TerminatedError
+from launcher.agent.notifying import Notifier
 from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
+from launcher.agent.stopping import OverBudgetError, Stopping
 
 _JOIN_SECONDS = 3600
 """Nodes start far apart when some must pull a large image."""
@@ -61,9 +63,10 @@ class Agent:
         self.prepared: set[Callable[..., None]] = set()
         self.last_attempt = 0
         self._next_poll, self._hands_over, self._was_terminated = 0.0, False, False
-        self._cancel_deadline: float | None = None
         self._is_faulty = False
         self.notices = Notices(spec.time_limit)
+        self.stopping = Stopping(stage_dir, spec, self.ledger, self.group.size)
+        self.notifier = Notifier.of_agent(stage_dir, spec, self.group.leads, self._warn)
 
     def run(self) -> int:
         timeout: float = _JOIN_SECONDS
@@ -75,9 +78,7 @@ class Agent:
                 status = self._work()
             except SecretError as error:
                 self.log.say(str(error))
-                return (
-                    self.ledger.close(State.FAILED, str(error)) if self.group.leads else records.EXIT_FAILED
-                )
+                return self._record(State.FAILED, str(error)) if self.group.leads else records.EXIT_FAILED
             except GroupError as error:
                 # Slurm answers a lost task with SIGTERM for the others, which is no cancellation.
                 with self.notices.deferred():
@@ -88,6 +89,7 @@ class Agent:
             if status != records.EXIT_INTERRUPTED or must_leave or not self.rejoin_seconds:
                 return status
             if not formed:
+                self.notifier.job_ends(State.FAILED, self.ledger.record.get("reason", ""), goes_on=False)
                 return records.EXIT_FAILED
             self.log.say("waiting for the group to be whole again")
             timeout, self.notices.warning, self._was_terminated = self.rejoin_seconds, None, False
@@ -121,16 +123,27 @@ class Agent:
             if "exit" not in decision and (line := os.environ.get(contract.RESTART_SOCKET)):
                 os.write(int(line), b".")
                 os.read(int(line), 1)
+        return self._leave(decision)
+
+    def _leave(self, decision: Message) -> int:
         if decision.get("faulty") == self.group.rank:
             self._is_faulty = go_on.name_faulty_node(self.group.rank)
         if decision["summary"]:
             self.log.say(decision["summary"])
         return int(decision["exit"])
 
-    def _close(
-        self, state: State, reason: str = "", lines: list[str] | None = None, **more: object
-    ) -> Message:
-        status = self.ledger.close(state, reason, lines or (), **more)
+    def _record(self, state: State, reason: str, lines: Sequence[str] = (), **more: object) -> int:
+        """Messages go first, since the job may be ended once any node leaves, and the record takes their warnings."""
+        more |= self.stopping.of_record()
+        if self.notices.terminated:  # and then no webhook may hold the record up
+            self.ledger.close(state, reason, lines, **more)
+        self.ledger.require_current()
+        is_open = more.get("interrupted") and not self.notices.out_of_time
+        self.notifier.job_ends(state, reason, go_on.expected(self.notices.terminated) if is_open else False)
+        return self.ledger.close(state, reason, lines, **more)
+
+    def _close(self, state: State, reason: str = "", lines: Sequence[str] = (), **more: object) -> Message:
+        status = self._record(state, reason, lines, **more)
         if status != records.EXIT_INTERRUPTED:
             go_on.ask(False)
         return {"exit": status, "summary": f"{self.spec.stage} {state}{': ' if reason else ''}{reason}"}
@@ -139,8 +152,8 @@ class Agent:
         self.ledger.read()
         if records.is_final(self.ledger.record):
             return {"exit": records.exit_status(self.ledger.record), "summary": "this stage is over already"}
-        if self._is_cancelled():
-            return self._close(State.CANCELLED, cancellation.REASON)
+        if self.stopping.look():
+            return self._stop()
         if missing := preparation.missing_input(self.spec, self.stage_dir):
             return self._close(State.SKIPPED, missing[0], at_fault=missing[1])
         self.ledger.open()
@@ -149,11 +162,9 @@ class Agent:
             return earlier | self._close(State.FAILED, f"{self.ledger.attempts[-1]['reason']}; {gave_up}")
         return earlier
 
-    def _is_cancelled(self) -> bool:
-        """Returns whether the run is cancelled. A later `cancel` can shorten the grace period, never lengthen it."""
-        if (grace := cancellation.grace_of(self.stage_dir.parent)) is not None:
-            self._cancel_deadline = min(self._cancel_deadline or float("inf"), time.monotonic() + grace)
-        return self._cancel_deadline is not None
+    def _stop(self) -> Message:
+        go_on.ask(False)
+        return self._close(**self.stopping.outcome(self._was_terminated))
 
     def _prepare(self, step: Callable[[JobSpec, Path, NodeLog], None]) -> Message:
         try:
@@ -183,14 +194,14 @@ class Agent:
             records.add_warning(self.stage_dir, message)
 
     def _begin(self, reports: list[Message]) -> Message:
-        if self._is_cancelled():
-            return self._close(State.CANCELLED, cancellation.REASON)
+        if self.stopping.look():
+            return self._stop()
         try:
             resume_from = self._resume_point()
         except CheckpointError as error:
             return self._close(State.FAILED, str(error))
         try:
-            number = self.ledger.begin_attempt()
+            number = self.ledger.begin_attempt(**self.stopping.of_attempt())
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -255,7 +266,7 @@ class Agent:
                 "warning": notices.warning,
                 "terminated": notices.terminated,
                 "must_go": notices.grace_is_over or (notices.terminated and not attempt.cooperates),
-                "response": attempt.response() if decision.get("cancelled") else None,
+                "response": attempt.response() if decision.get("stops") else None,
                 **monitor.report(),
             }
             decision = self.group.decide(report, self._judge_tick, _SILENCE_SECONDS)
@@ -266,7 +277,7 @@ class Agent:
                 return hang
             if decision["over"]:
                 return None
-            if decision["warned"] or decision["cancelled"]:
+            if decision["warned"] or decision["stops"]:
                 attempt.ask_to_stop()
             else:
                 attempt.kill_stuck_ranks()
@@ -278,7 +289,7 @@ class Agent:
     def _poll_shared_disk(self) -> None:
         if time.monotonic() >= self._next_poll or (self.notices.terminated and not self._was_terminated):
             self._next_poll = time.monotonic() + _POLL_SECONDS
-            self._is_cancelled()
+            self.stopping.look()
             self.ledger.require_current()
             self.ledger.note_remarks()
             self.notices.read_file()
@@ -288,8 +299,13 @@ class Agent:
     def _judge_tick(self, reports: list[Message]) -> Message:
         statuses = [report["status"] for report in reports]
         must_go = self._hands_over or any(report["must_go"] for report in reports)
-        cancelled = self._cancel_deadline is not None
-        over = any(statuses) or None not in statuses or must_go or (cancelled and not self._may_save(reports))
+        stops = self.stopping.is_due
+        over = (
+            any(statuses)
+            or None not in statuses
+            or must_go
+            or (stops and not self.stopping.may_save(reports))
+        )
         if any(report["working"] for report in reports):
             self.ledger.note("working", time.time())
         if warning := next(filter(None, (report["warning"] for report in reports)), None):
@@ -299,34 +315,12 @@ class Agent:
             go_on.ask(True, unless_cancelled=True)
         running = [report for report in reports if report["status"] is None]
         hung = not over and hangs.has_hung(running, self.spec.hang_timeout or hangs.DEFAULT_SECONDS)
-        return {"over": over, "warned": bool(warning), "cancelled": cancelled, "hung": hung}
-
-    def _may_save(self, reports: list[Message]) -> bool:
-        """Returns whether the program of a cancelled run is worth waiting for."""
-        if time.monotonic() >= (self._cancel_deadline or 0):
-            return False
-        self.ledger.note_warning("was cancelled")
-        responses = {report["response"] for report in reports}
-        if None in responses:
-            return True  # the nodes have yet to hear of it
-        if "heeds" in responses or ("gone on" in responses and self.ledger.is_saving()):
-            self.ledger.note_reason(cancellation.SAVING)
-            return True
-        return False
-
-    def _end_cancelled(self, reports: list[Message]) -> Message:
-        """A program that ends once it has been asked to is not taken to have finished, whatever its status."""
-        left = all(report["exit_status"] == 0 for report in reports)
-        paused = any(report["paused"] for report in reports) or (left and self.ledger.saved_since_warning())
-        reason = "was cancelled, and saved its work" if paused else "was cancelled"
-        self.ledger.end_attempt("interrupted", reason, paused)
-        go_on.ask(False)
-        # After SIGTERM, a back end must not hold the record back until all files are in place.
-        return self._close(State.CANCELLED, cancellation.REASON, interrupted=self._was_terminated)
+        return {"over": over, "warned": bool(warning), "stops": stops, "hung": hung}
 
     def _judge_attempt(self, reports: list[Message]) -> Message:
-        if self._cancel_deadline is not None:
-            return self._end_cancelled(reports)
+        if self.stopping.is_cancelled or self.stopping.has_asked:
+            self.stopping.end_attempt(reports)
+            return self._stop()
         signalled = any(report["signalled"] for report in reports)
         # A script that answers the signal with a checkpoint and leaves has not finished, whatever its status.
         may_have_heard = signalled or (self._was_terminated and contract.NOTICES_FILE in os.environ)
@@ -359,6 +353,8 @@ class Agent:
 
     def _hand_over(self, reason: str, warned: Message, paused: bool) -> Message:
         """Ends this job with work left. Another is worth its time if this one was cut short, or got somewhere."""
+        if self.stopping.is_due:
+            return self._stop()
         taken_away = warned["terminated"] and not warned["out_of_time"]
         if not warned["terminated"] and not self.ledger.job_has_progressed():
             go_on.ask(False)
@@ -372,7 +368,6 @@ class Agent:
         self.group.close()
         if self.group.leads and not records.is_final(self.ledger.record):
             self.ledger.end_attempt(outcome, reason)
-            self.ledger.close(state, reason, interrupted=True)
             was_lost, began = outcome == "lost" and not self._was_terminated, self.last_attempt > 0
             is_worth_it = (
                 (began or not was_lost)
@@ -380,16 +375,24 @@ class Agent:
                 and not self.ledger.reason_to_give_up()
             )
             go_on.ask(is_worth_it, unless_cancelled=not was_lost)
+            self._record(state, reason, interrupted=True)
         return records.EXIT_INTERRUPTED
 
     def run_to_the_end(self) -> int:
         with suppress(SupersededError):
             try:
+                if self.group.leads:
+                    self.stopping.start(self._warn, self.notices)
+                    self.notifier.start()
                 return self.run()
+            except OverBudgetError:
+                return self._leave(self._stop())
             except TerminatedError:
                 process_tree.end_descendants(timeout=1)
                 state = State.FAILED if self.notices.out_of_time else State.CANCELLED
                 return self._interrupted("interrupted", self.notices.warning or "", state)
+            finally:
+                self.stopping.close()
         self.log.say("a newer attempt has taken over, so this one has ended")
         go_on.ask(False)
         return records.EXIT_INTERRUPTED

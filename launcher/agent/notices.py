@@ -37,7 +37,7 @@ class Notices:
         self._deadline: float | None = None
         self._handover: float | None = None
         self.on_termination: Callable[[], object] = lambda: None
-        self._deferring = False
+        self.is_deferring = False
         self._grace = float(os.environ.get(contract.GRACE_SECONDS) or 0)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._terminate)
@@ -70,7 +70,7 @@ class Notices:
             "reached its time limit" if self.out_of_time else f"was ended by {signal.Signals(number).name}"
         )
         self.on_termination()
-        if first and not self._deferring:
+        if first and not self.is_deferring:
             raise TerminatedError
 
     @property
@@ -84,8 +84,8 @@ class Notices:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Within this block, a termination is only noted, and raises nothing."""
-        self._deferring = True
+        self.is_deferring = True
         try:
             yield
         finally:
-            self._deferring = False
+            self.is_deferring = False

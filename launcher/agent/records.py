@@ -33,6 +33,8 @@ SELECTION_FILE = "selection.json"
 SAMPLES_FILE = "samples.jsonl"
 """This file in the stage's folder holds a few of the model's answers, an object a line."""
 RESULTS_FILE = "output/results.json"
+BUDGET_SPENT = "budget_spent"
+"""Under a budget, this key of a record has the `hours` and `dollars` of the whole run or sweep when the job ended."""
 
 _LARGEST_RESULTS = 1 << 20
 _MOST_EVENTS = 50

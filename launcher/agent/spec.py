@@ -36,6 +36,15 @@ class JobSpec:
     hang_timeout: int | None = None
     round: int = 0
     """This counts how often `resume` has started the stage anew."""
+    sweep: str | None = None
+    """This names the folder of the run's sweep, which lies beside the run's."""
+    dollars_per_hour: float | None = None
+    budget: dict[str, Any] | None = None
+    """This has `hours`, `dollars`, the `grace` for a last checkpoint, the run's `highest_price`, and as `unmetered`
+    what was spent before there was a budget."""
+    notify: dict[str, Any] | None = None
+    """This has the `variables` that hold the URLs, `proxies`, and each stage's `edges` and `needs` among those that
+    run. `sweep` has a `name`, the number of `points` that were submitted under it, and whether this run `is_point`."""
     format: int = 1
 
     @classmethod

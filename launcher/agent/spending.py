@@ -26,11 +26,19 @@ def spend_of(
 ) -> Spend:
     """Returns what a record's attempts have spent. One that has not ended counts until `now`.
 
-    An attempt's own `nodes` count before the planned `nodes`, and the price is that of one node.
+    An attempt's `prepared` is the seconds for which its job held the nodes before it. Its own `nodes` and
+    `dollars_per_hour` count before the planned ones, which a resume may have changed. The price is that of one node.
     """
     total = Spend()
-    for attempt in attempts:
-        hours = max(0.0, (attempt.get("ended") or now) - attempt["started"]) / 3600
-        node_hours = hours * attempt.get("nodes", nodes)
-        total += Spend(hours, None if dollars_per_hour is None else node_hours * dollars_per_hour)
+    # Kubernetes may have cut an attempt's times from a long record.
+    for attempt in (attempt for attempt in attempts if attempt.get("started")):
+        seconds = max(0.0, (attempt.get("ended") or now) - attempt["started"]) + attempt.get("prepared", 0)
+        hours, price = seconds / 3600, attempt.get("dollars_per_hour", dollars_per_hour)
+        total += Spend(hours, None if price is None else hours * attempt.get("nodes", nodes) * price)
     return total
+
+
+def used_up(limits: Mapping[str, Any], spent: Spend) -> dict[str, float]:
+    """Returns what has been spent of each limit that is met. `limits` may have `hours` and `dollars`."""
+    amounts = {"hours": spent.hours, "dollars": spent.dollars or 0.0}
+    return {unit: amount for unit, amount in amounts.items() if limits.get(unit) and amount >= limits[unit]}

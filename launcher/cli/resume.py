@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from launcher.cli.arguments import Parser
 from launcher.cli.lookup import find_target
 from launcher.cli.output import PROGRAM, command_for, echo, print_json, warn
 from launcher.cli.run_verbs import submit_and_follow
-from launcher.verbs import resuming
+from launcher.runs.sweep import Sweep
+from launcher.verbs import resuming, sweep_resuming
+from launcher.verbs.launching import Written
 
 
 def resume(arguments: Sequence[str]) -> int:
@@ -24,11 +27,10 @@ def resume(arguments: Sequence[str]) -> int:
     overrides = [*options.overrides, "dry_run=true"] if options.dry_run else options.overrides
     file = sys.stderr if options.json else sys.stdout
     with resuming.lock(run, overrides) as lock:
-        if written := resuming.reopen(run, overrides, [*PROGRAM.split(), "resume", *arguments]):
-            run, [plan] = written.target, written.plans
+        command = [*PROGRAM.split(), "resume", *arguments]
+        if written := sweep_resuming.reopen_either(run, overrides, command):
+            run, what = written.target, _describe(written)
             warn(*written.warnings)
-            kept = ", ".join(name for name in run.stage_names if name in plan.kept)
-            what = f"{', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' if kept else ''}"
             if written.settings.dry_run:
                 echo(f"Would resume {what}.\nDry run: nothing was changed or submitted.", file)
             elif options.no_submit:
@@ -42,3 +44,11 @@ def resume(arguments: Sequence[str]) -> int:
     if options.json:
         print_json(*run.summaries())
     return 0
+
+
+def _describe(written: Written[Any]) -> str:
+    if isinstance(written.target, Sweep):
+        return f"{len(written.plans)} of the {len(written.target.runs)} runs of {written.target.folder.name}"
+    [plan] = written.plans
+    kept = ", ".join(name for name in written.target.stage_names if name in plan.kept)
+    return f"{', '.join(job.name for job in plan.to_run)}{f'; keeping {kept}' if kept else ''}"

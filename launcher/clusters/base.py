@@ -82,6 +82,10 @@ class Cluster(ABC, Generic[S]):
     """If true, jobs run on this machine, so a launch stays in the foreground."""
     starts_on_fewer_nodes: ClassVar[bool] = False
     """If true, a job may be started with NNODES set to any of its `fewer_nodes`."""
+    sends_mail: ClassVar[bool] = False
+    """If true, `render` has the scheduler write to `plan.mail`."""
+    how_to_share: ClassVar[str] = "Remove it, or choose another cluster"
+    """This is the cure where `shared_place` gives None."""
     default_image: ClassVar[str | None] = None
     """Jobs use this image when `container` is not set. The agent installs their packages on it."""
     poll_seconds: ClassVar[float] = 10
@@ -95,6 +99,13 @@ class Cluster(ABC, Generic[S]):
     def login_host(self) -> str | None:
         """Returns the host, for `ssh`, that sees the jobs' files, if this machine does not."""
         return None
+
+    def shared_place(self, plan: Plan) -> str | None:
+        """Names the place of the run's folder, if all its jobs see that folder and it outlives them.
+
+        Runs with the same place see each other's folders. `budget` and `notify` count on both.
+        """
+        return str(plan.run_dir.parent) if self.shares_files else None
 
     def travelling(self, plan: Plan) -> Iterable[str]:
         """Returns the paths of this machine that go to `login_host` with the run. The jobs read all others there."""

@@ -9,6 +9,7 @@ import yaml
 
 from launcher.config.screening import flag_before, is_secret_under, sets_secret_variable
 from launcher.config.stage_names import Listed
+from launcher.planning.receivers import is_address
 from launcher.planning.schema import Config
 from launcher.rendering import to_yaml
 from launcher.settings.base import INHERITS_KEY, SCRIPT_KEY
@@ -54,6 +55,8 @@ def shown_config(tree: Any, key: str = "", flag: str | None = None) -> Any:
     if not tree or re.fullmatch(r"\$\{oc\.env:\w+\}", str(tree)):
         return _shown(tree, key)
     path = tuple(key.split("."))
+    if path[0] == "notify":
+        return tree if is_address(str(tree)) else HIDDEN
     is_switch = isinstance(tree, bool)
     if (holds_a_secret(key) and not is_switch) or is_secret_under(path, flag or path[-1], spell(tree)):
         return HIDDEN
@@ -101,6 +104,8 @@ def saved_word(word: str, secrets: Sequence[Secret] = ()) -> str:
         if secret.is_distinctive or is_secret_name(word.rpartition(secret.value)[0].rpartition(".")[2]):
             text = text.replace(secret.value, secret.reference)
     # This also covers a value that a later override replaced, or that quoting disguised.
+    if re.match(r"[+~]*notify\b", key):
+        return key + equals + re.sub(r"""[\w+]*:\\?//[^\s'"\]]*""", HIDDEN, text)
     name = key.rpartition(".")[2].lstrip("+")
     is_literal = "${oc.env:" not in text and text.lower() not in ("", "true", "false", "null")
     if is_literal and holds_a_secret(key):

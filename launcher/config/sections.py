@@ -74,7 +74,8 @@ def _fault(
 
 
 def _may_be_secret(names: str, value: object) -> bool:
-    return isinstance(value, str) and is_secret_name(names.partition("Known:")[0].replace(" key", ""))
+    names = names.partition("Known:")[0].replace(" key", "")
+    return isinstance(value, str) and (is_secret_name(names) or "notify" in names)
 
 
 def _nearest_key(model: type[Settings], key: str, path: Sequence[str | int], siblings: Sequence[str]) -> str:

@@ -17,6 +17,7 @@ from launcher.planning.fingerprints import Stamps, with_fingerprints
 from launcher.planning.hub_items import named_by
 from launcher.planning.old_gpus import check_gpus
 from launcher.planning.outside import outside_stages
+from launcher.planning.oversight import with_oversight
 from launcher.planning.prices import dollars_per_hour
 from launcher.planning.schema import Config, StageConfig, secrets_in
 from launcher.runs.names import folder_name
@@ -103,6 +104,7 @@ class Planner:
             taken=self._taken(jobs, inputs),
             outside=tuple(self.outside),
         )
+        plan = with_oversight(self.config, plan, self.faults)
         if self.git and not any(job.code == self.git for job in jobs):
             cure = "Name a script in it with training_cfg.entry_script, or remove git.*"
             self.faults += [Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)]

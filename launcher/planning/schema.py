@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from launcher.clusters.base import Cluster
 from launcher.hardware.catalogue import InstanceDescription
 from launcher.plan import Dependency, Schedule
+from launcher.planning.receivers import Receivers
 from launcher.settings.base import StageSettings
 from launcher.settings.dotted import is_under
 from launcher.settings.requirements import Requirements
@@ -67,6 +68,13 @@ class SweepSettings(Settings):
     """Decides the draws of `samples`."""
 
 
+class BudgetSettings(Settings):
+    hours: PositiveFloat | None = None
+    """Checkpoint and stop once all stages, of all points in a sweep, have held their nodes for this many hours."""
+    dollars: PositiveFloat | None = None
+    """The same for what those nodes cost, at `prices`. See docs/budget.md."""
+
+
 class LaunchSettings(Settings):
     stages: Items[Line] | None = None
     """The stages to run, in order; `evaluation@before` names one. By default `[training]`."""
@@ -115,6 +123,10 @@ class LaunchSettings(Settings):
     hang_timeout: Duration | None = None
     """How long a stage may make no progress before its stacks are logged and it restarts; by default 20m.
     Once set, it also holds for a script that sends no heartbeats. See docs/resuming.md."""
+    budget: BudgetSettings = BudgetSettings()
+    notify: Receivers = ()
+    """Webhooks to tell when the run ends, fails, heals itself or meets its budget; each is a secret. On Slurm also mail
+    addresses. See docs/notify.md."""
     templates_dir: AbsolutePath | None = None
     """A folder of Jinja2 templates that replace ours of the same name."""
     sweep: SweepSettings = SweepSettings()

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import asdict
+from typing import Any
 
 from launcher.agent.adoption import CHECKPOINTS
 from launcher.agent.spec import SPEC_FILE, JobSpec
@@ -10,6 +11,8 @@ from launcher.plan import GitCode, Job, Plan
 from launcher.rendering import render_template, to_json, to_yaml
 from launcher.settings.kinds import Device
 from validations.errors import UsageError
+
+_GRACE_SECONDS = 300
 
 
 def stage_files(plan: Plan) -> dict[str, str]:
@@ -75,6 +78,10 @@ def _spec(plan: Plan, job: Job) -> str:
         max_restarts=plan.max_restarts,
         hang_timeout=plan.hang_timeout,
         round=plan.round,
+        sweep=plan.sweep,
+        dollars_per_hour=job.dollars_per_hour,
+        budget=_budget(plan, job),
+        notify=_notify(plan, job),
         borrowed=dict(plan.borrowed),
         taken={
             name: taken.saved()
@@ -83,3 +90,29 @@ def _spec(plan: Plan, job: Job) -> str:
         },
     )
     return to_json(asdict(spec))
+
+
+def _budget(plan: Plan, job: Job) -> dict[str, Any] | None:
+    if not plan.budget:
+        return None
+    grace = plan.budget.grace or max(_GRACE_SECONDS, job.resources.grace)
+    return asdict(plan.budget) | {"grace": grace, "highest_price": plan.highest_price}
+
+
+def _notify(plan: Plan, job: Job) -> dict[str, Any] | None:
+    if not plan.webhooks:
+        return None
+    edges = plan.edges
+    needed = {own.name: {*(taken.stage for taken in own.inputs), *own.requires} for own in plan.to_run}
+    # The agent runs outside run.sh, which sets `env_vars`.
+    variables = {name.lower(): value for name, value in job.env.items()}
+    return {
+        "variables": plan.webhooks,
+        "proxies": {s: variables[f"{s}_proxy"] for s in ("http", "https", "no") if f"{s}_proxy" in variables},
+        "edges": edges,
+        "needs": {
+            stage: [name for name in earlier if plan.dependency == "afterok" or name in needed[stage]]
+            for stage, earlier in edges.items()
+        },
+        "sweep": plan.cohort and asdict(plan.cohort),
+    }

@@ -15,6 +15,8 @@ from validations.errors import UsageError
 from validations.types import Settings
 
 RECORD_FILE = "sweep.json"
+RESUMED_FILE = "resumed"
+"""This file says that the sweep's own `submit.sh` has had its turn, and that its runs go in one by one."""
 REMOVED = "removed"
 """This is shown as the state of a run whose folder has been deleted."""
 

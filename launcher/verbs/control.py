@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, overload
 
-from launcher.agent import cancellation
+from launcher.agent import budget, cancellation, records
 from launcher.agent.privacy import PrivacyError
 from launcher.agent.records import State
 from launcher.clusters.errors import NotWholeError
@@ -20,7 +20,7 @@ from launcher.runs import locks, sources
 from launcher.runs.disk_use import original_of
 from launcher.runs.run import RECORD_FILE, Run
 from launcher.runs.status import Observation, RunStatus, is_settled, run_status, state_of
-from launcher.runs.sweep import RunOrSweep, Sweep, SweepStatus
+from launcher.runs.sweep import RESUMED_FILE, RunOrSweep, Sweep, SweepStatus
 from validations.errors import ClusterError, UsageError
 
 Log = Callable[[str], object]
@@ -41,7 +41,11 @@ def submit(target: RunOrSweep, secrets: Mapping[str, str] | None = None, log: Lo
     elif all(run.cancelled or is_settled(run) for run in target.runs):
         raise UsageError(f"{target.folder.name} is over or was cancelled. Launch it again.")
     # The sweep's own script would send a removed point too.
-    elif target.removed or not (target.folder / "submit.sh").exists():
+    elif (
+        target.removed
+        or (target.folder / RESUMED_FILE).exists()
+        or not (target.folder / "submit.sh").exists()
+    ):
         with _submit_lock(target):
             _submit_one_by_one(target, secrets, log)
         return target
@@ -135,21 +139,21 @@ def _wait_for_earlier_run(run: Run, log: Log) -> None:
 
 def _submit_one_by_one(sweep: Sweep, secrets: Mapping[str, str] | None, log: Log) -> None:
     """Submits the shared run, then each point when there is room. A second call goes on where the first ended."""
-    waiting = [run for run in sweep.runs if not run.job_ids() and not run.cancelled]
+    waiting = [run for run in sweep.runs if _is_unsent(run) and not run.cancelled]
     if not waiting:
         raise UsageError(f"{sweep.folder.name} has been submitted already.")
     secrets = _secrets_for(waiting, secrets)
-    active = [point.run for point in sweep.points if point.run.job_ids()]
-    awaited = sweep.shared
+    active = [point.run for point in sweep.points if point.run.job_ids() and not _is_unsent(point.run)]
+    awaited, ended = sweep.shared, _Ended(waiting)
     for run in waiting:
         if awaited and run is not awaited:
             # Here, and not within `submit`: the sweep may be cancelled meanwhile.
             log(f"Waiting for {awaited.folder.name} to end.")
-            _wait_until_fewer([awaited], 1)
+            ended.wait_until_fewer([awaited], 1)
             awaited = None
         if sweep.max_parallel:
-            active = _wait_until_fewer(active, sweep.max_parallel)
-        while not run.cancelled:
+            active = ended.wait_until_fewer(active, sweep.max_parallel)
+        while not (run.cancelled or ended.keep_from_starting(run)):
             try:
                 submit(run, secrets, log)
             except UsageError:
@@ -160,7 +164,7 @@ def _submit_one_by_one(sweep: Sweep, secrets: Mapping[str, str] | None, log: Log
                 if not (active and cluster_of(run).is_full(error)):
                     raise
                 log(f"The cluster has no room for {run.folder.name}. Waiting for a point to end.")
-                active = _wait_until_fewer(active, len(active))
+                active = ended.wait_until_fewer(active, len(active))
                 continue
             log(f"Submitted {run.folder.name}.")
             if run is not sweep.shared:
@@ -168,15 +172,43 @@ def _submit_one_by_one(sweep: Sweep, secrets: Mapping[str, str] | None, log: Log
             break
 
 
-def _wait_until_fewer(runs: list[Run], limit: int) -> list[Run]:
-    """Waits until fewer than `limit` of the runs are going, and returns those that may still be."""
-    pause = 0.2
-    while len(runs) >= limit:
-        runs = _not_over(runs, _retry_statuses(runs))
-        if len(runs) >= limit:
-            pause = min(cluster_of(runs[0]).poll_seconds, pause * 1.3)
-            time.sleep(pause)
-    return runs
+def _is_unsent(run: Run) -> bool:
+    """A resumed run keeps the job ids of the stages that have succeeded."""
+    left = [name for name in run.stage_names if not records.is_final(records.read_record(run.folder / name))]
+    return bool(left) and not any(map(run.job_id, left))
+
+
+class _Ended:
+    """Waits for a sweep's runs, and notes if one of `ours` has met the budget. Others may have had a smaller one."""
+
+    def __init__(self, ours: Iterable[Run]) -> None:
+        self._ours = {run.folder for run in ours}
+        self._over_budget: str | None = None
+
+    def wait_until_fewer(self, runs: list[Run], limit: int) -> list[Run]:
+        """Waits until fewer than `limit` of the runs are going, and returns those that may still be."""
+        pause = 0.2
+        while len(runs) >= limit:
+            found = _retry_statuses(runs)
+            ours = (status for run, status in zip(runs, found, strict=True) if run.folder in self._ours)
+            reasons = (stage.reason for status in ours for stage in status.stages)
+            self._over_budget = next(filter(budget.is_the_cause, reasons), self._over_budget)
+            runs = _not_over(runs, found)
+            if len(runs) >= limit:
+                pause = min(cluster_of(runs[0]).poll_seconds, pause * 1.3)
+                time.sleep(pause)
+        return runs
+
+    def keep_from_starting(self, run: Run) -> bool:
+        """Skips the run if the budget is met. Its jobs would skip themselves, but starting an instance costs money."""
+        if not self._over_budget or cluster_of(run).single_machine:
+            return False
+        for folder in (run.folder / name for name in run.stage_names):
+            if not records.is_final(record := records.read_record(folder)):
+                outcome = {"state": State.SKIPPED.value, "reason": budget.not_started(self._over_budget)}
+                own = {"at_fault": folder.name, "round": records.round_of(folder)}
+                records.write_record(folder, {"attempts": [], **(record or {}), **outcome, **own})
+        return True
 
 
 def _not_over(runs: Sequence[Run], found: Sequence[RunStatus]) -> list[Run]:

@@ -48,7 +48,7 @@ class Written(Generic[RunOrSweep]):
 
     target: RunOrSweep
     plans: Sequence[Plan]
-    """There is one for each of `target.runs`."""
+    """There is one for each of `target.runs`, or after a resume for each of those that has work left."""
     settings: LaunchSettings
     given_secrets: Sequence[Secret]
     """The config gave these. They are in memory only."""

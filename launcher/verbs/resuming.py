@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
@@ -32,6 +32,7 @@ from launcher.runs.edits import edits_to_keep
 from launcher.runs.run import RECORD_FILE, Run, RunRecord
 from launcher.runs.runtime import runtime_archive
 from launcher.runs.snapshot import Snapshot
+from launcher.runs.spent import Spent, runs_on_one_budget
 from launcher.runs.status import RunStatus, run_status
 from launcher.runs.sweep import Sweep
 from launcher.runs.writing import mode_of
@@ -52,10 +53,6 @@ _WINDING_DOWN_SECONDS = 90
 
 def lock(run: Run | Sweep, arguments: Sequence[str] = ()) -> IO[bytes]:
     """Takes the lock to hold from `reopen` until the run is submitted, so that two resumes cannot both go ahead."""
-    if isinstance(run, Sweep):
-        raise UsageError(
-            f"{run.folder.name} is a sweep. Resume its runs by their folders, which `status` lists."
-        )
     if "dry_run=true" in arguments:
         return io.BytesIO()
     try:
@@ -64,16 +61,71 @@ def lock(run: Run | Sweep, arguments: Sequence[str] = ()) -> IO[bytes]:
         raise _unwritable(run.folder, error) from error
 
 
-def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -> Written[Run] | None:
+@dataclass(frozen=True)
+class Ended:
+    """Holds a run that has ended, and the records that only the cluster has."""
+
+    run: Run
+    status: RunStatus
+    remote_records: Mapping[str, Mapping[str, Any]]
+
+    @classmethod
+    def of(cls, run: Run) -> "Ended":
+        return cls(run, *_wait_for_end(run))
+
+    @property
+    def has_work_left(self) -> bool:
+        return len(_succeeded(self.status)) < len(self.status.stages)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Holds the new files of a resume that has passed every check."""
+
+    ended: Ended
+    config: Config
+    plan: Plan
+    files: Mapping[str, str]
+    snapshots: Mapping[str, Snapshot]
+
+    def carry_out(self) -> None:
+        run = self.ended.run
+        try:
+            # A new source may be more private than those of the launch.
+            with sources.closed(run.folder, sources.readers_for([self.plan])):
+                _rewrite(run, self.plan, self.files, self.snapshots, self.ended.remote_records)
+        except OSError as error:
+            raise _unwritable(run.folder, error) from error
+
+
+def reopen(run: Run, arguments: Sequence[str], command: Sequence[str]) -> Written[Run] | None:
     """Makes the run ready for `submit`, or returns None if every stage has succeeded. A refusal changes nothing.
 
     Neither does `dry_run=true`.
     """
-    run = Run.open(run.folder)
-    status, remote_records = _wait_for_end(run)
-    kept = _succeeded(status)
-    if len(kept) == len(status.stages) and not arguments:
+    ended = Ended.of(Run.open(run.folder))
+    if not (ended.has_work_left or arguments):
         return None
+    config, plan = plan_again(ended, arguments)
+    if not ended.has_work_left:
+        return None
+    spent = spent_by(runs_on_one_budget(ended.run) if plan.budget else (), [ended], [plan])
+    rewrite = prepare(ended, config, plan, arguments, command, spent)
+    if not config.launch.dry_run:
+        rewrite.carry_out()
+    return Written(Run.open(run.folder), [rewrite.plan], config.launch, config.secrets())
+
+
+def spent_by(runs: Sequence[Run], ended: Sequence[Ended], plans: Sequence[Plan]) -> Spent:
+    remote = {
+        each.run.folder / name: record for each in ended for name, record in each.remote_records.items()
+    }
+    return Spent.of(runs, remote, max(plan.highest_price for plan in plans))
+
+
+def plan_again(ended: Ended, arguments: Sequence[str]) -> tuple[Config, Plan]:
+    """Plans the run with these overrides, and refuses those that would spoil its work."""
+    run, status, kept = ended.run, ended.status, _succeeded(ended.status)
     saved = load_yaml(run.folder / "config.yaml")
     typed = _parse_overrides(run, arguments)
     config, plan = _plan(run, typed, kept)
@@ -93,12 +145,18 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
             *_check_folders(run, plan, status),
         ]
     )
-    if len(kept) == len(status.stages):
-        return None
+    return config, plan
 
+
+def prepare(
+    ended: Ended, config: Config, plan: Plan, arguments: Sequence[str], command: Sequence[str], spent: Spent
+) -> Rewrite:
+    """Runs the checks before the queue, and renders the stages that are left."""
+    run, status, kept = ended.run, ended.status, _succeeded(ended.status)
+    saved, typed = load_yaml(run.folder / "config.yaml"), _parse_overrides(run, arguments)
     first = JobSpec.read(run.folder / run.stage_names[0])
     plan = replace(
-        plan,
+        spent.carried_into(plan),
         jobs=tuple(
             _as_resumed(job, run, _with_checkpoints(run, status))
             for job in plan.jobs
@@ -112,6 +170,7 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
         taken=run.record.taken,
         hub_as_of=run.record.hub_as_of,
     )
+    refuse(spent.faults(plan))
     renewed = {
         stage.name for stage in config.stages if stage.key in sections_with(typed, (*CODE_KEYS, "function"))
     }
@@ -124,15 +183,7 @@ def reopen(run: Run | Sweep, arguments: Sequence[str], command: Sequence[str]) -
     files = {name: text for name, text in rendered.items() if name.partition("/")[0] not in kept}
     for name in edits_to_keep(run.folder, files):
         del files[name]
-    if config.launch.dry_run:
-        return Written(run, [plan], config.launch, config.secrets())
-    try:
-        # A new source may be more private than those of the launch.
-        with sources.closed(run.folder, sources.readers_for([plan])):
-            _rewrite(run, plan, files, snapshots, remote_records)
-    except OSError as error:
-        raise _unwritable(run.folder, error) from error
-    return Written(Run.open(run.folder), [plan], config.launch, config.secrets())
+    return Rewrite(ended, config, plan, files, snapshots)
 
 
 def _wait_for_end(run: Run) -> tuple[RunStatus, dict[str, Mapping[str, Any]]]:

@@ -17,7 +17,7 @@ from launcher.verbs.launching import Drafter, plan_draft
 from validations.errors import ConfigError, Fault, UsageError, refuse
 
 _MOST_FAULTS = 20
-_ONE_FOR_ALL = ("dry_run", "json", "sweep")
+_ONE_FOR_ALL = ("dry_run", "json", "sweep", "budget", "notify")
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from dataclasses import replace
 from launcher.config.compose import Collection
 from launcher.config.overrides import Override
 from launcher.config.saving import saved_command
-from launcher.plan import SweepPlan
+from launcher.plan import Cohort, SweepPlan
 from launcher.planning import preflight
+from launcher.planning.oversight import sweep_faults
 from launcher.rendering import to_json
 from launcher.runs.names import folder_name, random_suffix
 from launcher.runs.sources import closed, readers_for
@@ -34,6 +35,7 @@ def write_sweep(
     drafter = Drafter(collection)
     grid = grid_of(overrides, collection, drafter)
     shared, points = split_shared(plan_points(grid, drafter, new_suffix), new_suffix())
+    refuse(sweep_faults([(point.config, point.plan) for point in points]))
     has_warnings = bool(preflight.before_launch((run.config, run.plan) for run in (shared, *points) if run))
     first, writer, command = points[0], RunWriter(), [*program, *arguments]
     name = os.path.commonprefix([point.plan.name for point in points]).rstrip("-_. ") or "runs"  # noqa: RUF071
@@ -65,7 +67,7 @@ def write_sweep(
     }
 
     def write(run: PlannedRun, command: Sequence[str]) -> None:
-        plan = replace(run.plan, sweep=folder.name)
+        plan = replace(run.plan, sweep=folder.name, cohort=Cohort("launched", len(points), run is not shared))
         # The checks ran for all runs together. Only if they warned is each run checked for its own warnings.
         warnings = preflight.before_launch([(run.config, plan)]) if has_warnings else []
         writer.write(run.config, plan, command, warnings, writer.plans[0] if plan.borrowed else None)

@@ -32,6 +32,7 @@ OUT_OF_MEMORY = "out of memory. Raise cluster.memory, or use less"
 _KILL_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 _LONGEST_MESSAGE = 4096
 _MOST_WARNINGS = 5
+_OF_THE_SPEND = ("outcome", "started", "ended", "prepared", "nodes", "dollars_per_hour", "metered")
 _LINGER_SECONDS = 5
 
 
@@ -86,7 +87,10 @@ def pod_environment(run_dir: Path) -> dict[str, str]:
 def as_message(record: dict[str, Any]) -> str:
     """Returns the record as JSON, with as much of its detail as Kubernetes keeps."""
     short = {**record, "last_lines": list(record.get("last_lines", ()))}
-    cuts = [
+    events = [{**event, "message": str(event["message"])[:200]} for event in record.get("events", ())]
+    cuts: list[dict[str, Any]] = [
+        {"attempts": [{name: a[name] for name in _OF_THE_SPEND if name in a} for a in record["attempts"]]},
+        *({"events": events[-most:]} for most in (10, 3) if events),
         {"attempts": [{"outcome": attempt.get("outcome")} for attempt in record["attempts"]]},
         {"metrics": dict(list(record.get("metrics", {}).items())[:12]), "reason": record["reason"][:300]},
     ]
@@ -99,7 +103,7 @@ def as_message(record: dict[str, Any]) -> str:
     results = [name for name in ("results", "base_results") if name in record]
     cuts.append({name: dict(list(record[name].items())[:12]) for name in results})
     last_cut: dict[str, Any] = {"attempts": [{}] * len(record["attempts"]), "metrics": {}}
-    last_cut.update({name: {} for name in results})
+    last_cut.update({name: {} for name in results}, **({"events": []} if events else {}))
     while len(text := json.dumps(short, separators=(",", ":"))) > _LONGEST_MESSAGE:
         if cuts:
             short.update(cuts.pop(0))

@@ -10,14 +10,18 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from launcher.agent import contract, process_tree, records
+from launcher.agent.budget import Meter
 from launcher.agent.group import Group, GroupError, Message
 from launcher.agent.ledger import Ledger
+from launcher.agent.notifying import Notifier
 from launcher.agent.records import State
 from launcher.bootstrap.sagemaker.aws import delete_secret
 from launcher.bootstrap.sagemaker.host import SCRATCH, Host
@@ -33,11 +37,16 @@ _FETCH_SECONDS = 2
 
 
 class Entry:
-    def __init__(self, stage: str) -> None:
+    def __init__(self, stage: str, started: float) -> None:
         self.host = Host.read()
         self.group = Group(self.host.rank, len(self.host.hosts))
         self.workspace = Workspace(stage, self.group.leads)
-        self.environment = self.host.environment()
+        # The messages go from here, since a stage has succeeded only once its results are in S3.
+        own = {contract.HELD_SINCE: repr(started), contract.NOTIFIES: "0"}
+        self.environment = self.host.environment() | own
+        space = self.workspace
+        is_metered = self.group.leads and space.spec.budget
+        self._meter = Meter(space.stage_dir, space.spec, self.group.size, started) if is_metered else None
         self.agent: subprocess.Popen[bytes] | None = None
         self._fatal = ""
         """This says why this process has ended the agent, if it has."""
@@ -65,9 +74,12 @@ class Entry:
         problem = self._meet()
         if not self.group.leads and (problem or not space.has_work):
             return status if problem else 0, problem
-        if problem := problem or self._together(space.fill):
+        urls = self.environment if self.group.leads else {}
+        notifier = Notifier(space.stage_dir, space.spec, urls, space.board, self._warn)
+        if problem := problem or self._together(self._exchange_spend) or self._fill():
             self._record_failure(problem)
         else:
+            notifier.start()
             status = self._supervise()
             # SIGKILL may come during the uploads, and the attempt must be on record by then.
             self._publish_progress()
@@ -78,10 +90,13 @@ class Entry:
             elif problem and not status:
                 status = records.EXIT_FAILED
                 self._record_failure(f"its results did not reach S3: {problem}")
+        with suppress(LauncherError, OSError):
+            self._exchange_spend(is_over=True)
         # SageMaker ends all hosts once one has failed, so none leaves before the outcome is published.
         if unpublished := self._together(lambda: space.publish(outcome_too=True)):
             status, problem = status or records.EXIT_FAILED, problem or unpublished
         record = records.read_record(space.stage_dir) or {}
+        self._notify(notifier, record, unpublished)
         is_last = space.stage == space.manifest.last_stage
         if self.group.leads and is_last and space.secret_name and records.is_final(record):
             # The role may lack the right, and `status` then deletes it.
@@ -108,6 +123,32 @@ class Entry:
         elif self.group.leads:
             self.group, self.environment["NNODES"] = Group(0, 1), "1"
         return problem
+
+    def _exchange_spend(self, is_over: bool = False) -> None:
+        if meter := self._meter:
+            if is_over:
+                meter.close()
+            meter.write()
+            self.workspace.board.exchange_spend(meter)
+            meter.read()
+
+    def _fill(self) -> str:
+        """A stage that the budget will keep from starting does not pay for downloading its inputs."""
+        is_over_budget = self._share((self._meter and self._meter.reason()) or "")
+        return self._together(lambda: self.workspace.fill(with_inputs=not is_over_budget))
+
+    def _notify(self, notifier: Notifier, record: Mapping[str, Any], unpublished: str) -> None:
+        if not self.workspace.spec.notify:
+            return
+        if record.get("interrupted"):
+            # SageMaker starts a job anew after a spot interruption or a repair, and does not say so beforehand.
+            notifier.job_ends(State(record["state"]), record["reason"], goes_on=None)
+        elif records.is_final(record) and not unpublished:
+            notifier.job_ends(State(record["state"]), record["reason"], goes_on=False)
+        else:
+            notifier.job_ends(State.FAILED, unpublished or "its agent was lost", goes_on=False)
+        with suppress(LauncherError, OSError):  # for the warning of a webhook that has failed
+            self.workspace.publish(outcome_too=True)
 
     def _share(self, message: str) -> str:
         """Returns the first message that any host has, once all have come this far."""
@@ -152,6 +193,7 @@ class Entry:
                 while True:
                     if not select.select([line], [], [], _PUBLISH_SECONDS)[0]:
                         self._publish_progress()
+                        self._publish_spend()
                     elif line.recv(1):
                         if self._exchange_checkpoints():
                             line.sendall(b".")
@@ -178,6 +220,12 @@ class Entry:
         except (LauncherError, OSError) as error:
             self._warn(f"`status` lagged behind the job: {error}")
 
+    def _publish_spend(self) -> None:
+        try:
+            self._exchange_spend()
+        except (LauncherError, OSError) as error:
+            self._warn(f"budget: what other jobs spend was missed for a while: {error}")
+
     def _warn(self, message: str) -> None:
         _say(f"warning: {message}")
         with suppress(OSError):
@@ -199,9 +247,10 @@ def _require_boto3() -> None:
 
 
 def main() -> None:
+    started = time.time()
     try:
         _require_boto3()
-        status, reason = Entry(sys.argv[1]).run()
+        status, reason = Entry(sys.argv[1], started).run()
     except Exception as error:
         traceback.print_exc()
         status, reason = records.EXIT_FAILED, str(error)

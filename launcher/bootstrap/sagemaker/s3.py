@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent.checkpoints import describe, is_marker
-from launcher.bootstrap.sagemaker.aws import client, paged, trying_to
+from launcher.bootstrap.sagemaker.aws import AwsError, client, paged, trying_to
 
 _FILES_AT_ONCE = 8
 _WORTH_SKIPPING = 1 << 20
@@ -57,6 +57,22 @@ class S3Folder:
     def write(self, name: str, data: bytes) -> None:
         with trying_to(f"write {(self / name).uri}"):
             self._s3.put_object(Bucket=self.bucket, Key=self._key(name), Body=data, **self._encryption)
+
+    def create(self, name: str) -> bool:
+        """Makes an empty file, and returns False if it was there already."""
+        target = {"Bucket": self.bucket, "Key": self._key(name), **self._encryption}
+        if "IfNoneMatch" in self._s3.meta.service_model.shape_for("PutObjectRequest").members:
+            target["IfNoneMatch"] = "*"
+        elif self.read(name) is not None:  # an older boto3, with which two jobs can both be the first
+            return False
+        try:
+            with trying_to(f"write {(self / name).uri}"):
+                self._s3.put_object(**target)
+        except AwsError as error:
+            if error.code in ("PreconditionFailed", "ConditionalRequestConflict"):
+                return False
+            raise
+        return True
 
     def delete(self, name: str) -> None:
         with trying_to(f"delete {(self / name).uri}"):

@@ -10,11 +10,13 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.agent import cancellation, contract, records
+from launcher.agent import board, cancellation, contract, records
+from launcher.agent.events import EVENTS_FILE
 from launcher.agent.files import write_atomically
 from launcher.agent.spec import JobSpec
 from launcher.bootstrap.sagemaker import layout
 from launcher.bootstrap.sagemaker.aws import AwsError, client, trying_to
+from launcher.bootstrap.sagemaker.board import S3Board
 from launcher.bootstrap.sagemaker.host import MODEL, SCRATCH
 from launcher.bootstrap.sagemaker.layout import Manifest
 from launcher.bootstrap.sagemaker.s3 import Mirror, S3Folder
@@ -23,7 +25,7 @@ _CODE = Path(layout.CHANNELS, layout.CODE_CHANNEL)
 _GROWING = ("metrics.jsonl", records.SAMPLES_FILE)
 """These files are sent while the stage runs."""
 _OF_THE_FIRST_HOST = (
-    *_GROWING,
+    *(*_GROWING, EVENTS_FILE),
     *(contract.ATTEMPT_FILE, records.WARNINGS_FILE, records.DATA_FILE, records.SELECTION_FILE),
 )
 
@@ -61,6 +63,9 @@ class Workspace:
         left_out = ("code", "checkpoints", records.RECORD_FILE, *(() if leads else _OF_THE_FIRST_HOST))
         self.results = Mirror(self.stage_dir, self._folder / stage, left_out)
         self.checkpoints = Mirror(Path(layout.CHECKPOINTS), self._folder / stage / "checkpoints")
+        self.board = S3Board(
+            (self._beside(manifest.sweep) if manifest.sweep else self._folder) / board.FOLDER
+        )
         self._published: dict[str, object] = {}
 
     def bring_state(self) -> None:
@@ -76,7 +81,7 @@ class Workspace:
         is_over = records.is_final(records.read_record(self.stage_dir))
         return not is_over and not (self.run_dir / cancellation.FILE).exists()
 
-    def fill(self) -> None:
+    def fill(self, with_inputs: bool) -> None:
         """Downloads what earlier stages made, and what earlier jobs of this stage left."""
         makers = {needed["stage"] for needed in self.spec.inputs} | set(self.spec.requires)
         for maker in makers:
@@ -89,7 +94,7 @@ class Workspace:
             remote = self._beside(earlier) / "checkpoints"
             remote.download(remote.listing(), Path(layout.CHECKPOINTS))
         states = {(records.read_record(self.run_dir / maker) or {}).get("state") for maker in makers}
-        if states <= {"succeeded"}:
+        if with_inputs and states <= {"succeeded"}:
             for name in {f"{needed['stage']}/{needed['folder']}" for needed in self.spec.inputs}:
                 remote = self._stage_folder(name.partition("/")[0]) / name.partition("/")[2]
                 remote.download(remote.listing(), self.run_dir / name)

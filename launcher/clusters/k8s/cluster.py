@@ -35,7 +35,15 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
     shares_files = False
     default_image = DEFAULT_IMAGE
     poll_seconds = 5
+    how_to_share = f"Put the results on a volume: add {ADD_A_CLAIM}"
     fixed_keys = ("context", "namespace", "kind", "results_dir", "persistent_volume_claims")
+
+    def shared_place(self, plan: Plan) -> str | None:
+        settings, storage = self.settings, Storage(self.settings, plan)
+        volume = storage.volume_of(storage.results_dir)
+        if not (volume and storage.lasts):
+            return None
+        return f"{settings.context} {settings.namespace} {volume.source} {storage.results_dir}"
 
     def check(self, plan: Plan) -> Iterator[Fault]:
         storage = Storage(self.settings, plan)

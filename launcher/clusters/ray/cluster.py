@@ -35,6 +35,10 @@ class RayCluster(Cluster[RaySettings]):
     def _dashboard(self) -> Dashboard:
         return Dashboard(self.settings.address)
 
+    def shared_place(self, plan: Plan) -> str | None:
+        place = f"{self.settings.address} {self.settings.results_dir or plan.run_dir.parent}"
+        return None if self.settings.visit_nodes else place
+
     def check(self, plan: Plan) -> Iterable[Fault]:
         job, visited = plan.jobs[0], self.settings.visit_nodes
         if job.container or job.mounts:

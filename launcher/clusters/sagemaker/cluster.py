@@ -32,6 +32,11 @@ class SageMakerCluster(Cluster[SageMakerSettings]):
     poll_seconds = 15
     fixed_keys = ("sm_jobs_config.role", "sm_jobs_config.output_path", "sm_jobs_config.region")
 
+    def shared_place(self, plan: Plan) -> str:
+        """The entry point keeps the board in S3. The default bucket is one for each region."""
+        config = self.settings.sm_jobs_config
+        return (config.output_path or f"the bucket of {config.region}").rstrip("/")
+
     def check(self, plan: Plan) -> Iterable[Fault]:
         yield from check_after(plan, _JOB_NAME.fullmatch, "the name of a training job")
         for name in (job.name for job in plan.jobs if job.name in _TAKEN_IN_S3):

@@ -33,6 +33,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
     name = "slurm"
     settings_model = SlurmSettings
     starts_on_fewer_nodes = True
+    sends_mail = True
     fixed_keys = ("ssh", "results_dir")
 
     @property

@@ -13,7 +13,7 @@ from launcher.settings.kinds import Device
 _FOR_THE_AGENT = (
     *("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", contract.GROUP, contract.ECHO_LOG),
     *(contract.GRACE_SECONDS, contract.NOTICES_FILE, contract.GO_ON_FILE, contract.GROUP_SECRET),
-    contract.FAULTY_NODE_FILE,
+    *(contract.FAULTY_NODE_FILE, contract.HELD_SINCE),
 )
 
 

@@ -39,6 +39,9 @@ class RemoteSlurmCluster(SlurmCluster):
     def _there(self, plan: Plan) -> Plan:
         return Placement(self.settings, plan).there
 
+    def shared_place(self, plan: Plan) -> str:
+        return f"{self.settings.ssh}:{results_dir(self.settings)}"
+
     def travelling(self, plan: Plan) -> Iterable[str]:
         return Placement(self.settings, plan).inputs
 

@@ -112,8 +112,8 @@ def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
         "constraint": settings.constraint,
         "nodelist": ",".join(settings.nodelist),
         "exclude": ",".join(settings.exclude),
-        "mail-user": settings.mail_user,
-        "mail-type": ",".join(settings.mail_type) or (settings.mail_user and "END,FAIL"),
+        "mail-user": ",".join(dict.fromkeys(filter(None, (settings.mail_user, *plan.mail)))),
+        "mail-type": ",".join(settings.mail_type) or _mail_type(settings, plan, job),
         "chdir": str(folder),
         # The batch script runs on the first node, so what Slurm itself says joins that node's log.
         "output": str(folder / "logs" / "node-0.log").replace("%", "%%"),
@@ -122,6 +122,14 @@ def sbatch_options(settings: SlurmSettings, plan: Plan, job: Job) -> Options:
         **settings.sbatch_options,
     }
     return {name: value for name, value in options.items() if value}
+
+
+def _mail_type(settings: SlurmSettings, plan: Plan, job: Job) -> str:
+    """`notify` tells of the run's end, so a stage that others follow sends mail only if it fails."""
+    is_followed = any(job.name in earlier for earlier in plan.edges.values())
+    if settings.mail_user or (plan.mail and not is_followed):
+        return "END,FAIL"
+    return "FAIL" if plan.mail else ""
 
 
 def _gpu_options(settings: SlurmSettings, job: Job) -> Options:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -14,7 +15,7 @@ from launcher.clusters.k8s.names import PLACEHOLDER, READER, SEQUENCER
 from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.verbs import control
-from tests.support import kueue, sweeps
+from tests.support import budgets, kueue, sweeps, webhook
 from tests.support import remote_graphs as graphs
 from tests.support.driver import SET_UP
 from tests.support.faults import FAULTY_GPU, SAVES_WHEN_ASKED, Victim
@@ -61,6 +62,14 @@ while not os.path.exists(env["LAUNCHER_RUN_DIR"] + "/go"):
         pathlib.Path(env["LAUNCHER_PAUSED_FILE"]).touch()
         break
     time.sleep(0.3)
+"""
+SERVES_THE_HOOK = """
+import os, pathlib, socket
+output = pathlib.Path(os.environ["LAUNCHER_OUTPUT_DIR"])
+with listening(output / "posts", socket.gethostbyname(socket.gethostname())) as hook:
+    (output / "draft").write_text(hook.url())
+    (output / "draft").rename(output / "url")
+    threading.Event().wait()
 """
 TWO_GPU_NODES = ("instance_type=h100x1", "training_cfg.run.nodes=2")
 FAILS = "import os\nif int(os.environ['NODE_RANK']) == int(os.environ['NNODES']) - 1: raise ValueError('bad batch')"
@@ -425,3 +434,17 @@ def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(k8
     run = api.resume(Run.open(runs[0]))
     assert until(lambda: patient.steps(2))[0]["step"] == last + 1
     control.cancel(run, now=True)
+
+
+def test_a_sweep_keeps_to_its_budget_and_tells_a_webhook(k8s, write, launcher):
+    server = submit(write(Path(webhook.__file__).read_text() + SERVES_THE_HOOK, "training_cfg.run.nodes=1"))
+    folder = outputs(k8s, server)
+    until((folder / "url").exists)
+    budgets.take_a_sweep_through_its_budget(
+        launcher,
+        k8s.volume / "results",
+        (folder / "url").read_text(),
+        lambda: webhook.posts_in(folder / "posts"),
+        *k8s.overrides(),
+    )
+    control.cancel(Run.open(server), now=True)

@@ -8,7 +8,7 @@ from launcher.clusters.registry import cluster_of
 from launcher.clusters.sagemaker import jobs
 from launcher.runs.run import Run
 from launcher.verbs import control
-from tests.support import awkward
+from tests.support import awkward, budgets, webhook
 from tests.support.driver import SET_UP, metrics
 from tests.support.faults import FAULTY_GPU, SAVES_WHEN_ASKED
 from tests.support.sagemaker import (
@@ -268,3 +268,24 @@ def test_a_stage_that_may_read_a_failed_scripts_work_is_skipped_and_warnings_rea
     run_job(requests["training"], launcher, expect=70)
     assert "custom, which failed" in stages(run)["training"].reason
     assert "the well is dry" in stages(run)["custom"].warnings
+
+
+def test_stages_share_their_budget_and_their_messages_through_s3(launcher):
+    scripts = *launcher.script(budgets.WORKS_UNTIL_STOPPED, "a"), *launcher.script("pass", "b")
+    with webhook.listening(launcher.folder / "posts") as hook:
+        keys = "stages=[custom@a,custom@b]", "a.run.nodes=2", "budget.hours=1", f"notify={hook.url()}"
+        run = submit(launcher, *scripts, *keys, secrets={"NOTIFY_URL": hook.url()})
+        requests = sent_requests(run.folder)
+        board = f"{requests['a']['Environment']['LAUNCHER_S3_FOLDER']}/.board".split("/", 3)[3]
+        with Job(requests["a"], launcher) as job:
+            until(job.path(0, "/opt/ml/model/at-work-0").exists)
+            spent = json.dumps(budgets.job_that_spent(1))
+            client("s3").put_object(Bucket=BUCKET, Key=f"{board}/spend/another.json", Body=spent)
+            assert job.wait() == [1, 1], job.log()
+        run_job(requests["b"], launcher, expect=70)
+    a, b = stages(run).values()
+    assert (a.cause, a.history[0]["checkpoint"], b.state, b.attempts) == ("budget", 7, "skipped", 0)
+    assert hook.events() == ["budget", "ended"]
+    assert hook.bodies()[1]["text"].startswith(f"Run {run.folder.name} failed: a failed, b skipped")
+    listed = client("s3").list_objects_v2(Bucket=BUCKET, Prefix=f"{board}/spend/")["Contents"]
+    assert len(listed) == 3

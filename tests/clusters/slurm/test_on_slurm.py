@@ -14,6 +14,7 @@ from launcher import api
 from tests.support import awkward
 from tests.support.faults import STEPPER, Victim
 from tests.support.testbeds import unavailable
+from tests.support import budgets, webhook
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
@@ -234,3 +235,10 @@ def test_a_singleton_waits_for_the_earlier_run_of_its_name_and_no_other(launcher
     until(lambda: states(runs[1]) == ["running"])
     for run in runs[1:]:
         launcher.cli("cancel", run)
+
+
+def test_a_sweep_keeps_to_its_budget_and_tells_a_webhook(launcher, slurm):
+    with webhook.listening(launcher.folder / "posts") as hook:
+        budgets.take_a_sweep_through_its_budget(
+            launcher, launcher.results, hook.url(), lambda: webhook.posts_in(hook.file), "cluster=slurm"
+        )
