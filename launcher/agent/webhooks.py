@@ -92,6 +92,7 @@ def post(address: str, notice: Notice, proxies: Mapping[str, str]) -> str | None
     opener.add_handler(urllib.request.ProxyHandler({} if is_direct else dict(proxies)))
     opener.add_handler(urllib.request.HTTPSHandler())
     opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.UnknownHandler())
     body = json.dumps(FORMS[form](notice)).encode()
     # Discord refuses Python's own User-Agent.
     headers = {"Content-Type": "application/json", "User-Agent": "recipe-launcher"}
@@ -99,7 +100,7 @@ def post(address: str, notice: Notice, proxies: Mapping[str, str]) -> str | None
         try:
             with opener.open(urllib.request.Request(url, body, headers), timeout=_TIMEOUT_SECONDS) as answer:
                 status = answer.status
-        except (OSError, ValueError, AttributeError, http.client.HTTPException) as error:
+        except (OSError, ValueError, http.client.HTTPException) as error:
             cause = error.reason if isinstance(error, urllib.error.URLError) else error
             return f"it cannot be reached ({type(cause).__name__})"
         # Only these two say that the message was not taken, so that another try cannot double it.

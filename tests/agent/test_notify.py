@@ -74,7 +74,9 @@ def test_the_longest_message_is_within_each_services_limit():
     assert len(json.dumps(webhooks.FORMS["teams"](widest))) < 28_000
 
 
-def test_a_proxy_carries_the_message_and_a_busy_service_is_asked_again(hook):
+def test_a_proxy_carries_the_message_and_a_busy_service_is_asked_again(hook, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
     proxies = {"http": hook.url().partition("/ok")[0], "no": ""}
     assert webhooks.post(hook.url("behind"), {"text": "a"}, proxies) is None
     assert webhook.posts_in(hook.file)[0]["path"] == hook.url("behind"), "a proxy is sent the whole URL"

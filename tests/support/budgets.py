@@ -49,7 +49,7 @@ def take_a_sweep_through_its_budget(launcher, results, url, posts, *cluster):
     launcher.env["NOTIFY_URL"] = url
     submitting = launcher.start("submit", sweep.folder)
     output = results / sweep.runs[1].folder.name / "training/output"
-    until(lambda: len(list(output.glob("at-work-*"))) == 2)
+    until(lambda: len(list(output.glob("at-work-*"))) == 2, timeout=600)
     spend(results / sweep.folder.name, 10, 2, 5)
     submitting.communicate()
 
@@ -65,7 +65,7 @@ def take_a_sweep_through_its_budget(launcher, results, url, posts, *cluster):
     assert "the sweep has spent 100." in launcher.cli("resume", sweep.folder, expect=2).stderr
     printed = launcher.cli("resume", sweep.folder, "budget.dollars=200", "--json").stdout
     assert len(list(map(json.loads, printed.splitlines()))) == 3
-    ended = api.wait(api.find(sweep.folder))
+    ended = api.wait(sweep)
     assert (ended.state, [point.stages[0].attempts for point in ended.points]) == ("succeeded", [1, 2, 1])
     assert [post["body"]["text"].partition(": ")[2] for post in posts()[2:]] == ["2 succeeded"]
     assert webhook.TOKEN not in printed

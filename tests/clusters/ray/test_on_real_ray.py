@@ -20,8 +20,8 @@ from launcher.clusters.registry import cluster_of
 from launcher.runs.run import Run
 from launcher.runs.status import run_status
 from launcher.verbs import control
+from tests.support import budgets, sweeps, webhook
 from tests.support import remote_graphs as graphs
-from tests.support import sweeps
 from tests.support.driver import SET_UP, metrics
 from tests.support.faults import FAULTY_GPU, SAVES_WHEN_ASKED, Victim, submitted
 from tests.support.hub_mirror import APPROVED, FROM_THE_HUB, mirroring
@@ -312,3 +312,11 @@ def test_the_head_fetches_a_sweeps_model_once_before_any_gpu_is_reserved_and_a_r
     assert weights.read_text() == "the weights"
     assert hub.downloads.count("lab/gated/model.safetensors") == 1
     assert control.cancel(sweep, now=True).state == "cancelled"
+
+
+@pytest.mark.campaign
+def test_a_sweep_keeps_to_its_budget_and_tells_a_webhook(launcher, ray):
+    with webhook.listening(launcher.folder / "posts") as hook:
+        budgets.take_a_sweep_through_its_budget(
+            launcher, ray.shared, hook.url(), lambda: webhook.posts_in(hook.file), *ray.on
+        )

@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from launcher import api
-from tests.support import awkward
+from tests.support import awkward, budgets, webhook
 from tests.support.faults import STEPPER, Victim
 from tests.support.testbeds import unavailable
-from tests.support import budgets, webhook
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cluster
