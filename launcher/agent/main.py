@@ -300,12 +300,8 @@ class Agent:
         statuses = [report["status"] for report in reports]
         must_go = self._hands_over or any(report["must_go"] for report in reports)
         stops = self.stopping.is_due
-        over = (
-            any(statuses)
-            or None not in statuses
-            or must_go
-            or (stops and not self.stopping.may_save(reports))
-        )
+        over = any(statuses) or None not in statuses or must_go
+        over = over or (stops and not self.stopping.may_save(reports))
         if any(report["working"] for report in reports):
             self.ledger.note("working", time.time())
         if warning := next(filter(None, (report["warning"] for report in reports)), None):

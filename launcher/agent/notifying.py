@@ -98,7 +98,7 @@ class Notifier:
             (a.get("ended") or 0 for a in attempts if a.get("round", 0) < self._spec.round), default=0
         )
         counts, nodes = Counter[str](), None
-        for number, event in enumerate(events):
+        for event in events:
             with suppress(TypeError, LookupError):  # a script may write events of its own
                 kind = event["kind"]
                 if kind == "nodes":
@@ -107,7 +107,7 @@ class Notifier:
                         continue
                 if kind in _HEALING and event["time"] > resumed and counts[kind] < _MOST_OF_A_KIND:
                     counts[kind] += 1
-                    self._tell(kind, str(number), f"{self._spec.stage}: {event['message']}")
+                    self._tell(kind, f"{event['time']:.6f}", f"{self._spec.stage}: {event['message']}")
 
     def _tell_end(self, state: State, reason: str) -> None:
         stage, is_budget = self._spec.stage, budget.is_the_cause(reason)
@@ -118,7 +118,7 @@ class Notifier:
             self._send("budget", f"budget.{limits['hours']}-{limits['dollars']}", self._title, *lines)
         states = self._states_of_the_run(state, reason)
         if state is State.FAILED and not is_budget and (self._sweep or not states):
-            self._tell("failed", "", *lines)
+            self._tell("failed", str(self._spec.round), *lines)
         if not states:
             return
         whole = _state_of(set(states.values()))
@@ -165,7 +165,7 @@ class Notifier:
             note = "No more messages of this kind follow for the sweep; `status` shows all points."
             self._send(kind, f"{self._sweep['name']}.{kind}", self._title, *lines, note)
         else:
-            self._send(kind, f"{self._run}.{self._spec.stage}.{kind}.{which}", self._title, *lines)
+            self._send(kind, f"{self._spec.run_id}.{self._spec.stage}.{kind}.{which}", self._title, *lines)
 
     def _send(self, kind: str, mark: str, *lines: str, state: str | None = None) -> None:
         if mark in self._seen:

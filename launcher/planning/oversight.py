@@ -38,7 +38,7 @@ def _faults(config: Config, plan: Plan) -> Iterator[Fault]:
     cluster, name = config.cluster, config.cluster_name
     if plan.budget and plan.budget.dollars:
         for instance in dict.fromkeys(job.instance.name for job in plan.jobs if job.dollars_per_hour is None):
-            cure = f"Set it in `prices`, in dollars for a node's hour: 'prices={{{instance}: 2.5}}', or use budget.hours"
+            cure = f"Set it in `prices`, for a node's hour: 'prices={{{instance}: 2.5}}'. Or use budget.hours"
             yield Fault("budget.dollars", f"the price of {instance} is unknown", cure, plan.budget.dollars)
     if plan.budget and not cluster.shared_place(plan):
         problem = f"these jobs on {name} keep no files, so a restart would forget what was spent"

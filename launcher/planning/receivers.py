@@ -4,10 +4,11 @@ import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import AfterValidator, GetPydanticSchema, PlainSerializer
 
 from launcher.agent import webhooks
 from validations.secrets import Secret
+from validations.types import Items, Text
 
 _VARIABLE = "NOTIFY_URL"
 _ADDRESS = re.compile(r"(?:mailto:)?(\w[\w.+-]*@[\w.-]+)", re.ASCII)
@@ -37,14 +38,9 @@ def _check_webhook(text: str) -> None:
         )
 
 
-def _read(value: object) -> tuple[Secret | str, ...]:
-    items = [
-        item for item in (value if isinstance(value, list | tuple) else [value]) if item not in (None, "")
-    ]
-    if not all(isinstance(item, str) for item in items):
-        raise ValueError("must be a URL or a mail address, or a list of them")
+def _read(items: tuple[str, ...]) -> tuple[Secret | str, ...]:
     receivers: list[Secret | str] = []
-    for text in dict.fromkeys(str(item).strip() for item in items):
+    for text in dict.fromkeys(filter(None, map(str.strip, items))):
         if address := _ADDRESS.fullmatch(text):
             receivers.append(address[1])
         else:
@@ -60,7 +56,8 @@ def _saved(receivers: tuple[Secret | str, ...]) -> list[str]:
 
 Receivers = Annotated[
     tuple[Secret | str, ...],
-    PlainValidator(_read, json_schema_input_type=str | list[str | None] | None),
+    GetPydanticSchema(lambda _, handler: handler.generate_schema(Items[Text])),
+    AfterValidator(_read),
     PlainSerializer(_saved),
 ]
 """Takes one receiver or a list. The webhooks reach the jobs as NOTIFY_URL, NOTIFY_URL_2 and so on."""

@@ -11,6 +11,7 @@ from launcher import api
 from launcher.agent import records
 from launcher.agent.spending import Spend, spend_of
 from launcher.bootstrap.k8s.start import as_message
+from launcher.clusters.local import LocalCluster
 from tests.support import budgets, faults, sweeps, webhook
 from tests.support.waiting import until
 from validations.errors import UsageError
@@ -144,3 +145,18 @@ def test_a_sweep_stops_at_its_budget_and_goes_on_with_a_larger_one(launcher):
         budgets.take_a_sweep_through_its_budget(
             launcher, launcher.results, hook.url(), lambda: webhook.posts_in(hook.file)
         )
+
+
+@pytest.mark.slow
+def test_a_launcher_that_feeds_a_sweep_sends_no_point_past_the_budget(launcher, monkeypatch):
+    stages = "stages=[custom@first,custom]", *launcher.script("pass", "custom"), "first.script_args=same"
+    sweep = sweeps.written_sweep(launcher, *stages, "custom.script_args=a,b", "budget.hours=1")
+    budgets.spend(sweep.folder, 1)
+    # As on SageMaker, where a job that only skips itself is paid for.
+    monkeypatch.setattr(LocalCluster, "single_machine", False)
+    ended = api.wait(api.submit(sweep))
+    assert [(run.stages[0].state, bool(run.stages[0].job_id)) for run in ended.runs] == [
+        ("skipped", True),
+        *[("skipped", False)] * 2,
+    ]
+    assert api.wait(api.resume(sweep, "budget.hours=2")).state == "succeeded"

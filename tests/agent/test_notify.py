@@ -103,7 +103,7 @@ def test_no_file_holds_a_url(launcher, cluster):
         (f"notify=['{URL} x']", "no spaces"),
         (f"notify=https://me:{webhook.TOKEN}@example.invalid/", "has a user or password"),
         (f"notfy={URL}", "Did you mean notify"),
-        (f"notify.url={URL}", "must be a URL or a mail address"),
+        (f"notify.url={URL}", "notify: must be a valid string"),
         ("notify=me@example.invalid", "only Slurm sends mail"),
     ],
 )

@@ -27,7 +27,8 @@ about() { SLURM_TIME_FORMAT=%s squeue --noheader "--jobs=$job" "--Format=$1:40" 
 folder=/results/llama-7b-finetune-abcde/training
 export LAUNCHER_GROUP=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0} LAUNCHER_GRACE_SECONDS=300
 export LAUNCHER_NOTICES_FILE=$folder/notices LAUNCHER_GO_ON_FILE=$folder/.go-on-$LAUNCHER_GROUP
-export LAUNCHER_FAULTY_NODE_FILE=$folder/.faulty-$LAUNCHER_GROUP
+LAUNCHER_HELD_SINCE=$(date +%s)
+export LAUNCHER_FAULTY_NODE_FILE=$folder/.faulty-$LAUNCHER_GROUP LAUNCHER_HELD_SINCE
 notice() { echo "$LAUNCHER_GROUP $*" >>"$LAUNCHER_NOTICES_FILE" || true; }
 trap 'notice warned "$(about EndTime)"' USR1
 trap '[[ $(sinfo --noheader --dead "--nodes=$SLURM_JOB_NODELIST" --format=%N) ]] || notice ended "$(about Reason)"' TERM
