@@ -188,10 +188,7 @@ class Notifier:
             "text": "\n".join(map(self._cleaned, lines))[: webhooks.LONGEST_TEXT],
             "time": time.time(),
         }
-        for variable in self._urls:
-            arguments = [variable, notice, self._posts.get(variable)]
-            self._posts[variable] = threading.Thread(target=self._post, args=arguments, daemon=True)
-            self._posts[variable].start()
+        self._post(notice)
 
     def _cleaned(self, line: str) -> str:
         """Returns one short line with no secret. It is cut last, since half a secret would not be found."""
@@ -200,11 +197,21 @@ class Notifier:
         line = " ".join(redact(line).split()).encode(errors="replace").decode()
         return line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 3]}..."
 
-    def _post(self, variable: str, notice: webhooks.Notice, earlier: threading.Thread | None) -> None:
-        if earlier:
-            earlier.join()
-        if problem := webhooks.post(self._urls[variable], notice, self._settings["proxies"]):
-            self._warn(f"notify: the webhook in {variable} missed a message, since {problem}")
+    def _post(self, notice: webhooks.Notice) -> None:
+        """Each webhook gets its messages in order, and waits for no other."""
+        # This import would slow the start of every job, and on a busy node must not use up the time for an answer.
+        from launcher.agent.posting import post
+
+        def deliver(variable: str, earlier: threading.Thread | None) -> None:
+            if earlier:
+                earlier.join()
+            if problem := post(self._urls[variable], notice, self._settings["proxies"]):
+                self._warn(f"notify: the webhook in {variable} missed a message, since {problem}")
+
+        for variable in self._urls:
+            thread = threading.Thread(target=deliver, args=[variable, self._posts.get(variable)], daemon=True)
+            thread.start()
+            self._posts[variable] = thread
 
 
 def _state_of(states: set[str]) -> str:

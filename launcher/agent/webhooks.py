@@ -1,10 +1,8 @@
-"""Puts a message in the form that a webhook's service takes, and posts it. No error here quotes the URL."""
+"""Puts a message in the form that a webhook's service takes."""
 
 from __future__ import annotations
 
-import json
 import re
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,8 +18,6 @@ _HOSTS = {
     "teams": ("logic.azure.com", "api.powerplatform.com"),
     "discord": ("discord.com", "discordapp.com"),
 }
-_TIMEOUT_SECONDS = 10
-_TRIES = 3
 
 
 def _slack(notice: Notice) -> object:
@@ -63,7 +59,7 @@ FORMS: dict[str, Callable[[Notice], object]] = {
 }
 
 
-def _is_within(host: str, domain: str) -> bool:
+def is_within(host: str, domain: str) -> bool:
     return f".{host}".endswith(f".{domain.strip().lstrip('.')}")
 
 
@@ -73,40 +69,5 @@ def form_of(address: str) -> tuple[str, str]:
     if prefix in FORMS:
         return prefix, url
     host = urlsplit(address).hostname or ""
-    known = (form for form, domains in _HOSTS.items() if any(_is_within(host, domain) for domain in domains))
+    known = (form for form, domains in _HOSTS.items() if any(is_within(host, domain) for domain in domains))
     return next(known, "json"), address
-
-
-def post(address: str, notice: Notice, proxies: Mapping[str, str]) -> str | None:
-    """Returns what went wrong, if anything. `proxies` go over the environment's, by scheme; `no` is no_proxy."""
-    # Most jobs send nothing, and this import would slow the start of each.
-    import http.client
-    import urllib.request
-
-    form, url = form_of(address)
-    proxies = {**urllib.request.getproxies(), **proxies}
-    direct = proxies.get("no", "").split(",")
-    is_direct = "*" in direct or any(_is_within(urlsplit(url).hostname or "", name) for name in direct)
-    # Without the usual handlers, every answer comes back as it is, and no redirect takes the message elsewhere.
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.ProxyHandler({} if is_direct else dict(proxies)))
-    opener.add_handler(urllib.request.HTTPSHandler())
-    opener.add_handler(urllib.request.HTTPHandler())
-    opener.add_handler(urllib.request.UnknownHandler())
-    body = json.dumps(FORMS[form](notice)).encode()
-    # Discord refuses Python's own User-Agent.
-    headers = {"Content-Type": "application/json", "User-Agent": "recipe-launcher"}
-    for tried in range(1, _TRIES + 1):
-        try:
-            with opener.open(urllib.request.Request(url, body, headers), timeout=_TIMEOUT_SECONDS) as answer:
-                status = answer.status
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = error.reason if isinstance(error, urllib.error.URLError) else error
-            return f"it cannot be reached ({type(cause).__name__})"
-        # Only these two say that the message was not taken, so that another try cannot double it.
-        if status not in (429, 503) or tried == _TRIES:
-            break
-        time.sleep(tried)
-    if 300 <= status < 400:
-        return f"it redirects (status {status}), and redirects are not followed"
-    return None if 200 <= status < 300 else f"it answered with status {status}"

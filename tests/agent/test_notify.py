@@ -8,7 +8,7 @@ import socket
 import pytest
 
 from launcher import api
-from launcher.agent import webhooks
+from launcher.agent import posting, webhooks
 from tests.support import budgets, faults, sweeps, webhook
 from tests.support.waiting import until
 from validations.errors import UsageError
@@ -54,7 +54,7 @@ def test_the_host_or_a_prefix_chooses_the_form(address, form):
 
 def test_text_stays_text_in_every_form(hook):
     for form in ("slack", "teams", "discord"):
-        assert webhooks.post(f"{form}+{hook.url()}", {"text": f"Run a\n{HOSTILE}"}, {"no": "*"}) is None
+        assert posting.post(f"{form}+{hook.url()}", {"text": f"Run a\n{HOSTILE}"}, {"no": "*"}) is None
     slack, teams, discord = hook.bodies()
     assert slack["mrkdwn"] is False
     assert slack["text"].startswith("Run a\n&lt;!channel&gt; @\u200beveryone")
@@ -78,9 +78,9 @@ def test_a_proxy_carries_the_message_and_a_busy_service_is_asked_again(hook, mon
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     proxies = {"http": hook.url().partition("/ok")[0], "no": ""}
-    assert webhooks.post(hook.url("behind"), {"text": "a"}, proxies) is None
+    assert posting.post(hook.url("behind"), {"text": "a"}, proxies) is None
     assert webhook.posts_in(hook.file)[0]["path"] == hook.url("behind"), "a proxy is sent the whole URL"
-    assert webhooks.post(hook.url("busy"), {"text": "a"}, {"no": "*"}) is None
+    assert posting.post(hook.url("busy"), {"text": "a"}, {"no": "*"}) is None
     assert len(hook.bodies("busy")) == 2
 
 

@@ -59,6 +59,7 @@ def take_a_sweep_through_its_budget(launcher, results, url, posts, *cluster):
     assert stays.reason.endswith("its checkpoint is of step 7")
     assert [event["kind"] for event in (*stays.events, *last.events)] == ["budget"]
     assert last.reason == "not started: budget.dollars=100 is used up; resume with a larger one"
+    until(lambda: len(posts()) >= 2)
     assert [post["body"]["event"] for post in posts()] == ["budget", "sweep_ended"]
     assert posts()[1]["body"]["text"].endswith("has ended: 2 failed, 1 succeeded")
 
@@ -67,6 +68,7 @@ def take_a_sweep_through_its_budget(launcher, results, url, posts, *cluster):
     assert len(list(map(json.loads, printed.splitlines()))) == 3
     ended = api.wait(sweep)
     assert (ended.state, [point.stages[0].attempts for point in ended.points]) == ("succeeded", [1, 2, 1])
+    until(lambda: len(posts()) >= 3)
     assert [post["body"]["text"].partition(": ")[2] for post in posts()[2:]] == ["2 succeeded"]
     assert webhook.TOKEN not in printed
     assert not files_with_the_url(launcher.results, *(results / run.folder.name for run in sweep.runs))
