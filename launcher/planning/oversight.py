@@ -8,6 +8,7 @@ from launcher.planning.schema import Config
 from launcher.settings.dotted import is_under
 from launcher.stages.node_setup import OnNodes
 from validations.errors import Fault
+from validations.forecast import total_of
 from validations.secrets import Secret
 
 
@@ -38,7 +39,7 @@ def _faults(config: Config, plan: Plan) -> Iterator[Fault]:
     cluster, name = config.cluster, config.cluster_name
     if plan.budget and plan.budget.dollars:
         for instance in dict.fromkeys(job.instance.name for job in plan.jobs if job.dollars_per_hour is None):
-            cure = f"Set it in `prices`, for a node's hour: 'prices={{{instance}: 2.5}}'. Or use budget.hours"
+            cure = f"Set it in `prices`, for a node's hour: prices.{instance}=2.5. Or use budget.hours"
             yield Fault("budget.dollars", f"the price of {instance} is unknown", cure, plan.budget.dollars)
     if plan.budget and not cluster.shared_place(plan):
         problem = f"these jobs on {name} keep no files, so a restart would forget what was spent"
@@ -66,4 +67,18 @@ def sweep_faults(points: Sequence[tuple[Config, Plan]]) -> Iterator[Fault]:
         elif len(places) > 1:
             yield Fault(
                 key, "is for the whole sweep, and its points keep their results in different places", cure
+            )
+
+
+def budget_warnings(plans: Sequence[Plan]) -> Iterator[str]:
+    """Warns of each limit that the forecast passes. The plans are those of one run or one sweep."""
+    total = total_of(job for plan in plans for job in plan.to_run)
+    for unit, forecast in (("hours", total.hours), ("dollars", total.dollars)):
+        limit = getattr(plans[0].budget, unit, None) if plans else None
+        if limit and forecast and forecast.high > limit:
+            verdict = "is over" if forecast.middle > limit else "may pass"
+            low, middle, high = (f"{one:,.0f}" if one >= 100 else f"{one:.2g}" for one in forecast.figures)
+            yield (
+                f"the forecast of {middle} {unit} ({low} to {high}) {verdict} budget.{unit}={limit:g}. "
+                "At the budget, training takes a checkpoint and stops."
             )

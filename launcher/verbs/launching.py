@@ -21,6 +21,7 @@ from launcher.planning import preflight
 from launcher.planning.edges import awaiting
 from launcher.planning.inspection import completed, snapshots_of, warnings_in
 from launcher.planning.outside import outside_stages
+from launcher.planning.oversight import budget_warnings
 from launcher.planning.planner import Planner
 from launcher.planning.repository import References, git_code
 from launcher.planning.schema import Config, LaunchSettings
@@ -59,7 +60,8 @@ class Written(Generic[RunOrSweep]):
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(warning for plan in self.plans for warning in warnings_in(plan)))
+        own = (warning for plan in self.plans for warning in warnings_in(plan))
+        return [*dict.fromkeys(own), *budget_warnings(self.plans)]
 
 
 class RepeatDraft(Draft):

@@ -6,6 +6,7 @@ import runpy
 
 import pytest
 
+from launcher.cli.main import main
 from launcher.runs.run import Run
 from tests.support.driver import ROOT
 from tests.support.forecasts import fit, forecast, printed
@@ -91,3 +92,19 @@ def test_hardware_without_a_peak_has_no_hours(launcher):
         None,
         21.5,
     )
+
+
+@pytest.mark.parametrize(
+    ("more", "warning"),
+    [
+        (["budget.dollars=100"], "is over budget.dollars=100"),
+        (["budget.hours=3.5"], "may pass budget.hours=3.5"),
+        (["budget.dollars=250"], None),
+        (["budget.dollars=250", "-m", "recipes.model.seed=1,2"], "is over budget.dollars=250"),
+    ],
+)
+def test_a_forecast_over_the_budget_warns(launcher, capsys, more, warning):
+    flags, keys = [word for word in more if word == "-m"], [word for word in more if word != "-m"]
+    assert main([*flags, *LLAMA, STEPS, *keys, "dry_run=true", f"base_results_dir={launcher.results}"]) == 0
+    errors = capsys.readouterr().err
+    assert warning in errors if warning else "budget" not in errors
