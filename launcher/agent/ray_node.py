@@ -5,8 +5,10 @@ python -m launcher.agent.ray_node PROCESSES GPUS (SCRIPT | -m MODULE) [ARGUMENT 
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import os
+import re
 import secrets
 import signal
 import socket
@@ -14,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.agent import contract, process_tree, records
@@ -28,6 +31,7 @@ _FEWEST_CPUS = 8
 """Ray's CPUs are only tickets. With too few, an actor waits for ever and says nothing."""
 _LONGEST_TEMP_FOLDER = 20
 """Ray's sockets lie deep inside it, and a socket's path has at most 107 bytes."""
+_FIRST_WITH_TOKENS = (2, 52)
 
 
 class RayError(Exception):
@@ -145,10 +149,23 @@ def _set_environment(folder: str) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
+def _warn_if_open() -> None:
+    """Another trainer's image may have a Ray that ignores our token."""
+    with suppress(importlib.metadata.PackageNotFoundError):
+        version = importlib.metadata.version("ray")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_WITH_TOKENS:
+            records.warn(
+                f"Ray {version} checks no token, so whoever can reach these nodes can run code in this job. "
+                "Use an image with Ray 2.52 or newer."
+            )
+
+
 def main() -> None:
     processes, gpus, *program = sys.argv[1:]
     if not importlib.util.find_spec("ray"):
         sys.exit(f"error: this stage needs Ray, which {sys.executable} lacks. Run: pip install ray")
+    if os.environ["NODE_RANK"] == "0":
+        _warn_if_open()
     process_tree.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"

@@ -1,16 +1,18 @@
 """Becomes another project's trainer, in the surroundings that it expects.
 
-python -m launcher.agent.start_trainer [OPTION ...] (torchrun | bash) ARGUMENT ...
+python -m launcher.agent.start_trainer [OPTION ...] (torchrun | python | bash) ARGUMENT ...
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import resource
 import shutil
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from launcher.agent import contract
@@ -22,6 +24,8 @@ _OPEN_FILES = 65535
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="start_trainer", allow_abbrev=False)
     parser.add_argument("--needs", help="a file that must be there")
+    parser.add_argument("--needs-module", help="a module that must be there")
+    parser.add_argument("--image-folder", help="where that module may lie without being installed")
     parser.add_argument("--install", action="append", default=[], help="a requirement for pip")
     parser.add_argument("--import-checkout", action="store_true", help="prefer it to the installed package")
     parser.add_argument("--config-copy", help="where the trainer looks for its config")
@@ -36,6 +40,16 @@ def _set_import_path(checkout: Path, wanted: bool) -> None:
     others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if Path(path) != checkout]
     first = [str(checkout / "src"), str(checkout)] if wanted else []
     os.environ["PYTHONPATH"] = os.pathsep.join([*first, *others])
+
+
+def _require_module(module: str, folder: str) -> None:
+    """An image may count on its working folder to find the trainer, and the job runs in another."""
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package):
+        return
+    if not PathFinder.find_spec(package, [folder]):
+        sys.exit(f"error: {sys.executable} cannot import {package}. Set `container` to the trainer's image.")
+    os.environ["PYTHONPATH"] += os.pathsep + folder
 
 
 def _allow_open_files() -> None:
@@ -60,12 +74,16 @@ def main() -> None:
         # Nodes that share the checkout all do this at once, and none may read half a file.
         write_atomically(Path(options.config_copy), (stage_dir / "config.yaml").read_bytes(), parents=True)
     _set_import_path(stage_dir / "code", options.import_checkout)
+    if options.needs_module:
+        _require_module(options.needs_module, options.image_folder)
     _allow_open_files()
     os.chdir(options.folder)
     if command[0] == "torchrun":
         # Seeing this, Lightning would take its ranks from Slurm, which started only one task a node.
         os.environ.pop("SLURM_NTASKS", None)
         command = [sys.executable, "-m", "launcher.workloads.loopback", "torch.distributed.run", *command[1:]]
+    elif command[0] == "python":
+        command = [sys.executable, *command[1:]]
     command = [options.under, *command] if options.under else command
     os.execvp(command[0], command)
 

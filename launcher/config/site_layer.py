@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.compose import Composed
-from launcher.config.external_recipes import trainer_of
-from launcher.config.hyperpod import CLUSTER_TYPE, TYPE_KEYS, back_end
+from launcher.config.hyperpod import CLUSTER_TYPE, TYPE_KEYS, back_end, trainer_of
 from launcher.config.keys import fields_of
 from launcher.config.layers import Layer, Layers, Source
 from launcher.config.overrides import Override

@@ -11,7 +11,20 @@ from validations.secret_forms import is_secret_key
 from validations.secrets import Secret
 from validations.types import Items, Line, Settings, spell, unspell
 
-TrainerName = Literal["hyperpod_adapter", "neuronx_distributed", "nemo"]
+TrainerName = Literal["hyperpod_adapter", "neuronx_distributed", "nemo", "llmft", "verl"]
+
+TRAINER_CONFIG = "training_config"
+"""LLMFT and verl recipes keep the trainer's own settings in this section."""
+OUTPUT_KEYS = {
+    "llmft": f"{TRAINER_CONFIG}.training_args.training_dir",
+    "verl": f"{TRAINER_CONFIG}.trainer.default_local_dir",
+}
+"""Maps each of those two trainers to the key that says where it writes."""
+
+
+def uses_ray(recipe: dict[str, Any]) -> bool:
+    """Returns whether a verl recipe is for reinforcement learning, which runs on Ray. The others use torchrun."""
+    return bool(recipe.get("ray_cluster") or get(recipe, f"{TRAINER_CONFIG}.actor_rollout_ref"))
 
 
 class ExternalTrainer(Settings):
@@ -40,7 +53,8 @@ class ExternalSettings(StageSettings):
     run: RunSettings = Field(default_factory=RunSettings)
     trainer: Shape = Field(default_factory=Shape)
     external_trainer: ExternalTrainer
-    """Which trainer runs the recipe, and how. Every other key goes to that trainer."""
+    """Which trainer runs the recipe, and how. Every other key goes to that trainer. `null` translates an LLMFT
+    or verl recipe for our own."""
     recipe: dict[str, Any]
     """Not a key: all of them, as they were given, with each secret set apart."""
 
@@ -88,4 +102,5 @@ def _with_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
     if not is_secret_key(path[-1]) or isinstance(unspell(value), bool) or value in (None, "", "None"):
         return unspell(value)
     own_name = "RECIPE_" + re.sub(r"[^A-Z0-9]", "_", "_".join(path).upper())
-    return Secret("HF_TOKEN" if path == ("model", "hf_access_token") else own_name, spell(value))
+    is_for_the_hub = path in (("model", "hf_access_token"), ("run", "hf_access_token"))
+    return Secret("HF_TOKEN" if is_for_the_hub else own_name, spell(value))

@@ -12,7 +12,9 @@ from launcher.settings.external import ExternalSettings
 from launcher.settings.kinds import Device
 from launcher.stages import commands
 from launcher.stages.base import Stage
+from launcher.stages.external.post_training import POST_TRAINERS, PostTraining
 from launcher.stages.model_configs import ModelConfig
+from launcher.stages.ray import on_ray
 from validations.errors import Fault
 from validations.memory.verdict import format_bytes
 from validations.parallelism import Layout, divisors, nearest, nearest_multiples
@@ -31,13 +33,16 @@ _GPU_ENV = {
 class Trainer:
     title: str
     device: Device
-    repository: str
-    degrees: tuple[str, ...]
+    repository: str | None = None
+    """A trainer that has none comes with its image."""
+    degrees: tuple[str, ...] = ()
     """The product of these keys' values must divide the number of processes."""
     batches: str | None = None
     """Names the section with `global_batch_size` and `micro_batch_size`."""
     branch: str | None = None
     env: Mapping[str, Word] = field(default_factory=dict)
+    image_folder: str | None = None
+    """AWS's image has the trainer's code there."""
 
 
 def _sizes(section: str) -> tuple[str, ...]:
@@ -68,15 +73,23 @@ TRAINERS = {
             "XLA_DISABLE_FUNCTIONALIZATION": "0",
         },
     ),
+    "llmft": Trainer("LLMFT", Device.GPU, image_folder="/app/src"),
+    "verl": Trainer("verl", Device.GPU, image_folder="/opt/ml/code"),
 }
 
 
 class ExternalTraining(Stage[ExternalSettings]):
     settings_model = ExternalSettings
+    writes_anywhere = True
 
     @property
     def _trainer(self) -> Trainer:
         return TRAINERS[self.settings.external_trainer.name]
+
+    @property
+    def _post_training(self) -> PostTraining | None:
+        kind = POST_TRAINERS.get(self.settings.external_trainer.name)
+        return kind(self.settings, self.context, self.layout) if kind else None
 
     @property
     def layout(self) -> Layout:
@@ -97,7 +110,7 @@ class ExternalTraining(Stage[ExternalSettings]):
             return
         yield from self.check_processes("trainer.devices", self.settings.trainer.devices)
         yield from self._check_entry()
-        yield from self._check_arithmetic()
+        yield from self._post_training.check() if self._post_training else self._check_arithmetic()
 
     def _check_entry(self) -> Iterator[Fault]:
         how, key = self.settings.external_trainer, f"{EXTERNAL_KEY}.entry_script"
@@ -159,13 +172,15 @@ class ExternalTraining(Stage[ExternalSettings]):
             warnings=tuple(self._warnings()),
             show_log=True,
         )
-        return self._with_command(job)
+        return self._with_command(self._post_training.job(job) if self._post_training else job)
 
     def _with_command(self, job: Job) -> Job:
         how = self.settings.external_trainer
         script = how.entry_script or ""
         folder, name = posixpath.split(script)
         options = [f"--needs={script}"] if script else []
+        if how.entry_module and self._trainer.image_folder:
+            options += (f"--needs-module={how.entry_module}", f"--image-folder={self._trainer.image_folder}")
         options += (f"--install={requirement}" for requirement in how.install)
         if how.import_checkout:
             options.append("--import-checkout")
@@ -173,15 +188,20 @@ class ExternalTraining(Stage[ExternalSettings]):
         if on_trainium and folder:
             options.append(f"--folder={folder}")
             script = name
-        config: list[Word] = ["--config-path", Variable(contract.STAGE_DIR), "--config-name=config.yaml"]
+        own = self._post_training
+        config: list[Word] = ["--config-path", Variable(contract.STAGE_DIR)]
+        config += own.config_name if own else ["--config-name=config.yaml"]
         program: list[Word] = [posixpath.join(".", script)] if script else ["-m", str(how.entry_module)]
         if script.endswith(".sh") and on_trainium:
             # Such a script starts torchrun itself, and takes the name of a file in the `conf` beside it.
             options.append(f"--config-copy={posixpath.join(folder, 'conf', _COPY_NAME)}.yaml")
             job = replace(job, env={"CONF_FILE": _COPY_NAME, "COMPILE": str(int(how.compile_only))})
-            command = ("bash", *program)
+            command: tuple[Word, ...] = ("bash", *program)
         elif script.endswith(".sh"):
             command = ("bash", *program, *config)
+        elif own and own.uses_ray:
+            job = on_ray(job, ("-u", *program, *config))
+            command = job.command
         else:
             if how.compile_only:
                 options.append("--under=neuron_parallel_compile")

@@ -1,4 +1,4 @@
-"""Rewrites the keys of SageMaker HyperPod recipes (version 1) into ours. No other module knows their spellings."""
+"""Rewrites the keys of SageMaker HyperPod recipes into ours."""
 
 import ast
 import shlex
@@ -9,54 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.clusters.registry import CLUSTERS
-from launcher.config.external_recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
+from launcher.config.hyperpod import version_two
+from launcher.config.hyperpod.recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
+from launcher.config.hyperpod.run_dependency import apply_dependency
+from launcher.config.hyperpod.spellings import (
+    CLUSTER_TYPE, ESTIMATOR, JOBS, MOVED, NOT_APPLIED, RECIPE_OVERRIDES, TYPE_KEYS, WITHOUT_EFFECT, back_end, our_path,
+)
 from launcher.config.overrides import Override
-from launcher.config.run_dependency import apply_dependency
 from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY, config_key
-from launcher.settings.dotted import Tree, extend, get, has, is_under, items, merge, pop, put
+from launcher.settings.dotted import Tree, copy_tree, extend, get, has, is_under, items, merge, pop, put
+from launcher.settings.external import OUTPUT_KEYS
 from launcher.stages.registry import STAGES
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import absolute_path, unspell
 
-CLUSTER_TYPE = "cluster_type"
-TYPE_KEYS = (CLUSTER_TYPE, "cluster.cluster_type")
-"""On the command line, these keys choose a back end as `cluster=` does."""
-
-_JOBS = "cluster.sm_jobs_config"
-_ESTIMATOR = f"{_JOBS}.additional_estimator_kwargs"
-RECIPE_OVERRIDES = f"{_JOBS}.recipe_overrides"
-_BACK_ENDS = {"bcm": "slurm", "sagemaker": "sm_jobs"}
-_MOVED = {
-    CLUSTER_TYPE: "cluster.cluster_type",
-    "cluster.instance_type": "instance_type",
-    f"{_JOBS}.environment": "env_vars",
-    f"{_ESTIMATOR}.environment": "env_vars",
-    f"{_ESTIMATOR}.image_uri": "container",
-    "cluster.kube_context": "cluster.context",
-    "slurm_docker_cfg": "cluster.slurm_docker_cfg",
-    "slurm_create_submission_file_only": "cluster.slurm_create_submission_file_only",
-}
 _DOCKER_KEYS = ("docker_args", "post_launch_commands")
-_WITHOUT_EFFECT = {
-    "debug": "For a config's values, use --cfg job",
-    "hydra": "Hydra writes no files and no log",
-    "launch_json": "A dry run writes every manifest and request",
-    "wandb_api_bcp_secret_key": "Use wandb_api_key_file or env_vars.WANDB_API_KEY",
-    "launcher_scripts_path": "The launcher's runtime travels with each run",
-    f"{_JOBS}.pysdk_launch_executor": "Jobs are submitted with boto3",
-    **dict.fromkeys(
-        (f"{_ESTIMATOR}.{name}" for name in ("base_job_name", "container_log_level", "use_training_recipe")),
-        "Jobs are submitted without an estimator",
-    ),
-}
-"""These keys change nothing about a job, in HyperPod recipes or here."""
-_NOT_APPLIED = {
-    "instance_types": "Each stage has its own run.instance_type",
-    "cluster.cpu_instance_type": "Each stage has its own run.instance_type",
-    "cluster.use_hyperpod_pytorch_job": "See cluster.kind",
-    "cluster.ray_submission_mode": "See cluster=ray",
-}
-
 _ESTIMATOR_KEYS = {
     **{name: name for name in ("max_wait", "role", "security_group_ids", "subnets", "tags")},
     **{name: name for name in ("volume_kms_key", "volume_size")},
@@ -72,36 +39,6 @@ _ESTIMATOR_KEYS = {
     "use_spot_instances": "spot",
 }
 _IN_SECONDS = ("keep_alive_period_in_seconds", "max_run", "max_wait")
-
-
-def back_end(name: object) -> str:
-    return _BACK_ENDS.get(str(name), str(name))
-
-
-def is_their_key(key: str) -> bool:
-    """Returns whether this top-level key is one of those that are rewritten here."""
-    is_choice = key.endswith("_config") and key.removesuffix("_config") in STAGES
-    return is_choice or key in (*_MOVED, *_WITHOUT_EFFECT, *_NOT_APPLIED, "wandb_api_key_file")
-
-
-def cluster_to_select(typed: Mapping[str, str], choices: Mapping[str, str | None]) -> str | None:
-    """Returns the config that a bare `cluster_type=k8s` selects. It replaces a default one, never a site's own."""
-    wanted = back_end(next(filter(None, map(typed.get, TYPE_KEYS)), ""))
-    chosen = back_end(choices.get("cluster"))
-    differs = "cluster" not in typed and wanted != chosen
-    return wanted if differs and wanted in CLUSTERS and chosen in CLUSTERS else None
-
-
-def our_path(path: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the key that an override ends up under, which decides whether its value is text."""
-    if path[:2] == ("cluster", "cluster_config"):
-        path = ("cluster", *path[2:])
-    if path[:3] == ("cluster", "sm_jobs_config", "recipe_overrides"):
-        return ("recipes", *path[3:])
-    for theirs, ours in _MOVED.items():
-        if path[: theirs.count(".") + 1] == tuple(theirs.split(".")):
-            return (*ours.split("."), *path[theirs.count(".") + 1 :])
-    return path
 
 
 class Rewriter:
@@ -127,6 +64,8 @@ class Rewriter:
         self._choose_back_end(tree, selected)
         self.trainers: dict[str, str] = {}
         """Maps the key of each recipe that is written for another trainer to the name of that trainer."""
+        self._typed_in: dict[str, dict[str, Override]] = {}
+        self._as_composed: Tree = {}
         self.recognise("recipes", tree.get("recipes"))
 
     def recognise(self, section: str, recipe: object, inherits: bool = False) -> None:
@@ -138,7 +77,8 @@ class Rewriter:
             if key.startswith(f"{prefix}.")
         }
         if trainer := trainer_of(recipe, typed, section):
-            self.trainers[section] = trainer
+            self.trainers[section], self._typed_in[section] = trainer, typed
+            self._as_composed[section] = copy_tree(recipe)
 
     def as_typed(self, faults: Iterable[Fault]) -> list[Fault]:
         """Returns the faults under the keys that the user wrote."""
@@ -205,13 +145,15 @@ class Rewriter:
             for name in list(nested or ()):
                 self._move(tree, f"cluster.cluster_config.{name}", f"cluster.{name}")
             pop(tree, "cluster.cluster_config")
-        for theirs, ours in _MOVED.items():
+        for theirs, ours in MOVED.items():
             self._move(tree, theirs, ours)
         changes = get(tree, RECIPE_OVERRIDES)
         if not changes or isinstance(changes, dict):
             pop(tree, RECIPE_OVERRIDES)
         if changes and isinstance(changes, dict):
             tree["recipes"] = merge(tree.get("recipes"), changes)
+        if self.trainers.get("recipes") in OUTPUT_KEYS and isinstance(tree.get("recipes"), dict):
+            version_two.move_into_recipe(tree)
         if tree.get("base_results_dir") in (None, ""):
             tree.pop("base_results_dir", None)
         results = tree.get("base_results_dir", "results")
@@ -238,10 +180,10 @@ class Rewriter:
         self._finished = True
         if get(tree, "cluster.cluster_type") == "bcm":
             tree["cluster"]["cluster_type"] = "slurm"
-        for key, instead in _WITHOUT_EFFECT.items():
+        for key, instead in WITHOUT_EFFECT.items():
             if unspell(pop(tree, key)) not in (None, False, "", "???"):
                 self.warnings.append(f"{key} has no effect here. {instead}.")
-        for key, instead in _NOT_APPLIED.items():
+        for key, instead in NOT_APPLIED.items():
             if unspell(pop(tree, key)) not in (None, False, "", "???"):
                 self._not_applied(key, "here", instead)
         recipe_name = str(tree.get("training_config") or self._choices.get("recipes") or "")
@@ -325,24 +267,24 @@ class Rewriter:
                 put(tree, "cluster.annotations", ast.literal_eval(text or "None"))
 
     def _finish_sagemaker(self, tree: Tree) -> None:
-        for section in (_JOBS, f"{_JOBS}.inputs", f"{_JOBS}.inputs.s3"):
+        for section in (JOBS, f"{JOBS}.inputs", f"{JOBS}.inputs.s3"):
             if isinstance(keys := get(tree, section), dict):
                 put(tree, section, {name: value for name, value in keys.items() if value != ""})
-        if not isinstance(get(tree, _ESTIMATOR) or {}, dict):
+        if not isinstance(get(tree, ESTIMATOR) or {}, dict):
             return
         job, nodes = (SCRIPT_KEY, "run.nodes") if tree.get(SCRIPT_KEY) else ("recipes", "trainer.num_nodes")
-        places = {name: f"{_JOBS}.{key}" for name, key in _ESTIMATOR_KEYS.items()}
+        places = {name: f"{JOBS}.{key}" for name, key in _ESTIMATOR_KEYS.items()}
         places |= {"max_run": f"{job}.run.time_limit", "instance_count": f"{job}.{nodes}"}
-        for name, value in (pop(tree, _ESTIMATOR) or {}).items():
+        for name, value in (pop(tree, ESTIMATOR) or {}).items():
             if name not in places:
-                cure = f"{suggest(name, places, most=0)} {_JOBS}.patch can set any field of the request"
-                self.faults.append(Fault(f"{_ESTIMATOR}.{name}", "has no counterpart here", cure.strip()))
+                cure = f"{suggest(name, places, most=0)} {JOBS}.patch can set any field of the request"
+                self.faults.append(Fault(f"{ESTIMATOR}.{name}", "has no counterpart here", cure.strip()))
             elif value not in (None, "") and unspell(value) is not False and places[name] not in self._typed:
                 if name == "tags" and isinstance(value, list):
                     value = {str(get(tag, "Key")): get(tag, "Value") for tag in value}
                 in_seconds = name in _IN_SECONDS and str(unspell(value)).isdigit()
                 put(tree, places[name], f"{unspell(value)}s" if in_seconds else value)
-                self._origins[places[name]] = f"{_ESTIMATOR}.{name}"
+                self._origins[places[name]] = f"{ESTIMATOR}.{name}"
 
     def _finish_code(self, tree: Tree, recipe_name: str) -> None:
         """Applies the keys of `git.*` that say what to run."""
@@ -352,12 +294,15 @@ class Rewriter:
         listed = [] if script else items(tree.get("stages")) or ["training"]
         used = [config_key(str(stage).rpartition("@")[2]) for stage in listed]
         sections = [key for key in used if key in self.trainers and isinstance(tree.get(key), dict)]
-        has_own_repository = bool(get(tree, "git.repo_url_or_path")) or use_default is False
+        has_own_repository = bool(get(tree, "git.repo_url_or_path"))
         if "recipes" in self.trainers and "recipes" not in sections:
             tree.pop("recipes", None)
         for section in sections:
             trainer, chosen = self.trainers[section], section != "recipes" and self._choices.get(section)
-            self.warnings += choose_image(tree, trainer, has_own_repository, self.faults)
+            is_own = has_own_repository or (use_default is False and trainer not in OUTPUT_KEYS)
+            self.warnings += choose_image(tree, trainer, is_own, self.faults)
+            if trainer in OUTPUT_KEYS:
+                self._finish_version_two(tree, section)
             describe_call(tree, section, trainer, chosen or recipe_name, entry, use_default is not False)
             self.faults += apply_dependency(tree, section, resumes=self._resumes)
             how = f"{section}.{EXTERNAL_KEY}"
@@ -377,3 +322,12 @@ class Rewriter:
             self.faults.append(
                 Fault(f"git.{name}", "is for a recipe written for another trainer", cure, value)
             )
+
+    def _finish_version_two(self, tree: Tree, section: str) -> None:
+        recipe, trainer, typed = tree[section], self.trainers[section], self._typed_in[section]
+        self.faults += version_two.mistyped_keys(self._as_composed[section], typed, section)
+        self.faults += version_two.refuse_elastic(recipe, section)
+        if trainer == "verl":
+            self.faults += version_two.agree_on_shape(recipe, typed, section)
+        version_two.keep_output(tree, section, trainer)
+        self.warnings += version_two.run_as_root(tree)

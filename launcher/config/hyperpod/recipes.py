@@ -1,18 +1,21 @@
 """Recognises a recipe written for another trainer, and works out how that trainer is called."""
 
+import posixpath
 from collections.abc import Mapping
 
 from launcher.agent import contract
 from launcher.clusters.registry import CLUSTERS
+from launcher.config.hyperpod.service_only import refuse_service_recipe
 from launcher.config.overrides import Override
 from launcher.settings.base import EXTERNAL_KEY
 from launcher.settings.dotted import Tree, extend, get, has, items, merge, put
+from launcher.settings.external import uses_ray
 from validations.errors import ConfigError, Fault, suggest
 from validations.types import unspell
 
 ENTRY_KEYS = ("entry_script", "entry_module")
 
-_MODEL_TYPES = {"hf": "hyperpod_adapter", "neuron-hf": "neuronx_distributed"}
+_MODEL_TYPES = {"hf": "hyperpod_adapter", "neuron-hf": "neuronx_distributed", "llm_finetuning_aws": "llmft", "verl": "verl",}
 _ONLY_OURS = ("hf_model_name_or_path", "max_context_width", "train_batch_size")
 _ONLY_NEMO = (
     *("run.dependency", "trainer.enable_checkpointing", "trainer.logger", "trainer.max_time"),
@@ -22,6 +25,9 @@ _ONLY_NEMO = (
 )
 _ADAPTER_FAMILIES = ("deepseek", "llama", "mistral", "mixtral")
 _ADAPTER_IMAGE = "658645717510.dkr.ecr.{}.amazonaws.com/smdistributed-modelparallel:2.4.1-gpu-py311-cu121"
+_LLMFT_MODULE = "amzn_awsllm_fine_tuning.train_hp"
+_VERL_MODULE = "verl.trainer.main_ppo"
+_VERL_SCRIPT = "verl_trainer_script.py"
 _NEMO_SCRIPTS = {"bert": "bert", "mt5": "t5", "t5": "t5"}
 _NEWER_TRANSFORMERS = {"deepseek_r1": "4.48.2", "llama_v4": "4.51.3"}
 _MULTI_MODAL_TRANSFORMERS = "4.45.2"
@@ -41,7 +47,8 @@ def trainer_of(recipe: object, typed: Mapping[str, Override], section: str) -> s
 
     if (named := given(f"{EXTERNAL_KEY}.name")) != "null":
         return named
-    if (model_type := given("run.model_type")) != "null":
+    refuse_service_recipe(recipe, model_type := given("run.model_type"), section)
+    if model_type != "null":
         if model_type not in _MODEL_TYPES:
             problem = (
                 "names no trainer that can be launched here. Our own recipes and NeMo's have no such key"
@@ -67,10 +74,12 @@ def describe_call(
         how["compile_only"] = get(recipe, "run.compile")
     was_described = any(map(how.get, ENTRY_KEYS))
     if entry or not was_described:
-        how.update(dict.fromkeys(ENTRY_KEYS) | (entry or {"entry_script": _script(tree, name, recipe_name)}))
+        how.update(dict.fromkeys(ENTRY_KEYS) | (entry or _entry(tree, recipe, name, recipe_name)))
+    if trainer.image_folder and how.get("entry_script") and not get(tree, "git.repo_url_or_path"):
+        how["entry_script"] = posixpath.join(trainer.image_folder, str(how["entry_script"]))
     if was_described:
         return  # a run's saved config, which has all the rest already
-    if default_repository and not get(tree, "git.repo_url_or_path"):
+    if trainer.repository and default_repository and not get(tree, "git.repo_url_or_path"):
         put(tree, "git.repo_url_or_path", trainer.repository)
         if not get(tree, "git.commit"):
             put(tree, "git.branch", get(tree, "git.branch") or trainer.branch)
@@ -105,6 +114,14 @@ def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[F
         return [f"container {problem}."]
     faults.append(Fault("container", problem, "Name the image that you train in"))
     return []
+
+
+def _entry(tree: Tree, recipe: Tree, trainer: str, recipe_name: str) -> Tree:
+    if trainer == "llmft":
+        return {"entry_module": _LLMFT_MODULE}
+    if trainer == "verl":
+        return {"entry_module": _VERL_MODULE} if uses_ray(recipe) else {"entry_script": _VERL_SCRIPT}
+    return {"entry_script": _script(tree, trainer, recipe_name)}
 
 
 def _script(tree: Tree, trainer: str, recipe_name: str) -> str:

@@ -1,0 +1,153 @@
+"""Renders the command lines of a checkout of aws/sagemaker-hyperpod-recipes, and translates their recipes.
+
+python benchmarks/hyperpod.py CHECKOUT [--every N] [--only TEXT] [--steps render,translate,compare] [OVERRIDE ...]
+
+Nothing is submitted. `compare` runs the checkout's own launcher, as a dry run, and compares the trainers' configs.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import yaml
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from launcher.config.compose import Collection
+from launcher.config.overrides import Override
+from launcher.verbs import launching
+from validations.errors import UsageError
+
+VARIABLES = {
+    **dict.fromkeys(("TRAIN_DIR", "TRAIN_DATA"), "/fsx/data/train.parquet"),
+    **dict.fromkeys(("VAL_DIR", "VAL_DATA"), "/fsx/data/val.parquet"),
+    **dict.fromkeys(("MODEL_NAME_OR_PATH", "ACTOR_MODEL_PATH"), "/fsx/model"),
+    "TRAIN_DATA_NAME": "train",
+    "VAL_DATA_NAME": "val",
+    "EXP_DIR": "/fsx/experiment",
+    "CONTAINER": "123456789012.dkr.ecr.us-east-1.amazonaws.com/trainer:1",
+    "CONTAINER_MOUNT": "/fsx",
+    "NAMESPACE": "team",
+}
+CLAIM = ("+cluster.persistent_volume_claims.0.claimName=fsx", "+cluster.persistent_volume_claims.0.mountPath=/fsx")
+"""Their README has the user put this into cluster/k8s.yaml."""
+
+THEIR_LAUNCHER = """
+import json, os, sys
+sys.path.insert(0, ".")
+import main
+for words in json.load(sys.stdin):
+    sys.argv = ["main.py", "--config-path", os.path.abspath("recipes_collection"), *words]
+    try:
+        main.main()
+    except BaseException as error:
+        print("FAILED", words[0], repr(error))
+"""
+
+
+def command_line(script: Path, folder: Path) -> list[str]:
+    """Returns the words that the script gives to main.py. With no PATH, it can start no program."""
+    catch = 'python3() { printf "%s\\0" "${@:2}" >&3; }; python() { python3 "$@"; }; . "$0" 3>&1 >/dev/null'
+    env = {**VARIABLES, "PATH": "", "SAGEMAKER_TRAINING_LAUNCHER_DIR": str(folder)}
+    done = subprocess.run(
+        [shutil.which("bash"), "-c", catch, script], env=env, cwd=folder, capture_output=True, text=True
+    )
+    words = done.stdout.split("\0")[:-1]
+    return [*words, *(CLAIM if "cluster=k8s" in words and "verl" in script.name else ())]
+
+
+def kind_of(script: Path) -> str:
+    if found := re.match(r"run_verl_(grpo_rlvr|grpo_rlaif|sft|dpo)", script.name):
+        return f"verl {found[1]}"
+    if "llmft" in script.name:
+        return "llmft dpo" if "dpo" in script.name else "llmft sft"
+    return "checkpointless" if "checkpointless" in script.name else script.parent.name
+
+
+def reasons(error: UsageError) -> str:
+    faults = getattr(error, "faults", ())
+    return " | ".join(sorted({f"{fault.key}: {fault.problem}"[:150] for fault in faults})) or str(error)[:150]
+
+
+def flat(tree, prefix=""):
+    if not isinstance(tree, dict) or not tree:
+        return {prefix: tree}
+    return {key: value for name, child in tree.items() for key, value in flat(child, f"{prefix}/{name!r}").items()}
+
+
+def compare(checkout: Path, rendered: dict[Path, tuple[list[str], Path]], folder: Path) -> Counter:
+    """Their launcher refuses the `run.name=` of its own verl scripts, and so gets it as `recipes.run.name=`."""
+    lines = [
+        [
+            *(f"recipes.{word}" if word.startswith("run.name=") else word for word in words),
+            f"base_results_dir={folder / str(number)}",
+            "dry_run=true",
+        ]
+        for number, (words, _) in enumerate(rendered.values())
+    ]
+    subprocess.run(
+        [sys.executable, "-B", "-c", THEIR_LAUNCHER], input=json.dumps(lines), text=True, cwd=checkout, check=True
+    )
+    counts = Counter()
+    for number, (script, (_, run)) in enumerate(rendered.items()):
+        results, ours = folder / str(number), run / "training/verl_config.yaml"
+        file = next(results.glob("*/k8s_template/verl_config.yaml"), None) or next(results.glob("*/*_hydra.yaml"))
+        theirs = yaml.safe_load(file.read_text())
+        if ours.exists():
+            theirs = theirs.get("training_config", theirs)
+        else:
+            ours = run / "training/config.yaml"
+        one, other = flat(theirs), flat(yaml.safe_load(ours.read_text()))
+        differing = sorted(key for key in one | other if repr(one.get(key, ...)) != repr(other.get(key, ...)))
+        counts[kind_of(script), f"differs in {', '.join(differing)}" if differing else "equal"] += 1
+    return counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=lambda text: Path(text).resolve())
+    parser.add_argument("overrides", nargs="*", help="added to each command line")
+    parser.add_argument("--every", type=int, default=1, help="take every Nth script")
+    parser.add_argument("--only", default="", help="a pattern for the scripts' names")
+    parser.add_argument("--steps", default="render,translate")
+    options = parser.parse_intermixed_args()
+    scripts = sorted(options.checkout.glob("launcher_scripts/**/*.sh"))
+    scripts = [script for script in scripts if re.search(options.only, script.name)][:: options.every]
+    drafter = launching.Drafter(Collection(options.checkout / "recipes_collection"))
+    counts = {step: Counter() for step in options.steps.split(",")}
+    rendered = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for script in scripts:
+            words, kind = command_line(script, Path(scratch)), kind_of(script)
+            if kind == "custom_script":
+                continue  # It has a config folder of its own, and no recipe.
+            is_tuning = kind.startswith(("llmft", "verl"))
+            for step in ("render", "translate") if is_tuning else ("render",):
+                if step not in counts:
+                    continue
+                more = ["recipes.external_trainer=null"] if step == "translate" else []
+                typed = [*words, *options.overrides, *more, "dry_run=true"]
+                try:
+                    written = launching.write(drafter.draft(list(map(Override.parse, typed))), typed)
+                except UsageError as error:
+                    counts[step][kind, reasons(error)] += 1
+                    continue
+                counts[step][kind, f"on {written.target.record.cluster}"] += 1
+                if step == "render" and is_tuning:
+                    rendered[script] = (words, written.target.folder)
+        if "compare" in counts:
+            counts["compare"] = compare(options.checkout, rendered, Path(scratch, "theirs"))
+    for step, counted in counts.items():
+        print(f"\n{step}: {counted.total()} command lines")
+        for (kind, outcome), count in sorted(counted.items()):
+            print(f"{count:5} {kind:16} {outcome}")
+
+
+if __name__ == "__main__":
+    main()

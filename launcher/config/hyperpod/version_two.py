@@ -1,0 +1,83 @@
+"""Applies what is special about the LLMFT and verl recipes of version 2, before their own trainer gets them."""
+
+from collections.abc import Iterator, Mapping
+
+from launcher.agent import contract
+from launcher.config.overrides import Override
+from launcher.settings.base import EXTERNAL_KEY
+from launcher.settings.dotted import Tree, get, has, is_under, merge, pop, put
+from launcher.settings.external import OUTPUT_KEYS, TRAINER_CONFIG, uses_ray
+from validations.errors import Fault, suggest
+from validations.types import unspell
+
+_READ_BY_US = ("run", "needs", EXTERNAL_KEY, "trainer.num_nodes", "trainer.devices")
+_SAGEMAKERS_OUTPUT = "/opt/ml/model"
+_SHAPE = (
+    ("trainer.num_nodes", f"{TRAINER_CONFIG}.trainer.nnodes", "ray_cluster.worker_nodes.replicas"),
+    ("trainer.devices", f"{TRAINER_CONFIG}.trainer.n_gpus_per_node", "ray_cluster.worker_nodes.gpu"),
+)
+"""Each row has one number as the job, verl and KubeRay spell it."""
+
+
+def mistyped_keys(recipe: Tree, typed: Mapping[str, Override], section: str) -> Iterator[Fault]:
+    """Refuses a key that the recipe lacks unless it has a `+`, as Hydra does. The trainer would pass it over."""
+    for key, override in typed.items():
+        if override.prefix or has(recipe, key) or is_under(key, _READ_BY_US):
+            continue
+        path = key.split(".")
+        depth = next(depth for depth in range(len(path)) if not has(recipe, ".".join(path[: depth + 1])))
+        if isinstance(siblings := get(recipe, ".".join(path[:depth])), dict) and not path[depth].isdigit():
+            cure = f"{suggest(path[depth], map(str, siblings), most=0)} To add it, write +{section}.{key}=..."
+            yield Fault(f"{section}.{key}", "the recipe has no such key", cure.strip())
+
+
+def move_into_recipe(tree: Tree) -> None:
+    """Moves the keys that their command lines set beside the recipe."""
+    if name := pop(tree, "run.name"):
+        put(tree, "recipes.run.name", name)
+    if isinstance(changes := pop(tree, "rlConfig.verlArgs"), dict):
+        tree["recipes"] = merge(tree["recipes"], {TRAINER_CONFIG: changes})
+    for emptied in ("run", "rlConfig"):
+        if tree.get(emptied) == {}:
+            del tree[emptied]
+
+
+def agree_on_shape(recipe: Tree, typed: Mapping[str, Override], section: str) -> Iterator[Fault]:
+    """Gives the job and verl the same nodes and GPUs. If they differed, verl would wait for ever or leave some idle."""
+    for keys in _SHAPE:
+        job, verl, _ = keys
+        given = {key: unspell(get(recipe, key)) for key in keys if key in typed and typed[key].text}
+        if len(set(map(str, given.values()))) > 1:
+            first, *others = given
+            problem = f"contradicts {' and '.join(f'{section}.{key}={given[key]}' for key in others)}"
+            yield Fault(f"{section}.{first}", problem, "Set one of them; the others follow", given[first])
+            continue
+        in_file = [get(recipe, key) for key in ((verl, job) if uses_ray(recipe) else (job, verl))]
+        wanted = next((value for value in (*given.values(), *in_file) if value is not None), None)
+        for key in () if wanted is None else (job, verl) if given else (job,):
+            put(recipe, key, int(wanted) if str(wanted).isdigit() else wanted)
+
+
+def keep_output(tree: Tree, section: str, trainer: str) -> None:
+    """Sends the trainer's output to the stage's folder, if it would otherwise go with the job's container."""
+    key = f"{section}.{OUTPUT_KEYS[trainer]}"
+    is_kept = get(tree, "cluster.cluster_type") == "sm_jobs"
+    if not get(tree, key) or (str(get(tree, key)).rstrip("/") == _SAGEMAKERS_OUTPUT and not is_kept):
+        put(tree, key, f"${{oc.env:{contract.OUTPUT_DIR}}}")
+
+
+def refuse_elastic(recipe: Tree, section: str) -> Iterator[Fault]:
+    if unspell(get(recipe, key := "elastic_policy.is_elastic")):
+        cure = (
+            f"Set it to false. On Slurm, {section}.{EXTERNAL_KEY}=null {section}.trainer.num_nodes=2-4 "
+            "trains on the nodes that are free"
+        )
+        yield Fault(f"{section}.{key}", "needs the HyperPod training operator", cure, True)
+
+
+def run_as_root(tree: Tree) -> list[str]:
+    """Lets pods write to /opt/ml, as AWS's images expect. Returns warnings."""
+    if get(tree, "cluster.cluster_type") != "k8s" or get(tree, "cluster.run_as_user") is not None:
+        return []
+    put(tree, "cluster.run_as_user", 0)
+    return ["cluster.run_as_user is not set, so the pods run as root, as HyperPod's do. They are not privileged."]
