@@ -38,6 +38,7 @@ VARIABLES = {
 CLAIM = ("+cluster.persistent_volume_claims.0.claimName=fsx", "+cluster.persistent_volume_claims.0.mountPath=/fsx")
 """Their README has the user put this into cluster/k8s.yaml."""
 
+SEES_ALL_GPUS = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 THEIR_LAUNCHER = """
 import json, os, sys
 sys.path.insert(0, ".")
@@ -104,6 +105,11 @@ def compare(checkout: Path, rendered: dict[Path, tuple[list[str], Path]], folder
         else:
             ours = run / "training/config.yaml"
         one, other = flat(theirs), flat(yaml.safe_load(ours.read_text()))
+        script_text = (run / "training/run.sh").read_text()
+        one["Ray"], other["Ray"] = file.name == "verl_config.yaml", "ray_node" in script_text
+        if one["Ray"]:
+            one["all GPUs"] = SEES_ALL_GPUS in file.with_name("values.yaml").read_text()
+            other["all GPUs"] = SEES_ALL_GPUS in script_text
         differing = sorted(key for key in one | other if repr(one.get(key, ...)) != repr(other.get(key, ...)))
         counts[kind_of(script), f"differs in {', '.join(differing)}" if differing else "equal"] += 1
     return counts

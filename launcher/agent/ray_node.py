@@ -149,7 +149,7 @@ def _set_environment(folder: str) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
-def _warn_if_open() -> None:
+def warn_if_open() -> None:
     """Another trainer's image may have a Ray that ignores our token."""
     with suppress(importlib.metadata.PackageNotFoundError):
         version = importlib.metadata.version("ray")
@@ -165,7 +165,7 @@ def main() -> None:
     if not importlib.util.find_spec("ray"):
         sys.exit(f"error: this stage needs Ray, which {sys.executable} lacks. Run: pip install ray")
     if os.environ["NODE_RANK"] == "0":
-        _warn_if_open()
+        warn_if_open()
     process_tree.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"

@@ -202,6 +202,7 @@ class Draft:
         self.resolve()
         self._resolved = True
         self._rewriter.finish(self.tree)
+        self._feedback |= {key: feedback_stage([name]) for key, name in self._rewriter.translated.items()}
         stage_keys = [key for key in self.tree if self._entry(key)]
         top = {key: value for key, value in self.tree.items() if key not in (*stage_keys, "cluster")}
         groups = ["cluster", "pipeline", SCRIPT_KEY, *map(config_key, STAGES.built_in), *self._named.by_name]

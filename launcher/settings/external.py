@@ -24,7 +24,7 @@ OUTPUT_KEYS = {
 
 def uses_ray(recipe: dict[str, Any]) -> bool:
     """Returns whether a verl recipe is for reinforcement learning, which runs on Ray. The others use torchrun."""
-    return bool(recipe.get("ray_cluster") or get(recipe, f"{TRAINER_CONFIG}.actor_rollout_ref"))
+    return bool(recipe.get("ray_cluster") or get(recipe, f"{TRAINER_CONFIG}.actor_rollout_ref.rollout"))
 
 
 class ExternalTrainer(Settings):

@@ -116,6 +116,11 @@ def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[F
     return []
 
 
+def is_usual_entry(entry: str) -> bool:
+    """Returns whether this script or module is LLMFT's or verl's own, and none of the user's."""
+    return entry in (_LLMFT_MODULE, _VERL_MODULE) or posixpath.basename(entry) in ("train_hp.py", _VERL_SCRIPT)
+
+
 def _entry(tree: Tree, recipe: Tree, trainer: str, recipe_name: str) -> Tree:
     if trainer == "llmft":
         return {"entry_module": _LLMFT_MODULE}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.hyperpod import version_two
-from launcher.config.hyperpod.recipes import ENTRY_KEYS, choose_image, describe_call, trainer_of
+from launcher.config.hyperpod.recipes import ENTRY_KEYS, choose_image, describe_call, is_usual_entry, trainer_of
 from launcher.config.hyperpod.run_dependency import apply_dependency
 from launcher.config.hyperpod.spellings import (
     CLUSTER_TYPE, ESTIMATOR, JOBS, MOVED, NOT_APPLIED, RECIPE_OVERRIDES, TYPE_KEYS, WITHOUT_EFFECT, back_end, our_path,
@@ -64,6 +64,8 @@ class Rewriter:
         self._choose_back_end(tree, selected)
         self.trainers: dict[str, str] = {}
         """Maps the key of each recipe that is written for another trainer to the name of that trainer."""
+        self.translated: dict[str, str | None] = {}
+        """Maps the key of each recipe that was translated for our trainer to its method's section, if any."""
         self._typed_in: dict[str, dict[str, Override]] = {}
         self._as_composed: Tree = {}
         self.recognise("recipes", tree.get("recipes"))
@@ -297,6 +299,11 @@ class Rewriter:
         has_own_repository = bool(get(tree, "git.repo_url_or_path"))
         if "recipes" in self.trainers and "recipes" not in sections:
             tree.pop("recipes", None)
+        for section in [key for key in sections if tree[key].get(EXTERNAL_KEY, "") is None]:
+            sections.remove(section)
+            self._translate(tree, section)
+        if self.translated and not sections:
+            entry = {name: value for name, value in entry.items() if not is_usual_entry(str(value))}
         for section in sections:
             trainer, chosen = self.trainers[section], section != "recipes" and self._choices.get(section)
             is_own = has_own_repository or (use_default is False and trainer not in OUTPUT_KEYS)
@@ -331,3 +338,27 @@ class Rewriter:
             self.faults += version_two.agree_on_shape(recipe, typed, section)
         version_two.keep_output(tree, section, trainer)
         self.warnings += version_two.run_as_root(tree)
+
+    def _translate(self, tree: Tree, section: str) -> None:
+        from launcher.config.hyperpod.translation.recipe import translate
+
+        recipe, trainer, typed = tree[section], self.trainers[section], self._typed_in[section]
+        if trainer not in OUTPUT_KEYS:
+            problem = "asks for a translation, which only LLMFT and verl recipes have"
+            raise ConfigError([Fault(f"{section}.{EXTERNAL_KEY}", problem, "Remove it", None)])
+        faults = [*version_two.refuse_elastic(recipe, section), *version_two.refuse_their_image(tree)]
+        if trainer == "verl":
+            faults += version_two.agree_on_shape(recipe, typed, section)
+        if get(tree, "cluster.cluster_type") == "local":
+            version_two.take_this_machine(tree, section, typed, keeps_instance=self._is_typed("instance_type"))
+        faults += apply_dependency(tree, section, resumes=self._resumes)
+        for key in ("pre_script", "post_script"):
+            extend(tree, key, items(recipe.get(key)))
+        translation = translate(recipe, trainer, section, typed)
+        if faults := [*faults, *translation.faults]:
+            # What is left of the recipe would only draw further faults, under keys that nobody wrote.
+            raise ConfigError(self.as_typed([*self.faults, *faults]))
+        del self.trainers[section]
+        tree[section], self.translated[section] = translation.recipe, translation.method
+        self._origins |= translation.origins
+        self.warnings += translation.warnings

@@ -11,7 +11,7 @@ from validations.errors import Fault, suggest
 from validations.types import unspell
 
 _READ_BY_US = ("run", "needs", EXTERNAL_KEY, "trainer.num_nodes", "trainer.devices")
-_SAGEMAKERS_OUTPUT = "/opt/ml/model"
+SAGEMAKERS_OUTPUT = "/opt/ml/model"
 _SHAPE = (
     ("trainer.num_nodes", f"{TRAINER_CONFIG}.trainer.nnodes", "ray_cluster.worker_nodes.replicas"),
     ("trainer.devices", f"{TRAINER_CONFIG}.trainer.n_gpus_per_node", "ray_cluster.worker_nodes.gpu"),
@@ -62,7 +62,7 @@ def keep_output(tree: Tree, section: str, trainer: str) -> None:
     """Sends the trainer's output to the stage's folder, if it would otherwise go with the job's container."""
     key = f"{section}.{OUTPUT_KEYS[trainer]}"
     is_kept = get(tree, "cluster.cluster_type") == "sm_jobs"
-    if not get(tree, key) or (str(get(tree, key)).rstrip("/") == _SAGEMAKERS_OUTPUT and not is_kept):
+    if not get(tree, key) or (str(get(tree, key)).rstrip("/") == SAGEMAKERS_OUTPUT and not is_kept):
         put(tree, key, f"${{oc.env:{contract.OUTPUT_DIR}}}")
 
 
@@ -81,3 +81,17 @@ def run_as_root(tree: Tree) -> list[str]:
         return []
     put(tree, "cluster.run_as_user", 0)
     return ["cluster.run_as_user is not set, so the pods run as root, as HyperPod's do. They are not privileged."]
+
+
+def refuse_their_image(tree: Tree) -> Iterator[Fault]:
+    if "/hyperpod-recipes" in (image := str(tree.get("container"))):
+        yield Fault("container", "is AWS's image, which lacks our trainer's libraries", "Add container=null", image)
+
+
+def take_this_machine(tree: Tree, section: str, typed: Mapping[str, Override], *, keeps_instance: bool) -> None:
+    """Drops the hardware that the files name for a cluster. The global batch stays, and so does what is learned."""
+    for keys in _SHAPE:
+        if not typed.keys() & keys:
+            pop(tree, f"{section}.{keys[0]}")
+    if not keeps_instance:
+        tree.pop("instance_type", None)

@@ -115,7 +115,11 @@ class Llmft(PostTraining):
 
     def job(self, job: Job) -> Job:
         # HyperPod's launcher adds this section to a recipe that has none.
-        return super().job(replace(job, config={"model": {"ub_tp_comm_overlap": False}, **job.config}))
+        config = {"model": {"ub_tp_comm_overlap": False}, **job.config}
+        if isinstance(scales := config.get("scale_config"), dict):
+            # Its keys count nodes. Our loader reads every key as text.
+            config["scale_config"] = {int(key) if str(key).isdigit() else key: one for key, one in scales.items()}
+        return super().job(replace(job, config=config))
 
 
 class Verl(PostTraining):
@@ -179,6 +183,8 @@ class Verl(PostTraining):
 
     def _warnings(self) -> Iterator[str]:
         yield from super()._warnings()
+        if not self.uses_ray and self.at(key := "actor_rollout_ref.model.path") not in (None, "", self.at("model.path")):
+            yield f"{self._full(key)} is for GRPO. This recipe names its model in {self._full('model.path')}."
         if (mode := self.at("trainer.resume_mode")) not in (None, "auto"):
             yield (
                 f"{self._full('trainer.resume_mode')} is {mode}, so a restart may not go on from the newest "

@@ -22,8 +22,8 @@ _COMPLETIONS = ("completion", "output", "response", "answer")
 _SIDES = ("chosen", "rejected")
 _OPENAI_SIDES = ("preferred_output", "non_preferred_output")
 _SPREADSHEET_ERROR = re.compile(r"\s*#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|ERROR!)\s*")
-# A file of pairs or of solved problems serves as prompts too.
-_ANSWERS = frozenset({*_COMPLETIONS, *_SIDES, *_CHATS, "solution"})
+# A file of pairs or of solved problems serves as prompts too. The last three are verl's columns for its rewards.
+_ANSWERS = frozenset({*_COMPLETIONS, *_SIDES, *_CHATS, "solution", "reward_model", "extra_info", "ability"})
 
 
 def shape_named(name: str, *, as_chat: bool = False, strict: bool = False) -> Shape:

@@ -12,6 +12,7 @@ from launcher.workloads.data.account import Account, Entry
 from launcher.workloads.data.records import Record, Records, Shape
 from launcher.workloads.data.shapes import shape_named
 from launcher.workloads.rlhf.feedback_cache import FeedbackCache, Row
+from launcher.workloads.rlhf.verl_layout import with_answer
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens import prompting
 from launcher.workloads.tokens.all_cores import Tokenize
@@ -91,7 +92,9 @@ def load_prompts(
 ) -> tuple[Prompts, Prompts]:
     """Returns the training and the validation prompts."""
     width, new_tokens = context_width(start, None), options.max_new_tokens
-    reader = _Reader(start, "prompt", options, width - new_tokens, check, reads_all_columns)
+    needs_answer = {"exact_match", "number"} & set(getattr(options, "rewards", ()))
+    checked: Shape = (lambda record: check(with_answer(record))) if needs_answer else check
+    reader = _Reader(start, "prompt", options, width - new_tokens, checked, reads_all_columns)
 
     def tokenize(entries: Iterable[Entry], account: Account) -> Iterator[tuple[Entry, Row]]:
         for entry, ids in tokenized_prompts(entries, reader.prompting, width, new_tokens, account):

@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.workloads.data.chats import Message
 from launcher.workloads.data.shapes import Dialogue
+from launcher.workloads.rlhf.verl_layout import from_verl
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import suggest
 
@@ -72,4 +73,4 @@ def users_function(spec: str, code_dir: Path) -> Callable[..., Any]:
     functions: dict[str, Callable[..., Any]] = {k: v for k, v in vars(module).items() if callable(v)}
     if name not in functions:
         raise WorkloadError(f"grpo.function: {file} has no function {name}. {suggest(name, functions)}")
-    return functions[name]
+    return from_verl(functions[name])

@@ -1,0 +1,1 @@
+"""Translates LLMFT and verl recipes for our own trainer."""

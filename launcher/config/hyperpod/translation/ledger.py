@@ -1,0 +1,117 @@
+"""Accounts for every key of a recipe while it is translated: carried over, passed over, or refused."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.settings.dotted import Tree, get, is_under, put
+from launcher.settings.external import TRAINER_CONFIG
+from validations.errors import Fault
+from validations.types import spell, unspell
+
+_UNSET: tuple[object, ...] = (None, "", "None", [], {})
+
+
+@dataclass
+class Ledger:
+    """Their keys are named within `training_config`, and ours within the recipe."""
+
+    config: Tree
+    section: str
+    typed: Collection[str]
+    given: Tree
+    """The user has set these keys of ours beside the recipe's. They win over the translation."""
+    ours: Tree = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    """Maps each of our keys to the one that it came from, both in full."""
+    faults: list[Fault] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    _settled: set[str] = field(default_factory=set)
+
+    def full(self, key: str) -> str:
+        return f"{self.section}.{TRAINER_CONFIG}.{key}"
+
+    def peek(self, key: str, default: Any = None) -> Any:
+        value = unspell(get(self.config, key))
+        return default if value in _UNSET else value
+
+    def take(self, key: str, default: Any = None) -> Any:
+        """Returns the key's value, and counts the key as translated."""
+        self._settled.add(key)
+        return self.peek(key, default)
+
+    def number(self, key: str, default: Any = None) -> Any:
+        """Takes a value that goes into arithmetic."""
+        value = self.take(key, default)
+        if value is not default and type(value) not in (int, float):
+            self.faults.append(Fault(self.full(key), "must be a number", "", value))
+            return default
+        return value
+
+    def set(self, ours: str, value: object, origin: str) -> None:
+        if value is not None:
+            put(self.ours, ours, value)
+            if get(self.given, ours) is None:
+                self.origins[f"{self.section}.{ours}"] = self.full(origin)
+
+    def copy(self, theirs: str, ours: str) -> None:
+        self.set(ours, self.take(theirs), theirs)
+
+    def copy_if_positive(self, theirs: str, ours: str, times: int = 1) -> None:
+        """Copies a count for which 0, -1 or a word means none."""
+        if type(count := self.peek(theirs)) is int and count > 0:
+            self.set(ours, self.take(theirs) * times, theirs)
+
+    def refuse(self, key: str, problem: str, cure: str) -> None:
+        value = self.take(key)
+        shown = () if isinstance(value, dict | list) else (value,)
+        self.faults.append(Fault(self.full(key), problem, cure, *shown))
+
+    def require(self, key: str, *allowed: object, cure: str = "") -> None:
+        """Refuses a key that is set to anything but these values, which ask for what our trainer does."""
+        if (value := self.take(key)) is not None and value not in allowed:
+            choices = " or ".join(map(spell, allowed)) or "null"
+            self.refuse(key, "has no counterpart, and would change what is learned", cure or f"Use {choices}")
+
+    def differ(self, key: str, how: str, cure: str) -> None:
+        """Notes a key that decides only the noise of training, and that is not followed. A typed one is refused."""
+        if key in self.typed:
+            self.refuse(key, f"cannot be followed: {how}", cure)
+        else:
+            self.differences.append(f"{self.full(key)} = {spell(self.take(key))} is not followed: {how}.")
+
+    def close(self, harmless: Iterable[str]) -> list[str]:
+        """Returns the keys that are passed over, and refuses any other that is left and has a value.
+
+        A harmless name matches at any depth, with all below it. A `*` in it stands for some letters.
+        """
+        names = "|".join(re.escape(name).replace(r"\*", r"\w*") for name in harmless)
+        pattern, passed = re.compile(rf"(^|\.)({names})(\.|$)"), []
+        for key in _leaves(self.config):
+            if is_under(key, self._settled):
+                continue
+            if pattern.search(key) or self.peek(key) is None:
+                passed.append(key)
+            else:
+                cure = f"If it does not, drop it with '~{self.full(key)}'"
+                self.refuse(key, "is unknown here, and may change what is learned", cure)
+        return list(_by_section(self.config, set(passed)))
+
+
+def _leaves(tree: Tree, prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"
+
+
+def _by_section(tree: Tree, keys: set[str], prefix: str = "") -> Iterator[str]:
+    """Yields the keys as `section.{one, other}`. A section that has no other keys stands for all of them."""
+    whole = [name for name in tree if keys.issuperset(_leaves({name: tree[name]}, prefix))]
+    if whole:
+        yield f"{prefix}{{{', '.join(whole)}}}" if prefix and len(whole) > 1 else prefix + ", ".join(whole)
+    for name, value in tree.items():
+        if isinstance(value, dict) and name not in whole:
+            yield from _by_section(value, keys, f"{prefix}{name}.")
