@@ -35,9 +35,6 @@ VARIABLES = {
     "CONTAINER_MOUNT": "/fsx",
     "NAMESPACE": "team",
 }
-CLAIM = ("+cluster.persistent_volume_claims.0.claimName=fsx", "+cluster.persistent_volume_claims.0.mountPath=/fsx")
-"""Their README has the user put this into cluster/k8s.yaml."""
-
 SEES_ALL_GPUS = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 THEIR_LAUNCHER = """
 import json, os, sys
@@ -59,8 +56,7 @@ def command_line(script: Path, folder: Path) -> list[str]:
     done = subprocess.run(
         [shutil.which("bash"), "-c", catch, script], env=env, cwd=folder, capture_output=True, text=True
     )
-    words = done.stdout.split("\0")[:-1]
-    return [*words, *(CLAIM if "cluster=k8s" in words and "verl" in script.name else ())]
+    return done.stdout.split("\0")[:-1]
 
 
 def kind_of(script: Path) -> str:
@@ -76,10 +72,19 @@ def reasons(error: UsageError) -> str:
     return " | ".join(sorted({f"{fault.key}: {fault.problem}"[:150] for fault in faults})) or str(error)[:150]
 
 
+def remarks(written: launching.Written) -> str:
+    """Returns the trainer's keys that the plan warns of, one by one."""
+    found = (re.match(r"recipes\.training_config\.([\w.]+)", warning) for warning in written.warnings)
+    keys = sorted({".".join(match[1].split(".")[-2:]) for match in found if match})
+    return f", with a warning on {', '.join(keys)}" if keys else ""
+
+
 def flat(tree, prefix=""):
     if not isinstance(tree, dict) or not tree:
         return {prefix: tree}
-    return {key: value for name, child in tree.items() for key, value in flat(child, f"{prefix}/{name!r}").items()}
+    return {
+        key: value for name, child in tree.items() for key, value in flat(child, f"{prefix}/{name!r}").items()
+    }
 
 
 def compare(checkout: Path, rendered: dict[Path, tuple[list[str], Path]], folder: Path) -> Counter:
@@ -93,12 +98,18 @@ def compare(checkout: Path, rendered: dict[Path, tuple[list[str], Path]], folder
         for number, (words, _) in enumerate(rendered.values())
     ]
     subprocess.run(
-        [sys.executable, "-B", "-c", THEIR_LAUNCHER], input=json.dumps(lines), text=True, cwd=checkout, check=True
+        [sys.executable, "-B", "-c", THEIR_LAUNCHER],
+        input=json.dumps(lines),
+        text=True,
+        cwd=checkout,
+        check=True,
     )
     counts = Counter()
     for number, (script, (_, run)) in enumerate(rendered.items()):
         results, ours = folder / str(number), run / "training/verl_config.yaml"
-        file = next(results.glob("*/k8s_template/verl_config.yaml"), None) or next(results.glob("*/*_hydra.yaml"))
+        file = next(results.glob("*/k8s_template/verl_config.yaml"), None) or next(
+            results.glob("*/*_hydra.yaml")
+        )
         theirs = yaml.safe_load(file.read_text())
         if ours.exists():
             theirs = theirs.get("training_config", theirs)
@@ -144,7 +155,7 @@ def main() -> None:
                 except UsageError as error:
                     counts[step][kind, reasons(error)] += 1
                     continue
-                counts[step][kind, f"on {written.target.record.cluster}"] += 1
+                counts[step][kind, f"on {written.target.record.cluster}{remarks(written)}"] += 1
                 if step == "render" and is_tuning:
                     rendered[script] = (words, written.target.folder)
         if "compare" in counts:

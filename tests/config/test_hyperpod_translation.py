@@ -142,18 +142,20 @@ def test_the_reward_of_gsm8k_wants_the_last_marked_number():
         built_in.by_data_source("taco", "", "")
 
 
-def trained(launcher, theirs, name, data, *overrides):
+def trained(launcher, theirs, name, data, *overrides, **options):
     """Trains a random two-layer Llama from the run folder that the command line writes for this machine."""
     from launcher.workloads.rlhf.__main__ import main
     from tests.support import finished_models, training_runs
 
     model = finished_models.write_model(launcher.folder / "model", initializer_range=0.1)
     (model / "chat_template.jinja").write_text(TEMPLATE)
-    words = [word for word in command_line(name, model, data) if "container_mounts" not in word]
+    words = command_line(name, model, data)
     stage = launcher.dry_run(*words, OURS, "cluster=local", *overrides, **theirs) / "training"
     method = name.partition("_")[2]
     workload = training_runs._training if method == "sft" else partial(main, method)
-    return training_runs.attempt(stage, yaml.safe_load((stage / "config.yaml").read_text()), workload)
+    return training_runs.attempt(
+        stage, yaml.safe_load((stage / "config.yaml").read_text()), workload, **options
+    )
 
 
 def lines(launcher, records):
@@ -186,15 +188,12 @@ def share(data_source, solution_str, ground_truth, extra_info=None):
 """
 
 
-@pytest.mark.slow
-def test_verl_grpo_learns_from_its_parquet_and_its_reward_function(launcher, theirs):
+def parquet(launcher, source):
     import pyarrow.parquet
-
-    from tests.support.rlhf_runs import fifths
 
     rows = [
         {
-            "data_source": "otters",
+            "data_source": source,
             "prompt": [{"role": "user", "content": f"count {number}"}],
             "ability": "math",
             "reward_model": {"style": "rule", "ground_truth": "0123456789"},
@@ -202,9 +201,43 @@ def test_verl_grpo_learns_from_its_parquet_and_its_reward_function(launcher, the
         }
         for number in range(48)
     ]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data := launcher.folder / "train.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := launcher.folder / "train.parquet")
+    return file
+
+
+@pytest.mark.slow
+def test_verl_grpo_learns_from_its_parquet_and_its_reward_function(launcher, theirs):
+    from tests.support.rlhf_runs import fifths
+
     reward = f"{CONFIG}.custom_reward_function"
     function = f"{reward}.path={launcher.write('code/score.py', REWARD)}", f"{reward}.name=share"
-    first, last = fifths(trained(launcher, theirs, "verl_grpo", data, *function).folder, "reward")
+    result = trained(launcher, theirs, "verl_grpo", parquet(launcher, "otters"), *function)
+    first, last = fifths(result.folder, "reward")
     print(f"reward {first:.2f} -> {last:.2f}")
     assert last > first + 0.3
+
+
+@pytest.mark.campaign
+def test_a_data_source_without_a_reward_ends_the_job(launcher, theirs):
+    result = trained(launcher, theirs, "verl_grpo", parquet(launcher, "taco"), fails=True)
+    assert "the data has the data_source 'taco'" in result.log
+
+
+@pytest.mark.campaign
+def test_our_own_rewards_read_the_ground_truth(launcher, theirs):
+    rewards = (
+        "recipes.grpo.rewards=[exact_match,pattern]",
+        "recipes.grpo.pattern=e",
+        "recipes.trainer.max_steps=2",
+    )
+    result = trained(launcher, theirs, "verl_grpo", parquet(launcher, "otters"), *rewards)
+    assert result.figures("rewards/exact_match/mean") == [0, 0]
+
+
+@pytest.mark.campaign
+def test_verl_sft_adapts_the_layers_that_its_pattern_names(launcher, theirs):
+    chats = ([("user", f"otter {number}?"), ("assistant", "it eats fish")] for number in range(64))
+    data = lines(launcher, ({"turns": [{"role": r, "content": c} for r, c in chat]} for chat in chats))
+    result = trained(launcher, theirs, "verl_sft", data, f"{CONFIG}.optim.lr_warmup_steps=1")
+    assert {name.split(".")[-3] for name in result.weights()} == {"q_proj", "v_proj"}
+    assert len(result.figures("loss")) == 3 * 64 // 32

@@ -47,8 +47,7 @@ def seen_by(run, rank=0):
     ],
 )
 def test_each_trainer_comes_from_the_image_and_writes_to_the_stage(launcher, theirs, name, words):
-    overrides = [word for word in command_line(name) if "container_mounts" not in word]
-    (job,) = launcher.plan(*overrides, *K8S, **theirs).jobs
+    (job,) = launcher.plan(*command_line(name), *K8S, **theirs).jobs
     assert words <= set(job.command)
     assert (job.code, job.processes_per_node) == (None, 8)
     assert OUTPUT in str(job.config)
@@ -60,6 +59,15 @@ def test_a_model_in_the_place_for_grpo_leaves_supervised_verl_off_ray_and_is_poi
     (job,) = launcher.plan(*command_line("verl_sft"), misplaced, **theirs).jobs
     assert "torchrun" in job.command
     assert f"names its model in {CONFIG}.model.path" in " ".join(job.warnings)
+
+
+def test_a_script_for_one_back_end_serves_another(launcher, theirs):
+    for_pods = "cluster=k8s", "cluster_type=k8s", "cluster.namespace=otters"
+    run = launcher.dry_run(
+        *command_line("verl_grpo"), *for_pods, "cluster=slurm", "cluster_type=slurm", **theirs
+    )
+    assert "cluster.namespace has no effect on slurm" in (run / "run.json").read_text()
+    assert (run / "training/job.sbatch").is_file()
 
 
 @pytest.mark.slow
@@ -80,7 +88,11 @@ def test_the_job_and_verl_get_the_same_nodes(launcher, theirs, key):
         ("llmft_sft", [f"{CONFIG}.training_args.train_batch_size=1"], "less than micro_train_batch_size"),
         ("llmft_sft", ["recipes.elastic_policy.is_elastic=true"], "needs the HyperPod training operator"),
         ("verl_grpo", ["recipes.trainer.num_nodes=2", f"{CONFIG}.trainer.nnodes=4"], "contradicts"),
-        ("verl_grpo", ["recipes.trainer.num_nodes=3"], "3 nodes x 8 GPUs cannot share 32 completions. Use 6 or 12"),
+        (
+            "verl_grpo",
+            ["recipes.trainer.num_nodes=3"],
+            "3 nodes x 8 GPUs cannot share 32 completions. Use 6 or 12",
+        ),
         ("verl_grpo", ["+rlConfig.verlArgs.data.train_batch_size=2"], "more than data.train_batch_size = 2"),
         ("verl_grpo", ["cluster=k8s", "git.use_default=false"], "container: is not set"),
     ],
@@ -95,7 +107,10 @@ def test_mistakes_are_refused_before_the_queue(launcher, theirs, name, overrides
         ("run: {model_type: 'amazon.nova-lite-v1:0:300k'}", "is an Amazon Nova recipe"),
         ("run: {model_type: mtrl}", "multi-turn RL"),
         ("run: {model_type: hyperpod_checkpointless_nemo}", "is a checkpointless recipe"),
-        ("{llm_as_judge: {metrics: ''}, output: {eval_results_dir: ''}}", "SageMaker's own evaluation container"),
+        (
+            "{llm_as_judge: {metrics: ''}, output: {eval_results_dir: ''}}",
+            "SageMaker's own evaluation container",
+        ),
     ],
 )
 def test_what_only_aws_can_run_is_refused_by_name(launcher, recipe, message):
@@ -104,7 +119,9 @@ def test_what_only_aws_can_run_is_refused_by_name(launcher, recipe, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "cluster"), [("llmft_dpo", (IMAGE,)), ("verl_grpo", K8S)])
-def test_the_saved_config_launches_the_same_run_and_holds_no_token(launcher, theirs, monkeypatch, name, cluster):
+def test_the_saved_config_launches_the_same_run_and_holds_no_token(
+    launcher, theirs, monkeypatch, name, cluster
+):
     token = "hf_madeUpForThisTest"
     first = launcher.dry_run(*command_line(name), *cluster, f"+recipes.run.hf_access_token={token}", **theirs)
     monkeypatch.setenv("HF_TOKEN", token)

@@ -1,4 +1,4 @@
-"""Made-up LLMFT and verl recipes in the layout of HyperPod recipes 2, for a tiny model, and stand-ins for the trainers."""
+"""Made-up LLMFT and verl recipes in the layout of HyperPod recipes 2, and stand-ins for the trainers."""
 
 from tests.support import hyperpod
 

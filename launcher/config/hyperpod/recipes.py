@@ -15,7 +15,12 @@ from validations.types import unspell
 
 ENTRY_KEYS = ("entry_script", "entry_module")
 
-_MODEL_TYPES = {"hf": "hyperpod_adapter", "neuron-hf": "neuronx_distributed", "llm_finetuning_aws": "llmft", "verl": "verl",}
+_MODEL_TYPES = {
+    "hf": "hyperpod_adapter",
+    "neuron-hf": "neuronx_distributed",
+    "llm_finetuning_aws": "llmft",
+    "verl": "verl",
+}
 _ONLY_OURS = ("hf_model_name_or_path", "max_context_width", "train_batch_size")
 _ONLY_NEMO = (
     *("run.dependency", "trainer.enable_checkpointing", "trainer.logger", "trainer.max_time"),
@@ -118,7 +123,10 @@ def choose_image(tree: Tree, name: str, has_own_repository: bool, faults: list[F
 
 def is_usual_entry(entry: str) -> bool:
     """Returns whether this script or module is LLMFT's or verl's own, and none of the user's."""
-    return entry in (_LLMFT_MODULE, _VERL_MODULE) or posixpath.basename(entry) in ("train_hp.py", _VERL_SCRIPT)
+    return entry in (_LLMFT_MODULE, _VERL_MODULE) or posixpath.basename(entry) in (
+        "train_hp.py",
+        _VERL_SCRIPT,
+    )
 
 
 def _entry(tree: Tree, recipe: Tree, trainer: str, recipe_name: str) -> Tree:

@@ -10,10 +10,25 @@ from pathlib import Path
 
 from launcher.clusters.registry import CLUSTERS
 from launcher.config.hyperpod import version_two
-from launcher.config.hyperpod.recipes import ENTRY_KEYS, choose_image, describe_call, is_usual_entry, trainer_of
+from launcher.config.hyperpod.recipes import (
+    ENTRY_KEYS,
+    choose_image,
+    describe_call,
+    is_usual_entry,
+    trainer_of,
+)
 from launcher.config.hyperpod.run_dependency import apply_dependency
 from launcher.config.hyperpod.spellings import (
-    CLUSTER_TYPE, ESTIMATOR, JOBS, MOVED, NOT_APPLIED, RECIPE_OVERRIDES, TYPE_KEYS, WITHOUT_EFFECT, back_end, our_path,
+    CLUSTER_TYPE,
+    ESTIMATOR,
+    JOBS,
+    MOVED,
+    NOT_APPLIED,
+    RECIPE_OVERRIDES,
+    TYPE_KEYS,
+    WITHOUT_EFFECT,
+    back_end,
+    our_path,
 )
 from launcher.config.overrides import Override
 from launcher.settings.base import EXTERNAL_KEY, SCRIPT_KEY, config_key
@@ -64,8 +79,8 @@ class Rewriter:
         self._choose_back_end(tree, selected)
         self.trainers: dict[str, str] = {}
         """Maps the key of each recipe that is written for another trainer to the name of that trainer."""
-        self.translated: dict[str, str | None] = {}
-        """Maps the key of each recipe that was translated for our trainer to its method's section, if any."""
+        self.translated: dict[str, str] = {}
+        """Maps the key of each recipe that was translated for our trainer to its method."""
         self._typed_in: dict[str, dict[str, Override]] = {}
         self._as_composed: Tree = {}
         self.recognise("recipes", tree.get("recipes"))
@@ -156,6 +171,7 @@ class Rewriter:
             tree["recipes"] = merge(tree.get("recipes"), changes)
         if self.trainers.get("recipes") in OUTPUT_KEYS and isinstance(tree.get("recipes"), dict):
             version_two.move_into_recipe(tree)
+            self.warnings += version_two.drop_for_other_clusters(tree)
         if tree.get("base_results_dir") in (None, ""):
             tree.pop("base_results_dir", None)
         results = tree.get("base_results_dir", "results")
@@ -350,7 +366,9 @@ class Rewriter:
         if trainer == "verl":
             faults += version_two.agree_on_shape(recipe, typed, section)
         if get(tree, "cluster.cluster_type") == "local":
-            version_two.take_this_machine(tree, section, typed, keeps_instance=self._is_typed("instance_type"))
+            version_two.take_this_machine(
+                tree, section, typed, keeps_instance=self._is_typed("instance_type")
+            )
         faults += apply_dependency(tree, section, resumes=self._resumes)
         for key in ("pre_script", "post_script"):
             extend(tree, key, items(recipe.get(key)))

@@ -27,4 +27,6 @@ def refuse_service_recipe(recipe: Tree, model_type: str, section: str) -> None:
     for name in ("evaluation", "llm_as_judge"):
         if name in recipe and has(recipe, "output.eval_results_dir"):
             problem = "is an evaluation recipe for SageMaker's own evaluation container"
-            raise ConfigError([Fault(f"{section}.{name}", problem, f"{_USE_THEIRS}, or use the stage evaluation")])
+            raise ConfigError(
+                [Fault(f"{section}.{name}", problem, f"{_USE_THEIRS}, or use the stage evaluation")]
+            )

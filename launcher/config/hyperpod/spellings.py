@@ -29,6 +29,7 @@ WITHOUT_EFFECT = {
     "hydra": "Hydra writes no files and no log",
     "launch_json": "A dry run writes every manifest and request",
     "wandb_api_bcp_secret_key": "Use wandb_api_key_file or env_vars.WANDB_API_KEY",
+    f"{ESTIMATOR}.disable_output_compression": "Outputs are never compressed",
     "launcher_scripts_path": "The launcher's runtime travels with each run",
     f"{JOBS}.pysdk_launch_executor": "Jobs are submitted with boto3",
     **dict.fromkeys(
@@ -73,5 +74,3 @@ def our_path(path: tuple[str, ...]) -> tuple[str, ...]:
         if path[: theirs.count(".") + 1] == tuple(theirs.split(".")):
             return (*ours.split("."), *path[theirs.count(".") + 1 :])
     return path
-
-

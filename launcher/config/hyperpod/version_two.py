@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from launcher.agent import contract
+from launcher.config.hyperpod.spellings import back_end
 from launcher.config.overrides import Override
 from launcher.settings.base import EXTERNAL_KEY
 from launcher.settings.dotted import Tree, get, has, is_under, merge, pop, put
@@ -12,6 +13,8 @@ from validations.types import unspell
 
 _READ_BY_US = ("run", "needs", EXTERNAL_KEY, "trainer.num_nodes", "trainer.devices")
 SAGEMAKERS_OUTPUT = "/opt/ml/model"
+_SET_BY_SCRIPTS = {"cluster.container_mounts": "slurm", "cluster.namespace": "k8s"}
+_EMPTY = (None, "", [None], {"0": None})
 _SHAPE = (
     ("trainer.num_nodes", f"{TRAINER_CONFIG}.trainer.nnodes", "ray_cluster.worker_nodes.replicas"),
     ("trainer.devices", f"{TRAINER_CONFIG}.trainer.n_gpus_per_node", "ray_cluster.worker_nodes.gpu"),
@@ -42,6 +45,13 @@ def move_into_recipe(tree: Tree) -> None:
             del tree[emptied]
 
 
+def drop_for_other_clusters(tree: Tree) -> list[str]:
+    """Drops the keys that their scripts set whatever the back end, and returns warnings."""
+    cluster = back_end(get(tree, "cluster.cluster_type"))
+    foreign = [key for key, owner in _SET_BY_SCRIPTS.items() if cluster != owner]
+    return [f"{key} has no effect on {cluster}." for key in foreign if pop(tree, key) not in _EMPTY]
+
+
 def agree_on_shape(recipe: Tree, typed: Mapping[str, Override], section: str) -> Iterator[Fault]:
     """Gives the job and verl the same nodes and GPUs. If they differed, verl would wait for ever or leave some idle."""
     for keys in _SHAPE:
@@ -55,7 +65,7 @@ def agree_on_shape(recipe: Tree, typed: Mapping[str, Override], section: str) ->
         in_file = [get(recipe, key) for key in ((verl, job) if uses_ray(recipe) else (job, verl))]
         wanted = next((value for value in (*given.values(), *in_file) if value is not None), None)
         for key in () if wanted is None else (job, verl) if given else (job,):
-            put(recipe, key, int(wanted) if str(wanted).isdigit() else wanted)
+            put(recipe, key, int(str(wanted)) if str(wanted).isdigit() else wanted)
 
 
 def keep_output(tree: Tree, section: str, trainer: str) -> None:
@@ -80,15 +90,21 @@ def run_as_root(tree: Tree) -> list[str]:
     if get(tree, "cluster.cluster_type") != "k8s" or get(tree, "cluster.run_as_user") is not None:
         return []
     put(tree, "cluster.run_as_user", 0)
-    return ["cluster.run_as_user is not set, so the pods run as root, as HyperPod's do. They are not privileged."]
+    return [
+        "cluster.run_as_user is not set, so the pods run as root, as HyperPod's do. They are not privileged."
+    ]
 
 
 def refuse_their_image(tree: Tree) -> Iterator[Fault]:
     if "/hyperpod-recipes" in (image := str(tree.get("container"))):
-        yield Fault("container", "is AWS's image, which lacks our trainer's libraries", "Add container=null", image)
+        yield Fault(
+            "container", "is AWS's image, which lacks our trainer's libraries", "Add container=null", image
+        )
 
 
-def take_this_machine(tree: Tree, section: str, typed: Mapping[str, Override], *, keeps_instance: bool) -> None:
+def take_this_machine(
+    tree: Tree, section: str, typed: Mapping[str, Override], *, keeps_instance: bool
+) -> None:
     """Drops the hardware that the files name for a cluster. The global batch stays, and so does what is learned."""
     for keys in _SHAPE:
         if not typed.keys() & keys:

@@ -52,11 +52,16 @@ class PostTraining(ABC):
 
     def check(self) -> Iterator[Fault]:
         if not isinstance(self.settings.at(TRAINER_CONFIG), dict):
-            yield Fault(f"{self.context.key}.{TRAINER_CONFIG}", "is missing", "The trainer's settings go there")
+            yield Fault(
+                f"{self.context.key}.{TRAINER_CONFIG}", "is missing", "The trainer's settings go there"
+            )
             return
         faults = [
             Fault(self._full(key), f"must be {what} above 0", "", value)
-            for keys, types, what in ((self.counts, (int,), "a whole number"), (self.rates, (int, float), "a number"))
+            for keys, types, what in (
+                (self.counts, (int,), "a whole number"),
+                (self.rates, (int, float), "a number"),
+            )
             for key in keys
             if (value := self.at(key)) is not None and (type(value) not in types or value <= 0)
         ]
@@ -94,18 +99,26 @@ class PostTraining(ABC):
 class Llmft(PostTraining):
     model_keys = ("model_config.model_name_or_path",)
     data_keys = ("datasets.train_data.file_path", "datasets.val_data.file_path")
-    counts = tuple(f"training_args.{name}" for name in ("train_batch_size", "micro_train_batch_size", "max_epochs"))
+    counts = tuple(
+        f"training_args.{name}" for name in ("train_batch_size", "micro_train_batch_size", "max_epochs")
+    )
     rates = ("training_args.learning_rate", "training_args.beta")
 
     def _check_batches(self) -> Iterator[Fault]:
-        whole, micro = self.at("training_args.train_batch_size"), self.at("training_args.micro_train_batch_size")
+        whole, micro = (
+            self.at("training_args.train_batch_size"),
+            self.at("training_args.micro_train_batch_size"),
+        )
         if whole and micro and whole < micro:
             problem = f"is less than micro_train_batch_size = {micro}"
             yield Fault(self._full("training_args.train_batch_size"), problem, "It counts all devices", whole)
 
     def _warnings(self) -> Iterator[str]:
         yield from super()._warnings()
-        whole, micro = self.at("training_args.train_batch_size"), self.at("training_args.micro_train_batch_size")
+        whole, micro = (
+            self.at("training_args.train_batch_size"),
+            self.at("training_args.micro_train_batch_size"),
+        )
         if whole and micro and whole % (each_pass := micro * self.layout.processes):
             # LLMFT's source is not published, so whether it refuses this or rounds is unknown.
             yield (
@@ -118,7 +131,9 @@ class Llmft(PostTraining):
         config = {"model": {"ub_tp_comm_overlap": False}, **job.config}
         if isinstance(scales := config.get("scale_config"), dict):
             # Its keys count nodes. Our loader reads every key as text.
-            config["scale_config"] = {int(key) if str(key).isdigit() else key: one for key, one in scales.items()}
+            config["scale_config"] = {
+                int(key) if str(key).isdigit() else key: one for key, one in scales.items()
+            }
         return super().job(replace(job, config=config))
 
 
@@ -151,12 +166,18 @@ class Verl(PostTraining):
         key = "actor_rollout_ref.rollout.tensor_model_parallel_size"
         if layout.processes % (degree := self.at(key) or 1):
             problem = f"does not divide {layout.total} = {layout.processes}"
-            yield Fault(self._full(key), problem, f"Use {nearest(degree, divisors(layout.processes))}", degree)
+            yield Fault(
+                self._full(key), problem, f"Use {nearest(degree, divisors(layout.processes))}", degree
+            )
         if str(self.at("actor_rollout_ref.actor.strategy")).startswith("fsdp"):
             group = self.at("actor_rollout_ref.rollout.n") or 1
             if prompts and prompts * group % layout.processes:
-                problem = f"with rollout.n = {group}, {layout.total} cannot share {prompts * group} completions"
-                cure = f"Use {nearest_multiples(prompts, layout.processes // math.gcd(group, layout.processes))}"
+                problem = (
+                    f"with rollout.n = {group}, {layout.total} cannot share {prompts * group} completions"
+                )
+                cure = (
+                    f"Use {nearest_multiples(prompts, layout.processes // math.gcd(group, layout.processes))}"
+                )
                 yield Fault(self._full("data.train_batch_size"), problem, cure, prompts)
 
     def job(self, job: Job) -> Job:
@@ -178,12 +199,16 @@ class Verl(PostTraining):
 
     def _notes(self) -> Iterator[str]:
         if self.uses_ray:
-            yield "The job starts its own Ray cluster, with the head on its first node. ray_cluster's sizes are not read."
+            yield "The job starts Ray on its own nodes, and does not read the CPUs and memory of ray_cluster."
         yield from super()._notes()
 
     def _warnings(self) -> Iterator[str]:
         yield from super()._warnings()
-        if not self.uses_ray and self.at(key := "actor_rollout_ref.model.path") not in (None, "", self.at("model.path")):
+        if not self.uses_ray and self.at(key := "actor_rollout_ref.model.path") not in (
+            None,
+            "",
+            self.at("model.path"),
+        ):
             yield f"{self._full(key)} is for GRPO. This recipe names its model in {self._full('model.path')}."
         if (mode := self.at("trainer.resume_mode")) not in (None, "auto"):
             yield (

@@ -50,6 +50,10 @@ def test_data_without_a_ground_truth_is_named():
 
 
 def test_the_ground_truth_serves_our_own_rewards_as_the_answer():
-    row = {"prompt": "2+2?", "reward_model": {"ground_truth": "4"}, "extra_info": {"why": "two and two make four"}}
+    row = {
+        "prompt": "2+2?",
+        "reward_model": {"ground_truth": "4"},
+        "extra_info": {"why": "two and two make four"},
+    }
     assert with_answer(as_prompt(row, as_chat=True, strict=True))["answer"] == "4"
     assert with_answer({**row, "answer": "four"})["answer"] == "four"

@@ -49,6 +49,13 @@ class Ledger:
             return default
         return value
 
+    def names_in(self, key: str) -> list[str]:
+        """Returns the keys of a free section. Any other value in its place is left, and so refused."""
+        section = self.peek(key)
+        if section is None:
+            self.take(key)
+        return list(section) if isinstance(section, dict) else []
+
     def set(self, ours: str, value: object, origin: str) -> None:
         if value is not None:
             put(self.ours, ours, value)
@@ -111,7 +118,7 @@ def _by_section(tree: Tree, keys: set[str], prefix: str = "") -> Iterator[str]:
     """Yields the keys as `section.{one, other}`. A section that has no other keys stands for all of them."""
     whole = [name for name in tree if keys.issuperset(_leaves({name: tree[name]}, prefix))]
     if whole:
-        yield f"{prefix}{{{', '.join(whole)}}}" if prefix and len(whole) > 1 else prefix + ", ".join(whole)
+        yield f"{prefix}{{{', '.join(whole)}}}" if len(whole) > 1 else prefix + whole[0]
     for name, value in tree.items():
         if isinstance(value, dict) and name not in whole:
             yield from _by_section(value, keys, f"{prefix}{name}.")

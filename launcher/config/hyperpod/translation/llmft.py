@@ -63,8 +63,8 @@ _STEP_OPTIONS = {
 _NO_LIMIT = 100_000_000
 
 
-def translate(ledger: Ledger) -> str | None:
-    """Returns the section of the method, unless that is supervised."""
+def translate(ledger: Ledger) -> str:
+    """Returns the method."""
     is_dpo = ledger.peek(f"{_ARGS}.trainer_type") == "dpo"
     for theirs, ours in _SAME.items():
         ledger.copy(theirs, ours)
@@ -84,7 +84,7 @@ def translate(ledger: Ledger) -> str | None:
         ledger.set("model.strategy", "fsdp", sharding)
     if is_dpo:
         shared.dpo(ledger, _ARGS)
-    return "dpo" if is_dpo else None
+    return "dpo" if is_dpo else "sft"
 
 
 def _clipping(ledger: Ledger) -> None:
@@ -95,7 +95,9 @@ def _clipping(ledger: Ledger) -> None:
     # Their recipes have both keys at 1, so the one that differs is the one that is meant.
     changed = {key: value for key in (norm, threshold) if (value := ledger.take(key, 1)) != 1}
     if len(set(map(str, changed.values()))) > 1:
-        ledger.refuse(norm, f"contradicts gradient_clipping_threshold = {changed[threshold]}", "Make them equal")
+        ledger.refuse(
+            norm, f"contradicts gradient_clipping_threshold = {changed[threshold]}", "Make them equal"
+        )
     for key, value in changed.items():
         ledger.set("trainer.gradient_clip_val", value, key)
 
@@ -121,7 +123,8 @@ def _data(ledger: Ledger, is_dpo: bool) -> None:
     tokens, pairs = steps.get("Seq2SeqTokensProcessor", {}), steps.get("TrainingPOSampleConverter", {})
     columns = {"prompt": pairs.get("prompt_key")}
     columns |= {side: get(pairs, f"key_map.{side}") for side in ("chosen", "rejected")}
-    if set(pairs.get("key_map") or ()) - {"chosen", "rejected"}:
+    key_map = pairs.get("key_map") or {}
+    if not isinstance(key_map, dict) or key_map.keys() - {"chosen", "rejected"}:
         ledger.refuse(_STEPS, "has a key_map with other keys than chosen and rejected", "Remove them")
     files = (f"datasets.{side}_data.file_path" for side in ("train", "val"))
     shared.data(ledger, next(files), next(files), "datasets.train_val_split_ratio", columns)
@@ -129,7 +132,9 @@ def _data(ledger: Ledger, is_dpo: bool) -> None:
     templates = {"model_config.chat_template_key": ledger.take("model_config.chat_template_key")}
     for key, name in (templates | {_STEPS: tokens.get("chat_template_name")}).items():
         if name and not get(ledger.given, "model.data.chat_template"):
-            cure = f"Set {ledger.section}.model.data.chat_template to a Jinja file, or to the model for its own"
+            cure = (
+                f"Set {ledger.section}.model.data.chat_template to a Jinja file, or to the model for its own"
+            )
             ledger.refuse(key, "names a chat template that only AWS's image has", cure)
     ledger.set("model.data.chat_template_kwargs.enable_thinking", tokens.get("enable_thinking"), _STEPS)
     if tokens.get("ignore_prompt_labels") is False:

@@ -17,14 +17,17 @@ _BESIDE_THE_CONFIG = (
     *("resources", "run.results_dir"),
 )
 _APPLIED_ALREADY = (EXTERNAL_KEY, "run.model_type", "run.dependency", "pre_script", "post_script")
-_DISPLACES = {"trainer.max_epochs": "trainer.max_steps", "trainer.accumulate_grad_batches": "model.global_batch_size"}
+_DISPLACES = {
+    "trainer.max_epochs": "trainer.max_steps",
+    "trainer.accumulate_grad_batches": "model.global_batch_size",
+}
 
 
 @dataclass(frozen=True)
 class Translation:
     recipe: Tree
-    method: str | None
-    """Names the section `dpo` or `grpo`, unless training is supervised."""
+    method: str
+    """It is `sft`, or the name of the section `dpo` or `grpo`."""
     origins: dict[str, str]
     faults: list[Fault]
     warnings: list[str]
@@ -42,19 +45,21 @@ def translate(theirs: Tree, trainer: str, section: str, typed: Collection[str]) 
     ledger = Ledger(config if isinstance(config, dict) else {}, section, own, given)
     module = llmft if trainer == "llmft" else verl_grpo if uses_ray(theirs) else verl
     if trainer == "verl" and verl.refuses_megatron(ledger):
-        return Translation({}, None, {}, ledger.faults, [])
+        return Translation({}, "", {}, ledger.faults, [])
     method = module.translate(ledger)
     within = ledger.close(module.HARMLESS)
     for winner, loser in _DISPLACES.items():
         if get(given, winner):
             pop(ledger.ours, loser)
-    put(ledger.ours, "model.fit_context_width", not get(given, "model.max_context_width"))
+    # A length from their file gives way to a smaller model's limit. One that is typed is refused.
+    width = ledger.origins.get(f"{section}.model.max_context_width")
+    put(ledger.ours, "model.fit_context_width", width is not None and width not in map(ledger.full, own))
     if token not in (None, "", "None"):
         put(ledger.ours, "model.hf_access_token", token)
     recipe = merge(ledger.ours, given)
     if not get(given, "model.train_batch_size"):
         _fit_micro_batch(recipe)
-    listed = "; ".join(filter(None, [", ".join(passed), within and f"in {TRAINER_CONFIG}: {'; '.join(within)}"]))
+    listed = "; ".join([*passed, *(f"{TRAINER_CONFIG}.{keys}" for keys in within)])
     summary = f"{section} is translated for our own trainer."
     if listed:
         summary += f" These keys have no counterpart, and do not change what is learned: {listed}."

@@ -8,7 +8,9 @@ from launcher.settings.dotted import get, items
 from launcher.settings.training import ALL_LINEAR
 
 
-def data(ledger: Ledger, train: str, validation: str, train_share: str, columns: Mapping[str, object]) -> None:
+def data(
+    ledger: Ledger, train: str, validation: str, train_share: str, columns: Mapping[str, object]
+) -> None:
     """`columns` maps our name of each column to the user's."""
     renamed = {ours: theirs for ours, theirs in columns.items() if theirs not in (None, ours)}
     files, held_out = items(ledger.take(train)), items(ledger.take(validation))
@@ -44,7 +46,9 @@ def lora_layers(ledger: Ledger, section: str, *, is_supervised: bool) -> None:
     if isinstance(targets, list):
         ledger.set("model.peft.target_modules", targets, key)
     elif targets != ALL_LINEAR and not get(ledger.given, "model.peft.target_modules"):
-        ledger.set("model.peft.args.target_modules", targets, key)  # PEFT reads a text as a regular expression.
+        ledger.set(
+            "model.peft.args.target_modules", targets, key
+        )  # PEFT reads a text as a regular expression.
     for name in ("exclude_modules", "target_parameters"):
         ledger.copy(f"{section}.{name}", f"model.peft.args.{name}")
     if is_supervised or not ledger.peek(key := f"{section}.lora_dropout"):

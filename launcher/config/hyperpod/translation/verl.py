@@ -11,11 +11,19 @@ HARMLESS = (
     *("project_name", "experiment_name", "default_hdfs_dir", "*ckpt*", "resume_mode", "*_freq"),
     *("merge_lora_*", "is_saving_checkpoint_in_lora", "val_max_samples", "val_batch_size", "validation_*"),
     # Speed and memory.
-    *("engine", "fsdp_config", "strategy", "device", "nnodes", "n_gpus_per_node", "*micro_batch_size*"),
+    *("engine", "fsdp_config", "strategy", "device", "*micro_batch_size*"),
     *("*max_token_len_per_gpu", "*use_dynamic_bsz", "use_remove_padding", "pad_mode", "use_shm", "use_liger"),
     *("*fused_kernel*", "tiled_mlp", "enable_activation_offload", "attn_implementation", "*num_workers"),
     # These are read only under a key that is checked.
-    *("lora_*", "target_modules", "target_parameters", "exclude_modules", "num_cycles", "min_lr_ratio"),
+    *(
+        "lora_alpha",
+        "lora_dropout",
+        "target_modules",
+        "target_parameters",
+        "exclude_modules",
+        "num_cycles",
+        "min_lr_ratio",
+    ),
     *("optim.total_training_steps", "lr_warmup_steps*", "train_val_split_ratio", "custom_cls.name"),
     # AWS's scripts set these whatever the method.
     *("critic", "reward_model.model"),
@@ -35,8 +43,8 @@ def refuses_megatron(ledger: Ledger) -> bool:
     return any(keys.values())
 
 
-def translate(ledger: Ledger) -> str | None:
-    """Returns the section of the method, unless that is supervised."""
+def translate(ledger: Ledger) -> str:
+    """Returns the method."""
     is_dpo = any(ledger.peek(key) for key in ("data.chosen_key", "trainer.beta", "trainer.loss_type"))
     model(ledger, "model", is_supervised=not is_dpo)
     if ledger.take(key := "actor_rollout_ref.model.path") and "model.path" not in ledger.typed:
@@ -57,7 +65,7 @@ def translate(ledger: Ledger) -> str | None:
         shared.dpo(ledger, "trainer")
         ledger.set("dpo.apply_chat_template", True, "data.prompt_key")
         ledger.require("trainer.training_mode", "auto")
-    return "dpo" if is_dpo else None
+    return "dpo" if is_dpo else "sft"
 
 
 def model(ledger: Ledger, section: str, *, is_supervised: bool) -> None:
@@ -67,7 +75,7 @@ def model(ledger: Ledger, section: str, *, is_supervised: bool) -> None:
     ledger.set("model.strategy", "fsdp", f"{section}.path")
     if ledger.take(key := f"{section}.tokenizer_path") != ledger.peek(f"{section}.path"):
         ledger.copy(key, "model.tokenizer")
-    for name in ledger.peek(key := f"{section}.override_config", {}):
+    for name in ledger.names_in(key := f"{section}.override_config"):
         if name != "attn_implementation":
             ledger.copy(f"{key}.{name}", f"model.config_overrides.{name}")
     cure = f"Set it to null, and name a Jinja file in {ledger.section}.model.data.chat_template"
@@ -111,6 +119,8 @@ def optimiser(ledger: Ledger, section: str, updates: int = 1) -> None:
 
 def length(ledger: Ledger, updates: int = 1) -> None:
     checkpoints = "exp_manager.checkpoint_callback_params"
+    for name in ("nnodes", "n_gpus_per_node"):
+        ledger.take(f"trainer.{name}")  # The recipe's own `trainer` agrees with these by now.
     ledger.copy("trainer.total_epochs", "trainer.max_epochs")
     ledger.take("trainer.total_training_steps")
     ledger.copy_if_positive("trainer.total_training_steps", "trainer.max_steps", updates)
@@ -129,7 +139,7 @@ def data(ledger: Ledger, columns: Mapping[str, object]) -> None:
     ledger.require("data.train_max_samples", -1, 0)
     ledger.copy("data.seed", "model.seed")
     for key in ("data.chat_template_kwargs", "data.apply_chat_template_kwargs"):
-        for name, value in ledger.take(key, {}).items():
-            ledger.set(f"model.data.chat_template_kwargs.{name}", value, f"{key}.{name}")
+        for name in ledger.names_in(key):
+            ledger.copy(f"{key}.{name}", f"model.data.chat_template_kwargs.{name}")
     if ledger.take("data.shuffle") is False:
         ledger.differ("data.shuffle", "the records are always shuffled here", "Remove it")

@@ -22,7 +22,13 @@ HARMLESS = (
     *("ref", "hybrid_engine", "nccl_timeout", "ray_*", "transfer_queue", "use_torch_compile", "ulysses_*"),
     *("entropy_checkpointing", "entropy_from_logits_with_chunking", "calculate_entropy", "balance_batch"),
     *("use_legacy_worker_impl", "esi_redundant_time", "log_val_generations", "rollout_data_dir"),
-    *("val_before_train", "data.return_*", "filter_overlong_prompts_workers", "split_seed", "data_loader_seed"),
+    *(
+        "val_before_train",
+        "data.return_*",
+        "filter_overlong_prompts_workers",
+        "split_seed",
+        "data_loader_seed",
+    ),
     # GRPO discounts nothing, and text has no images.
     *("algorithm.gamma", "algorithm.lam", "image_*", "video_key", "freeze_vision_tower"),
     # A step that samples its own completions is never clipped, and has one batch.
@@ -53,6 +59,7 @@ _ONLY = {
     f"{_ROLLOUT}.multi_turn.tool_config_path": (),
     f"{_ROLLOUT}.over_sample_rate": (0,),
     f"{_ROLLOUT}.skip_rollout": (False,),
+    "actor_rollout_ref.ref.model.path": (),
     "data.auto_convert_format": (False,),
     "trainer.critic_warmup": (0,),
     "trainer.early_stopping.enable": (False,),
@@ -74,7 +81,9 @@ def translate(ledger: Ledger) -> str:
     verl.optimiser(ledger, f"{_ACTOR}.optim", updates)
     ledger.copy(f"{_ACTOR}.grad_clip", "trainer.gradient_clip_val")
     verl.length(ledger, updates)
-    verl.data(ledger, {"prompt": ledger.take("data.prompt_key"), "data_source": ledger.take("data.reward_fn_key")})
+    verl.data(
+        ledger, {"prompt": ledger.take("data.prompt_key"), "data_source": ledger.take("data.reward_fn_key")}
+    )
     _sampling(ledger)
     _loss(ledger)
     if get(ledger.given, "grpo.rewards") is None:
@@ -99,7 +108,7 @@ def _batches(ledger: Ledger) -> int:
     if updates > 1:
         ledger.differences.append(
             f"{ledger.full('data.train_batch_size')} = {sampled} has verl take {updates} updates on one rollout. Here "
-            f"each update of {prompts} prompts samples its own completions and is a step, so steps count {updates}-fold."
+            f"each update of {prompts} prompts samples its own completions, and counts as a step."
         )
     return updates
 
@@ -117,7 +126,9 @@ def _sampling(ledger: Ledger) -> None:
     ledger.set("grpo.max_new_tokens", longest, key)
     ledger.set("model.max_context_width", ledger.number(key := "data.max_prompt_length", 512) + longest, key)
     if not ledger.take("data.filter_overlong_prompts"):
-        ledger.require("data.truncation", "error", cure="Set data.filter_overlong_prompts=true, which drops them")
+        ledger.require(
+            "data.truncation", "error", cure="Set data.filter_overlong_prompts=true, which drops them"
+        )
         ledger.set("model.data.max_lost_share", 0, "data.truncation")
 
 
