@@ -202,6 +202,7 @@ def test_verl_gets_its_config_on_sagemaker(launcher, theirs):
         run = launcher.launch(
             *(f"--config-path={theirs['config_path']}", *overrides, hyperpod_two.image(launcher), IMAGE),
             *(*sagemaker.ACCOUNT, *sagemaker.THIS_PYTHON, "recipes.trainer.devices=1", "max_restarts=0"),
+            f"container_mounts=[{launcher.folder / 'image'}:ro]",
         )
         sagemaker.run_job(sagemaker.sent_requests(run)["training"], launcher)
         launcher.cli("fetch", run)
