@@ -1,6 +1,6 @@
 """Renders the command lines of a checkout of aws/sagemaker-hyperpod-recipes, and translates their recipes.
 
-python benchmarks/hyperpod.py CHECKOUT [--every N] [--only TEXT] [--steps render,translate,compare] [OVERRIDE ...]
+python benchmarks/hyperpod.py CHECKOUT [--steps render,translate,compare] [--only PATTERN] [OVERRIDE ...]
 
 Nothing is submitted. `compare` runs the checkout's own launcher, as a dry run, and compares the trainers' configs.
 """
@@ -131,11 +131,12 @@ def main() -> None:
     parser.add_argument("checkout", type=lambda text: Path(text).resolve())
     parser.add_argument("overrides", nargs="*", help="added to each command line")
     parser.add_argument("--every", type=int, default=1, help="take every Nth script")
+    parser.add_argument("--skip", type=int, default=0, help="leave out the first scripts, to share the work")
     parser.add_argument("--only", default="", help="a pattern for the scripts' names")
     parser.add_argument("--steps", default="render,translate")
     options = parser.parse_intermixed_args()
     scripts = sorted(options.checkout.glob("launcher_scripts/**/*.sh"))
-    scripts = [script for script in scripts if re.search(options.only, script.name)][:: options.every]
+    scripts = [script for script in scripts if re.search(options.only, script.name)][options.skip :: options.every]
     drafter = launching.Drafter(Collection(options.checkout / "recipes_collection"))
     counts = {step: Counter() for step in options.steps.split(",")}
     rendered = {}
