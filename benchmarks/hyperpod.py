@@ -35,6 +35,8 @@ VARIABLES = {
     "CONTAINER_MOUNT": "/fsx",
     "NAMESPACE": "team",
 }
+CLAIM = "cluster.persistent_volume_claims=[{claimName: fsx, mountPath: /fsx}]"
+"""Our trainer's output must lie on a volume, and their cluster/k8s.yaml names none."""
 SEES_ALL_GPUS = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 THEIR_LAUNCHER = """
 import json, os, sys
@@ -150,6 +152,7 @@ def main() -> None:
                 if step not in counts:
                     continue
                 more = ["recipes.external_trainer=null"] if step == "translate" else []
+                more += [CLAIM] if more and "cluster=k8s" in words else []
                 typed = [*words, *options.overrides, *more, "dry_run=true"]
                 try:
                     written = launching.write(drafter.draft(list(map(Override.parse, typed))), typed)
