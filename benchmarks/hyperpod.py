@@ -138,7 +138,9 @@ def main() -> None:
     parser.add_argument("--steps", default="render,translate")
     options = parser.parse_intermixed_args()
     scripts = sorted(options.checkout.glob("launcher_scripts/**/*.sh"))
-    scripts = [script for script in scripts if re.search(options.only, script.name)][options.skip :: options.every]
+    scripts = [script for script in scripts if re.search(options.only, script.name)][
+        options.skip :: options.every
+    ]
     drafter = launching.Drafter(Collection(options.checkout / "recipes_collection"))
     counts = {step: Counter() for step in options.steps.split(",")}
     rendered = {}
