@@ -143,7 +143,7 @@ def test_the_reward_of_gsm8k_wants_the_last_marked_number():
 
 
 def trained(launcher, theirs, name, data, *overrides, **options):
-    """Trains a random two-layer Llama from the run folder that the command line writes for this machine."""
+    """Trains a random one-layer Llama from the run folder that the command line writes for this machine."""
     from launcher.workloads.rlhf.__main__ import main
     from tests.support import finished_models, training_runs
 
