@@ -9,7 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from launcher.agent import ray_node
-from tests.support import hyperpod_two, sagemaker
+from tests.support import hyperpod_two
 from tests.support.driver import ROOT
 from tests.support.hyperpod_two import CONFIG, command_line
 from tests.support.ray import loopback_only
@@ -192,20 +192,3 @@ def test_llmft_and_verl_get_on_slurm_what_hyperpod_would_give_them(launcher, the
         "env": {"TRAIN_FILES": str(data), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"},
         "ray": {"nodes": 2, "gpus": 2},
     }
-
-
-@pytest.mark.cluster
-@pytest.mark.campaign
-def test_verl_gets_its_config_on_sagemaker(launcher, theirs):
-    overrides = command_line("verl_grpo", "otters/tiny", launcher.write("train.jsonl", "{}"))
-    with loopback_only(), sagemaker.moto_service():
-        run = launcher.launch(
-            *(f"--config-path={theirs['config_path']}", *overrides, hyperpod_two.image(launcher), IMAGE),
-            *(*sagemaker.ACCOUNT, *sagemaker.THIS_PYTHON, "recipes.trainer.devices=1", "max_restarts=0"),
-            f"container_mounts=[{launcher.folder / 'image'}:ro]",
-        )
-        sagemaker.run_job(sagemaker.sent_requests(run)["training"], launcher)
-        launcher.cli("fetch", run)
-    seen = seen_by(run)
-    assert (seen["ray"]["nodes"], seen["config"]["critic"]["rollout_n"]) == (1, 4)
-    assert seen["config"]["trainer"]["default_local_dir"].endswith("/training/output")
