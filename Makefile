@@ -33,6 +33,7 @@ bench: .venv/has-train .venv/torchx/bin/torchx
 	$(MAKE) bench-training
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/checks.py
+	$(BIN)/python benchmarks/forecast.py
 
 bench-training: .venv/has-train .venv/llamafactory/installed
 	$(BIN)/python benchmarks/training.py $(RACE_ARGS)
