@@ -24,6 +24,9 @@ UNSUITED_GPU = (
 )
 """PyTorch and CUDA say this when the build does not go with the driver or the GPU."""
 
+OF_MEMORY = ("out_of_memory", "out_of_host_memory")
+"""These causes are a lack of a GPU's memory, and of the host's."""
+
 _OWN_ERROR = Cause(
     "error",
     "",
@@ -31,6 +34,13 @@ _OWN_ERROR = Cause(
     "edit its copy in the stage's code/ folder, or give resume the entry_script again.",
 )
 _CAUSES = (
+    Cause(
+        "diverged",
+        r"training has diverged",
+        "Lower model.optim.lr, or use a longer warm-up or a higher precision; or mend the records that are named. "
+        "If a leap is harmless, raise trainer.leap_threshold or set it to null. Then resume.",
+        tries=1,
+    ),
     Cause(
         "unreadable_checkpoint",
         r"cannot read the checkpoint at|no checkpoint in .* is whole",
@@ -72,7 +82,7 @@ _CAUSES = (
         r"(?<!ray\.exceptions\.)OutOfMemoryError|(CUDA|HIP)( error:|\]:| failure \d* ?')? ?out of memory"
         r"|Failed to CUDA calloc|CUBLAS_STATUS_ALLOC_FAILED",
         "Lower model.train_batch_size or model.max_context_width, set model.activation_checkpointing=true, "
-        "or shard over more GPUs.",
+        "or shard over more GPUs. The verb `fit` shows settings with more room.",
     ),
     Cause(
         "out_of_host_memory",

@@ -262,16 +262,22 @@ def remove(folder: Path) -> None:
 
 
 def prune(
-    root: Path, safe_step: int, keep: int, needs: Callable[[Path], int | None] = lambda folder: None
+    root: Path,
+    safe_step: int,
+    keep: int,
+    needs: Callable[[Path], int | None] = lambda folder: None,
+    spared: int | None = None,
 ) -> None:
     """Given a whole checkpoint at `safe_step`, keeps `keep` sealed ones up to it and deletes the older.
 
     `needs` returns the step of a further checkpoint that must stay as long as the given one does.
+    The checkpoint of the step `spared` stays too.
     """
     older = [folder for folder in numbered(root) if (step_of(folder) or 0) < safe_step]
     try:
         sealed = [folder for folder in reversed(older) if read_manifest(folder) is not None]
         kept = [folder_for(root, safe_step), *sealed[: keep - 1]]
+        kept += [folder for folder in sealed if step_of(folder) == spared]
         needed = set(map(needs, kept))
     except CheckpointError:
         return  # the next checkpoint's turn makes up for it

@@ -13,7 +13,7 @@ _MOST_LINES = 12
 _RANK = re.compile(r"\[rank(\d+)\]: ?")
 _ERROR = re.compile(r"(\w+\.)*\w*(Error|Exception|Interrupt|Exit)\w*(: .*)?|(\S+: )?error: .*")
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*")
-_CUDA_ERROR = re.compile(r"(CUDA|HIP) error: .*")
+_FATAL = re.compile(r"(CUDA|HIP) error: .*|std::bad_alloc")
 _FRAME = re.compile(r'\s*File "(.*)", line \d+')
 _LIBRARY = re.compile(r"-packages/|/lib/python\d|\.zip/|^<")
 _TORCHRUN_LOG = re.compile(r"[WE]\d{4} [\d:.]+ +\d+ .*torch/distributed/")
@@ -47,7 +47,7 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     if reason := deadlines.missed(lines):
         return Failure(reason, lines[-_MOST_LINES:], is_echo="collective" in reason)
 
-    if status < 0 and (fault := next(filter(None, map(_CUDA_ERROR.search, lines)), None)):
+    if status < 0 and (fault := next(filter(None, map(_FATAL.search, lines)), None)):
         return Failure(f"{fault[0]}; {plain}", lines[-_MOST_LINES:], is_echo=False)
 
     errors = [i for i, line in enumerate(lines) if _ERROR.fullmatch(_RANK.sub("", line, count=1))]

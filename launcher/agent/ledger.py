@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import contract, records, saved_work
+from launcher.agent import contract, healing, records, saved_work
 from launcher.agent.causes import cause_of
 from launcher.agent.files import write_atomically
 from launcher.agent.notices import notices_for
@@ -177,6 +177,8 @@ class Ledger:
         kept_until = ended if paused or outcome == "succeeded" else min(ended, attempt["saved"] or 0)
         attempt["useful"] = round(max(0.0, kept_until - _working_since(attempt)), 3)
         attempt.pop("found", None)
+        if outcome == "failed":
+            attempt.update(healing.judge(self._stage_dir, self.attempts))
 
     def saved_since_warning(self) -> bool:
         return self._written_when_warned not in (None, saved_work.last_written(self._checkpoints))
@@ -194,7 +196,10 @@ class Ledger:
     def reason_to_give_up(self) -> str | None:
         """Returns why there is to be no further attempt, or None if there may be one."""
         attempts = self._this_round
-        faults = [attempt for attempt in attempts if attempt.get("outcome") in ("failed", "lost")]
+        if attempts and attempts[-1].keys() & {"healed", "hopeless"}:
+            return attempts[-1].get("hopeless")
+        # Healing has bounds of its own.
+        faults = [a for a in attempts if a.get("outcome") in ("failed", "lost") and "healed" not in a]
         idle = list(
             takewhile(lambda a: a.get("outcome") == "interrupted" and not a.get("progressed"), attempts[::-1])
         )

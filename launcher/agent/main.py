@@ -16,6 +16,7 @@ from launcher.agent import (
     contract,
     go_on,
     hangs,
+    healing,
     network,
     preparation,
     privacy,
@@ -201,6 +202,7 @@ class Agent:
             contract.RESUME_FROM: str(resume_from or ""),
             # A new port for each attempt keeps the processes of an old one out.
             "MASTER_PORT": str(network.free_port()),
+            **healing.variables(self.ledger.attempts),
         }
         if network.is_loopback(self.address):
             variables |= {"MASTER_ADDR": self.address, **network.loopback_variables()}
@@ -223,6 +225,7 @@ class Agent:
         token = start["variables"][contract.ATTEMPT_TOKEN] = self.group.token(start["salt"])
         self.log.hide(token)
         self.log.say(f"attempt {start['number']} on {socket.gethostname()}, node {self.group.rank}")
+        kills = healing.KernelKills()
         attempt = Attempt(self.stage_dir, start["number"], start["variables"], self.log)
 
         def on_termination() -> None:
@@ -233,7 +236,7 @@ class Agent:
         try:
             hang = self._watch(attempt)
         finally:
-            outcome = attempt.end()
+            outcome = kills.explaining(attempt.end())
         with suppress(OSError):  # pre_script may have made a source
             self._protect()
         notices = self.notices

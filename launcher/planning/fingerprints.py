@@ -16,6 +16,7 @@ _WITHOUT_EFFECT = (
     *("run.name", "run.time_limit", "run.instance_type", "run.default_instance_type", "run.runs_on"),
     *("run.reusable", "needs", "trainer.log_every_n_steps", "trainer.process_group_timeout"),
     *("trainer.profile", "trainer.compile", "trainer.chunked_loss"),
+    *("trainer.on_out_of_memory", "trainer.on_divergence", "trainer.leap_threshold"),
     *("model.hf_access_token", "model.gated_models", "hf_access_token", "exp_manager.exp_dir"),
     *(f"exp_manager.create_{name}_logger" for name in ("tensorboard", "mlflow", "wandb")),
 )

@@ -111,6 +111,14 @@ class TrainerSettings(Settings):
     """Steps between validations. There is always one before the first step and one after the last."""
     limit_val_batches: int | None = Field(None, ge=0)
     """The most batches of one validation on each rank; 0 turns validation off."""
+    on_out_of_memory: Literal["shrink", "fail"] = "shrink"
+    """`shrink` starts again from the checkpoint with a smaller micro-batch and the same global batch, and then
+    with recomputation."""
+    on_divergence: Literal["rollback", "fail"] = "rollback"
+    """If the loss is not finite, or leaps and stays up, `rollback` goes back to the last good checkpoint and
+    skips the batches that led there."""
+    leap_threshold: float | None = Field(3.0, ge=1)
+    """A leap is a rise of this many times the loss's usual noise. With null, the loss need only be finite."""
     deterministic: bool = False
     """Use only deterministic kernels, so that a repeated or resumed run gives the same bits."""
     process_group_timeout: Duration = Field("30m", validate_default=True)

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -19,8 +19,9 @@ from launcher.agent import contract
 from launcher.agent.events import add_event
 from launcher.agent.files import read_json
 from launcher.settings import dotted
-from launcher.settings.base import FEWER_NODES_FILE, config_key
+from launcher.settings.base import FEWER_NODES_FILE, config_key, with_values
 from launcher.workloads.imports import hide_unused_deepspeed
+from launcher.workloads.memory_limits import MemoryLimits
 from launcher.workloads.sigterm import defer_sigterm
 from validations.errors import LauncherError
 from validations.types import Settings
@@ -38,6 +39,9 @@ class StageRun(Generic[S]):
     folder: Path
     planned_nodes: int | None = None
     """This is set if the job has fewer nodes than that. The settings are those for the nodes that it has."""
+    limits: MemoryLimits = field(default_factory=MemoryLimits)
+    """The settings are within these already."""
+    _unlimited: S | None = None
 
     @classmethod
     def load(cls, model: type[S]) -> "StageRun[S]":
@@ -45,9 +49,17 @@ class StageRun(Generic[S]):
         saved = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
         nodes, planned = os.environ.get("NNODES", ""), dotted.get(saved, "trainer.num_nodes")
         changes = {} if nodes == str(planned) else read_json(folder / FEWER_NODES_FILE).get(nodes, {})
+        limits = MemoryLimits.of(folder, saved)
         for key, value in changes.items():
             dotted.put(saved, key, value)
-        return cls(model.model_validate(saved), folder, planned if changes else None)
+        settings = model.model_validate(saved)
+        limited = with_values(settings, limits.changes(settings)) if limits.are_set else settings
+        return cls(limited, folder, planned if changes else None, limits, settings)
+
+    @property
+    def planned(self) -> S:
+        """Returns the settings before any limit on memory. Their batch decides how much is validated."""
+        return self._unlimited or self.settings
 
     @property
     def output_dir(self) -> Path:

@@ -21,9 +21,10 @@ from launcher.workloads.training.stored_tokens import StoredTokens
 Row = dict[str, Any]
 
 _IDS = pa.list_(pa.int32())
+_ORIGIN = ("origin", pa.struct([("file", pa.string()), ("number", pa.int64()), ("line", pa.int64())]))
 _SCHEMAS = {
-    "pair": pa.schema([(f"{name}_ids", _IDS) for name in ("prompt", "chosen", "rejected")]),
-    "prompt": pa.schema([("ids", _IDS), ("record", pa.string())]),
+    "pair": pa.schema([*((f"{name}_ids", _IDS) for name in ("prompt", "chosen", "rejected")), _ORIGIN]),
+    "prompt": pa.schema([("ids", _IDS), ("record", pa.string()), _ORIGIN]),
 }
 _ROWS_AT_ONCE = 1024
 
@@ -45,7 +46,8 @@ class FeedbackCache(StoredTokens):
             schema = _SCHEMAS[self.shape]
             add = {s: stack.enter_context(_writing(self.folder / f"{s}.arrow", schema)) for s in SPLITS}
             for entry, row in on_all_cores(self.tokenize, entries, account, self.prompting):
-                add[entry.side](row)
+                file = entry.file.encode(errors="replace")
+                add[entry.side](row | {"origin": {"file": file, "number": entry.number, "line": entry.line}})
                 digest.add(*(ids for name, ids in row.items() if name != "record"))
                 if entry.side == "train":
                     sizes[entry.part] += 1

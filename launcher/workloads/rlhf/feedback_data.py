@@ -53,6 +53,11 @@ class Prompts:
         table, row = self._rows.table, self._rows.order[index]
         return Prompt(json.loads(table["record"][row].as_py()), table["ids"][row].values.to_numpy().tolist())
 
+    def origin(self, index: int) -> dict[str, Any] | None:
+        """Returns the fields of an `Origin`, unless an earlier release has stored the prompts."""
+        table = self._rows.table
+        return table["origin"][self._rows.order[index]].as_py() if "origin" in table.column_names else None
+
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
 
@@ -165,6 +170,6 @@ class _Reader:
 
 
 def _most_held_out(start: StartingModel) -> int | None:
-    batches, model = start.session.run.settings.trainer.limit_val_batches, start.settings
+    batches, model = start.session.run.settings.trainer.limit_val_batches, start.session.run.planned.model
     each = (model.val_batch_size or model.train_batch_size) * start.session.world.size
     return None if batches is None else int(batches * each)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,15 @@ from launcher.workloads.data.records import Record, text_in
 from launcher.workloads.data.shapes import CONTEXT, Dialogue
 from launcher.workloads.generation import text_of
 from launcher.workloads.rlhf import rewards, signals
-from launcher.workloads.rlhf.feedback_data import Prompt, load_prompts
+from launcher.workloads.rlhf.feedback_data import Prompt, Prompts, load_prompts
 from launcher.workloads.rlhf.numbers import final_number, same_number
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
 from launcher.workloads.rlhf.trl_internals import TOKENS, GrpoBase, get_callable_name, is_async_callable
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import samples
-from launcher.workloads.training.data_order import RankBatches
+from launcher.workloads.training.data_order import Cursor, RankBatches
+from launcher.workloads.training.divergence import Namer
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
 from launcher.workloads.training.session import Session
@@ -50,8 +51,16 @@ class Groups:
 
 
 class Grpo(OrderedTrainer, GrpoBase):
+    batch_unit = "completion"
+
     def __init__(
-        self, *, reference: Any, kl_coef: float, reward_names: Sequence[str], **arguments: Any
+        self,
+        *,
+        prompts: Prompts,
+        reference: Any,
+        kl_coef: float,
+        reward_names: Sequence[str],
+        **arguments: Any,
     ) -> None:
         # Given a KL term, TRL would load a reference that is not sharded, and not of our config or revision.
         super().__init__(**arguments)
@@ -62,6 +71,21 @@ class Grpo(OrderedTrainer, GrpoBase):
         signals.remove_dropout(self.model)
         self._is_at_start = self.session.first_step == 0
         self._absent = signals.AbsentRewards(reward_names, is_resumed=not self._is_at_start)
+        self._prompts: Any = prompts
+        self._reward: torch.Tensor | None = None
+        # After a resume with another group size, a group must still start where a batch does.
+        self.cursor = Cursor(self.cursor.done + -self.cursor.done % self.num_generations)
+
+    @property
+    def namer(self) -> Namer:
+        stream = replace(self._stream, examples=self._prompts)
+        return lambda positions: stream.origins({position // self.num_generations for position in positions})
+
+    def after_step(self, step: int, loss: torch.Tensor) -> None:
+        """Looks at every step, since the next one could not sample from weights that are not finite."""
+        self.session.guard.note(step, self.cursor, loss, self._reward)
+        with self.session.guard.blaming(step):
+            self.session.checks.finite_outputs(self.model, step)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_at_start and self.model.training and self.beta:
@@ -86,6 +110,7 @@ class Grpo(OrderedTrainer, GrpoBase):
         if self.model.training:
             self._absent.check(is_last_step=self.state.global_step + 1 >= self.state.max_steps)
             self._keep_samples(rewards, prompts, completions)
+            self._reward = (rewards * self.reward_weights.to(rewards.device)).nansum(1).mean()
 
     def _keep_samples(
         self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]
@@ -109,11 +134,8 @@ class Grpo(OrderedTrainer, GrpoBase):
 
     def _batches(self) -> Iterable[list[int]]:
         args, world, size = self.args, self.session.world, self.num_generations
-        # After a resume with another group size, a group must still start where a batch does.
-        self._position += -self._position % size
-        steps = RankBatches(
-            self._position, args.generation_batch_size // world.size, world.rank, world.size, args.max_steps
-        )
+        each, skips = args.generation_batch_size // world.size, self.session.guard.skips
+        steps = RankBatches(self.cursor.done, each, world.rank, world.size, args.max_steps, skips=skips)
         return Groups(steps, size, args.gradient_accumulation_steps)
 
 
@@ -234,6 +256,7 @@ def train(run: StageRun[GrpoSettings]) -> None:
         session=session,
         args=arguments,
         model=model,
+        prompts=examples,
         reference=load_reference(start) if options.kl_coef else None,
         kl_coef=options.kl_coef,
         reward_funcs=functions,

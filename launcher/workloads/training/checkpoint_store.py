@@ -51,6 +51,8 @@ class CheckpointStore:
     needs: Callable[[Path], int | None] = lambda folder: None
     """Returns the step of a further checkpoint that must stay as long as the given one does."""
     _saves: int = 0
+    _spared: int | None = None
+    _last_step: int | None = None
     _writing: Future[None] | None = None
     _copies: dict[tuple[str, str], torch.Tensor] = field(default_factory=dict)
     """These are kept for the next checkpoint, since filling new memory takes several times as long."""
@@ -77,7 +79,7 @@ class CheckpointStore:
             world.on_writers(begin)
         if goes_on := may_go_on and self._is_worth_a_copy(parts):
             parts = {name: [self._copy(name, piece) for piece in pieces] for name, pieces in parts.items()}
-        self._saves += 1
+        self._saves, self._last_step = self._saves + 1, step
         ranks = Threads(world, f"{self.run.attempt}/{self._saves}")
         self._writing = world.in_a_thread(partial(self._write, ranks, step, folder, parts, common))
         if goes_on:
@@ -85,6 +87,29 @@ class CheckpointStore:
             atexit.register(wait, [self._writing], _SECONDS_AT_EXIT)
         else:
             self.wait()
+
+    def spare(self, step: int) -> None:
+        """Keeps this step's checkpoint whatever newer ones there are, and lets go of the one that was spared before."""
+        is_new, self._spared = step != self._spared, step
+        is_sealed = self._writing is None or (self._writing.done() and not self.has_failed)
+        if is_new and is_sealed and self._last_step is not None and self.keep >= 0 and self.world.is_writer:
+            self.run.require_newest_attempt()
+            self._prune(self._last_step)
+
+    def _prune(self, step: int) -> None:
+        checkpoints.prune(self.run.checkpoint_dir, step, max(1, self.keep), self.needs, self._spared)
+
+    def discard_after(self, step: int) -> None:
+        """Removes the checkpoints of later steps, the newest first."""
+
+        def remove() -> None:
+            self.run.require_newest_attempt()
+            for folder in checkpoints.candidates(self.run.checkpoint_dir):
+                if (checkpoints.step_of(folder) or 0) > step:
+                    checkpoints.remove(folder)
+
+        self.wait()
+        self.world.on_writers(remove)
 
     @property
     def has_failed(self) -> bool:
@@ -138,8 +163,7 @@ class CheckpointStore:
                 written = ranks.gather(ranks.run_all(write_own))
             ranks.on_writers(publish)
         if self.keep >= 0:
-            keep = max(1, self.keep)
-            ranks.on_writers(lambda: checkpoints.prune(self.run.checkpoint_dir, step, keep, self.needs))
+            ranks.on_writers(partial(self._prune, step))
         self.run.heartbeat()
         self.world.print(f"saved {final}")
 

@@ -1,15 +1,18 @@
 """Decides which example comes when. The order depends on the seed only, not on how many ranks share a step."""
 
+import bisect
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.workloads.tokens.examples import Example
+if TYPE_CHECKING:  # The driver of detached PPO imports no torch.
+    from launcher.workloads.tokens.examples import Example
 
 Numbers: TypeAlias = NDArray[np.int64]
 
@@ -19,7 +22,21 @@ _TURNS = 4
 class Examples(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Example: ...
+    def __getitem__(self, index: int) -> "Example": ...
+
+
+class Origin(NamedTuple):
+    """Locates an example's record. An example that has none has no file, and its own number."""
+
+    file: str
+    number: int
+    line: int = 0
+
+
+def origin_of(examples: Any, index: int) -> Origin:
+    """Asks examples that have an `origin` method, and else looks for that column in the example."""
+    found = examples.origin(index) if hasattr(examples, "origin") else examples[index].get("origin")
+    return Origin(**found) if found else Origin("", index + 1)
 
 
 def shuffled(index: int, count: int, key: str) -> int:
@@ -72,10 +89,15 @@ class Stream:
     def __len__(self) -> int:
         return len(self.examples)
 
-    def __getitem__(self, position: int) -> tuple[Example, int]:
+    def __getitem__(self, position: int) -> tuple["Example", int]:
+        return self.examples[self._index(position)], _hash(f"{self.seed}/{position}")
+
+    def origins(self, positions: Iterable[int]) -> list[Origin]:
+        return [origin_of(self.examples, self._index(position)) for position in positions]
+
+    def _index(self, position: int) -> int:
         epoch, index = divmod(position, len(self.examples))
-        example = self.examples[shuffled(index, len(self.examples), f"{self.seed}/{epoch}")]
-        return example, _hash(f"{self.seed}/{position}")
+        return shuffled(index, len(self.examples), f"{self.seed}/{epoch}")
 
 
 class StreamLengths:
@@ -90,14 +112,68 @@ class StreamLengths:
         return int(self._epoch(epoch)[index])
 
 
+def spans_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Returns the start and the end of each range that these numbers fill."""
+    spans: list[tuple[int, int]] = []
+    for number in sorted(set(numbers)):
+        start = spans.pop()[0] if spans and spans[-1][1] == number else number
+        spans.append((start, number + 1))
+    return spans
+
+
+@dataclass(frozen=True)
+class Skips:
+    """Holds the positions in the stream that training leaves out, as ranges in order that do not overlap."""
+
+    spans: tuple[tuple[int, int], ...] = ()
+
+    def __contains__(self, position: int) -> bool:
+        place = bisect.bisect(self.spans, (position, math.inf))
+        return place > 0 and position < self.spans[place - 1][1]
+
+    def between(self, start: int, end: float) -> float:
+        """Returns how many positions from `start` up to `end` are left out."""
+        return sum(max(0, min(b, end) - max(a, start)) for a, b in self.spans)
+
+    def nth(self, start: int, ahead: int) -> int:
+        """Returns the position that comes `ahead` places after the first one that is taken from `start` on."""
+        position = start + ahead
+        for a, b in self.spans:
+            if a <= position and b > start:
+                position += b - max(a, start)
+        return position
+
+
+NO_SKIPS = Skips()
+
+
 @dataclass(frozen=True)
 class Cursor:
     """Says how far training has come in the stream."""
 
     done: int = 0
-    """This many examples have been trained on."""
+    """This many examples have been trained on or skipped."""
     waiting: tuple[int, ...] = ()
     """These positions were read ahead to fill rows, and not yet taken. The stream goes on after them."""
+
+    @property
+    def unread(self) -> int:
+        return self.done + len(self.waiting)
+
+    def without(self, skips: Skips) -> "Cursor":
+        waiting = tuple(position for position in self.waiting if position not in skips)
+        return Cursor(self.unread - len(waiting), waiting)
+
+    def after(self, count: int, skips: Skips) -> "Cursor":
+        """Returns where training stands once it has taken this many more examples in turn."""
+        if count <= len(self.waiting):
+            return Cursor(self.done + count, self.waiting[count:])
+        return Cursor(skips.nth(self.unread, count - len(self.waiting) - 1) + 1)
+
+    def until(self, later: "Cursor", skips: Skips) -> list[int]:
+        """Returns the positions that were taken between the two."""
+        read = {*self.waiting, *range(self.unread, later.unread)}
+        return [position for position in sorted(read - set(later.waiting)) if position not in skips]
 
 
 @dataclass(frozen=True)
@@ -111,14 +187,16 @@ class RankBatches:
     batches: int
     waiting: tuple[int, ...] = ()
     """These positions come first, as in a `Cursor`."""
+    skips: Skips = NO_SKIPS
 
     def __len__(self) -> int:
         return self.batches
 
     def __iter__(self) -> Iterator[list[int]]:
+        waiting, unread = len(self.waiting), self.start + len(self.waiting)
         for number in range(self.batches):
             first = (number * self.ranks + self.rank) * self.batch_size
             yield [
-                self.waiting[ahead] if ahead < len(self.waiting) else self.start + ahead
+                self.waiting[ahead] if ahead < waiting else self.skips.nth(unread, ahead - waiting)
                 for ahead in range(first, first + self.batch_size)
             ]

@@ -27,6 +27,7 @@ from launcher.workloads.data.stored_splits import require_same_files
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.training import earlier_tokens
+from launcher.workloads.training.rollbacks import less_skipped, read_rollbacks
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.width import widest
 
@@ -134,7 +135,8 @@ class DataRecord:
             # The run began before there was a limit, and must be able to end.
             share = more["accepted_lost_share"] = accepted
         key, width_key = map(start.session.run.key, ("model.data.max_lost_share", "model.max_context_width"))
-        whole.write(start.session.run.folder, **more)
+        folder = start.session.run.folder
+        whole.write(folder, **more, **less_skipped(whole, read_rollbacks(folder)))
         account.check(LossLimit(share, key, width_key, widest(start.settings, start.config)))
         if whole.held_out and not validates:
             warn(

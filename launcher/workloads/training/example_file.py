@@ -37,6 +37,13 @@ class ExampleFile:
         cells = {name: column[index] for name, column in self._columns.items()}
         return {name: cell.values.to_numpy().tolist() for name, cell in cells.items() if cell.is_valid}
 
+    def origin(self, index: int) -> dict[str, Any] | None:
+        """Returns the fields of an `Origin`. Where documents are joined, it is the one in which the example ends."""
+        if "record" not in self._table.column_names:
+            return None
+        file, number, line = (self._table[name][index].as_py() for name in ("file", "record", "line"))
+        return {"file": file, "number": number, "line": line}
+
     def lengths(self) -> Numbers:
         chunks = (chunk.value_lengths().to_numpy() for chunk in self._table["input_ids"].chunks)
         return np.concatenate([np.empty(0, np.int64), *chunks])

@@ -9,12 +9,16 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from launcher.settings.training import TrainingSettings
 from launcher.workloads import transformers_internals
 from launcher.workloads.stage_run import WorkloadError
+from launcher.workloads.training.data_order import Cursor
+from launcher.workloads.training.divergence import Namer
+from launcher.workloads.training.model_checks import DivergedError
 from launcher.workloads.training.selection import LOSS, Selection, default_interval
 from launcher.workloads.training.session import Session
 from validations.errors import suggest
@@ -124,12 +128,15 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
     """Keeps Trainer's loop, while the session takes over sharding, checkpoints, stopping, metrics and output."""
 
     control: Any
+    cursor = Cursor()
+    """Says where the data stands after the newest step. A trainer that keeps it, and has a `namer`, can roll back."""
+    batch_unit = "example"
 
     def __init__(self, *args: Any, session: Session, **kwargs: Any) -> None:
         self.session = session
         super().__init__(*args, is_sharded=session.strategy.owns_gradients, **kwargs)
         self.remove_callback(PrinterCallback)
-        self._callback = _SessionCallback(session, self._begin)
+        self._callback = _SessionCallback(session, self._begin, self.after_step)
         self.add_callback(self._callback)
 
     def train_to_end(self) -> None:
@@ -160,7 +167,8 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
     def _validation_examples(self) -> int:
         limit = self.session.run.settings.trainer.limit_val_batches
         count = 0 if self.eval_dataset is None else len(self.eval_dataset)
-        each_batch = self.args.per_device_eval_batch_size * self.session.strategy.data_parallel
+        model = self.session.run.planned.model
+        each_batch = (model.val_batch_size or model.train_batch_size) * self.session.strategy.data_parallel
         return int(min(count, limit * each_batch)) if limit else count
 
     def after_validation(self) -> None:
@@ -220,8 +228,23 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
         self.session.meter.add("data_wait", began)
         return batches
 
+    @property
+    def namer(self) -> Namer | None:
+        return None
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)
+        self._callback.losses.append(loss)
+        return loss
+
+    def after_step(self, step: int, loss: torch.Tensor) -> None:
+        """Is called on all ranks after each update, with this rank's loss, which is still on its device."""
+        self.session.guard.note(step, self.cursor, loss)
+
     def _begin(self) -> None:
         self.before_first_step()
+        self.session.guard.begin(self.state.max_steps, self.cursor, self.namer, scales_loss=self.args.fp16)
+        self.session.begin_training(self.model, self.args.per_device_train_batch_size, self.batch_unit)
         self.speed_up()
 
     def speed_up(self) -> None:
@@ -266,8 +289,15 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
 
 
 class _SessionCallback(TrainerCallback):
-    def __init__(self, session: Session, before_first_step: Callable[[], None]) -> None:
-        self.session, self._before_first_step = session, before_first_step
+    def __init__(
+        self,
+        session: Session,
+        before_first_step: Callable[[], None],
+        after_step: Callable[[int, torch.Tensor], None],
+    ) -> None:
+        self.session, self._before_first_step, self._after_step = session, before_first_step, after_step
+        self.losses: list[torch.Tensor] = []
+        """Holds the parts of this step's loss."""
         self.is_save_put_off = False
         self.is_quiet = False
         self.validated_step: int | None = None
@@ -280,13 +310,15 @@ class _SessionCallback(TrainerCallback):
             raise _NoStepLeft
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.losses.clear()
         self.session.begin_step(state.global_step + 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._after_step(state.global_step, torch.stack(self.losses).sum())
         control.should_save = self.session.end_step(state.global_step, state.max_steps)
         control.should_training_stop |= self.session.is_pausing
         control.should_evaluate &= not self.session.is_pausing
-        # The checkpoint is taken after logging, which looks at the loss and stops a run that has diverged.
+        # The checkpoint is taken after logging, which looks at the gradient's norm.
         control.should_log |= control.should_save or control.should_training_stop
         # A checkpoint waits for this step's validation, to hold its outcome. At the end, saving the work comes first.
         waits = bool(self.session.selection) and control.should_evaluate and not control.should_training_stop
@@ -308,9 +340,7 @@ class _SessionCallback(TrainerCallback):
             self.validated_step, self.figures = state.global_step, figures
         if not self.is_quiet:
             self.session.log(state.global_step, **figures, total_steps=state.max_steps)
-        # Under fp16 an overflowing gradient is routine: the step is skipped and the loss scale lowered.
-        if not math.isfinite(figures.get("loss", 0) + (0 if args.fp16 else figures.get("grad_norm", 0))):
-            raise WorkloadError(
-                f"training has diverged: the loss or its gradient is not finite at step {state.global_step}. "
-                "Lower model.optim.lr, or use a longer warm-up or a higher precision."
-            )
+        with self.session.guard.blaming(state.global_step):
+            # Under fp16 an overflowing gradient is routine: the step is skipped and the loss scale lowered.
+            if not (args.fp16 or math.isfinite(figures.get("grad_norm", 0))):
+                raise DivergedError(f"the gradient is not finite at step {state.global_step}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from launcher.settings.training import ModelSettings
 from launcher.workloads.stage_run import WorkloadError
-from launcher.workloads.training.data_order import Numbers, permutation, shuffled
+from launcher.workloads.training.data_order import Numbers, origin_of, permutation, shuffled
 
 
 def drawn_in_an_epoch(settings: ModelSettings, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -38,13 +38,19 @@ class Mixture:
         return self._places[-1]
 
     def __getitem__(self, index: int) -> Any:
+        return self._examples[self._own_index(index)]
+
+    def origin(self, index: int) -> dict[str, Any]:
+        return origin_of(self._examples, self._own_index(index))._asdict()
+
+    def _own_index(self, index: int) -> int:
         if index >= len(self):
             raise IndexError(index)
         part = bisect.bisect_right(self._places, index) - 1
         size = self._sizes[part]
         # The seed, and not the order of the file, picks the examples that come once more than the others.
         own = shuffled((index - self._places[part]) % size, size, self._key(part))
-        return self._examples[self._starts[part] + own]
+        return self._starts[part] + own
 
     def lengths(self) -> Numbers:
         own, parts = self._examples.lengths(), []

@@ -16,7 +16,15 @@ from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model
 from launcher.workloads.training.strategies import Strategy
 
-_LOWER_THE_RATE = "Lower model.optim.lr, or use a longer warm-up or a higher precision."
+
+class DivergedError(WorkloadError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        cure = "Lower model.optim.lr, or use a longer warm-up or a higher precision"
+        return f"training has diverged: {self.problem}. {cure}."
 
 
 @dataclass
@@ -87,11 +95,7 @@ class ModelChecks:
     def provenance(self, model: Any, step: int) -> Provenance:
         """Describes the model as it is now. The result is the same on all ranks, since nodes may each write a copy."""
         world, settings = self.strategy.world, self.run.settings.model
-        found = self._outputs(model)
-        if world.any(not all(map(math.isfinite, found))):
-            raise WorkloadError(
-                f"training has diverged: the model's outputs are not finite after step {step}. {_LOWER_THE_RATE}"
-            )
+        found = self.finite_outputs(model, step)
         own = {
             "outputs": found,
             "change": None if settings.is_new else probe.distance(found, self._outputs_at_start),
@@ -109,6 +113,12 @@ class ModelChecks:
             quantised=layers and {**layers, "dtype": str(self.strategy.compute_dtype).removeprefix("torch.")},
             **world.gather(own if world.rank == 0 else {})[0],
         )
+
+    def finite_outputs(self, model: Any, step: int) -> probe.Outputs:
+        found = self._outputs(model)
+        if self.strategy.world.any(not all(map(math.isfinite, found))):
+            raise DivergedError(f"the model's outputs are not finite after step {step}")
+        return found
 
     def has_changed(self, model: Any) -> bool:
         if self._checksum_at_start is None:
@@ -129,7 +139,7 @@ class ModelChecks:
             and weight.numel()
             and not torch.stack(weight.aminmax()).isfinite().all()
         ):
-            raise WorkloadError(f"training has diverged: {name} is not finite. {_LOWER_THE_RATE}")
+            raise DivergedError(f"{name} is not finite")
 
     @property
     def precision(self) -> str:

@@ -7,17 +7,15 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from launcher.workloads.training.data_order import Cursor, RankBatches, Stream
+from launcher.workloads.training.divergence import Namer
 from launcher.workloads.training.managed_trainer import ManagedTrainer
 from launcher.workloads.training.session import Session
 
 
-def position_of(session: Session) -> int:
-    """Returns the number of examples that earlier attempts have trained on."""
-    return int(session.saved.get("loop", {}).get("position", 0))
-
-
 def cursor_of(session: Session) -> Cursor:
-    return Cursor(position_of(session), tuple(session.saved.get("loop", {}).get("waiting", ())))
+    """Returns where earlier attempts have left the stream."""
+    loop = session.saved.get("loop", {})
+    return Cursor(int(loop.get("position", 0)), tuple(loop.get("waiting", ()))).without(session.guard.skips)
 
 
 def total_steps(session: Session, examples: int) -> int:
@@ -25,24 +23,33 @@ def total_steps(session: Session, examples: int) -> int:
     each_step = (
         session.strategy.data_parallel * model.train_batch_size * (trainer.accumulate_grad_batches or 1)
     )
-    left = max(0, math.ceil((trainer.max_epochs * examples - position_of(session)) / each_step))
+    cursor, end = cursor_of(session), trainer.max_epochs * examples
+    left = max(
+        0, math.ceil((end - cursor.done - session.guard.skips.between(cursor.unread, end)) / each_step)
+    )
     return int(trainer.max_steps or session.first_step + left)
 
 
 class OrderedTrainer(ManagedTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._position = position_of(self.session)
-        self._waiting = cursor_of(self.session).waiting
+        self.cursor = cursor_of(self.session)
 
     def loop_state(self) -> dict[str, Any]:
-        waiting = {"waiting": self._waiting} if self._waiting else {}
-        return {**super().loop_state(), "position": self._position, **waiting}
+        waiting = {"waiting": self.cursor.waiting} if self.cursor.waiting else {}
+        return {**super().loop_state(), "position": self.cursor.done, **waiting}
+
+    @property
+    def _stream(self) -> Stream:
+        args = self.args
+        return Stream(self.train_dataset, args.seed if args.data_seed is None else args.data_seed)
+
+    @property
+    def namer(self) -> Namer:
+        return self._stream.origins
 
     def get_train_dataloader(self) -> Any:
-        args = self.args
-        stream = Stream(self.train_dataset, args.seed if args.data_seed is None else args.data_seed)
-        return self._loader(stream, batch_sampler=self._batches(), collate_fn=self._collate)
+        return self._loader(self._stream, batch_sampler=self._batches(), collate_fn=self._collate)
 
     def _loader(self, dataset: Any, **options: Any) -> Any:
         args = self.args
@@ -67,10 +74,10 @@ class OrderedTrainer(ManagedTrainer):
 
     def _advance(self, batches: int) -> None:
         examples = batches * self.args.per_device_train_batch_size * self.session.strategy.data_parallel
-        self._position, self._waiting = self._position + examples, self._waiting[examples:]
+        self.cursor = self.cursor.after(examples, self.session.guard.skips)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        self.state.epoch = self._position / self._epoch_length()
+        self.state.epoch = self.cursor.done / self._epoch_length()
         super().log(logs, start_time)
 
     def _epoch_length(self) -> int:
@@ -80,12 +87,13 @@ class OrderedTrainer(ManagedTrainer):
         """Returns this rank's batches for the whole run, which Trainer takes for one epoch."""
         args, strategy = self.args, self.session.strategy
         return RankBatches(
-            self._position,
+            self.cursor.done,
             args.per_device_train_batch_size,
             strategy.data_rank,
             strategy.data_parallel,
             args.max_steps * args.gradient_accumulation_steps,
-            self._waiting,
+            self.cursor.waiting,
+            self.session.guard.skips,
         )
 
     def _collate(self, drawn: Sequence[tuple[Any, int]]) -> Any:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from launcher.workloads.data.prepared import PackedSequences
 from launcher.workloads.models import Kind
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.batches import Batch
-from launcher.workloads.training.data_order import Cursor, Numbers, Stream, StreamLengths
+from launcher.workloads.training.data_order import Cursor, Numbers, Skips, Stream, StreamLengths
 from launcher.workloads.training.ordered_trainer import cursor_of
 from launcher.workloads.training.row_batches import batch_of
 from launcher.workloads.training.row_plan import Row, RowPlan, most_in_a_row
@@ -45,6 +45,9 @@ class RowFeed:
     """Training takes this many examples, repeats included. With None, the number of steps ends it."""
     lengths: Numbers
     most_in_a_row: int
+    skips: Skips
+    planned_pass: int
+    """A pass has this many rows unless memory has run out."""
 
     @property
     def _is_uniform(self) -> bool:
@@ -54,12 +57,16 @@ class RowFeed:
     def plan(self) -> RowPlan:
         length = int(self.lengths[0])
         length_at = (lambda _: length) if self._is_uniform else StreamLengths(self.lengths, self.stream.seed)
-        return RowPlan(length_at, self.shape.width, self.shape.count, self.most_in_a_row, self.end)
+        return RowPlan(
+            length_at, self.shape.width, self.shape.count, self.most_in_a_row, self.end, self.skips
+        )
 
     def steps_left(self, cursor: Cursor) -> int:
         assert self.end is not None
         if self._is_uniform:
-            left = max(self.end - cursor.done, len(cursor.waiting))
+            left = max(
+                self.end - cursor.done - self.skips.between(cursor.unread, self.end), len(cursor.waiting)
+            )
             return math.ceil(left / (self.shape.count * self.most_in_a_row))
         return sum(1 for _ in self.plan.steps(cursor))
 
@@ -93,12 +100,14 @@ def feed_for(session: Session, data: TokenizedData, kind: Kind) -> RowFeed | Non
     seed = trainer.args.get("data_seed")
     return RowFeed(
         Stream(data.train, settings.seed if seed is None else seed),
-        shape,
+        replace(shape, most_in_a_pass=session.run.limits.micro_batch(shape.each_pass) * shape.width),
         strategy.data_rank,
         data.tokenizer.pad_token_id,
         None if trainer.max_steps else math.ceil(round(trainer.max_epochs * len(lengths), 6)),
         lengths,
         most_in_a_row(shape.width, int(known.min()), float(known.mean())),
+        session.guard.skips,
+        shape.each_pass,
     )
 
 

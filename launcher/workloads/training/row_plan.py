@@ -3,10 +3,10 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from launcher.workloads.training.data_order import Cursor
+from launcher.workloads.training.data_order import NO_SKIPS, Cursor, Skips
 from validations.rows import Rows
 
 Row = list[int]
@@ -41,9 +41,10 @@ class RowPlan:
     most_in_a_row: int
     end: int | None = None
     """No example is taken from this position on."""
+    skips: Skips = NO_SKIPS
 
     def steps(self, cursor: Cursor) -> Iterator[Step]:
-        while cursor.waiting or self.end is None or cursor.done < self.end:
+        while cursor.waiting or self.end is None or self.skips.nth(cursor.done, 0) < self.end:
             step = self._step(cursor)
             yield step
             cursor = step.after
@@ -51,7 +52,7 @@ class RowPlan:
     def _step(self, cursor: Cursor) -> Step:
         pool = _Pool(self, cursor)
         rows = sorted((self._row(pool) for _ in range(self.count)), key=_attention, reverse=True)
-        after = Cursor(cursor.done + sum(map(len, rows)), tuple(pool.lengths))
+        after = Cursor(pool.unread - len(pool.lengths), tuple(pool.lengths))
         return Step([[position for position, _ in row] for row in rows], after)
 
     def _row(self, pool: "_Pool") -> list[tuple[int, int]]:
@@ -71,8 +72,12 @@ class _Pool:
         self.lengths: dict[int, int] = {}
         """Maps positions to lengths, the oldest first."""
         self._by_length: list[tuple[int, int]] = []
-        self._length_at, unread = plan.length_at, cursor.done + len(cursor.waiting)
-        fresh = itertools.count(unread) if plan.end is None else range(unread, plan.end)
+        self._length_at, self.unread = plan.length_at, cursor.unread
+        fresh: Iterable[int] = (
+            itertools.count(self.unread) if plan.end is None else range(self.unread, plan.end)
+        )
+        if plan.skips.spans:
+            fresh = itertools.filterfalse(plan.skips.__contains__, fresh)
         self._positions = itertools.chain(cursor.waiting, fresh)
         self._draw(max(_POOL, len(cursor.waiting)))
 
@@ -89,6 +94,7 @@ class _Pool:
 
     def _draw(self, count: int) -> None:
         for position in itertools.islice(self._positions, count):
+            self.unread = max(self.unread, position + 1)
             self.lengths[position] = self._length_at(position)
             bisect.insort(self._by_length, (self.lengths[position], -position))
 

@@ -16,6 +16,7 @@ from launcher.workloads.training.supervised_trainers import LanguageModelTrainer
 class RowTrainer(LanguageModelTrainer):
     """Trains a causal model on steps that are counted in tokens. A step's examples are the same in every form."""
 
+    batch_unit = "row"
     _form = Form.MASKED
 
     def __init__(self, *args: Any, feed: RowFeed, **kwargs: Any) -> None:
@@ -24,7 +25,8 @@ class RowTrainer(LanguageModelTrainer):
         self._width = max(self._width, feed.shape.width)
         settings, self._held_out = self.session.run.settings, None
         if self.eval_dataset is not None and not settings.model.val_batch_size:
-            self._held_out = HeldOutRows(self.eval_dataset, feed, settings.trainer.limit_val_batches)
+            passes = (settings.trainer.limit_val_batches or 0) * feed.planned_pass // feed.shape.each_pass
+            self._held_out = HeldOutRows(self.eval_dataset, feed, passes or None)
             self._width = max(self._width, self._held_out.width)
 
     def _settle_batches(self) -> None:
@@ -49,8 +51,7 @@ class RowTrainer(LanguageModelTrainer):
         return self._form.of(rows, self.collator)
 
     def _advance(self, batches: int) -> None:
-        cursor = self._sampler.cursors.popleft()
-        self._position, self._waiting = cursor.done, cursor.waiting
+        self.cursor = self._sampler.cursors.popleft()
 
     def _parts(self, batch: dict[str, Any]) -> list[Batch]:
         """Returns the batches that a pass is computed in, which are equally many on all ranks."""

@@ -1,13 +1,16 @@
-"""Lets any training loop be interrupted and lose nothing. It handles seeds, checkpoints, stopping and the output.
+"""Lets any training loop be interrupted and lose nothing. It handles seeds, checkpoints, healing and the output.
 
     session = Session.start(run)
     ... build the model with StartingModel, then its optimiser ...
     session.strategy.verify(model, wrapped)
     session.disk_space.before_first_step(model, total)
     session.restore(model, optimizer, scheduler)
+    session.guard.begin(total, cursor, namer, scales_loss=False)
+    session.begin_training(model, micro_batch)
     for step in range(session.first_step + 1, total + 1):
         session.begin_step(step)
-        ...
+        ... train on the next positions that are not in session.guard.skips ...
+        session.guard.note(step, cursor, loss)
         if session.end_step(step, total):
             session.save(step, model, tokenizer, optimizer, scheduler)
         if session.is_pausing:
@@ -36,14 +39,16 @@ from launcher.agent.records import DATA_FILE, SELECTION_FILE
 from launcher.settings.training import ModelSettings, Precision
 from launcher.workloads import heartbeats
 from launcher.workloads.stage_run import StageRun
-from launcher.workloads.training import saved_model, tensor_files
+from launcher.workloads.training import saved_model, shrinking, tensor_files
 from launcher.workloads.training.checkpoint_clock import CheckpointClock
 from launcher.workloads.training.checkpoint_store import STATE_FILE, CheckpointStore
 from launcher.workloads.training.disk_space import DiskSpace
+from launcher.workloads.training.divergence import Guard
 from launcher.workloads.training.fewer_nodes import note_nodes
 from launcher.workloads.training.meter import Meter
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.publishing import Publisher
+from launcher.workloads.training.rollbacks import ROLLBACKS_FILE
 from launcher.workloads.training.selection import Selection, best_step_of
 from launcher.workloads.training.slow_ranks import SlowRanks
 from launcher.workloads.training.strategies import ExpertParallel, FullySharded, Strategy, TensorParallel
@@ -91,6 +96,7 @@ class Session:
     def __post_init__(self) -> None:
         self._clock = CheckpointClock(self.run, self.world.size)
         self._slow_ranks = SlowRanks(self.run, self.world)
+        self.guard = Guard(self.run, self.store, self.saved, self.resume_from)
 
     @classmethod
     def start(cls, run: StageRun[Any]) -> "Session":
@@ -118,6 +124,7 @@ class Session:
             (run.folder / SELECTION_FILE).unlink(missing_ok=True)
             note_nodes(run, saved.get("step", 0))
         session = cls(run, world, strategy, store, folder, saved, Selection.of(run, world, saved))
+        session.guard.recall()
         if session.best_step and session.best_step != session.first_step:
             # Damage is better found now than after the last step.
             store.best(session.best_step)
@@ -163,6 +170,12 @@ class Session:
     def weights_step(self) -> int:
         """Returns the step whose weights the model holds."""
         return self._step or self.first_step
+
+    def begin_training(self, model: Any, micro_batch: int, unit: str = "example") -> None:
+        """Says that all is loaded. From here on, a lack of memory is healed with a smaller micro-batch."""
+        if self.world.rank == 0:
+            shrinking.note_limits(self.run, self.first_step, micro_batch, unit)
+        shrinking.offer_smaller(self.run, self.world, model, micro_batch)
 
     def begin_step(self, step: int) -> None:
         """Seeds the step. Seed, rank and step are the whole random state, so any number of ranks can resume."""
@@ -218,7 +231,8 @@ class Session:
         `companions` are further models with their optimisers, each saved in a folder of its name.
         """
         began = time.perf_counter()
-        provenance = self.checks.provenance(model, step)
+        with self.guard.blaming(step):
+            provenance = self.checks.provenance(model, step)
         snapshot = self.strategy.snapshot(model, optimizer)
         others = {name: self.strategy.snapshot(*pair) for name, pair in (companions or {}).items()}
         state = {
@@ -232,14 +246,16 @@ class Session:
             "start": self.checks.start(model),
             "companions": {name: other.scalars for name, other in others.items()},
             **(self.selection.state() if self.selection else {}),
+            **self.guard.note_checkpoint(step),
         }
 
         def write_common(folder: Path) -> None:
             (folder / STATE_FILE).write_text(json.dumps(state, indent=1), encoding="utf-8")
             saved_model.describe(model, tokenizer, folder)
             provenance.write(folder)
-            with suppress(FileNotFoundError):
-                shutil.copyfile(self.run.folder / DATA_FILE, folder / DATA_FILE)
+            for name in (DATA_FILE, ROLLBACKS_FILE):
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(self.run.folder / name, folder / name)
             write_more(folder)
 
         parts = {
@@ -297,7 +313,11 @@ class Session:
             self.world.print("paused: the job is about to be ended, and the next attempt goes on from here")
             self.run.mark_paused()
         else:
-            provenance = self.checks.provenance(model, self.weights_step)
+            with self.guard.blaming(self.weights_step):
+                provenance = self.checks.provenance(model, self.weights_step)
+            self.guard.before_publishing(self.weights_step)
+            # No micro-batch makes room for what follows.
+            shrinking.leave_note(self.run, self.world)
             self.checks.require_change(model)
             Publisher(self.checks, model, tokenizer).publish(provenance)
             if self.world.is_writer:

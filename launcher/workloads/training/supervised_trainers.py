@@ -48,7 +48,7 @@ class SupervisedTrainer(FastTrainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """Returns a step's batches and its targets, as a mean over the ranks, since their gradients are averaged."""
         batches = self.draw(epoch_iterator, num_batches)
-        before = self._position
+        before = self.cursor
         self._advance(len(batches))
         self._since = self._since or time.perf_counter()
         world, strategy = self.session.world, self.session.strategy
@@ -57,7 +57,11 @@ class SupervisedTrainer(FastTrainer):
         # The ranks of one tensor-parallel or context-parallel group count the same batch.
         share = strategy.data_parallel / world.size
         self._tokens += round(tokens * share)
-        examples = self._position - before
+        examples = (
+            self.cursor.done
+            - before.done
+            - self.session.guard.skips.between(before.unread, self.cursor.unread)
+        )
         self._flops += self._flops_of(tokens * share, targets * share, tokens * share / max(1, examples))
         return batches, max(targets, 1) / world.size
 

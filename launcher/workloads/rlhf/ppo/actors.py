@@ -55,7 +55,7 @@ class Maker:
     def count_prompts(self) -> int:
         return self._parts[2]
 
-    def make(self, positions: range, version: int, weights: list[Any]) -> MakerResult:
+    def make(self, positions: list[int], version: int, weights: list[Any]) -> MakerResult:
         """Samples episodes. `weights` holds an object reference in a list, so that Ray fetches them only when new."""
         import ray
 
@@ -90,10 +90,13 @@ class Trainer:
         self._session = Session.start(replace(run, settings=settings.model_copy(update={"trainer": trainer})))
 
     def prepare(self, prompts: int) -> Schedule:
+        from launcher.workloads.rlhf.feedback_data import load_prompts
         from launcher.workloads.rlhf.policy import find_start
         from launcher.workloads.rlhf.ppo.learner import Learner
 
-        self._learner = Learner(*find_start(self._session), prompts)
+        start, tokenizer = find_start(self._session)
+        self._learner = Learner(start, tokenizer, prompts)
+        self._learner.begin(lambda: load_prompts(start, self._session.run.settings.ppo, holds_out=False)[0])
         return self._learner.schedule
 
     def weights(self) -> tuple[bytes, None]:

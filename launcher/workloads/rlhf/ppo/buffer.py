@@ -12,7 +12,7 @@ class Request:
 
     step: int
     trainer: int
-    positions: range
+    positions: list[int]
     version: int | None = None
     episodes: list[Episode] | None = None
 

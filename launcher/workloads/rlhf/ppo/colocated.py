@@ -15,6 +15,7 @@ def train(run: StageRun[PpoSettings]) -> None:
     prompts, _ = load_prompts(start, run.settings.ppo, holds_out=False)
     learner = Learner(start, tokenizer, len(prompts))
     maker = ExperienceMaker(start, learner.actor.model, tokenizer, prompts)
+    learner.begin(lambda: prompts)
     for step in learner.schedule.steps:
         pieces = learner.schedule.pieces(step, session.world.rank, session.world.size)
         learner.step(step, [episode for piece in pieces for episode in maker.make(piece)])

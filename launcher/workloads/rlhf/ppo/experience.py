@@ -48,7 +48,7 @@ class ExperienceMaker:
             frozen.to(self._session.world.device)
 
     @torch.no_grad()
-    def make(self, positions: range) -> list[Episode]:
+    def make(self, positions: list[int]) -> list[Episode]:
         """Makes episodes, which depend on the weights and positions only. Sharded ranks must all call it."""
         strategy = self._session.strategy
         prompts, seeds = zip(*(self._prompts[position] for position in positions), strict=True)

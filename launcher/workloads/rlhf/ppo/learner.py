@@ -22,7 +22,9 @@ from launcher.workloads.rlhf.ppo.rollouts import Episode, Schedule
 from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs, mask_of, table
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training import samples
-from launcher.workloads.training.ordered_trainer import position_of
+from launcher.workloads.training.data_order import Cursor, Stream
+from launcher.workloads.training.model_checks import DivergedError
+from launcher.workloads.training.ordered_trainer import cursor_of
 from launcher.workloads.training.session import Session
 from launcher.workloads.training.starting_model import StartingModel
 from launcher.workloads.training.strategies import DTYPES
@@ -85,9 +87,7 @@ class TrainState:
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
         norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
         if not math.isfinite(norm):
-            raise WorkloadError(
-                "training has diverged: a gradient is not finite. Lower model.optim.lr, or raise ppo.kl_coef."
-            )
+            raise DivergedError("a gradient is not finite")
         self.optimizer.step()
         self.optimizer.zero_grad()
         return total, norm
@@ -100,7 +100,9 @@ class Learner:
         session = self.session = start.session
         self._settings: PpoSettings = session.run.settings
         self._tokenizer = tokenizer
-        self.schedule = Schedule.of(self._settings, prompts, session.first_step, position_of(session))
+        self.schedule = Schedule.of(
+            self._settings, prompts, session.first_step, cursor_of(session).done, session.guard.skips
+        )
         rate, total = start.settings.optim.lr, self.schedule.total_steps
         self.actor = TrainState(session, start.build(tokenizer), rate, total)
         self.critic = TrainState(
@@ -111,6 +113,17 @@ class Learner:
             session.restore(train_state.model, train_state.optimizer, train_state.scheduler, name)
         session.strategy.announce()
 
+    def begin(self, prompts: Callable[[], Any]) -> None:
+        """Call it once all models are loaded. It gets the `prompts` only to name those that a rollback skips."""
+        session, model = self.session, self._settings.model
+        session.guard.begin(
+            self.schedule.total_steps,
+            Cursor(self.schedule.first_position),
+            lambda positions: Stream(prompts(), model.seed).origins(positions),
+            scales_loss=False,
+        )
+        session.begin_training(self.actor.model, model.train_batch_size, "completion")
+
     def step(self, step: int, episodes: Sequence[Episode], **more_figures: float) -> None:
         """Trains on `episodes`, this rank's share of the rollout. Afterwards, `session.is_pausing` may be set."""
         session, actor, total = self.session, self.actor, self.schedule.total_steps
@@ -118,13 +131,20 @@ class Learner:
         if step == 1:
             self._check_start(episodes)
         rate = actor.optimizer.param_groups[0]["lr"]
-        figures = self._describe(episodes) | self._learn(self._experience(episodes))
+        cursor = Cursor(position := self.schedule.position_after(step))
+        with session.guard.blaming(step, cursor):
+            figures = self._describe(episodes) | self._learn(self._experience(episodes))
+        session.guard.note(step, cursor, *torch.tensor([figures["policy_loss"], figures["reward"]]))
+        # The next step could not sample from weights that are not finite.
+        with session.guard.blaming(step):
+            session.checks.finite_outputs(actor.model, step)
         actor.scheduler.step()
         self.critic.scheduler.step()
-        saves, position = session.end_step(step, total), self.schedule.position_after(step)
+        saves = session.end_step(step, total)
         if saves or step in (1, total) or step % self._settings.trainer.log_every_n_steps == 0:
+            learned = position - session.guard.skips.between(0, position)
             session.log(
-                step, **figures, **more_figures, learning_rate=rate, episodes=position, total_steps=total
+                step, **figures, **more_figures, learning_rate=rate, episodes=learned, total_steps=total
             )
         if samples.is_due(step, total):
             samples.write(session, step, map(self._sample, episodes))

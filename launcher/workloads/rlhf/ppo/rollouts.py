@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from launcher.settings.rlhf import PpoSettings
+from launcher.workloads.training.data_order import NO_SKIPS, Cursor, Skips
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,20 @@ class Schedule:
     total_steps: int
     rollout_size: int
     piece_size: int
+    skips: Skips = NO_SKIPS
 
     @classmethod
-    def of(cls, settings: PpoSettings, prompts: int, first_step: int, position: int) -> "Schedule":
+    def of(
+        cls, settings: PpoSettings, prompts: int, first_step: int, position: int, skips: Skips = NO_SKIPS
+    ) -> "Schedule":
         ppo, trainer = settings.ppo, settings.trainer
         assert ppo.rollout_size and ppo.generation_batch_size, "the stage works them out"
-        left = max(
-            0, math.ceil(((ppo.episodes or trainer.max_epochs * prompts) - position) / ppo.rollout_size)
-        )
+        end = ppo.episodes or trainer.max_epochs * prompts
+        # A number of episodes is learned from in full, like a number of steps.
+        skipped = -skips.between(0, position) if ppo.episodes else skips.between(position, end)
+        left = max(0, math.ceil((end - position - skipped) / ppo.rollout_size))
         total = trainer.max_steps if trainer.max_steps and not ppo.episodes else first_step + left
-        return cls(first_step, position, total, ppo.rollout_size, ppo.generation_batch_size)
+        return cls(first_step, position, total, ppo.rollout_size, ppo.generation_batch_size, skips)
 
     @property
     def steps(self) -> range:
@@ -45,11 +50,13 @@ class Schedule:
         return range(self.first_step + 1, self.total_steps + 1)
 
     def position_after(self, step: int) -> int:
-        return self.first_position + (step - self.first_step) * self.rollout_size
+        return (
+            Cursor(self.first_position).after((step - self.first_step) * self.rollout_size, self.skips).done
+        )
 
-    def pieces(self, step: int, rank: int, ranks: int) -> list[range]:
+    def pieces(self, step: int, rank: int, ranks: int) -> list[list[int]]:
         """Returns one learner's prompts of a step, in the batches that are sampled at once."""
         size = self.rollout_size // ranks
-        first = self.position_after(step - 1) + rank * size
-        share = range(first, first + size)
+        start = self.position_after(step - 1)
+        share = [self.skips.nth(start, rank * size + ahead) for ahead in range(size)]
         return [share[at : at + self.piece_size] for at in range(0, size, self.piece_size)]
