@@ -44,7 +44,7 @@ def attempts_allowed(folder, max_restarts, endings):
         (0, [("interrupted", "", None)] * 9, 3),
         (3, [("interrupted", "", 7)] * 9, 5),
         (3, [("failed", "ValueError: x", step) for step in range(1, 9)], 4),
-        (9, [("failed", f"rank {n}: torch.OutOfMemoryError: {n} GiB", None) for n in range(9)], 2),
+        (9, [("failed", f"rank {n}: torch.OutOfMemoryError: {n} GiB", None) for n in range(9)], 1),
         (9, [("failed", KILLED, None)] * 9, 3),
         (9, [("failed", reason, None) for reason in ("OSError: x", KILLED, "KeyError: y")], None),
         (9, [("failed", "ModuleNotFoundError: No module named 'x'", None)], 1),
