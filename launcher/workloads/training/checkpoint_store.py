@@ -206,6 +206,7 @@ class CheckpointStore:
             if problem and not checkpoints.may_pass(problem):
                 # Left sealed, a corrupt one would count as one of the checkpoints to keep.
                 world.on_writers(partial((folder / checkpoints.MANIFEST).unlink, missing_ok=True))
+        self._last_step = checkpoints.step_of(found) if found else None
         return found
 
     def best(self, step: int) -> Path:

@@ -31,6 +31,7 @@ from launcher.workloads.training.rollbacks import (
     write_rollbacks,
 )
 from launcher.workloads.training.shrinking import leave_note
+from launcher.workloads.training.world import World
 from validations.parallelism import counted
 
 STATE_KEY = "divergence"
@@ -51,9 +52,9 @@ class Guard:
     """All ranks must call each method together. They see the same figures, and so decide alike."""
 
     def __init__(
-        self, run: StageRun[Any], store: CheckpointStore, saved: Mapping[str, Any], resume_from: Path | None
+        self, run: StageRun[Any], world: World, store: CheckpointStore, saved: Mapping[str, Any]
     ) -> None:
-        self._run, self._store, self._world = run, store, store.world
+        self._run, self._store, self._world = run, store, world
         self._settings: TrainerSettings = run.settings.trainer
         state = saved.get(STATE_KEY, {})
         self._judged = self._newest = int(saved.get("step", 0))
@@ -64,15 +65,16 @@ class Guard:
             self._leaps = Leaps()
         self._cursors = {step: Cursor(done, tuple(rest)) for step, done, rest in state.get("cursors", ())}
         self._pending: list[torch.Tensor] = []
-        self._resume_from, self._rollbacks = resume_from, list[Rollback]()
+        self._rollbacks: list[Rollback] = []
         self._namer: Namer | None = None
-        self._figure, self._total, self._is_scaled = "loss", math.inf, False
+        self._figure, self._total = "loss", math.inf
+        self._is_scaled = self._ends_short = False
         self.skips = Skips()
 
-    def recall(self) -> None:
+    def recall(self, resume_from: Path | None) -> None:
         """Agrees on what earlier attempts have skipped. Call it before the data is read, whose account shows that."""
         run, world = self._run, self._world
-        found = self._earlier_rollbacks() if world.rank == 0 else []
+        found = self._earlier_rollbacks(resume_from) if world.rank == 0 else []
         self._rollbacks = [Rollback(**one) for one in world.gather(list(map(asdict, found)))[0]]
         world.on_writers(lambda: write_rollbacks(run.folder, self._rollbacks))
         self.skips = Skips(tuple(sorted((a, b) for one in self._rollbacks for a, b in one.positions)))
@@ -81,11 +83,11 @@ class Guard:
         if (self._good and not world.any(is_there)) or was_gone_back_to:
             self._good = self._newest
 
-    def _earlier_rollbacks(self) -> list[Rollback]:
+    def _earlier_rollbacks(self, resume_from: Path | None) -> list[Rollback]:
         own = read_rollbacks(self._run.folder)
-        if self._resume_from:
+        if resume_from:
             # A run that goes on from another's checkpoint has only that.
-            return max(own, read_rollbacks(self._resume_from), key=len)
+            return max(own, read_rollbacks(resume_from), key=len)
         # With no checkpoint, the data may have been mended before a `resume`.
         return [one for one in own if one.round == records.round_of(self._run.folder)]
 
@@ -96,9 +98,21 @@ class Guard:
         text = json.dumps([dotted.get(config, key) for key in _SHAPE_THE_LOSS], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def begin(self, total_steps: int, cursor: Cursor, namer: Namer | None, *, scales_loss: bool) -> None:
-        """Without a `namer` the loop cannot skip, and divergence ends it."""
-        self._total, self._namer, self._is_scaled = total_steps, namer, scales_loss
+    def begin(
+        self,
+        total_steps: int,
+        cursor: Cursor,
+        namer: Namer | None,
+        *,
+        scales_loss: bool = False,
+        ends_short: bool = False,
+    ) -> None:
+        """Without a `namer` the loop cannot skip, and divergence ends it.
+
+        If it `ends_short`, its last step may have few examples, whose loss says too little to begin a leap.
+        """
+        self._total, self._namer = total_steps, namer
+        self._is_scaled, self._ends_short = scales_loss, ends_short
         self._cursors[self._judged] = cursor
 
     def note(self, step: int, cursor: Cursor, loss: torch.Tensor, reward: torch.Tensor | None = None) -> None:
@@ -115,7 +129,8 @@ class Guard:
         for total in self._world.sum(*torch.stack(pending).tolist()) if pending else ():
             self._judged = step = self._judged + 1
             before, lasted = self._describe(), len(leaps.high)
-            leaps.add(total / self._world.size, self._settings.leap_threshold)
+            is_short = self._ends_short and step >= self._total and not lasted
+            leaps.add(total / self._world.size, None if is_short else self._settings.leap_threshold)
             # Under fp16 an overflow is routine: the step is skipped and the loss scale lowered.
             if not (math.isfinite(total) or self._is_scaled):
                 self._go_back(self._first_suspect(), step, f"the loss is not finite at step {step}")

@@ -131,6 +131,8 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
     cursor = Cursor()
     """Says where the data stands after the newest step. A trainer that keeps it, and has a `namer`, can roll back."""
     batch_unit = "example"
+    may_end_short = False
+    """Says whether the last step may have fewer examples than the others."""
 
     def __init__(self, *args: Any, session: Session, **kwargs: Any) -> None:
         self.session = session
@@ -243,7 +245,7 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
 
     def _begin(self) -> None:
         self.before_first_step()
-        self.session.guard.begin(self.state.max_steps, self.cursor, self.namer, scales_loss=self.args.fp16)
+        self.session.guard.begin(self.state.max_steps, self.cursor, self.namer, scales_loss=self.args.fp16, ends_short=self.may_end_short)
         self.session.begin_training(self.model, self.args.per_device_train_batch_size, self.batch_unit)
         self.speed_up()
 

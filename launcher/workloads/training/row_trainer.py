@@ -22,7 +22,7 @@ class RowTrainer(LanguageModelTrainer):
     def __init__(self, *args: Any, feed: RowFeed, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._sampler = RowSampler(feed, cursor_of(self.session), self.args.max_steps)
-        self._width = max(self._width, feed.shape.width)
+        self._width, self.may_end_short = max(self._width, feed.shape.width), feed.end is not None
         settings, self._held_out = self.session.run.settings, None
         if self.eval_dataset is not None and not settings.model.val_batch_size:
             passes = (settings.trainer.limit_val_batches or 0) * feed.planned_pass // feed.shape.each_pass

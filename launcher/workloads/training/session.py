@@ -5,7 +5,7 @@
     session.strategy.verify(model, wrapped)
     session.disk_space.before_first_step(model, total)
     session.restore(model, optimizer, scheduler)
-    session.guard.begin(total, cursor, namer, scales_loss=False)
+    session.guard.begin(total, cursor, namer)
     session.begin_training(model, micro_batch)
     for step in range(session.first_step + 1, total + 1):
         session.begin_step(step)
@@ -96,7 +96,7 @@ class Session:
     def __post_init__(self) -> None:
         self._clock = CheckpointClock(self.run, self.world.size)
         self._slow_ranks = SlowRanks(self.run, self.world)
-        self.guard = Guard(self.run, self.store, self.saved, self.resume_from)
+        self.guard = Guard(self.run, self.world, self.store, self.saved)
 
     @classmethod
     def start(cls, run: StageRun[Any]) -> "Session":
@@ -124,7 +124,7 @@ class Session:
             (run.folder / SELECTION_FILE).unlink(missing_ok=True)
             note_nodes(run, saved.get("step", 0))
         session = cls(run, world, strategy, store, folder, saved, Selection.of(run, world, saved))
-        session.guard.recall()
+        session.guard.recall(folder)
         if session.best_step and session.best_step != session.first_step:
             # Damage is better found now than after the last step.
             store.best(session.best_step)

@@ -120,7 +120,6 @@ class Learner:
             self.schedule.total_steps,
             Cursor(self.schedule.first_position),
             lambda positions: Stream(prompts(), model.seed).origins(positions),
-            scales_loss=False,
         )
         session.begin_training(self.actor.model, model.train_batch_size, "completion")
 
