@@ -1,6 +1,6 @@
 """Shows that a run heals a real lack of memory and a poisoned stretch of data, and that clean runs never roll back.
 
-    python -m benchmarks.healing [memory] [poison] [clean] [--jobs N]     # the exit status is 1 on a miss
+python -m benchmarks.healing [memory] [poison] [clean] [--jobs N]     # the exit status is 1 on a miss
 """
 
 import argparse
@@ -73,11 +73,17 @@ def poison(stages: Stages, seed: int) -> Iterator[Finding]:
         f"{CHECKPOINTS}.every_n_train_steps": 70,
     }
     numbers = numbers_at(range(size * (_POISONED_STEPS[0] - 1), size * _POISONED_STEPS[-1]), count)
-    healed = stages.run(folder / "healed", "training", poisoned(sentences(count, seed), numbers), settings)
+    data = {"healed": poisoned(sentences(count, seed), numbers), "clean": sentences(count, seed)}
+    with ThreadPoolExecutor() as pool:
+        healed, whole = pool.map(
+            lambda name: stages.run(folder / name, "training", data[name], settings), data
+        )
     yield from ((event["message"], event["kind"] == "rollback") for event in healed.events)
     named, others = set(numbers) & set(healed.skipped), set(healed.skipped) - set(numbers)
-    yield f"named {len(named)} of {len(numbers)} poisoned records, and {len(others)} others", named == set(numbers)
-    whole = stages.run(folder / "clean", "training", sentences(count, seed), settings)
+    yield (
+        f"named {len(named)} of {len(numbers)} poisoned records, and {len(others)} others",
+        named == set(numbers),
+    )
     ours, theirs = _last(healed, "eval_loss"), _last(whole, "eval_loss")
     is_close = abs(ours / theirs - 1) < 0.02 and not whole.events
     yield f"last eval_loss: {ours:.4f}, clean {theirs:.4f} ({ours / theirs - 1:+.2%})", is_close
@@ -87,6 +93,8 @@ def clean(stages: Stages, seed: int) -> Iterator[Finding]:
     """A `mixed` run has random characters in the last tenth of its file. Every fourth is paused and resumed."""
     kind, own = _CLEAN[seed]
     settings = {"trainer.max_steps": 150, "model.seed": seed, f"{CHECKPOINTS}.every_n_train_steps": 0} | own
+    if kind not in ("grpo", "rlhf_ppo"):
+        settings["trainer.limit_val_batches"] = 1
     rows, folder = sentences(600, seed), stages.launcher.folder / f"clean-{seed}"
     if settings.pop("mixed", False):
         rows = poisoned(rows, range(541, 601))

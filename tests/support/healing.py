@@ -117,7 +117,11 @@ class Stages:
             del own["model.train_batch_size"]
         if kind in ("training", "classifier"):
             own = {"model.hf_model_name_or_path": self.base, **own}
-            return ["recipes=tiny/pretrain", *(f"recipes.{k}={v}" for k, v in own.items()), "instance_type=cpu"]
+            return [
+                "recipes=tiny/pretrain",
+                *(f"recipes.{k}={v}" for k, v in own.items()),
+                "instance_type=cpu",
+            ]
         return [*tiny_stage(kind, self.base, own), "instance_type=cpu"]
 
     def run(self, folder, kind, rows, settings, fault=None, **options):

@@ -245,7 +245,13 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
 
     def _begin(self) -> None:
         self.before_first_step()
-        self.session.guard.begin(self.state.max_steps, self.cursor, self.namer, scales_loss=self.args.fp16, ends_short=self.may_end_short)
+        self.session.guard.begin(
+            self.state.max_steps,
+            self.cursor,
+            self.namer,
+            scales_loss=self.args.fp16,
+            ends_short=self.may_end_short,
+        )
         self.session.begin_training(self.model, self.args.per_device_train_batch_size, self.batch_unit)
         self.speed_up()
 

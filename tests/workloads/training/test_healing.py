@@ -21,7 +21,14 @@ pytestmark = pytest.mark.slow
 TWO = {"trainer.devices": 2}
 ROWS = {"model.tokens_per_step": 256}
 LORA = {"model.peft.peft_type": "lora"}
-LEAP = {"trainer.max_steps": 70, "trainer.log_every_n_steps": 10, "model.optim.lr": 0.004}
+RARELY = {f"{CHECKPOINTS}.every_n_train_steps": 4}
+LEAP = {
+    "trainer.max_steps": 36,
+    "trainer.log_every_n_steps": 10,
+    "trainer.limit_val_batches": 2,
+    "model.optim.lr": 0.01,
+    f"{CHECKPOINTS}.every_n_train_steps": 11,
+}
 
 
 def case(name, kind, settings, *, in_ci=False):
@@ -88,7 +95,7 @@ def test_a_record_that_gives_nan_is_named_and_skipped(stages, tmp_path, kind, se
     # The steps of all these trainers reach this position, and none in its first two.
     position = {"grpo": 13}.get(kind, 70 if "model.tokens_per_step" in settings else 26)
     (number,) = numbers_at([position], 400)
-    rows, settings = marked(sentences(400), [number]), {"trainer.max_steps": 12, **settings}
+    rows, settings = marked(sentences(400), [number]), {"trainer.max_steps": 12, **RARELY, **settings}
     run = stages.run(tmp_path, kind, rows, settings, not_finite_at_the_mark)
 
     assert not run.failed, run.log
@@ -109,45 +116,45 @@ def leaping(first_step, steps):
 
 
 def test_a_poisoned_stretch_is_skipped_whole_and_the_same_on_two_ranks_that_share_no_disk(stages, tmp_path):
-    rows, numbers = leaping(41, 9)
+    rows, numbers = leaping(29, 9)
     settings = LEAP | {f"{CHECKPOINTS}.save_top_k": 1}
     one = stages.run(tmp_path / "one", "training", rows, settings)
     nodes = [tmp_path / "two/stage", tmp_path / "other"]
     halves = settings | TWO | {"model.train_batch_size": 2}
     two = stages.run(tmp_path / "two", "training", rows, halves, node_folders=nodes)
 
-    assert [(event["step"], event["back_to"]) for event in one.events] == [(40, 38), (40, 38)]
-    assert one.skipped == two.skipped == sorted([*numbers, *numbers_at(range(156, 160), 400)])
+    assert [(event["step"], event["back_to"]) for event in one.events] == [(28, 22), (28, 22)]
+    assert one.skipped == two.skipped == sorted([*numbers, *numbers_at(range(108, 112), 400)])
     assert two.curve("eval_loss") == pytest.approx(one.curve("eval_loss"), rel=1e-3)
-    assert one.checkpoints == ["checkpoint-70"]
+    assert one.checkpoints == ["checkpoint-36"]
 
 
 def test_a_pause_within_a_leap_keeps_the_good_checkpoint_and_the_suspicion(stages, tmp_path):
-    rows, _ = leaping(41, 6)
+    rows, _ = leaping(29, 6)
     settings = LEAP | {f"{CHECKPOINTS}.save_top_k": 1, "trainer.on_divergence": "fail"}
-    paused = stages.run(tmp_path, "training", rows, settings, warn_at=44)
-    assert paused.checkpoints == ["checkpoint-38", "checkpoint-44"]
+    paused = stages.run(tmp_path, "training", rows, settings, warn_at=31)
+    assert paused.checkpoints == ["checkpoint-22", "checkpoint-31"]
 
     run = stages.run(tmp_path, "training", rows, settings)
 
     assert run.failed
-    assert "at step 41 and has not come back, and stage.trainer.on_divergence is fail" in run.log
-    assert (run.checkpoints, run.events, run.output.exists()) == (["checkpoint-38"], [], False)
+    assert "at step 29 and has not come back, and stage.trainer.on_divergence is fail" in run.log
+    assert (run.checkpoints, run.events, run.output.exists()) == (["checkpoint-22"], [], False)
 
 
 def test_a_leap_in_the_last_steps_is_rolled_back_or_warned_of(stages, tmp_path):
-    settings = LEAP | {"trainer.max_steps": 40}
-    short = stages.run(tmp_path / "short", "training", leaping(39, 2)[0], settings)
-    assert "at step 39, too near the end" in (short.folder / "warnings.txt").read_text()
-    assert (short.events, short.checkpoints[0]) == ([], "checkpoint-36")
+    settings = LEAP | {"trainer.max_steps": 30}
+    short = stages.run(tmp_path / "short", "training", leaping(29, 2)[0], settings)
+    assert "at step 29, too near the end" in (short.folder / "warnings.txt").read_text()
+    assert (short.events, short.checkpoints[0]) == ([], "checkpoint-22")
 
     # By epochs, what is skipped shortens the run.
-    numbers = numbers_at(range(148, 160), 160)
+    numbers = numbers_at(range(108, 120), 120)
     settings |= {"trainer.max_steps": "null", "trainer.max_epochs": 1}
-    longer = stages.run(tmp_path / "longer", "training", poisoned(sentences(160), numbers), settings)
+    longer = stages.run(tmp_path / "longer", "training", poisoned(sentences(120), numbers), settings)
     assert not longer.failed, longer.log
     assert set(numbers) < set(longer.skipped)
-    assert longer.checkpoints[-1] == "checkpoint-36"
+    assert longer.checkpoints[-1] == "checkpoint-26"
 
 
 @pytest.mark.campaign

@@ -61,7 +61,9 @@ KEPT = [position for position in range(200) if position not in SKIPPED]
 def test_any_ranks_take_the_same_examples_around_a_skip(ranks, size):
     cursor = Cursor()
     for step in range(10):
-        shares = (RankBatches(cursor.done, size, r, ranks, 12 // ranks // size, (), SKIPS) for r in range(ranks))
+        shares = (
+            RankBatches(cursor.done, size, r, ranks, 12 // ranks // size, (), SKIPS) for r in range(ranks)
+        )
         after = cursor.after(12, SKIPS)
         taken = sorted(position for share in shares for batch in share for position in batch)
         assert taken == cursor.until(after, SKIPS) == KEPT[12 * step : 12 * step + 12]
