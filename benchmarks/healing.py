@@ -1,6 +1,6 @@
 """Shows that a run heals a real lack of memory and a poisoned stretch of data, and that clean runs never roll back.
 
-python -m benchmarks.healing [memory] [poison] [clean] [--jobs N]     # the exit status is 1 on a miss
+python -m benchmarks.healing [memory] [poison] [clean]     # the exit status is 1 on a miss
 """
 
 import argparse
@@ -74,10 +74,7 @@ def poison(stages: Stages, seed: int) -> Iterator[Finding]:
     }
     numbers = numbers_at(range(size * (_POISONED_STEPS[0] - 1), size * _POISONED_STEPS[-1]), count)
     data = {"healed": poisoned(sentences(count, seed), numbers), "clean": sentences(count, seed)}
-    with ThreadPoolExecutor() as pool:
-        healed, whole = pool.map(
-            lambda name: stages.run(folder / name, "training", data[name], settings), data
-        )
+    healed, whole = (stages.run(folder / name, "training", rows, settings) for name, rows in data.items())
     yield from ((event["message"], event["kind"] == "rollback") for event in healed.events)
     named, others = set(numbers) & set(healed.skipped), set(healed.skipped) - set(numbers)
     yield (
@@ -115,7 +112,6 @@ def _report(part: Callable[[], Iterator[Finding]]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["memory", "poison", "clean"])
-    parser.add_argument("--jobs", type=int, default=1, help="runs side by side")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Driver(Path(folder)) as launcher:
         stages = Stages(launcher) if options.parts != ["memory"] else None
@@ -124,8 +120,7 @@ def main() -> int:
             "poison": [partial(poison, stages, seed) for seed in range(3)],
             "clean": [partial(clean, stages, seed) for seed in range(len(_CLEAN))],
         }
-        with ThreadPoolExecutor(options.jobs) as pool:
-            held = list(pool.map(_report, [one for name in options.parts for one in parts[name]]))
+        held = [_report(one) for name in options.parts for one in parts[name]]
     return int(not all(held))
 
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import threading
 from functools import partial
 from unittest import mock
 
@@ -18,9 +17,6 @@ from tests.support.training_runs import CHECKPOINTS, Trained, attempt
 MARK = "~~~"
 """Under `not_finite_at_the_mark`, a record with this text gives NaN."""
 SEED = 42
-
-_PLANNING = threading.Lock()
-"""Hydra composes in one thread at a time."""
 
 _WORDS = (
     ("the class", "a method", "the object", "a function", "the module", "a name"),
@@ -125,8 +121,7 @@ class Stages:
         return [*tiny_stage(kind, self.base, own), "instance_type=cpu"]
 
     def run(self, folder, kind, rows, settings, fault=None, **options):
-        with _PLANNING:
-            (job,) = self.launcher.plan(*self.overrides(folder, kind, rows, settings)).jobs
+        (job,) = self.launcher.plan(*self.overrides(folder, kind, rows, settings)).jobs
         method = None if kind in ("training", "classifier") else job.command[-1]
         return to_the_end(folder / "stage", job.config, partial(_work, method, fault), **options)
 
