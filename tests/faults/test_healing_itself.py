@@ -22,7 +22,7 @@ def test_a_run_under_a_memory_cap_ends_with_the_loss_of_one_without(launcher):
 
 
 def test_a_poisoned_stretch_is_named_and_leaves_no_trace(stages):
-    assert_all_hold(healing.poison(stages, 0))
+    assert_all_hold(healing.poison(stages, 1))
 
 
 @pytest.mark.parametrize("seed", [4, 15], ids=["mixed data in batches of one", "rewards of one prompt"])
