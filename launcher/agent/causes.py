@@ -24,6 +24,9 @@ UNSUITED_GPU = (
 )
 """PyTorch and CUDA say this when the build does not go with the driver or the GPU."""
 
+OF_MEMORY = ("out_of_memory", "out_of_host_memory")
+"""These causes are a lack of a GPU's memory, and of the host's."""
+
 _OWN_ERROR = Cause(
     "error",
     "",
@@ -35,6 +38,13 @@ _CAUSES = (
         "budget",
         r"budget\.(hours|dollars)=\S+ is used up",
         "Resume with a larger budget.hours or budget.dollars. What has been spent counts towards it.",
+    ),
+    Cause(
+        "diverged",
+        r"training has diverged",
+        "Lower model.optim.lr, or use a longer warm-up or a higher precision; or mend the records that are named. "
+        "If a leap is harmless, raise trainer.leap_threshold or set it to null. Then resume.",
+        tries=1,
     ),
     Cause(
         "unreadable_checkpoint",
@@ -77,7 +87,7 @@ _CAUSES = (
         r"(?<!ray\.exceptions\.)OutOfMemoryError|(CUDA|HIP)( error:|\]:| failure \d* ?')? ?out of memory"
         r"|Failed to CUDA calloc|CUBLAS_STATUS_ALLOC_FAILED",
         "Lower model.train_batch_size or model.max_context_width, set model.activation_checkpointing=true, "
-        "or shard over more GPUs.",
+        "or shard over more GPUs. The verb `fit` shows settings with more room.",
     ),
     Cause(
         "out_of_host_memory",
