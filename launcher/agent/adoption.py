@@ -23,7 +23,7 @@ OUTSIDE = "from_"
 
 _DONE = ".taken"
 _HISTORY = ("metrics.jsonl", records.SAMPLES_FILE)
-_OUTCOME = (*_HISTORY, records.DATA_FILE, records.SELECTION_FILE, records.WARNINGS_FILE, "ranks.json")
+_OUTCOME = (*_HISTORY, *records.ACCOUNTS, records.WARNINGS_FILE, "ranks.json")
 _PARTS = {
     RESULT: ("output", "checkpoints", "logs", *_OUTCOME),
     INPUT: ("output", "checkpoints", "config.yaml", *_OUTCOME),

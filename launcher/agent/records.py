@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import contract
-from launcher.agent.events import read_events
+from launcher.agent.events import EVENTS_FILE, read_events
 from launcher.agent.files import read_json, write_atomically
 from launcher.agent.spec import SPEC_FILE
 
@@ -32,6 +32,10 @@ SELECTION_FILE = "selection.json"
 """This file in the stage's folder says which step was published and why, if the validation loss decided that."""
 SAMPLES_FILE = "samples.jsonl"
 """This file in the stage's folder holds a few of the model's answers, an object a line."""
+ROLLBACKS_FILE = "rollbacks.json"
+"""This file in the stage's folder lists the records that training has skipped after it diverged."""
+ACCOUNTS = (DATA_FILE, SELECTION_FILE, EVENTS_FILE, ROLLBACKS_FILE)
+"""These small files say how the stage came to its result, and go wherever that goes."""
 RESULTS_FILE = "output/results.json"
 BUDGET_SPENT = "budget_spent"
 """Under a budget, this key of a record has the `hours` and `dollars` of the whole run or sweep when the job ended."""

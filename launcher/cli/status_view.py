@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from launcher.agent.healing import NOTHING_LEFT
 from launcher.agent.records import State
 from launcher.cli.graph_view import reuse_note
 from launcher.cli.output import command_for, echo, print_json, table
@@ -91,6 +92,10 @@ def describe_status(run: Run, status: RunStatus) -> str:
                 f"Cause of {stage.name}: {stage.cause.replace('_', ' ')}.{tried}",
                 f"Cure: {stage.cure}",
             ]
+            if stage.gave_up == NOTHING_LEFT:
+                from launcher.verbs.more_room import more_room
+
+                lines += more_room(run, stage)
     if status.state in (State.FAILED, State.CANCELLED):
         lines += ["", *filter(None, map(_unsaved, status.stages))]
         lines += [f"To go on with what is left: {command_for('resume', run.folder)}"]

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.agent import board, cancellation, contract, records
-from launcher.agent.events import EVENTS_FILE
 from launcher.agent.files import write_atomically
 from launcher.agent.spec import JobSpec
 from launcher.bootstrap.sagemaker import layout
@@ -24,10 +23,7 @@ from launcher.bootstrap.sagemaker.s3 import Mirror, S3Folder
 _CODE = Path(layout.CHANNELS, layout.CODE_CHANNEL)
 _GROWING = ("metrics.jsonl", records.SAMPLES_FILE)
 """These files are sent while the stage runs."""
-_OF_THE_FIRST_HOST = (
-    *(*_GROWING, EVENTS_FILE),
-    *(contract.ATTEMPT_FILE, records.WARNINGS_FILE, records.DATA_FILE, records.SELECTION_FILE),
-)
+_OF_THE_FIRST_HOST = (*_GROWING, *records.ACCOUNTS, contract.ATTEMPT_FILE, records.WARNINGS_FILE)
 
 
 class Workspace:

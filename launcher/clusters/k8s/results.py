@@ -31,7 +31,7 @@ from launcher.clusters.k8s.site import Site
 from launcher.clusters.k8s.storage import ADD_A_CLAIM
 from validations.errors import ClusterError, UsageError
 
-_RESULTS = ["metrics.jsonl", records.SAMPLES_FILE, "logs", "output"]
+_RESULTS = ["metrics.jsonl", records.SAMPLES_FILE, records.ROLLBACKS_FILE, "logs", "output"]
 _READER_START_SECONDS = 600
 """A reader pod may take this long to start, since its image may have to be pulled."""
 _STATUS_SECONDS = 30

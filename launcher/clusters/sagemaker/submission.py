@@ -36,7 +36,7 @@ _SENT_DATA: set[S3Folder] = set()
 _RESULTS = {"output", "checkpoints", "logs", "tensorboard", "metrics.jsonl", "job_id"} | {
     records.RECORD_FILE,
     records.SAMPLES_FILE,
-    records.SELECTION_FILE,
+    *records.ACCOUNTS,
     contract.ATTEMPT_FILE,
 }
 

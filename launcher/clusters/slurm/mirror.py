@@ -13,7 +13,7 @@ from launcher.clusters.slurm.sending import SENT, ledgers, round_of
 from launcher.clusters.ssh.transfer import Folder
 from launcher.runs.run import Run
 
-_RESULTS = ("metrics.jsonl", records.SAMPLES_FILE, records.DATA_FILE, records.SELECTION_FILE, "ranks.json")
+_RESULTS = ("metrics.jsonl", records.SAMPLES_FILE, *records.ACCOUNTS, "ranks.json")
 _OF_THE_JOB = (records.WARNINGS_FILE, "notices", ALIVE)
 _LARGEST = 32 << 20
 """A larger file comes only with `fetch`."""

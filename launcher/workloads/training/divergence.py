@@ -24,7 +24,6 @@ from launcher.workloads.training.data_order import Cursor, Origin, Skips, spans_
 from launcher.workloads.training.leaps import PATIENCE, Leaps
 from launcher.workloads.training.model_checks import DivergedError
 from launcher.workloads.training.rollbacks import (
-    ROLLBACKS_FILE,
     Rollback,
     located,
     read_rollbacks,
@@ -213,7 +212,9 @@ class Guard:
         if world.rank == 0:
             run.log_event("rollback", message, first, back_to=self._good, skipped_steps=rollback.steps)
         leave_note(run, world, rolled_back=True)
-        raise WorkloadError(f"training has diverged, and goes back to {place} ({ROLLBACKS_FILE} has more)")
+        raise WorkloadError(
+            f"training has diverged, and goes back to {place} ({records.ROLLBACKS_FILE} has more)"
+        )
 
     def _rollback(self, first: int, last: int, has_ended: bool, namer: Namer) -> Rollback:
         start, end, steps = self._cursors[first - 1], self._cursors[last], last - first + 1

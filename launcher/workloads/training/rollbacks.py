@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from launcher.agent.files import read_json, write_json
+from launcher.agent.records import ROLLBACKS_FILE
 from launcher.workloads.data.account import Account, Reason
 from launcher.workloads.training.data_order import Origin, spans_of
-
-ROLLBACKS_FILE = "rollbacks.json"
 
 _REASON = "skipped after the training diverged"
 _MOST_NAMED = 8
