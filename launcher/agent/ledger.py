@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from launcher.agent.records import State
 
 _FEWEST_IDLE_INTERRUPTIONS = 2
 """This many are allowed in a row whatever max_restarts says: a job can be pre-empted before its first step."""
+_TRIES_ON_A_FULL_DISK = 3
 _SPARE_FILE, _SPARE_BYTES = ".spare", 1 << 17
 """This file holds room for the last record, should the program fill the disk."""
 
@@ -94,9 +95,23 @@ class Ledger:
                 outcome, warning or "its job was ended without warning", ended=self._last_sign(left)
             )
         self._keeper, self._first_own = os.urandom(8).hex(), len(self.attempts)
-        self._save(State.RUNNING, "preparing")
+        with self.spare_room():
+            self._save(State.RUNNING, "preparing")
+
+    @contextmanager
+    def spare_room(self) -> Iterator[None]:
+        """Within this block, a little can be written to a full disk. The room is set aside anew afterwards."""
+        with suppress(OSError):
+            (self._stage_dir / _SPARE_FILE).unlink()
+        yield
         with suppress(OSError):
             (self._stage_dir / _SPARE_FILE).write_bytes(os.urandom(_SPARE_BYTES))
+
+    @property
+    def saved_before_full_disk(self) -> int | None:
+        """Returns the newest checkpoint's step, if there is one and a full disk ended the last attempt."""
+        last = self._this_round[-1] if self._this_round else {}
+        return last.get("checkpoint") if cause_of(last.get("reason", "")).name == "disk_full" else None
 
     def _last_sign(self, attempt: Entry) -> float:
         times = [
@@ -204,6 +219,8 @@ class Ledger:
             return "no restart is left"
         if attempts and attempts[-1].get("outcome") == "failed":
             tries = cause_of(attempts[-1]["reason"]).tries
+            if self.saved_before_full_disk is not None:
+                tries = _TRIES_ON_A_FULL_DISK
             last = attempts[-tries:]
             if tries == 1:
                 return "a restart cannot mend this"

@@ -14,6 +14,7 @@ from pathlib import Path
 from launcher.agent import (
     cancellation,
     contract,
+    full_disk,
     go_on,
     hangs,
     network,
@@ -182,7 +183,25 @@ class Agent:
         with suppress(OSError):
             records.add_warning(self.stage_dir, message)
 
+    def _await_room(self) -> Message:
+        """Waits for room on a full disk, as long as for a hung program. Returns the decision if the job is to end."""
+        notices, timeout = self.notices, self.spec.hang_timeout or hangs.DEFAULT_SECONDS
+        for shortage in full_disk.wait(self.ledger, self.stage_dir, self.log, timeout):
+            notices.read_file()
+            if self._is_cancelled():
+                break
+            if notices.warning:
+                ending = {"terminated": notices.terminated, "out_of_time": notices.out_of_time}
+                return self._hand_over(notices.warning, ending, paused=False)
+            if shortage.has_lasted:
+                return self._close(
+                    State.FAILED, shortage.reason, gave_up=f"it stayed so for {timeout} seconds"
+                )
+        return {}
+
     def _begin(self, reports: list[Message]) -> Message:
+        if ending := self._await_room():
+            return ending
         if self._is_cancelled():
             return self._close(State.CANCELLED, cancellation.REASON)
         try:

@@ -49,6 +49,8 @@ def attempts_allowed(folder, max_restarts, endings):
         (9, [("failed", reason, None) for reason in ("OSError: x", KILLED, "KeyError: y")], None),
         (9, [("failed", "ModuleNotFoundError: No module named 'x'", None)], 1),
         (4, [("lost", "node 1 was lost", None)] * 9, 5),
+        (9, [("failed", "OSError: No space left on device", None)] * 9, 1),
+        (9, [("failed", "OSError: No space left on device", step) for step in (4, None, None, None)], 3),
     ],
     ids=[
         *(
@@ -58,6 +60,7 @@ def attempts_allowed(folder, max_restarts, endings):
             "always starts afresh",
         ),
         *("crashes with progress", "out of memory", "killed", "different faults", "hopeless", "lost nodes"),
+        *("a disk that is too small", "a disk that fills again and again"),
     ],
 )
 def test_how_many_attempts_a_stage_gets(tmp_path, max_restarts, endings, allowed):

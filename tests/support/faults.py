@@ -5,14 +5,16 @@ import json
 import os
 import shutil
 import signal
-from contextlib import contextmanager
+import subprocess
+import tempfile
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher import api
 from launcher.agent import process_tree, records
 from tests.support.driver import ROOT
-from tests.support.testbeds import TESTBEDS, slurm_cluster
+from tests.support.testbeds import TESTBEDS, slurm_cluster, unavailable
 from tests.support.waiting import until
 
 PACING = Path(__file__).with_name("pacing")
@@ -165,7 +167,9 @@ class Victim:
     def steps(self, attempt=None):
         """The lines of metrics.jsonl."""
         file = self.folder / "metrics.jsonl"
-        lines = map(json.loads, file.read_text().split("\n")[:-1] if file.exists() else ())
+        # A full disk leaves half a line, to which the next attempt adds its first.
+        texts = file.read_text().split("\n")[:-1] if file.exists() else ()
+        lines = (json.loads(text[text.rindex("{") :]) for text in texts)
         return [line for line in lines if attempt in (None, line["attempt"])]
 
     def until(self, condition, timeout=600):
@@ -222,6 +226,32 @@ class Victim:
 
 def _parent(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+@contextmanager
+def small_disk():
+    """Mounts a disk that a fault can fill. A pod sees it only if it is older than the cluster."""
+    with tempfile.TemporaryDirectory(prefix="disk-") as folder:
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m,mode=777", "small", folder]).returncode:
+            unavailable("this user cannot mount a small disk")
+        try:
+            yield Path(folder)
+        finally:
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@contextmanager
+def filled(disk):
+    """Takes every free byte of a small disk until the block ends. It yields a function that takes any freed since."""
+    with tempfile.TemporaryFile(dir=disk, buffering=0) as hog:
+
+        def fill():
+            with suppress(OSError):
+                while True:
+                    hog.write(bytes(1 << 20))
+
+        fill()
+        yield fill
 
 
 @contextmanager
