@@ -1,283 +1,163 @@
-"""A seeded campaign of faults against real two-rank training. docs/resuming.md has its table and method.
+"""A seeded campaign of faults against our trainers and a bare script. docs/benchmarks.md has its table and method.
 
     python -m benchmarks.faults local slurm k8s     # as root, for the test beds; with no argument, only the table
 
-Each run's results go to a file of their own, so one can be run again alone, or all side by side.
+Each run's result goes to a file of its own, and a run that has one is not repeated. `--again` repeats the named runs,
+and the table then still counts their earlier results that were bad.
 """
 
 import argparse
-import fcntl
+import itertools
 import json
+import multiprocessing
 import os
 import random
+import shutil
 import signal
-import statistics
 import sys
 import time
-from collections import defaultdict
-from contextlib import ExitStack, contextmanager
+import traceback
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks.fault_tables import print_tables
 from launcher import api
-from launcher.agent import checkpoints, process_tree
-from tests.support import faults
-from tests.support.faults import Victim
+from launcher.agent.files import file_lock
+from tests.support.fault_programs import TRAINERS, Program, make_models
+from tests.support.fault_trials import BACKGROUND, SAVING, STARTING, Trial
+from tests.support.faults import preempting_slurm, small_disk
 from tests.support.kubernetes import kubernetes_cluster
-from tests.support.waiting import until
 
-PROGRAMS = {"recipe": (faults.recipe, 200), "example": (faults.example, 600)}
-"""Each with its number of steps."""
-HANG_SECONDS = 15
-_KILLS = ("rank killed", "killed while saving", "killed while starting")
+_OWN_FAULTS = {
+    "local": ("agent killed", "warned"),
+    "slurm": ("agent killed", "warned", "pre-empted", "requeued", "slurmd killed"),
+    "k8s": ("agent killed", "pod deleted", "pod evicted"),
+}
+_TWO_RANKS = {
+    ("local", "supervised"): {"devices": 2},
+    ("slurm", "grpo"): {"nodes": 2},
+    ("k8s", "lora"): {"nodes": 2},
+    ("local", "ppo"): {"nodes": 2},
+}
+"""The trainers' other runs have one rank, which takes half the CPU time."""
 RUNS = {
-    "local": {
-        "example": [
-            *_KILLS * 8,
-            *("agent killed", "warned", "checkpoint damaged") * 5,
-            *["rank stopped"] * 3,
-        ],
-        "recipe": [
-            *_KILLS[:2],
-            "rank stopped",
-            "torchrun killed",
-            "agent killed",
-            "warned",
-            "checkpoint damaged",
-        ],
+    **{
+        f"{back_end}-{name}": Program(name, 80, **_TWO_RANKS.get((back_end, name), {}))
+        for name in TRAINERS
+        for back_end in _OWN_FAULTS
     },
-    "slurm": {
-        "example": [
-            *_KILLS * 5,
-            *("rank stopped", "agent killed", "warned", "pre-empted", "requeued", "slurmd killed") * 2,
-        ],
-        "recipe": ["rank killed", "agent killed", "warned", "pre-empted", "requeued", "slurmd killed"],
-    },
-    # Kubernetes doubles its pause with each pod of a Job that it replaces, so a run loses only a few.
-    "k8s": {
-        "example": [
-            *_KILLS * 4,
-            *("rank stopped", "checkpoint damaged") * 2,
-            "agent killed",
-            "pod deleted",
-            "pod evicted",
-        ],
+    **{
+        f"{back_end}-script-{number}": Program("script", 600, nodes=2 + number % 2)
+        for number in range(4)
+        for back_end in _OWN_FAULTS
     },
 }
-"""The faults of each run. The seed gives their order, moments and victims."""
-NAMES = [f"{back_end}-{program}" for back_end in RUNS for program in RUNS[back_end]]
-WARNED = ("warned", "pre-empted", "pod deleted", "pod evicted")
-"""These must lose no step."""
 
 
-class Trial:
-    """One run, and the faults that it is put through."""
-
-    def __init__(self, back_end, program, bed, folder, seed):
-        overrides, steps = PROGRAMS[program]
-        self.back_end, self.bed, self.random = back_end, bed, random.Random(seed)
-        name = f"pacing-{os.getpid()}-{seed}"
-        self.pacing = faults.pacing_folder((bed.volume if back_end == "k8s" else folder) / name, "slow")
-        where = {"local": [], "slurm": ["cluster=slurm", "cluster.partition=low"]}
-        self.run = api.launch(
-            *overrides(steps, nodes=1 if (back_end, program) == ("local", "recipe") else 2),
-            *faults.paced_by(f"/data/{name}" if back_end == "k8s" else self.pacing),
-            *(bed.overrides() if back_end == "k8s" else where[back_end]),
-            *(f"base_results_dir={folder}", "max_restarts=100", f"hang_timeout={HANG_SECONDS}s"),
-        )
-        top = bed.volume if back_end == "k8s" else folder
-        self.victim = Victim(until(lambda: list(top.glob(f"**/{self.run.folder.name}/training")), 600)[0])
-        self.job = self.run.job_id("training")
-
-    def suffer(self, kinds):
-        victim = self.victim
-        victim.until(victim.steps)
-        for kind in kinds:
-            attempt = len(victim.attempts)
-            self._await_moment(kind, attempt)
-            with ExitStack() as repairs:
-                struck, attempt = self._strike(kind, attempt, repairs)
-                first = victim.until(lambda a=attempt: [s for s in victim.steps() if s["attempt"] > a])[0]
-            last = [line for line in victim.steps() if line["attempt"] <= attempt][-1]
-            result = {
-                "fault": kind,
-                "to_next_step": first["time"] - struck,
-                "start_up": first["time"] - victim.attempts[first["attempt"] - 1]["started"],
-                "steps_redone": last["step"] + 1 - first["step"],
-                "attempts_taken": first["attempt"] - attempt,
-            }
-            print(self.back_end, result, flush=True)
-            yield result
-
-    def _await_moment(self, kind, attempt):
-        victim = self.victim
-        step = victim.steps(attempt)[0]["step"] + self.random.randrange(6)
-        if kind in (*WARNED, "checkpoint damaged"):
-            # Past any checkpoint that an earlier fault has cost, and with one to fall back on.
-            step = max(
-                step, 2 * faults.CHECKPOINT_EVERY + 1, *(a["checkpoint"] or 0 for a in victim.attempts[:-1])
-            )
-        victim.until(lambda: victim.steps()[-1]["step"] >= step)
-        time.sleep(self.random.uniform(0, 0.4))
-
-    def _strike(self, kind, attempt, repairs):
-        """Returns when it struck, and which attempt."""
-        victim, rank = self.victim, self.random.randrange(2)
-        if kind == "killed while starting":
-            victim.kill(rank)
-            attempt += 1
-            victim.until(lambda: len(victim.attempts) == attempt and len(victim.ranks()) == 2)
-            time.sleep(self.random.uniform(0, 1.5))
-        elif kind == "killed while saving":
-            while not self._is_saving():
-                assert not victim.is_over
-                time.sleep(0.02)
-        struck = time.time()
-        if kind == "torchrun killed":
-            os.kill(victim.launcher_of(rank), signal.SIGKILL)
-        elif kind == "agent killed":
-            os.kill(victim.agent_of(rank), signal.SIGKILL)
-        elif kind == "rank stopped":
-            victim.kill(rank, signal.SIGSTOP)
-        elif kind == "warned" and self.back_end == "local":
-            os.kill(victim.agent_of(rank), signal.SIGUSR1)
-        elif kind == "warned":
-            self.bed.run("scancel", "--batch", "--signal=USR1", self.job)
-        elif kind == "requeued":
-            self.bed.run("scontrol", "requeue", self.job)
-        elif kind == "pre-empted":
-            faults.preempt(self.bed)
-        elif kind == "slurmd killed":
-            repairs.enter_context(faults.without_slurmd(self.bed, self.job, rank))
-        elif kind.startswith("pod "):
-            self._remove_pod(rank, evict=kind == "pod evicted")
-        elif kind == "checkpoint damaged":
-            victim.kill(0, signal.SIGSTOP)
-            file = min(checkpoints.complete(victim.folder / "checkpoints")[-1].rglob("*.safetensors"))
-            file.write_bytes(file.read_bytes()[:-8] + b"damaged!")
-            victim.kill(0)
-        else:
-            victim.kill(rank)
-        return struck, attempt
-
-    def _is_saving(self):
-        root = self.victim.folder / "checkpoints"
-        step = self.victim.steps()[-1]["step"]
-        begun = [*root.glob(f".partial-{step}-{len(self.victim.attempts)}"), *root.glob(f"checkpoint-{step}")]
-        return any(not (folder / checkpoints.MANIFEST).exists() for folder in begun)
-
-    def _pods(self):
-        pods = self.bed.objects(self.run.folder, "pods", stage="training")
-        return sorted(pod["metadata"]["name"] for pod in pods if pod["status"]["phase"] == "Running")
-
-    def _remove_pod(self, rank, evict):
-        name = self._pods()[rank]
-        if evict:
-            body = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
-            self.bed.kubectl(
-                "create", f"--raw=/api/v1/namespaces/default/pods/{name}/eviction", "-f-", stdin=body
-            )
-        else:
-            self.bed.kubectl("delete", "pod", name, "--wait=false")
-
-    def finish(self):
-        (self.pacing / "slow").unlink()
-        status = api.wait(self.run)
-        deadline = time.monotonic() + 60
-        while (left := self._leftovers()) and time.monotonic() < deadline:
-            time.sleep(1)
-        if self.back_end == "k8s":
-            # A finished Job stays for its status until `cancel` or its time to live removes it.
-            api.cancel(self.run)
-            left += [item["metadata"]["name"] for item in self.bed.objects(self.run.folder)]
-        return {"state": status.state, "weights": faults.digest(self.victim.folder / "output"), "left": left}
-
-    def _leftovers(self):
-        commands = map(process_tree.command_line, process_tree.with_variable("PATH"))
-        left = [*self.victim.processes(), *(text for text in commands if self.run.folder.name in text)]
-        if self.back_end == "slurm":
-            left += self.bed.run("squeue", "--noheader").splitlines()
-        return left + (self._pods() if self.back_end == "k8s" else [])
+def faults_of(back_end, program, seed):
+    """Returns a run's faults. The seed gives their order here, and their moments and victims in the trial."""
+    count = 70 if not program.is_real else 15 if program.ranks == 1 else 12
+    usual = [BACKGROUND, "disk full", STARTING, "rank killed", SAVING, "checkpoint damaged"]
+    # Kubernetes doubles its pause with each pod of a Job that it replaces, so a run loses only a few.
+    rounds = 1 if program.is_real else {"local": 8, "slurm": 3, "k8s": 1}[back_end]
+    kinds = [*_OWN_FAULTS[back_end] * rounds, *["rank stopped"] * (1 if program.is_real else 4)]
+    kinds += ["torchrun killed"] * (program.devices > 1)
+    kinds += itertools.islice(itertools.cycle(usual[not program.is_real :]), count - len(kinds))
+    return random.Random(seed).sample(kinds, count)
 
 
-def reference_weights(folder, program):
-    """Of an undisturbed run, made once for all back ends."""
-    with (folder / f"{program}.sha256").open("a+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        if not os.fstat(file.fileno()).st_size:
-            overrides, steps = PROGRAMS[program]
-            run = api.launch(*overrides(steps, nodes=1), f"base_results_dir={folder}", "max_restarts=0")
-            api.wait(run)
-            file.write(faults.digest(run.folder / "training/output"))
-        file.seek(0)
-        return file.read()
+def undisturbed_weights(program, folder):
+    """They are found once for all runs of the program."""
+    file = folder / "undisturbed" / "-".join(map(str, asdict(program).values()))
+    file.parent.mkdir(exist_ok=True)
+    with file_lock(file):
+        if not file.read_text():
+            file.write_text(program.undisturbed(folder / "models", file.parent))
+    return file.read_text()
+
+
+def put_through(task):
+    """Runs in a process of its own, and writes the run's result and a copy of its logs."""
+    name, folder, seed, disk, pods = task
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    program, back_end, began = RUNS[name], name.partition("-")[0], time.time()
+    result = {
+        "format": 1,
+        "back_end": back_end,
+        "program": program.name,
+        "ranks": program.ranks,
+        "seed": seed,
+    }
+    wanted = undisturbed_weights(program, folder)
+    with preempting_slurm() if back_end == "slurm" else nullcontext(pods) as bed:
+        trial = Trial(program, back_end, bed, disk, folder / "models", f"{name} {seed}")
+        try:
+            trial.suffer(faults_of(back_end, program, f"{name} {seed}"))
+            result |= trial.finish()
+        except Exception:
+            result |= {"state": "unfinished", "weights": None, "left": [], "error": traceback.format_exc()}
+        finally:
+            left_out = shutil.ignore_patterns("checkpoints", "output", "tokens", "code")
+            shutil.copytree(trial.victim.folder, folder / f"logs/{name}-{began:.0f}", ignore=left_out)
+            result |= trial.account()
+            api.cancel(trial.run, now=True)
+    result |= {"right_weights": result["weights"] == wanted, "load": os.getloadavg()[2]}
+    (folder / f"{name}.json").write_text(json.dumps(result | {"seconds": time.time() - began}, indent=1))
+    return f"{name}: {result['state']} after {len(result['faults'])} faults"
 
 
 @contextmanager
-def test_bed(back_end):
+def pod_cluster(runs):
+    """All pods are in one cgroup, which on a busy machine would get no more CPU time than a single local run."""
+    with kubernetes_cluster() as pods:
+        groups = (pods.folder / "state/cgroups").read_text().split()
+        Path(next(group for group in groups if "/cpu/" in group), "cpu.shares").write_text(str(1024 * runs))
+        yield pods
+
+
+def campaign(names, folder, seed, side_by_side):
+    if any(RUNS[name].is_real for name in names) and not (folder / "models/reward").exists():
+        shutil.rmtree(folder / "models", ignore_errors=True)
+        make_models(folder / "models")
     with ExitStack() as stack:
-        start = {"slurm": faults.preempting_slurm, "k8s": kubernetes_cluster}.get(back_end)
-        yield start and stack.enter_context(start())
-
-
-def campaign(back_end, program, folder, seed):
-    with test_bed(back_end) as bed:
-        trial = Trial(back_end, program, bed, folder, f"{back_end}-{program}-{seed}")
-        kinds = RUNS[back_end][program]
-        try:
-            suffered = list(trial.suffer(trial.random.sample(kinds, len(kinds))))
-            result = {
-                "format": 1,
-                "seed": seed,
-                "faults": suffered,
-                **trial.finish(),
-                "load": os.getloadavg()[1],
-            }
-        finally:
-            api.cancel(trial.run)
-    result["right_weights"] = result["weights"] == reference_weights(folder, program)
-    (folder / f"{back_end}-{program}.json").write_text(json.dumps(result, indent=1))
-
-
-def report(folder):
-    """Prints the table, and returns whether all went as it must."""
-    print("| Run | Fault | Count | To the next step | Start-up | The rest | Most steps redone |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
-    runs = []
-    for file in filter(Path.exists, (folder / f"{name}.json" for name in NAMES)):
-        runs.append(json.loads(file.read_text()))
-        by_kind = defaultdict(list)
-        for fault in runs[-1]["faults"]:
-            by_kind[fault["fault"]].append(fault)
-        for kind, found in sorted(by_kind.items()):
-            times = [(f["to_next_step"], f["start_up"], f["to_next_step"] - f["start_up"]) for f in found]
-            medians = " | ".join(f"{statistics.median(column):.1f}" for column in zip(*times, strict=True))
-            print(
-                f"| {file.stem} | {kind} | {len(found)} | {medians} | {max(f['steps_redone'] for f in found)} |"
-            )
-    every = [fault for run in runs for fault in run["faults"]]
-    good = [run for run in runs if run["state"] == "succeeded" and run["right_weights"] and not run["left"]]
-    lossy = [fault for fault in every if fault["fault"] in WARNED and fault["steps_redone"]]
-    print(f"\n{len(every)} faults; {len(lossy)} warned ones lost a step.")
-    print(f"{len(good)} of {len(runs)} runs succeeded with the right weights and left nothing behind.")
-    return bool(runs) and len(good) == len(runs) and not lossy
+        disks = [stack.enter_context(small_disk()) for _ in names]
+        on_pods = sum(name.startswith("k8s") for name in names)
+        pods = stack.enter_context(pod_cluster(min(on_pods, side_by_side // 3 + 1))) if on_pods else None
+        pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(min(side_by_side, len(names))))
+        tasks = [(name, folder, seed, disk, pods) for name, disk in zip(names, disks, strict=True)]
+        for outcome in [pool.apply_async(put_through, [task], callback=print) for task in tasks]:
+            try:
+                outcome.get()
+            except Exception:
+                traceback.print_exc()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"a back end, or one of {', '.join(NAMES)}")
+    parser.add_argument(
+        "runs", nargs="*", metavar="RUN", help="a part of their names, such as slurm or k8s-dpo"
+    )
     parser.add_argument("--folder", type=Path, default=Path("results/faults"))
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--side-by-side", type=int, default=8, metavar="RUNS")
+    parser.add_argument("--again", action="store_true")
     options = parser.parse_args()
-    if unknown := set(options.runs) - {*RUNS, *NAMES}:
-        parser.error(f"there is no run {', '.join(unknown)}")
+    if unknown := [part for part in options.runs if not any(part in name for name in RUNS)]:
+        parser.error(f"there is no run {', '.join(unknown)}. There are {', '.join(RUNS)}")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
+    os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+    os.environ.update(GLIBC_TUNABLES="glibc.malloc.hugetlb=1")  # which shortens the import of torch
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = options.folder.absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in (name for wanted in options.runs for name in NAMES if name.startswith(wanted)):
-        campaign(*name.split("-"), folder, options.seed)
-    sys.exit(not report(folder))
+    (folder / "earlier").mkdir(parents=True, exist_ok=True)
+    names = list(dict.fromkeys(name for part in options.runs for name in RUNS if part in name))
+    for name in names if options.again else ():
+        if (file := folder / f"{name}.json").exists():
+            file.rename(folder / f"earlier/{name}-{time.time():.0f}.json")
+    if names := [name for name in names if not (folder / f"{name}.json").exists()]:
+        campaign(names, folder, options.seed, options.side_by_side)
+    sys.exit(not print_tables(folder, RUNS))
 
 
 if __name__ == "__main__":

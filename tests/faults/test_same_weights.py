@@ -9,6 +9,8 @@ import pytest
 from launcher import api
 from launcher.clusters.registry import cluster_of
 from tests.support import faults
+from tests.support.fault_programs import Program
+from tests.support.fault_trials import BACKGROUND, SAVING, STARTING, Trial, has_struck
 from tests.support.faults import Victim, digest, paced_by, pacing_folder, recipe, submitted
 from tests.support.waiting import until
 
@@ -18,10 +20,15 @@ STEPS = 14
 
 
 @pytest.fixture(scope="module")
-def undisturbed(shared_launcher):
+def trained(shared_launcher):
     with submitted(shared_launcher, *recipe(STEPS, nodes=1), "max_restarts=0") as (run, victim):
         assert api.wait(run).state == "succeeded", victim.log()
-    return digest(victim.folder / "output")
+    return victim.folder / "output"
+
+
+@pytest.fixture(scope="module")
+def undisturbed(trained):
+    return digest(trained)
 
 
 def await_hold(victim, pacing):
@@ -29,17 +36,39 @@ def await_hold(victim, pacing):
     (pacing / "held").unlink()
 
 
-def test_a_killed_rank_a_kill_during_a_write_and_a_stopped_rank(launcher, undisturbed):
-    pacing = pacing_folder(launcher.folder / "pacing", "step-6", "seal-8", "step-10")
+def assert_survives(program, kinds, models):
+    """This is a sample of the fault campaign in benchmarks/faults.py."""
+    with faults.small_disk() as disk:
+        trial = Trial(program, "local", None, disk, models, seed=1)
+        try:
+            trial.suffer(kinds)
+            ending, suffered = trial.finish(), trial.account()["faults"]
+        finally:
+            api.cancel(trial.run, now=True)
+    assert ending == {"state": "succeeded", "weights": program.undisturbed(models, models), "left": []}
+    assert [fault["fault"] for fault in suffered if has_struck(fault)] == kinds
+
+
+@pytest.mark.cluster
+def test_grpo_survives_a_kill_in_a_background_write_and_a_full_disk(tmp_path, trained):
+    (tmp_path / "policy").symlink_to(trained)
+    assert_survives(Program("grpo", 32), [BACKGROUND, "disk full"], tmp_path)
+
+
+@pytest.mark.cluster
+def test_a_script_on_two_nodes_survives_kills_damage_and_a_warning(tmp_path):
+    kinds = [STARTING, SAVING, "checkpoint damaged", "agent killed", "warned", "rank killed"]
+    assert_survives(Program("script", 80, nodes=2), kinds, tmp_path)
+
+
+def test_a_stopped_rank_is_a_hang_with_its_stack_in_the_log(launcher, undisturbed):
+    pacing = pacing_folder(launcher.folder / "pacing", "step-10")
     with submitted(launcher, *recipe(STEPS, nodes=1), *paced_by(pacing), "hang_timeout=15s") as (run, victim):
-        for gate, rank, number in (("step-6", 1, 9), ("seal-8", 0, 9), ("step-10", 1, signal.SIGSTOP)):
-            await_hold(victim, pacing)
-            victim.kill(rank, number)
-            (pacing / gate).unlink()
+        await_hold(victim, pacing)
+        victim.kill(1, signal.SIGSTOP)
+        (pacing / "step-10").unlink()
         stage = api.wait(run).stages[0]
     assert [(attempt["reason"], attempt["checkpoint"]) for attempt in stage.history] == [
-        ("local rank 1 was killed by signal 9", 4),
-        ("local rank 0 was killed by signal 9", 4),
         ("made no progress for 15 seconds", 8),
         ("", STEPS),
     ]

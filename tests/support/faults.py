@@ -13,7 +13,6 @@ from pathlib import Path
 
 from launcher import api
 from launcher.agent import process_tree, records
-from tests.support.driver import ROOT
 from tests.support.testbeds import TESTBEDS, slurm_cluster, unavailable
 from tests.support.waiting import until
 
@@ -96,17 +95,6 @@ def recipe(steps, nodes):
     ]
 
 
-def example(steps, nodes):
-    """The same for the example script, which starts several times sooner."""
-    return [
-        f"training_cfg.entry_script={ROOT}/examples/resumable_script/train.py",
-        f"training_cfg.script_args=[--steps,{steps},--save-every,{CHECKPOINT_EVERY}]",
-        *(f"training_cfg.run.nodes={nodes}", f"training_cfg.run.ntasks_per_node={2 // nodes}"),
-        f"training_cfg.launcher={'torchrun' if nodes == 1 else 'python'}",
-        "env_vars.OMP_NUM_THREADS=1",
-    ]
-
-
 def paced_by(folder):
     """`folder` is what `pacing_folder` made, as the job sees it."""
     return [f"env_vars.PYTHONPATH={folder}", f"env_vars.PACING={folder}"]
@@ -123,7 +111,9 @@ def pacing_folder(folder, *gates):
 
 
 def digest(output):
-    return hashlib.sha256((output / "model.safetensors").read_bytes()).hexdigest()
+    """Of the weights: a model's, an adapter's, or the bare script's."""
+    (file,) = (*output.glob("*model.safetensors"), *output.glob("weights.json"))
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 @contextmanager

@@ -1,12 +1,21 @@
 """Holds real training back from outside, so that a fault finds it at work however fast the machine is.
 
-Files in the folder $PACING steer it. While `slow` exists, each step and checkpoint takes a little longer.
-`step-N` and `seal-N` hold rank 0 before it logs its Nth step, or before it seals checkpoint N; `held` appears then.
+Files in the folder $PACING steer rank 0. `step-N` holds it before it logs its Nth step, and `held` appears then.
+Where there is a link `leash`, its target is four words:
+
+    ATTEMPT STEP FILE WRITER
+
+Only that attempt logs steps, and none after that step; it keeps up its heartbeats meanwhile. It is held for good before
+it writes a checkpoint's file with FILE in its path, and `held` then links to that. If WRITER is `background`, our
+trainers write a tiny model's checkpoints as they do a large one's.
 """
 
 import os
 import sys
 import time
+
+_STEP_SECONDS = 0.1
+_logged = []
 
 
 def _last_step(metrics):
@@ -26,16 +35,44 @@ def _hold(name):
         time.sleep(0.02)
 
 
+def _leash():
+    try:
+        attempt, step, name, writer = os.readlink(f"{os.environ['PACING']}/leash").split()
+    except FileNotFoundError:
+        return True, sys.maxsize, "nothing", "foreground"
+    return attempt == os.environ["LAUNCHER_ATTEMPT"], int(step), name, writer
+
+
+def _before_a_step(metrics):
+    time.sleep(_STEP_SECONDS)
+    last = _last_step(metrics) if _logged else 0
+    while not os.path.exists(os.environ["LAUNCHER_STOP_FILE"]):
+        is_mine, step, *_ = _leash()
+        if is_mine and last < step:
+            break
+        os.close(os.open(os.environ["LAUNCHER_HEARTBEAT_FILE"], os.O_CREAT | os.O_WRONLY | os.O_TRUNC))
+        time.sleep(0.1)
+    _logged.append(True)
+    if store := sys.modules.get("launcher.workloads.training.checkpoint_store"):
+        store.LEAST_IN_THE_BACKGROUND = 0 if _leash()[3] == "background" else sys.maxsize
+
+
+def _before_a_write(path):
+    is_mine, _, name, _ = _leash()
+    if is_mine and name in path.partition("/checkpoints/")[2]:
+        os.symlink(path, f"{os.environ['PACING']}/held")
+        while True:
+            time.sleep(60)
+
+
 def _on_event(event, arguments):
     if event != "open" or arguments[1] not in ("a", "w"):
         return
-    path = str(arguments[0])
+    path, is_leashed = str(arguments[0]), os.path.islink(f"{os.environ['PACING']}/leash")
     if path.endswith("/metrics.jsonl"):
-        time.sleep(0.3 * os.path.exists(f"{os.environ['PACING']}/slow"))
-        _hold(f"step-{_last_step(path) + 1}")
-    elif "/.manifest.json." in path:
-        time.sleep(0.2 * os.path.exists(f"{os.environ['PACING']}/slow"))
-        _hold(f"seal-{path.split('/')[-2].split('-')[1]}")
+        _before_a_step(path) if is_leashed else _hold(f"step-{_last_step(path) + 1}")
+    elif is_leashed:
+        _before_a_write(path)
 
 
 if os.environ.get("RANK") == "0" and "PACING" in os.environ:
