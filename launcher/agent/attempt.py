@@ -16,7 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from launcher.agent import contract, process_tree
-from launcher.agent.failure import explain
+from launcher.agent.failure import error_in, explain
 from launcher.agent.group import Message
 from launcher.agent.node_log import NodeLog
 
@@ -148,10 +148,13 @@ class Attempt:
         self._copier.join(_KILL_AFTER_SECONDS)
         paused = (self._signs / contract.PAUSED_FILE).exists()
         shutil.rmtree(self._signs, ignore_errors=True)
-        failure = asdict(explain(self._log.take_recent(), own_status)) if own_status else None
+        output = self._log.take_recent()
+        failure = asdict(explain(output, own_status)) if own_status else None
+        last_error = error_in(output) if own_status is None else None
         return {
             "exit_status": own_status,
             "paused": paused,
             "signalled": bool(self._signalled),
             "failure": failure,
+            "last_error": asdict(last_error) if last_error else None,
         }

@@ -70,6 +70,12 @@ def explain(output: Sequence[str], exit_status: int) -> Failure:
     return Failure(f"rank {rank[1]}: {message}" if rank else message, _excerpt(before), is_echo=False)
 
 
+def error_in(output: Sequence[str]) -> Failure | None:
+    """Returns the error of its own that a program printed before the agent ended it, if it did."""
+    failure = explain(output, 1)
+    return None if failure.is_echo or failure.reason == explain((), 1).reason else failure
+
+
 def _excerpt(lines: list[str]) -> list[str]:
     """Returns the last lines. If the traceback's last frame in the user's code lies before them, that comes first."""
     for place in range(len(lines) - 1, -1, -1):

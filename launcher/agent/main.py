@@ -363,6 +363,10 @@ class Agent:
             0,
             {"reason": "the program paused without being asked to", "lines": []},
         )
+        # The program that failed first may be slower to exit than one that has only lost its connection to it.
+        failures += [
+            (node, r["last_error"]) for node, r in enumerate(reports) if failures and r["last_error"]
+        ]
         node, failure = min(failures, key=lambda found: found[1]["is_echo"], default=unasked)
         reason = reports[0]["hang"] or self._on(node, failure["reason"])
         self.ledger.end_attempt("failed", reason)

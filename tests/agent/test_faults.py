@@ -71,6 +71,24 @@ def test_a_hang_is_restarted_with_its_stack_in_the_log(launcher, before):
     assert "in waits_for_ever" in victim.log()
 
 
+SLOW_TO_EXIT = """
+import os, pathlib, time
+failed = pathlib.Path(os.environ["LAUNCHER_RUN_DIR"], "failed")
+if os.environ["NODE_RANK"] == "0":
+    print("OSError: [Errno 28] No space left on device", flush=True)
+    failed.touch()
+    time.sleep(600)
+while not failed.exists():
+    time.sleep(0.02)
+raise ConnectionResetError("Connection reset by peer")
+"""
+
+
+def test_the_cause_is_that_of_a_node_that_failed_first_but_had_not_exited(launcher):
+    stage = outcome(launcher, *launcher.script(SLOW_TO_EXIT), TWO_NODES)
+    assert (stage.cause, stage.reason) == ("disk_full", "node 0: OSError: [Errno 28] No space left on device")
+
+
 def test_a_long_post_script_is_no_hang(launcher):
     script = launcher.script(f"import os, pathlib\n{BEAT}")
     stage = outcome(
