@@ -51,12 +51,9 @@ def print_tables(folder, names):
     _row("seconds from the restart to a step", *starts, "", "", "")
 
     real = [fault for fault in struck if fault["program"] in TRAINERS]
-    early = [sum(fault["in_start_up"] for fault in some) for some in (struck, real)]
     lossy = [fault for fault in struck if fault["fault"] in WARNED and fault.get("steps_redone")]
     bad = [name for name, run in runs.items() if not _is_good(run)]
-    print(
-        f"\n{len(struck)} faults struck, {len(real)} of them a trainer; during a start, {early[0]} and {early[1]}."
-    )
+    print(f"\n{len(struck)} faults struck, {len(real)} of them a trainer.")
     print(f"{len(dealt) - len(struck)} more are not counted, as the records do not show that they struck.")
     print(f"{len(lossy)} warned ones lost a step.")
     print(

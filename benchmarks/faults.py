@@ -24,6 +24,7 @@ from pathlib import Path
 from benchmarks.fault_tables import print_tables
 from launcher import api
 from launcher.agent.files import file_lock
+from tests.support import kueue
 from tests.support.fault_programs import TRAINERS, Program, make_models
 from tests.support.fault_trials import BACKGROUND, SAVING, STARTING, Trial
 from tests.support.faults import preempting_slurm, small_disk
@@ -90,7 +91,9 @@ def put_through(task):
         "seed": seed,
     }
     wanted = undisturbed_weights(program, folder)
-    with preempting_slurm() if back_end == "slurm" else nullcontext(pods) as bed:
+    # The server ends a watch within an hour, so the cluster's own stand-in for Kueue does not last the campaign.
+    with {"local": nullcontext, "slurm": preempting_slurm, "k8s": kueue.admitting}[back_end]() as slurm:
+        bed = slurm or pods
         trial = Trial(program, back_end, bed, disk, folder / "models", f"{name} {seed}")
         try:
             trial.suffer(faults_of(back_end, program, f"{name} {seed}"))
@@ -123,7 +126,7 @@ def campaign(names, folder, seed, side_by_side):
     with ExitStack() as stack:
         disks = [stack.enter_context(small_disk()) for _ in names]
         on_pods = sum(name.startswith("k8s") for name in names)
-        pods = stack.enter_context(pod_cluster(min(on_pods, side_by_side // 3 + 1))) if on_pods else None
+        pods = stack.enter_context(pod_cluster(min(on_pods, side_by_side // 2 + 1))) if on_pods else None
         pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(min(side_by_side, len(names))))
         tasks = [(name, folder, seed, disk, pods) for name, disk in zip(names, disks, strict=True)]
         for outcome in [pool.apply_async(put_through, [task], callback=print) for task in tasks]:

@@ -247,7 +247,7 @@ class Trial:
         for fault in self.dealt:
             number = fault["attempt"]
             own, later = ([s for s in steps if test(s["attempt"])] for test in (number.__eq__, number.__lt__))
-            found.append({**fault, "ending": _ending(attempts[number - 1]), "in_start_up": not own})
+            found.append({**fault, "ending": _ending(attempts[number - 1])})
             if file := fault.get("file"):
                 folder, _, name = file.partition("/")
                 found[-1]["noticed"] = any(

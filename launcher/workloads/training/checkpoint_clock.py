@@ -13,7 +13,8 @@ DEVICE_SECONDS_TO_A_FAULT = 54 * 86400 * 16384 / 419
 """Llama 3's training met 419 faults in 54 days on 16,384 GPUs."""
 _MOST_SECONDS_TO_A_FAULT = 86400
 """A small job meets other faults than its devices'."""
-_FIRST_COST = 1.0
+FIRST_COST = 1.0
+"""Until an attempt has taken a checkpoint, one is taken to hold training up for so many seconds."""
 _MOST_SHARE, _LONGEST = 0.1, 2 * 3600
 
 
@@ -31,7 +32,7 @@ class CheckpointClock:
 
     run: StageRun[Any]
     devices: int
-    _cost: float = _FIRST_COST
+    _cost: float = FIRST_COST
     _began: float = field(default_factory=time.monotonic)
     _saved_at: float = field(default_factory=time.monotonic)
 

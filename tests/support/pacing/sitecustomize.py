@@ -21,7 +21,8 @@ _logged = []
 def _last_step(metrics):
     try:
         with open(metrics, "rb") as file:
-            return int(file.readlines()[-1].split(b",")[0].split()[-1])
+            # A full disk leaves half a line, to which the next attempt adds its first.
+            return int(file.readlines()[-1].rpartition(b"{")[2].split(b",")[0].split()[-1])
     except (OSError, IndexError, ValueError):
         return 0
 
