@@ -14,6 +14,7 @@ from pathlib import Path
 from launcher.agent import (
     cancellation,
     contract,
+    full_disk,
     go_on,
     hangs,
     healing,
@@ -194,7 +195,25 @@ class Agent:
         with suppress(OSError):
             records.add_warning(self.stage_dir, message)
 
+    def _await_room(self) -> Message:
+        """Waits for room on a full disk, as long as for a hung program. Returns the decision if the job is to end."""
+        notices, timeout = self.notices, self.spec.hang_timeout or hangs.DEFAULT_SECONDS
+        for shortage in full_disk.wait(self.ledger, self.stage_dir, self.log, timeout):
+            notices.read_file()
+            if self.stopping.look():
+                break
+            if notices.warning:
+                ending = {"terminated": notices.terminated, "out_of_time": notices.out_of_time}
+                return self._hand_over(notices.warning, ending, paused=False)
+            if shortage.has_lasted:
+                return self._close(
+                    State.FAILED, shortage.reason, gave_up=f"it stayed so for {timeout} seconds"
+                )
+        return {}
+
     def _begin(self, reports: list[Message]) -> Message:
+        if ending := self._await_room():
+            return ending
         if self.stopping.look():
             return self._stop()
         try:
@@ -337,6 +356,10 @@ class Agent:
             0,
             {"reason": "the program paused without being asked to", "lines": []},
         )
+        # The program that failed first may be slower to exit than one that has only lost its connection to it.
+        failures += [
+            (node, r["last_error"]) for node, r in enumerate(reports) if failures and r["last_error"]
+        ]
         node, failure = min(failures, key=lambda found: found[1]["is_echo"], default=unasked)
         reason = reports[0]["hang"] or self._on(node, failure["reason"])
         self.ledger.end_attempt("failed", reason)

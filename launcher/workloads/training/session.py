@@ -35,7 +35,7 @@ from typing import Any
 import torch
 import transformers
 
-from launcher.agent.records import DATA_FILE, SELECTION_FILE
+from launcher.agent.records import DATA_FILE, ROLLBACKS_FILE, SELECTION_FILE
 from launcher.settings.training import ModelSettings, Precision
 from launcher.workloads import heartbeats
 from launcher.workloads.stage_run import StageRun
@@ -48,7 +48,6 @@ from launcher.workloads.training.fewer_nodes import note_nodes
 from launcher.workloads.training.meter import Meter
 from launcher.workloads.training.model_checks import ModelChecks
 from launcher.workloads.training.publishing import Publisher
-from launcher.workloads.training.rollbacks import ROLLBACKS_FILE
 from launcher.workloads.training.selection import Selection, best_step_of
 from launcher.workloads.training.slow_ranks import SlowRanks
 from launcher.workloads.training.strategies import ExpertParallel, FullySharded, Strategy, TensorParallel
