@@ -60,8 +60,8 @@ class Written(Generic[RunOrSweep]):
 
     @property
     def warnings(self) -> list[str]:
-        of_stages = dict.fromkeys(warning for plan in self.plans for warning in warnings_in(plan))
-        return [*of_stages, *budget_warnings(self.plans)]
+        own: list[str] = [warning for plan in self.plans for warning in warnings_in(plan)]
+        return [*dict.fromkeys(own), *budget_warnings(self.plans)]
 
 
 class RepeatDraft(Draft):
