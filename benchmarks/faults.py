@@ -134,6 +134,8 @@ def campaign(names, folder, seed, side_by_side):
                 outcome.get()
             except Exception:
                 traceback.print_exc()
+        pool.close()
+        pool.join()
 
 
 def main():
