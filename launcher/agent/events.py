@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.agent import contract
+from launcher.agent.files import append_line
 
 EVENTS_FILE = "events.jsonl"
 
@@ -23,11 +24,7 @@ def add_event(
     """Records an event, and returns it. Call it on the first node, in one process, which also logs the message."""
     attempt = int(os.environ.get(contract.ATTEMPT) or 0) or None
     event = {"kind": kind, "message": message, "step": step, "attempt": attempt, "time": time.time(), **facts}
-    with (stage_dir / EVENTS_FILE).open("a+b") as file:
-        # A kill may have left half a line.
-        file.seek(max(0, file.tell() - 1))
-        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
-        file.write(start + json.dumps(event).encode() + b"\n")
+    append_line(stage_dir / EVENTS_FILE, json.dumps(event))
     return event
 
 

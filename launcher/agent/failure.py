@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 from launcher.agent import deadlines
 
@@ -74,6 +75,16 @@ def error_in(output: Sequence[str]) -> Failure | None:
     """Returns the error of its own that a program printed before the agent ended it, if it did."""
     failure = explain(output, 1)
     return None if failure.is_echo or failure.reason == explain((), 1).reason else failure
+
+
+def first_failure(reports: Sequence[Mapping[str, Any]]) -> tuple[int, Mapping[str, Any]]:
+    """Returns the node to blame for an attempt that has not succeeded, and its failure."""
+    failures = [(node, report["failure"]) for node, report in enumerate(reports) if report["failure"]]
+    if not failures:
+        return 0, {"reason": "the program paused without being asked to", "lines": []}
+    # The program that failed first may be slower to exit than one that has only lost its connection to it.
+    failures += [(node, report["last_error"]) for node, report in enumerate(reports) if report["last_error"]]
+    return min(failures, key=lambda found: found[1]["is_echo"])
 
 
 def _excerpt(lines: list[str]) -> list[str]:

@@ -75,3 +75,11 @@ def file_lock(path: Path, *, required: bool = True) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def append_line(path: Path, line: str) -> None:
+    """Adds a line of its own, also after the half of one that a kill or a full disk has left."""
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        file.write(start + line.encode() + b"\n")

@@ -28,6 +28,7 @@ from launcher.agent import (
 from launcher.agent.attempt import Attempt, end_survivors
 from launcher.agent.causes import cause_of
 from launcher.agent.checkpoints import CheckpointError
+from launcher.agent.failure import first_failure
 from launcher.agent.group import Group, GroupError, Message
 from launcher.agent.group_secret import GroupSecret, SecretError
 from launcher.agent.ledger import Ledger, SupersededError
@@ -217,7 +218,7 @@ class Agent:
         if self.stopping.look():
             return self._stop()
         try:
-            resume_from = self._resume_point()
+            resume_from = saved_work.resume_point_of(self.stage_dir, self.ledger.attempts, self._warn)
         except CheckpointError as error:
             return self._close(State.FAILED, str(error))
         try:
@@ -237,15 +238,6 @@ class Agent:
         if network.is_loopback(self.address):
             variables |= {"MASTER_ADDR": self.address, **network.loopback_variables()}
         return {"number": number, "variables": variables, "salt": os.urandom(16).hex()}
-
-    def _resume_point(self) -> Path | None:
-        root = self.stage_dir / "checkpoints"
-        is_shared = os.environ.get(contract.SHARED_STORAGE) != "0"
-        found = saved_work.resume_point(root, self._warn, sees_all_nodes=is_shared)
-        had = self.ledger.attempts[-1].get("checkpoint") if self.ledger.attempts else None
-        if had is not None and is_shared and saved_work.newest_step(root) is None:
-            self._warn(f"checkpoint-{had} is gone from {root}, so the stage starts from step 0")
-        return found
 
     def _attempt(self) -> Message:
         start = self.group.decide({}, self._begin, None)
@@ -346,21 +338,13 @@ class Agent:
         if not paused and all(report["exit_status"] == 0 for report in reports):
             self.ledger.end_attempt("succeeded", "")
             return self._close(State.SUCCEEDED)
-        failures = [(node, report["failure"]) for node, report in enumerate(reports) if report["failure"]]
+        has_failed = any(report["failure"] for report in reports)
         ends = [report for report in reports if report["terminated"]] or [r for r in reports if r["warning"]]
-        if ends and (ends[0]["terminated"] or paused or signalled or not (failures or reports[0]["hang"])):
+        if ends and (ends[0]["terminated"] or paused or signalled or not (has_failed or reports[0]["hang"])):
             reason = ends[0]["warning"] + (", and saved its work" if paused else "")
             self.ledger.end_attempt("interrupted", reason, paused)
             return self._hand_over(reason, ends[0], paused)
-        unasked: tuple[int, Message] = (
-            0,
-            {"reason": "the program paused without being asked to", "lines": []},
-        )
-        # The program that failed first may be slower to exit than one that has only lost its connection to it.
-        failures += [
-            (node, r["last_error"]) for node, r in enumerate(reports) if failures and r["last_error"]
-        ]
-        node, failure = min(failures, key=lambda found: found[1]["is_echo"], default=unasked)
+        node, failure = first_failure(reports)
         reason = reports[0]["hang"] or self._on(node, failure["reason"])
         self.ledger.end_attempt("failed", reason)
         if gave_up := self.ledger.reason_to_give_up():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from launcher.agent import checkpoints
+from launcher.agent import checkpoints, contract
 
 _LARGE_BYTES = 2 << 30
 
@@ -23,6 +24,18 @@ def resume_point(root: Path, warn: Callable[[str], object], *, sees_all_nodes: b
         return checkpoints.first_whole(finished, _problem, warn)
     # Each node lacks the others' pieces, so only the program, which gathers them, can tell what is damaged.
     return next((folder for folder in finished if _problem(folder) is None), None)
+
+
+def resume_point_of(
+    stage_dir: Path, attempts: Sequence[Mapping[str, Any]], warn: Callable[[str], object]
+) -> Path | None:
+    """Returns a stage's `resume_point`, and warns if the checkpoints of its earlier attempts are gone."""
+    root, is_shared = stage_dir / "checkpoints", os.environ.get(contract.SHARED_STORAGE) != "0"
+    found = resume_point(root, warn, sees_all_nodes=is_shared)
+    had = attempts[-1].get("checkpoint") if attempts else None
+    if had is not None and is_shared and newest_step(root) is None:
+        warn(f"checkpoint-{had} is gone from {root}, so the stage starts from step 0")
+    return found
 
 
 def _problem(folder: Path) -> str | None:

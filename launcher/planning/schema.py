@@ -141,7 +141,8 @@ class LaunchSettings(Settings):
     """Restarts of a stage after a crash. A fault that repeats with no progress stops sooner."""
     hang_timeout: Duration | None = None
     """How long a stage may make no progress before its stacks are logged and it restarts; by default 20m.
-    Once set, it also holds for a script that sends no heartbeats. See docs/resuming.md."""
+    Once set, it also holds for a script that sends no heartbeats. It bounds the wait on a full disk too.
+    See docs/resuming.md."""
     budget: BudgetSettings = BudgetSettings()
     notify: Receivers = ()
     """Webhooks to tell when the run ends, fails, heals itself or meets its budget; each is a secret. On Slurm also mail

@@ -17,7 +17,7 @@ import yaml
 
 from launcher.agent import contract
 from launcher.agent.events import add_event
-from launcher.agent.files import read_json
+from launcher.agent.files import append_line, read_json
 from launcher.settings import dotted
 from launcher.settings.base import FEWER_NODES_FILE, config_key, with_values
 from launcher.workloads.imports import hide_unused_deepspeed
@@ -92,8 +92,7 @@ class StageRun(Generic[S]):
         # JSON has no NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
         line = json.dumps({"step": step, **finite, "time": round(time.time(), 3), "attempt": self.attempt})
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        append_line(self.folder / "metrics.jsonl", line)
 
     def log_event(self, kind: str, message: str, step: int | None = None, **facts: object) -> None:
         """Tells the log, `status`, the report and `notify` what the stage did by itself; call it on rank 0."""
