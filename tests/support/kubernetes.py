@@ -71,6 +71,8 @@ class Kubernetes:
     def _provide(self, namespace, claims):
         self.create(*(item for name, path in claims.items() for item in _claim(name, path, namespace)))
         until(lambda: self.kubectl("get", "serviceaccount", "default", "-n", namespace, check=False))
+        phases = "get", "pvc", *claims, "-n", namespace, "-o", "jsonpath={..phase}"
+        until(lambda: set(self.kubectl(*phases).split()) == {"Bound"})
 
     def overrides(self, volume=True):
         """For a namespace that `site` has set up. The image has no Python, so this machine's comes by claims."""
