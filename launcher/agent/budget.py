@@ -30,6 +30,13 @@ def is_the_cause(reason: str) -> bool:
     return bool(_USED_UP.search(reason))
 
 
+def key_in(reason: str) -> str:
+    """Returns the key of the limit that a stage with this reason has met."""
+    found = _USED_UP.search(reason)
+    assert found is not None
+    return f"budget.{found[1]}"
+
+
 def not_started(reason: str) -> str:
     """Returns the reason of a stage that the budget has kept from starting, given that of any stage that met it."""
     found = _USED_UP.search(reason)

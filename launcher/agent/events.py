@@ -35,6 +35,7 @@ def read_events(stage_dir: Path) -> list[dict[str, Any]]:
         for line in file:
             with suppress(ValueError, RecursionError):
                 event = json.loads(line)
-                if isinstance(event, dict) and {"kind", "message", "step", "attempt", "time"} <= event.keys():
+                is_whole = isinstance(event, dict) and {"kind", "message", "step", "attempt"} <= event.keys()
+                if is_whole and isinstance(event.get("time"), (int, float)):
                     events.append(event)
     return events

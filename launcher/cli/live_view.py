@@ -47,6 +47,7 @@ class MessageTracker:
     """Returns each warning, data count and event of the jobs once. The launch has printed its own warnings already."""
 
     def __init__(self, runs: Iterable[Run]) -> None:
+        self._since = time.time()
         self._shown = {
             f"{stage.name}: {warning}"
             for run in runs
@@ -58,7 +59,7 @@ class MessageTracker:
         return [f"warning: {line}" for line in self._new(status.warning_lines())]
 
     def news(self, run: Run, status: RunStatus) -> list[str]:
-        return self._new([*status.data_lines(run), *status.event_lines()])
+        return self._new([*status.data_lines(run), *status.event_lines(self._since)])
 
     def _new(self, lines: list[str]) -> list[str]:
         new = [line for line in lines if line not in self._shown]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from launcher.agent import budget
 from launcher.agent.healing import NOTHING_LEFT
 from launcher.agent.records import State
 from launcher.cli.graph_view import reuse_note
@@ -98,7 +99,9 @@ def describe_status(run: Run, status: RunStatus) -> str:
                 lines += more_room(run, stage)
     if status.state in (State.FAILED, State.CANCELLED):
         lines += ["", *filter(None, map(_unsaved, status.stages))]
-        lines += [f"To go on with what is left: {command_for('resume', run.folder)}"]
+        met = [budget.key_in(stage.reason) for stage in status.stages if budget.is_the_cause(stage.reason)]
+        larger = [f"{key}=MORE" for key in dict.fromkeys(met)]
+        lines += [f"To go on with what is left: {command_for('resume', run.folder, *larger)}"]
     return "\n".join(lines)
 
 

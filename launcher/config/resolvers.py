@@ -107,7 +107,8 @@ def resolve(
             except (OmegaConfBaseException, RecursionError) as error:
                 reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
                 shell_like = isinstance(error, InterpolationKeyError | UnsupportedInterpolationType)
-                faults.append(Fault(key, reason, INTERPOLATION_HELP if shell_like else "", shown))
+                cure = "Export it, or give the key another value" if "Environment variable" in reason else ""
+                faults.append(Fault(key, reason, INTERPOLATION_HELP if shell_like else cure, shown))
     return resolved, faults
 
 

@@ -1,5 +1,6 @@
 """Turns composed data and the user's overrides into the typed Config. OmegaConf and plain dicts end here."""
 
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -183,7 +184,7 @@ class Draft:
 
     def _validate(self, model: type[Any], data: object, key: str, siblings: Sequence[str] = ()) -> Any:
         settings, faults = validate_section(model, data, key, siblings)
-        unresolved = {fault.key for fault in self.faults}
+        unresolved = {key for fault in self.faults for key in (fault.key, re.sub(r"\.\d+$", "", fault.key))}
         self.faults += [fault for fault in faults if fault.key not in unresolved]
         return settings
 

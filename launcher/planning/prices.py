@@ -36,7 +36,7 @@ def price_of(job: Job, config: Config, is_here: bool) -> Price:
 
         name = instance_type_of(config.cluster.settings.sm_jobs_config, job).removeprefix("ml.")
     is_ml = on_sagemaker or _typed_type(job, config).strip().lower().startswith("ml.")
-    names = [f"ml.{name}", name] if is_ml else [name, f"ml.{name}"]
+    names = [f"ml.{name}", name] if is_ml else [name]
     names = [*([THIS_MACHINE] if is_here else []), *names, job.instance.name]
     if own := next((one for one in names if one in config.launch.prices), None):
         whole, source = config.launch.prices[own], f"from prices.{own}"

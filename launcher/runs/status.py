@@ -114,8 +114,9 @@ class RunStatus:
     def warning_lines(self) -> list[str]:
         return [f"{stage.name}: {warning}" for stage in self.stages for warning in stage.warnings]
 
-    def event_lines(self) -> list[str]:
-        return [f"{stage.name}: {event['message']}" for stage in self.stages for event in stage.events]
+    def event_lines(self, since: float = 0) -> list[str]:
+        events = ((stage.name, event) for stage in self.stages for event in stage.events)
+        return [f"{name}: {event['message']}" for name, event in events if event["time"] >= since]
 
     def data_lines(self, run: Run) -> list[str]:
         return [

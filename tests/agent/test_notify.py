@@ -206,3 +206,9 @@ def test_webhooks_that_fail_leave_warnings_and_a_run_that_succeeds(launcher, hoo
     ]
     assert (hook.events(), hook.bodies("elsewhere"), len(hook.bodies("broken"))) == (["ended"], [], 1)
     assert not budgets.files_with_the_url(launcher.results)
+
+
+def test_a_webhook_whose_variable_is_not_exported_gets_one_fault_with_a_cure(launcher):
+    message = launcher.refused("notify=['${oc.env:NOTIFY_URL}']")
+    assert "Export it" in message
+    assert "neither a mail address" not in message

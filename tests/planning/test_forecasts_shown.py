@@ -108,3 +108,8 @@ def test_a_forecast_over_the_budget_warns(launcher, capsys, more, warning):
     assert main([*flags, *LLAMA, STEPS, *keys, "dry_run=true", f"base_results_dir={launcher.results}"]) == 0
     errors = capsys.readouterr().err
     assert warning in errors if warning else "budget" not in errors
+
+
+def test_a_time_limit_that_ends_within_the_start_warns(launcher):
+    (job,) = launcher.plan(*LLAMA, STEPS, "recipes.run.time_limit=2m").jobs
+    assert [warning for warning in job.warnings if "2m is too short" in warning]

@@ -18,6 +18,7 @@ QUARTER = (P5, "recipes.trainer.devices=2")
         (("cluster=sm_jobs", *QUARTER), 55.04, "SageMaker charges more"),
         (("cluster=sm_jobs", P5, "prices.p5.48xlarge=30", "prices.ml.p5.48xlarge=66"), 66, "prices.ml.p5"),
         (("cluster=slurm", P5, "prices.p5.48xlarge=30", "prices.ml.p5.48xlarge=66"), 30, "prices.p5"),
+        (("cluster=slurm", P5, "prices.ml.p5.48xlarge=66"), 55.04, "on-demand"),
         (("cluster=slurm", "instance_type=ml.p5.48xlarge"), 55.04, "SageMaker charges more"),
         (("cluster=slurm", "instance_type=p5e.48xlarge"), None, "prices.p5e.48xlarge=DOLLARS"),
         (("cluster=slurm", "instance_type=h100x8"), None, "prices.h100x8=DOLLARS"),

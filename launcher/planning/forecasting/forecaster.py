@@ -19,6 +19,7 @@ from validations.types import format_duration
 
 _SAGEMAKERS_LIMIT = 86400
 _CPU_PLACES = ("ssh", "partition", "cpu_partition", "cpus_per_task")
+_TOO_SHORT = "too short for any progress to be saved. Raise run.time_limit."
 
 
 @dataclass
@@ -33,7 +34,12 @@ class Forecaster:
 
     def completed(self, jobs: Sequence[Job], stages: Sequence[Stage[Any]]) -> tuple[Job, ...]:
         by_name = {stage.context.name: stage for stage in stages}
-        return tuple(replace(job, forecast=self.of(by_name[job.name], job)) for job in jobs)
+        return tuple(self._completed(by_name[job.name], job) for job in jobs)
+
+    def _completed(self, stage: Stage[Any], job: Job) -> Job:
+        forecast = self.of(stage, job)
+        too_short = (sentence for sentence in forecast.basis if sentence.endswith(_TOO_SHORT))
+        return replace(job, forecast=forecast, warnings=(*job.warnings, *too_short))
 
     def of(self, stage: Stage[Any], job: Job) -> Forecast:
         """Forecasts one stage. The stages that it takes from must have had their turn."""
@@ -106,7 +112,7 @@ class Forecaster:
         grace = min(cluster.settings.grace(job.resources.grace), limit / 4) if is_slurm else 0
         if start is None or (useful := limit - grace - start.middle) <= 0:
             is_so = "is" if seconds.middle > limit else "may be"
-            return 1, [f"{opening} {is_so} too short. Raise run.time_limit."]
+            return 1, [f"{opening} {is_so} {_TOO_SHORT}"]
         low, middle, high = (max(1, math.ceil((one - start.middle) / useful)) for one in seconds.figures)
         count = f"{middle:,} allocations" if middle > 1 else "1 allocation"
         spread = f" ({low:,} to {high:,})" if low < high else ""

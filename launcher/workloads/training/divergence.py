@@ -61,7 +61,7 @@ class Guard:
         """The checkpoint of this step is the one to go back to, since the step after it had an ordinary loss."""
         self._leaps = Leaps(**state.get("leaps", {}))
         if state.get("basis") != self._basis and not self._leaps.high:
-            self._leaps = Leaps()
+            self._leaps = Leaps(opening=self._leaps.opening)
         self._cursors = {step: Cursor(done, tuple(rest)) for step, done, rest in state.get("cursors", ())}
         self._pending: list[torch.Tensor] = []
         self._rollbacks: list[Rollback] = []
@@ -129,7 +129,8 @@ class Guard:
             self._judged = step = self._judged + 1
             before, lasted = self._describe(), len(leaps.high)
             is_short = self._ends_short and step >= self._total and not lasted
-            leaps.add(total / self._world.size, None if is_short else self._settings.leap_threshold)
+            threshold = None if is_short else self._settings.leap_threshold
+            leaps.add(total / self._world.size, threshold, follows_a_skip=self._follows_a_skip(step))
             # Under fp16 an overflow is routine: the step is skipped and the loss scale lowered.
             if not (math.isfinite(total) or self._is_scaled):
                 self._go_back(self._first_suspect(), step, f"the loss is not finite at step {step}")
@@ -183,7 +184,13 @@ class Guard:
         return {STATE_KEY: state}
 
     def before_publishing(self, step: int) -> None:
-        """Warns if the weights of this step come from a leap that was too short to judge."""
+        """Fails if training has ruined the weights of this step. Warns of a leap that was too short to judge."""
+        leaps, is_judged = self._leaps, self._figure == "loss" and self._settings.leap_threshold
+        if is_judged and step == self._judged and leaps.is_ruined:
+            raise DivergedError(
+                f"the loss has crept up from {leaps.opening[0]:.3g} to {leaps.level:.3g}. "
+                "There is no one step to go back to, so this takes a new launch"
+            )
         if not self._leaps.high:
             self._store.spare(self._newest)
         elif step >= self._first_suspect() and self._world.rank == 0:
@@ -201,6 +208,9 @@ class Guard:
             raise DivergedError(problem)
         rollback = self._rollback(first, last, has_ended, self._namer)
         if refusal := self._refusal(rollback):
+            world.print(
+                f"all records of the last batches: {json.dumps(rollback.records, ensure_ascii=False)}"
+            )
             raise DivergedError(f"{problem}, and {refusal}. The last batches had {rollback.named}")
         place = f"step {self._good}" if self._good else "the start"
         message = (

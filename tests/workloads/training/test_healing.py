@@ -165,3 +165,11 @@ def test_a_stage_that_keeps_diverging_fails_and_says_so(stages, tmp_path):
     assert run.failed
     assert len(run.events) == 5
     assert "it keeps happening: 5 rollbacks have not helped" in run.attempts[-1]["reason"]
+
+
+def test_a_loss_that_has_crept_far_up_publishes_no_model(stages, tmp_path):
+    run = stages.run(tmp_path, "training", sentences(100), {"trainer.max_steps": 10, "model.optim.lr": 5})
+
+    assert run.failed
+    assert "the loss has crept up from" in run.attempts[-1]["reason"]
+    assert not (run.output / "config.json").exists()

@@ -81,3 +81,21 @@ def test_rows_leave_out_what_is_skipped_even_if_a_checkpoint_had_read_it_ahead()
         assert taken == cursor.until(step.after, SKIPS) != []
         done, cursor = done + taken, step.after
     assert sorted(done) == sorted({*KEPT, *itertools.chain(*first.rows)})
+
+
+def test_the_rest_of_a_stretch_is_a_leap_even_at_the_first_step_that_can_follow_a_skip():
+    leaps = Leaps()
+    for value in [1.0] * 10:
+        leaps.add(value, 3)
+    leaps.add(8, 3, follows_a_skip=True)
+    leaps.add(8, 3)
+    assert leaps.high == [8, 8]
+
+
+@pytest.mark.parametrize("curve", [name for name in CURVES if "reward" not in name])
+def test_noise_is_no_ruin(curve):
+    for draw in map(random.Random, range(10)):
+        leaps = Leaps()
+        for step in range(300):
+            leaps.add(CURVES[curve](draw, step), 3)
+        assert not leaps.is_ruined
