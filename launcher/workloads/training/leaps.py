@@ -37,7 +37,10 @@ class Leaps:
     @property
     def is_ruined(self) -> bool:
         """Says whether a loss has come to lie far above its first values, however slowly."""
-        return bool(self.opening) and self.level > _RUIN_FACTOR * abs(max(self.opening)) + _RUIN_MARGIN
+        start = max(self.opening, default=math.inf)
+        return (
+            self.level > _RUIN_FACTOR * abs(start) + _RUIN_MARGIN and min(self.recent) > start + _RUIN_MARGIN
+        )
 
     def add(self, value: float, threshold: float | None, *, follows_a_skip: bool = False) -> None:
         """A leap begins `threshold` times the noise above the level, and lasts while values stay above half of that."""

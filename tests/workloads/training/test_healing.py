@@ -22,6 +22,7 @@ TWO = {"trainer.devices": 2}
 ROWS = {"model.tokens_per_step": 256}
 LORA = {"model.peft.peft_type": "lora"}
 RARELY = {f"{CHECKPOINTS}.every_n_train_steps": 4}
+CREEPING = {"trainer.max_steps": 60, "model.optim.lr": 3, "model.optim.sched.warmup_steps": 0.95}
 LEAP = {
     "trainer.max_steps": 36,
     "trainer.log_every_n_steps": 10,
@@ -168,7 +169,7 @@ def test_a_stage_that_keeps_diverging_fails_and_says_so(stages, tmp_path):
 
 
 def test_a_loss_that_has_crept_far_up_publishes_no_model(stages, tmp_path):
-    run = stages.run(tmp_path, "training", sentences(100), {"trainer.max_steps": 10, "model.optim.lr": 5})
+    run = stages.run(tmp_path, "training", sentences(100), CREEPING)
 
     assert run.failed
     assert "the loss has crept up from" in run.attempts[-1]["reason"]
