@@ -18,7 +18,8 @@ up() {
     cd "$dir"
     ssh-keygen -q -t ed25519 -N '' -f host_key
     ssh-keygen -q -t ed25519 -N '' -f user_key
-    port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+    # Slurm starts before sshd, and meanwhile any connection could take a port of the kernel's own range.
+    until port=$((20000 + RANDOM % 9000)) && [[ -z $(ss -Htan "sport = :$port") ]]; do :; done
     echo "[127.0.0.1]:$port $(<host_key.pub)" >known_hosts
     cat >sshd_config <<CONF
 ListenAddress 127.0.0.1:$port
@@ -59,7 +60,10 @@ export PATH=$dir/home/bin:${LOGIN_PYTHON:-/usr/bin}:\$PATH
 export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 OMP_NUM_THREADS=1
 PROFILE
     /usr/sbin/sshd -f "$dir/sshd_config" -E "$dir/sshd.log"
-    until [[ -s $dir/sshd.pid ]]; do sleep 0.05; done
+    until [[ -s $dir/sshd.pid ]]; do
+        ! grep -s "Cannot bind" "$dir/sshd.log" >&2 || die "sshd does not start"
+        sleep 0.05
+    done
 }
 
 down() {

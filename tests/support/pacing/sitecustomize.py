@@ -21,7 +21,7 @@ _logged = []
 def _last_step(metrics):
     try:
         with open(metrics, "rb") as file:
-            # A full disk leaves half a line, to which the next attempt adds its first.
+            # A full disk leaves half a line, to which a script's next attempt adds its first.
             return int(file.readlines()[-1].rpartition(b"{")[2].split(b",")[0].split()[-1])
     except (OSError, IndexError, ValueError):
         return 0
@@ -67,7 +67,7 @@ def _before_a_write(path):
 
 
 def _on_event(event, arguments):
-    if event != "open" or arguments[1] not in ("a", "w"):
+    if event != "open" or arguments[1] not in ("a", "a+", "w"):
         return
     path, is_leashed = str(arguments[0]), os.path.islink(f"{os.environ['PACING']}/leash")
     if path.endswith("/metrics.jsonl"):
