@@ -94,7 +94,7 @@ def test_recomputation_comes_last_and_then_the_stage_fails(stages, tmp_path):
 @trainers("dpo", "ppo", "rows on two ranks")
 def test_a_record_that_gives_nan_is_named_and_skipped(stages, tmp_path, kind, settings):
     # The steps of all these trainers reach this position, and none in its first two.
-    position = {"grpo": 13}.get(kind, 70 if "model.tokens_per_step" in settings else 26)
+    position = {"grpo": 13}.get(kind, 50 if "model.tokens_per_step" in settings else 26)
     (number,) = numbers_at([position], 400)
     rows, settings = marked(sentences(400), [number]), {"trainer.max_steps": 12, **RARELY, **settings}
     run = stages.run(tmp_path, kind, rows, settings, not_finite_at_the_mark)
