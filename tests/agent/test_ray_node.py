@@ -93,6 +93,7 @@ def test_a_slurm_job_gets_ray_on_all_its_nodes_behind_a_token_that_is_written_no
     assert_torn_down(seen)
 
 
+@pytest.mark.campaign
 def test_sagemakers_hosts_get_ray(launcher):
     with sagemaker.moto_service():
         run = launcher.launch(*on_ray(launcher, SURVEY, 2), *sagemaker.ACCOUNT, *sagemaker.THIS_PYTHON)

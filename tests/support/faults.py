@@ -159,7 +159,7 @@ class Victim:
         file = self.folder / "metrics.jsonl"
         # A full disk leaves half a line, to which the next attempt adds its first.
         texts = file.read_text().split("\n")[:-1] if file.exists() else ()
-        lines = (json.loads(text[text.rindex("{") :]) for text in texts)
+        lines = (json.loads(text[text.rindex("{") :]) for text in texts if text.rstrip().endswith("}"))
         return [line for line in lines if attempt in (None, line["attempt"])]
 
     def until(self, condition, timeout=600):

@@ -436,6 +436,7 @@ def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(k8
     control.cancel(run, now=True)
 
 
+@pytest.mark.campaign
 def test_a_sweep_keeps_to_its_budget_and_tells_a_webhook(k8s, write, launcher):
     server = submit(write(Path(webhook.__file__).read_text() + SERVES_THE_HOOK, "training_cfg.run.nodes=1"))
     folder = outputs(k8s, server)

@@ -137,6 +137,7 @@ def test_cancel_ends_the_processes_and_releases_the_run_that_waits(launcher, ray
     assert "my turn" in launcher.cli("logs", second, "--follow").stdout
 
 
+@pytest.mark.campaign
 def test_cancel_takes_a_last_checkpoint_unless_now_and_resume_goes_on_from_it(launcher, ray):
     run = launcher.launch(*launcher.script(SAVES_WHEN_ASKED), "training_cfg.run.nodes=2", *ray.on)
     victim = Victim(ray.shared / run.name / "training")
@@ -210,6 +211,7 @@ def test_afterok_skips_the_points_of_a_failed_shared_run_and_a_run_that_follows_
     assert sweeps.states(sweep) == ["cancelled", "skipped", "skipped"]
 
 
+@pytest.mark.campaign
 def test_two_stages_overlap_and_a_third_waits_for_both(launcher, ray):
     graphs.two_overlap_and_the_third_waits(launcher, ray.shared, *ray.on)
 
@@ -233,6 +235,7 @@ def test_what_the_cluster_cannot_do_is_named(launcher, ray):
     assert "neither a run nor a job" in launcher.cli(*script, *ray.on, "after=nothing", expect=2).stderr
 
 
+@pytest.mark.campaign
 def test_on_nodes_visits_each_node_with_no_shared_disk_and_names_the_one_that_fails(launcher, ray):
     visit = ("on-nodes", "command", "cluster=ray", f"cluster.results_dir={ray.head_only}", "--json")
     step = 'run=echo "on $TESTBED_NODE"; test $TESTBED_NODE = 1'
