@@ -62,10 +62,7 @@ def test_every_verb_acts_on_a_sweep(launcher):
     assert api.cancel(sweep) == ended
     with pytest.raises(api.UsageError, match="has a stage evaluation"):
         api.logs(sweep, "evaluation")
-    with pytest.raises(api.UsageError, match="Resume its runs"):
-        api.resume(sweep)
-    for run in sweep.runs:
-        api.resume(run)
+    api.resume(sweep)
     assert [point.stages[0].attempts for point in api.wait(sweep).points] == [1, 2]
 
 

@@ -23,6 +23,7 @@ def evaluated(job, folder, monkeypatch, **inputs):
     for taken in job.inputs:
         monkeypatch.setenv(taken.variable, str(shutil.copytree(inputs[taken.stage], folder / taken.name)))
     workload = {"loss": loss, "generation": generation, "harness": harness}[stage.workload]
+    folder.mkdir(parents=True, exist_ok=True)
     workload.evaluate(StageRun(stage.settings_model.model_validate(job.config), folder))
     return results(folder / "output")["metrics"]
 
