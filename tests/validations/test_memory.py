@@ -99,17 +99,16 @@ def test_lora_has_as_many_parameters_as_peft_gives_it(targets):
 
 
 @pytest.mark.slow
-def test_the_estimate_is_within_a_tenth_of_the_memory_tracker():
-    """In a process of its own, since it fakes the process group. docs/fit.md has all the rows."""
-    chosen = (
-        "gpt2/124m_lora",
-        "llama3/1b_dpo",
-        "gpt_oss/",
-        "t5/small_pretrain",
-        "llama/7b",
-        "llama3/1b_pretrain",
-        "llama3/1b_lora devices=1 batch=4",
-    )
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        ("gpt2/124m_lora", "llama3/1b_dpo", "t5/small_pretrain", "llama3/1b_lora devices=1 batch=4"),
+        pytest.param(("gpt_oss/", "llama/7b", "llama3/1b_pretrain"), marks=pytest.mark.campaign),
+    ],
+    ids=["small", "large"],
+)
+def test_the_estimate_is_within_a_tenth_of_the_memory_tracker(chosen):
+    """In a process of its own, since it fakes the process group. docs/benchmarks.md has all the rows."""
     command = [sys.executable, ROOT / "benchmarks/memory.py", *chosen]
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
     assert len(rows) == len(chosen)
