@@ -19,6 +19,9 @@ RESUME_FROM = "LAUNCHER_RESUME_FROM"
 ATTEMPT_TOKEN = "LAUNCHER_ATTEMPT_TOKEN"
 """This is a random secret that all nodes of one attempt share. Each derives it: it is in no file, message or log."""
 
+SECOND_PORT = "LAUNCHER_SECOND_PORT"
+"""This is another free port of the first node, beside MASTER_PORT."""
+
 ATTEMPT_FILE = "attempt"
 """This file in the stage's folder holds the newest attempt's number. A process of an older one must write nothing."""
 

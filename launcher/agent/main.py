@@ -229,10 +229,12 @@ class Agent:
             self.ledger.end_attempt("failed", reason := f"cannot write to {self.stage_dir}: {error.strerror}")
             return self._close(State.FAILED, reason)
         go_on.ask(True)
+        port = network.free_port()
         variables = {
             contract.RESUME_FROM: str(resume_from or ""),
-            # A new port for each attempt keeps the processes of an old one out.
-            "MASTER_PORT": str(network.free_port()),
+            # New ports for each attempt keep the processes of an old one out.
+            "MASTER_PORT": str(port),
+            contract.SECOND_PORT: str(network.free_port(other_than=port)),
             **healing.variables(self.ledger.attempts),
         }
         if network.is_loopback(self.address):

@@ -37,13 +37,13 @@ def listen(address: str, port: int) -> socket.socket:
     return socket.create_server(("", port), backlog=4096)
 
 
-def free_port() -> int:
+def free_port(other_than: int = 0) -> int:
     """Returns a port that is free on every interface, and likely to stay so while a program starts."""
     is_dual = socket.has_dualstack_ipv6()
     with socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET) as probe:
         if is_dual:
             probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        for port in random.SystemRandom().sample(_UNCONTESTED_PORTS, 100):
+        for port in filter(other_than.__ne__, random.SystemRandom().sample(_UNCONTESTED_PORTS, 100)):
             with suppress(OSError):
                 probe.bind(("", port))
                 return port

@@ -178,11 +178,6 @@ _STAGE_CONDITIONS = (
         "DPO and GRPO train without dropout, which would pass for a change of the policy",
     ),
     Condition(
-        ("grpo.start_tolerance",),
-        lambda scope: scope.at("grpo.kl_coef"),
-        "with kl_coef=0 there is no reference",
-    ),
-    Condition(
         ("grpo.pattern",),
         lambda scope: "pattern" in scope.at("grpo.rewards"),
         "no reward reads it",

@@ -6,10 +6,20 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, PositiveInt
 
 from launcher.settings.training import TrainingSettings
-from validations.types import Items, Line, Location, Settings, Text, absolute_path
+from validations.types import Items, Line, Location, Passthrough, Settings, Text, absolute_path
 
 Reward = Literal["model", "exact_match", "pattern", "number", "function"]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""vLLM makes room for an adapter of one of these ranks."""
+_BEYOND_VLLM = {
+    "trainer.args": ("generation_kwargs", "repetition_penalty", "cache_implementation"),
+    "model.peft.args": (
+        *("use_dora", "bias", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication"),
+        *("r", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    ),
+}
 
 
 def _regular_expression(text: str) -> str:
@@ -39,8 +49,8 @@ class RewardModelOptions(Prompting):
 
 class ReferenceOptions(Prompting):
     start_tolerance: float | None = Field(None, gt=0)
-    """Nats a token by which policy and reference may differ before the first update. By default, what rounding
-    at the run's precision explains."""
+    """Nats a token by which the policy may differ from its reference or its sampler before the first update. By
+    default, what rounding at the run's precision explains."""
 
 
 class DpoOptions(ReferenceOptions):
@@ -59,7 +69,23 @@ class RewardModelSource(Settings):
     """Run the Python code that the reward model brings with it."""
 
 
+class VllmOptions(Settings):
+    python: Line | None = None
+    """The interpreter that has vLLM, as the job sees it. By default the job's own."""
+    nodes: int = Field(0, ge=0)
+    """Nodes that only sample, which the job takes on top of `trainer.num_nodes`. With 0, vLLM shares the trainer's."""
+    tensor_parallel_degree: PositiveInt | None = None
+    """GPUs that hold one copy of the policy. By default the fewest that leave room for a cache."""
+    args: Passthrough = Field(default_factory=dict)
+    """Any further argument of vLLM's `LLM`, such as `enforce_eager`."""
+
+
 class Sampling(ReferenceOptions):
+    engine: Literal["auto", "vllm", "transformers", "layerwise"] = "auto"
+    """What samples. `auto` is vLLM on GPUs if the job has it, else transformers. `layerwise` keeps FSDP's weights
+    sharded, which is slow."""
+    vllm: VllmOptions = VllmOptions()
+    """Setting any of these keys asks for vLLM."""
     max_new_tokens: PositiveInt = 256
     """The longest completion. A prompt may take the rest of `model.max_context_width`."""
     temperature: float = Field(1.0, gt=0)
@@ -75,10 +101,35 @@ class Sampling(ReferenceOptions):
     reward_model: RewardModelSource = RewardModelSource()
     """What scores the completions."""
 
+    @property
+    def sets_vllm(self) -> bool:
+        return self.vllm != VllmOptions()
+
+    @property
+    def needs_vllm(self) -> bool:
+        return self.engine == "vllm" or self.sets_vllm
+
+
+def obstacle_to_vllm(settings: TrainingSettings) -> str:
+    """Returns why vLLM cannot sample as these settings ask, or nothing if it can."""
+    peft = settings.model.peft
+    if settings.trainer.deterministic:
+        return "its draws need not repeat, as trainer.deterministic asks"
+    if peft.peft_type and peft.rank > VLLM_RANKS[-1]:
+        return f"it takes no adapter of a rank above {VLLM_RANKS[-1]}"
+    given = {"trainer.args": settings.trainer.args, "model.peft.args": peft.args}
+    beyond = (f"{key}.{name}" for key, names in _BEYOND_VLLM.items() for name in names if name in given[key])
+    return next((f"it would not follow {key}" for key in beyond), "")
+
 
 class GrpoOptions(Sampling):
     num_generations: int = Field(8, ge=2)
     """Completions of one prompt, which are ranked against each other. Batch sizes count completions."""
+    updates_per_rollout: PositiveInt = 1
+    """Steps whose completions are sampled at once, from the same weights. The later ones are clipped."""
+    importance_cap: float | None = Field(2.0, gt=1)
+    """A token's loss is weighted by its probability in the trainer over that in the sampler, up to this. `null`
+    weights nothing."""
     rewards: Annotated[Items[Reward], Field(min_length=1)] = ("model",)
     """What is summed to the reward. `exact_match` and `number` compare with the column `answer`."""
     reward_weights: Items[float] = ()

@@ -1,6 +1,7 @@
 """Holds a conversation with a model, in the form that it was trained with."""
 
 import os
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,6 +110,7 @@ class Conversation:
             [ids],
             ends,
             streamer=stream,
+            seed=random.getrandbits(32),
             max_new_tokens=min(max_new_tokens, room),
             forced_bos_token_id=first_target_token(tokenizer),
             **sampling,

@@ -99,3 +99,14 @@ def results(output: Path) -> dict:
 @torch.no_grad()
 def logits(model) -> torch.Tensor:
     return model.eval()(input_ids=torch.arange(5, 25).view(2, 10)).logits
+
+
+def write_reward_model(folder, weight=None, **shape):
+    import transformers
+
+    write_model(folder, **shape)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    if weight is not None:
+        model.score.weight.data.fill_(weight)
+    model.save_pretrained(folder)
+    return folder

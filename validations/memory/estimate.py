@@ -216,13 +216,15 @@ def _sampling(load: Load, sampler: Sampler, trainer: _Moment) -> _Moment:
         "activations": cache + prompts * (3 * load.precision * widest + 12 * model.hidden),
         "logits": 12 * sampler.sequences * model.vocabulary,
     }
+    copy = sampler.share_of_copy * load.precision * model.parameters
     if not sampler.is_detached:
         casts = load.precision * model.parameters * load.casts_weights
         layer = max(block.size for block in model.blocks)
         gathered = load.precision * (model.outside_blocks + 2 * layer) * (load.strategy == "fsdp")
         return _added(
-            trainer, moment | {"buffers": casts + gathered, "further_models": _reference_and_reward(load)}
+            trainer,
+            moment | {"buffers": copy or casts + gathered, "further_models": _reference_and_reward(load)},
         )
     unsharded = replace(load, strategy="ddp", shard_degree=1)
     further_models = 0 if sampler.offloads else _reference_and_reward(unsharded)
-    return moment | {"weights": load.precision * model.parameters, "further_models": further_models}
+    return moment | {"weights": load.precision * model.parameters + copy, "further_models": further_models}

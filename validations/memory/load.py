@@ -55,6 +55,8 @@ class Sampler:
     is_detached: bool = False
     """If true, other devices than the trainers' sample and score."""
     offloads: bool = False
+    share_of_copy: float = 0.0
+    """While it samples, a device holds this share of a second copy of the policy."""
 
 
 @dataclass(frozen=True)

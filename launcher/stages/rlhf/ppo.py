@@ -36,7 +36,7 @@ class Ppo(OnPolicyStage):
 
     @property
     def obstacle_to_range(self) -> str:
-        return "detached PPO has a fixed number of actors" if self.is_detached else ""
+        return "detached PPO has a fixed number of actors" if self.is_detached else super().obstacle_to_range
 
     @property
     def _actors(self) -> int:
@@ -107,6 +107,12 @@ class Ppo(OnPolicyStage):
         if trainer.devices:
             cure = "Remove it, and set ppo.num_makers and ppo.num_trainers"
             yield self.fault("trainer.devices", "follows from the number of actors", cure, trainer.devices)
+        if ppo.vllm.nodes:
+            yield self.fault(
+                "ppo.vllm.nodes", "each maker runs its own vLLM", "Use ppo.num_makers", ppo.vllm.nodes
+            )
+        if (degree := ppo.vllm.tensor_parallel_degree or 1) > 1:
+            yield self.fault("ppo.vllm.tensor_parallel_degree", "a maker has one GPU", "Remove it", degree)
         if ppo.maker_precision == "fp16" and not self.on_gpu:
             yield self.fault("ppo.maker_precision", "needs a GPU", "Use bf16 or fp32", "fp16")
         actors = f"{ppo.num_makers} makers + {ppo.num_trainers} trainers"

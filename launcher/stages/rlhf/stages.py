@@ -14,6 +14,7 @@ from launcher.settings.training import Strategy
 from launcher.stages import commands
 from launcher.stages.base import Need
 from launcher.stages.model_configs import config_of
+from launcher.stages.rlhf import engines
 from launcher.stages.rlhf.reward_file import names_in
 from launcher.stages.training.stage import Training
 from launcher.stages.training.tuning import Tuning
@@ -70,6 +71,7 @@ class AlignmentStage(Tuning):
 class OnPolicyStage(AlignmentStage):
     """Learns from completions that it samples."""
 
+    version = 3
     record_shape = "prompt"
 
     @property
@@ -93,6 +95,14 @@ class OnPolicyStage(AlignmentStage):
         if width and new >= width:
             problem = f"leaves no room for a prompt in model.max_context_width = {width}"
             yield self.fault(f"{self.section}.max_new_tokens", problem, "Lower it, or raise that", new)
+        yield from engines.check(self, self.section, self.sampling)
+
+    @property
+    def obstacle_to_range(self) -> str:
+        return "vLLM's nodes come after a fixed number of the trainer's" if self.sampling.vllm.nodes else ""
+
+    def job(self, base: Job) -> Job:
+        return engines.with_engine(super().job(base), self, self.section, self.sampling)
 
     def _sampler(self, policy: Architecture, sequences: int) -> Sampler:
         """Describes the sampling. A reward model whose config is unknown here counts as the policy's size."""
@@ -101,7 +111,9 @@ class OnPolicyStage(AlignmentStage):
         if source.hf_model_name_or_path:
             found = config_of(source.hf_model_name_or_path, source.revision, self.context)
         reward = ((found and found.read_if_known()) or policy) if self.uses_reward_model else None
-        return Sampler(sequences, self.sampling.max_new_tokens, reward)
+        copy = engines.share_of_copy(self, self.sampling)
+        here = 0 if self.sampling.vllm.nodes else sequences
+        return Sampler(here, self.sampling.max_new_tokens, reward, share_of_copy=copy)
 
     def _uses_hub(self, base: Job) -> bool:
         return super()._uses_hub(base) or is_hub_name(self.sampling.reward_model.hf_model_name_or_path or "")
@@ -158,13 +170,12 @@ class Grpo(OnPolicyStage):
         "sync_ref_model": _FIXED_REFERENCE,
         **dict.fromkeys(
             ("generation_batch_size", "steps_per_generation", "num_iterations"),
-            "Use model.global_batch_size: each step samples its own completions",
+            "Use model.global_batch_size and grpo.updates_per_rollout",
         ),
         **dict.fromkeys(
-            ("use_transformers_continuous_batching", "use_transformers_paged"),
-            "Remove it: the launcher generates the completions",
+            ("use_vllm", "use_transformers_continuous_batching", "use_transformers_paged"), "Use grpo.engine"
         ),
-        **dict.fromkeys(("use_vllm", "use_adaptive_entropy"), "Remove it: checkpoints do not cover it"),
+        "use_adaptive_entropy": "Remove it: checkpoints do not cover it",
     }
 
     @property
@@ -193,6 +204,10 @@ class Grpo(OnPolicyStage):
             cure = (f"Use {working}, or change" if working else "Raise") + " model.global_batch_size"
             problem = f"does not divide the global batch of {batch} completions"
             yield self.fault("grpo.num_generations", problem, cure, grpo.num_generations)
+        for name, value in self.settings.trainer.args.items():
+            if name.startswith("vllm_"):
+                cure = "Use grpo.importance_cap" if "importance" in name else "Use the keys of grpo.vllm"
+                yield self.fault(f"trainer.args.{name}", "the launcher runs vLLM itself", cure, value)
         if len(set(grpo.rewards)) < len(grpo.rewards):
             yield self.fault("grpo.rewards", "names one twice", "Use reward_weights", list(grpo.rewards))
         if len(grpo.reward_weights) not in (0, len(grpo.rewards)):

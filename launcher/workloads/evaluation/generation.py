@@ -23,7 +23,7 @@ from launcher.workloads.evaluation.held_out import ANY_WIDTH, HeldOut, batches
 from launcher.workloads.evaluation.loss import by_the_data
 from launcher.workloads.evaluation.results import Metrics, measure_and_report, take_gpus
 from launcher.workloads.evaluation.subjects import context_width
-from launcher.workloads.generation import generate, generates_in_batches
+from launcher.workloads.generation import generate
 from launcher.workloads.models import Kind, Loaded, is_classifier
 from launcher.workloads.stage_run import StageRun, WorkloadError, run_workload
 from launcher.workloads.tokens.examples import Encoder
@@ -31,6 +31,8 @@ from launcher.workloads.tokens.prompting import Prompting
 from launcher.workloads.tokens.template import UnwritableError
 
 _PROGRESS_LINES = 20
+_BATCHES_A_CALL = 8
+"""Under continuous batching, the later prompts of a call take the places of answers that have ended."""
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
 _SYMBOL = regex.compile(rf"{_WORD.pattern}|\S")
@@ -109,10 +111,15 @@ def _answers(
     tokenizer, ends = loaded.tokenizer, prompting.end_ids(loaded.model)
     language = first_target_token(tokenizer)
     for new_tokens, alike in itertools.groupby(questions, lambda question: question.new_tokens):
-        for batch in batches(alike, batch_size if generates_in_batches(loaded.model) else 1):
+        for batch in batches(alike, batch_size * _BATCHES_A_CALL):
             prompts = [question.ids for question in batch]
             written = generate(
-                loaded.model, prompts, ends, max_new_tokens=new_tokens, forced_bos_token_id=language
+                loaded.model,
+                prompts,
+                ends,
+                at_once=batch_size,
+                max_new_tokens=new_tokens,
+                forced_bos_token_id=language,
             )
             for question, completion in zip(batch, written, strict=True):
                 words = completion.ids[:-1] if completion.stopped else completion.ids

@@ -1,6 +1,7 @@
 """Runs the stage `grpo`: TRL's trainer, with our prompts, rewards and checkpoints."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,20 +9,26 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from torch.distributed.fsdp import register_fsdp_forward_method
 from trl import GRPOConfig
 
 from launcher.settings.rlhf import GrpoOptions, GrpoSettings, Reward
-from launcher.workloads import heartbeats
 from launcher.workloads.data.records import Record, text_in
 from launcher.workloads.data.shapes import CONTEXT, Dialogue
 from launcher.workloads.generation import text_of
 from launcher.workloads.rlhf import rewards, signals
 from launcher.workloads.rlhf.feedback_data import Prompt, Prompts, load_prompts
+from launcher.workloads.rlhf.grpo_rollouts import Rollouts, decoding_of
 from launcher.workloads.rlhf.numbers import final_number, same_number
 from launcher.workloads.rlhf.policy import find_start, load_reference
+from launcher.workloads.rlhf.sampling.sampler import Sampler
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
-from launcher.workloads.rlhf.trl_internals import TOKENS, GrpoBase, get_callable_name, is_async_callable
+from launcher.workloads.rlhf.trl_internals import (
+    SAMPLED,
+    TOKENS,
+    GrpoBase,
+    get_callable_name,
+    is_async_callable,
+)
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import samples
 from launcher.workloads.training.data_order import Cursor, RankBatches
@@ -56,14 +63,18 @@ class Grpo(OrderedTrainer, GrpoBase):
     def __init__(
         self,
         *,
+        start: StartingModel,
         prompts: Prompts,
         reference: Any,
         kl_coef: float,
         reward_names: Sequence[str],
         **arguments: Any,
     ) -> None:
+        os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
         # Given a KL term, TRL would load a reference that is not sharded, and not of our config or revision.
-        super().__init__(**arguments)
+        super().__init__(session=start.session, rollout_func=lambda *_: self.roll_out(), **arguments)
+        sampler = Sampler(start, self.model, "grpo", decoding_of(self.generation_kwargs), self.eos_token_ids)
+        self._rollouts = Rollouts(self.session, sampler, partial(self.completion_log_probs, self.model))
         self.beta = self.args.beta = kl_coef
         if reference is not None:
             self.set_reference(reference.to(self.session.world.device))
@@ -87,8 +98,29 @@ class Grpo(OrderedTrainer, GrpoBase):
         with self.session.guard.blaming(step):
             self.session.checks.finite_outputs(self.model, step)
 
+    def roll_out(self) -> dict[str, Any]:
+        if self.model.training:
+            share = self._rollouts.for_step(self.batch_prompts, self._later_prompts)
+        else:
+            share = self._rollouts.for_validation(self.batch_prompts)
+        self.old_log_probs = share.old_log_probs
+        return share.for_trl()
+
+    def _later_prompts(self) -> list[list[list[int]]]:
+        """Returns this rank's prompts for the rest of the rollout. Rollouts end at the same steps after a resume."""
+        step, updates = self.state.global_step + 1, self.session.run.settings.grpo.updates_per_rollout
+        stream, size = self._stream, self.num_generations
+        return [
+            [row[TOKENS] for row in _unpacked([stream[number // size][0] for number in completions])]
+            for completions in self._steps(min(-step % updates, self.state.max_steps - step))
+        ]
+
+    def _finish(self) -> None:
+        self._rollouts.sampler.close()
+        super()._finish()
+
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_at_start and self.model.training and self.beta:
+        if self._is_at_start and self.model.training:
             self._is_at_start = False
             self._check_start(model, inputs)
         return super().compute_loss(model, inputs, *args, **kwargs)
@@ -97,10 +129,15 @@ class Grpo(OrderedTrainer, GrpoBase):
     def _check_start(self, policy: Any, inputs: Any) -> None:
         ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
         attended = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
-        own = self.completion_log_probs(policy, ids, attended, inputs)
-        log_ratios = (own - inputs["ref_per_token_logps"])[inputs["completion_mask"] > 0]
+        own = self.completion_log_probs(policy, ids, attended, inputs["completion_ids"].shape[1])
         logit = signals.largest_logit(policy, ids[0][attended[0] > 0])
-        signals.require_same_start(self.session, "grpo", log_ratios, logit)
+        others = {"its reference": inputs.get("ref_per_token_logps")}
+        if self.generation_kwargs["temperature"] == self.temperature:
+            others["the weights that sampled"] = inputs.get(SAMPLED)
+        for other, theirs in others.items():
+            if theirs is not None:
+                log_ratios = (own - theirs)[inputs["completion_mask"] > 0]
+                signals.require_same_start(self.session, "grpo", log_ratios, logit, other=other)
 
     def on_rewards(
         self, rewards: torch.Tensor, prompts: list[list[int]], completions: list[list[int]]
@@ -133,10 +170,15 @@ class Grpo(OrderedTrainer, GrpoBase):
         return len(self.train_dataset) * int(self.num_generations)
 
     def _batches(self) -> Iterable[list[int]]:
-        args, world, size = self.args, self.session.world, self.num_generations
-        each, skips = args.generation_batch_size // world.size, self.session.guard.skips
-        steps = RankBatches(self.cursor.done, each, world.rank, world.size, args.max_steps, skips=skips)
-        return Groups(steps, size, args.gradient_accumulation_steps)
+        return Groups(
+            self._steps(self.args.max_steps), self.num_generations, self.args.gradient_accumulation_steps
+        )
+
+    def _steps(self, count: int) -> RankBatches:
+        """Returns this rank's completions for so many steps from the cursor on."""
+        world, skips = self.session.world, self.session.guard.skips
+        each = self.args.generation_batch_size // world.size
+        return RankBatches(self.cursor.done, each, world.rank, world.size, count, skips=skips)
 
 
 def _packed(prompts: Iterable[Prompt], columns: Sequence[str]) -> Any:
@@ -244,18 +286,17 @@ def train(run: StageRun[GrpoSettings]) -> None:
         beta=0.0,
         reward_weights=list(options.reward_weights) or None,
         disable_dropout=True,
+        vllm_importance_sampling_mode="token_truncate",
+        # Between 1 and 1, no token is weighted, and the sampler's gap is still logged.
+        vllm_importance_sampling_clip_min=None if options.importance_cap else 1.0,
+        vllm_importance_sampling_clip_max=options.importance_cap or 1.0,
     )
     names = [_described(name, run) for name in options.rewards]
     functions = [_for_trl(_reward(name, start), _described(name, run)) for name in options.rewards]
-    model = start.build(tokenizer)
-    if run.settings.model.peft.peft_type:
-        # An adapter generates past its own forward call, in which FSDP would gather the outer weights.
-        register_fsdp_forward_method(model, "generate")
-    heartbeats.on_each_pass(run, model)
     Grpo(
-        session=session,
+        start=start,
         args=arguments,
-        model=model,
+        model=start.build(tokenizer),
         prompts=examples,
         reference=load_reference(start) if options.kl_coef else None,
         kl_coef=options.kl_coef,

@@ -85,7 +85,7 @@ def save(model: Any, tokenizer: Any, weights: Iterable[tuple[str, torch.Tensor]]
             model.generation_config.save_pretrained(folder)
         _write_card(model, folder)
     else:
-        weight_writer.write(_outline(model), weights, folder)
+        weight_writer.write(outline(model), weights, folder)
     tokenizer.save_pretrained(folder)
     models.share_per_umask(folder)
 
@@ -126,7 +126,7 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
         return models.auto_class_of(config).from_config(config, trust_remote_code=trust_remote_code)
 
 
-def _outline(model: Any) -> Any:
+def outline(model: Any) -> Any:
     """Returns a plain model with the types and the ties of this one, on the meta device."""
     with transformers_internals.without_zero3(), torch.device("meta"):
         config = plain_config(model)

@@ -2,8 +2,6 @@
 
 import pytest
 
-from launcher.settings.rlhf import Sampling
-
 pytestmark = pytest.mark.slow
 
 PROMPTS = [[3, 4, 5, 6, 7], [2], [0, 5, 0], [6, 6]] * 2
@@ -25,9 +23,9 @@ def model(request):
 
 
 def sampled(model, **options):
-    from launcher.workloads.rlhf.ppo.sequences import sample
+    from launcher.workloads.generation import generate
 
-    found = sample(model, PROMPTS, Sampling(max_new_tokens=8, **options), {END}, seed=0)
+    found = generate(model, PROMPTS, {END}, with_log_probs=True, do_sample=True, max_new_tokens=8, **options)
     return [(completion.ids, completion.log_probs) for completion in found]
 
 

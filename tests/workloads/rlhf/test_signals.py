@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from launcher.workloads.rlhf.__main__ import main
-from tests.support.finished_models import write_lines, write_model
+from tests.support.finished_models import write_lines, write_model, write_reward_model
 from tests.support.rlhf_runs import tiny_stage
 from tests.support.training_runs import attempt
 
@@ -21,22 +21,11 @@ SHAPE = {"initializer_range": 0.2, "max_position_embeddings": 256}
 RECORDS = [{"prompt": f"Name {n}:", "chosen": " an object", "rejected": " the loop"} for n in range(24)]
 
 
-def write_reward_model(folder, weight=None):
-    import transformers
-
-    write_model(folder, **SHAPE)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
-    if weight is not None:
-        model.score.weight.data.fill_(weight)
-    model.save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write_model(folder / "llama", attention_dropout=0.1, **SHAPE)
-    write_reward_model(folder / "reward")
+    write_reward_model(folder / "reward", **SHAPE)
     write_lines(folder / "records.jsonl", RECORDS)
     return folder
 
@@ -143,7 +132,7 @@ def test_an_awaited_reward_that_applies_to_some_completions_only_is_learned_from
 
 @pytest.mark.parametrize("section", ["grpo", "ppo"])
 def test_a_reward_model_that_overflows_is_named(run, launcher, section):
-    broken = write_reward_model(launcher.folder / "broken", 3e38)
+    broken = write_reward_model(launcher.folder / "broken", 3e38, **SHAPE)
     settings = {f"{section}.reward_model.hf_model_name_or_path": broken}
     stage, more = ("grpo", {"grpo.rewards": "[model]"}) if section == "grpo" else ("rlhf_ppo", {})
     log = run(stage, settings | more, fails=True).log

@@ -65,7 +65,7 @@ class Maker:
 
             take_weights(policy, ray.get(weights[0]))
             self._version = version
-        return MakerResult(maker.make(positions), self._process)
+        return MakerResult(maker.make(positions, version), self._process)
 
 
 class Trainer:
@@ -103,7 +103,7 @@ class Trainer:
         """Returns the packed weights, which the driver passes on unread, and a receipt that shows any failure."""
         from launcher.workloads.rlhf.ppo.remote_maker import pack_weights
 
-        return pack_weights(self._session, self._learner.actor.model), None
+        return pack_weights(self._session, self._learner.actor.model, self._learner.makers_dtype), None
 
     def learn(self, step: int, episodes: Sequence[Episode], figures: dict[str, float]) -> bool:
         """Takes one step, and returns whether the trainers have agreed to pause."""

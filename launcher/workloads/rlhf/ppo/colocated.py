@@ -18,7 +18,8 @@ def train(run: StageRun[PpoSettings]) -> None:
     learner.begin(lambda: prompts)
     for step in learner.schedule.steps:
         pieces = learner.schedule.pieces(step, session.world.rank, session.world.size)
-        learner.step(step, [episode for piece in pieces for episode in maker.make(piece)])
+        learner.step(step, maker.make([position for piece in pieces for position in piece], step - 1))
         if session.is_pausing:
             break
+    maker.sampler.close()
     learner.finish()

@@ -4,16 +4,16 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import register_fsdp_forward_method
 
 from launcher.settings.rlhf import PpoOptions
-from launcher.workloads import heartbeats, models
+from launcher.workloads import models
 from launcher.workloads.generation import text_of
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import Prompts
 from launcher.workloads.rlhf.policy import load_reference
 from launcher.workloads.rlhf.ppo.rollouts import Episode
-from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs, sample
+from launcher.workloads.rlhf.ppo.sequences import Batch, log_probs
+from launcher.workloads.rlhf.sampling.sampler import Sampler
 from launcher.workloads.rlhf.scorer import Scorer, load_reward_model
 from launcher.workloads.training.data_order import Stream
 from launcher.workloads.training.starting_model import StartingModel
@@ -34,10 +34,8 @@ class ExperienceMaker:
             if frozen is not None:
                 self._place(frozen)
         self._end_ids = models.end_token_ids(policy, tokenizer)
-        if start.settings.peft.peft_type:
-            # An adapter generates past its own forward call, in which FSDP would gather the outer weights.
-            register_fsdp_forward_method(policy, "generate")
-        heartbeats.on_each_pass(session.run, policy)
+        decoding = self._options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
+        self.sampler = Sampler(start, policy, "ppo", {"do_sample": True, **decoding}, self._end_ids)
 
     def _place(self, frozen: Any) -> None:
         if self._options.maker_strategy == "offload":
@@ -48,18 +46,20 @@ class ExperienceMaker:
             frozen.to(self._session.world.device)
 
     @torch.no_grad()
-    def make(self, positions: list[int]) -> list[Episode]:
-        """Makes episodes, which depend on the weights and positions only. Sharded ranks must all call it."""
-        strategy = self._session.strategy
+    def make(self, positions: list[int], version: int) -> list[Episode]:
+        """Makes episodes, which depend on the weights and positions only. All ranks must call it.
+
+        `version` counts the steps that the policy's weights have taken.
+        """
         prompts, seeds = zip(*(self._prompts[position] for position in positions), strict=True)
         ids = [prompt.ids for prompt in prompts]
         self._policy.eval()
-        with strategy.autocast():
-            sampled = sample(
-                self._policy, ids, self._options, self._end_ids, seeds[0], strategy.shards_weights
-            )
-            completions = [completion.ids for completion in sampled]
-            references = self._reference_log_probs(ids, completions)
+        sampled = self.sampler.sample(ids, version, seeds[0], self._options.generation_batch_size or len(ids))
+        completions, own = [one.ids for one in sampled], [one.log_probs for one in sampled]
+        if not all(own):
+            own = self._log_probs(self._policy, ids, completions)
+        with self._policy.disable_adapter() if self._reference is None else nullcontext():
+            references = self._log_probs(self._reference or self._policy, ids, completions)
         texts = [
             text_of(self._tokenizer, *pair, self._end_ids) for pair in zip(ids, completions, strict=True)
         ]
@@ -67,19 +67,17 @@ class ExperienceMaker:
         source = self._options.reward_model.hf_model_name_or_path or self._session.run.input("reward_model")
         signals.finite_rewards(f"the reward model {source}", scores, texts)
         return [
-            Episode(prompt, own.ids, own.log_probs, theirs, score, not own.stopped)
-            for prompt, own, theirs, score in zip(ids, sampled, references, scores, strict=True)
+            Episode(prompt, one.ids, ours, theirs, score, not one.stopped)
+            for prompt, one, ours, theirs, score in zip(ids, sampled, own, references, scores, strict=True)
         ]
 
-    def _reference_log_probs(
-        self, prompts: list[list[int]], completions: list[list[int]]
+    def _log_probs(
+        self, model: Any, prompts: list[list[int]], completions: list[list[int]]
     ) -> list[list[float]]:
         rows: list[list[float]] = []
-        is_own = self._reference is None
-        with self._policy.disable_adapter() if is_own else nullcontext():
-            for first in range(0, len(prompts), self._batch_size):
-                part = slice(first, first + self._batch_size)
-                batch = Batch.of(prompts[part], completions[part], self._session.world.device)
-                model = self._policy if is_own else self._reference
+        for first in range(0, len(prompts), self._batch_size):
+            part = slice(first, first + self._batch_size)
+            batch = Batch.of(prompts[part], completions[part], self._session.world.device)
+            with self._session.strategy.autocast():
                 rows += log_probs(model, batch, self._options.temperature).tolist()
         return [row[: len(completion)] for row, completion in zip(rows, completions, strict=True)]

@@ -180,14 +180,16 @@ class Learner:
         with self.session.strategy.autocast():
             own = log_probs(policy, self._batch(episodes), ppo.temperature)
             logit = signals.largest_logit(policy, torch.tensor(episodes[0].prompt, device=device))
-        dtype = max(session.strategy.compute_dtype, self._makers_dtype(), key=lambda t: torch.finfo(t).eps)
+        dtype = max(session.strategy.compute_dtype, self.makers_dtype, key=lambda t: torch.finfo(t).eps)
         for other, theirs in (("its reference", reference), ("the weights that sampled", sampled)):
             signals.require_same_start(session, "ppo", (own - theirs)[mask], logit, other=other, dtype=dtype)
 
-    def _makers_dtype(self) -> torch.dtype:
+    @property
+    def makers_dtype(self) -> torch.dtype:
         if self._settings.mode != "detached":
             return self.session.strategy.compute_dtype
-        usual = "bf16" if self.session.world.device.type == "cuda" else "fp32"
+        is_gpu = self.session.world.device.type == "cuda"
+        usual = "bf16" if is_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
         return DTYPES[self._settings.ppo.maker_precision or usual]
 
     def _describe(self, episodes: Sequence[Episode]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from launcher.settings.rlhf import PpoSettings
 from launcher.workloads.rlhf.feedback_data import load_prompts
 from launcher.workloads.rlhf.policy import find_start
 from launcher.workloads.rlhf.ppo.experience import ExperienceMaker
+from launcher.workloads.rlhf.sampling.weights import trained
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training.saved_model import trained_tensors
 from launcher.workloads.training.session import Session
@@ -35,16 +36,17 @@ def build(run: StageRun[PpoSettings]) -> tuple[ExperienceMaker, Any, int]:
     return ExperienceMaker(start, policy, tokenizer, prompts), policy, len(prompts)
 
 
-def pack_weights(session: Session, policy: Any) -> bytes:
-    """Returns the trained tensors (under LoRA, the adapter) as safetensors on rank 0. All ranks must call it."""
+def pack_weights(session: Session, policy: Any, dtype: torch.dtype) -> bytes:
+    """Returns what is trained (under LoRA, the adapter) as safetensors on rank 0. All ranks must call it."""
     is_sender = session.world.rank == 0
-    whole = session.strategy.whole_weights(policy)
+    frozen = {name for name, value in policy.named_parameters() if not value.requires_grad}
+    whole = trained(session.strategy, policy, dtype, leave_out=frozen)
     weights = {name: value.cpu().contiguous() for name, value in whole if is_sender}
     return bytes(safetensors.torch.save(weights)) if is_sender else b""
 
 
 @torch.no_grad()
 def take_weights(policy: Any, packed: bytes) -> None:
-    weights = safetensors.torch.load(packed)
-    for name, value in trained_tensors(policy).items():
-        value.copy_(weights[name])
+    own = trained_tensors(policy)
+    for name, value in safetensors.torch.load(packed).items():
+        own[name].copy_(value)

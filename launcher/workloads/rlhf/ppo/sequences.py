@@ -1,7 +1,7 @@
 """Runs a causal model on prompts padded on the left and completions padded on the right."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from launcher.settings.rlhf import Sampling
-from launcher.workloads.generation import Completion, generate
 from launcher.workloads.models.structure import unwrap_peft
 from launcher.workloads.widths import Widths
 
@@ -65,21 +63,3 @@ def log_probs(model: Any, batch: Batch, temperature: float) -> Tensor:
     inputs = model_inputs(model, batch.ids, batch.attended, batch.length)
     logits = model(**inputs, use_cache=False).logits[:, -batch.length :].float() / temperature
     return logits.gather(2, batch.completions[..., None])[..., 0] - logits.logsumexp(2)
-
-
-def sample(
-    model: Any,
-    prompts: Sequence[list[int]],
-    options: Sampling,
-    end_ids: Collection[int],
-    seed: int,
-    in_step: bool = False,
-) -> list[Completion]:
-    """Samples a completion for each prompt. The seed alone decides the draws, and other draws are not disturbed."""
-    decoding = options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
-    device = next(model.parameters()).device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-        return generate(
-            model, prompts, end_ids, with_log_probs=True, in_step=in_step, do_sample=True, **decoding
-        )
