@@ -207,6 +207,8 @@ def _optimizer_buffers(load: Load, gradients: float) -> float:
 
 def _sampling(load: Load, sampler: Sampler, trainer: _Moment) -> _Moment:
     """Returns the peak of sampling, where all prompts pass at once and the KV cache grows to the full width."""
+    if sampler.has_own_nodes:
+        return {}
     model: Architecture = load.model
     tokens = sampler.sequences * load.width
     widest = max(linear.outputs for _, linear in model.linears())

@@ -57,6 +57,8 @@ class Sampler:
     offloads: bool = False
     share_of_copy: float = 0.0
     """While it samples, a device holds this share of a second copy of the policy."""
+    has_own_nodes: bool = False
+    """If true, other nodes sample, and the trainers only score."""
 
 
 @dataclass(frozen=True)

@@ -111,9 +111,10 @@ class OnPolicyStage(AlignmentStage):
         if source.hf_model_name_or_path:
             found = config_of(source.hf_model_name_or_path, source.revision, self.context)
         reward = ((found and found.read_if_known()) or policy) if self.uses_reward_model else None
-        copy = engines.share_of_copy(self, self.sampling)
-        here = 0 if self.sampling.vllm.nodes else sequences
-        return Sampler(here, self.sampling.max_new_tokens, reward, share_of_copy=copy)
+        copy, is_elsewhere = engines.share_of_copy(self, self.sampling), self.sampling.vllm.nodes > 0
+        return Sampler(
+            sequences, self.sampling.max_new_tokens, reward, share_of_copy=copy, has_own_nodes=is_elsewhere
+        )
 
     def _uses_hub(self, base: Job) -> bool:
         return super()._uses_hub(base) or is_hub_name(self.sampling.reward_model.hf_model_name_or_path or "")

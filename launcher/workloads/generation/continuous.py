@@ -105,6 +105,7 @@ def _sizes(device: str, longest: int, at_once: int, with_log_probs: bool) -> Any
     )
 
 
+@torch.no_grad()
 def _passes_trial(model: Any) -> bool:
     """Compares a few tokens with plain forward passes. A layer that keeps state would mix the prompts in silence."""
     try:

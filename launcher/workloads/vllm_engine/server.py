@@ -26,7 +26,6 @@ class Server:
         self._parent, self._folder = parent, folder
         self._adapter: Any = None
         self._has_adapter = self._sleeps = self._is_asleep = False
-        self._requests = 0
 
     def start(self, question: Message) -> None:
         options, started = {"model": self._folder, **question["options"]}, threading.Event()
@@ -86,29 +85,31 @@ class Server:
 
     def score(self, question: Message) -> list[Any]:
         """Returns, as this engine's one result, the log-probability of each token of `rows` but their first."""
-        rows = question["rows"]
-        outputs = self._run([(row, {"max_tokens": 1, "prompt_logprobs": 0}) for row in rows])
-        scored = zip(rows, outputs, strict=True)
-        return [[value for row, one in scored for value in _chosen(row[1:], one.prompt_logprobs[1:])]]
+        # `prompt_logprobs` would be shorter, but fails beside an adapter.
+        asked = [(row[:place], row[place]) for row in question["rows"] for place in range(1, len(row))]
+        outputs = self._run(
+            [(before, {"max_tokens": 1, "logprob_token_ids": [token]}) for before, token in asked]
+        )
+        scored = zip(asked, outputs, strict=True)
+        return [[output.outputs[0].logprobs[0][token].logprob for (_, token), output in scored]]
 
     def _run(self, requests: list[tuple[list[int], Message]]) -> list[Any]:
         from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
 
-        engine, finished, last_beat = self._llm.llm_engine, dict[str, Any](), time.monotonic()
-        names = [str(self._requests + number) for number in range(len(requests))]
-        self._requests += len(requests)
         # Only the given stop tokens end an answer.
-        usual = {"ignore_eos": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
-        for name, (prompt, sampling) in zip(names, requests, strict=True):
-            params = SamplingParams(**usual, **sampling)
-            engine.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=self._adapter)
+        params = [SamplingParams(ignore_eos=True, detokenize=False, **sampling) for _, sampling in requests]
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+        self._llm.enqueue(prompts, params, lora_request=self._adapter, use_tqdm=False)
+        engine, finished, last_beat = self._llm.llm_engine, list[Any](), time.monotonic()
         while engine.has_unfinished_requests():
-            finished |= {output.request_id: output for output in engine.step() if output.finished}
+            finished += [output for output in engine.step() if output.finished]
             if time.monotonic() > last_beat + _BEAT_SECONDS:
                 send(self._parent, {})
                 last_beat = time.monotonic()
-        return [finished[name] for name in names]
+        finished.sort(key=lambda output: int(output.request_id))
+        if [list(output.prompt_token_ids) for output in finished] != [prompt for prompt, _ in requests]:
+            raise RuntimeError("it answered other prompts than it was given")
+        return finished
 
 
 def _chosen(tokens: Any, candidates: Any) -> list[float]:

@@ -116,10 +116,10 @@ def test_vllm_follows_sharded_weights_and_is_replaced_when_it_dies(run, folder, 
 
 @pytest.mark.parametrize("settings", [LORA, campaign(LORA | FSDP | {"trainer.limit_val_batches": 1})])
 def test_vllm_follows_an_adapter(run, vllm, settings):
-    # vLLM's adapters need 16 bits.
-    trained = run(vllm | settings | {"grpo.kl_coef": 0.01, "trainer.precision": "bf16", "model.optim.lr": 3})
+    trained = run(vllm | settings | {"grpo.kl_coef": 0.01})
 
-    assert max(trained.figures("sampler_gap")) < 0.02 < trained.figures("kl")[-1] ** 0.5 / 3
+    assert max(trained.figures("sampler_gap")) < 1e-4
+    assert trained.figures("kl")[-1] > 1e-4
     assert "sampling with vLLM" in trained.log
 
 

@@ -37,7 +37,7 @@ class LLM:
     def remove_lora(self, number):
         self._model = self._adapters.pop(number).unload()
 
-    def add_request(self, name, prompt, params, lora_request):
+    def enqueue(self, prompts, params, lora_request, use_tqdm):
         assert not self._asleep
         if lora_request and lora_request.lora_int_id not in self._adapters:
             import peft
@@ -45,7 +45,7 @@ class LLM:
             self._adapters[lora_request.lora_int_id] = peft.PeftModel.from_pretrained(
                 self._model, lora_request.lora_path
             )
-        self._queue.append((name, prompt["prompt_token_ids"], params))
+        self._queue = [(str(n), one["prompt_token_ids"], params[n]) for n, one in enumerate(prompts)]
 
     def has_unfinished_requests(self):
         return bool(self._queue)
@@ -53,10 +53,11 @@ class LLM:
     @torch.no_grad()
     def step(self):
         name, prompt, params = self._queue.pop()
-        if hasattr(params, "prompt_logprobs"):
-            table = self._model(torch.tensor([prompt])).logits[0].float().log_softmax(1)
-            scored = [_noted(token, row[token]) for token, row in zip(prompt[1:], table, strict=False)]
-            return [SimpleNamespace(request_id=name, finished=True, prompt_logprobs=[None, *scored])]
+        done = {"request_id": name, "prompt_token_ids": prompt, "finished": True}
+        if wanted := getattr(params, "logprob_token_ids", None):
+            row = self._model(torch.tensor([prompt])).logits[0, -1].float().log_softmax(0)
+            answer = SimpleNamespace(logprobs=[_noted(wanted[0], row[wanted[0]])])
+            return [SimpleNamespace(**done, outputs=[answer])]
         draws, answer = torch.Generator().manual_seed(params.seed), SimpleNamespace(token_ids=[], logprobs=[])
         while len(ids := answer.token_ids) < params.max_tokens and not set(ids) & set(params.stop_token_ids):
             logits = self._model(torch.tensor([prompt + ids])).logits[0, -1].float()
@@ -64,7 +65,7 @@ class LLM:
             ids.append(token := int(torch.multinomial(row.exp(), 1, generator=draws)))
             error = float(os.environ.get("STAND_IN_ERROR", 0)) * (token % 3 - 1)
             answer.logprobs.append(_noted(token, row[token] + error))
-        return [SimpleNamespace(request_id=name, finished=True, outputs=[answer])]
+        return [SimpleNamespace(**done, outputs=[answer])]
 
 
 def _noted(token, log_prob):

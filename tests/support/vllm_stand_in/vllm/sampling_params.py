@@ -1,2 +1,0 @@
-class RequestOutputKind:
-    FINAL_ONLY = 2
