@@ -13,6 +13,8 @@ from validations.types import Items, Line, Settings, spell, unspell
 
 TrainerName = Literal["hyperpod_adapter", "neuronx_distributed", "nemo", "llmft", "verl"]
 
+IMAGE_RECIPE = "recipe.yaml"
+"""A job that has this file is started by its image's entry point, which gets the file."""
 TRAINER_CONFIG = "training_config"
 """LLMFT and verl recipes keep the trainer's own settings in this section."""
 OUTPUT_KEYS = {
@@ -20,6 +22,8 @@ OUTPUT_KEYS = {
     "verl": f"{TRAINER_CONFIG}.trainer.default_local_dir",
 }
 """Maps each of those two trainers to the key that says where it writes."""
+BY_DATA_SOURCE = "/built_in.py:by_data_source"
+"""`grpo.function` ends so in the translation of a verl recipe that names no reward function."""
 
 
 def uses_ray(recipe: dict[str, Any]) -> bool:
@@ -34,6 +38,9 @@ class ExternalTrainer(Settings):
     """Its script: a path within the repository, or an absolute one in the image."""
     entry_module: Line | None = None
     """A module to run instead."""
+    image_entry_point: bool | None = None
+    """Start the image's own entry point, with the recipe in the channel `recipe`, as HyperPod does on SageMaker.
+    It is the default there for LLMFT and verl, unless `git.*` names code of your own."""
     import_checkout: bool = False
     """Import the trainer's package from the checkout, and not from the image."""
     install: Items[Line] = ()

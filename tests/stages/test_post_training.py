@@ -1,6 +1,7 @@
 """LLMFT and verl recipes in their own trainers, for which stand-ins report what they get."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -59,6 +60,16 @@ def test_a_model_in_the_place_for_grpo_leaves_supervised_verl_off_ray_and_is_poi
     (job,) = launcher.plan(*command_line("verl_sft"), misplaced, **theirs).jobs
     assert "torchrun" in job.command
     assert f"names its model in {CONFIG}.model.path" in " ".join(job.warnings)
+
+
+@pytest.mark.slow
+def test_pods_have_the_images_user_until_one_is_named(launcher, theirs):
+    def users(run):
+        return set(re.findall(r"runAsUser: (\d+)", (run / "training/manifest.yaml").read_text()))
+
+    first = launcher.dry_run(*command_line("verl_sft"), *K8S, **theirs)
+    assert users(first) == users(launcher.dry_run(config_path=first)) == set()
+    assert users(launcher.dry_run("cluster.run_as_user=1234", config_path=first)) == {"1234"}
 
 
 def test_a_script_for_one_back_end_serves_another(launcher, theirs):

@@ -171,6 +171,8 @@ class Job:
         (root / "tmp").mkdir()
         resources = {"current_host": name, "hosts": sorted(self.names), "network_interface_name": "lo"}
         (root / "opt/ml/input/config/resourceconfig.json").write_text(json.dumps(resources))
+        parameters = json.dumps(self.request.get("HyperParameters", {}))
+        (root / "opt/ml/input/config/hyperparameters.json").write_text(parameters)
         for channel in self.request["InputDataConfig"]:
             uri = channel["DataSource"]["S3DataSource"]["S3Uri"]
             found = _download(uri, root / "opt/ml/input/data" / channel["ChannelName"])

@@ -1,6 +1,7 @@
 """Says where things lie: in the run folder, in S3 and in the container.
 
 <output_path>/<run>/  launcher/      runtime.zip, the stages' files, and the name of the run's secret
+                      launcher-recipes/<stage>/  the recipe, for an image that starts the trainer itself
                       data/<stage>/  what the stage reads from the submitting machine, by absolute path
                       <stage>/       status.json, metrics.jsonl, samples.jsonl, logs/, output/, checkpoints/
                       artifacts/     SageMaker's own copy of /opt/ml/model
@@ -20,11 +21,16 @@ CHANNELS = "/opt/ml/input/data"
 CHECKPOINTS = "/opt/ml/checkpoints"
 CODE_CHANNEL = "launcher"
 DATA_CHANNEL = "launcher-data"
+RECIPE_CHANNEL = "recipe"
+"""The entry points of AWS's images for LLMFT and verl read the recipe from this channel."""
 
 STAGE_FILES = "stages.tar.gz"
 SECRET_NAME = "secret-name"
+IMAGE_START = "image-start.json"
+"""Submission writes to this file of a stage how Docker would start the image for a training job."""
 REQUEST = "request.json"
 MANIFEST = "sagemaker.json"
+RECIPES = "launcher-recipes"
 BOARD = "states"
 
 GRACE_SECONDS = 100
@@ -85,6 +91,8 @@ class Manifest:
     """This names the folder of the run's sweep in S3."""
     last_stage: str | None = None
     """This stage waits for all others that run, so no job needs the run's secret after it."""
+    recipes: dict[str, str] = field(default_factory=dict)
+    """The image's entry point starts these stages. Each maps to its file that the channel `recipe` brings."""
     format: int = 1
 
     @classmethod

@@ -47,7 +47,8 @@ class Workspace:
         self.secret_name = (_CODE / layout.SECRET_NAME).read_text().strip()
         self._folder = S3Folder(os.environ[layout.FOLDER_VARIABLE], self.region, manifest.kms_key)
         # SageMaker merges the hosts' model folders, and equal names must not meet there.
-        is_artifact = leads and stage not in manifest.data_stages
+        # A trainer that its image starts writes there on every host.
+        is_artifact = stage in manifest.recipes or (leads and stage not in manifest.data_stages)
         links = {
             "output": MODEL if is_artifact else Path(tempfile.mkdtemp(dir=SCRATCH, prefix="output-")),
             "checkpoints": Path(layout.CHECKPOINTS),

@@ -114,10 +114,8 @@ def empty_channels(request: dict[str, Any], region: str) -> list[str]:
     empty = []
     for channel in request["InputDataConfig"]:
         uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")
-        if uri.startswith("s3://") and channel["ChannelName"] not in (
-            layout.CODE_CHANNEL,
-            layout.DATA_CHANNEL,
-        ):
+        is_ours = channel["ChannelName"] in (layout.CODE_CHANNEL, layout.DATA_CHANNEL)
+        if uri.startswith("s3://") and not is_ours and f"/{layout.RECIPES}/" not in uri:
             bucket, _, prefix = uri[len("s3://") :].partition("/")
             try:
                 with trying_to(f"list {uri}"):

@@ -12,6 +12,7 @@ from launcher.clusters.sagemaker.settings import KEY, JobsConfig
 from launcher.plan import Job, Plan
 from launcher.runs.names import dns_label
 from launcher.settings.base import config_key
+from launcher.settings.external import IMAGE_RECIPE
 from validations.errors import Fault
 
 _USE_A_CHANNEL = f"Put it in S3, set {KEY}.inputs.s3.NAME=s3://..., and read {layout.CHANNELS}/NAME"
@@ -25,8 +26,11 @@ def channels(config: JobsConfig, plan: Plan, job: Job, folder: str) -> list[dict
         output_path, _, run = folder.rpartition("/")
         data = layout.data_folder(run, sweep_folder(plan), job.name, sent)
         found.append(_s3_channel(layout.DATA_CHANNEL, f"{output_path}/{data}/", "File"))
-    # A script may read any channel. Our own stages are spared those that only others name.
-    unused = set() if job.code else {name for other in plan.jobs for name in _named(other)} - _named(job)
+    if IMAGE_RECIPE in job.files:
+        found.append(_s3_channel(layout.RECIPE_CHANNEL, f"{folder}/{layout.RECIPES}/{job.name}/", "File"))
+    # A script or an image may read any channel. Our own stages are spared those that only others name.
+    reads_any = job.code or IMAGE_RECIPE in job.files
+    unused = set() if reads_any else {name for other in plan.jobs for name in _named(other)} - _named(job)
     return found + [channel for channel in _given(config) if channel["ChannelName"] not in unused]
 
 
@@ -105,6 +109,9 @@ def check_data(config: JobsConfig, job: Job) -> Iterator[Fault]:
         elif mount.target not in sent:
             yield Fault("container_mounts", "there is no file here to upload", _USE_A_CHANNEL, str(mount))
     given = {channel["ChannelName"] for channel in _given(config)}
+    if IMAGE_RECIPE in job.files and layout.RECIPE_CHANNEL in given:
+        problem = f"has a channel {layout.RECIPE_CHANNEL}, where the image looks for the recipe"
+        yield Fault(f"{KEY}.inputs", problem, "Give yours another name")
     for key, path in _reads(job):
         if (channel := _channel_of(path)) and channel not in given:
             cure = f"Set {KEY}.inputs.s3.{channel}=s3://..."

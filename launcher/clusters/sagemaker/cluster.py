@@ -21,7 +21,7 @@ from launcher.runs.status import Observation
 from validations.errors import Fault, UsageError
 
 _JOB_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}")
-_TAKEN_IN_S3 = (layout.CODE_CHANNEL, "data", "artifacts")
+_TAKEN_IN_S3 = (layout.CODE_CHANNEL, layout.RECIPES, "data", "artifacts")
 
 
 class SageMakerCluster(Cluster[SageMakerSettings]):

@@ -1,5 +1,6 @@
 """Builds each stage's CreateTrainingJob request, and names the key behind what SageMaker would refuse in it."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from launcher.plan import Artifact, Job, Plan, Taken
 from launcher.runs.names import dns_label
 from launcher.settings.base import config_key
 from launcher.settings.dotted import merge, without_nulls
+from launcher.settings.external import IMAGE_RECIPE
 from validations.errors import Fault
 
 _ONE_DAY = 86400
@@ -24,6 +26,10 @@ _START = (
     f"import sys; sys.path.insert(0, '{layout.CHANNELS}/{layout.CODE_CHANNEL}/{contract.RUNTIME_FILE}'); "
     "from launcher.bootstrap.sagemaker.entry import main; main()"
 )
+_FOR_THE_IMAGE = {
+    "sagemaker_recipe_local_path": json.dumps(f"{layout.CHANNELS}/{layout.RECIPE_CHANNEL}/{IMAGE_RECIPE}")
+}
+"""The SDK's estimator gives an LLMFT or verl job this one hyperparameter, and writes its value as JSON."""
 _KEYS = {
     "RoleArn": f"{KEY}.role",
     "AlgorithmSpecification.TrainingImage": "container",
@@ -66,6 +72,7 @@ def manifest(config: JobsConfig, plan: Plan) -> layout.Manifest:
         continued={name: _in_s3(one) for name, one in plan.taken.items() if one.part == CHECKPOINTS},
         sweep=sweep_folder(plan),
         last_stage=next((name for name, own in plan.edges.items() if len(own) == len(plan.edges) - 1), None),
+        recipes={job.name: IMAGE_RECIPE for job in plan.jobs if IMAGE_RECIPE in job.files},
     )
 
 
@@ -96,6 +103,7 @@ def request(config: JobsConfig, plan: Plan, job: Job) -> dict[str, Any]:
             layout.FOLDER_VARIABLE: folder,
             layout.REGION_VARIABLE: config.region or layout.OPEN_REGION,
         },
+        "HyperParameters": _FOR_THE_IMAGE if IMAGE_RECIPE in job.files else None,
         "InputDataConfig": channels(config, plan, job, folder),
         "OutputDataConfig": {
             "S3OutputPath": f"{folder}/artifacts",

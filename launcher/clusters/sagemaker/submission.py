@@ -26,6 +26,7 @@ from launcher.bootstrap.sagemaker.layout import Manifest
 from launcher.bootstrap.sagemaker.s3 import S3Folder
 from launcher.clusters.sagemaker import jobs, limits, pipeline
 from launcher.clusters.sagemaker.account import Caller, empty_channels
+from launcher.clusters.sagemaker.image_start import start_of
 from launcher.clusters.sagemaker.journal import Journal
 from launcher.clusters.sagemaker.local_data import files_of
 from validations.errors import UsageError
@@ -102,6 +103,9 @@ class _Submission:
                 f"cluster.sm_jobs_config.inputs.s3: there is nothing under {', '.join(sorted(empty))}. "
                 "Upload the data, or correct the address."
             )
+        for stage in self.requests.keys() & self.manifest.recipes:
+            start = start_of(self.requests[stage]["AlgorithmSpecification"]["TrainingImage"])
+            write_atomically(self.run_dir / stage / layout.IMAGE_START, json.dumps(start))
         name = self.manifest.name if later else first["TrainingJobName"]
         journal.name = f"{name}-{journal.finished + 1}" if journal.finished else name
         journal.sending = list(self.requests)
@@ -154,6 +158,8 @@ class _Submission:
             (self.folder / layout.CODE_CHANNEL).make_equal(code)
         for stage in self.requests:
             self._upload_data(stage)
+            if recipe := self.manifest.recipes.get(stage):
+                (self.folder / layout.RECIPES / stage).make_equal({recipe: self.run_dir / stage / recipe})
         if self.journal.finished:
             # What ended these stages before must not end them again. Their checkpoints stay.
             for name in (cancellation.FILE, *(f"{stage}/{records.RECORD_FILE}" for stage in self.requests)):

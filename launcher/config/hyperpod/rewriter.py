@@ -324,9 +324,9 @@ class Rewriter:
             trainer, chosen = self.trainers[section], section != "recipes" and self._choices.get(section)
             is_own = has_own_repository or (use_default is False and trainer not in OUTPUT_KEYS)
             self.warnings += choose_image(tree, trainer, is_own, self.faults)
+            describe_call(tree, section, trainer, chosen or recipe_name, entry, use_default is not False)
             if trainer in OUTPUT_KEYS:
                 self._finish_version_two(tree, section)
-            describe_call(tree, section, trainer, chosen or recipe_name, entry, use_default is not False)
             self.faults += apply_dependency(tree, section, resumes=self._resumes)
             how = f"{section}.{EXTERNAL_KEY}"
             if update:
@@ -352,8 +352,9 @@ class Rewriter:
         self.faults += version_two.refuse_elastic(recipe, section)
         if trainer == "verl":
             self.faults += version_two.agree_on_shape(recipe, typed, section)
+        self.faults += version_two.choose_start(tree, section, typed)
         version_two.keep_output(tree, section, trainer)
-        self.warnings += version_two.run_as_root(tree)
+        self.warnings += version_two.run_as_the_images_user(tree)
 
     def _translate(self, tree: Tree, section: str) -> None:
         from launcher.config.hyperpod.translation.recipe import translate

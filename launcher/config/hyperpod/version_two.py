@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from launcher.agent import contract
+from launcher.config.hyperpod.recipes import ENTRY_KEYS, is_usual_entry
 from launcher.config.hyperpod.spellings import back_end
 from launcher.config.overrides import Override
 from launcher.settings.base import EXTERNAL_KEY
@@ -13,6 +14,7 @@ from validations.types import unspell
 
 _READ_BY_US = ("run", "needs", EXTERNAL_KEY, "trainer.num_nodes", "trainer.devices")
 SAGEMAKERS_OUTPUT = "/opt/ml/model"
+_STAGES_OUTPUT = f"${{oc.env:{contract.OUTPUT_DIR}}}"
 _SET_BY_SCRIPTS = {"cluster.container_mounts": "slurm", "cluster.namespace": "k8s"}
 _EMPTY = (None, "", [None], {"0": None})
 _SHAPE = (
@@ -68,12 +70,35 @@ def agree_on_shape(recipe: Tree, typed: Mapping[str, Override], section: str) ->
             put(recipe, key, int(str(wanted)) if str(wanted).isdigit() else wanted)
 
 
+def choose_start(tree: Tree, section: str, typed: Mapping[str, Override]) -> Iterator[Fault]:
+    """Leaves the start to the image on SageMaker, as HyperPod does, unless the user has named code of their own."""
+    key, how = f"{EXTERNAL_KEY}.image_entry_point", tree[section][EXTERNAL_KEY]
+    if not isinstance(how, dict):
+        return
+    is_usual = all(is_usual_entry(str(how[name])) for name in ENTRY_KEYS if how.get(name))
+    is_usual &= not (get(tree, "git.repo_url_or_path") or how.get("install"))
+    can = is_usual and get(tree, "cluster.cluster_type") == "sm_jobs"
+    wanted = unspell(get(tree[section], key))
+    if wanted is True and key in typed and not can:
+        problem = "needs SageMaker, and would not run code that git.* names"
+        yield Fault(f"{section}.{key}", problem, "Remove it", True)
+    elif not can and key not in typed:
+        pop(tree[section], key)
+    elif wanted is None:
+        put(tree[section], key, can)
+
+
 def keep_output(tree: Tree, section: str, trainer: str) -> None:
     """Sends the trainer's output to the stage's folder, if it would otherwise go with the job's container."""
     key = f"{section}.{OUTPUT_KEYS[trainer]}"
-    is_kept = get(tree, "cluster.cluster_type") == "sm_jobs"
-    if not get(tree, key) or (str(get(tree, key)).rstrip("/") == SAGEMAKERS_OUTPUT and not is_kept):
-        put(tree, key, f"${{oc.env:{contract.OUTPUT_DIR}}}")
+    if get(tree, "cluster.cluster_type") == "sm_jobs":
+        is_by_image = unspell(get(tree, f"{section}.{EXTERNAL_KEY}.image_entry_point"))
+        # An image's entry point may not resolve variables. In its job, the two are one folder.
+        if is_by_image and get(tree, key) in (None, "", _STAGES_OUTPUT):
+            put(tree, key, SAGEMAKERS_OUTPUT)
+        put(tree, key, get(tree, key) or _STAGES_OUTPUT)
+    elif str(get(tree, key) or SAGEMAKERS_OUTPUT).rstrip("/") == SAGEMAKERS_OUTPUT:
+        put(tree, key, _STAGES_OUTPUT)
 
 
 def refuse_elastic(recipe: Tree, section: str) -> Iterator[Fault]:
@@ -85,13 +110,20 @@ def refuse_elastic(recipe: Tree, section: str) -> Iterator[Fault]:
         yield Fault(f"{section}.{key}", "needs the HyperPod training operator", cure, True)
 
 
-def run_as_root(tree: Tree) -> list[str]:
-    """Lets pods write to /opt/ml, as AWS's images expect. Returns warnings."""
-    if get(tree, "cluster.cluster_type") != "k8s" or get(tree, "cluster.run_as_user") is not None:
+def run_as_the_images_user(tree: Tree) -> list[str]:
+    """Names no user for the pods, as HyperPod names none: the recipes write to /opt/ml. Returns warnings."""
+    if get(tree, "cluster.cluster_type") != "k8s":
         return []
-    put(tree, "cluster.run_as_user", 0)
+    key, patch = "cluster.run_as_user", "cluster.pod_patch.securityContext.runAsUser"
+    if (user := unspell(get(tree, key))) is not None:
+        if user != 0 and get(tree, patch) is None:
+            pop(tree, patch)  # A saved config has it from the lines below.
+        return []
+    put(tree, key, 0)  # This lifts the limits that are meant for the user 1000.
+    put(tree, patch, get(tree, patch))
     return [
-        "cluster.run_as_user is not set, so the pods run as root, as HyperPod's do. They are not privileged."
+        f"{key} is not set, so the pods run as the image's own user, as HyperPod's do, and that may be root. "
+        "They are not privileged."
     ]
 
 

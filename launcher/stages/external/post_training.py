@@ -10,13 +10,16 @@ from launcher.agent import contract
 from launcher.plan import Job
 from launcher.rendering import to_yaml
 from launcher.settings.base import EXTERNAL_KEY
-from launcher.settings.dotted import items
-from launcher.settings.external import OUTPUT_KEYS, TRAINER_CONFIG, ExternalSettings, uses_ray
+from launcher.settings.dotted import copy_tree, items, pop, put
+from launcher.settings.external import IMAGE_RECIPE, OUTPUT_KEYS, TRAINER_CONFIG, ExternalSettings, uses_ray
+from launcher.stages import commands
 from launcher.stages.base import Context
 from validations.errors import Fault
 from validations.parallelism import Layout, divisors, nearest, nearest_multiples
 
 _VERL_CONFIG = "verl_config"
+_ADDED = {"model": {"ub_tp_comm_overlap": False}}
+"""HyperPod's launcher adds this section to a recipe that has none."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,21 @@ class PostTraining(ABC):
             warnings=(*job.warnings, *self._warnings()),
         )
 
+    def job_for_image(self, job: Job) -> Job:
+        """Returns the job that the image's entry point runs. That starts the ranks or Ray, and sets their variables."""
+        job = self.job(job)
+        recipe = copy_tree({**_ADDED, **job.config})
+        pop(recipe, "run.time_limit")  # It is ours, and has the estimator's max_run.
+        if self.settings.at(key := "run.hf_access_token"):
+            put(recipe, key, None)  # The image may not resolve a reference. The hub's library reads HF_TOKEN.
+        return replace(
+            job,
+            command=commands.python(("-m", "launcher.bootstrap.sagemaker.image_entry")),
+            files={IMAGE_RECIPE: to_yaml(recipe)},
+            default_env={},
+            notes=(*job.notes, "The image's entry point starts the trainer, from the channel recipe."),
+        )
+
     def _notes(self) -> Iterator[str]:
         if contract.OUTPUT_DIR in str(self.settings.at(OUTPUT_KEYS[self.settings.external_trainer.name])):
             yield "The trainer writes to the stage's output/."
@@ -127,8 +145,7 @@ class Llmft(PostTraining):
             )
 
     def job(self, job: Job) -> Job:
-        # HyperPod's launcher adds this section to a recipe that has none.
-        config = {"model": {"ub_tp_comm_overlap": False}, **job.config}
+        config = {**_ADDED, **job.config}
         if isinstance(scales := config.get("scale_config"), dict):
             # Its keys count nodes. Our loader reads every key as text.
             config["scale_config"] = {
@@ -198,7 +215,7 @@ class Verl(PostTraining):
         return found
 
     def _notes(self) -> Iterator[str]:
-        if self.uses_ray:
+        if self.uses_ray and not self.settings.external_trainer.image_entry_point:
             yield "The job starts Ray on its own nodes, and does not read the CPUs and memory of ray_cluster."
         yield from super()._notes()
 

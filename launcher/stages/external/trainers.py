@@ -119,6 +119,8 @@ class ExternalTraining(Stage[ExternalSettings]):
         elif how.entry_script and not self.context.git and not posixpath.isabs(how.entry_script):
             cure = "Set git.repo_url_or_path, or give the script's absolute path in the image"
             yield self.fault(key, "is a path within a repository, but there is none", cure, how.entry_script)
+        if how.image_entry_point and not self._post_training:
+            yield self.fault(f"{EXTERNAL_KEY}.image_entry_point", "is for LLMFT and verl", "Remove it", True)
         if how.compile_only and self._trainer.device is not Device.TRAINIUM:
             yield self.fault(f"{EXTERNAL_KEY}.compile_only", "is for Trainium", "Remove it", True)
 
@@ -172,7 +174,9 @@ class ExternalTraining(Stage[ExternalSettings]):
             warnings=tuple(self._warnings()),
             show_log=True,
         )
-        return self._with_command(self._post_training.job(job) if self._post_training else job)
+        if (own := self._post_training) and self.settings.external_trainer.image_entry_point:
+            return own.job_for_image(job)
+        return self._with_command(own.job(job) if own else job)
 
     def _with_command(self, job: Job) -> Job:
         how = self.settings.external_trainer
