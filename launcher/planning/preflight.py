@@ -20,6 +20,7 @@ from launcher.runs.sources import named_paths
 from launcher.runs.stamps import stamp_of
 from launcher.settings import dotted
 from launcher.settings.data_source import is_hub_name
+from launcher.settings.external import BY_DATA_SOURCE
 from launcher.settings.kinds import Device
 from launcher.stages.base import any_class
 from launcher.stages.model_configs import cached_snapshot, holds_a_model, hub_home
@@ -128,6 +129,8 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
                     "side": name,
                     "strict": _is_strict(plan, job),
                 }
+                if str(dotted.get(job.config, "grpo.function")).endswith(BY_DATA_SOURCE):
+                    details["needs_rules"] = True
                 yield Check("data", f"{key}.{name}", path, _who_may_write(config, plan, job), details)
         if forecast := _forecast_details(config, plan, job, key):
             name, path = next(iter(_places(records["source"]).items()))
@@ -295,9 +298,12 @@ def _check_path(check: Check) -> Failure | None:
 
 def _check_records(details: Mapping[str, Any]) -> Failure | None:
     from launcher.planning.data.forecast import problem_in_first_records
+    from launcher.planning.data.reward_sources import source_without_rule
 
     path = details["here"]
     problem = _exists(path) and problem_in_first_records(details)
+    if _exists(path) and not problem and details.get("needs_rules"):
+        problem = source_without_rule(details)
     return Failure(problem.rstrip("."), "To submit all the same") if problem else None
 
 

@@ -48,6 +48,10 @@ class DpoOptions(ReferenceOptions):
     """The higher, the closer the model stays to the one that it started from."""
     loss_type: Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "apo_zero", "apo_down"] = "sigmoid"
     """By TRL's names. `trainer.args` takes any further field of its `DPOConfig`."""
+    max_prompt_tokens: PositiveInt | None = None
+    """A longer prompt is an error. By default, prompt and answers share `model.max_context_width` freely."""
+    max_completion_tokens: PositiveInt | None = None
+    """A longer answer is an error."""
 
 
 class RewardModelSource(Settings):
@@ -79,6 +83,10 @@ class Sampling(ReferenceOptions):
 class GrpoOptions(Sampling):
     num_generations: int = Field(8, ge=2)
     """Completions of one prompt, which are ranked against each other. Batch sizes count completions."""
+    updates_per_rollout: PositiveInt = 1
+    """Global batches in a rollout, all sampled from the same weights. Each is one clipped update, and one step."""
+    importance_cap: float | None = 2.0
+    """Each token's loss is weighted by the trainer's probability over the sampler's, up to this. Null weights none."""
     rewards: Annotated[Items[Reward], Field(min_length=1)] = ("model",)
     """What is summed to the reward. `exact_match` and `number` compare with the column `answer`."""
     reward_weights: Items[float] = ()

@@ -1,16 +1,19 @@
 """`recipes.external_trainer=null`: LLMFT and verl recipes in our own trainer."""
 
 import json
+import math
+import re
 from functools import partial
 
 import pytest
 import yaml
 
-from launcher.config.hyperpod.translation.rewards import built_in
+from launcher.planning import preflight
+from launcher.runs.run import Run
 from launcher.settings.dotted import get
-from launcher.workloads.stage_run import WorkloadError
 from tests.support import hyperpod_two
 from tests.support.hyperpod_two import CONFIG, command_line
+from validations.errors import UsageError
 
 OURS = "recipes.external_trainer=null"
 ACTOR, ARGS = f"{CONFIG}.actor_rollout_ref.actor", f"{CONFIG}.training_args"
@@ -44,6 +47,9 @@ def translated(launcher, theirs, name, *overrides):
                 "model.optim.sched.warmup_steps": 0.1,
                 "model.peft.rank": 4,
                 "model.peft.alpha": 16,
+                "model.peft.dropout": 0.05,
+                "model.max_context_width": 24 + 16,
+                "dpo.max_prompt_tokens": 24,
                 "model.shard_degree": 8,
                 "trainer.gradient_clip_val": 0.5,
                 "trainer.max_epochs": 5,
@@ -63,6 +69,13 @@ def translated(launcher, theirs, name, *overrides):
                 "grpo.num_generations": 4,
                 "grpo.kl_coef": 0.001,
                 "grpo.top_k": 0,
+                "grpo.max_new_tokens": 8,
+                "grpo.updates_per_rollout": 8 // 4,
+                "grpo.importance_cap": None,
+                "grpo.clip_range": 0.2,
+                "trainer.args.epsilon_high": 0.28,
+                "trainer.args.delta": 10,
+                "trainer.args.shuffle_dataset": False,
                 "trainer.args.use_bias_correction_kl": False,
             },
         ),
@@ -87,14 +100,18 @@ def test_their_keys_arrive_under_ours(launcher, theirs, name, expected):
 def test_the_plan_lists_what_has_no_counterpart_and_the_saved_config_is_ours(launcher, theirs):
     config, run = translated(launcher, theirs, "verl_grpo")
     warnings = " ".join(json.loads((run / "run.json").read_text())["stages"][0]["warnings"])
-    for words in ("ray_cluster", "critic", "actor_rollout_ref.rollout.{name, gpu_memory_utilization}"):
+    for words in (
+        "ray_cluster",
+        "critic",
+        "actor_rollout_ref.rollout.{name, gpu_memory_utilization, calculate_log_probs}",
+    ):
         assert words in warnings
-    assert "data.shuffle = false is not followed" in warnings
-    assert "take 2 updates on one rollout" in warnings
-    assert "kl_loss_coef" not in warnings
+    assert "data.max_response_length" in warnings
+    assert not any(key in warnings for key in ("kl_loss_coef", "shuffle", "clip_ratio_high"))
     assert (run / "training/code/built_in.py").is_file()
     again = yaml.safe_load((launcher.dry_run(config_path=run) / "training/config.yaml").read_text())
     assert (again["model"], again["trainer"]) == (config["model"], config["trainer"])
+    assert again["grpo"] == config["grpo"] | {"function": f"{run}/training/code/built_in.py:by_data_source"}
 
 
 @pytest.mark.slow
@@ -110,16 +127,17 @@ def test_our_keys_win_and_stand_in_for_what_cannot_be_translated(launcher, their
 @pytest.mark.parametrize(
     ("name", "override", "message"),
     [
-        ("verl_grpo", f"{CONFIG}.algorithm.adv_estimator=gae", "would change what is learned. Use grpo"),
-        ("verl_grpo", f"{ACTOR}.kl_loss_type=mse", "would change what is learned. Use low_var_kl or k3"),
+        ("verl_grpo", f"{CONFIG}.algorithm.adv_estimator=gae", f"add {CONFIG}.algorithm.adv_estimator=grpo"),
+        ("verl_grpo", f"{ACTOR}.kl_loss_type=mse", "kl_loss_type=low_var_kl or k3"),
         ("verl_grpo", f"{ACTOR}.strategy=megatron", "is for Megatron"),
         ("verl_grpo", f"+{ACTOR}.new_loss=0.5", "new_loss = 0.5: is unknown here"),
         ("verl_grpo", f"+{CONFIG}.reward_model.reward_kwargs.reward_fn_name=llmj", "judge on Amazon Bedrock"),
         ("verl_grpo", f"{CONFIG}.custom_reward_function.name=prime_code", "only AWS's image has"),
-        ("verl_grpo", f"{CONFIG}.data.max_response_length=99", "samples up to rollout.response_length = 8"),
+        ("verl_grpo", f"{ACTOR}.clip_ratio=0.1", "verl goes by actor_rollout_ref.actor.clip_ratio_low = 0.2"),
+        ("verl_grpo", f"{ACTOR}.ppo_mini_batch_size=3", "must divide data.train_batch_size = 8"),
+        ("verl_grpo", f"{CONFIG}.data.train_files=[/a.parquet,/b.parquet]", "Join the files"),
         ("verl_grpo", f"{CONFIG}.data.train_batch_size=many", "must be a number"),
-        ("verl_sft", f"{CONFIG}.data.truncation=left", "Use right or error"),
-        ("llmft_dpo", f"{CONFIG}.model_config.peft_config.lora_dropout=0.1", "without dropout"),
+        ("verl_sft", f"{CONFIG}.data.truncation=left", "truncation=right or error"),
         ("llmft_sft", f"{CONFIG}.datasets.preprocessor_cfgs.0.type=Mine", "would change the data"),
         ("llmft_sft", f"{CONFIG}.model_config.chat_template_key=x", "recipes.model.data.chat_template"),
         ("llmft_sft", f"{ARGS}.learning_rate=-1", f"{ARGS}.learning_rate = -1: must be greater than 0"),
@@ -135,11 +153,34 @@ def test_a_recipe_of_version_one_has_no_translation(launcher, theirs):
     assert "only LLMFT and verl recipes" in launcher.refused(OURS, **theirs)
 
 
-def test_the_reward_of_gsm8k_wants_the_last_marked_number():
-    texts = ["so #### 1,200", "#### 7\n#### 1200", "1200", "#### 1200.0", "#### 1200" + " " * 300]
-    assert [built_in.by_data_source("openai/gsm8k", text, "1200") for text in texts] == [1, 1, 0, 0, 0]
-    with pytest.raises(WorkloadError, match="data_source 'taco'"):
-        built_in.by_data_source("taco", "", "")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("override", "key", "value"),
+    [
+        (f"{CONFIG}.data.max_response_length=99", "grpo.max_new_tokens", 99),
+        (f"{CONFIG}.algorithm.rollout_correction.rollout_is=sequence", "grpo.importance_cap", 3),
+        (f"{CONFIG}.trainer.total_training_steps=5", "trainer.max_steps", 5 * 2),
+        (f"{ACTOR}.optim.weight_decay=0.1", "model.optim.weight_decay", 0.1),
+        (f"{ACTOR}.optim.lr_warmup_steps=3", "model.optim.sched.warmup_steps", 3 * 2),
+        (f"{ACTOR}.optim.warmup_style=cosine", "model.optim.sched.name", "cosine"),
+        (f"{ACTOR}.clip_ratio_c=1.1", "trainer.args.delta", 1.28),
+        (f"+{CONFIG}.actor_rollout_ref.model.lora_dropout=0.1", "model.peft.dropout", 0),
+    ],
+)
+def test_the_cure_for_a_key_that_cannot_be_followed_can_be_pasted(launcher, theirs, override, key, value):
+    refusal = launcher.refused(*command_line("verl_grpo"), OURS, override, **theirs)
+    (cure,) = re.findall(r"[Aa]dd (recipes\S+=\S*\w)", refusal)
+    config, _ = translated(launcher, theirs, "verl_grpo", override, cure)
+    assert get(config, key) == value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change", [f"{ACTOR}.optim.lr=1e-6", f"{CONFIG}.actor_rollout_ref.model.lora_rank=4"]
+)
+def test_a_decay_that_would_move_no_bias_or_norm_is_carried_over(launcher, theirs, change):
+    config, _ = translated(launcher, theirs, "verl_grpo", f"{ACTOR}.optim.weight_decay=0.01", change)
+    assert get(config, "model.optim.weight_decay") == 0.01
 
 
 def trained(launcher, theirs, name, data, *overrides, **options):
@@ -188,7 +229,7 @@ def share(data_source, solution_str, ground_truth, extra_info=None):
 """
 
 
-def parquet(launcher, source):
+def parquet(launcher, source, last_source=None):
     import pyarrow.parquet
 
     rows = [
@@ -201,6 +242,7 @@ def parquet(launcher, source):
         }
         for number in range(48)
     ]
+    rows[-1]["data_source"] = last_source or source
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := launcher.folder / "train.parquet")
     return file
 
@@ -217,10 +259,49 @@ def test_verl_grpo_learns_from_its_parquet_and_its_reward_function(launcher, the
     assert last > first + 0.3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("as_lines", [False, True])
+def test_a_data_source_without_a_reward_is_refused_before_the_queue(launcher, theirs, as_lines):
+    import pyarrow.parquet
+
+    def submit(last_source, *overrides):
+        data = parquet(launcher, "openai/gsm8k", last_source)
+        if as_lines:
+            data = lines(launcher, pyarrow.parquet.read_table(data).to_pylist())
+        words = *command_line("verl_grpo", "otters/tiny", data), OURS, "skip_checks=python"
+        return preflight.before_submit([Run.open(launcher.dry_run(*words, *overrides, **theirs))])
+
+    with pytest.raises(UsageError, match=r"(?s)data_source 'taco'.*recipes.grpo.function=FILE.py:NAME"):
+        submit("taco")
+    assert submit("aime24") == submit("taco", "recipes.grpo.rewards=[exact_match]") == []
+
+
+@pytest.mark.slow
+def test_llmft_dpo_refuses_a_pair_that_llmft_would_cut(launcher, theirs):
+    pairs = (
+        {"ask": f"otter {n}?", "good": "it swims" + " far" * (n % 2) * 7, "bad": "no"} for n in range(32)
+    )
+    limits = "recipes.dpo.max_completion_tokens=8", "recipes.model.max_context_width=64"
+    result = trained(launcher, theirs, "llmft_dpo", lines(launcher, pairs), *limits, fails=True)
+    assert "dpo.max_completion_tokens = 8: the data has a completion of" in result.log
+
+
+@pytest.mark.slow
+def test_llmft_dpo_trains_with_its_adapters_dropout(launcher, theirs):
+    data = lines(launcher, ({"ask": f"otter {n}?", "good": "it swims", "bad": "it flies"} for n in range(32)))
+    key, short = f"{CONFIG}.model_config.peft_config.lora_dropout", "recipes.trainer.max_steps=3"
+    without, halved = (
+        trained(launcher, theirs, "llmft_dpo", data, f"{key}={rate}", short).figures("loss")
+        for rate in (0, 0.5)
+    )
+    assert without[0] == halved[0] == pytest.approx(math.log(2), abs=1e-4)
+    assert abs(without[-1] - halved[-1]) > 1e-3
+
+
 @pytest.mark.campaign
 def test_a_data_source_without_a_reward_ends_the_job(launcher, theirs):
     result = trained(launcher, theirs, "verl_grpo", parquet(launcher, "taco"), fails=True)
-    assert "the data has the data_source 'taco'" in result.log
+    assert "a record has the data_source 'taco'" in result.log
 
 
 @pytest.mark.campaign

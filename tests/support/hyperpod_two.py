@@ -57,7 +57,7 @@ RECIPES = {
     "llmft_dpo": _LLMFT.format(
         method="dpo",
         steps="[{type: TrainingPOSampleConverter, prompt_key: ask, key_map: {chosen: good, rejected: bad}},"
-        " {type: ApplyChatTemplate}]",
+        " {type: ApplyChatTemplate}, {type: TokenizeSampleDPO, max_prompt_length: 24, max_completion_length: 16}]",
         adapter="{peft_type: lora, r: 4, lora_alpha: 16, lora_dropout: 0.05, target_modules: all-linear}",
         more="beta: 0.5\n    loss_type: sigmoid\n    label_smoothing: 0.0",
     ),
@@ -68,7 +68,11 @@ ray_cluster:
   worker_nodes: {replicas: 1, gpu: '8', memory: 100Gi}
 training_config:
   global_profiler: {tool: null}
-  algorithm: {_target_: verl.trainer.config.AlgoConfig, adv_estimator: grpo, use_kl_in_reward: false}
+  algorithm:
+    _target_: verl.trainer.config.AlgoConfig
+    adv_estimator: grpo
+    use_kl_in_reward: false
+    rollout_correction: {rollout_is: null, rollout_is_threshold: 3}
   custom_reward_function: {path: '', name: '', lambda_arn: ''}
   reward_model: {enable: false, reward_manager: prime}
   critic:
@@ -81,22 +85,33 @@ training_config:
     prompt_key: prompt
     reward_fn_key: data_source
     max_prompt_length: 48
-    max_response_length: 8
+    max_response_length: 12
     filter_overlong_prompts: true
     shuffle: false
   actor_rollout_ref:
     model: {path: otters/tiny, lora_rank: 0, lora_alpha: 16}
-    rollout: {name: vllm, 'n': 4, temperature: 1.0, top_k: -1, response_length: 8, gpu_memory_utilization: 0.5}
+    rollout:
+      name: vllm
+      'n': 4
+      temperature: 1.0
+      top_k: -1
+      response_length: 8
+      gpu_memory_utilization: 0.5
+      calculate_log_probs: true
     actor:
       strategy: fsdp2
       ppo_mini_batch_size: 4
       ppo_micro_batch_size_per_gpu: 16
       ppo_epochs: 1
+      clip_ratio: 0.2
+      clip_ratio_low: 0.2
+      clip_ratio_high: 0.28
+      clip_ratio_c: 10.0
       use_kl_loss: true
       kl_loss_coef: 0.001
       kl_loss_type: low_var_kl
       loss_agg_mode: token-mean
-      optim: {lr: 0.02, warmup_style: constant, lr_warmup_steps: -1, weight_decay: 0.01}
+      optim: {lr: 0.02, warmup_style: constant, lr_warmup_steps: -1, weight_decay: 0.0}
   trainer:
     nnodes: 1
     n_gpus_per_node: 8

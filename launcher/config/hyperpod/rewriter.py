@@ -380,4 +380,4 @@ class Rewriter:
         del self.trainers[section]
         tree[section], self.translated[section] = translation.recipe, translation.method
         self._origins |= translation.origins
-        self.warnings += translation.warnings
+        self.warnings.append(translation.summary)

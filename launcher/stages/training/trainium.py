@@ -131,7 +131,7 @@ class TrainiumTraining(Training):
             job,
             command=commands.python((*commands.workload("neuron.start"), *job.command[1:])),
             default_env={"MALLOC_ARENA_MAX": "64", "NEURON_CC_FLAGS": flags, **commands.NEURON_CACHE},
-            notes=(*job.notes, note, "Its trainer does not heal itself, whatever trainer.on_* say."),
+            notes=(*job.notes, note, "Its trainer does not heal itself."),
         )
 
     def _packages(self) -> Iterable[str]:

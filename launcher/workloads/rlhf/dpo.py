@@ -4,16 +4,17 @@ import itertools
 from contextlib import nullcontext
 from typing import Any
 
+import pyarrow.compute as pc
 import torch
 from transformers import Trainer
 from trl import DPOConfig
 
-from launcher.settings.rlhf import DpoSettings
+from launcher.settings.rlhf import DpoOptions, DpoSettings
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.feedback_data import load_pairs
 from launcher.workloads.rlhf.policy import find_start, load_reference
 from launcher.workloads.rlhf.trl_internals import DpoBase
-from launcher.workloads.stage_run import StageRun
+from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.tokens.examples import IGNORED
 from launcher.workloads.training.managed_trainer import trainer_arguments
 from launcher.workloads.training.ordered_trainer import OrderedTrainer, total_steps
@@ -40,6 +41,10 @@ class Dpo(OrderedTrainer, DpoBase, _ShortNames):
             # TRL's copy of the adapter would be saved. Ours is new, so turning it off gives the same model.
             self.model.delete_adapter("ref")
         signals.remove_dropout(self.model)
+        # An adapter's own dropout is harmless to the reference, which is the model with the adapter turned off.
+        for name, module in self.model.named_modules():
+            if "lora_dropout" in name.split(".") and isinstance(module, torch.nn.Dropout):
+                module.p = self.model.active_peft_config.lora_dropout
         self._is_at_start = self.session.first_step == 0
         if self.session.run.settings.model.strategy == "zero3":
             from deepspeed import zero
@@ -75,11 +80,28 @@ class Dpo(OrderedTrainer, DpoBase, _ShortNames):
         signals.require_same_start(self.session, "dpo", own - reference, logit)
 
 
+def _require_lengths(options: DpoOptions, pairs: Any) -> None:
+    for part, limit, columns in (
+        ("prompt", options.max_prompt_tokens, ("prompt_ids",)),
+        ("completion", options.max_completion_tokens, ("chosen_ids", "rejected_ids")),
+    ):
+        if limit is None:
+            continue
+        batches = pairs.with_format("arrow").iter(1024)
+        lengths = (pc.list_value_length(batch[column]) for batch in batches for column in columns)
+        if (longest := max(pc.max(some).as_py() for some in lengths)) > limit:
+            raise WorkloadError(
+                f"dpo.max_{part}_tokens = {limit}: the data has a {part} of {longest} tokens. Shorten such pairs, or set that "
+                "key to null to let prompt and answers share model.max_context_width."
+            )
+
+
 @without_cudnn_attention()
 def train(run: StageRun[DpoSettings]) -> None:
     session, options = Session.start(run), run.settings.dpo
     start, tokenizer = find_start(session)
     examples, held_out = load_pairs(start, options, generates=True)
+    _require_lengths(options, examples)
     arguments = trainer_arguments(
         session,
         DPOConfig,

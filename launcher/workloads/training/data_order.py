@@ -85,6 +85,8 @@ class Stream:
 
     examples: Examples
     seed: int
+    shuffles: bool = True
+    """Without it, every epoch has the examples in their own order."""
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -97,7 +99,7 @@ class Stream:
 
     def _index(self, position: int) -> int:
         epoch, index = divmod(position, len(self.examples))
-        return shuffled(index, len(self.examples), f"{self.seed}/{epoch}")
+        return shuffled(index, len(self.examples), f"{self.seed}/{epoch}") if self.shuffles else index
 
 
 class StreamLengths:

@@ -26,8 +26,8 @@ class Ledger:
     origins: dict[str, str] = field(default_factory=dict)
     """Maps each of our keys to the one that it came from, both in full."""
     faults: list[Fault] = field(default_factory=list)
-    differences: list[str] = field(default_factory=list)
     _settled: set[str] = field(default_factory=set)
+    _unread: set[str] = field(default_factory=set)
 
     def full(self, key: str) -> str:
         return f"{self.section}.{TRAINER_CONFIG}.{key}"
@@ -78,15 +78,27 @@ class Ledger:
     def require(self, key: str, *allowed: object, cure: str = "") -> None:
         """Refuses a key that is set to anything but these values, which ask for what our trainer does."""
         if (value := self.take(key)) is not None and value not in allowed:
-            choices = " or ".join(map(spell, allowed)) or "null"
-            self.refuse(key, "has no counterpart, and would change what is learned", cure or f"Use {choices}")
+            first, *others = map(spell, allowed or (None,))
+            cure = cure or " or ".join((f"To do without it, add {self.full(key)}={first}", *others))
+            self.refuse(key, "has no counterpart, and would change what is learned", cure)
 
-    def differ(self, key: str, how: str, cure: str) -> None:
-        """Notes a key that decides only the noise of training, and that is not followed. A typed one is refused."""
+    def yield_to(self, key: str, winner: str) -> None:
+        """Passes over a key that their trainer does not read where `winner` is set. A typed one is refused."""
+        value, won = self.peek(key), self.peek(winner)
+        if None in (value, won) or value == won:
+            return
         if key in self.typed:
-            self.refuse(key, f"cannot be followed: {how}", cure)
+            problem = f"has no effect, since verl goes by {winner} = {spell(won)}"
+            self.refuse(key, problem, f"Add {self.full(winner)}={spell(value)}")
         else:
-            self.differences.append(f"{self.full(key)} = {spell(self.take(key))} is not followed: {how}.")
+            self._unread.add(key)
+
+    def approximate(self, key: str, ours: str, value: object, how: str) -> None:
+        """Refuses a key whose nearest counterpart learns something else, unless the user has typed that one."""
+        if get(self.given, ours) is None:
+            cure = f"To accept that, add {self.section}.{ours}={spell(value)}"
+            self.refuse(key, f"would change what is learned: {how}", cure)
+        self.take(key)
 
     def close(self, harmless: Iterable[str]) -> list[str]:
         """Returns the keys that are passed over, and refuses any other that is left and has a value.
@@ -96,9 +108,9 @@ class Ledger:
         names = "|".join(re.escape(name).replace(r"\*", r"\w*") for name in harmless)
         pattern, passed = re.compile(rf"(^|\.)({names})(\.|$)"), []
         for key in _leaves(self.config):
-            if is_under(key, self._settled):
+            if is_under(key, self._settled) and key not in self._unread:
                 continue
-            if pattern.search(key) or self.peek(key) is None:
+            if key in self._unread or pattern.search(key) or self.peek(key) is None:
                 passed.append(key)
             else:
                 cure = f"If it does not, drop it with '~{self.full(key)}'"

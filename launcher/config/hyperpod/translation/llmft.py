@@ -20,7 +20,6 @@ _SAME = {
     "model_config.model_name_or_path": "model.hf_model_name_or_path",
     f"{_ARGS}.learning_rate": "model.optim.lr",
     f"{_ARGS}.adam_betas": "model.optim.betas",
-    f"{_ARGS}.weight_decay": "model.optim.weight_decay",
     f"{_ARGS}.lr_scheduler": "model.optim.sched.name",
     f"{_ARGS}.max_epochs": "trainer.max_epochs",
     f"{_ARGS}.max_len": "model.max_context_width",
@@ -77,7 +76,8 @@ def translate(ledger: Ledger) -> str:
     shared.warm_up_share(ledger, f"{_ARGS}.lr_warmup_ratio")
     shared.output(ledger, OUTPUT_KEYS["llmft"].removeprefix(f"{TRAINER_CONFIG}."))
     _clipping(ledger)
-    _adapter(ledger, is_dpo)
+    _adapter(ledger)
+    shared.weight_decay(ledger, f"{_ARGS}.weight_decay", 0)
     _data(ledger, is_dpo)
     sharding = f"{_ARGS}.strategy.fsdp_config.sharding_strategy"
     if ledger.take(sharding, "NO_SHARD") != "NO_SHARD":
@@ -102,7 +102,7 @@ def _clipping(ledger: Ledger) -> None:
         ledger.set("trainer.gradient_clip_val", value, key)
 
 
-def _adapter(ledger: Ledger, is_dpo: bool) -> None:
+def _adapter(ledger: Ledger) -> None:
     if not ledger.peek(_PEFT):
         ledger.take(_PEFT)
         return
@@ -115,7 +115,7 @@ def _adapter(ledger: Ledger, is_dpo: bool) -> None:
     ledger.set("model.peft.alpha", ledger.take(key := f"{_PEFT}.lora_alpha", 8), key)
     for name in ("use_rslora", "modules_to_save"):
         ledger.copy(f"{_PEFT}.{name}", f"model.peft.args.{name}")
-    shared.lora_layers(ledger, _PEFT, is_supervised=not is_dpo)
+    shared.lora_layers(ledger, _PEFT)
 
 
 def _data(ledger: Ledger, is_dpo: bool) -> None:
@@ -141,14 +141,12 @@ def _data(ledger: Ledger, is_dpo: bool) -> None:
         ledger.set("model.data.loss_on_prompt", True, _STEPS)
     if is_dpo and steps:
         ledger.set("dpo.apply_chat_template", "ApplyChatTemplate" in steps, _STEPS)
-    limits = [get(steps, f"TokenizeSampleDPO.max_{part}_length") for part in ("prompt", "completion")]
-    if all(type(limit) is int for limit in limits):
-        width = min(sum(limits), ledger.number(f"{_ARGS}.max_len", sum(limits)))
+    limits = {part: get(steps, f"TokenizeSampleDPO.max_{part}_length") for part in ("prompt", "completion")}
+    for part, limit in limits.items():
+        ledger.set(f"dpo.max_{part}_tokens", limit, _STEPS)
+    if all(type(limit) is int for limit in limits.values()):
+        width = min(both := sum(limits.values()), ledger.number(f"{_ARGS}.max_len", both))
         ledger.set("model.max_context_width", width, f"{_ARGS}.max_len")
-        ledger.differences.append(
-            f"{ledger.full(_STEPS)} limits prompts to {limits[0]} tokens and answers to {limits[1]}. Here the two "
-            f"share {width}, and the data's account says how many are cut."
-        )
 
 
 def _preprocessors(ledger: Ledger) -> dict[str, Tree]:

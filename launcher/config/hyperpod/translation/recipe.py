@@ -30,7 +30,7 @@ class Translation:
     """It is `sft`, or the name of the section `dpo` or `grpo`."""
     origins: dict[str, str]
     faults: list[Fault]
-    warnings: list[str]
+    summary: str
 
 
 def translate(theirs: Tree, trainer: str, section: str, typed: Collection[str]) -> Translation:
@@ -45,7 +45,7 @@ def translate(theirs: Tree, trainer: str, section: str, typed: Collection[str]) 
     ledger = Ledger(config if isinstance(config, dict) else {}, section, own, given)
     module = llmft if trainer == "llmft" else verl_grpo if uses_ray(theirs) else verl
     if trainer == "verl" and verl.refuses_megatron(ledger):
-        return Translation({}, "", {}, ledger.faults, [])
+        return Translation({}, "", {}, ledger.faults, "")
     method = module.translate(ledger)
     within = ledger.close(module.HARMLESS)
     for winner, loser in _DISPLACES.items():
@@ -63,7 +63,7 @@ def translate(theirs: Tree, trainer: str, section: str, typed: Collection[str]) 
     summary = f"{section} is translated for our own trainer."
     if listed:
         summary += f" These keys have no counterpart, and do not change what is learned: {listed}."
-    return Translation(recipe, method, ledger.origins, ledger.faults, [summary, *ledger.differences])
+    return Translation(recipe, method, ledger.origins, ledger.faults, summary)
 
 
 def _without_empty_texts(tree: Tree) -> Tree:

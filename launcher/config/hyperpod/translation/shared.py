@@ -4,8 +4,12 @@ from collections.abc import Mapping
 
 from launcher.config.hyperpod.translation.ledger import Ledger
 from launcher.config.hyperpod.version_two import SAGEMAKERS_OUTPUT
-from launcher.settings.dotted import get, items
+from launcher.settings.dotted import get, items, merge
 from launcher.settings.training import ALL_LINEAR
+from validations.types import unspell
+
+_HALF_AN_FP32_STEP = 2**-25
+"""No fp32 weight moves if it shrinks by less than this share."""
 
 
 def data(
@@ -40,7 +44,7 @@ def warm_up_share(ledger: Ledger, key: str) -> None:
     ledger.set("model.optim.sched.warmup_steps", share, key)
 
 
-def lora_layers(ledger: Ledger, section: str, *, is_supervised: bool) -> None:
+def lora_layers(ledger: Ledger, section: str) -> None:
     """Translates the keys that both trainers hand to PEFT under its own names."""
     targets = ledger.take(key := f"{section}.target_modules", ALL_LINEAR)
     if isinstance(targets, list):
@@ -51,10 +55,17 @@ def lora_layers(ledger: Ledger, section: str, *, is_supervised: bool) -> None:
         )  # PEFT reads a text as a regular expression.
     for name in ("exclude_modules", "target_parameters"):
         ledger.copy(f"{section}.{name}", f"model.peft.args.{name}")
-    if is_supervised or not ledger.peek(key := f"{section}.lora_dropout"):
-        ledger.copy(f"{section}.lora_dropout", "model.peft.dropout")
-    else:
-        ledger.differ(key, "DPO and GRPO train without dropout here", "Use 0")
+    ledger.copy(f"{section}.lora_dropout", "model.peft.dropout")
+
+
+def weight_decay(ledger: Ledger, key: str, default: float) -> None:
+    """Translates the decay once the rate and the adapter are known. Ours spares biases and norms, and verl's none."""
+    decay, model = ledger.number(key, default), merge(ledger.ours, ledger.given).get("model")
+    ledger.set("model.optim.weight_decay", decay, key)
+    rate = unspell(get(model, "optim.lr"))
+    is_lost_in_rounding = isinstance(rate, int | float) and rate * decay < _HALF_AN_FP32_STEP
+    if decay and not is_lost_in_rounding and get(model, "peft.peft_type") != "lora":
+        ledger.approximate(key, "model.optim.weight_decay", decay, "biases and norms do not decay here")
 
 
 def dpo(ledger: Ledger, section: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from launcher.config.hyperpod.translation import shared
 from launcher.config.hyperpod.translation.ledger import Ledger
+from launcher.settings.dotted import get
 
 HARMLESS = (
     # Logs, profiles and checkpoints.
@@ -15,15 +16,8 @@ HARMLESS = (
     *("*max_token_len_per_gpu", "*use_dynamic_bsz", "use_remove_padding", "pad_mode", "use_shm", "use_liger"),
     *("*fused_kernel*", "tiled_mlp", "enable_activation_offload", "attn_implementation", "*num_workers"),
     # These are read only under a key that is checked.
-    *(
-        "lora_alpha",
-        "lora_dropout",
-        "target_modules",
-        "target_parameters",
-        "exclude_modules",
-        "num_cycles",
-        "min_lr_ratio",
-    ),
+    *("lora_alpha", "lora_dropout", "target_modules", "target_parameters", "exclude_modules"),
+    *("num_cycles", "min_lr_ratio"),
     *("optim.total_training_steps", "lr_warmup_steps*", "train_val_split_ratio", "custom_cls.name"),
     # AWS's scripts set these whatever the method.
     *("critic", "reward_model.model"),
@@ -46,7 +40,7 @@ def refuses_megatron(ledger: Ledger) -> bool:
 def translate(ledger: Ledger) -> str:
     """Returns the method."""
     is_dpo = any(ledger.peek(key) for key in ("data.chosen_key", "trainer.beta", "trainer.loss_type"))
-    model(ledger, "model", is_supervised=not is_dpo)
+    model(ledger, "model")
     if ledger.take(key := "actor_rollout_ref.model.path") and "model.path" not in ledger.typed:
         ledger.copy(key, "model.hf_model_name_or_path")  # AWS's scripts for DPO name the model there.
     optimiser(ledger, "optim")
@@ -65,10 +59,11 @@ def translate(ledger: Ledger) -> str:
         shared.dpo(ledger, "trainer")
         ledger.set("dpo.apply_chat_template", True, "data.prompt_key")
         ledger.require("trainer.training_mode", "auto")
+    ledger.require("data.shuffle", True)
     return "dpo" if is_dpo else "sft"
 
 
-def model(ledger: Ledger, section: str, *, is_supervised: bool) -> None:
+def model(ledger: Ledger, section: str) -> None:
     ledger.copy(f"{section}.path", "model.hf_model_name_or_path")
     ledger.copy(f"{section}.trust_remote_code", "model.trust_remote_code")
     ledger.copy(f"{section}.enable_gradient_checkpointing", "model.activation_checkpointing")
@@ -87,7 +82,7 @@ def model(ledger: Ledger, section: str, *, is_supervised: bool) -> None:
         ledger.set("model.peft.peft_type", "lora", key)
         ledger.copy(key, "model.peft.rank")
         ledger.set("model.peft.alpha", ledger.take(key := f"{section}.lora_alpha", 16), key)
-        shared.lora_layers(ledger, section, is_supervised=is_supervised)
+        shared.lora_layers(ledger, section)
 
 
 def optimiser(ledger: Ledger, section: str, updates: int = 1) -> None:
@@ -95,7 +90,7 @@ def optimiser(ledger: Ledger, section: str, updates: int = 1) -> None:
     ledger.copy(f"{section}.lr", "model.optim.lr")
     ledger.copy(f"{section}.betas", "model.optim.betas")
     ledger.copy(f"{section}.clip_grad", "trainer.gradient_clip_val")
-    ledger.set("model.optim.weight_decay", ledger.take(key := f"{section}.weight_decay", 0.01), key)
+    shared.weight_decay(ledger, f"{section}.weight_decay", 0.01)
     ledger.require(f"{section}.optimizer", "AdamW")
     ledger.require(f"{section}.optimizer_impl", "torch.optim")
     ledger.require(f"{section}.override_optimizer_config")
@@ -107,14 +102,22 @@ def optimiser(ledger: Ledger, section: str, updates: int = 1) -> None:
     older, newer = f"{section}.warmup_style", f"{section}.lr_scheduler_type"
     for key in (older, newer):
         ledger.require(key, "constant", "cosine")
-    if ledger.peek(older) and ledger.peek(newer) not in (None, ledger.peek(older)):
-        ledger.differ(newer, f"verl goes by warmup_style = {ledger.peek(older)}", "Set that")
+    ledger.yield_to(newer, older)
     is_cosine = ledger.peek(older, ledger.peek(newer)) == "cosine"
     ledger.set("model.optim.sched.name", "cosine" if is_cosine else "constant_with_warmup", newer)
     if is_cosine:
         ledger.require(f"{section}.num_cycles", 0.5)
         least = ledger.number(key := f"{section}.min_lr_ratio", 0) * ledger.number(f"{section}.lr", 0)
         ledger.set("model.optim.sched.min_lr", float(f"{least:.12g}"), key)
+    if updates > 1:
+        how = f"verl keeps the rate for the {updates} updates of a rollout, and here it moves with each"
+        if is_cosine:
+            ledger.approximate(
+                older if ledger.peek(older) else newer, "model.optim.sched.name", "cosine", how
+            )
+        if warm_up := get(ledger.ours, ours := "model.optim.sched.warmup_steps"):
+            key = f"{section}.lr_warmup_steps{'_ratio' if warm_up < 1 else ''}"
+            ledger.approximate(key, ours, warm_up, how)
 
 
 def length(ledger: Ledger, updates: int = 1) -> None:
@@ -122,8 +125,10 @@ def length(ledger: Ledger, updates: int = 1) -> None:
     for name in ("nnodes", "n_gpus_per_node"):
         ledger.take(f"trainer.{name}")  # The recipe's own `trainer` agrees with these by now.
     ledger.copy("trainer.total_epochs", "trainer.max_epochs")
-    ledger.take("trainer.total_training_steps")
-    ledger.copy_if_positive("trainer.total_training_steps", "trainer.max_steps", updates)
+    steps = ledger.number(key := "trainer.total_training_steps", 0)
+    if steps > 0 and not get(ledger.given, "trainer.max_epochs"):
+        how = "verl also stops after total_epochs, and here the steps are taken in full"
+        ledger.approximate(key, "trainer.max_steps", steps * updates, how)
     ledger.copy_if_positive("trainer.test_freq", "trainer.val_check_interval", updates)
     ledger.copy_if_positive("trainer.save_freq", f"{checkpoints}.every_n_train_steps", updates)
     for name in ("max_ckpt_to_keep", "max_actor_ckpt_to_keep"):
@@ -141,5 +146,3 @@ def data(ledger: Ledger, columns: Mapping[str, object]) -> None:
     for key in ("data.chat_template_kwargs", "data.apply_chat_template_kwargs"):
         for name in ledger.names_in(key):
             ledger.copy(f"{key}.{name}", f"model.data.chat_template_kwargs.{name}")
-    if ledger.take("data.shuffle") is False:
-        ledger.differ("data.shuffle", "the records are always shuffled here", "Remove it")

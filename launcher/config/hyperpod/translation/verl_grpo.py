@@ -1,11 +1,10 @@
 """Translates a verl recipe for GRPO."""
 
-import math
 from pathlib import Path
 
 from launcher.config.hyperpod.translation import shared, verl
 from launcher.config.hyperpod.translation.ledger import Ledger
-from launcher.settings.dotted import get
+from launcher.settings.dotted import get, put
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _OF_THE_ENGINE = (
@@ -31,12 +30,12 @@ HARMLESS = (
     ),
     # GRPO discounts nothing, and text has no images.
     *("algorithm.gamma", "algorithm.lam", "image_*", "video_key", "freeze_vision_tower"),
-    # A step that samples its own completions is never clipped, and has one batch.
-    *("clip_ratio*", "actor.shuffle", "rollout_n"),
+    # verl's actor for FSDP reads neither.
+    *("actor.shuffle", "rollout_n"),
     # These are read only under a key that is checked.
     *("kl_ctrl", "kl_penalty", "kl_loss_*", "pf_ppo", "policy_loss", "tau_*", "loss_scale_factor"),
     *("entropy_advantage_*", "router_replay", "rollout_correction", "early_stopping", "custom_rollout"),
-    *("reward_model", "reward_manager", "custom_reward_function", "data.truncation", "max_response_length"),
+    *("reward_model", "reward_manager", "custom_reward_function", "data.truncation", "clip_ratio"),
 )
 _ONLY = {
     "algorithm.adv_estimator": ("grpo",),
@@ -59,6 +58,7 @@ _ONLY = {
     f"{_ROLLOUT}.multi_turn.tool_config_path": (),
     f"{_ROLLOUT}.over_sample_rate": (0,),
     f"{_ROLLOUT}.skip_rollout": (False,),
+    "actor_rollout_ref.model.lora_dropout": (0,),
     "actor_rollout_ref.ref.model.path": (),
     "data.auto_convert_format": (False,),
     "trainer.critic_warmup": (0,),
@@ -77,15 +77,18 @@ def translate(ledger: Ledger) -> str:
     for key, allowed in _ONLY.items():
         ledger.require(key, *allowed)
     updates = _batches(ledger)
-    verl.model(ledger, "actor_rollout_ref.model", is_supervised=False)
+    verl.model(ledger, "actor_rollout_ref.model")
     verl.optimiser(ledger, f"{_ACTOR}.optim", updates)
     ledger.copy(f"{_ACTOR}.grad_clip", "trainer.gradient_clip_val")
     verl.length(ledger, updates)
     verl.data(
         ledger, {"prompt": ledger.take("data.prompt_key"), "data_source": ledger.take("data.reward_fn_key")}
     )
+    _order(ledger)
     _sampling(ledger)
     _loss(ledger)
+    _clipping(ledger)
+    _importance(ledger)
     if get(ledger.given, "grpo.rewards") is None:
         ledger.set("grpo.rewards", ["function"], "custom_reward_function")
         if get(ledger.given, "grpo.function") is None:
@@ -99,18 +102,23 @@ def _batches(ledger: Ledger) -> int:
     ledger.set("grpo.num_generations", group, key)
     sampled = ledger.number("data.train_batch_size", 1024)
     prompts = ledger.number(key := f"{_ACTOR}.ppo_mini_batch_size", sampled)
-    if not 0 < prompts <= sampled:
-        ledger.refuse(key, f"must be from 1 to data.train_batch_size = {sampled}", "")
+    if not 0 < prompts <= sampled or sampled % prompts:
+        cure = f"Add {ledger.full(key)}={sampled}, or a divisor of that"
+        ledger.refuse(key, f"must divide data.train_batch_size = {sampled}", cure)
         return 1
     ledger.set("model.global_batch_size", prompts * group, key)
     ledger.set("model.train_batch_size", ledger.take(key := f"{_ACTOR}.ppo_micro_batch_size_per_gpu", 1), key)
-    updates: int = math.ceil(sampled / prompts)
-    if updates > 1:
-        ledger.differences.append(
-            f"{ledger.full('data.train_batch_size')} = {sampled} has verl take {updates} updates on one rollout. Here "
-            f"each update of {prompts} prompts samples its own completions, and counts as a step."
-        )
+    updates: int = sampled // prompts
+    ledger.set("grpo.updates_per_rollout", updates, "data.train_batch_size")
     return updates
+
+
+def _order(ledger: Ledger) -> None:
+    key = "data.shuffle"
+    if get(ledger.ours, "model.data.mixture"):
+        ledger.require(key, True, cure=f"Join the files of data.train_files, or add {ledger.full(key)}=true")
+    elif ledger.take(key) is False:
+        ledger.set("trainer.args.shuffle_dataset", False, key)
 
 
 def _sampling(ledger: Ledger) -> None:
@@ -121,14 +129,12 @@ def _sampling(ledger: Ledger) -> None:
     # In verl the data's length is only the default of the rollout's.
     default = ledger.number(default_key := "data.max_response_length", 512)
     longest = ledger.number(key := f"{_ROLLOUT}.response_length", default)
-    if ledger.peek(default_key, longest) != longest:
-        ledger.differ(default_key, f"verl samples up to rollout.response_length = {longest}", "Set that too")
+    ledger.yield_to(default_key, key)
     ledger.set("grpo.max_new_tokens", longest, key)
     ledger.set("model.max_context_width", ledger.number(key := "data.max_prompt_length", 512) + longest, key)
     if not ledger.take("data.filter_overlong_prompts"):
-        ledger.require(
-            "data.truncation", "error", cure="Set data.filter_overlong_prompts=true, which drops them"
-        )
+        cure = f"Add {ledger.full('data.filter_overlong_prompts')}=true, which drops long prompts"
+        ledger.require("data.truncation", "error", cure=cure)
         ledger.set("model.data.max_lost_share", 0, "data.truncation")
 
 
@@ -146,8 +152,38 @@ def _loss(ledger: Ledger) -> None:
         ledger.require(key := f"{_ACTOR}.kl_loss_type", "low_var_kl", "k3")
         # TRL would weight the estimate by the policy's ratio, which gives it another gradient than verl's.
         ledger.set("trainer.args.use_bias_correction_kl", False, key)
-    if ledger.peek(key := "algorithm.rollout_correction.rollout_is"):
-        ledger.differ(key, "it corrects for verl's own sampler", "Use null")
+
+
+def _clipping(ledger: Ledger) -> None:
+    both = ledger.peek(f"{_ACTOR}.clip_ratio", 0.2)
+    keys = [f"{_ACTOR}.clip_ratio_{name}" for name in ("low", "high")]
+    keys = [key if ledger.take(key) is not None else f"{_ACTOR}.clip_ratio" for key in keys]
+    low, high = (ledger.number(key, 0.2) for key in keys)
+    ledger.set("grpo.clip_range", low, keys[0])
+    ledger.set("trainer.args.epsilon_high", high, keys[1])
+    if f"{_ACTOR}.clip_ratio" not in keys and both not in (low, high):
+        ledger.yield_to(f"{_ACTOR}.clip_ratio", keys[0])
+    # verl caps the ratio where the advantage is negative, and TRL everywhere. Above the clip range, that is the same.
+    cap = ledger.number(key := f"{_ACTOR}.clip_ratio_c", 3.0)
+    if cap < 1 + high:
+        cure = f"Add {ledger.full(key)}={1 + high:g}, or more"
+        ledger.refuse(key, "has no counterpart below 1 + clip_ratio_high", cure)
+    ledger.set("trainer.args.delta", cap, key)
+
+
+def _importance(ledger: Ledger) -> None:
+    """Translates the correction for the sampler, which verl applies only if that reports its probabilities."""
+    key = "algorithm.rollout_correction.rollout_is"
+    put(ledger.ours, "grpo.importance_cap", None)
+    if ledger.peek(key) and ledger.peek(reports := f"{_ROLLOUT}.calculate_log_probs"):
+        ledger.take(reports)
+        cure = f"Add {ledger.full(key)}=token to weight each token, or null for no correction"
+        ledger.require(key, "token", cure=cure)
+        ledger.require(f"{key}_batch_normalize", False)
+        ledger.set("grpo.importance_cap", ledger.take(key := f"{key}_threshold", 2.0), key)
+    elif ledger.peek(key) and key in ledger.typed:
+        cure = f"Add {ledger.full(f'{_ROLLOUT}.calculate_log_probs')}=true"
+        ledger.refuse(key, "has no effect without the sampler's probabilities", cure)
 
 
 def _reward(ledger: Ledger) -> None:
@@ -176,8 +212,3 @@ def _reward(ledger: Ledger) -> None:
         ledger.refuse(key, "names a reward that only AWS's image has", own)
     else:
         ledger.set("grpo.function", f"{_BUILT_IN}:{_PRESETS[name]}", key)
-        if name != "gsm8k":
-            ledger.differences.append(
-                f"{ledger.full('custom_reward_function.path')} is empty, so the column data_source picks the reward. "
-                "Only that of openai/gsm8k is here; any other ends the job before its first update."
-            )
