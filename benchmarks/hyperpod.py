@@ -16,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 import yaml
+from omegaconf import OmegaConf
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -47,7 +48,7 @@ for words in json.load(sys.stdin):
     try:
         main.main()
     except BaseException as error:
-        print("FAILED", words[0], repr(error))
+        print("Their launcher failed:", words[0], repr(error), file=sys.stderr)
 """
 
 
@@ -74,13 +75,6 @@ def reasons(error: UsageError) -> str:
     return " | ".join(sorted({f"{fault.key}: {fault.problem}"[:150] for fault in faults})) or str(error)[:150]
 
 
-def remarks(written: launching.Written) -> str:
-    """Returns the trainer's keys that the plan warns of, one by one."""
-    found = (re.match(r"recipes\.training_config\.([\w.]+)", warning) for warning in written.warnings)
-    keys = sorted({".".join(match[1].split(".")[-2:]) for match in found if match})
-    return f", with a warning on {', '.join(keys)}" if keys else ""
-
-
 def flat(tree, prefix=""):
     if not isinstance(tree, dict) or not tree:
         return {prefix: tree}
@@ -89,14 +83,16 @@ def flat(tree, prefix=""):
     }
 
 
+def for_their_launcher(words: list[str]) -> list[str]:
+    """It refuses the `run.name=` of its own verl scripts, and their `cluster.namespace=` on SageMaker."""
+    if "cluster=sm_jobs" in words:
+        words = [word for word in words if not word.startswith("cluster.namespace=")]
+    return [f"recipes.{word}" if word.startswith("run.name=") else word for word in words]
+
+
 def compare(checkout: Path, rendered: dict[Path, tuple[list[str], Path]], folder: Path) -> Counter:
-    """Their launcher refuses the `run.name=` of its own verl scripts, and so gets it as `recipes.run.name=`."""
     lines = [
-        [
-            *(f"recipes.{word}" if word.startswith("run.name=") else word for word in words),
-            f"base_results_dir={folder / str(number)}",
-            "dry_run=true",
-        ]
+        [*for_their_launcher(words), f"base_results_dir={folder / str(number)}", "dry_run=true"]
         for number, (words, _) in enumerate(rendered.values())
     ]
     subprocess.run(
@@ -105,27 +101,33 @@ def compare(checkout: Path, rendered: dict[Path, tuple[list[str], Path]], folder
         text=True,
         cwd=checkout,
         check=True,
+        stdout=subprocess.DEVNULL,
     )
-    counts = Counter()
-    for number, (script, (_, run)) in enumerate(rendered.items()):
-        results, ours = folder / str(number), run / "training/verl_config.yaml"
-        file = next(results.glob("*/k8s_template/verl_config.yaml"), None) or next(
-            results.glob("*/*_hydra.yaml")
-        )
-        theirs = yaml.safe_load(file.read_text())
-        if ours.exists():
-            theirs = theirs.get("training_config", theirs)
-        else:
-            ours = run / "training/config.yaml"
-        one, other = flat(theirs), flat(yaml.safe_load(ours.read_text()))
-        script_text = (run / "training/run.sh").read_text()
-        one["Ray"], other["Ray"] = file.name == "verl_config.yaml", "ray_node" in script_text
-        if one["Ray"]:
-            one["all GPUs"] = SEES_ALL_GPUS in file.with_name("values.yaml").read_text()
-            other["all GPUs"] = SEES_ALL_GPUS in script_text
-        differing = sorted(key for key in one | other if repr(one.get(key, ...)) != repr(other.get(key, ...)))
-        counts[kind_of(script), f"differs in {', '.join(differing)}" if differing else "equal"] += 1
-    return counts
+    runs = enumerate(rendered.items())
+    return Counter(
+        (kind_of(script), difference(folder / str(number), run)) for number, (script, (_, run)) in runs
+    )
+
+
+def difference(results: Path, run: Path) -> str:
+    patterns = ("*/recipe.yaml", "*/k8s_template/verl_config.yaml", "*/*_hydra.yaml")
+    if not (file := next((file for pattern in patterns for file in results.glob(pattern)), None)):
+        return "their launcher fails"
+    names = ("recipe.yaml", "verl_config.yaml", "config.yaml")
+    ours = next(path for name in names if (path := run / "training" / name).exists())
+    theirs = OmegaConf.create({"base_results_dir": str(results), "recipes": OmegaConf.load(file)})
+    # The SageMaker SDK resolves the recipe. For the other back ends, their launcher has done that.
+    theirs = OmegaConf.to_container(theirs.recipes, resolve=True)
+    if ours.name == "verl_config.yaml":
+        theirs = theirs.get("training_config", theirs)
+    one, other = flat(theirs), flat(yaml.load(ours.read_text(), yaml.CSafeLoader))
+    script = (run / "training/run.sh").read_text()
+    one["Ray"], other["Ray"] = file.name == "verl_config.yaml", "ray_node" in script
+    if one["Ray"]:
+        one["all GPUs"] = SEES_ALL_GPUS in file.with_name("values.yaml").read_text()
+        other["all GPUs"] = SEES_ALL_GPUS in script
+    differing = sorted(key for key in one | other if repr(one.get(key, ...)) != repr(other.get(key, ...)))
+    return f"differs in {', '.join(differing)}" if differing else "equal"
 
 
 def main() -> None:
@@ -161,9 +163,9 @@ def main() -> None:
                 except UsageError as error:
                     counts[step][kind, reasons(error)] += 1
                     continue
-                counts[step][kind, f"on {written.target.record.cluster}{remarks(written)}"] += 1
+                counts[step][kind, f"on {written.target.record.cluster}"] += 1
                 if step == "render" and is_tuning:
-                    rendered[script] = (words, written.target.folder)
+                    rendered[script] = ([*words, *options.overrides], written.target.folder)
         if "compare" in counts:
             counts["compare"] = compare(options.checkout, rendered, Path(scratch, "theirs"))
     for step, counted in counts.items():
