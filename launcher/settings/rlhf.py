@@ -58,6 +58,10 @@ class DpoOptions(ReferenceOptions):
     """The higher, the closer the model stays to the one that it started from."""
     loss_type: Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "apo_zero", "apo_down"] = "sigmoid"
     """By TRL's names. `trainer.args` takes any further field of its `DPOConfig`."""
+    max_prompt_tokens: PositiveInt | None = None
+    """A longer prompt is an error. By default, prompt and answers share `model.max_context_width` freely."""
+    max_completion_tokens: PositiveInt | None = None
+    """A longer answer is an error."""
 
 
 class RewardModelSource(Settings):
