@@ -6,9 +6,11 @@ from typing import Any
 
 from launcher.config.keys import defaults_of, types_at
 from launcher.config.layers import Layers, Source
+from launcher.hardware.catalogue import device_of_family
 from launcher.planning.schema import LaunchSettings
 from launcher.settings.data_source import Reading, is_hub_name
 from launcher.settings.dotted import Tree, get
+from launcher.settings.kinds import Device
 from launcher.settings.training_rules import lacks_validation_data
 from launcher.stages.base import Stage
 from launcher.stages.data_flow import data_maker, data_of
@@ -83,6 +85,13 @@ def _of_filter(name: str) -> Condition:
     switch = f"filters.{name}.enabled"
     cure = f"Remove it, or set {{}}.{switch}=true"
     return Condition((f"filters.{name}",), lambda scope: scope.at(switch), "that filter is off", cure, switch)
+
+
+def _is_for_trainium(scope: Scope) -> bool:
+    named = (
+        scope.at("run.instance_type") or scope.launch.instance_type or scope.at("run.default_instance_type")
+    )
+    return device_of_family(str(named).strip().lower().removeprefix("ml.")) is Device.TRAINIUM
 
 
 def _fallback_can_validate(scope: Scope) -> bool:
@@ -174,8 +183,13 @@ _STAGE_CONDITIONS = (
     ),
     Condition(
         ("model.peft.dropout",),
-        lambda scope: not any(map(scope.at, ("dpo", "grpo"))),
-        "DPO and GRPO train without dropout, which would pass for a change of the policy",
+        lambda scope: not scope.at("grpo"),
+        "GRPO trains without dropout, which would pass for a change of the policy",
+    ),
+    Condition(
+        ("trainer.on_out_of_memory", "trainer.on_divergence", "trainer.leap_threshold"),
+        lambda scope: not _is_for_trainium(scope),
+        "Trainium's trainer does not heal itself, and fails on a loss that is not finite",
     ),
     Condition(
         ("grpo.pattern",),

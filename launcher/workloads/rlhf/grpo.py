@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig
 
+from launcher.settings.external import BY_DATA_SOURCE
 from launcher.settings.rlhf import GrpoOptions, GrpoSettings, Reward
 from launcher.workloads.data.records import Record, text_in
 from launcher.workloads.data.shapes import CONTEXT, Dialogue
@@ -29,6 +30,7 @@ from launcher.workloads.rlhf.trl_internals import (
     get_callable_name,
     is_async_callable,
 )
+from launcher.workloads.rlhf.verl_rewards import rule_for
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import samples
 from launcher.workloads.training.data_order import Cursor, RankBatches
@@ -197,6 +199,8 @@ def _unpacked(rows: Sequence[Record]) -> list[Record]:
 
 
 def _checked(options: GrpoOptions, record: Record) -> Record:
+    if str(options.function).endswith(BY_DATA_SOURCE):
+        rule_for(record.get("data_source"))
     if not {"exact_match", "number"} & set(options.rewards):
         return record
     answer = text_in(record, "answer")

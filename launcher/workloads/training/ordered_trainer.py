@@ -42,7 +42,8 @@ class OrderedTrainer(ManagedTrainer):
     @property
     def _stream(self) -> Stream:
         args = self.args
-        return Stream(self.train_dataset, args.seed if args.data_seed is None else args.data_seed)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        return Stream(self.train_dataset, seed, shuffles=getattr(args, "shuffle_dataset", True) is not False)
 
     @property
     def namer(self) -> Namer:

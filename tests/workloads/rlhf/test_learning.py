@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.driver import metrics
+from tests.support.finished_models import write_lines, write_model
 from tests.support.rlhf_runs import assert_ppo_learned, fifths, run_stage, share_preferred
 from tests.support.training_runs import CHECKPOINTS
 
@@ -230,3 +231,26 @@ def test_an_adapted_reward_models_head_learns_in_fp32_beside_a_bf16_body(run):
     brief = {"trainer.max_steps": 2, "trainer.limit_val_batches": 1, "trainer.precision": "bf16"}
     weights = run("rlhf_rm", brief | LORA).weights()
     assert [str(value.dtype) for name, value in weights.items() if "score" in name] == ["torch.float32"]
+
+
+def test_grpo_can_keep_the_order_of_the_file(launcher):
+    seen = launcher.folder / "seen"
+    code = (
+        f"def mine(prompts, **columns):\n    open({str(seen)!r}, 'a').write(prompts[0])\n    return [0, 1]\n"
+    )
+    write_lines(data := launcher.folder / "prompts.jsonl", [{"prompt": letter} for letter in "abcde"])
+    settings = {
+        "model.data.train_dir": data,
+        "model.data.val_share": 0,
+        "trainer.max_steps": 7,
+        "trainer.devices": 1,
+        "model.train_batch_size": 2,
+        "grpo.num_generations": 2,
+        "trainer.args.shuffle_dataset": "false",
+        "grpo.rewards": "[function]",
+        "grpo.function": f"{launcher.write('stage/code/mine.py', code)}:mine",
+        "model.max_context_width": 32,
+        "grpo.max_new_tokens": 4,
+    }
+    run_stage(launcher, "grpo", write_model(launcher.folder / "model"), settings)
+    assert seen.read_text() == "abcdeab"

@@ -156,14 +156,14 @@ def test_ppo_samples_with_vllm(launcher, folder, decoding):
 
     settings = {
         "ppo.reward_model.hf_model_name_or_path": write_reward_model(launcher.folder / "reward", **SHAPE),
-        **{
+
             "ppo.vllm.python": vllm_python(folder),
             "ppo.rollout_size": 16,
             "ppo.episodes": 48,
-            "ppo.epochs": 1,
-        },
-        **{"model.global_batch_size": 16, "model.train_batch_size": 8, "model.max_context_width": 48},
-        **{"model.data.train_dir": folder / "records.jsonl", "ppo.clip_range": 0.001, **FSDP, **decoding},
+            "ppo.epochs": 1
+        ,
+        "model.global_batch_size": 16, "model.train_batch_size": 8, "model.max_context_width": 48,
+        "model.data.train_dir": folder / "records.jsonl", "ppo.clip_range": 0.001, **FSDP, **decoding,
     }
     (job,) = launcher.plan(*tiny_stage("rlhf_ppo", folder / "llama", settings), "instance_type=cpu").jobs
     trained = attempt(launcher.folder / "stage", job.config, partial(main, "ppo"))
