@@ -7,7 +7,7 @@ from launcher.workloads import models
 from launcher.workloads.generation import continuous, generate
 from launcher.workloads.rlhf.sampling.vllm_copy import tensor_degree
 from launcher.workloads.vllm_engine.messages import VllmError
-from tests.support.finished_models import write_model
+from tests.support.finished_models import write_adapter, write_model
 
 PROMPTS = [[5, 6, 7] * (1 + n % 9) + [10 + n] for n in range(12)]
 ENDS = set(range(20, 50))
@@ -35,6 +35,18 @@ def test_each_answer_is_that_of_plain_transformers_on_one_prompt(tmp_path, famil
         )
         assert answer.ids == alone[0, len(prompt) :].tolist()
         assert answer.stopped == (answer.ids[-1] in ENDS)
+
+
+@pytest.mark.parametrize(("method", "is_continuous"), [("lora", True), ("prompt", False)])
+def test_an_adapter_answers_as_it_does_alone(tmp_path, method, is_continuous):
+    base = write_model(tmp_path / "base", initializer_range=0.3)
+    model = models.load(write_adapter(tmp_path / "adapter", base, method)).model
+
+    together = generate(model, PROMPTS[:3], ENDS, max_new_tokens=6)
+
+    assert continuous.suits(model, {"max_new_tokens": 6}, with_log_probs=False) == is_continuous
+    assert together == [generate(model, [prompt], ENDS, max_new_tokens=6)[0] for prompt in PROMPTS[:3]]
+    assert together != generate(models.load(base).model, PROMPTS[:3], ENDS, max_new_tokens=6)
 
 
 def test_a_layer_that_would_carry_state_from_one_prompt_to_the_next_fails_the_trial(tmp_path):

@@ -44,7 +44,7 @@ def suits(model: Any, decoding: Decoding, with_log_probs: bool) -> bool:
     if is_cast or not layers <= _PAGED_LAYERS or (kind == "cuda" and "flash" not in attention):
         return False
     if inner not in _PASSED:
-        _PASSED[inner] = inner.is_backend_compatible() and _passes_trial(inner)
+        _PASSED[inner] = inner.is_backend_compatible() and _passes_trial(model)
     return _PASSED[inner]
 
 
