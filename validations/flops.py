@@ -35,10 +35,23 @@ def training_flops(
     As is usual, recomputation is left out, and attention counts every pair of an example's tokens. Only targets
     pass the head. Frozen weights get no gradients, which saves a third; an adapter's own work is left out.
     """
-    weights, attended = 0.0, 0
-    for block in model.blocks:
-        experts = block.experts.size * block.experts.active / block.experts.count if block.experts else 0
-        weights += block.repeats * (block.linear_size + experts)
-        attended += block.repeats * sum(layer.linears[-1].inputs for layer in block.sublayers if layer.heads)
-    products = (4 if is_frozen else 6) * (weights * tokens + model.embedding * targets)
-    return products + 12 * attended * length * tokens
+    weights = sum(count * linear.size for count, linear in model.linears()) + sum(
+        block.repeats * block.experts.size * block.experts.active / block.experts.count
+        for block in model.blocks
+        if block.experts
+    )
+    mixing = sum(
+        count * (one.recurrence.products if one.recurrence else one.attended * length)
+        for count, one in model.sublayers()
+    )
+    return (4 if is_frozen else 6) * (weights * tokens + model.embedding * targets) + 6 * mixing * tokens
+
+
+def wasted_flops(model: Architecture, tokens: float, *, is_frozen: bool) -> float:
+    """Returns the FLOPs of experts that compute tokens for which they were not chosen, as Llama 4's do."""
+    weights = sum(
+        block.repeats * experts.size * (experts.computed - experts.active) / experts.count
+        for block in model.blocks
+        if (experts := block.experts)
+    )
+    return (4 if is_frozen else 6) * weights * tokens

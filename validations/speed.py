@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from validations.flops import training_flops
+from validations.flops import training_flops, wasted_flops
 from validations.forecast import Range
 from validations.memory.load import Load
 
@@ -41,6 +41,7 @@ _SLOWDOWNS = {
     "an adapter": Range(1, 1.15, 1.4),
     "quantised weights": Range(1.1, 1.4, 1.9),
     "experts": Range(1, 1.5, 3),
+    "recurrent layers": Range(1, 1.5, 4),
     "fp32": Range(2, 3, 8),
     "no compiling": Range(1, 1.15, 1.4),
     "a model that is not causal": Range(0.6, 1, 1.5),
@@ -94,8 +95,12 @@ class Step:
         sampled = _SAMPLED_SHARE * load.sampler.new_tokens if load.sampler else 0
         tokens, (trained, forward) = self.sequences * (self.tokens + sampled), self._further_passes
         shape = (load.model, tokens, 0 if load.objective == "rm" else tokens, self.attended + sampled)
-        whole = trained * training_flops(*shape, is_frozen=bool(load.adapter))
-        return (whole + forward * training_flops(*shape, is_frozen=False) / 3) / self.devices
+
+        def work(is_frozen: bool) -> float:
+            wasted = wasted_flops(load.model, tokens, is_frozen=is_frozen)
+            return training_flops(*shape, is_frozen=is_frozen) + wasted
+
+        return (trained * work(bool(load.adapter)) + forward * work(False) / 3) / self.devices
 
     @property
     def _layers(self) -> float:
@@ -113,7 +118,9 @@ class Step:
     @property
     def _trained_parameters(self) -> int:
         return (
-            self.load.adapter.parameters(self.load.model) if self.load.adapter else self.load.model.parameters
+            self.load.adapter.parameters(self.load.model)
+            if self.load.adapter
+            else self.load.model.language_parameters
         )
 
     @property
@@ -123,7 +130,12 @@ class Step:
         share = (1 - 1 / load.ranks) / (load.tensor_degree * load.expert_degree)
         if load.strategy not in ("fsdp", "zero3"):
             return share * trained * 8 * self._trained_parameters
-        return share * trained * self.passes * (4 * load.model.parameters + 2 * self._trained_parameters)
+        return (
+            share
+            * trained
+            * self.passes
+            * (4 * load.model.language_parameters + 2 * self._trained_parameters)
+        )
 
     def _slowdowns(self, device_name: str) -> list[str]:
         """Names the ways in which this step differs from the published runs."""
@@ -134,6 +146,7 @@ class Step:
             load.adapter,
             load.adapter and load.adapter.method.startswith("qlora"),
             any(block.experts for block in model.blocks),
+            model.is_recurrent,
             load.precision == 4,
             not self.is_compiled,
             not model.is_causal,

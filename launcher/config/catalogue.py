@@ -86,7 +86,7 @@ def recipe(name: str) -> tuple[str, Tree] | None:
         },
     }
     is_adapted = get(method, "recipe.model.peft.peft_type")
-    layers = [identity, method["recipe"], _hardware(model, method)]
+    layers = [identity, method["recipe"], _hardware(model, method_name)]
     for part in (*_traits(model), model):
         layers += [part.get("recipe", {}), part.get("adapted", {}) if is_adapted else {}]
     return f"{method['title']}: {hub} ({model['title']})", _with_one_batch(reduce(merge, layers))
@@ -103,9 +103,11 @@ def _with_one_batch(recipe: Tree) -> Tree:
     return {**recipe, "model": model}
 
 
-def _hardware(model: Tree, method: Tree) -> Tree:
-    parameters = read_architecture(model["architecture"]).parameters
+def _hardware(model: Tree, method_name: str) -> Tree:
+    """Takes the method's row for the model's size, with any changes that the model lists for that method."""
+    method, parameters = _method(method_name), read_architecture(model["architecture"]).parameters
     row = next(row for row in method["hardware"] if parameters <= row["billions"] * 1e9)
+    row = row | model.get("hardware", {}).get(method_name, {})
     devices = ["gpu", "cpu"] if parameters <= _MOST_ON_A_CPU else ["gpu"]
     lines: Tree = {"run": {"runs_on": [method["device"]] if "device" in method else devices}}
     for column in filter(row.__contains__, _ROW_KEYS):

@@ -6,6 +6,25 @@ experts:
       peft:
         target_modules: [q_proj, k_proj, v_proj, o_proj]
 
+# With experts, LoRA adapts the layers that mix tokens. These traits follow `experts`, and name theirs.
+latent_attention:
+  adapted:
+    model:
+      peft:
+        target_modules: [q_a_proj, q_b_proj, kv_a_proj_with_mqa, kv_b_proj, o_proj]
+
+linear_attention:
+  adapted:
+    model:
+      peft:
+        target_modules: [q_proj, k_proj, v_proj, o_proj, in_proj_qkv, in_proj_z, out_proj]
+
+mamba:
+  adapted:
+    model:
+      peft:
+        target_modules: [q_proj, k_proj, v_proj, o_proj, in_proj] # PEFT refuses Mamba's out_proj
+
 large_vocabulary:
   recipe:
     model:

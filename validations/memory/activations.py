@@ -32,7 +32,8 @@ def kept_selectively(load: Load, block: Block) -> float:
     values = whole + split / load.tensor_degree
     if adapter := load.adapter:
         values += adapter.rank * sum(map(adapter.adapts, block.linears))
-    routed = block.experts.active * (2 * block.experts.width + load.model.hidden) if block.experts else 0
+    experts = block.experts
+    routed = experts.computed * (2 * experts.width + experts.inputs) if experts else 0
     return load.precision * values + load.stream_precision * (load.model.hidden + routed)
 
 
@@ -40,7 +41,7 @@ def working(load: Load, block: Block) -> float:
     """Returns the bytes a token of the gradients in flight, at the widest point of the block."""
     widest = max(linear.outputs for linear in block.linears)
     if block.experts:
-        widest = max(widest, 2 * block.experts.active * block.experts.width)
+        widest = max(widest, 2 * block.experts.computed * block.experts.width)
     heads = max(sublayer.heads for sublayer in block.sublayers)
     scores = 2 * _softmax_bytes(load) * heads * load.width * _keeps_scores(load)
     return max(2 * load.precision * widest, scores) / load.tensor_degree + 8 * load.model.hidden
@@ -83,10 +84,11 @@ def _keeps_scores(load: Load) -> bool:
 def _sublayer(load: Load, sublayer: Sublayer) -> float:
     size, adapter = load.precision, load.adapter
     *first, last = sublayer.linears
-    total = size * sublayer.kept
+    total = size * sublayer.kept + 4 * (sublayer.recurrence.kept if sublayer.recurrence else 0)
     if adapter is None:
         # Autocast copies the input for each layer that reads it.
-        total += size * first[0].inputs * (len(first) if load.casts_weights else 1)
+        inputs = [linear.inputs for linear in first]
+        total += size * sum(inputs if load.casts_weights else set(inputs))
         total += size * last.inputs * (not sublayer.heads)
     elif adapted := [linear for linear in sublayer.linears if adapter.adapts(linear)]:
         total += size * adapter.rank * len(adapted)
@@ -97,17 +99,19 @@ def _sublayer(load: Load, sublayer: Sublayer) -> float:
             total += size * first[0].inputs * (adapted[0] is not last)
             total += size * last.inputs * (adapted[-1] is last and not sublayer.heads)
         total += 3 * size * sum(linear.outputs for linear in adapted) * (adapter.method == "dora")
-    return total + (_attention(load, sublayer.heads, last.inputs) if sublayer.heads else 0)
+    return total + (_attention(load, sublayer) if sublayer.heads else 0)
 
 
-def _attention(load: Load, heads: int, width: int) -> float:
+def _attention(load: Load, sublayer: Sublayer) -> float:
     """Returns what attention keeps. Under a mask, keys and values are repeated for every head."""
-    size, model = load.precision, load.model
+    size, model, heads, width = load.precision, load.model, sublayer.heads, sublayer.attended / 2
+    # Latent attention expands what it caches for every head.
+    keys = sublayer.attended if sublayer.queries else sublayer.cached or model.cached
     if not _keeps_scores(load):
         if load.context_degree > 1:
-            return size * (3 * width + load.context_degree * model.cached)
+            return size * (3 * width + load.context_degree * keys)
         if load.skips_documents:
-            return size * (2 * width + model.cached)
+            return size * (2 * width + keys)
         masks = heads if model.has_encoder else "flash" not in (load.attention or "")
         return size * (4 * width + masks * load.width)
     if model.eager_scores or load.attention == "eager":
@@ -119,9 +123,8 @@ def _attention(load: Load, heads: int, width: int) -> float:
 
 
 def _experts(load: Load, experts: Experts) -> float:
-    hidden, trains = load.model.hidden, load.adapter is None
-    inner = 7 if load.model.model_type == "gpt_oss" else 3
-    routed = (1 + trains) * hidden + (inner + trains) * experts.width
+    trains = load.adapter is None
+    routed = (1 + trains) * experts.inputs + (experts.kept + trains) * experts.width
     # A rank also keeps the results that come back from the others, to weigh them.
-    routed += hidden * (load.expert_degree > 1)
-    return load.stream_precision * (experts.active * routed + hidden * trains)
+    routed += experts.inputs * (load.expert_degree > 1)
+    return load.stream_precision * (experts.computed * routed + load.model.hidden * trains)

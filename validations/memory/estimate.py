@@ -43,10 +43,13 @@ def model_states(load: Load, trained: float) -> tuple[float, float, float]:
 
 def estimate(load: Load) -> Estimate:
     model = load.model
-    whole = model.parameters + model.embedding * model.stored_head
+    whole = model.language_parameters + model.embedding * model.stored_head
     trained = load.adapter.parameters(model) if load.adapter else whole
     weights, gradients, optimizer = model_states(load, trained / load.tensor_degree)
-    weights += _frozen(load, whole) / load.tensor_degree if load.adapter else 0
+    if load.adapter:
+        weights += _frozen(load, whole + model.towers) / load.tensor_degree
+    else:
+        weights += model_states(load, model.towers)[0]
     # DDP copies the gradients into buckets of its own.
     buckets = gradients * (load.strategy == "ddp" and load.ranks > 1)
     resident = {"weights": weights, "optimizer": optimizer, "buffers": buckets}
@@ -58,9 +61,10 @@ def estimate(load: Load) -> Estimate:
     moments = [_added(resident, moment) for moment in _moments(load, gradients)]
     peak = max(*moments, sampling, key=lambda moment: sum(moment.values()))
     saved = trained * (4 + _moment_bytes(load.optimizer)) * (2 if load.objective == "ppo" else 1)
+    saved += 0 if load.adapter else 4 * model.towers
     return Estimate(
         model.parameters,
-        trained if load.adapter else model.parameters,
+        trained if load.adapter else model.language_parameters,
         {part: round(peak.get(part, 0)) for part in PARTS},
         round(weights + gradients + optimizer),
         saved,
@@ -171,7 +175,7 @@ def _moments(load: Load, gradients: float) -> list[_Moment]:
         },
         # It reaches the first block.
         {
-            "gradients": gradients * (1 - (not earlier) * trains * outside / model.parameters),
+            "gradients": gradients * (1 - (not earlier) * trains * outside / model.language_parameters),
             "activations": one_block + working,
             "buffers": gathered + in_layer + head_gradient,
         },
@@ -208,10 +212,9 @@ def _optimizer_buffers(load: Load, gradients: float) -> float:
 def _sampling(load: Load, sampler: Sampler, trainer: _Moment) -> _Moment:
     """Returns the peak of sampling, where all prompts pass at once and the KV cache grows to the full width."""
     model: Architecture = load.model
-    tokens = sampler.sequences * load.width
     widest = max(linear.outputs for _, linear in model.linears())
     prompts = sampler.sequences * max(load.width - sampler.new_tokens, 1)
-    cache = tokens * model.layers * model.cached * load.stream_precision
+    cache = sampler.sequences * model.cache_bytes(load.width, load.stream_precision)
     moment = {
         "activations": cache + prompts * (3 * load.precision * widest + 12 * model.hidden),
         "logits": 12 * sampler.sequences * model.vocabulary,

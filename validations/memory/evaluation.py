@@ -74,7 +74,7 @@ def estimate_scoring(scoring: Scoring) -> Estimate:
         )
     in_a_block = scoring.tokens * _block_bytes(scoring)
     if scoring.measure != "loss":
-        in_a_block += scoring.tokens * model.layers * model.cached * size
+        in_a_block += scoring.batch_size * model.cache_bytes(scoring.width, size)
     moments: tuple[dict[str, float], ...] = (
         {"activations": in_a_block},
         {"activations": 2 * size * scored * model.hidden, "logits": at_the_head},
@@ -90,7 +90,7 @@ def _block_bytes(scoring: Scoring) -> float:
     model, size = scoring.model, scoring.precision
     widest = max(linear.outputs for _, linear in model.linears())
     experts = (block.experts for block in model.blocks if block.experts)
-    widest = max([widest, *(one.active * max(one.width, model.hidden) for one in experts)])
+    widest = max([widest, *(one.computed * max(one.width, one.inputs) for one in experts)])
     heads = max(sublayer.heads for block in model.blocks for sublayer in block.sublayers)
     # On a GPU, no fused kernel takes fp32 with shared keys and no mask.
     keeps_scores = bool(model.eager_scores or model.has_encoder or (scoring.gpus and size == 4))

@@ -114,4 +114,6 @@ def _built_bytes(load: Load) -> int:
 def _largest_tensor(model: Architecture) -> int:
     # The experts of a block share two tensors, and the larger has two of their three matrices.
     experts = (2 * block.experts.size // 3 for block in model.blocks if block.experts)
-    return max(model.embedding, *(linear.size for _, linear in model.linears()), *experts)
+    return max(
+        model.embedding, model.per_layer_embedding, *(linear.size for _, linear in model.linears()), *experts
+    )

@@ -25,3 +25,4 @@ hardware:
   - {billions: 75, instance: p5.48xlarge, nodes: 4, tokens: 131072}
   - {billions: 150, instance: p5.48xlarge, nodes: 8, tokens: 131072, batch: 1}
   - {billions: 410, instance: p5en.48xlarge, nodes: 16, tokens: 262144, batch: 1}
+  - {billions: 760, instance: p6-b300.48xlarge, nodes: 16, tokens: 262144, batch: 1}

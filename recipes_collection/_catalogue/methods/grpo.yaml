@@ -31,3 +31,4 @@ hardware:
   - {billions: 48, instance: p5en.48xlarge}
   - {billions: 150, instance: p5en.48xlarge, strategy: fsdp}
   - {billions: 410, instance: p5en.48xlarge, nodes: 4, strategy: fsdp}
+  - {billions: 760, instance: p5en.48xlarge, nodes: 8, strategy: fsdp}

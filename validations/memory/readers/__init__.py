@@ -1,0 +1,1 @@
+"""Reads the configs of model types. Each reader mirrors that model's classes in transformers."""
