@@ -17,6 +17,8 @@ from pathlib import Path
 import psutil
 from launch import ROOT
 
+sys.path.insert(0, str(ROOT))
+
 RANKS = 4
 MODEL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
 MODEL |= {"num_key_value_heads": 16, "initializer_range": 0.02}
@@ -114,24 +116,25 @@ def stored(folder: Path) -> Path:
 
 def start_405b() -> None:
     """Only the process group is fake. Rank 0 really draws its part."""
-    import memory as on_fake_ranks
     import torch
 
+    from benchmarks.fake_step import one_word_tokenizer, process_group
+    from benchmarks.memory import stage_of
     from launcher.plan import Job
     from launcher.workloads.stage_run import StageRun
     from launcher.workloads.training.session import Session, choose_strategy
     from launcher.workloads.training.starting_model import StartingModel, new_config
     from launcher.workloads.training.world import World
 
-    stage = on_fake_ranks.stage_of("llama3/405b_pretrain nodes=64 devices=8 strategy=fsdp shards=512")
+    stage = stage_of("llama3/405b_pretrain nodes=64 devices=8 strategy=fsdp shards=512")
     job = stage.job(Job("training", "", stage.context.instance, config=stage.settings.saved()))
     settings, world = stage.settings_model.model_validate(job.config), World(0, 512, 0, torch.device("cpu"))
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, on_fake_ranks._process_group(world.size):
+    with tempfile.TemporaryDirectory() as folder, process_group(world.size):
         strategy = choose_strategy(settings.model, world, "bf16")
         session = Session(StageRun(settings, Path(folder)), world, strategy, None, None, {})
         start = StartingModel(session, "llama3/405b", new_config(settings.model))
-        model = start.build(on_fake_ranks._tokenizer())
+        model = start.build(one_word_tokenizer())
         torch.optim.AdamW(model.parameters())
         seconds = time.time() - psutil.Process().create_time()
         own, whole = strategy.parameter_counts(model)

@@ -45,13 +45,22 @@ def library_names() -> dict[str, Iterable[str]]:
     classes = [transformers.TrainingArguments, trl.DPOConfig, trl.GRPOConfig]
     classes += [getattr(peft, name) for name in PEFT_CONFIGS.values()]
     configs = map(transformers.AutoConfig.for_model, READERS)
+    # These configs turn the fields into others, and do not keep them.
+    consumed = (
+        "hybrid_override_pattern",
+        "global_head_dim",
+        "num_global_key_value_heads",
+        "sliding_window_pattern",
+    )
     return {
         **{cls.__name__: [field.name for field in dataclasses.fields(cls) if field.init] for cls in classes},
         "optimiser": ["adamw", *(name.value for name in OptimizerNames)],
         "schedule": [name.value for name in transformers.SchedulerType],
         "attention": ["eager", *(name for name in ALL_ATTENTION_FUNCTIONS if name.isidentifier())],
         "model type": transformers.CONFIG_MAPPING.keys(),
-        "config field": {name for config in configs for name in (*config.to_dict(), *config.attribute_map)},
+        "config field": {
+            name for config in configs for name in (*config.to_dict(), *config.attribute_map, *consumed)
+        },
     }
 
 

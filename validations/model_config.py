@@ -6,16 +6,15 @@ from typing import Any
 TEXT = "text_config"
 
 
-def text_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the language model's part of a composite config, and any other config as it is."""
-    text = config.get(TEXT)
-    return text if isinstance(text, Mapping) else config
-
-
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Applies overrides as transformers does: a part such as `text_config` is updated, and all else replaced."""
+    """Applies overrides as a job does. In a composite, a plain field is the language model's, and a part is updated."""
     changed = {**config, **overrides}
-    for name, value in overrides.items():
-        if name.endswith("_config") and isinstance(value, Mapping) and isinstance(config.get(name), Mapping):
-            changed[name] = {**config[name], **value}
+    if isinstance(config.get(TEXT), Mapping):
+        parts = {name: value for name, value in overrides.items() if name.endswith("_config")}
+        for name, value in parts.items():
+            if isinstance(value, Mapping) and isinstance(config.get(name), Mapping):
+                changed[name] = {**config[name], **value}
+        if isinstance(changed[TEXT], Mapping):
+            plain = {name: value for name, value in overrides.items() if name not in parts}
+            changed[TEXT] = {**config[TEXT], **plain, **overrides.get(TEXT, {})}
     return changed

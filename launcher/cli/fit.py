@@ -22,7 +22,9 @@ from launcher.settings.kinds import Device
 from launcher.stages.base import Stage
 from launcher.stages.evaluation.memory import model_config_of
 from launcher.stages.evaluation.stages import Evaluation
+from launcher.stages.model_configs import ModelConfig
 from launcher.stages.resources import HostFit
+from launcher.stages.stored_weights import INDEX
 from launcher.stages.training.fitting import Proposal
 from launcher.stages.training.memory import search_for
 from launcher.stages.training.stage import Training
@@ -84,17 +86,26 @@ def _planned(drafted: Draft, *, fetches: bool) -> tuple[list[Stage[Any]], Planne
     planner = Planner(config, model_named, faults, prefers_defaults=not drafted.cluster_was_chosen)
     if fetches:
         for stage in replace(planner, faults=[]).stages():
-            if isinstance(stage, Training) and stage.model_config.fields is None:
-                _fetch_config(stage)
-            if isinstance(stage, Evaluation) and model_config_of(stage).fields is None:
-                _fetch_config(stage)
+            if isinstance(stage, Training | Evaluation):
+                _fetch_what_is_missing(stage)
     stages = planner.stages()
     refuse(planner.faults)
     return stages, planner
 
 
-def _fetch_config(stage: Sized) -> None:
-    """Downloads the model's config to the hub's cache, where launches find it too. `fit` reports a missing one."""
+def _fetch_what_is_missing(stage: Sized) -> None:
+    def config() -> ModelConfig:
+        # A copy has cached nothing.
+        return replace(stage).model_config if isinstance(stage, Training) else model_config_of(stage)
+
+    if config().fields is None:
+        _fetch(stage, "config.json")
+    if (found := config()).fields is not None and not (found.read_if_known() or found.stored):
+        _fetch(stage, INDEX)
+
+
+def _fetch(stage: Sized, file: str) -> None:
+    """Downloads a file of the model to the hub's cache, where launches find it too. `fit` reports a missing one."""
     model = stage.settings.model
     if is_hub_name(model.hf_model_name_or_path or "") and not os.environ.get("HF_HUB_OFFLINE"):
         # The hub's library may be absent, and raises many types.
@@ -103,7 +114,7 @@ def _fetch_config(stage: Sized) -> None:
 
             hf_hub_download(
                 model.hf_model_name_or_path,
-                "config.json",
+                file,
                 revision=model.revision,
                 token=model.hf_access_token.value if model.hf_access_token else None,
                 etag_timeout=_FETCH_SECONDS,
@@ -184,6 +195,7 @@ def _report(stage: Sized, options: Sequence[Option]) -> dict[str, Any]:
         "bytes_per_device": estimate and estimate.total,
         "bytes_available": found.capacity,
         "fits": found.fits,
+        "rough": bool(estimate and found.caveat),
         "remark": found.caveat or None,
         "breakdown": estimate and estimate.parts,
         "model_state_bytes": estimate and estimate.model_states,
@@ -220,7 +232,8 @@ def _describe(stage: Stage[Any], job: Job, forecaster: Forecaster) -> str:
         return "\n".join([heading, *_host_lines(stage)])
     found = stage.fit
     where = f"{_layout(stage).total} of {stage.context.instance.name}"
-    lines = [f"{stage.context.name} on {where}: {_verdict(stage)}", str(found)]
+    rough = " (rough)" if found.estimate and found.caveat else ""
+    lines = [f"{stage.context.name} on {where}: {_verdict(stage)}{rough}", str(found)]
     if isinstance(stage, Training) and stage.picked:
         lines.append(f"num_nodes=auto chose {' '.join(stage.picked)}")
     if found.estimate:

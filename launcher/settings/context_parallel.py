@@ -32,8 +32,14 @@ def check_context_degree(
     }
     for other in filter(conflicts.get, conflicts):
         yield Fault(_KEY, f"does not work together with {other}", "Use 1, or remove that", degree)
-    if architecture and architecture.attention_dropout:
+    if architecture and architecture.is_recurrent:
+        yield Fault(_KEY, "splits only attention, and this model has recurrent layers too", "Use 1", degree)
+    elif architecture and architecture.attention_dropout:
         cure = "Use 1, or set that dropout to 0 in model.config_overrides"
         yield Fault(_KEY, "cannot apply the model's dropout within attention", cure, degree)
-    elif architecture and architecture.eager_scores and not model.attn_implementation:
+    elif architecture and (
+        architecture.makes_masks
+        or (architecture.eager_scores and not model.attn_implementation)
+        or (on_gpu and not architecture.suits_flash_attention)
+    ):
         yield Fault(_KEY, "needs plain attention, and this model has a kind of its own", "Use 1", degree)

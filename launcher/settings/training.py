@@ -12,6 +12,7 @@ from launcher.settings.data_source import Fallback
 from launcher.settings.example_data import ExampleSource, LabelFormat, PromptFormat
 from launcher.settings.experiment import ExperimentSettings
 from launcher.settings.launchers import LauncherSettings
+from validations.model_config import with_overrides
 from validations.secrets import HubToken
 from validations.types import (
     Duration,
@@ -275,7 +276,7 @@ class ModelSettings(Settings):
         """Returns what can be known of the model's config without opening it."""
         named = self.hf_model_name_or_path
         applies = self.is_new if named is None else self.architecture.get("name_or_path") == named
-        return {**(self.architecture if applies else {}), **self.config_overrides}
+        return with_overrides(self.architecture if applies else {}, self.config_overrides)
 
 
 class TrainingSettings(StageSettings, LauncherSettings):

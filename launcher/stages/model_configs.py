@@ -11,8 +11,11 @@ from typing import Any
 from launcher.agent import checkpoints
 from launcher.settings.data_source import is_hub_name
 from launcher.stages.base import Context
+from launcher.stages.stored_weights import stored_parameters
 from validations.memory.architecture import Architecture
 from validations.memory.model_types import UnknownArchitectureError, read_architecture
+from validations.memory.rough import rough_architecture
+from validations.model_config import with_overrides
 
 _LARGEST_CONFIG = 2**24
 _ADAPTER_FILES = ("adapter_config.json", "bottleneck_config.json")
@@ -23,20 +26,42 @@ class ModelConfig:
     fields: Mapping[str, Any] | None
     missing: str = ""
     """Says why there are no fields."""
+    stored: int | None = None
+    """Counts the stored weights of a model that only a rough estimate can size."""
+    has_towers: bool = True
+    """If false, the model is built without any towers that its config describes."""
 
     def overridden(self, overrides: Mapping[str, Any]) -> "ModelConfig":
-        return self if self.fields is None else replace(self, fields={**self.fields, **overrides})
+        if self.fields is None or not overrides:
+            return self
+        changed = replace(self, fields=with_overrides(self.fields, overrides), stored=None)
+        # The stored weights say nothing of a model of another size.
+        is_same = self.stored and changed._count() == replace(self, stored=None)._count()
+        return replace(changed, stored=self.stored) if is_same else changed
+
+    def _count(self) -> int | None:
+        with suppress(UnknownArchitectureError):
+            return self.read().parameters
+        return None
 
     def read(self) -> Architecture:
+        """Returns the exact architecture where there is one, and else a rough one."""
         if self.fields is None:
             raise UnknownArchitectureError(self.missing)
-        return read_architecture(self.fields)
+        try:
+            model = read_architecture(self.fields)
+        except UnknownArchitectureError as inexact:
+            try:
+                model = rough_architecture(self.fields, self.stored)
+            except UnknownArchitectureError as why:
+                raise UnknownArchitectureError(f"{inexact}, and {why}") from None
+        return model if self.has_towers else replace(model, towers=0)
 
     def read_if_known(self) -> Architecture | None:
-        try:
-            return self.read()
-        except UnknownArchitectureError:
-            return None
+        """Returns only an exact architecture, on which a launch may be refused."""
+        with suppress(UnknownArchitectureError):
+            return None if (model := self.read()).rough else model
+        return None
 
 
 def config_of(name: str, revision: str | None, context: Context) -> ModelConfig:
@@ -110,4 +135,10 @@ def _from_file(file: Path) -> ModelConfig:
         fields = None
     if not isinstance(fields, dict):
         return ModelConfig(None, f"{file} cannot be read as a JSON object")
-    return ModelConfig(fields)
+    found = ModelConfig(fields)
+    # Quantised weights are packed, so their shapes do not count them.
+    if found.read_if_known() or fields.get("quantization_config"):
+        return found
+    return replace(
+        found, stored=stored_parameters(file.parent, fields.get("dtype") or fields.get("torch_dtype"))
+    )

@@ -170,3 +170,42 @@ def test_a_fully_tuned_model_is_evaluated_in_four_bytes_and_too_wide_a_window_wa
     assert report["stages"][1]["breakdown"]["weights"] == 4 * 8_030_261_248
     (warning,) = launcher.plan(*launch, "evaluation.max_context_width=32768").jobs[1].warnings
     assert "Lower evaluation.batch_size or evaluation.max_context_width" in warning
+
+
+@pytest.mark.parametrize(
+    ("recipe", "change", "words"),
+    [
+        ("qwen3.5/9b_lora", "peft.target_modules=[qkv]", "no linear layer is named qkv"),
+        ("nemotron/9b_lora", "peft.target_modules=[out_proj]", "PEFT cannot adapt this model's out_proj"),
+        (
+            "gemma3/4b_lora",
+            "config_overrides.text_config.hiden_size=8",
+            "text_config.hiden_size: the config has no",
+        ),
+        ("gemma4/e4b_lora", "config_overrides.num_hidden_layers=420", "does not fit"),
+        ("qwen3.5/9b_finetune", "context_parallel_degree=2", "has recurrent layers"),
+        ("gemma4/31b_finetune", "context_parallel_degree=2", "needs plain attention"),
+        ("gemma4/31b_finetune", "expert_model_parallel_degree=2", "has no experts"),
+    ],
+)
+def test_composite_and_hybrid_models_are_checked_at_launch(launcher, recipe, change, words):
+    assert words in launcher.refused(f"recipes={recipe}", "cluster=slurm", f"recipes.model.{change}")
+
+
+def test_pre_training_leaves_the_towers_out(launcher):
+    notes = [
+        job(launcher, f"recipes=gemma3/4b_{how}", "cluster=slurm").notes[0]
+        for how in ("finetune", "pretrain")
+    ]
+    assert [note.split()[0] for note in notes] == ["4.3B", "3.88B"]
+
+
+@pytest.mark.parametrize(("method", "is_refused"), [("fp8", True), ("awq", False)])
+def test_weights_that_are_widened_as_they_load_count_in_full(launcher, method, is_refused):
+    config = json.loads(SEVEN_B) | {"quantization_config": {"quant_method": method}}
+    folder = launcher.write("model/config.json", json.dumps(config)).parent
+    launch = (*ANY_MODEL, f"recipes.model.hf_model_name_or_path={folder}", "instance_type=g5.8xlarge")
+    if is_refused:
+        assert "of memory a GPU" in launcher.refused(*launch)
+    else:
+        assert "the stored weights are quantised" in job(launcher, *launch).warnings[0]

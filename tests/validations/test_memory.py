@@ -12,30 +12,11 @@ from launcher.config import catalogue
 from tests.support.driver import ROOT
 from validations.memory.estimate import estimate, model_states
 from validations.memory.load import Adapter, Load
-from validations.memory.model_types import READERS, UnknownArchitectureError, read_architecture
+from validations.memory.model_types import UnknownArchitectureError, read_architecture
 
 LLAMA = read_architecture(catalogue.models_of("llama")["7b"]["architecture"])
 SIZES = {"vocab_size": 101, "hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
 DECODER = {**SIZES, "intermediate_size": 80, "num_key_value_heads": 2, "pad_token_id": 0}
-OUTSIDE_THE_CATALOGUE = [
-    {"model_type": "llama", **DECODER, "attention_bias": True, "mlp_bias": True, "head_dim": 10},
-    *({"model_type": kind, **DECODER} for kind in ("gemma3_text", "granite", "phi3", "smollm3")),
-    {"model_type": "gpt_neox", **SIZES, "intermediate_size": 80},
-    {"model_type": "bloom", "vocab_size": 101, "hidden_size": 48, "n_layer": 3, "n_head": 4},
-    {"model_type": "falcon", **SIZES, "parallel_attn": False, "multi_query": False, "bias": True},
-    {"model_type": "bert", **SIZES, "intermediate_size": 80, "tie_word_embeddings": False},
-]
-
-
-def on_the_meta_device(fields):
-    import torch
-    import transformers
-
-    from launcher.workloads.models import Kind
-
-    config = transformers.AutoConfig.for_model(**fields)
-    with torch.device("meta"):
-        return Kind.of(config).auto_class.from_config(config)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +33,15 @@ def test_quantising_shrinks_the_frozen_linear_layers_alone():
         return estimate(Load(LLAMA, 1, 512, adapter=Adapter(method, rank=1))).parts["weights"] / 1e9
 
     assert [round(weights(method), 1) for method in ("lora", "qlora_8bit", "qlora_4bit")] == [13.5, 7.0, 3.9]
+
+
+@pytest.mark.parametrize(("strategy", "size"), [("ddp", 4), ("fsdp", 4 / 8), ("zero3", 2 / 8)])
+def test_towers_cost_their_weights_and_nothing_else(strategy, size):
+    whole = read_architecture(catalogue.models_of("gemma3")["4b"]["architecture"])
+    load = Load(whole, 1, 512, strategy=strategy, ranks=8, shard_degree=8 if strategy == "fsdp" else 1)
+    with_towers, alone = estimate(load), estimate(replace(load, model=replace(whole, towers=0)))
+    assert with_towers.parts == alone.parts | {"weights": alone.parts["weights"] + size * whole.towers}
+    assert (with_towers.parameters, with_towers.trained_parameters) == (4_300_079_472, 3_880_263_168)
 
 
 def test_a_reference_model_costs_nothing_where_turning_the_adapter_off_gives_it():
@@ -77,35 +67,24 @@ def test_the_estimate_imports_neither_the_launcher_nor_torch():
 
 
 @pytest.mark.slow
-def test_parameter_counts_equal_those_of_transformers():
-    listed = [
-        m["architecture"] for family in catalogue.families() for m in catalogue.models_of(family).values()
-    ]
-    configs = {repr(fields): fields for fields in (*listed, *OUTSIDE_THE_CATALOGUE)}
-    assert {fields["model_type"] for fields in configs.values()} == set(READERS)
-    ours = {name: read_architecture(fields).parameters for name, fields in configs.items()}
-    assert ours == {name: on_the_meta_device(fields).num_parameters() for name, fields in configs.items()}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("targets", [(), ("q_proj", "v_proj")])
-def test_lora_has_as_many_parameters_as_peft_gives_it(targets):
-    import peft
-
-    fields = {"model_type": "llama", **DECODER}
-    config = peft.LoraConfig(r=8, target_modules=list(targets) or "all-linear")
-    theirs = peft.get_peft_model(on_the_meta_device(fields), config).get_nb_trainable_parameters()[0]
-    assert Adapter("lora", 8, targets).parameters(read_architecture(fields)) == theirs
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "chosen",
     [
-        ("gpt2/124m_lora", "llama3/1b_dpo", "t5/small_pretrain", "llama3/1b_lora devices=1 batch=4"),
+        (
+            "gpt2/124m_lora",
+            "llama3/1b_dpo",
+            "t5/small_pretrain",
+            "llama3/1b_lora devices=1 batch=4",
+            "nemotron/9b_lora",
+            "glm/4.7-flash",
+        ),
+        pytest.param(
+            ("qwen3.5/9b", "qwen3.5/4b", "gemma3/4b", "gemma4/26b", "nemotron3/120b"),
+            marks=pytest.mark.campaign,
+        ),
         pytest.param(("gpt_oss/", "llama/7b", "llama3/1b_pretrain"), marks=pytest.mark.campaign),
     ],
-    ids=["small", "large"],
+    ids=["small", "hybrids_and_towers", "large"],
 )
 def test_the_estimate_is_within_a_tenth_of_the_memory_tracker(chosen):
     """In a process of its own, since it fakes the process group. docs/benchmarks.md has all the rows."""

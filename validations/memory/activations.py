@@ -43,8 +43,11 @@ def working(load: Load, block: Block) -> float:
     if block.experts:
         widest = max(widest, 2 * block.experts.computed * block.experts.width)
     heads = max(sublayer.heads for sublayer in block.sublayers)
-    scores = 2 * _softmax_bytes(load) * heads * load.width * _keeps_scores(load)
-    return max(2 * load.precision * widest, scores) / load.tensor_degree + 8 * load.model.hidden
+    has_scores = _keeps_scores(load) or _is_unfused_latent(load, block.sublayers[0])
+    scores = 2 * _softmax_bytes(load) * heads * load.width * has_scores
+    # A recurrence's gradients take about a quarter of the room of what it keeps.
+    recurring = max(one.recurrence.kept_mixed if one.recurrence else 0 for one in block.sublayers)
+    return max(2 * load.precision * widest, scores, recurring) / load.tensor_degree + 8 * load.model.hidden
 
 
 def logits(load: Load) -> float:
@@ -81,10 +84,17 @@ def _keeps_scores(load: Load) -> bool:
     return not is_fused or (load.model.attention_dropout and not load.on_gpu)
 
 
+def _is_unfused_latent(load: Load, sublayer: Sublayer) -> bool:
+    """The fused kernel for CPUs takes no queries that are wider than the values, and the other works in fp32."""
+    return not load.on_gpu and sublayer.queries not in (0, sublayer.linears[-1].inputs)
+
+
 def _sublayer(load: Load, sublayer: Sublayer) -> float:
     size, adapter = load.precision, load.adapter
     *first, last = sublayer.linears
-    total = size * sublayer.kept + 4 * (sublayer.recurrence.kept if sublayer.recurrence else 0)
+    total = size * sublayer.kept
+    if recurrence := sublayer.recurrence:
+        total += 4 * (recurrence.kept if size == 4 else recurrence.kept_mixed)
     if adapter is None:
         # Autocast copies the input for each layer that reads it.
         inputs = [linear.inputs for linear in first]
@@ -108,6 +118,8 @@ def _attention(load: Load, sublayer: Sublayer) -> float:
     # Latent attention expands what it caches for every head.
     keys = sublayer.attended if sublayer.queries else sublayer.cached or model.cached
     if not _keeps_scores(load):
+        if _is_unfused_latent(load, sublayer):
+            return 4 * (sublayer.queries + sublayer.attended + heads * load.width)
         if load.context_degree > 1:
             return size * (3 * width + load.context_degree * keys)
         if load.skips_documents:

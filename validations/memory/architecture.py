@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+_WIDEST_FLASH_HEAD = 256
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -13,6 +15,7 @@ class Linear:
     inputs: int
     outputs: int
     bias: bool = False
+    takes_adapters: bool = True
 
     @property
     def size(self) -> int:
@@ -27,6 +30,8 @@ class Recurrence:
     """A sequence has this many values in fp32 while it is generated."""
     kept: float
     """It keeps this many values a token in fp32 for the backward pass."""
+    kept_mixed: float
+    """Under autocast, what it keeps takes the room of this many."""
     products: float
     """The forward pass multiplies and adds this many times a token."""
 
@@ -119,6 +124,8 @@ class Architecture:
     has_encoder: bool = False
     stored_head: bool = False
     """The config ties the head, but the published weights hold one of their own, which loading keeps."""
+    spaces_experts: bool = False
+    """No two blocks with experts follow each other."""
     makes_masks: bool = False
     """Its blocks make attention masks of their own."""
     per_layer_embedding: int = 0
@@ -142,7 +149,16 @@ class Architecture:
     def can_skip_documents(self) -> bool:
         """Returns whether its attention is the plain kind that a kernel for rows of documents can replace."""
         is_own = self.eager_scores or self.attention_dropout or self.model_type in ("falcon", "rwkv")
-        return self.is_causal and not (is_own or self.makes_masks or self.is_recurrent)
+        is_other = is_own or self.makes_masks or self.is_recurrent
+        return self.is_causal and self.suits_flash_attention and not is_other
+
+    @property
+    def suits_flash_attention(self) -> bool:
+        """Returns whether every head has as many values in its result as in its query, and few enough."""
+        results = ((one, one.linears[-1].inputs) for _, one in self.sublayers() if one.heads)
+        return all(
+            one.queries in (0, width) and width <= _WIDEST_FLASH_HEAD * one.heads for one, width in results
+        )
 
     @property
     def is_recurrent(self) -> bool:

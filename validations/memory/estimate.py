@@ -191,7 +191,12 @@ def _sharding_buffers(load: Load, layer: float, outside: int) -> tuple[float, fl
     size, trains, model = load.precision, load.adapter is None, load.model
     if load.strategy == "fsdp":
         # A block is in use while the next arrives. Gradients are reduced in fp32, one block behind.
-        return size * outside, layer * (2 * size + (size + 4) * trains), outside * (size + 4) * trains
+        arriving, leaving = 2 * size, (size + 4) * trains
+        in_layer = layer * (arriving + leaving)
+        if model.spaces_experts:
+            between = max((block.size for block in model.blocks if not block.experts), default=0)
+            in_layer -= max(0, layer - between / load.tensor_degree) * min(arriving, leaving)
+        return size * outside, in_layer, outside * leaving
     if load.zero_stage >= 2:
         gathers = load.zero_stage == 3
         return (

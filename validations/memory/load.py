@@ -25,7 +25,7 @@ class Adapter:
 
     def adapts(self, linear: Linear) -> bool:
         names = (target.rpartition(".")[2] for target in self.targets)
-        return self.is_low_rank and (not self.targets or linear.name in names)
+        return self.is_low_rank and linear.takes_adapters and (not self.targets or linear.name in names)
 
     def parameters(self, model: Architecture) -> int:
         """Counts the adapter's parameters: exactly for LoRA, and roughly for the other, tiny methods."""

@@ -50,16 +50,17 @@ def fit_of(stage: Stage[Any], measure: Measure) -> Fit:
         gpus=(settings.devices or instance.processes) if on_gpu else 0,
         gpu_bytes=capacity if on_gpu else None,
     )
-    caveats = ["it takes each example for as long as the window"] if measure != "loss" else []
+    caveats = [model.rough] if model.rough else []
+    caveats += ["it takes each example for as long as the window"] if measure != "loss" else []
     caveats += ["part of the model stays on the CPU, which is slow"] if scoring.is_partly_on_the_cpu else []
     return Fit(estimate_scoring(scoring), capacity, unit, scoring.tokens, ", and ".join(caveats))
 
 
 def host_need(stage: Stage[Any], fit: Fit) -> host.HostNeed | None:
-    if fit.estimate is None:
-        return None
     config, on_gpu = model_config_of(stage), stage.context.instance.device is Device.GPU
-    return host.of_evaluation(config.read(), _precision(stage, config), fit.estimate, on_gpu=on_gpu)
+    if fit.estimate is None or (model := config.read_if_known()) is None:
+        return None
+    return host.of_evaluation(model, _precision(stage, config), fit.estimate, on_gpu=on_gpu)
 
 
 def _precision(stage: Stage[Any], config: ModelConfig) -> int:

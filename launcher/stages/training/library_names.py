@@ -13,6 +13,7 @@ from typing import Any
 
 from launcher.settings.training import (
     ALL_LINEAR,
+    LOW_RANK_METHODS,
     PEFT_CONFIGS,
     ModelSettings,
     PeftSettings,
@@ -21,11 +22,12 @@ from launcher.settings.training import (
 from validations.errors import Fault, suggest
 from validations.memory.architecture import Architecture
 from validations.memory.model_types import READERS
+from validations.model_config import TEXT
 
 _NEAR = 0.88
 # Heads, embeddings and routers, which the memory estimate does not list by name.
 _OTHER_LAYERS = re.compile(
-    r"(lm_)?head|embed_(tokens|in|out)|\w*embeddings|w[tp]e|shared|score|decoder|gate|router"
+    r"(lm_)?head|embed_(tokens|in|out)|\w*embeddings|w[tp]e|shared|score|decoder|gate|router|proj"
 )
 
 
@@ -66,6 +68,9 @@ def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Itera
         if kind and kind not in _known()["model type"]:
             cure = _cure(str(kind), "model type")
             yield Fault("model.architecture.model_type", "transformers has no such model", cure, kind)
+    for key, given in list(own.items()):
+        if isinstance(given.get(TEXT), Mapping):
+            own[f"{key}.{TEXT}"] = given[TEXT]
     fields = _known()["config field"]
     for key, given in own.items() if isinstance(kind, str) and kind in READERS else ():
         for name in given:
@@ -77,10 +82,13 @@ def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Itera
 def check_target_modules(peft: PeftSettings, read: Callable[[], Architecture | None]) -> Iterator[Fault]:
     """Checks the targets against the model that `read` returns, if it is known here. The job checks them again."""
     model = read() if peft.target_modules else None
-    layers = {linear.name for _, linear in model.linears()} if model else set()
+    layers = {linear.name: linear.takes_adapters for _, linear in model.linears()} if model else {}
     for target in peft.target_modules if layers else ():
         name = target.rpartition(".")[2]
-        if name not in layers and target != ALL_LINEAR and not _OTHER_LAYERS.fullmatch(name):
+        if name in layers and not layers[name] and peft.peft_type in LOW_RANK_METHODS:
+            problem = f"PEFT cannot adapt this model's {name}, whose weight a kernel reads directly"
+            yield Fault("model.peft.target_modules", problem, "Remove it")
+        elif name not in layers and target != ALL_LINEAR and not _OTHER_LAYERS.fullmatch(name):
             cure = f"{suggest(name, layers)} If the model has such a layer, add skip_checks=names".strip()
             yield Fault("model.peft.target_modules", f"no linear layer is named {name}", cure)
 

@@ -7,14 +7,16 @@ from launcher.stages.model_configs import ModelConfig
 from launcher.stages.training.fitting import Search
 from launcher.stages.training.sized import SizedStage
 from validations.errors import Fault
+from validations.memory.model_types import UnknownArchitectureError
 from validations.memory.verdict import Fit, format_bytes
 
 _OTHERS_IN_A_REFUSAL = 2
 
 
 def search_for(stage: SizedStage) -> Search | None:
-    architecture = stage.model_config.read_if_known()
-    if architecture is None:
+    try:
+        architecture = stage.model_config.read()
+    except UnknownArchitectureError:
         return None
     trainer = stage.settings.trainer
     is_scaled = isinstance(trainer.num_nodes, AutoNodes) and not stage.settings.model.global_batch_size
@@ -47,8 +49,9 @@ def warnings(stage: SizedStage) -> Iterator[str]:
         yield f"{stage.context.name} will not fit if its model is the recipe's size: {_shortfall(stage, assumed)}."
     elif fit.verdict in ("near miss", "overflow"):
         likely = "may" if fit.verdict == "near miss" or fit.caveat else "will probably"
+        rough = f"That is rough: {fit.caveat}. " if fit.caveat else ""
         yield (
-            f"{stage.context.name} {likely} run out of memory: {_shortfall(stage, fit)}. "
+            f"{stage.context.name} {likely} run out of memory: {_shortfall(stage, fit)}. {rough}"
             "The verb `fit` shows settings with more room."
         )
 

@@ -23,6 +23,8 @@ from validations.parallelism import Layout
 from validations.rows import Rows
 
 _WITHOUT_BF16 = ("K80", "T4", "V100")
+_WIDENED = ("mxfp4", "fp8")
+"""Weights that are stored so, as gpt-oss's and DeepSeek V3's are, become bf16 as they are loaded."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,8 @@ class SizedStage(Stage[TrainingSettings]):
 
     def caveat(self, load: Load) -> str:
         """Returns why the estimate is too rough to refuse a launch on, or nothing if it is not."""
+        if load.model.rough:
+            return load.model.rough
         if self.settings.model.deepspeed_config:
             return "it does not read deepspeed_config"
         if load.tensor_degree > 1:
@@ -166,7 +170,9 @@ class SizedStage(Stage[TrainingSettings]):
             fit = self.fit_of(self.model_config.read())
         except UnknownArchitectureError as why:
             return Fit(None, None, self.layout.unit, self.global_batch * self._width(None), str(why))
-        config = self.model_config.fields or {}
-        # The published gpt-oss is widened to bf16 as it is loaded.
-        is_quantised = config.get("quantization_config") and config["model_type"] != "gpt_oss"
-        return replace(fit, caveat="the stored weights are quantised") if is_quantised else fit
+        stored = (self.model_config.fields or {}).get("quantization_config")
+        if not stored or (isinstance(stored, dict) and stored.get("quant_method") in _WIDENED):
+            return fit
+        return replace(
+            fit, caveat=", and ".join(filter(None, [fit.caveat, "the stored weights are quantised"]))
+        )

@@ -116,7 +116,9 @@ class Training(SizedStage):
             found = ModelConfig(None, "the model's config is known only once an earlier stage has run")
         else:
             found = ModelConfig(None, f"{self.context.key}.model.hf_model_name_or_path names no model")
-        return found.overridden(model.config_overrides)
+        found = found.overridden(model.config_overrides)
+        # Text cannot train towers, so pre-training makes the language model alone.
+        return replace(found, has_towers=False) if model.is_new else found
 
     def settled(self) -> Self:
         model = self.settings.model

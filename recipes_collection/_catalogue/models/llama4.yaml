@@ -39,7 +39,7 @@ models:
     hardware: # a block has 16B parameters, and every token passes through all of its experts
       pretrain: {instance: p6-b300.48xlarge}
       finetune: {instance: p6-b300.48xlarge}
-      dpo: {instance: p6-b300.48xlarge, nodes: 24}
+      dpo: {instance: p6-b300.48xlarge}
       lora: {instance: p6-b200.48xlarge}
       grpo: {instance: p6-b200.48xlarge}
     architecture:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.memory import _fake_mode, _tracker
+from benchmarks.fake_step import fake_mode, memory_tracker
 from launcher.config import catalogue
 from launcher.settings.evaluation import LossSettings
 from launcher.workloads.evaluation import chunked_loss
@@ -103,11 +103,11 @@ def test_fit_says_what_the_evaluation_of_a_4b_model_takes(launcher):
     launch = "recipes=qwen3/4b_lora", "stages=[training,evaluation]", "evaluation.max_context_width=2048"
     _, report = json.loads(launcher.cli("fit", *launch, "--json").stdout)["stages"]
     shape = {**catalogue.models_of("qwen3")["4b"]["architecture"], "num_hidden_layers": 2}
-    with _fake_mode():
+    with fake_mode():
         config = transformers.AutoConfig.for_model(**shape)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         ids = torch.ones(report["tokens_per_step"] // 2048, 2048, dtype=torch.long)
-        with _tracker(model) as tracker:
+        with memory_tracker(model) as tracker:
             chunked_loss.chunked_loss(
                 model, {"input_ids": ids, "attention_mask": ids, "labels": ids}, Kind.CAUSAL
             )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from validations.memory.architecture import Architecture, Block
@@ -71,6 +72,11 @@ class Config:
 def repeated(blocks: Mapping[Any, Block], kinds: Iterable[Any]) -> list[Block]:
     """Returns the block of each kind that occurs, with as many repeats as it has layers."""
     return [replace(blocks[kind], repeats=count) for kind, count in Counter(kinds).items()]
+
+
+def are_spaced(has_experts: Sequence[bool]) -> bool:
+    """Returns whether some layers have experts, and no two of them are neighbours."""
+    return any(has_experts) and not any(map(all, pairwise(has_experts)))
 
 
 def model_of(config: Config, hidden: int, *blocks: Block, tied: bool, **more: Any) -> Architecture:

@@ -1,13 +1,14 @@
 """Reads the models that mix attention with recurrent layers: Qwen3.5's gated delta rule, and Nemotron-H's Mamba-2.
 
-What a recurrence keeps is counted for transformers' own code in PyTorch, which works on chunks of tokens in fp32.
+What a recurrence keeps is fitted to the tensors that autograd saves of transformers' own code in PyTorch, which works
+on chunks of tokens in fp32. The kernels of other packages, which transformers uses if it finds them, are not counted.
 """
 
 from dataclasses import replace
 
 from validations.memory.architecture import Architecture, Block, Experts, Linear, Recurrence, Sublayer
 from validations.memory.readers import layers
-from validations.memory.readers.config import Config, UnknownArchitectureError, model_of, repeated
+from validations.memory.readers.config import Config, UnknownArchitectureError, are_spaced, model_of, repeated
 
 _DELTA_CHUNK = 64
 _NEMOTRON_KINDS = {
@@ -27,6 +28,7 @@ def _gated_delta_rule(config: Config, hidden: int) -> Block:
     recurrence = Recurrence(
         state=inner * keys,
         kept=heads * (8 * keys + 6 * values + 5 * chunk + keys * values / chunk),
+        kept_mixed=heads * (9 * keys + 6 * values + 5.5 * chunk + 2 * keys * values / chunk),
         products=heads * (3 * keys * values + chunk * (2.5 * keys + 1.5 * values)) + kernel * mixed,
     )
     into = (Linear(name, hidden, width) for name, width in widths.items())
@@ -72,11 +74,15 @@ def _mamba(config: Config, hidden: int) -> Block:
     chunk = config.size("mamba_chunk_size", "chunk_size", default=128)
     recurrence = Recurrence(
         state=inner * state,
-        kept=heads * (8 * values + 5 * state + 3 * chunk + 2 * values * state / chunk),
+        kept=heads * (8 * values + 5 * state + 4 * chunk + 2 * values * state / chunk),
+        kept_mixed=heads * (7 * values + 2 * state + 3 * chunk + 1.5 * values * state / chunk),
         products=heads * (2 * values * state + chunk * (values + state)) + kernel * mixed,
     )
-    linears = layers.pair(
-        "in_proj", "out_proj", hidden, inner + mixed + heads, inner, config.flag("use_bias")
+    bias = config.flag("use_bias")
+    # Mamba's kernel reads the weight of out_proj directly, so PEFT refuses to adapt it.
+    linears = (
+        Linear("in_proj", hidden, inner + mixed + heads, bias),
+        Linear("out_proj", inner, hidden, bias, takes_adapters=False),
     )
     has_bias = config.flag("mamba_conv_bias", config.flag("use_conv_bias", True))
     mixer = Sublayer(linears, kept=2 * (mixed + inner), recurrence=recurrence)
@@ -123,4 +129,7 @@ def nemotron_h(config: Config) -> Architecture:
         raise UnknownArchitectureError(f"its config has no usable {names[0]}")
     hidden, kinds = config.size("hidden_size"), [_NEMOTRON_KINDS[kind] for kind in listed]
     blocks = {kind: _nemotron_block(config, hidden, kind) for kind in set(kinds)}
-    return model_of(config, hidden, *repeated(blocks, kinds), tied=False, other=hidden)
+    is_spaced = are_spaced([kind == "moe" for kind in kinds])
+    return model_of(
+        config, hidden, *repeated(blocks, kinds), tied=False, other=hidden, spaces_experts=is_spaced
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from validations.memory.architecture import Architecture, Block, Linear, Sublayer
 from validations.memory.readers import layers
-from validations.memory.readers.config import Config, UnknownArchitectureError, model_of, repeated
+from validations.memory.readers.config import Config, UnknownArchitectureError, are_spaced, model_of, repeated
 
 
 @dataclass(frozen=True)
@@ -147,4 +147,5 @@ def llama4(config: Config) -> Architecture:
     }
     step, chosen = config.size("interleave_moe_layer_step", default=1), config.fields.get("moe_layers")
     chosen = chosen if isinstance(chosen, list) else config.layers[step - 1 :: step]
-    return replace(model, blocks=tuple(repeated(blocks, (layer in chosen for layer in config.layers))))
+    has_experts = [layer in chosen for layer in config.layers]
+    return replace(model, blocks=tuple(repeated(blocks, has_experts)), spaces_experts=are_spaced(has_experts))
