@@ -6,6 +6,7 @@ Parameters are held against transformers' count for each type's default config, 
 Memory is held against the exact estimate, for the catalogue's models as if their types had no reader.
 """
 
+import copy
 import statistics
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,11 +46,14 @@ def parameter_errors(kinds: Iterable[str]) -> tuple[dict[str, float], list[str],
 
 
 def memory_errors(*, knows_weights: bool) -> dict[str, float]:
+    import transformers
+
     errors = {}
     for family in catalogue.families():
         for size, model in catalogue.models_of(family).items():
             exact = read_architecture(model["architecture"])
-            rough = rough_architecture(model["architecture"], exact.parameters if knows_weights else None)
+            saved = transformers.AutoConfig.for_model(**copy.deepcopy(model["architecture"])).to_diff_dict()
+            rough = rough_architecture(saved, exact.parameters if knows_weights else None)
             if exact.is_causal:
                 loads = (
                     Load(one, 1, 2048, strategy="fsdp", ranks=8, shard_degree=8, checkpointing=True)

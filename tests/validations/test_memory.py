@@ -76,10 +76,9 @@ def test_the_estimate_imports_neither_the_launcher_nor_torch():
             "t5/small_pretrain",
             "llama3/1b_lora devices=1 batch=4",
             "nemotron/9b_lora",
-            "glm/4.7-flash",
         ),
         pytest.param(
-            ("qwen3.5/9b", "qwen3.5/4b", "gemma3/4b", "gemma4/26b", "nemotron3/120b"),
+            ("glm/4.7-flash", "qwen3.5/9b", "qwen3.5/4b", "gemma3/4b", "gemma4/26b", "nemotron3/120b"),
             marks=pytest.mark.campaign,
         ),
         pytest.param(("gpt_oss/", "llama/7b", "llama3/1b_pretrain"), marks=pytest.mark.campaign),
