@@ -50,11 +50,19 @@ def strategy_of(model: ModelSettings, layout: Layout) -> tuple[Strategy, int]:
     return ("fsdp" if degree > 1 else "ddp"), degree
 
 
+def language_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the language model's fields. A model with towers keeps them in `text_config`, beneath any overrides."""
+    inner = config.get("text_config")
+    return {**inner, **config} if isinstance(inner, Mapping) else config
+
+
 def head_counts(config: Mapping[str, Any]) -> dict[str, int]:
+    config = language_fields(config)
     return {name: config[name] for name in _HEAD_FIELDS if isinstance(config.get(name), int)}
 
 
 def position_limit(config: Mapping[str, Any]) -> int | None:
+    config = language_fields(config)
     limit = config.get("max_position_embeddings") or config.get("n_positions")
     return limit if isinstance(limit, int) else None
 
@@ -216,6 +224,7 @@ def check_experts(
     if degree == 1:
         return
     strategy, shard_degree = strategy_of(model, layout)
+    config = language_fields(config)
     counts = {name: config[name] for name in _EXPERT_FIELDS if type(config.get(name)) is int}
     is_split = layout.tensor_degree > 1 and "tensor parallelism"
     if other := model.peft.peft_type or is_split or (model.strategy not in (None, "fsdp") and strategy):

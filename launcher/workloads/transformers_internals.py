@@ -4,7 +4,7 @@ tests/workloads/test_internals.py fails when a release drops one of them. The mo
 since Trainium's environment has an older release.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,12 +87,13 @@ def optional_hub_file(repository: str, name: str, revision: str | None) -> Path 
 
 
 def attention_implementation(model: Any) -> str:
-    return model.config._attn_implementation or ""
+    return model.config.get_text_config()._attn_implementation or ""
 
 
 def takes_unmasked_attention(model: Any) -> bool:
     """Returns whether the model tells its attention all that it needs without a mask, as flash attention requires."""
-    return bool(getattr(model, "_supports_flash_attn", False))
+    language = model.get_decoder() if getattr(model.config, "text_config", None) else model
+    return bool(getattr(language, "_supports_flash_attn", False))
 
 
 def float32_modules(model: Any, dtype: str) -> set[str]:
@@ -179,3 +180,19 @@ def fix_stored_form(model: Any) -> None:
     if getattr(model, "_weight_conversions", None) is None:
         changes = get_model_conversion_mapping(model, add_legacy=False)
         model._weight_conversions = [one for one in changes if not isinstance(one, PrefixChange)]
+
+
+def unloaded_patterns(model: Any) -> list[str]:
+    """Returns the patterns of the stored tensors that `from_pretrained` passes over without a word."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def name_in_memory(model: Any, stored: str, state: Collection[str]) -> str:
+    """Returns the name that `from_pretrained` has given to a stored tensor. `state` has the model's names."""
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    changes = getattr(model, "_weight_conversions", None) or ()
+    renamings = [one for one in changes if isinstance(one, WeightRenaming)]
+    name: str = rename_source_key(stored, renamings, [one for one in changes if isinstance(one, WeightConverter)])[0]
+    prefix = f"{model.base_model_prefix}."
+    return next((one for one in (name, prefix + name, name.removeprefix(prefix), stored) if one in state), name)

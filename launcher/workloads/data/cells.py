@@ -18,7 +18,7 @@ _DESCRIBES_THE_RECORD = re.compile(
 _HOLDS_CONTENT = frozenset(
     {"input", "context", "instruction", "question", "prompt", "system", "history", "reasoning"}
     | {"solution", "passage"}
-    | {"choices", "options", "a", "b", "c", "d", "image", "images", "videos", "audios"}
+    | {"choices", "options", "a", "b", "c", "d"}
 )
 _HOLDS_AN_ANSWER = ("completion", "output", "response", "answer")
 """A bare number in one of these is a key to mark answers by, and no text."""

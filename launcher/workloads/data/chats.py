@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.workloads.data.cells import listed, unpacked
+from launcher.workloads.data.media import require_text_parts
 from launcher.workloads.data.records import text_in
 
 Message = dict[str, Any]
@@ -112,6 +113,7 @@ def _content(turn: Message) -> tuple[str, str]:
     if content is None:
         return "", ""
     parts = content if isinstance(content, list) else None
+    require_text_parts(parts or ())
     is_text = parts and all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in parts)
     if turn["role"] == "tool" and not (isinstance(content, str) or is_text):
         return json.dumps(content, ensure_ascii=False, default=str), ""

@@ -20,6 +20,7 @@ from launcher.settings.data_source import MAX_LOST_SHARE, DataSource, Reading
 from launcher.settings.files.formats import Broken
 from launcher.settings.files.table_header import column_name
 from launcher.workloads.data.account import ALSO_TRAINED_ON, BROKEN, Account, Entry
+from launcher.workloads.data.media import require_text_columns
 from launcher.workloads.data.shards import SPLITS, Shard, Split, find_shards
 from launcher.workloads.stage_run import WorkloadError
 
@@ -252,6 +253,8 @@ class Records:
         }
         for name in reading.ignore_columns:
             record.pop(column_name(name), None)
+        if self.shape:
+            require_text_columns(record, set(map(column_name, reading.columns.values())))
         if columns := reading.columns:
             renames = {column_name(target): column_name(source) for target, source in columns.items()}
             # An earlier stage may have renamed the columns already.

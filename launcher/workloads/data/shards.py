@@ -98,8 +98,11 @@ def _open_on_hub(name: str, subset: str | None, split: str, revision: str | None
     import datasets
 
     if copy := fetched.data_set(name, revision):
-        return datasets.load_dataset(copy["folder"], subset, split=split, streaming=True)
-    return datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
+        stream = datasets.load_dataset(copy["folder"], subset, split=split, streaming=True)
+    else:
+        stream = datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
+    # Images are refused or left out, so no library need decode them.
+    return stream.decode(False) if stream.features else stream
 
 
 @contextmanager

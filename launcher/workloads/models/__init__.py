@@ -17,21 +17,20 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from launcher.workloads import transformers_internals
-from launcher.workloads.models import bottleneck, generation_config, quantised, scratch
+from launcher.workloads.models import bottleneck, generation_config, quantised, scratch, untuned
 from launcher.workloads.models.model_files import (
     OWN_BASE,
     AdapterFiles,
     explain_load_errors,
     find_adapter,
     folder_of,
+    optional_file,
     provenance_of,
 )
 from launcher.workloads.models.provenance import Base, Provenance
+from launcher.workloads.models.structure import for_the_language_model, has_towers
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import abbreviate, suggest
-
-# Published models hold these beside the language model: BERT's second objective, and encoders of images or sound.
-_SPARE_WEIGHTS = re.compile(r"(^|\.)(pooler|seq_relationship|\w*(vision|visual|audio|multi_modal|mm_)\w*)\.")
 
 STOP_TOKENS = "trained_stops"
 """This key of tokenizer_config.json lists the tokens with which the model was trained to end its turn."""
@@ -115,6 +114,8 @@ def load_base(
     config = load_config(source, **hub)
     has_tokenizer = (adapter.folder / "tokenizer_config.json").exists()
     tokenizer = load_tokenizer(adapter.folder if has_tokenizer else source, **hub)
+    if has_towers(config) and _is_for_text_alone(adapter, saved, config):
+        config.architectures = ["ForCausalLM"]
     stored_head = auto_class_of(config)
     if saved and saved.config.get("model_type") == config.model_type:
         kept = {
@@ -137,6 +138,18 @@ def load_base(
     if saved and saved.quantised:
         quantised.round_like_training(model, saved.quantised)
     return model, tokenizer, Base.of(source, folder_of(source, revision).name)
+
+
+def _is_for_text_alone(adapter: AdapterFiles, saved: Provenance | None, config: Any) -> bool:
+    """Returns whether the adapter was trained on the language model alone, whose layers have other names."""
+    from safetensors import safe_open
+
+    if saved:
+        return bool(saved.config.get("model_type") == config.text_config.model_type)
+    if not (file := adapter.folder / "adapter_model.safetensors").exists():
+        return False
+    with safe_open(file, "pt") as weights:
+        return any(name.startswith("base_model.model.model.layers.") for name in list(weights.keys()))
 
 
 def _labels_of(adapter: AdapterFiles) -> int | None:
@@ -175,13 +188,25 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, 
     with explain_load_errors(source):
         config = transformers.AutoConfig.from_pretrained(str(source), **hub)
         if overrides:
-            require_fields(config, overrides)
-            config = transformers.AutoConfig.from_pretrained(str(source), **hub, **overrides)
+            config = transformers.AutoConfig.from_pretrained(str(source), **hub, **placed(config, overrides))
     stored = getattr(config, "quantization_config", None)
-    if isinstance(stored, dict) and stored.get("quant_method") == "mxfp4":
+    if isinstance(stored, dict) and stored.get("quant_method") in ("mxfp4", "fp8"):
         # On a GPU transformers would keep it so, which cannot be trained and needs kernels from the hub.
         stored["dequantize"] = True
     return config
+
+
+def placed(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks the overrides. Where the model has towers, a field of its language model goes into `text_config`."""
+    if not has_towers(config):
+        require_fields(config, overrides)
+        return dict(overrides)
+    text = config.text_config
+    outer = {name: value for name, value in overrides.items() if hasattr(config, name)}
+    inner = {name: value for name, value in overrides.items() if hasattr(text, name) or name not in outer}
+    inner |= outer.pop("text_config", {})
+    require_fields(text, inner)
+    return {**outer, "text_config": inner}
 
 
 def require_fields(config: Any, overrides: Mapping[str, Any]) -> None:
@@ -200,11 +225,25 @@ def is_classifier(config: Any) -> bool:
 
 def auto_class_of(config: Any) -> Any:
     """Returns the class that gives a model the head that it was saved with."""
-    return (
-        transformers.AutoModelForSequenceClassification
-        if is_classifier(config)
-        else Kind.of(config).auto_class
-    )
+    return transformers.AutoModelForSequenceClassification if is_classifier(config) else language_class(config)
+
+
+def language_class(config: Any) -> Any:
+    """Returns the class for the whole model with a language head. The causal class would drop some models' towers."""
+    is_stored_without = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    is_known = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if has_towers(config) and is_known and not is_stored_without:
+        return transformers.AutoModelForImageTextToText
+    return Kind.of(config).auto_class
+
+
+def require_classifier(config: Any) -> None:
+    is_known = config.model_type in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    if not is_known and "AutoModelForSequenceClassification" not in getattr(config, "auto_map", ()):
+        raise WorkloadError(
+            f"transformers has no head that scores a text for {config.model_type} models, which a classifier, "
+            "a reward model and PPO's critic need. Use a model of another family, or dpo or grpo."
+        )
 
 
 def load_weights(
@@ -215,6 +254,10 @@ def load_weights(
     Without a `source`, the weights are the option `state_dict`.
     """
     options.setdefault("trust_remote_code", False)
+    if isinstance(attention := options.get("attn_implementation"), str):
+        options["attn_implementation"] = for_the_language_model(config, attention)
+    if auto_class is transformers.AutoModelForSequenceClassification:
+        require_classifier(config)
     with explain_load_errors(source) if source else nullcontext():
         model, report = (auto_class or auto_class_of(config)).from_pretrained(
             source and str(source), config=config, output_loading_info=True, **options
@@ -226,7 +269,7 @@ def load_weights(
         sorted(name for name in report[kind] if not new_head or name.partition(".")[0] in body)
         for kind in ("missing_keys", "unexpected_keys")
     )
-    unused = [name for name in unused if not _SPARE_WEIGHTS.search(name)]
+    unused = [name for name in unused if not untuned.SPARE_WEIGHTS.search(name)]
     # BERT's pooler serves only a head, and a masked model is saved without it.
     missing += sorted(name for name, *_ in report["mismatched_keys"] if name.partition(".")[0] in body)
     missing = [name for name in missing if not (new_head and ".pooler." in name)]
@@ -238,6 +281,10 @@ def load_weights(
             "Name a model of that kind, and check its config.json and any model.config_overrides."
         )
     generation_config.make_savable(model)
+    if source and Kind.of(config) is Kind.CAUSAL:
+        revision, names = options.get("revision"), untuned.PROCESSOR_FILES if has_towers(model.config) else ()
+        files = tuple(filter(None, (optional_file(source, name, revision) for name in names)))
+        untuned.attach(model, untuned.find(model, folder_of(source, revision), files))
     return model
 
 
@@ -253,7 +300,9 @@ def set_dtype(model: Any, dtype: str) -> None:
                 scratch.put_away(weight)
             if not weight.isfinite().all():
                 raise WorkloadError(f"{name} is not finite in {dtype}. Use model.dtype=bfloat16 or float32.")
-    model.config.dtype = getattr(torch, dtype)
+    for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = getattr(torch, dtype)
 
 
 def load_tokenizer(source: str | Path, **hub: Any) -> Any:

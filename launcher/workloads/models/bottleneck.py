@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from launcher.workloads.models.structure import towers
 from launcher.workloads.stage_run import WorkloadError
 
 CONFIG_FILE = "bottleneck_config.json"
@@ -69,10 +70,12 @@ def _apply(module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
 def attach(model: Any, config: BottleneckConfig) -> Any:
     """Freezes the model and puts an adapter after each target. The model keeps its class and its names."""
     ends = "|".join(map(re.escape, config.target_modules)) or _SUBLAYER_ENDS
+    frozen = tuple(f"{name}." for name in towers(model))
     targets = [
         module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and re.search(rf"(^|\.)({ends})$", name)
+        and not f"{name}.".startswith(frozen)
     ]
     if not targets:
         raise WorkloadError(

@@ -46,6 +46,12 @@ def _hub_file(source: str | Path, name: str, revision: str | None) -> Path | Non
         return transformers_internals.optional_hub_file(str(source), name, revision)
 
 
+def optional_file(source: str | Path, name: str, revision: str | None = None) -> Path | None:
+    if not os.path.isdir(source):
+        return _hub_file(source, name, revision)
+    return file if (file := Path(source, name).absolute()).exists() else None
+
+
 def provenance_of(source: str | Path, revision: str | None = None) -> Provenance | None:
     """Returns what a folder or a hub model says of itself, not yet verified."""
     if os.path.isdir(source):

@@ -12,7 +12,7 @@ from typing import Any
 from launcher import __version__
 from launcher.agent.files import write_atomically
 from launcher.agent.records import warn
-from launcher.workloads.models import probe
+from launcher.workloads.models import probe, untuned
 from launcher.workloads.models.structure import unwrap_peft
 from launcher.workloads.stage_run import WorkloadError
 
@@ -72,7 +72,15 @@ def head_of(model: Any) -> str:
 
 def config_fields(config: Any) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(config.to_json_string())
-    return {name: value for name, value in fields.items() if name not in _NOT_OF_THE_MODEL}
+    return _of_the_model(fields)
+
+
+def _of_the_model(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _of_the_model(value) if isinstance(value, dict) and "model_type" in value else value
+        for name, value in fields.items()
+        if name not in _NOT_OF_THE_MODEL
+    }
 
 
 def vocabulary_of(tokenizer: Any) -> str:
@@ -100,6 +108,8 @@ class Provenance:
     data: str | None = None
     vocabulary: str | None = None
     versions: dict[str, str] = field(default_factory=versions)
+    untuned: str | None = None
+    """This is the digest of the towers and of the unloaded weights, as the starting model's files have them."""
 
     @classmethod
     def read(cls, folder: Path) -> "Provenance | None":
@@ -126,6 +136,11 @@ class Provenance:
 
         The answer has the outputs in fp32 arithmetic, which later loads can hold to a closer tolerance.
         """
+        if self.untuned and self.untuned != untuned.of(model).digest:
+            raise WorkloadError(
+                f"{source} does not have the towers and unloaded weights that its training began with. Put them "
+                f"back; if the change is on purpose, delete {FILE} from the folder."
+            )
         try:
             found = probe.exact_outputs(model, self.rows)
         except (RuntimeError, ImportError) as error:
@@ -158,10 +173,13 @@ class Provenance:
             yield f"the base model is {base}, but it was trained on {self.base}"
         if head_of(model) != self.head:
             yield f"it is a {head_of(model)}, but was trained as a {self.head}"
-        fields = config_fields(model.config)
-        for name in sorted(fields.keys() & self.config.keys()):
-            if fields[name] != self.config[name] and not name.endswith("_token_id"):
-                yield f"the config's {name} is {fields[name]}, but was {self.config[name]}"
+        fields, trained = (
+            {**one, **(one.get("text_config") or {}), "text_config": None}
+            for one in (config_fields(model.config), self.config)
+        )
+        for name in sorted(fields.keys() & trained.keys()):
+            if fields[name] != trained[name] and not name.endswith("_token_id"):
+                yield f"the config's {name} is {fields[name]}, but was {trained[name]}"
         if self._tokenizes_differently(tokenizer):
             yield "the tokenizer gives other ids"
 

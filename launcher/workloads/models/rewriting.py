@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from launcher.workloads import models
-from launcher.workloads.models import Loaded, probe, scratch
+from launcher.workloads.models import Loaded, probe, scratch, untuned
 from launcher.workloads.models.provenance import Provenance, config_fields, head_of, versions
 from launcher.workloads.stage_run import WorkloadError
 
@@ -68,7 +68,8 @@ def measured(loaded: Loaded) -> Provenance:
     if hasattr(model, "peft_config") and not model.active_peft_config.is_prompt_learning:
         with model.disable_adapter():
             change = probe.distance(outputs, probe.exact_outputs(model, rows))
-    return Provenance(head_of(model), config_fields(model.config), rows, outputs, change=change)
+    fields, digest = config_fields(model.config), untuned.of(model).digest
+    return Provenance(head_of(model), fields, rows, outputs, change=change, untuned=digest)
 
 
 def _require_mergeable(model: Any, source: str) -> None:
@@ -87,6 +88,8 @@ def _in_dtype(loaded: Loaded, trained: Provenance, dtype: str, source: str) -> R
         if dtype == "float32":
             models.set_dtype(model, dtype)
         _untie_adapted_embeddings(model)
+        if untuned.before_merging(model):
+            trained = replace(trained, untuned=None)
         model = _merged(model)
     models.set_dtype(model, dtype)
     outputs, kept = probe.exact_outputs(model, trained.rows), None
@@ -105,6 +108,7 @@ def _in_dtype(loaded: Loaded, trained: Provenance, dtype: str, source: str) -> R
         precision="fp32",
         config=config_fields(model.config),
         quantised=None,
+        untuned=trained.untuned or untuned.of(model).digest,
         versions=trained.versions | versions(),
     )
     return Rewritten(replace(loaded, model=model, provenance=result), kept)

@@ -29,3 +29,37 @@ def replace_parameters(model: nn.Module, replace: Callable[[nn.Parameter], torch
             if old not in made:
                 made[old] = nn.Parameter(replace(old).detach(), old.requires_grad)
             module.register_parameter(name, made[old])
+
+
+def has_towers(config: Any) -> bool:
+    """Returns whether this is the config of a causal model with further parts, which read images or sound."""
+    return getattr(config, "text_config", None) is not None and not getattr(config, "is_encoder_decoder", False)
+
+
+def towers(model: Any) -> list[str]:
+    """Names the outermost modules and tensors that belong to neither the language model nor its head."""
+    model = unwrap_peft(model)
+    if not has_towers(model.config):
+        return []
+    own = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
+    language = [f"{name}." for name, module in model.named_modules() if any(module is one for one in own)]
+    if "." in language:
+        return []
+    found = []
+    for name in model.state_dict():
+        starts = [name[: place + 1] for place, letter in enumerate(f"{name}.") if letter == "."]
+        if not name.startswith(tuple(language)):
+            found.append(next(one for one in starts if not any(part.startswith(one) for part in language)))
+    return [name.removesuffix(".") for name in dict.fromkeys(found)]
+
+
+def tower_names(model: Any) -> set[str]:
+    """Returns the names of the towers' tensors, as in the state of the model without its adapter's wrapper."""
+    if not (starts := tuple(f"{name}." for name in towers(model))):
+        return set()
+    return {name for name in unwrap_peft(model).state_dict() if f"{name}.".startswith(starts)}
+
+
+def for_the_language_model(config: Any, attention: str) -> str | dict[str, str]:
+    """Spells a choice of attention so that it leaves out the towers, which never run and may lack that kind."""
+    return {"text_config": attention} if has_towers(config) else attention

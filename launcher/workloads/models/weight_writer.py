@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
+from launcher.agent.records import warn
 from launcher.workloads import transformers_internals
+from launcher.workloads.models import untuned
 from launcher.workloads.models.safetensors_layout import FileLayout, bytes_of
+from launcher.workloads.models.structure import tower_names
 from launcher.workloads.stage_run import WorkloadError
 
 FILE_BYTES = 50 * 10**9
@@ -21,16 +24,23 @@ Tensors = dict[str, torch.Tensor]
 def write(model: Any, weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
     """Writes the model's config and `weights`, which are named as in its state. A tied one may have any of its names.
 
-    Only the shapes and types of the model's own weights are read.
+    Only the shapes and types of the model's own weights are read. What is `untuned` is copied from its files.
     """
     model.save_pretrained(folder, state_dict={})
     transformers_internals.fix_stored_form(model)
     state = model.state_dict(keep_vars=True)
-    saved_as = _saved_names(model, state)
+    kept = untuned.of(model)
+    copied, replaced = dict(kept.tensors()), tower_names(model) if kept.towers else set()
+    saved_as = {name: saved for name, saved in _saved_names(model, state).items() if name not in replaced}
     outline = {
         name: torch.empty_like(state[name], device="meta") for name in dict.fromkeys(saved_as.values())
     }
-    places = _start_files(model, transformers_internals.in_stored_form(model, outline), folder)
+    places = _start_files(model, transformers_internals.in_stored_form(model, outline) | copied, folder)
+    _fill(copied, places)
+    kept.copy_files(folder)
+    kept.warn_of_losses()
+    if tower_names(model) and not kept.towers:
+        warn("the towers are written as they were loaded, in the model's type, and are no copy of the stored ones")
     awaited = _groups(model, outline)
     held: dict[frozenset[str], Tensors] = defaultdict(dict)
     for name, values in weights:

@@ -1,7 +1,7 @@
 """Attaches the adapter that `model.peft` describes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from launcher.agent.files import read_json
 from launcher.settings.training import ALL_LINEAR, LOW_RANK_METHODS, PEFT_CONFIGS, PeftSettings
 from launcher.workloads.models import Kind, bottleneck
 from launcher.workloads.models.model_files import PEFT_CONFIG_FILE
+from launcher.workloads.models.structure import tower_names, towers, unwrap_peft
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.managed_trainer import require_arguments
 from launcher.workloads.training.strategies import Strategy
@@ -73,11 +74,40 @@ def attach(
     if task == "SEQ_CLS":
         fields["modules_to_save"] = _head(model)
     require_arguments("model.peft.args", settings.args, kind)
+    arguments = {"task_type": task or _TASKS[Kind.of(model.config)], **fields, **settings.args}
+    if "target_modules" in fields and (excluded := _excluded(model, arguments)):
+        arguments["exclude_modules"] = excluded
     try:
-        config = kind(**{"task_type": task or _TASKS[Kind.of(model.config)], **fields, **settings.args})
-        return peft.get_peft_model(model, config, revision=revision)
+        adapted = peft.get_peft_model(model, kind(**arguments), revision=revision)
     except ValueError as error:
         raise WorkloadError(f"model.peft does not fit {type(model).__name__}: {error}") from error
+    frozen = tower_names(adapted)
+    for name, weight in unwrap_peft(adapted).named_parameters():
+        if weight.requires_grad and name in frozen:
+            raise WorkloadError(f"model.peft.args would train {name}, which text does not reach. Leave it out.")
+    return adapted
+
+
+def _excluded(model: Any, arguments: dict[str, Any]) -> str | None:
+    """Returns the pattern of the layers that get no adapter: towers, and those that `all-linear` cannot mean."""
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in towers(model)]
+    if arguments["target_modules"] == ALL_LINEAR:
+        patterns += dict.fromkeys(re.sub(r"\d+", r"\\d+", re.escape(name)) for name in _not_adaptable(model))
+    if not patterns:
+        return None
+    own = arguments.get("exclude_modules") or ()
+    patterns += [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in own]
+    return "|".join(patterns)
+
+
+def _not_adaptable(model: Any) -> Iterator[str]:
+    """Names the linear layers that do more than multiply, and Mamba's last, whose bare weight a kernel reads."""
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if isinstance(module, torch.nn.Linear) and kind.endswith("Router"):
+            yield name
+        elif "Mamba" in kind and hasattr(module, "out_proj"):
+            yield f"{name}.out_proj"
 
 
 def trained_rows(checkpoint: Path) -> list[int]:
@@ -116,12 +146,15 @@ def _keep_differentiable(model: Any) -> None:
 
 def _require_targets(model: Any, settings: PeftSettings) -> None:
     """Fails on a target that names no layer. PEFT itself is content if one of the names matches."""
-    layers = [f".{name}" for name, _ in model.named_modules()]
+    frozen = tuple(f"{name}." for name in towers(model))
+    modules = {name: module for name, module in model.named_modules() if not f"{name}.".startswith(frozen)}
+    layers = [f".{name}" for name in modules]
     for target in settings.target_modules:
         if target != ALL_LINEAR and not any(name.endswith(f".{target}") for name in layers):
-            known = {name.rpartition(".")[2] for name, own in model.named_modules() if hasattr(own, "weight")}
+            known = {name.rpartition(".")[2] for name, own in modules.items() if hasattr(own, "weight")}
             raise WorkloadError(
-                f"model.peft.target_modules: {type(model).__name__} has no layer named {target}. "
+                f"model.peft.target_modules: {type(model).__name__} has no layer named {target}"
+                + (" in its language model. " if frozen else ". ")
                 + suggest(target, known)
             )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from launcher.workloads.models.structure import unwrap_peft
+from launcher.workloads.models.structure import for_the_language_model, unwrap_peft
 from launcher.workloads.training.attention_kernels import Documents, attend
 
 STARTS = "cu_seq_lens_q"
@@ -22,11 +22,11 @@ _UNSUPPORTED = ("dropout", "softcap", "s_aux", "position_bias")
 def install(model: Any, attention: "DocumentAttention") -> None:
     AttentionInterface.register(_NAME, attention)
     AttentionMaskInterface.register(_NAME, AttentionMaskInterface()[USUAL])
-    unwrap_peft(model).set_attn_implementation(_NAME)
+    unwrap_peft(model).set_attn_implementation(for_the_language_model(model.config, _NAME))
 
 
 def uninstall(model: Any) -> None:
-    unwrap_peft(model).set_attn_implementation(USUAL)
+    unwrap_peft(model).set_attn_implementation(for_the_language_model(model.config, USUAL))
 
 
 def inputs_for(starts: Tensor, ids: Tensor) -> dict[str, Tensor]:

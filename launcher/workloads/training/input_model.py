@@ -1,13 +1,14 @@
 """Loads the model that a stage takes, in whichever form it is stored, and writes one as a plain folder."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from launcher.agent import checkpoints
 from launcher.settings.model_source import MODEL_KEY, ModelSource
 from launcher.workloads import models
-from launcher.workloads.models import Loaded, model_files, rewriting, weight_writer
+from launcher.workloads.models import Loaded, model_files, rewriting, untuned, weight_writer
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import tensor_parallel_shards
 
@@ -128,6 +129,10 @@ def save(loaded: Loaded, folder: Path) -> None:
         model.save_pretrained(folder, save_embedding_layers=False)
     elif getattr(model, "hf_quantizer", None):
         model.save_pretrained(folder)
+        untuned.of(model).copy_files(folder)
+        untuned.of(model).warn_of_losses(keeps_unloaded=False)
+        if loaded.provenance:
+            replace(loaded.provenance, untuned=None).write(folder)
     else:
         weight_writer.write(model, model.state_dict().items(), folder)
     loaded.tokenizer.save_pretrained(folder)

@@ -211,7 +211,7 @@ class ManagedTrainer(transformers_internals.ExternallyManaged, Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
         if args.ddp_find_unused_parameters is None:
-            # Searching costs every step, and only an image encoder or dropped layers go unused.
+            # Searching costs every step, and only dropped layers, or those that attend to images, go unused.
             config = self.model.config
             drops_layers = any(value for name, value in vars(config).items() if name.endswith("layerdrop"))
             args.ddp_find_unused_parameters = drops_layers or "vision_config" in config.sub_configs

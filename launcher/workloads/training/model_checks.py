@@ -10,7 +10,7 @@ import torch
 
 from launcher.agent import records
 from launcher.workloads import models
-from launcher.workloads.models import probe, quantised
+from launcher.workloads.models import probe, quantised, untuned
 from launcher.workloads.models.provenance import Base, Provenance, config_fields, head_of, vocabulary_of
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model
@@ -41,6 +41,7 @@ class ModelChecks:
     """It is None once a checkpoint has shown that training changed the weights."""
     _vocabulary: str | None = None
     """This is the digest of the tokenizer as a later load will find it."""
+    _untuned: str | None = None
 
     def before_first_step(self, model: Any, *, is_blank: bool = False) -> None:
         """Notes the model as it was built, and tries now what could otherwise fail only after the last step.
@@ -57,7 +58,7 @@ class ModelChecks:
                 "Check its weights, or use a higher trainer.precision."
             )
         self.strategy.world.on_writers(lambda: self._try_saving(model))
-        self._vocabulary = self.strategy.world.gather(self._vocabulary)[0]
+        self._vocabulary, self._untuned = self.strategy.world.gather((self._vocabulary, self._untuned))[0]
 
     def start(self, model: Any) -> dict[str, Any]:
         """Returns what a checkpoint must know of the start, so that resuming needs no starting weights."""
@@ -109,6 +110,7 @@ class ModelChecks:
             precision=self.precision,
             base=self.base,
             vocabulary=self._vocabulary,
+            untuned=self._untuned,
             pretrained=settings.is_new,
             quantised=layers and {**layers, "dtype": str(self.strategy.compute_dtype).removeprefix("torch.")},
             **world.gather(own if world.rank == 0 else {})[0],
@@ -161,7 +163,7 @@ class ModelChecks:
         return found
 
     def _try_saving(self, model: Any) -> None:
-        run = self.run
+        run, self._untuned = self.run, untuned.of(model).digest
         output_dir = run.output_dir if run.output_dir.exists() else run.folder
         try:
             with tempfile.TemporaryDirectory(prefix=".draft-", dir=output_dir) as draft:

@@ -16,6 +16,17 @@ def takes_argument(model: Any, name: str) -> bool:
     return name in inspect.signature(unwrap_peft(model).forward).parameters
 
 
+def counts_from_the_row(model: Any, width: int) -> bool:
+    """Says whether a row of this width reaches where the model goes by a token's place in it, not by its position.
+
+    Llama 4 does so for its chunks of attention and for its temperature, far beyond what `isolates` tries.
+    """
+    config = unwrap_peft(model).config.get_text_config()
+    chunk = getattr(config, "attention_chunk_size", None)
+    is_tuned = getattr(config, "attn_temperature_tuning", False)
+    return bool((chunk and width > chunk) or (is_tuned and width >= config.floor_scale))
+
+
 def isolates(
     model: Any,
     vocabulary: int,

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from launcher.workloads import heartbeats, models
 from launcher.workloads.models import scratch
 from launcher.workloads.models.provenance import Provenance
+from launcher.workloads.models.structure import tower_names
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training import saved_model
 from launcher.workloads.training.model_checks import ModelChecks
@@ -60,9 +61,11 @@ class Publisher:
             shutil.rmtree(stale, ignore_errors=True)
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        frozen = tower_names(self.model)
         for name, value in self._strategy.whole_weights(self.model):
             self._run.heartbeat()
-            self.checks.require_finite(name, value)
+            if name not in frozen:  # Gemma 4's towers have bounds that may be infinite.
+                self.checks.require_finite(name, value)
             self._digest.update(f"{name} {bit_sum(value)}".encode())
             yield name, value
 

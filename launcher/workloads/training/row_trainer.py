@@ -29,6 +29,10 @@ class RowTrainer(LanguageModelTrainer):
             self._held_out = HeldOutRows(self.eval_dataset, feed, passes or None)
             self._width = max(self._width, self._held_out.width)
 
+    @property
+    def _widest_row(self) -> int:
+        return int(self._width * (self.session.run.settings.model.val_batch_size or 1))
+
     def _settle_batches(self) -> None:
         shape = self._sampler.feed.shape
         self._form = (

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from launcher.workloads import models, transformers_internals
-from launcher.workloads.models import bottleneck, model_files, weight_writer
+from launcher.workloads.models import bottleneck, model_files, untuned, weight_writer
 from launcher.workloads.models.provenance import Provenance, config_fields, head_of
+from launcher.workloads.models.structure import has_towers, tower_names
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.training.tensor_files import Tensors, read_weights
 
@@ -57,6 +58,9 @@ def load_checkpoint(
         model, _, base = models.load_base(adapter, trained, base_model, trust_remote_code, dtype="auto")
         model = _with_new_adapter(model, adapter)
     _assign(model, weights)
+    if adapter is None:
+        _align_towers(model)
+        untuned.attach(model, untuned.Untuned.kept_in(folder))
     tokenizer = models.load_tokenizer(folder, trust_remote_code=trust_remote_code)
     verified = saved and saved.verify(folder, model.eval(), tokenizer, base)
     return models.Loaded(model.eval(), tokenizer, models.Kind.of(config), verified)
@@ -94,6 +98,8 @@ def _write_card(model: Any, folder: Path) -> None:
     """Replaces PEFT's blank card. PEFT keeps the base model's stop tokens, so the card says how to take ours."""
     base = model.peft_config["default"].base_model_name_or_path
     card = f"---\nlibrary_name: peft\n---\n\nThis is a PEFT adapter for the model {json.dumps(base)}.\n"
+    if has_towers(model.config):
+        card += f"\nLoad that as a {head_of(model)}. The adapter's names do not fit its language model alone.\n"
     if (folder / "generation_config.json").exists():
         card += (
             "\nIt ends its answers with a token that the base model does not stop on. After loading it, set\n\n"
@@ -108,12 +114,13 @@ def plain_config(model: Any) -> Any:
     config = copy.deepcopy(model.config)
     for name in ("distributed_config", "quantization_config"):
         vars(config).pop(name, None)
-    if hasattr(type(config), "use_cache"):
-        config.use_cache = type(config).use_cache
-    else:
-        vars(config).pop("use_cache", None)
-    if getattr(config, "output_router_logits", False):
-        config.output_router_logits = False
+    for part in (config, config.get_text_config()):
+        if hasattr(type(part), "use_cache"):
+            part.use_cache = type(part).use_cache
+        else:
+            vars(part).pop("use_cache", None)
+        if getattr(part, "output_router_logits", False):
+            part.output_router_logits = False
     config.architectures = [head_of(model)]
     return config
 
@@ -145,7 +152,17 @@ def _outline(model: Any) -> Any:
             empty = torch.nn.Parameter(empty, requires_grad=False)
         owner, _, leaf = name.rpartition(".")
         setattr(plain.get_submodule(owner), leaf, made.setdefault(id(own[name]), empty))
+    _align_towers(plain)
+    untuned.attach(plain, untuned.of(model))
     return plain
+
+
+def _align_towers(model: Any) -> None:
+    """Gives frozen towers the language model's type. transformers takes the first weight's for the whole model's."""
+    names, dtype = tower_names(model), model.get_input_embeddings().weight.dtype
+    for name, weight in model.named_parameters():
+        if name in names and weight.is_floating_point():
+            weight.data = weight.data.to(dtype)
 
 
 def _with_new_adapter(model: Any, adapter: model_files.AdapterFiles) -> Any:

@@ -38,6 +38,7 @@ import transformers
 from launcher.agent.records import DATA_FILE, ROLLBACKS_FILE, SELECTION_FILE
 from launcher.settings.training import ModelSettings, Precision
 from launcher.workloads import heartbeats
+from launcher.workloads.models import untuned
 from launcher.workloads.stage_run import StageRun
 from launcher.workloads.training import saved_model, shrinking, tensor_files
 from launcher.workloads.training.checkpoint_clock import CheckpointClock
@@ -251,6 +252,8 @@ class Session:
         def write_common(folder: Path) -> None:
             (folder / STATE_FILE).write_text(json.dumps(state, indent=1), encoding="utf-8")
             saved_model.describe(model, tokenizer, folder)
+            if not saved_model.is_adapted(model):
+                untuned.of(model).keep_in(folder)
             provenance.write(folder)
             for name in (DATA_FILE, ROLLBACKS_FILE):
                 with suppress(FileNotFoundError):
@@ -320,5 +323,6 @@ class Session:
             self.checks.require_change(model)
             Publisher(self.checks, model, tokenizer).publish(provenance)
             if self.world.is_writer:
-                shutil.rmtree(self.run.folder / MERGED_BASE, ignore_errors=True)
+                for name in (MERGED_BASE, untuned.FOLDER):
+                    shutil.rmtree(self.run.folder / name, ignore_errors=True)
         self.world.leave()

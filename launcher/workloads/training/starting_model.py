@@ -16,7 +16,9 @@ from launcher.agent import checkpoints
 from launcher.settings.training import LOW_RANK_METHODS, ModelSettings
 from launcher.settings.training_rules import check_experts, head_counts
 from launcher.workloads import models, transformers_internals
+from launcher.workloads.models import untuned
 from launcher.workloads.models.provenance import Base
+from launcher.workloads.models.structure import for_the_language_model, has_towers
 from launcher.workloads.stage_run import WorkloadError
 from launcher.workloads.tokens import vocabulary
 from launcher.workloads.training import adapters, new_tokens, starting_weights
@@ -61,18 +63,21 @@ class StartingModel:
             config = models.load_config(source, settings.config_overrides, **hub)
             if session.trains and not (settings.is_new or session.whole_checkpoint):
                 session.disk_space.before_loading(source, revision, config)
+        if settings.is_new and has_towers(config):
+            session.world.print("pre-training makes the language model alone, since text cannot train its towers")
+            config = _language_config(config)
         has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", None)
         if has_balancing_loss and "output_router_logits" not in settings.known_config:
             config.output_router_logits = True
         if (degree := settings.tensor_model_parallel_degree) > 1:
-            if not config.base_model_tp_plan:
+            if not config.get_text_config().base_model_tp_plan:
                 raise WorkloadError(
                     f"transformers cannot split a {config.model_type} model's layers. Use FSDP."
                 )
             layout = Layout(1, session.world.size, tensor_degree=degree)
             refuse(
                 check_tensor_degree(
-                    "model.tensor_model_parallel_degree", layout, head_counts(config.to_dict())
+                    "model.tensor_model_parallel_degree", layout, head_counts(config.get_text_config().to_dict())
                 )
             )
         if settings.expert_model_parallel_degree > 1:
@@ -119,11 +124,13 @@ class StartingModel:
     def build(self, tokenizer: Any, auto_class: Any = None, peft_task: str | None = None) -> Any:
         """Builds the model; all ranks must call it. `auto_class` and `peft_task` ask for another head."""
         settings, strategy = self.settings, self.session.strategy
-        auto_class = auto_class or self.kind.auto_class
+        auto_class = auto_class or models.language_class(self.config)
+        if auto_class is transformers.AutoModelForSequenceClassification:
+            models.require_classifier(self.config)
         options = strategy.load_options()
         options |= adapters.quantisation(strategy)
         if settings.attn_implementation:
-            options["attn_implementation"] = settings.attn_implementation
+            options["attn_implementation"] = for_the_language_model(self.config, settings.attn_implementation)
         transformers.set_seed(settings.seed)
         load = (self._new_model if settings.is_new else self._stored_model)(tokenizer, auto_class, options)
         model = strategy.build(lambda: self._adapted(load(), tokenizer, peft_task))
@@ -159,6 +166,7 @@ class StartingModel:
                 "under zero3, PEFT trains new tokens only on GPUs. Set model.strategy to fsdp or zero2."
             )
         new_tokens.name_stop_tokens(model, tokenizer)
+        untuned.freeze_towers(model)
         return adapters.attach(
             model, settings.peft, base, settings.tokenizer or base, peft_task, self.revision, rows
         )
@@ -182,8 +190,17 @@ class StartingModel:
             raise WorkloadError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {size}")
         if checkpoint := self.session.whole_checkpoint:
             fresh = FreshWeights(auto_class, self.config, self.settings.trust_remote_code, options)
-            return partial(fresh.blank, checkpoint, whole=not self.session.strategy.shards_weights)
-        options |= {**self.hub_options, "new_head": auto_class is not self.kind.auto_class}
+            session, folder = self.session, self.session.run.folder
+            session.world.on_writers(lambda: untuned.hold(checkpoint, folder))
+
+            def blank() -> Any:
+                model = fresh.blank(checkpoint, whole=not session.strategy.shards_weights)
+                if session.world.is_writer:
+                    untuned.attach(model, untuned.Untuned.kept_in(folder))
+                return model
+
+            return blank
+        options |= {**self.hub_options, "new_head": auto_class is not models.language_class(self.config)}
         if options["new_head"] and models.is_classifier(self.config):
             options["ignore_mismatched_sizes"] = True  # The stored head may be for other labels.
         return partial(models.load_weights, str(self.source), self.config, auto_class, **options)
@@ -240,6 +257,12 @@ def _with_own_tokens(session: Session, tokenizer: Any) -> Any:
     return tokenizer
 
 
+def _language_config(config: Any) -> Any:
+    text = config.text_config
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
+    return text
+
+
 def new_config(settings: ModelSettings) -> Any:
     fields = {name: value for name, value in settings.architecture.items() if name != "name_or_path"}
     kind = fields.pop("model_type", None)
@@ -247,7 +270,9 @@ def new_config(settings: ModelSettings) -> Any:
         known = suggest(str(kind), transformers.CONFIG_MAPPING.keys())
         raise WorkloadError(f"model.architecture.model_type: transformers has no {kind!r}. {known}")
     try:
-        models.require_fields(transformers.AutoConfig.for_model(kind, **fields), settings.config_overrides)
-        return transformers.AutoConfig.for_model(kind, **(fields | settings.config_overrides))
+        overrides = models.placed(transformers.AutoConfig.for_model(kind, **fields), settings.config_overrides)
+        if inner := overrides.pop("text_config", None):
+            fields["text_config"] = fields.get("text_config", {}) | inner
+        return transformers.AutoConfig.for_model(kind, **(fields | overrides))
     except (ValueError, TypeError, StrictDataclassError) as error:
         raise WorkloadError(f"model.architecture is not a valid {kind} config: {error}") from error

@@ -145,6 +145,12 @@ class LanguageModelTrainer(SupervisedTrainer):
     def is_causal(self) -> bool:
         return self.collator.kind is Kind.CAUSAL
 
+    @property
+    def _widest_row(self) -> int:
+        """Returns the most tokens that packing may put in a row."""
+        sizes = self.args.per_device_train_batch_size, self.args.per_device_eval_batch_size
+        return int(self._width * max(sizes))
+
     @cached_property
     def _architecture(self) -> Architecture | None:
         with suppress(UnknownArchitectureError):
@@ -163,7 +169,7 @@ class LanguageModelTrainer(SupervisedTrainer):
         if self.collator.kind is Kind.CAUSAL and settings.peft.peft_type not in PROMPT_METHODS:
             self.model.eval()
             self._sparse_logits = packing.skips_logits(self.model, world.device)
-            if settings.data.packing:
+            if settings.data.packing and not packing.counts_from_the_row(self.model, self._widest_row):
                 isolates = packing.isolates(self.model, len(self.collator.tokenizer), world.device)
                 self.collator.pack = not world.any(not isolates)
                 self.collator.one_row = "flash" in attention_implementation(self.model)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from launcher.agent.files import write_json
 from launcher.workloads import models, transformers_internals
-from launcher.workloads.models import scratch
+from launcher.workloads.models import scratch, untuned
 from launcher.workloads.models.provenance import Provenance
 from launcher.workloads.models.safetensors_layout import FileLayout, bytes_of
 from launcher.workloads.stage_run import WorkloadError
@@ -79,6 +79,7 @@ def split(loaded: models.Loaded, size: int, folder: Path) -> None:
     cuts = {name: cut for name, tensor in tensors.items() if (cut := _cut(model.tp_plan, name, tensor))}
     files = [f"rank-{rank:02d}-of-{size:02d}.safetensors" for rank in range(size)]
     saved_model.describe(model, loaded.tokenizer, folder)
+    untuned.of(model).keep_in(folder)
     if loaded.provenance:
         loaded.provenance.write(folder)
 
@@ -124,6 +125,7 @@ def join(folder: Path, *, trust_remote_code: bool = False) -> models.Loaded:
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise WorkloadError(f"the shards in {folder} do not fit its config.json: {', '.join(wrong[:3])}")
     transformers_internals.save_with_hub_names(model)
+    untuned.attach(model, untuned.Untuned.kept_in(folder))
     if (folder / "generation_config.json").exists():
         model.generation_config = type(model.generation_config).from_pretrained(folder)
     tokenizer = models.load_tokenizer(folder, trust_remote_code=trust_remote_code)

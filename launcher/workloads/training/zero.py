@@ -125,9 +125,7 @@ class Zero(Strategy):
 
     def whole_weights(self, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in trained_tensors(model).items():
-            with deepspeed.zero.GatheredParameters([value], enabled=hasattr(value, "ds_id")):
-                whole = value.detach().clone()
-            yield name, whole
+            yield name, _gathered(value)
         # What is built from here on, such as the model to save, must not be partitioned.
         unset_hf_deepspeed_config()
 
@@ -141,7 +139,7 @@ class Zero(Strategy):
         step = max(self.world.gather(max((float(state["step"]) for state in states), default=0.0)))
         for number, (name, value) in enumerate(trained_tensors(model).items()):
             is_mine = number % self.world.size == self.world.rank
-            whole = fragments.safe_get_full_fp32_param(value) if value.requires_grad else value
+            whole = fragments.safe_get_full_fp32_param(value) if value.requires_grad else _gathered(value)
             if is_mine:
                 snapshot.weights[name] = whole.cpu()
             for key in _MOMENTS if value.requires_grad and step else ():
@@ -173,7 +171,7 @@ class Zero(Strategy):
             whole = weights.whole(name)[name]
             if value.requires_grad:
                 self._set(value, whole)
-            else:
+            elif not hasattr(value, "ds_id"):  # A frozen tower is as it was loaded.
                 value.copy_(whole)
         if self.stage < 3:
             zero.update_lp_params()
@@ -209,3 +207,9 @@ class Zero(Strategy):
 
 def _shape(value: Any) -> torch.Size:
     return getattr(value, "ds_shape", value.shape)
+
+
+def _gathered(value: Any) -> torch.Tensor:
+    with deepspeed.zero.GatheredParameters([value], enabled=hasattr(value, "ds_id")):
+        whole: torch.Tensor = value.detach().clone()
+    return whole

@@ -1,0 +1,196 @@
+"""The current families learn what plain transformers would, and what text does not train comes through unchanged."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+
+from launcher.settings.evaluation import LossSettings
+from launcher.settings.export import ConversionSettings, ExportSettings
+from launcher.workloads import models
+from launcher.workloads.conversion import convert
+from launcher.workloads.evaluation.loss import evaluate
+from launcher.workloads.export.__main__ import export
+from tests.support import families
+from tests.support.families import FAMILIES, WITH_TOWERS, load_plainly, untuned
+from tests.support.finished_models import logits, results, run_stage, tokenizer, write_lines
+from tests.support.training_runs import CHECKPOINTS, train
+
+pytestmark = pytest.mark.slow
+
+_WORDS = ["the", "value", "of", "a", "name", "is", "bound", "to", "an", "object", "in", "this", "block"]
+_DRAW = random.Random(0)
+RECORDS = [
+    {
+        "prompt": " ".join(_DRAW.choices(_WORDS, k=_DRAW.randint(1, 4))),
+        "completion": " " + " ".join(_DRAW.choices(_WORDS, k=_DRAW.randint(1, 7))),
+    }
+    for _ in range(8)
+]
+STRATEGIES = {
+    "alone": {},
+    "ddp": {"trainer.devices": 2, "model.strategy": "ddp"},
+    "fsdp": {"trainer.devices": 2, "model.strategy": "fsdp"},
+    "zero3": {"trainer.devices": 2, "model.strategy": "zero3"},
+    "tensor": {"trainer.devices": 2, "model.tensor_model_parallel_degree": 2},
+    "experts": {"trainer.devices": 2, "model.expert_model_parallel_degree": 2},
+}
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "nemotron_h")
+
+
+def cases(every, *in_ci):
+    """All but the representatives are left to the campaign."""
+    rows = [one if isinstance(one, tuple) else (one,) for one in every]
+    return [
+        pytest.param(*row, marks=() if one in in_ci else pytest.mark.campaign)
+        for row, one in zip(rows, every, strict=True)
+    ]
+
+
+def pairs(first, second):
+    return [(one, other) for one in first for other in second]
+
+
+def publish(folder, family, **text):
+    return families.publish(folder / "base", family, tokenizer(), **text)
+
+
+def tuning(base, **more):
+    return {
+        "model.hf_model_name_or_path": str(base),
+        "model.data.train_dir": write_lines(base.parent / "data.jsonl", RECORDS),
+        "model.data.val_share": 0,
+        "model.optim.sched": {"name": "constant", "warmup_steps": 0},
+        "trainer.max_steps": 1,
+        "trainer.log_every_n_steps": 1,
+        **more,
+    }
+
+
+def plain_loss(model):
+    """The mean over all answers' tokens, with each example run by itself."""
+    words, total, count = tokenizer(), 0, 0
+    for record in RECORDS:
+        start = len(words(record["prompt"])["input_ids"])
+        ids = torch.tensor([[*words(record["prompt"] + record["completion"])["input_ids"], words.eos_token_id]])
+        found = model(input_ids=ids, use_cache=False).logits[0, start - 1 : -1]
+        total += torch.nn.functional.cross_entropy(found, ids[0, start:], reduction="sum")
+        count += len(found)
+    return total / count
+
+
+def assert_steps_as_plain_transformers(folder, base, **settings):
+    """One step of plain gradient descent at the rate 1 moves each weight by its gradient."""
+    descent = {"model.optim.name": "sgd", "model.optim.lr": 1, "trainer.gradient_clip_val": 0}
+    fast = {"trainer.chunked_loss": True, "model.activation_checkpointing": "selective"}
+    rows = {"model.tokens_per_step": 512, "model.train_batch_size": 1, "trainer.max_steps": None}
+    trained = train(folder / "stage", tuning(base, **descent | fast | rows | settings))
+    before, after = load_plainly(base, dtype=torch.float32), load_plainly(trained.output)
+    loss = plain_loss(before)
+    loss.backward()
+    assert trained.figures("loss") == pytest.approx([loss.item()], rel=1e-5)
+    for (name, old), new in zip(before.named_parameters(), after.parameters(), strict=True):
+        wanted = torch.zeros_like(old) if old.grad is None else old.grad
+        assert (old - new - wanted).norm() <= 2e-3 * wanted.norm() + 1e-5, name
+    for (name, old), new in zip(before.named_buffers(), after.buffers(), strict=True):
+        assert torch.equal(old, new), name
+    assert untuned(trained.output) == untuned(base)
+    print(trained.log)
+    return trained
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"),
+    cases(
+        [
+            *pairs(FAMILIES, ("alone", "fsdp")),
+            *pairs(("gemma3", "qwen3_5"), ("ddp", "tensor")),
+            *pairs(("qwen3_5_moe", "gemma4_moe", "deepseek_v3"), ("experts",)),
+        ],
+        ("qwen3_5_moe", "alone"),
+        ("gemma4_shared", "fsdp"),
+    ),
+)
+def test_the_fast_paths_give_the_loss_and_the_gradient_of_plain_transformers(tmp_path, family, strategy):
+    trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, family), **STRATEGIES[strategy])
+    assert ("a padded row of its own" in trained.log) == (family in HYBRIDS)
+    assert "speed-ups: chunked loss" in trained.log
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_do_batches_of_examples_with_whole_blocks_recomputed(tmp_path, family):
+    batch = {"model.tokens_per_step": None, "model.train_batch_size": 8, "trainer.chunked_loss": False}
+    batch["model.activation_checkpointing"] = True
+    assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, family), **batch)
+
+
+@pytest.mark.parametrize("reach", cases(["attention_chunk_size", "floor_scale"], "floor_scale"))
+def test_rows_are_not_packed_where_llama_4_goes_by_the_place_in_the_row(tmp_path, reach):
+    trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, "llama4", **{reach: 24}))
+    assert "a padded row of its own" in trained.log
+
+
+def assert_whole(output, base):
+    assert untuned(output) == untuned(base)
+    if (base / "preprocessor_config.json").exists():
+        assert json.loads((output / "preprocessor_config.json").read_text()) == families.PROCESSOR
+    model = load_plainly(output)
+    assert type(model) is type(load_plainly(base))
+    assert not torch.equal(logits(model).float(), logits(load_plainly(base, dtype=model.dtype)).float())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"),
+    cases(
+        [*pairs(FAMILIES, ("fsdp",)), *pairs(("gemma3", "qwen3_5"), ("alone", "ddp", "zero3"))],
+        ("qwen3_5", "fsdp"),
+    ),
+)
+def test_what_is_not_tuned_comes_through_a_resume_and_every_way_out(tmp_path, family, strategy):
+    base = publish(tmp_path, family)
+    settings = {"trainer.max_steps": 4, "trainer.precision": "bf16", "model.optim.weight_decay": 0.5}
+    settings |= {f"{CHECKPOINTS}.every_n_train_steps": 1, f"{CHECKPOINTS}.save_top_k": 1}
+    settings = tuning(base, **settings, **{"model.train_batch_size": 2}, **STRATEGIES[strategy])
+    assert train(tmp_path / "stage", settings, warn_at=1).paused
+    trained = train(tmp_path / "stage", settings)
+    assert "resuming from" in trained.log
+    assert "warning: " not in trained.log
+    assert assert_whole(trained.output, base).dtype is (torch.bfloat16 if strategy == "zero3" else torch.float32)
+    narrow = {"model": {"dtype": "bfloat16"}, "min_kept_share": 0}
+    converted = run_stage(convert, ConversionSettings, tmp_path / "a", trained.folder / "checkpoints", **narrow)
+    assert assert_whole(converted, base).dtype is torch.bfloat16
+    assert_whole(run_stage(export, ExportSettings, tmp_path / "b", trained.output), base)
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "strategy"),
+    cases(
+        [
+            *((family, "lora", "alone") for family in FAMILIES),
+            *((family, "lora", "fsdp") for family in ("gemma4_shared", "llama4", "nemotron_h")),
+            *((family, "qlora_4bit", "alone") for family in ("gemma3", "gemma4_shared", "qwen3_5")),
+            *(("gemma3", method, "ddp") for method in ("dora", "ia3")),
+        ],
+        ("llama4", "lora", "alone"),
+    ),
+)
+def test_an_adapter_lies_in_the_language_model_and_merges_into_the_whole(tmp_path, family, method, strategy):
+    base = publish(tmp_path, family)
+    settings = {"model.peft.peft_type": method, "trainer.max_steps": 2, "model.train_batch_size": 2}
+    trained = train(tmp_path / "stage", tuning(base, **settings, **STRATEGIES[strategy]))
+    assert not [name for name in trained.weights() if "vis" in name or "audio" in name or "modal" in name]
+    assert all(value.any() for value in trained.weights().values())
+    output = run_stage(export, ExportSettings, tmp_path / "export", trained.output, model={"dtype": "float32"})
+    merged = assert_whole(output, base)
+    if method == "lora":
+        import peft
+
+        adapted = peft.PeftModel.from_pretrained(load_plainly(base, dtype=torch.float32), trained.output)
+        torch.testing.assert_close(logits(merged), logits(adapted), atol=1e-3, rtol=1e-3)
+    data = {"val_dir": str(tmp_path / "data.jsonl")}
+    scores = results(run_stage(evaluate, LossSettings, tmp_path / "scores", output, data=data))
+    assert scores["metrics"]["loss"] == pytest.approx(plain_loss(merged).item(), rel=1e-4)
