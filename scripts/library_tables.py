@@ -40,6 +40,7 @@ def library_names() -> dict[str, Iterable[str]]:
     import transformers
     import trl
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers.models.auto import modeling_auto
     from transformers.training_args import OptimizerNames
 
     classes = [transformers.TrainingArguments, trl.DPOConfig, trl.GRPOConfig]
@@ -48,6 +49,7 @@ def library_names() -> dict[str, Iterable[str]]:
     return {
         **{cls.__name__: [field.name for field in dataclasses.fields(cls) if field.init] for cls in classes},
         "optimiser": ["adamw", *(name.value for name in OptimizerNames)],
+        "classifier": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.keys(),
         "schedule": [name.value for name in transformers.SchedulerType],
         "attention": ["eager", *(name for name in ALL_ATTENTION_FUNCTIONS if name.isidentifier())],
         "model type": transformers.CONFIG_MAPPING.keys(),

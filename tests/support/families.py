@@ -1,7 +1,14 @@
-"""Shrunken models of the current families, stored as their makers publish them. No code of ours touches them."""
+"""Shrunken models of the current families, stored as their makers publish them, and plain transformers on them."""
 
 import json
+import random
 
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.finished_models import logits, tokenizer, write_lines
 from tests.support.shrunken import shrunken_config
 
 _GEMMA4 = {"model_type": "gemma4", "vision_config": {"use_clipped_linears": True}}
@@ -35,8 +42,6 @@ PROCESSOR = {"image_processor_type": "Stand-in", "size": 28}
 
 
 def plain_class(config):
-    import transformers
-
     return (
         transformers.AutoModelForImageTextToText
         if hasattr(config, "text_config")
@@ -46,8 +51,6 @@ def plain_class(config):
 
 def load_plainly(folder, **options):
     """Loads a folder with transformers alone, and insists that no weight is missing or strange."""
-    import transformers
-
     kind = plain_class(transformers.AutoConfig.from_pretrained(folder))
     model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
@@ -55,15 +58,11 @@ def load_plainly(folder, **options):
 
 
 def stored(folder):
-    from safetensors.torch import load_file
-
     return {name: value for file in folder.glob("model*.safetensors") for name, value in load_file(file).items()}
 
 
 def untuned(folder):
     """Returns the type and the bytes of each tensor that is no part of the language model."""
-    import torch
-
     marks = ("vision", "visual", "audio", "multi_modal", *UNLOADED.values())
     return {
         name: (value.dtype, value.shape, value.reshape(-1).view(torch.uint8).numpy().tobytes())
@@ -72,20 +71,18 @@ def untuned(folder):
     }
 
 
-def publish(folder, family, tokenizer, **text):
+def publish(parent, family, **text):
     """Writes a model in bfloat16 whose weights are large enough for every part of it to matter."""
-    import torch
-    from safetensors.torch import save_file
-
-    ids = {key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
-    config = shrunken_config(FAMILIES[family], vocab_size=len(tokenizer) + 8, initializer_range=0.1, **ids, **text)
+    folder, words = parent / "base", tokenizer()
+    ids = {key: getattr(words, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    config = shrunken_config(FAMILIES[family], vocab_size=len(words) + 8, initializer_range=0.1, **ids, **text)
     torch.manual_seed(0)
     model = plain_class(config).from_config(config, dtype=torch.bfloat16)
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer.add_(torch.rand_like(buffer) / 4)
     model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    words.save_pretrained(folder)
     tensors = stored(folder)
     if family in UNLOADED:
         tensors[UNLOADED[family]] = torch.randn(8, 8, dtype=torch.bfloat16)
@@ -99,3 +96,73 @@ def publish(folder, family, tokenizer, **text):
         tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): v for name, v in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+_WORDS = ["the", "value", "of", "a", "name", "is", "bound", "to", "an", "object", "in", "this", "block"]
+_DRAW = random.Random(0)
+RECORDS = [
+    {
+        "prompt": " ".join(_DRAW.choices(_WORDS, k=_DRAW.randint(1, 4))),
+        "completion": " " + " ".join(_DRAW.choices(_WORDS, k=_DRAW.randint(1, 7))),
+    }
+    for _ in range(8)
+]
+STRATEGIES = {
+    "alone": {},
+    "ddp": {"trainer.devices": 2, "model.strategy": "ddp"},
+    "fsdp": {"trainer.devices": 2, "model.strategy": "fsdp"},
+    "zero3": {"trainer.devices": 2, "model.strategy": "zero3"},
+    "tensor": {"trainer.devices": 2, "model.tensor_model_parallel_degree": 2},
+    "experts": {"trainer.devices": 2, "model.expert_model_parallel_degree": 2},
+}
+
+
+def cases(every, *in_ci):
+    """All but the representatives are left to the campaign."""
+    rows = [one if isinstance(one, tuple) else (one,) for one in every]
+    return [
+        pytest.param(*row, marks=() if one in in_ci else pytest.mark.campaign)
+        for row, one in zip(rows, every, strict=True)
+    ]
+
+
+def pairs(first, second):
+    return [(one, other) for one in first for other in second]
+
+
+
+
+def tuning(base, **more):
+    return {
+        "model.hf_model_name_or_path": str(base),
+        "model.data.train_dir": write_lines(base.parent / "data.jsonl", RECORDS),
+        "model.data.val_share": 0,
+        "model.optim.sched": {"name": "constant", "warmup_steps": 0},
+        "trainer.max_steps": 1,
+        "trainer.log_every_n_steps": 1,
+        **more,
+    }
+
+
+def plain_loss(model):
+    """The mean over all answers' tokens, with each example run by itself."""
+    words, total, count = tokenizer(), 0, 0
+    for record in RECORDS:
+        start = len(words(record["prompt"])["input_ids"])
+        ids = torch.tensor([[*words(record["prompt"] + record["completion"])["input_ids"], words.eos_token_id]])
+        found = model(input_ids=ids, use_cache=False).logits[0, start - 1 : -1]
+        total += torch.nn.functional.cross_entropy(found, ids[0, start:], reduction="sum")
+        count += len(found)
+    return total / count
+
+
+def assert_whole(output, base):
+    assert untuned(output) == untuned(base)
+    if (base / "preprocessor_config.json").exists():
+        assert json.loads((output / "preprocessor_config.json").read_text()) == PROCESSOR
+    model = load_plainly(output)
+    assert type(model) is type(load_plainly(base))
+    assert not torch.equal(logits(model).float(), logits(load_plainly(base, dtype=model.dtype)).float())
+    return model
+
+

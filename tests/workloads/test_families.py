@@ -13,72 +13,13 @@ from launcher.workloads import models
 from launcher.workloads.conversion import convert
 from launcher.workloads.evaluation.loss import evaluate
 from launcher.workloads.export.__main__ import export
-from tests.support import families
-from tests.support.families import FAMILIES, WITH_TOWERS, load_plainly, untuned
+from tests.support.families import FAMILIES, STRATEGIES, assert_whole, cases, load_plainly, pairs, plain_loss, publish, tuning, untuned
 from tests.support.finished_models import logits, results, run_stage, tokenizer, write_lines
 from tests.support.training_runs import CHECKPOINTS, train
 
 pytestmark = pytest.mark.slow
 
-_WORDS = ["the", "value", "of", "a", "name", "is", "bound", "to", "an", "object", "in", "this", "block"]
-_DRAW = random.Random(0)
-RECORDS = [
-    {
-        "prompt": " ".join(_DRAW.choices(_WORDS, k=_DRAW.randint(1, 4))),
-        "completion": " " + " ".join(_DRAW.choices(_WORDS, k=_DRAW.randint(1, 7))),
-    }
-    for _ in range(8)
-]
-STRATEGIES = {
-    "alone": {},
-    "ddp": {"trainer.devices": 2, "model.strategy": "ddp"},
-    "fsdp": {"trainer.devices": 2, "model.strategy": "fsdp"},
-    "zero3": {"trainer.devices": 2, "model.strategy": "zero3"},
-    "tensor": {"trainer.devices": 2, "model.tensor_model_parallel_degree": 2},
-    "experts": {"trainer.devices": 2, "model.expert_model_parallel_degree": 2},
-}
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "nemotron_h")
-
-
-def cases(every, *in_ci):
-    """All but the representatives are left to the campaign."""
-    rows = [one if isinstance(one, tuple) else (one,) for one in every]
-    return [
-        pytest.param(*row, marks=() if one in in_ci else pytest.mark.campaign)
-        for row, one in zip(rows, every, strict=True)
-    ]
-
-
-def pairs(first, second):
-    return [(one, other) for one in first for other in second]
-
-
-def publish(folder, family, **text):
-    return families.publish(folder / "base", family, tokenizer(), **text)
-
-
-def tuning(base, **more):
-    return {
-        "model.hf_model_name_or_path": str(base),
-        "model.data.train_dir": write_lines(base.parent / "data.jsonl", RECORDS),
-        "model.data.val_share": 0,
-        "model.optim.sched": {"name": "constant", "warmup_steps": 0},
-        "trainer.max_steps": 1,
-        "trainer.log_every_n_steps": 1,
-        **more,
-    }
-
-
-def plain_loss(model):
-    """The mean over all answers' tokens, with each example run by itself."""
-    words, total, count = tokenizer(), 0, 0
-    for record in RECORDS:
-        start = len(words(record["prompt"])["input_ids"])
-        ids = torch.tensor([[*words(record["prompt"] + record["completion"])["input_ids"], words.eos_token_id]])
-        found = model(input_ids=ids, use_cache=False).logits[0, start - 1 : -1]
-        total += torch.nn.functional.cross_entropy(found, ids[0, start:], reduction="sum")
-        count += len(found)
-    return total / count
 
 
 def assert_steps_as_plain_transformers(folder, base, **settings):
@@ -97,7 +38,6 @@ def assert_steps_as_plain_transformers(folder, base, **settings):
     for (name, old), new in zip(before.named_buffers(), after.buffers(), strict=True):
         assert torch.equal(old, new), name
     assert untuned(trained.output) == untuned(base)
-    print(trained.log)
     return trained
 
 
@@ -131,16 +71,6 @@ def test_so_do_batches_of_examples_with_whole_blocks_recomputed(tmp_path, family
 def test_rows_are_not_packed_where_llama_4_goes_by_the_place_in_the_row(tmp_path, reach):
     trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, "llama4", **{reach: 24}))
     assert "a padded row of its own" in trained.log
-
-
-def assert_whole(output, base):
-    assert untuned(output) == untuned(base)
-    if (base / "preprocessor_config.json").exists():
-        assert json.loads((output / "preprocessor_config.json").read_text()) == families.PROCESSOR
-    model = load_plainly(output)
-    assert type(model) is type(load_plainly(base))
-    assert not torch.equal(logits(model).float(), logits(load_plainly(base, dtype=model.dtype)).float())
-    return model
 
 
 @pytest.mark.parametrize(

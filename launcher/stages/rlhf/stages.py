@@ -15,6 +15,7 @@ from launcher.stages import commands
 from launcher.stages.base import Need
 from launcher.stages.model_configs import config_of
 from launcher.stages.rlhf.reward_file import names_in
+from launcher.stages.training.library_names import lacks_classifier
 from launcher.stages.training.stage import Training
 from launcher.stages.training.tuning import Tuning
 from validations.errors import Fault, suggest
@@ -62,6 +63,12 @@ class AlignmentStage(Tuning):
         for name, value in self.settings.trainer.args.items():
             if cure := self.owned_arguments.get(name):
                 yield self.fault(f"trainer.args.{name}", "the launcher depends on this", cure, value)
+
+    def _check_scoring_head(self, cure: str) -> Iterable[Fault]:
+        config = self.model_config.fields or {}
+        if self.context.checks_names and lacks_classifier(config):
+            problem = f"transformers has no head that scores a text for {config['model_type']} models"
+            yield self.fault("model.hf_model_name_or_path", problem, cure)
 
     def _packages(self) -> Iterable[str]:
         return (*super()._packages(), *self.libraries)
@@ -119,6 +126,10 @@ class RewardModel(AlignmentStage):
 
     def makes(self) -> Sequence[Artifact]:
         return (Artifact.REWARD_MODEL,)
+
+    def check(self) -> Iterable[Fault]:
+        yield from super().check()
+        yield from self._check_scoring_head("Name a model of another family; it need not be the policy's")
 
     def load(self, architecture: Architecture) -> Load:
         load = super().load(architecture)

@@ -74,6 +74,12 @@ def check_config_names(model: ModelSettings, config: Mapping[str, Any]) -> Itera
                 yield Fault(f"model.{key}.{name}", "the config has no such field", cure)
 
 
+def lacks_classifier(config: Mapping[str, Any]) -> bool:
+    """Returns whether transformers knows this type of model, and has no head for it that scores a text."""
+    kind = config.get("model_type")
+    return kind in _known()["model type"] and kind not in _known()["classifier"] and "auto_map" not in config
+
+
 def check_target_modules(peft: PeftSettings, read: Callable[[], Architecture | None]) -> Iterator[Fault]:
     """Checks the targets against the model that `read` returns, if it is known here. The job checks them again."""
     model = read() if peft.target_modules else None

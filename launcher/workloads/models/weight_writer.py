@@ -39,6 +39,8 @@ def write(model: Any, weights: Iterable[tuple[str, torch.Tensor]], folder: Path)
     _fill(copied, places)
     kept.copy_files(folder)
     kept.warn_of_losses()
+    if tower_names(model) and not kept.files:
+        warn("the starting model came with no processor files, so the result needs others' to read images")
     if tower_names(model) and not kept.towers:
         warn("the towers are written as they were loaded, in the model's type, and are no copy of the stored ones")
     awaited = _groups(model, outline)

@@ -1,8 +1,9 @@
 """Renders a conversation with a chat template, in the form that this template reads.
 
-Nothing here knows a family of models. What a template reads is found by rendering made-up conversations with it.
+What a template reads is found by rendering made-up conversations with it.
 """
 
+import itertools
 import json
 import re
 import textwrap
@@ -17,6 +18,8 @@ from launcher.workloads.data.chats import Message
 
 THINKING = {"enable_thinking": True, "thinking": True}
 """Templates call the switch for reasoning by one of these names."""
+THOUGHT = ("<|channel>thought\n", "\n<channel|>")
+"""Gemma 4 reasons between these. Some of its templates never write them, and only strip them."""
 
 _INLINE_REASONING = re.compile(r"(?:\s*<think>|(?=.*?(?:\n</think>|</think>\n)))(.*?)</think>(.*)", re.DOTALL)
 """Without an opening tag, the closing one counts only at the edge of a line. An answer may speak of the tag."""
@@ -85,6 +88,11 @@ class Template:
     def reasoning_style(self, turn: Message) -> ReasoningStyle:
         return self._style_before_calls if turn.get("tool_calls") else self._style_before_text
 
+    @cached_property
+    def has_thought_channel(self) -> bool:
+        """Says whether the model reasons between the marks `THOUGHT`, and would take `<think>` for plain text."""
+        return THOUGHT[1].strip() in self.tokenizer.get_chat_template(self.text)
+
     def _apply(self, chat: Chat, form: _Form, as_prompt: bool = False) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
@@ -129,14 +137,15 @@ class Template:
         """Finds the first way in which the model's reasoning follows the prompt that it is given."""
         in_field = {**turn, "reasoning_content": _REASONING}
         inline = {**turn, "content": inline_reasoning(in_field)}
-        for answer, needs_switch in ((in_field, False), (in_field, True), (inline, False), (inline, True)):
+        answers = [in_field] if self.has_thought_channel else [in_field, inline]
+        for answer, needs_switch in itertools.product(answers, (False, True)):
             chat = asked.thinking() if needs_switch else asked
             prompt, whole = self._try(chat, self._form, True), self._try(chat.until(1, answer), self._form)
             is_closed = prompt.rstrip().endswith("</think>")
             if _REASONING in whole and whole.startswith(prompt) and not is_closed:
                 return ReasoningStyle(as_field=answer is in_field, needs_switch=needs_switch)
         prompts = (self._try(chat, self._form, True) for chat in (asked, asked.thinking()))
-        return ReasoningStyle(is_dropped=True, needs_switch=len(set(prompts)) > 1)
+        return ReasoningStyle(as_field=self.has_thought_channel, is_dropped=True, needs_switch=len(set(prompts)) > 1)
 
     def _with_reasoning(self, turn: Message) -> Message:
         reasoning, answer = split_reasoning(turn)

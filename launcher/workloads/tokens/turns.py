@@ -9,6 +9,7 @@ from launcher.workloads.data.cells import texts_in
 from launcher.workloads.data.chats import Message, is_learned
 from launcher.workloads.tokens.endings import Endings
 from launcher.workloads.tokens.template import (
+    THOUGHT,
     Chat,
     Template,
     UnwritableError,
@@ -111,6 +112,9 @@ class Turns:
         # `<think>` and `</think>` share a character, but part before it.
         if shared.rfind("<") > shared.rfind(">"):
             shared = shared[: shared.rfind("<")]
+        # The larger Gemma 4 models are given an empty thought to answer after, which no stored answer has.
+        if opening[len(shared) :].split() == "".join(THOUGHT).split():
+            return prompt, stored[len(shared) :]
         return prompt.removesuffix(opening) + shared, stored[len(shared) :]
 
     def _with_dropped_reasoning(self, asked: Chat, message: Message) -> tuple[str, str]:
@@ -118,7 +122,10 @@ class Turns:
         prompt = self.template.render(asked, as_prompt=True)
         context, answer = self._parted(asked, without_reasoning(message))
         reasoning = inline_reasoning(message).removesuffix(split_reasoning(message)[1])
-        if prompt.rstrip().endswith("<think>"):
+        if self.template.has_thought_channel:
+            thought = split_reasoning(message)[0] or ""
+            reasoning = thought.join(THOUGHT) if thought.strip() else ""
+        elif prompt.rstrip().endswith("<think>"):
             context, reasoning = prompt, reasoning.lstrip().removeprefix("<think>").lstrip("\n")
         return context, reasoning + answer.removeprefix("</think>")
 

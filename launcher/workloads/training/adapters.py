@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.agent.files import read_json
 from launcher.settings.training import ALL_LINEAR, LOW_RANK_METHODS, PEFT_CONFIGS, PeftSettings
-from launcher.workloads.models import Kind, bottleneck
+from launcher.workloads.models import Kind, bottleneck, untuned
 from launcher.workloads.models.model_files import PEFT_CONFIG_FILE
 from launcher.workloads.models.structure import tower_names, towers, unwrap_peft
 from launcher.workloads.stage_run import WorkloadError
@@ -55,8 +55,9 @@ def attach(
 ) -> Any:
     """Attaches the adapter. `base` and `tokenizer` name their sources; `task` is PEFT's, if not language modelling.
 
-    The embeddings of the tokens in `rows` are trained with it.
+    The embeddings of the tokens in `rows` are trained with it. With or without an adapter, towers are frozen.
     """
+    untuned.freeze_towers(model)
     if settings.peft_type is None:
         return model
     _require_targets(model, settings)

@@ -166,7 +166,6 @@ class StartingModel:
                 "under zero3, PEFT trains new tokens only on GPUs. Set model.strategy to fsdp or zero2."
             )
         new_tokens.name_stop_tokens(model, tokenizer)
-        untuned.freeze_towers(model)
         return adapters.attach(
             model, settings.peft, base, settings.tokenizer or base, peft_task, self.revision, rows
         )

@@ -32,6 +32,8 @@ TOOLS = [
 ]
 ASK, ASK_AGAIN = says("user", "SeenOne"), says("user", "SeenTwo")
 PLAIN = [ASK, says("assistant", "LearnOne"), ASK_AGAIN, says("assistant", "LearnTwo")]
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
+"""The larger Gemma 4 models answer after this, which their templates write only into a prompt."""
 AFTER_CALL = [says("tool", "SeenResult"), says("assistant", "LearnOne")]
 CONVERSATIONS = {
     "one answer": PLAIN[:2],
@@ -139,6 +141,8 @@ def test_a_plain_chat_has_the_tokens_of_apply_chat_template(name):
     tokenizer = byte_tokenizer(name)
     for messages in (PLAIN[:2], PLAIN):
         text, (*_, example) = rendered(tokenizer, messages), encoded(tokenizer, {"messages": messages})[0]
+        if rendered(tokenizer, messages[:-1], add_generation_prompt=True).endswith(EMPTY_THOUGHT):
+            text = f"model\n{EMPTY_THOUGHT}".join(text.rsplit("model\n", 1))
         theirs = tokenizer(text, add_special_tokens=False)["input_ids"]
         # GLM's template leaves the last answer open, and its model stops by opening the user's turn.
         stop = (
@@ -154,7 +158,9 @@ def test_each_answer_follows_the_prompt_that_the_model_would_be_given(name):
     answers = [answer for example in examples for answer in answers_in(tokenizer, example)]
     for end, (before, answer) in zip((1, 3), answers, strict=True):
         assert rendered(tokenizer, PLAIN[:end], add_generation_prompt=True).startswith(before)
-        assert rendered(tokenizer, PLAIN[: end + 1]).startswith(before + answer.removesuffix("<|user|>"))
+        assert rendered(tokenizer, PLAIN[: end + 1]).startswith(
+            before.removesuffix(EMPTY_THOUGHT) + answer.removesuffix("<|user|>")
+        )
 
 
 @pytest.mark.parametrize(
@@ -162,6 +168,22 @@ def test_each_answer_follows_the_prompt_that_the_model_would_be_given(name):
     [
         ("qwen2_5", "two answers", [["LearnOne<|im_end|>", "LearnTwo<|im_end|>"]]),
         ("phi3", "two answers", [["LearnOne<|end|>", "LearnTwo<|end|>"]]),
+        ("gemma3", "two answers", [["LearnOne<end_of_turn>", "LearnTwo<end_of_turn>"]]),
+        ("gemma4_v10", "two answers", [["LearnOne<turn|>"], ["LearnTwo<turn|>"]]),
+        *(
+            (
+                name,
+                kind,
+                [[f"<|channel>thought\nLearn{a}\n<channel|>Learn{b}<turn|>"] for a, b in (("Why", "One"), ("How", "Two"))],
+            )
+            for name in ("gemma4", "gemma4_v6", "gemma4_v10")
+            for kind in ("inline reasoning", "reasoning as a field")
+        ),
+        ("qwen3_5_nothink", "one answer", [["LearnOne<|im_end|>"]]),
+        ("nemotron_3_nano", "one answer", [["</think>LearnOne<|im_end|>"]]),
+        ("glm4moe", "one answer", [["\n<think></think>\nLearnOne<|user|>"]]),
+        ("deepseekv3_v6", "one answer", [["LearnOne<｜end▁of▁sentence｜>"]]),
+        ("phi4", "one answer", [["LearnOne<|im_end|>"]]),
         ("llama3_1_v2", "one answer", [["LearnOne<|eot_id|>"]]),
         ("cohere2", "one answer", [["LearnOne<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]]),
         (
