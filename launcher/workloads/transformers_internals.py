@@ -193,6 +193,15 @@ def name_in_memory(model: Any, stored: str, state: Collection[str]) -> str:
 
     changes = getattr(model, "_weight_conversions", None) or ()
     renamings = [one for one in changes if isinstance(one, WeightRenaming)]
-    name: str = rename_source_key(stored, renamings, [one for one in changes if isinstance(one, WeightConverter)])[0]
+    name: str = rename_source_key(
+        stored, renamings, [one for one in changes if isinstance(one, WeightConverter)]
+    )[0]
     prefix = f"{model.base_model_prefix}."
-    return next((one for one in (name, prefix + name, name.removeprefix(prefix), stored) if one in state), name)
+    return next(
+        (one for one in (name, prefix + name, name.removeprefix(prefix), stored) if one in state), name
+    )
+
+
+def config_from_json(kind: Any, fields: dict[str, Any]) -> Any:
+    """Makes a config of fields as JSON holds them, where an infinite number is an object."""
+    return kind.from_dict(kind._decode_special_floats(fields))

@@ -58,7 +58,9 @@ def load_plainly(folder, **options):
 
 
 def stored(folder):
-    return {name: value for file in folder.glob("model*.safetensors") for name, value in load_file(file).items()}
+    return {
+        name: value for file in folder.glob("model*.safetensors") for name, value in load_file(file).items()
+    }
 
 
 def untuned(folder):
@@ -75,7 +77,9 @@ def publish(parent, family, **text):
     """Writes a model in bfloat16 whose weights are large enough for every part of it to matter."""
     folder, words = parent / "base", tokenizer()
     ids = {key: getattr(words, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
-    config = shrunken_config(FAMILIES[family], vocab_size=len(words) + 8, initializer_range=0.1, **ids, **text)
+    config = shrunken_config(
+        FAMILIES[family], vocab_size=len(words) + 8, initializer_range=0.1, **ids, **text
+    )
     torch.manual_seed(0)
     model = plain_class(config).from_config(config, dtype=torch.bfloat16)
     for name, buffer in model.named_buffers():
@@ -93,7 +97,9 @@ def publish(parent, family, **text):
         (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     if family == "gemma3":
         # The published files still have a level that transformers has since dropped.
-        tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): v for name, v in tensors.items()}
+        tensors = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): v for name, v in tensors.items()
+        }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
@@ -130,8 +136,6 @@ def pairs(first, second):
     return [(one, other) for one in first for other in second]
 
 
-
-
 def tuning(base, **more):
     return {
         "model.hf_model_name_or_path": str(base),
@@ -149,7 +153,9 @@ def plain_loss(model):
     words, total, count = tokenizer(), 0, 0
     for record in RECORDS:
         start = len(words(record["prompt"])["input_ids"])
-        ids = torch.tensor([[*words(record["prompt"] + record["completion"])["input_ids"], words.eos_token_id]])
+        ids = torch.tensor(
+            [[*words(record["prompt"] + record["completion"])["input_ids"], words.eos_token_id]]
+        )
         found = model(input_ids=ids, use_cache=False).logits[0, start - 1 : -1]
         total += torch.nn.functional.cross_entropy(found, ids[0, start:], reduction="sum")
         count += len(found)
@@ -164,5 +170,3 @@ def assert_whole(output, base):
     assert type(model) is type(load_plainly(base))
     assert not torch.equal(logits(model).float(), logits(load_plainly(base, dtype=model.dtype)).float())
     return model
-
-

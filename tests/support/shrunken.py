@@ -28,7 +28,7 @@ _LINEAR = {
 _ROUTED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1}
 _PARTS = {
     "qwen3_5_text": _LINEAR,
-    "qwen3_5_moe_text": {**_LINEAR, "num_experts": 4, "shared_expert_intermediate_size": 64},
+    "qwen3_5_moe_text": {**_LINEAR, "shared_expert_intermediate_size": 64},
     "gemma3_text": _ALTERNATING,
     "gemma4_text": {**_ALTERNATING, "global_head_dim": 32},
     "llama4_text": {"intermediate_size_mlp": 64, "no_rope_layers": [1, 0], "num_experts_per_tok": 1},
@@ -70,6 +70,7 @@ _IF_SET = {
     "num_kv_shared_layers": 2,
     "hidden_size_per_layer_input": 16,
     "num_global_key_value_heads": 1,
+    "num_experts": 4,
     "top_k_experts": 2,
     "moe_latent_size": 32,
 }
@@ -91,9 +92,14 @@ def _shrunken(full, more):
     if "text_config" in usual:
         for key in ("text_config", "vision_config", "audio_config"):
             if usual.get(key) or full.get(key):
-                own = {"model_type": (usual[key] or {}).get("model_type", f"gemma4_{key[:-7]}"), **full.get(key, {})}
+                own = {
+                    "model_type": (usual[key] or {}).get("model_type", f"gemma4_{key[:-7]}"),
+                    **full.get(key, {}),
+                }
                 fields[key] = _shrunken(own, more if key == "text_config" else {})
-        return fields | {key: value for key, value in more.items() if key in full and key.endswith("token_id")}
+        return fields | {
+            key: value for key, value in more.items() if key in full and key.endswith("token_id")
+        }
     if (parts := _PARTS.get(full["model_type"])) is None:
         return fields | more
     given = usual | full
@@ -101,8 +107,12 @@ def _shrunken(full, more):
     fields |= {key: value for key, value in (SMALL | _IF_SET).items() if given.get(key)}
     for rope in ("rope_scaling", "rope_parameters"):
         if "long_factor" in (fields.get(rope) or ()):
-            size = int(8 * (fields[rope].get("partial_rotary_factor") or given.get("partial_rotary_factor", 1)))
-            fields[rope] = fields[rope] | {key: fields[rope][key][:size] for key in ("long_factor", "short_factor")}
+            size = int(
+                8 * (fields[rope].get("partial_rotary_factor") or given.get("partial_rotary_factor", 1))
+            )
+            fields[rope] = fields[rope] | {
+                key: fields[rope][key][:size] for key in ("long_factor", "short_factor")
+            }
     if "vocab_size_per_layer_input" in usual:
         fields["vocab_size_per_layer_input"] = more.get("vocab_size", given["vocab_size"])
     return fields | parts | more

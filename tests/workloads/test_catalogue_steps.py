@@ -7,12 +7,40 @@ from functools import partial
 import pytest
 
 from launcher.config import catalogue
+from tests.support.families import plain_class
 from tests.support.shrunken import shrunken_config
 
 pytestmark = pytest.mark.slow
 
 DATA = {"pretrain": "", "dpo": "_preferences", "grpo": "_prompts"}
-FAMILIES = [f"{family}/{list(catalogue.models_of(family))[-1]}_finetune" for family in catalogue.families()]
+# CI trains these in test_families.py.
+CURRENT = (
+    "deepseek_v3",
+    "gemma3",
+    "gemma4",
+    "glm",
+    "llama4",
+    "nemotron",
+    "nemotron3",
+    "olmo3",
+    "phi4",
+    "qwen3.5",
+    "qwen3.6",
+)
+FAMILIES = [
+    pytest.param(
+        f"{family}/{list(catalogue.models_of(family))[-1]}_finetune",
+        marks=pytest.mark.campaign if family in CURRENT else (),
+    )
+    for family in catalogue.families()
+]
+CURRENT_PAIRS = [
+    pytest.param(f"{family}/{model}_{method}", marks=pytest.mark.campaign)
+    for family in CURRENT
+    for model in dict.fromkeys(list(catalogue.models_of(family))[place] for place in (0, -1))
+    for method in ("lora", "pretrain")
+    if (model, method) != ("e2b", "pretrain")
+]
 METHODS = [f"llama3/8b_{method}" for method in catalogue.METHODS if method != "finetune"]
 UNUSUAL_PAIRS = ["gpt_oss/20b_grpo", "mixtral/8x7b_lora", "gemma2/2b_dpo", "rwkv/169m_dpo", "rwkv/169m_grpo"]
 UNUSUAL_PAIRS += [
@@ -21,6 +49,7 @@ UNUSUAL_PAIRS += [
     "t5/small_qlora",
     "mt5/small_pretrain",
     "bert/base_lora",
+    "gemma4/e2b_pretrain",
 ]
 
 
@@ -47,7 +76,8 @@ def run(launcher, tokenizer, name, *overrides, folder="stage"):
         fields = {"vocab_size": len(tokenizer) + 8, "decoder_start_token_id": tokenizer.pad_token_id}
         fields |= {key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
         config = shrunken_config(full, **fields)
-        Kind.of(config).auto_class.from_config(config).save_pretrained(model)
+        kind = plain_class(config) if hasattr(config, "text_config") else Kind.of(config).auto_class
+        kind.from_config(config).save_pretrained(model)
         tokenizer.save_pretrained(model)
     records = list(BUILTINS["python_reference" + DATA.get(method, "_completions")]())[:16]
     data = write_lines(launcher.folder / "data.jsonl", [{**record, "answer": "1"} for record in records])
@@ -73,7 +103,7 @@ def run(launcher, tokenizer, name, *overrides, folder="stage"):
     )
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *METHODS, *UNUSUAL_PAIRS])
+@pytest.mark.parametrize("name", [*FAMILIES, *METHODS, *UNUSUAL_PAIRS, *CURRENT_PAIRS])
 def test_a_shrunken_model_takes_real_steps(launcher, tokenizer, name):
     trained = run(launcher, tokenizer, name)
     assert len(trained.figures("loss")) == 3

@@ -1,20 +1,27 @@
 """The current families learn what plain transformers would, and what text does not train comes through unchanged."""
 
-import json
-import random
-import shutil
 
 import pytest
 import torch
 
 from launcher.settings.evaluation import LossSettings
 from launcher.settings.export import ConversionSettings, ExportSettings
-from launcher.workloads import models
 from launcher.workloads.conversion import convert
 from launcher.workloads.evaluation.loss import evaluate
 from launcher.workloads.export.__main__ import export
-from tests.support.families import FAMILIES, STRATEGIES, assert_whole, cases, load_plainly, pairs, plain_loss, publish, tuning, untuned
-from tests.support.finished_models import logits, results, run_stage, tokenizer, write_lines
+from tests.support.families import (
+    FAMILIES,
+    STRATEGIES,
+    assert_whole,
+    cases,
+    load_plainly,
+    pairs,
+    plain_loss,
+    publish,
+    tuning,
+    untuned,
+)
+from tests.support.finished_models import logits, results, run_stage
 from tests.support.training_runs import CHECKPOINTS, train
 
 pytestmark = pytest.mark.slow
@@ -56,7 +63,7 @@ def assert_steps_as_plain_transformers(folder, base, **settings):
 def test_the_fast_paths_give_the_loss_and_the_gradient_of_plain_transformers(tmp_path, family, strategy):
     trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, family), **STRATEGIES[strategy])
     assert ("a padded row of its own" in trained.log) == (family in HYBRIDS)
-    assert "speed-ups: chunked loss" in trained.log
+    assert "speed-ups: chunked loss" + ("" if strategy == "experts" else ", selective") in trained.log
 
 
 @pytest.mark.campaign
@@ -89,9 +96,13 @@ def test_what_is_not_tuned_comes_through_a_resume_and_every_way_out(tmp_path, fa
     trained = train(tmp_path / "stage", settings)
     assert "resuming from" in trained.log
     assert "warning: " not in trained.log
-    assert assert_whole(trained.output, base).dtype is (torch.bfloat16 if strategy == "zero3" else torch.float32)
+    assert assert_whole(trained.output, base).dtype is (
+        torch.bfloat16 if strategy == "zero3" else torch.float32
+    )
     narrow = {"model": {"dtype": "bfloat16"}, "min_kept_share": 0}
-    converted = run_stage(convert, ConversionSettings, tmp_path / "a", trained.folder / "checkpoints", **narrow)
+    converted = run_stage(
+        convert, ConversionSettings, tmp_path / "a", trained.folder / "checkpoints", **narrow
+    )
     assert assert_whole(converted, base).dtype is torch.bfloat16
     assert_whole(run_stage(export, ExportSettings, tmp_path / "b", trained.output), base)
 
@@ -114,7 +125,9 @@ def test_an_adapter_lies_in_the_language_model_and_merges_into_the_whole(tmp_pat
     trained = train(tmp_path / "stage", tuning(base, **settings, **STRATEGIES[strategy]))
     assert not [name for name in trained.weights() if "vis" in name or "audio" in name or "modal" in name]
     assert all(value.any() for value in trained.weights().values())
-    output = run_stage(export, ExportSettings, tmp_path / "export", trained.output, model={"dtype": "float32"})
+    output = run_stage(
+        export, ExportSettings, tmp_path / "export", trained.output, model={"dtype": "float32"}
+    )
     merged = assert_whole(output, base)
     if method == "lora":
         import peft

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from launcher.workloads import generation, models
-from tests.support.families import FAMILIES, RECORDS, assert_whole, cases, load_plainly, pairs, publish, untuned
+from tests.support.families import (
+    FAMILIES,
+    RECORDS,
+    assert_whole,
+    cases,
+    load_plainly,
+    pairs,
+    publish,
+    untuned,
+)
 from tests.support.finished_models import tokenizer, write_lines
 from tests.support.rlhf_runs import run_stage, tiny_stage
 
@@ -39,11 +48,19 @@ def test_padding_on_the_left_changes_no_answer(tmp_path, family):
 
 @pytest.mark.parametrize(
     ("family", "way"),
-    cases([*pairs(FAMILIES, ["full"]), *pairs(["gemma4_shared", "llama4"], ["lora", "fsdp"])], ("gemma4", "full")),
+    cases(
+        [*pairs(FAMILIES, ["full"]), *pairs(["gemma4_shared", "llama4"], ["lora", "fsdp"])],
+        ("gemma4", "full"),
+    ),
 )
 def test_dpo_scores_answers_as_plain_transformers_does(launcher, family, way):
     base = publish(launcher.folder, family)
-    trained, plain, words, total = aligned(launcher, "dpo", base, way), load_plainly(base, dtype=torch.float32), tokenizer(), 0
+    trained, plain, words, total = (
+        aligned(launcher, "dpo", base, way),
+        load_plainly(base, dtype=torch.float32),
+        tokenizer(),
+        0,
+    )
     for pair in PAIRS:
         start = len(words(pair["prompt"])["input_ids"])
         ids = torch.tensor([*words(pair["prompt"] + pair["chosen"])["input_ids"], words.eos_token_id])

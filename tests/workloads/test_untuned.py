@@ -135,7 +135,9 @@ def test_new_tokens_grow_the_language_model_alone(tmp_path, family):
 @pytest.mark.parametrize("family", cases(list(FAMILIES)))
 def test_onnx_gives_the_models_logits_or_fails_by_name(tmp_path, family):
     try:
-        output = run_stage(export, ExportSettings, tmp_path / "a", publish(tmp_path, family), formats=["onnx"])
+        output = run_stage(
+            export, ExportSettings, tmp_path / "a", publish(tmp_path, family), formats=["onnx"]
+        )
     except WorkloadError as error:
         print("ONNXFAIL", family, error)
     else:

@@ -68,7 +68,9 @@ class Ppo(OnPolicyStage):
     def check(self) -> Iterable[Fault]:
         yield from super().check()
         if self.settings.ppo.critic_from != "reward_model":
-            yield from self._check_scoring_head("The critic needs one. Use the stage grpo, which has no critic")
+            yield from self._check_scoring_head(
+                "The critic needs one. Use the stage grpo, which has no critic"
+            )
         yield from self._check_unread()
         yield from self._check_detached() if self.is_detached else self._check_colocated()
         size, batch = self.settings.ppo.rollout_size, self.global_batch

@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from launcher.workloads.stage_run import WorkloadError
 
 _KINDS = {"image": "images", "img": "images", "pixel_value": "images", "audio": "audio", "video": "video"}
-_NAME = re.compile(rf"(?:input_|output_|decoded_)?({'|'.join(_KINDS)})s?(?:_?(?:url|path|file|bytes|base64|\d+)s?)?")
+_NAME = re.compile(
+    rf"(?:input_|output_|decoded_)?({'|'.join(_KINDS)})s?(?:_?(?:url|path|file|bytes|base64|\d+)s?)?"
+)
 _FILE = re.compile(r".*\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm|mov|avi)", re.IGNORECASE)
 _ONLY_TEXT = "and only text can be trained on or scored, also with a model that can see"
 
@@ -27,12 +29,16 @@ def require_text_parts(parts: Sequence[object]) -> None:
         if isinstance(part, dict) and part:
             name = part.get("type") or (next(iter(part)) if len(part) == 1 else None)
             if isinstance(name, str) and _NAME.fullmatch(name):
-                raise WorkloadError(f"a message has a part of the type {name!r}, {_ONLY_TEXT}. Remove such records.")
+                raise WorkloadError(
+                    f"a message has a part of the type {name!r}, {_ONLY_TEXT}. Remove such records."
+                )
 
 
 def _kind_of_cell(name: str, value: object) -> str | None:
     first = value[0] if isinstance(value, list) and value else value
-    is_filled = first.strip() not in ("", "[]") if isinstance(first, str) else isinstance(first, bytes | dict | list)
+    is_filled = (
+        first.strip() not in ("", "[]") if isinstance(first, str) else isinstance(first, bytes | dict | list)
+    )
     if is_filled and first and (named := _NAME.fullmatch(name)):
         return _KINDS[named[1]]
     # This is how the library datasets stores its features Image, Audio and Video.

@@ -6,10 +6,12 @@ Servers and converters lag behind. Without these, 4.57 takes defaults in silence
 import dataclasses
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 
 from launcher.workloads.models import Loaded
 from launcher.workloads.training import input_model
@@ -33,8 +35,24 @@ def save(loaded: Loaded, folder: Path) -> None:
         older["_attn_implementation"] = "eager"
     input_model.save(loaded, folder)
     _edit(folder / "config.json", lambda fields: fields.update(older))
-    _edit(folder / "config.json", _config)
+    _add_rope_spellings(folder / "config.json", type(config))
     _edit(folder / "tokenizer_config.json", _tokenizer_config)
+
+
+def _add_rope_spellings(file: Path, kind: Any) -> None:
+    """Adds them unless they would mislead the present release, as with families that 4.57 does not have."""
+
+    def ropes() -> list[object]:
+        config = kind.from_json_file(file)
+        parts = (config, *(getattr(config, name) for name in config.sub_configs))
+        return [getattr(part, "rope_parameters", None) for part in parts]
+
+    plain, meant = file.read_bytes(), ropes()
+    _edit(file, _config)
+    with suppress(LookupError, ValueError, TypeError, StrictDataclassError):
+        if ropes() == meant:
+            return
+    file.write_bytes(plain)
 
 
 def _edit(file: Path, change: Callable[[Fields], None]) -> None:

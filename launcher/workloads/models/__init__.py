@@ -121,7 +121,9 @@ def load_base(
         kept = {
             name: getattr(config, name, None) for name in ("dtype", "quantization_config", "name_or_path")
         }
-        config = type(config).from_dict({**saved.config, "architectures": [saved.head]})
+        config = transformers_internals.config_from_json(
+            type(config), {**saved.config, "architectures": [saved.head]}
+        )
         config.update({name: value for name, value in kept.items() if value})
     elif adapter.task == "SEQ_CLS":
         config.architectures = ["ForSequenceClassification"]
@@ -225,7 +227,9 @@ def is_classifier(config: Any) -> bool:
 
 def auto_class_of(config: Any) -> Any:
     """Returns the class that gives a model the head that it was saved with."""
-    return transformers.AutoModelForSequenceClassification if is_classifier(config) else language_class(config)
+    return (
+        transformers.AutoModelForSequenceClassification if is_classifier(config) else language_class(config)
+    )
 
 
 def language_class(config: Any) -> Any:

@@ -74,7 +74,8 @@ def attach(model: Any, config: BottleneckConfig) -> Any:
     targets = [
         module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and re.search(rf"(^|\.)({ends})$", name)
+        if isinstance(module, nn.Linear | Conv1D)
+        and re.search(rf"(^|\.)({ends})$", name)
         and not f"{name}.".startswith(frozen)
     ]
     if not targets:

@@ -33,7 +33,9 @@ def replace_parameters(model: nn.Module, replace: Callable[[nn.Parameter], torch
 
 def has_towers(config: Any) -> bool:
     """Returns whether this is the config of a causal model with further parts, which read images or sound."""
-    return getattr(config, "text_config", None) is not None and not getattr(config, "is_encoder_decoder", False)
+    return getattr(config, "text_config", None) is not None and not getattr(
+        config, "is_encoder_decoder", False
+    )
 
 
 def towers(model: Any) -> list[str]:

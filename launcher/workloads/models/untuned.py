@@ -134,7 +134,9 @@ def find(model: Any, folder: Path, processor_files: tuple[Path, ...]) -> Untuned
         if dtype not in _PLAIN_TYPES:
             quantised.add(name)
     left_out = tuple(sorted(unloaded)) if quantised & unloaded.keys() else ()
-    is_copyable = covered == own_towers and not quantised & towers.keys()
+    # The state of a layer that was quantised on loading has further entries, which are neither of these.
+    held = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    is_copyable = covered >= own_towers & held and not quantised & towers.keys()
     return Untuned(towers if is_copyable else {}, {} if left_out else unloaded, processor_files, left_out)
 
 

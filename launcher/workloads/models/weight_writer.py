@@ -42,7 +42,9 @@ def write(model: Any, weights: Iterable[tuple[str, torch.Tensor]], folder: Path)
     if tower_names(model) and not kept.files:
         warn("the starting model came with no processor files, so the result needs others' to read images")
     if tower_names(model) and not kept.towers:
-        warn("the towers are written as they were loaded, in the model's type, and are no copy of the stored ones")
+        warn(
+            "the towers are written as they were loaded, in the model's type, and are no copy of the stored ones"
+        )
     awaited = _groups(model, outline)
     held: dict[frozenset[str], Tensors] = defaultdict(dict)
     for name, values in weights:

@@ -145,7 +145,9 @@ class Template:
             if _REASONING in whole and whole.startswith(prompt) and not is_closed:
                 return ReasoningStyle(as_field=answer is in_field, needs_switch=needs_switch)
         prompts = (self._try(chat, self._form, True) for chat in (asked, asked.thinking()))
-        return ReasoningStyle(as_field=self.has_thought_channel, is_dropped=True, needs_switch=len(set(prompts)) > 1)
+        return ReasoningStyle(
+            as_field=self.has_thought_channel, is_dropped=True, needs_switch=len(set(prompts)) > 1
+        )
 
     def _with_reasoning(self, turn: Message) -> Message:
         reasoning, answer = split_reasoning(turn)

@@ -85,7 +85,9 @@ def attach(
     frozen = tower_names(adapted)
     for name, weight in unwrap_peft(adapted).named_parameters():
         if weight.requires_grad and name in frozen:
-            raise WorkloadError(f"model.peft.args would train {name}, which text does not reach. Leave it out.")
+            raise WorkloadError(
+                f"model.peft.args would train {name}, which text does not reach. Leave it out."
+            )
     return adapted
 
 

@@ -99,7 +99,9 @@ def _write_card(model: Any, folder: Path) -> None:
     base = model.peft_config["default"].base_model_name_or_path
     card = f"---\nlibrary_name: peft\n---\n\nThis is a PEFT adapter for the model {json.dumps(base)}.\n"
     if has_towers(model.config):
-        card += f"\nLoad that as a {head_of(model)}. The adapter's names do not fit its language model alone.\n"
+        card += (
+            f"\nLoad that as a {head_of(model)}. The adapter's names do not fit its language model alone.\n"
+        )
     if (folder / "generation_config.json").exists():
         card += (
             "\nIt ends its answers with a token that the base model does not stop on. After loading it, set\n\n"

@@ -64,7 +64,9 @@ class StartingModel:
             if session.trains and not (settings.is_new or session.whole_checkpoint):
                 session.disk_space.before_loading(source, revision, config)
         if settings.is_new and has_towers(config):
-            session.world.print("pre-training makes the language model alone, since text cannot train its towers")
+            session.world.print(
+                "pre-training makes the language model alone, since text cannot train its towers"
+            )
             config = _language_config(config)
         has_balancing_loss = settings.is_new and getattr(config, "router_aux_loss_coef", None)
         if has_balancing_loss and "output_router_logits" not in settings.known_config:
@@ -77,7 +79,9 @@ class StartingModel:
             layout = Layout(1, session.world.size, tensor_degree=degree)
             refuse(
                 check_tensor_degree(
-                    "model.tensor_model_parallel_degree", layout, head_counts(config.get_text_config().to_dict())
+                    "model.tensor_model_parallel_degree",
+                    layout,
+                    head_counts(config.get_text_config().to_dict()),
                 )
             )
         if settings.expert_model_parallel_degree > 1:
@@ -269,7 +273,9 @@ def new_config(settings: ModelSettings) -> Any:
         known = suggest(str(kind), transformers.CONFIG_MAPPING.keys())
         raise WorkloadError(f"model.architecture.model_type: transformers has no {kind!r}. {known}")
     try:
-        overrides = models.placed(transformers.AutoConfig.for_model(kind, **fields), settings.config_overrides)
+        overrides = models.placed(
+            transformers.AutoConfig.for_model(kind, **fields), settings.config_overrides
+        )
         if inner := overrides.pop("text_config", None):
             fields["text_config"] = fields.get("text_config", {}) | inner
         return transformers.AutoConfig.for_model(kind, **(fields | overrides))

@@ -71,7 +71,9 @@ def test_empty_columns_and_words_about_images_pass(tmp_path):
     assert read(described, columns={"prompt": "image"})[0]["prompt"] == "A cat on a mat."
 
 
-@pytest.mark.parametrize("stage", [["recipes=tiny/pretrain"], ["stages=[training,grpo]", "grpo=tiny/default"]])
+@pytest.mark.parametrize(
+    "stage", [["recipes=tiny/pretrain"], ["stages=[training,grpo]", "grpo=tiny/default"]]
+)
 def test_local_data_is_refused_before_the_queue(launcher, stage):
     file = written(launcher.folder, [{**PLAIN, "images": [PICTURE]}], "parquet")
     overrides = [*stage, f"{stage[-1].partition('=')[0]}.model.data.train_dir={file}"]

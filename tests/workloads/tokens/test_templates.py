@@ -174,7 +174,10 @@ def test_each_answer_follows_the_prompt_that_the_model_would_be_given(name):
             (
                 name,
                 kind,
-                [[f"<|channel>thought\nLearn{a}\n<channel|>Learn{b}<turn|>"] for a, b in (("Why", "One"), ("How", "Two"))],
+                [
+                    [f"<|channel>thought\nLearn{a}\n<channel|>Learn{b}<turn|>"]
+                    for a, b in (("Why", "One"), ("How", "Two"))
+                ],
             )
             for name in ("gemma4", "gemma4_v6", "gemma4_v10")
             for kind in ("inline reasoning", "reasoning as a field")
