@@ -13,10 +13,11 @@ from tests.support.shrunken import shrunken_config
 
 _GEMMA4 = {"model_type": "gemma4", "vision_config": {"use_clipped_linears": True}}
 _PLAIN_GEMMA4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_TIED = {"tie_word_embeddings": True}
 _CAPPED = {"final_logit_softcapping": 2.0}
 _EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 FAMILIES = {
-    "qwen3_5": {"model_type": "qwen3_5", "tie_word_embeddings": True},
+    "qwen3_5": {"model_type": "qwen3_5", **_TIED, "text_config": _TIED},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe"},
     "gemma3": {"model_type": "gemma3", "mm_tokens_per_image": 4},
     "gemma4": {**_GEMMA4, "text_config": _PLAIN_GEMMA4 | _CAPPED},

@@ -1,6 +1,5 @@
 """The current families learn what plain transformers would, and what text does not train comes through unchanged."""
 
-
 import pytest
 import torch
 

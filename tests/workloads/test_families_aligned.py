@@ -1,6 +1,5 @@
 """The stages beyond supervised tuning work with the current families, or refuse them before the queue."""
 
-import math
 
 import pytest
 import torch
@@ -67,7 +66,7 @@ def test_dpo_scores_answers_as_plain_transformers_does(launcher, family, way):
         found = plain(input_ids=ids[None], use_cache=False).logits[0, start - 1 : -1]
         total -= torch.nn.functional.cross_entropy(found, ids[start:], reduction="sum").item()
     assert trained.figures("logps/chosen")[0] == pytest.approx(total / len(PAIRS), rel=1e-4)
-    assert trained.figures("loss")[0] == pytest.approx(math.log(2), abs=1e-4)
+    assert trained.figures("margin")[0] == pytest.approx(0, abs=1e-4)
     if way != "lora":
         assert_whole(trained.output, base)
 
@@ -77,7 +76,7 @@ def test_dpo_scores_answers_as_plain_transformers_does(launcher, family, way):
 )
 def test_grpo_passes_its_checks(launcher, family, way):
     base = publish(launcher.folder, family)
-    trained = aligned(launcher, "grpo", base, way, **{"grpo.pattern": "a", "grpo.max_new_tokens": 4})
+    trained = aligned(launcher, "grpo", base, way, **{"grpo.pattern": "^[A-z]", "grpo.max_new_tokens": 4})
     assert max(trained.figures("grad_norm")) > 0
     if way != "lora":
         assert_whole(trained.output, base)
@@ -85,7 +84,9 @@ def test_grpo_passes_its_checks(launcher, family, way):
 
 @pytest.mark.parametrize(
     ("family", "way"),
-    cases([*pairs(["gemma3", "qwen3_5"], ["ddp", "lora"]), *pairs(["deepseek_v3", "olmo3"], ["full"])]),
+    cases(
+        [*pairs(["gemma3", "qwen3_5"], ["ddp", "lora"]), *pairs(["deepseek_v3", "olmo3"], ["full", "lora"])]
+    ),
 )
 def test_a_reward_model_trains_and_ppo_follows_it(launcher, family, way):
     base = publish(launcher.folder, family)

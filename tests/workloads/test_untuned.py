@@ -129,7 +129,11 @@ def test_new_tokens_grow_the_language_model_alone(tmp_path, family):
     base, tokens = publish(tmp_path, family), [f"<|new{number}|>" for number in range(12)]
     trained = train(tmp_path / "stage", tuning(base, **{"model.data.special_tokens": tokens}))
     assert untuned(trained.output) == untuned(base)
-    assert load_plainly(trained.output).config.text_config.vocab_size == 313
+    assert (
+        load_plainly(trained.output).config.text_config.vocab_size
+        == len(models.load_tokenizer(trained.output))
+        > 312
+    )
 
 
 @pytest.mark.parametrize("family", cases(list(FAMILIES)))

@@ -68,7 +68,7 @@ class AlignmentStage(Tuning):
         config = self.model_config.fields or {}
         if self.context.checks_names and lacks_classifier(config):
             problem = f"transformers has no head that scores a text for {config['model_type']} models"
-            yield self.fault("model.hf_model_name_or_path", problem, cure)
+            yield Fault(f"{self.context.key}.model.hf_model_name_or_path", problem, cure)
 
     def _packages(self) -> Iterable[str]:
         return (*super()._packages(), *self.libraries)

@@ -28,7 +28,7 @@ from launcher.workloads.models.model_files import (
     provenance_of,
 )
 from launcher.workloads.models.provenance import Base, Provenance
-from launcher.workloads.models.structure import for_the_language_model, has_towers
+from launcher.workloads.models.structure import for_the_language_model, has_towers, name_the_body
 from launcher.workloads.stage_run import WorkloadError
 from validations.errors import abbreviate, suggest
 
@@ -289,6 +289,7 @@ def load_weights(
         revision, names = options.get("revision"), untuned.PROCESSOR_FILES if has_towers(model.config) else ()
         files = tuple(filter(None, (optional_file(source, name, revision) for name in names)))
         untuned.attach(model, untuned.find(model, folder_of(source, revision), files))
+    name_the_body(model)
     return model
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 
 def unwrap_peft(model: Any) -> Any:
@@ -65,3 +66,13 @@ def tower_names(model: Any) -> set[str]:
 def for_the_language_model(config: Any, attention: str) -> str | dict[str, str]:
     """Spells a choice of attention so that it leaves out the towers, which never run and may lack that kind."""
     return {"text_config": attention} if has_towers(config) else attention
+
+
+def name_the_body(model: Any) -> None:
+    """Makes `base_model` the model without its head, as TRL expects. Llama 4 names a part that it does not have."""
+    parts = [one for one in model.modules() if isinstance(one, PreTrainedModel) and one is not model]
+    if model.base_model is model and parts:
+        for part in parts:
+            if model.get_input_embeddings() in part.children():
+                # Assigning it would list its weights a second time.
+                vars(model)[model.base_model_prefix] = part

@@ -14,7 +14,7 @@ from launcher.workloads.models import probe, quantised, untuned
 from launcher.workloads.models.provenance import Base, Provenance, config_fields, head_of, vocabulary_of
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model
-from launcher.workloads.training.strategies import Strategy
+from launcher.workloads.training.strategies import DTYPES, Strategy
 
 
 class DivergedError(WorkloadError):
@@ -35,6 +35,8 @@ class ModelChecks:
     strategy: Strategy
     tokenizer: Any
     base: Base | None
+    stored_dtype: torch.dtype | None = None
+    """This is the type in which later stages load an adapter's base."""
     _rows: probe.Rows = field(default_factory=list)
     _outputs_at_start: probe.Outputs = field(default_factory=list)
     _checksum_at_start: int | None = 0
@@ -107,7 +109,7 @@ class ModelChecks:
             head=head_of(model),
             config=config_fields(saved_model.plain_config(model)),
             rows=self._rows,
-            precision=self.precision,
+            precision=self._precision_once_loaded(model),
             base=self.base,
             vocabulary=self._vocabulary,
             untuned=self._untuned,
@@ -155,6 +157,12 @@ class ModelChecks:
             strategy.precision == "fp32" and strategy.world.device.type == "cuda" and settings.trainer.tf32
         )
         return "tf32" if is_tf32 else strategy.precision
+
+    def _precision_once_loaded(self, model: Any) -> str:
+        """PEFT rounds a layer that was trained whole, such as a classifier's head, to the type of the base."""
+        has_whole_layers = any("modules_to_save" in name for name, _ in model.named_parameters())
+        narrow = next((name for name, dtype in DTYPES.items() if dtype is self.stored_dtype), "fp32")
+        return max(self.precision, narrow if has_whole_layers else "fp32", key=probe.ROUNDING.__getitem__)
 
     def _outputs(self, model: Any, rows: probe.Rows | None = None) -> probe.Outputs:
         with self.strategy.autocast():

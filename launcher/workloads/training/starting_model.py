@@ -138,7 +138,7 @@ class StartingModel:
         transformers.set_seed(settings.seed)
         load = (self._new_model if settings.is_new else self._stored_model)(tokenizer, auto_class, options)
         model = strategy.build(lambda: self._adapted(load(), tokenizer, peft_task))
-        self.session.checks = ModelChecks(self.session.run, strategy, tokenizer, self.base)
+        self.session.checks = ModelChecks(self.session.run, strategy, tokenizer, self.base, self.config.dtype)
         self.session.world.barrier()
         if self.session.world.is_writer:
             shutil.rmtree(self._drawn_weights, ignore_errors=True)
