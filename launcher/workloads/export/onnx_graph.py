@@ -11,12 +11,21 @@ from transformers.exporters import OnnxConfig, OnnxExporter
 
 from launcher.agent.files import write_json
 from launcher.settings.export import OnnxSettings
+from launcher.settings.training_rules import position_limit
 from launcher.workloads.models import Kind, Loaded
 from launcher.workloads.stage_run import WorkloadError
 
 # Batch and length. The checks use other sizes than the trace, so that a size fixed in the graph shows.
 _TRACED = (2, 7)
 _CHECKED = ((1, 5), (3, 16))
+_LONG = 300
+"""Recurrent layers loop over chunks of up to 256 tokens, and a trace may fix their number."""
+
+
+def _checked_shapes(loaded: Loaded) -> list[tuple[int, int]]:
+    # RoBERTa's positions start at 2.
+    limit = position_limit(loaded.model.config.get_text_config().to_dict()) or _LONG + 2
+    return [*_CHECKED, (1, min(_LONG, limit - 2))]
 
 
 def _inputs(loaded: Loaded, batch: int, length: int) -> dict[str, Any]:
@@ -52,7 +61,7 @@ def _differences(loaded: Loaded, graph: Path) -> tuple[float, float]:
     options.add_session_config_entry("session.disable_prepacking", "1")
     session = onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
     differences, sizes = [], []
-    for shape in _CHECKED:
+    for shape in _checked_shapes(loaded):
         inputs = _inputs(loaded, *shape)
         (theirs,) = session.run(
             ["logits"], {put.name: inputs[put.name].numpy() for put in session.get_inputs()}
@@ -94,6 +103,6 @@ def export(loaded: Loaded, settings: OnnxSettings, folder: Path) -> float:
         loaded.provenance.write(folder)
     write_json(
         folder / "check.json",
-        {"largest_difference": difference, "largest_logit": largest, "shapes": _CHECKED},
+        {"largest_difference": difference, "largest_logit": largest, "shapes": _checked_shapes(loaded)},
     )
     return difference
