@@ -20,7 +20,7 @@ from tests.support.families import (
     tuning,
     untuned,
 )
-from tests.support.finished_models import logits, results, run_stage
+from tests.support.finished_models import logits, results, run_stage, write_lines
 from tests.support.training_runs import CHECKPOINTS, train
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def assert_steps_as_plain_transformers(folder, base, **settings):
         [
             *pairs(FAMILIES, ("alone", "fsdp")),
             *pairs(("gemma3", "qwen3_5"), ("ddp", "tensor")),
-            *pairs(("qwen3_5_moe", "gemma4_moe", "deepseek_v3"), ("experts",)),
+            *pairs(("qwen3_5_moe", "nemotron_h", "deepseek_v3"), ("experts",)),
         ],
         ("qwen3_5_moe", "alone"),
         ("gemma4_shared", "fsdp"),
@@ -136,3 +136,67 @@ def test_an_adapter_lies_in_the_language_model_and_merges_into_the_whole(tmp_pat
     data = {"val_dir": str(tmp_path / "data.jsonl")}
     scores = results(run_stage(evaluate, LossSettings, tmp_path / "scores", output, data=data))
     assert scores["metrics"]["loss"] == pytest.approx(plain_loss(merged).item(), rel=1e-4)
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [*pairs(("gemma3", "qwen3_5"), ("prompt_tuning", "bottleneck")), ("gemma4", "p_tuning")],
+)
+def test_adapters_that_cannot_be_merged_train_and_load(tmp_path, family, method):
+    settings = {"model.peft.peft_type": method, "trainer.max_steps": 2, "model.data.val_share": 0.25}
+    assert train(tmp_path / "stage", tuning(publish(tmp_path, family), **settings)).figures("eval_loss")
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    ("family", "settings", "refusal"),
+    [
+        ("gemma4_shared", {"model.peft.peft_type": "prompt_tuning"}, "a model with per-layer embeddings"),
+        ("gemma4_moe", STRATEGIES["experts"], "cannot divide a gemma4 model's experts"),
+        (
+            "gemma3",
+            {"model.peft": {"peft_type": "lora", "target_modules": ["fc1"]}},
+            "no layer named fc1 in its language",
+        ),
+    ],
+)
+def test_what_cannot_be_right_is_refused(tmp_path, family, settings, refusal):
+    assert refusal in train(tmp_path / "stage", tuning(publish(tmp_path, family), **settings), fails=True).log
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    ("family", "is_balanced"), [("qwen3_5_moe", True), ("llama4", False), ("deepseek_v3", False)]
+)
+def test_pre_training_makes_the_language_model_and_says_if_nothing_balances_its_experts(
+    tmp_path, family, is_balanced
+):
+    trained = train(tmp_path / "stage", tuning(publish(tmp_path, family), **{"model.do_finetune": False}))
+    assert type(load_plainly(trained.output)).__name__.endswith("ForCausalLM")
+    assert ("has no balancing loss" in trained.log) != is_balanced
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("family", ["gemma4_shared", "qwen3_5"])
+def test_lora_learns_a_template_and_the_result_is_scored_on_generation_and_by_the_harness(tmp_path, family):
+    from launcher.settings.evaluation import GenerationSettings, HarnessSettings
+    from launcher.workloads.evaluation import generation, harness
+    from tests.support.templates import FOLDER
+
+    base = publish(tmp_path, family)
+    settings = {"model.peft.peft_type": "lora", "model.attn_implementation": "sdpa", "trainer.max_steps": 2}
+    settings |= {"model.data.chat_template": str(FOLDER / "phi4.jinja"), "model.max_context_width": 128}
+    trained = train(tmp_path / "stage", tuning(base, **settings))
+    output = run_stage(export, ExportSettings, tmp_path / "export", trained.output)
+    assert untuned(output) == untuned(base)
+    data = str(tmp_path / "data.jsonl")
+    answers = {"data": {"val_dir": data}, "max_new_tokens": 3}
+    assert results(run_stage(generation.evaluate, GenerationSettings, tmp_path / "a", output, **answers))[
+        "metrics"
+    ]
+    questions = write_lines(
+        tmp_path / "q.jsonl", [{"question": "Is it?", "choices": ["yes", "no"], "answer": 0}]
+    )
+    tasks = {"tasks": [], "custom_tasks": {"own": {"path": questions, "type": "multiple_choice"}}}
+    assert results(run_stage(harness.evaluate, HarnessSettings, tmp_path / "b", output, **tasks))["metrics"]

@@ -1,6 +1,5 @@
 """The stages beyond supervised tuning work with the current families, or refuse them before the queue."""
 
-
 import pytest
 import torch
 

@@ -93,7 +93,10 @@ def new_tokenizer(records: Iterable[Record], settings: TrainingData, config: Any
     )
     texts = itertools.islice(itertools.chain.from_iterable(contents), _TOKENIZER_TEXTS)
     train_tokenizer(
-        texts, config.vocab_size, folder, sentinels=_SENTINELS if config.is_encoder_decoder else 0
+        texts,
+        config.get_text_config().vocab_size,
+        folder,
+        sentinels=_SENTINELS if config.is_encoder_decoder else 0,
     )
     if settings.chat_template or settings.special_tokens:
         adopt_settings(tokenizer := models.load_tokenizer(folder), settings)

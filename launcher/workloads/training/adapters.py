@@ -185,6 +185,10 @@ def _fields(model: Any, settings: PeftSettings, tokenizer: str) -> dict[str, Any
         raise WorkloadError(
             f"{method} needs a causal or sequence-to-sequence model. Use lora, ia3 or bottleneck."
         )
+    if getattr(model.config.get_text_config(), "hidden_size_per_layer_input", 0):
+        raise WorkloadError(
+            f"{method} does not fit a model with per-layer embeddings, which looks each token up again. Use lora."
+        )
     fields: dict[str, Any] = {"num_virtual_tokens": settings.virtual_tokens}
     if method == "prefix_tuning":
         return fields

@@ -74,3 +74,13 @@ def _balancing_loss(config: Any, outputs: Any, batch: Batch) -> Any:
         probabilities.append((routed * is_token).sum(0) / tokens)
     share, probability = torch.stack(shares).mean(0), torch.stack(probabilities).mean(0)
     return coefficient * len(share) * (share * probability).sum()
+
+
+@torch.no_grad()
+def leaves_experts_unbalanced(model: Any, device: torch.device) -> bool:
+    """Returns whether the model routes tokens, but gives no loss that balances its experts. All ranks must call it."""
+    if not getattr(model.config.get_text_config(), "num_experts_per_tok", None):
+        return False
+    outputs = model(input_ids=torch.arange(4, device=device)[None], use_cache=False)
+    has_experts = any("experts" in name for name, _ in model.named_parameters())
+    return has_experts and getattr(outputs, "aux_loss", None) is None

@@ -85,7 +85,8 @@ class StartingModel:
                 )
             )
         if settings.expert_model_parallel_degree > 1:
-            if not config.get_text_config().base_model_ep_plan:
+            # Gemma 4's plan also splits dense layers, between ranks that here have different batches.
+            if not (plan := config.get_text_config().base_model_ep_plan) or "colwise" in plan.values():
                 raise WorkloadError(
                     f"transformers cannot divide a {config.model_type} model's experts. "
                     "Remove model.expert_model_parallel_degree."
@@ -212,6 +213,8 @@ class StartingModel:
         config, trust = self.config, self.settings.trust_remote_code
         if self.source is None or len(tokenizer) > config.vocab_size:
             config.vocab_size = len(tokenizer)
+            if hasattr(config, "vocab_size_per_layer_input"):
+                config.vocab_size_per_layer_input = len(tokenizer)
             for name in ("bos_token_id", "eos_token_id"):
                 setattr(config, name, getattr(tokenizer, name))
             # The embedding of the config's pad token is never trained.

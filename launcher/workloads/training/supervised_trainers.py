@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
+from launcher.agent.records import warn
 from launcher.settings.training import PROMPT_METHODS
 from launcher.workloads.models import Kind
 from launcher.workloads.tokens.examples import Example
@@ -23,7 +24,7 @@ from launcher.workloads.training.classification import Classification
 from launcher.workloads.training.context_parallel import SplitAttention, split_attention
 from launcher.workloads.training.data_order import RankBatches
 from launcher.workloads.training.document_attention import STARTS, inputs_for
-from launcher.workloads.training.loss import summed_loss
+from launcher.workloads.training.loss import leaves_experts_unbalanced, summed_loss
 from launcher.workloads.training.speed.trainer import FastTrainer
 from launcher.workloads.transformers_internals import attention_implementation
 from validations.flops import training_flops
@@ -169,6 +170,17 @@ class LanguageModelTrainer(SupervisedTrainer):
         if self.collator.kind is Kind.CAUSAL and settings.peft.peft_type not in PROMPT_METHODS:
             self.model.eval()
             self._sparse_logits = packing.skips_logits(self.model, world.device)
+            is_chosen = "output_router_logits" in settings.known_config
+            if (
+                settings.is_new
+                and not is_chosen
+                and leaves_experts_unbalanced(self.model, world.device)
+                and not world.rank
+            ):
+                warn(
+                    f"transformers has no balancing loss for {self.model.config.model_type} models, and never moves "
+                    "their routers' biases, so pre-training may leave some experts unused"
+                )
             if settings.data.packing and not packing.counts_from_the_row(self.model, self._widest_row):
                 isolates = packing.isolates(self.model, len(self.collator.tokenizer), world.device)
                 self.collator.pack = not world.any(not isolates)
