@@ -26,6 +26,13 @@ _LINEAR = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
 }
 _ROUTED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+_LATENT = {
+    **_ROUTED,
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"), 16),
+    **dict.fromkeys(("qk_rope_head_dim", "head_dim"), 8),
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+}
 _PARTS = {
     "qwen3_5_text": _LINEAR,
     "qwen3_5_moe_text": {**_LINEAR, "shared_expert_intermediate_size": 64},
@@ -44,13 +51,8 @@ _PARTS = {
     "olmo3": _ALTERNATING,
     "glm4": {},
     "glm4_moe": {**_ROUTED, "first_k_dense_replace": 1},
-    "deepseek_v3": {
-        **_ROUTED,
-        **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"), 16),
-        **dict.fromkeys(("qk_rope_head_dim", "head_dim"), 8),
-        "num_key_value_heads": 4,
-        "first_k_dense_replace": 1,
-    },
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), _LATENT),
+    "glm_moe_dsa": {**_LATENT, "index_topk": 8, "index_head_dim": 16, "index_n_heads": 16},
     "phi3": {},
     "siglip_vision_model": {"image_size": 28, "patch_size": 14},
     **{

@@ -25,7 +25,7 @@ from tests.support.training_runs import CHECKPOINTS, train
 
 pytestmark = pytest.mark.slow
 
-HYBRIDS = ("qwen3_5", "qwen3_5_moe", "nemotron_h")
+UNPACKED = ("qwen3_5", "qwen3_5_moe", "nemotron_h", "glm_moe_dsa")
 
 
 def assert_steps_as_plain_transformers(folder, base, **settings):
@@ -53,6 +53,7 @@ def assert_steps_as_plain_transformers(folder, base, **settings):
         [
             *pairs(FAMILIES, ("alone", "fsdp")),
             *pairs(("gemma3", "qwen3_5"), ("ddp", "tensor")),
+            ("glm_moe_dsa", "ddp"),
             *pairs(("qwen3_5_moe", "nemotron_h", "deepseek_v3"), ("experts",)),
         ],
         ("qwen3_5_moe", "alone"),
@@ -61,7 +62,7 @@ def assert_steps_as_plain_transformers(folder, base, **settings):
 )
 def test_the_fast_paths_give_the_loss_and_the_gradient_of_plain_transformers(tmp_path, family, strategy):
     trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, family), **STRATEGIES[strategy])
-    assert ("a padded row of its own" in trained.log) == (family in HYBRIDS)
+    assert ("a padded row of its own" in trained.log) == (family in UNPACKED)
     assert "speed-ups: chunked loss" + ("" if strategy == "experts" else ", selective") in trained.log
 
 
@@ -73,10 +74,16 @@ def test_so_do_batches_of_examples_with_whole_blocks_recomputed(tmp_path, family
     assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, family), **batch)
 
 
-@pytest.mark.parametrize("reach", cases(["attention_chunk_size", "floor_scale"], "floor_scale"))
-def test_rows_are_not_packed_where_llama_4_goes_by_the_place_in_the_row(tmp_path, reach):
-    trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, "llama4", **{reach: 24}))
-    assert "a padded row of its own" in trained.log
+@pytest.mark.parametrize(
+    ("family", "field", "reach"),
+    cases(
+        [*(("llama4", field, 24) for field in ("attention_chunk_size", "floor_scale")), *(("glm_moe_dsa", "index_topk", reach) for reach in (24, 64))],
+        ("llama4", "floor_scale", 24),
+    ),
+)
+def test_rows_are_not_packed_where_a_model_goes_by_the_place_in_the_row(tmp_path, family, field, reach):
+    trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, family, **{field: reach}))
+    assert ("a padded row of its own" in trained.log) == (reach < 64)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +120,7 @@ def test_what_is_not_tuned_comes_through_a_resume_and_every_way_out(tmp_path, fa
             *((family, "lora", "alone") for family in FAMILIES),
             *((family, "lora", "fsdp") for family in ("gemma4_shared", "llama4", "nemotron_h")),
             *((family, "qlora_4bit", "alone") for family in ("gemma3", "gemma4_shared", "qwen3_5")),
+            ("glm_moe_dsa", "lora", "ddp"),
             *(("gemma3", method, "ddp") for method in ("dora", "ia3")),
         ],
         ("llama4", "lora", "alone"),
@@ -196,7 +204,7 @@ def test_lora_learns_a_template_and_the_result_is_scored_on_generation_and_by_th
         "metrics"
     ]
     questions = write_lines(
-        tmp_path / "q.jsonl", [{"question": "Is it?", "choices": ["yes", "no"], "answer": 0}]
+        tmp_path / "q.jsonl", [{"prompt": "Is it?", "choices": ["yes", "no"], "answer": 0}]
     )
     tasks = {"tasks": [], "custom_tasks": {"own": {"path": questions, "type": "multiple_choice"}}}
     assert results(run_stage(harness.evaluate, HarnessSettings, tmp_path / "b", output, **tasks))["metrics"]

@@ -136,13 +136,15 @@ def test_new_tokens_grow_the_language_model_alone(tmp_path, family):
     )
 
 
-@pytest.mark.parametrize("family", cases(list(FAMILIES)))
-def test_onnx_gives_the_models_logits_or_fails_by_name(tmp_path, family):
-    try:
-        output = run_stage(
-            export, ExportSettings, tmp_path / "a", publish(tmp_path, family), formats=["onnx"]
-        )
-    except WorkloadError as error:
-        print("ONNXFAIL", family, error)
-    else:
-        print("ONNXOK", family, (output / "onnx/check.json").read_text().replace("\n", ""))
+@pytest.mark.campaign
+def test_onnx_holds_the_language_model(tmp_path):
+    output = run_stage(export, ExportSettings, tmp_path / "a", publish(tmp_path, "gemma3"), formats=["onnx"])
+    assert [1, 300] in json.loads((output / "onnx/check.json").read_text())["shapes"]
+
+
+@pytest.mark.parametrize("kind", ["onnx", "gguf"])
+def test_a_format_that_cannot_hold_the_model_is_refused_before_the_queue(launcher, kind):
+    launcher.write("model/config.json", '{"model_type": "qwen3_5", "text_config": {}}')
+    model = f"export.model.hf_model_name_or_path={launcher.folder / 'model'}"
+    refusal = launcher.refused("stages=[export]", model, f"export.formats=[{kind}]")
+    assert f"{kind} cannot be written for a qwen3_5 model" in refusal

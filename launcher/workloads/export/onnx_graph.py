@@ -10,6 +10,7 @@ import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
 
 from launcher.agent.files import write_json
+from launcher.settings import onnx_rules
 from launcher.settings.export import OnnxSettings
 from launcher.settings.training_rules import position_limit
 from launcher.workloads.models import Kind, Loaded
@@ -75,6 +76,8 @@ def _differences(loaded: Loaded, graph: Path) -> tuple[float, float]:
 @torch.no_grad()
 def export(loaded: Loaded, settings: OnnxSettings, folder: Path) -> float:
     """Writes the graph and returns the largest difference in a logit. The model is left in float32, with no cache."""
+    if problem := onnx_rules.problem_with(loaded.model.config.model_type):
+        raise WorkloadError(f"{problem}. Set formats=[huggingface] to do without.")
     model = loaded.model.float()
     model.config.dtype = torch.float32
     model.config.use_cache = False

@@ -165,7 +165,11 @@ def hold(checkpoint: Path, folder: Path) -> None:
         shutil.copytree(checkpoint / FOLDER, folder / FOLDER, copy_function=link)
 
 
-def freeze_towers(model: Any) -> None:
+def freeze(model: Any) -> None:
+    """Freezes the towers, and the indexers of sparse attention, which get no gradient and could only decay."""
+    for module in model.modules():
+        if type(module).__name__.endswith("Indexer"):
+            module.requires_grad_(False)
     names = tower_names(model)
     for name, weight in model.named_parameters():
         if name in names:

@@ -57,7 +57,7 @@ def attach(
 
     The embeddings of the tokens in `rows` are trained with it. With or without an adapter, towers are frozen.
     """
-    untuned.freeze_towers(model)
+    untuned.freeze(model)
     if settings.peft_type is None:
         return model
     _require_targets(model, settings)
@@ -104,11 +104,13 @@ def _excluded(model: Any, arguments: dict[str, Any]) -> str | None:
 
 
 def _not_adaptable(model: Any) -> Iterator[str]:
-    """Names the linear layers that do more than multiply, and Mamba's last, whose bare weight a kernel reads."""
+    """Names routers, indexers, which get no gradient, and Mamba's last layer, whose bare weight a kernel reads."""
     for name, module in model.named_modules():
         kind = type(module).__name__
         if isinstance(module, torch.nn.Linear) and kind.endswith("Router"):
             yield name
+        elif kind.endswith("Indexer"):
+            yield from (f"{name}.{own}" for own, _ in module.named_children())
         elif "Mamba" in kind and hasattr(module, "out_proj"):
             yield f"{name}.out_proj"
 
