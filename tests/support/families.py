@@ -11,7 +11,13 @@ from safetensors.torch import load_file, save_file
 from tests.support.finished_models import logits, tokenizer, write_lines
 from tests.support.shrunken import shrunken_config
 
-_GEMMA4 = {"model_type": "gemma4", "vision_config": {"use_clipped_linears": True}, "image_token_id": 306, "video_token_id": 307, "audio_token_id": 308}
+_GEMMA4 = {
+    "model_type": "gemma4",
+    "vision_config": {"use_clipped_linears": True},
+    "image_token_id": 306,
+    "video_token_id": 307,
+    "audio_token_id": 308,
+}
 _PLAIN_GEMMA4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _TIED = {"tie_word_embeddings": True}
 _CAPPED = {"final_logit_softcapping": 2.0}
@@ -30,7 +36,17 @@ FAMILIES = {
     "llama4": {"model_type": "llama4"},
     **{
         name: {"model_type": name}
-        for name in ("nemotron", "nemotron_h", "olmo3", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v3", "phi3")
+        for name in (
+            "nemotron",
+            "nemotron_h",
+            "olmo3",
+            "glm4",
+            "glm4_moe",
+            "glm4_moe_lite",
+            "glm_moe_dsa",
+            "deepseek_v3",
+            "phi3",
+        )
     },
 }
 WITH_TOWERS = [name for name in FAMILIES if name.startswith(("qwen", "gemma", "llama"))]

@@ -77,7 +77,10 @@ def test_so_do_batches_of_examples_with_whole_blocks_recomputed(tmp_path, family
 @pytest.mark.parametrize(
     ("family", "field", "reach"),
     cases(
-        [*(("llama4", field, 24) for field in ("attention_chunk_size", "floor_scale")), *(("glm_moe_dsa", "index_topk", reach) for reach in (24, 64))],
+        [
+            *(("llama4", field, 24) for field in ("attention_chunk_size", "floor_scale")),
+            *(("glm_moe_dsa", "index_topk", reach) for reach in (24, 64)),
+        ],
         ("llama4", "floor_scale", 24),
     ),
 )

@@ -14,10 +14,8 @@ from launcher.workloads.conversion import convert
 from launcher.workloads.export.__main__ import export
 from launcher.workloads.stage_run import WorkloadError
 from tests.support.families import (
-    FAMILIES,
     UNLOADED,
     assert_whole,
-    cases,
     load_plainly,
     publish,
     stored,

@@ -104,7 +104,9 @@ class Export(Stage[ExportSettings]):
         if not settings.hub_private_repo and not settings.push_to_hub:
             cure = f"Set {key}.push_to_hub=owner/name"
             yield self.fault("hub_private_repo", "nothing is uploaded", cure, False)
-        if "onnx" in settings.formats and (problem := onnx_rules.problem_with(_known_config(self).get("model_type"))):
+        if "onnx" in settings.formats and (
+            problem := onnx_rules.problem_with(_known_config(self).get("model_type"))
+        ):
             yield Fault(f"{key}.formats", problem, f"Take onnx out of {key}.formats")
         if "gguf" in settings.formats:
             yield from self._check_gguf()
