@@ -10,11 +10,11 @@ import torch
 
 from launcher.agent import records
 from launcher.workloads import models
-from launcher.workloads.models import probe, quantised
+from launcher.workloads.models import probe, quantised, untuned
 from launcher.workloads.models.provenance import Base, Provenance, config_fields, head_of, vocabulary_of
 from launcher.workloads.stage_run import StageRun, WorkloadError
 from launcher.workloads.training import saved_model
-from launcher.workloads.training.strategies import Strategy
+from launcher.workloads.training.strategies import DTYPES, Strategy
 
 
 class DivergedError(WorkloadError):
@@ -35,12 +35,15 @@ class ModelChecks:
     strategy: Strategy
     tokenizer: Any
     base: Base | None
+    stored_dtype: torch.dtype | None = None
+    """This is the type in which later stages load an adapter's base."""
     _rows: probe.Rows = field(default_factory=list)
     _outputs_at_start: probe.Outputs = field(default_factory=list)
     _checksum_at_start: int | None = 0
     """It is None once a checkpoint has shown that training changed the weights."""
     _vocabulary: str | None = None
     """This is the digest of the tokenizer as a later load will find it."""
+    _untuned: str | None = None
 
     def before_first_step(self, model: Any, *, is_blank: bool = False) -> None:
         """Notes the model as it was built, and tries now what could otherwise fail only after the last step.
@@ -57,7 +60,7 @@ class ModelChecks:
                 "Check its weights, or use a higher trainer.precision."
             )
         self.strategy.world.on_writers(lambda: self._try_saving(model))
-        self._vocabulary = self.strategy.world.gather(self._vocabulary)[0]
+        self._vocabulary, self._untuned = self.strategy.world.gather((self._vocabulary, self._untuned))[0]
 
     def start(self, model: Any) -> dict[str, Any]:
         """Returns what a checkpoint must know of the start, so that resuming needs no starting weights."""
@@ -106,9 +109,10 @@ class ModelChecks:
             head=head_of(model),
             config=config_fields(saved_model.plain_config(model)),
             rows=self._rows,
-            precision=self.precision,
+            precision=self._precision_once_loaded(model),
             base=self.base,
             vocabulary=self._vocabulary,
+            untuned=self._untuned,
             pretrained=settings.is_new,
             quantised=layers and {**layers, "dtype": str(self.strategy.compute_dtype).removeprefix("torch.")},
             **world.gather(own if world.rank == 0 else {})[0],
@@ -154,6 +158,12 @@ class ModelChecks:
         )
         return "tf32" if is_tf32 else strategy.precision
 
+    def _precision_once_loaded(self, model: Any) -> str:
+        """PEFT rounds a layer that was trained whole, such as a classifier's head, to the type of the base."""
+        has_whole_layers = any("modules_to_save" in name for name, _ in model.named_parameters())
+        narrow = next((name for name, dtype in DTYPES.items() if dtype is self.stored_dtype), "fp32")
+        return max(self.precision, narrow if has_whole_layers else "fp32", key=probe.ROUNDING.__getitem__)
+
     def _outputs(self, model: Any, rows: probe.Rows | None = None) -> probe.Outputs:
         with self.strategy.autocast():
             found = probe.outputs(model, rows or self._rows, self.strategy.world.device)
@@ -161,7 +171,7 @@ class ModelChecks:
         return found
 
     def _try_saving(self, model: Any) -> None:
-        run = self.run
+        run, self._untuned = self.run, untuned.of(model).digest
         output_dir = run.output_dir if run.output_dir.exists() else run.folder
         try:
             with tempfile.TemporaryDirectory(prefix=".draft-", dir=output_dir) as draft:
