@@ -33,10 +33,16 @@ def timed(completion_ids, trainer_state, **_):
 
 def settings(inputs: Path, new_tokens: int) -> dict[str, object]:
     return {
-        "trainer.devices": 2, "trainer.max_steps": STEPS, "trainer.limit_val_batches": 0,
-        "trainer.log_every_n_steps": 1, "exp_manager.checkpoint_callback_params.save_top_k": 0,
-        "model.strategy": "fsdp", "model.data.train_dir": inputs / "prompts.jsonl",
-        "grpo.max_new_tokens": new_tokens, "grpo.kl_coef": 0, "grpo.rewards": "[function]",
+        "trainer.devices": 2,
+        "trainer.max_steps": STEPS,
+        "trainer.limit_val_batches": 0,
+        "trainer.log_every_n_steps": 1,
+        "exp_manager.checkpoint_callback_params.save_top_k": 0,
+        "model.strategy": "fsdp",
+        "model.data.train_dir": inputs / "prompts.jsonl",
+        "grpo.max_new_tokens": new_tokens,
+        "grpo.kl_coef": 0,
+        "grpo.rewards": "[function]",
         "grpo.function": f"{inputs / 'code/reward.py'}:timed",
     }
 

@@ -180,7 +180,7 @@ def _check_model(model: ModelSettings) -> Iterator[Fault]:
 
 
 def _check_heads(model: ModelSettings) -> Iterator[Fault]:
-    config = model.known_config
+    config = language_fields(model.known_config)
     multiples = [("num_key_value_heads", "num_attention_heads")]
     # In other families a head's width is free.
     if config.get("model_type") in ("bert", "llama", "opt"):

@@ -38,7 +38,7 @@ class DiskSpace:
         settings = self.run.settings
         # A classifier has no language head, and an adapter's size is known only once it is built.
         parameters = architecture.parameters - architecture.embedding * (not architecture.tied)
-        trained = 0 if settings.model.peft.peft_type else parameters
+        trained = 0 if settings.model.peft.peft_type else parameters - architecture.towers
 
         def check() -> None:
             download = {}

@@ -7,6 +7,7 @@ import pytest
 
 from launcher.workloads.rlhf.__main__ import main
 from tests.support.driver import metrics
+from tests.support.families import publish
 from tests.support.rlhf_runs import tiny_stage
 from tests.support.rollouts import (
     REAL_VLLM,
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.slow
 FSDP = {"model.strategy": "fsdp", "trainer.devices": 2}
 LORA = {"model.peft.peft_type": "lora", "model.peft.rank": 4}
 SLEEPING = {} if REAL_VLLM else {"grpo.vllm.args.enable_sleep_mode": True}
+only_the_stand_in = pytest.mark.skipif(bool(REAL_VLLM), reason="only the stand-in can be off on purpose")
 campaign = partial(pytest.param, marks=pytest.mark.campaign)
 
 
@@ -98,6 +100,17 @@ def test_padded_sampling_agrees_with_the_trainer(run, settings):
     assert max(run(settings | FSDP).figures("sampler_gap")) < 1e-4
 
 
+@pytest.mark.campaign
+@pytest.mark.skipif(not REAL_VLLM, reason="only the real one has names of its own for the weights")
+@pytest.mark.parametrize(("family", "method"), [("gemma3", {}), ("gemma3", LORA), ("glm4_moe", {})])
+def test_vllm_takes_a_model_with_a_tower_or_experts(run, vllm, tmp_path, family, method):
+    base = publish(tmp_path, family, head_dim=32)
+    trained = run({"trainer.max_steps": 2, "model.optim.lr": 0.03, **vllm, **method}, base)
+
+    assert max(trained.figures("sampler_gap")) < 1e-4
+    assert "sampling with vLLM" in trained.log
+
+
 def test_a_resume_within_a_rollout_samples_only_the_rest_of_it(run):
     settings = {"grpo.updates_per_rollout": 3, "trainer.max_steps": 5}
     assert run(settings, warn_at=1).paused
@@ -130,7 +143,16 @@ def test_a_copy_that_misses_an_update_stops_the_run_before_it_is_learned_from(ru
     assert [line["step"] for line in metrics(failed.folder)] == [1]
 
 
-@pytest.mark.skipif(bool(REAL_VLLM), reason="only the stand-in can be off on purpose")
+@pytest.mark.campaign
+@only_the_stand_in
+def test_a_vllm_that_reloads_only_some_weights_is_started_anew_for_each_rollout(run, vllm):
+    trained = run(vllm | {"model.optim.lr": 0.03}, env={"STAND_IN_KEEPS_HEAD": "1"})
+
+    assert max(trained.figures("sampler_gap")) < 1e-5
+    assert trained.log.count("so it starts anew for each rollout") == 1
+
+
+@only_the_stand_in
 @pytest.mark.parametrize("cap", [1.2, campaign(None)])
 def test_a_token_is_weighted_by_the_trainer_over_the_sampler_up_to_the_cap(run, folder, vllm, cap):
     settings = {"grpo.importance_cap": cap or "null", "grpo.start_tolerance": 1, "trainer.max_steps": 1}
@@ -156,14 +178,17 @@ def test_ppo_samples_with_vllm(launcher, folder, decoding):
 
     settings = {
         "ppo.reward_model.hf_model_name_or_path": write_reward_model(launcher.folder / "reward", **SHAPE),
-
-            "ppo.vllm.python": vllm_python(folder),
-            "ppo.rollout_size": 16,
-            "ppo.episodes": 48,
-            "ppo.epochs": 1
-        ,
-        "model.global_batch_size": 16, "model.train_batch_size": 8, "model.max_context_width": 48,
-        "model.data.train_dir": folder / "records.jsonl", "ppo.clip_range": 0.001, **FSDP, **decoding,
+        "ppo.vllm.python": vllm_python(folder),
+        "ppo.rollout_size": 16,
+        "ppo.episodes": 48,
+        "ppo.epochs": 1,
+        "model.global_batch_size": 16,
+        "model.train_batch_size": 8,
+        "model.max_context_width": 48,
+        "model.data.train_dir": folder / "records.jsonl",
+        "ppo.clip_range": 0.001,
+        **FSDP,
+        **decoding,
     }
     (job,) = launcher.plan(*tiny_stage("rlhf_ppo", folder / "llama", settings), "instance_type=cpu").jobs
     trained = attempt(launcher.folder / "stage", job.config, partial(main, "ppo"))

@@ -1,11 +1,12 @@
 """Keeps vLLM's copy of the policy up to date, and proves after each update that it is the policy."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from launcher.agent.records import warn
 from launcher.settings.rlhf import VLLM_RANKS, VllmOptions
 from launcher.workloads.generation.decoding import Decoding
 from launcher.workloads.models import probe
@@ -19,7 +20,7 @@ from validations.parallelism import divisors
 
 _USABLE_SHARE = 0.9
 _CPU_CACHE_BYTES = 2**30
-_NOISE_MARGIN, _HARMLESS_NATS = 4, 0.01
+_NOISE_MARGIN, _LEAST_NOISE = 4, 1e-4
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Baseline:
     def allowed_gap(self, policy: torch.Tensor) -> float:
         """A copy that missed the updates is off by as much as the policy has moved, and a true one by rounding."""
         moved = float((policy - self.policy).abs().mean())
-        return max(_NOISE_MARGIN * self.gap, moved / 2, _HARMLESS_NATS)
+        return max(_NOISE_MARGIN * self.gap, moved / 2, _LEAST_NOISE)
 
 
 class VllmCopy:
@@ -44,32 +45,64 @@ class VllmCopy:
         self.engine = Vllm(start.session, options)
         self._version: int | None = None
         self._baseline: Baseline | None = None
-        self._is_running = False
+        self._fresh_gap: float | None = None
+        """The running processes were off by this much when they had just started."""
+        self._can_reload = True
 
     def wake(self, version: int) -> None:
         """Makes the engine ready to sample from the policy. Equal versions mean equal weights."""
-        session, is_new = self._session, version != self._version
-        dtype, was_running = session.strategy.compute_dtype, self._is_running
-        if is_new:
+        if version == self._version and self._fresh_gap is not None:
+            self._make_room()
+            self.engine.load()
+            return
+        session, dtype = self._session, self._session.strategy.compute_dtype
+        if version != self._version:
             self._version = None
             whole = weights.trained(session.strategy, self._policy, dtype)
             self.engine.write_weights(whole, partial(weights.write, self._policy, dtype))
             self._version = version
-        expected = self._of_policy() if is_new or not was_running else None
-        if session.world.device.type == "cuda":
-            torch.cuda.empty_cache()
-        if was_running:
+        (own, logit), reloaded_gap = self._of_policy(), 0.0
+        self._make_room()
+        if self._fresh_gap is not None and self._can_reload:
             self.engine.load()
-        else:
-            self.engine.start(self._engine_options(), self._decoding)
-            self._is_running = True
-        if expected:
-            self._require_agreement(*expected)
+            if (reloaded_gap := self._gap(own)) <= max(_NOISE_MARGIN * self._fresh_gap, _LEAST_NOISE):
+                return
+        self._fresh_gap = self._start_anew(own, logit)
+        # On a CPU, vLLM keeps its packed copies of a tied head and of experts.
+        if reloaded_gap > 2 * self._fresh_gap:
+            self._can_reload = False
+            if session.world.rank == 0:
+                warn("vLLM does not reload all of this model's weights, so it starts anew for each rollout")
 
     def note_failure(self) -> None:
         """Has the next `wake` start new processes."""
-        self._is_running = False
+        self._fresh_gap = None
 
+    def _make_room(self) -> None:
+        if self._session.world.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _start_anew(self, own: torch.Tensor, logit: float) -> float:
+        """Returns how far new processes are off. vLLM passes over an adapter's layers that it does not know."""
+        world, dtype = self._session.world, self._session.strategy.compute_dtype
+        self.engine.start(self._engine_options, self._decoding)
+        gap, allowed = self._gap(own), signals.rounding_allowance(dtype, world.device, logit, len(own))
+        if gap > (
+            allowed := max(world.gather(self._baseline.allowed_gap(own) if self._baseline else allowed))
+        ):
+            raise VllmError(
+                f"its copy differs from the policy by {gap:.2g} nats a token, where {allowed:.2g} is allowed"
+            )
+        self._baseline = self._baseline or Baseline(own, gap)
+        return gap
+
+    def _gap(self, own: torch.Tensor) -> float:
+        """Returns the mean difference from the policy's log-probabilities, in the process where it is largest."""
+        scores = self.engine.scores(self._rows)
+        gaps = (float((torch.tensor(row) - own).abs().mean().nan_to_num(torch.inf)) for row in scores)
+        return max(self._session.world.gather(max(gaps, default=0.0)))
+
+    @cached_property
     def _engine_options(self) -> Message:
         start, strategy, policy = self._start, self._session.strategy, self._policy
         options: Message = {
@@ -122,22 +155,6 @@ class VllmCopy:
         strategy.reshard(self._policy)
         own = logits.log_softmax(2).gather(2, ids[:, 1:, None]).flatten().cpu()
         return own, float(logits.abs().max())
-
-    def _require_agreement(self, own: torch.Tensor, logit: float) -> None:
-        """vLLM passes over weights whose names it does not know, and would then sample from an older model."""
-        world, dtype = self._session.world, self._session.strategy.compute_dtype
-        gaps = [
-            (torch.tensor(row) - own).abs().mean().nan_to_num(1e9) for row in self.engine.scores(self._rows)
-        ]
-        gap = max(world.gather(float(max(gaps, default=0.0))))
-        allowed = signals.rounding_allowance(dtype, world.device, logit, len(own))
-        if self._baseline:
-            allowed = self._baseline.allowed_gap(own)
-        if gap > (allowed := max(world.gather(allowed))):
-            raise VllmError(
-                f"its copy differs from the policy by {gap:.2g} nats a token, where {allowed:.2g} is allowed"
-            )
-        self._baseline = self._baseline or Baseline(own, gap)
 
 
 def tensor_degree(weight_bytes: int, usable_bytes: float, gpus: int, heads: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from launcher.workloads import transformers_internals
-from launcher.workloads.models import weight_writer
+from launcher.workloads.models import untuned, weight_writer
 from launcher.workloads.models.structure import unwrap_peft
 from launcher.workloads.training import saved_model
 from launcher.workloads.training.strategies import Strategy
@@ -60,6 +61,8 @@ def write(policy: Any, dtype: torch.dtype, weights: Iterator[tuple[str, torch.Te
     outline = saved_model.outline(policy)
     for name, value in outline.named_parameters():
         value.data = value.data.to(_dtype_of(policy, name, value, dtype))
+    # Sampling has no use for layers that transformers does not load.
+    untuned.attach(outline, replace(untuned.of(outline), unloaded={}, left_out=()))
     weight_writer.write(outline, weights, folder)
 
 

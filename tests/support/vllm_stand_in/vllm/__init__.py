@@ -18,10 +18,13 @@ class LLM:
         self.llm_engine, self._source, self._dtype = self, model, dtype
         self._asleep, self._adapters, self._queue = set(), {}, []
         self.collective_rpc("reload_weights")
+        self._first_head = self._model.lm_head
 
     def collective_rpc(self, method):
         assert method == "reload_weights" and "weights" not in self._asleep
         self._model = transformers.AutoModelForCausalLM.from_pretrained(self._source, dtype=self._dtype)
+        if os.environ.get("STAND_IN_KEEPS_HEAD"):
+            self._model.lm_head = getattr(self, "_first_head", self._model.lm_head)
 
     def sleep(self, level):
         print(f"the stand-in sleeps at level {level}", flush=True)
