@@ -79,14 +79,14 @@ def test_so_do_batches_of_examples_with_whole_blocks_recomputed(tmp_path, family
     cases(
         [
             *(("llama4", field, 24) for field in ("attention_chunk_size", "floor_scale")),
-            *(("glm_moe_dsa", "index_topk", reach) for reach in (24, 64)),
+            ("glm_moe_dsa", "index_topk", 2048),
         ],
         ("llama4", "floor_scale", 24),
     ),
 )
 def test_rows_are_not_packed_where_a_model_goes_by_the_place_in_the_row(tmp_path, family, field, reach):
     trained = assert_steps_as_plain_transformers(tmp_path, publish(tmp_path, family, **{field: reach}))
-    assert ("a padded row of its own" in trained.log) == (reach < 64)
+    assert "a padded row of its own" in trained.log
 
 
 @pytest.mark.parametrize(

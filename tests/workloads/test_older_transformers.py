@@ -62,6 +62,8 @@ ON_THE_HUB = [
     "google-t5/t5-small",
     "google/flan-t5-small",
 ]
+TOO_NEW = ("gemma4", "glm", "nemotron", "nemotron3", "qwen3.5", "qwen3.6")
+"""4.57 lacks the last model of each, but its spellings must not mislead our own release."""
 NAMES = [*catalogue.families(), *OTHERS, *ON_THE_HUB]
 
 
@@ -80,7 +82,7 @@ def source_of(name, folder):
     if name in OTHERS:
         return write_model(folder, OTHERS[name][0], initializer_range=0.2, **OTHERS[name][1])
     fields = list(catalogue.models_of(name).values())[-1]["architecture"]
-    shape = shrunken_config(fields).to_diff_dict()
+    shape = shrunken_config(fields, vocab_size=304, pad_token_id=0).to_diff_dict()
     for own in ("vocab_size", "model_type", "bos_token_id", "eos_token_id", "pad_token_id"):
         shape.pop(own, None)
     if "rope_parameters" in shape:
@@ -111,7 +113,7 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_both_releases_read_an_export_as_its_source(found, name):
     *exports, source = found[name]
-    for read in exports:
+    for read in exports[name in TOO_NEW :]:
         assert (read.get("error"), source.get("error")) == (None, None)
         assert (read["ids"], read["special"]) == (source["ids"], source["special"])
         torch.testing.assert_close(

@@ -19,11 +19,10 @@ def takes_argument(model: Any, name: str) -> bool:
 def counts_from_the_row(model: Any, width: int) -> bool:
     """Says whether a row of this width reaches where the model goes by a token's place in it, not by its position.
 
-    Llama 4 does so for its chunks of attention and for its temperature, and GLM-5 when it picks the tokens to attend
-    to. Both begin far beyond what `isolates` tries.
+    Llama 4 does so for its chunks of attention and for its temperature, far beyond what `isolates` tries.
     """
     config = unwrap_peft(model).config.get_text_config()
-    chunk = getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None)
+    chunk = getattr(config, "attention_chunk_size", None)
     is_tuned = getattr(config, "attn_temperature_tuning", False)
     return bool((chunk and width > chunk) or (is_tuned and width >= config.floor_scale))
 
