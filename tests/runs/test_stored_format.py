@@ -57,6 +57,30 @@ def test_a_failed_run_shows_its_status_and_goes_on_from_its_checkpoint(launcher,
     assert [line["step"] for line in metrics(run / "training") if "loss" in line] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("gemma3", "lora"), ("gemma3", "bottleneck"), ("qwen3_5", "lora"), ("qwen3_5", "null")],
+)
+def test_a_model_that_also_sees_goes_on_with_the_layers_that_it_began_with(launcher, stored, family, method):
+    from launcher.workloads import models
+    from tests.support.families import RECORDS, publish
+    from tests.support.finished_models import write_lines
+
+    given = {
+        "hf_model_name_or_path": publish(launcher.folder, family),
+        "data.train_dir": write_lines(launcher.folder / "data.jsonl", RECORDS),
+        "peft.peft_type": method,
+    }
+    own = (*(f"recipes.model.{key}={value}" for key, value in given.items()), "recipes.trainer.max_steps=2")
+    run = stored("recipes=generic/finetune", *own, "instance_type=cpu", "post_script=false", "max_restarts=0")
+    assert models.load(run / "training/output").provenance is None
+
+    launcher.cli("resume", run, "post_script=[]", "recipes.trainer.max_steps=3")
+    assert "after step 2" in (run / "training/logs/node-0.log").read_text()
+    assert models.load(run / "training/output").provenance
+
+
 def test_a_saved_config_keeps_its_model_data_and_limit(launcher, stored):
     given = (
         "recipes.model.data.train_dir=team/data",

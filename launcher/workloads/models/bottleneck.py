@@ -33,6 +33,8 @@ class BottleneckConfig:
     target_modules: tuple[str, ...] = ()
     revision: str | None = None
     """This is the base model's commit on the hub."""
+    spares_towers: bool = True
+    """Only a stored adapter may have layers in the towers."""
 
     def save_pretrained(self, folder: Path | str) -> None:
         text = json.dumps({"format": 1, **asdict(self)}, indent=2)
@@ -42,9 +44,8 @@ class BottleneckConfig:
     def read(cls, folder: Path) -> "BottleneckConfig":
         saved = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
         targets = tuple(saved["target_modules"])
-        return cls(
-            saved["base_model_name_or_path"], saved["rank"], saved["dropout"], targets, saved.get("revision")
-        )
+        fields = (saved["base_model_name_or_path"], saved["rank"], saved["dropout"], targets)
+        return cls(*fields, saved.get("revision"), saved.get("spares_towers", False))
 
 
 class Bottleneck(nn.Module):
@@ -70,7 +71,7 @@ def _apply(module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
 def attach(model: Any, config: BottleneckConfig) -> Any:
     """Freezes the model and puts an adapter after each target. The model keeps its class and its names."""
     ends = "|".join(map(re.escape, config.target_modules)) or _SUBLAYER_ENDS
-    frozen = tuple(f"{name}." for name in towers(model))
+    frozen = tuple(f"{name}." for name in towers(model) if config.spares_towers)
     targets = [
         module
         for name, module in model.named_modules()

@@ -52,10 +52,12 @@ def attach(
     task: str | None = None,
     revision: str | None = None,
     rows: Sequence[int] = (),
+    checkpoint: Path | None = None,
 ) -> Any:
     """Attaches the adapter. `base` and `tokenizer` name their sources; `task` is PEFT's, if not language modelling.
 
     The embeddings of the tokens in `rows` are trained with it. With or without an adapter, towers are frozen.
+    An adapter that goes on from a `checkpoint` keeps any layers that it has there in towers.
     """
     untuned.freeze(model)
     if settings.peft_type is None:
@@ -63,8 +65,10 @@ def attach(
     _require_targets(model, settings)
     _keep_differentiable(model)
     if settings.peft_type == "bottleneck":
+        saved = read_json(checkpoint / bottleneck.CONFIG_FILE) if checkpoint else {}
+        spares = not saved or saved.get("spares_towers", False)
         config = bottleneck.BottleneckConfig(
-            base, settings.rank, settings.dropout, settings.target_modules, revision
+            base, settings.rank, settings.dropout, settings.target_modules, revision, spares
         )
         return bottleneck.attach(model, config)
     import peft
@@ -76,13 +80,15 @@ def attach(
         fields["modules_to_save"] = _head(model)
     require_arguments("model.peft.args", settings.args, kind)
     arguments = {"task_type": task or _TASKS[Kind.of(model.config)], **fields, **settings.args}
-    if "target_modules" in fields and (excluded := _excluded(model, arguments)):
+    saved = read_json(checkpoint / PEFT_CONFIG_FILE) if checkpoint else {}
+    spares = not saved or isinstance(saved.get("exclude_modules"), str)
+    if spares and "target_modules" in fields and (excluded := _excluded(model, arguments)):
         arguments["exclude_modules"] = excluded
     try:
         adapted = peft.get_peft_model(model, kind(**arguments), revision=revision)
     except ValueError as error:
         raise WorkloadError(f"model.peft does not fit {type(model).__name__}: {error}") from error
-    frozen = tower_names(adapted)
+    frozen = tower_names(adapted) if spares else set()
     for name, weight in unwrap_peft(adapted).named_parameters():
         if weight.requires_grad and name in frozen:
             raise WorkloadError(

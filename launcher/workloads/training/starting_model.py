@@ -13,6 +13,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 
 from launcher.agent import checkpoints
+from launcher.agent.files import read_json
 from launcher.settings.training import LOW_RANK_METHODS, ModelSettings
 from launcher.settings.training_rules import check_experts, head_counts
 from launcher.workloads import models, transformers_internals
@@ -61,6 +62,8 @@ class StartingModel:
             source, revision, base = starting_weights.prepare(session, source, revision, grown)
             hub = {"trust_remote_code": settings.trust_remote_code, "revision": revision}
             config = models.load_config(source, settings.config_overrides, **hub)
+            if has_towers(config) and _began_without_towers(session, config):
+                config.architectures = ["ForCausalLM"]
             if session.trains and not (settings.is_new or session.whole_checkpoint):
                 session.disk_space.before_loading(source, revision, config)
         if settings.is_new and has_towers(config):
@@ -172,7 +175,14 @@ class StartingModel:
             )
         new_tokens.name_stop_tokens(model, tokenizer)
         return adapters.attach(
-            model, settings.peft, base, settings.tokenizer or base, peft_task, self.revision, rows
+            model,
+            settings.peft,
+            base,
+            settings.tokenizer or base,
+            peft_task,
+            self.revision,
+            rows,
+            self.session.resume_from,
         )
 
     def _rows_to_train(self, model: Any, tokenizer: Any) -> list[int]:
@@ -255,12 +265,24 @@ def _tokenizer(session: Session, source: str | None, revision: str | None) -> tu
 
 def _with_own_tokens(session: Session, tokenizer: Any) -> Any:
     settings: ModelSettings = session.run.settings.model
-    checkpoint = session.resume_from or next(reversed(checkpoints.complete(session.run.checkpoint_dir)), None)
+    checkpoint = _newest_checkpoint(session)
     if checkpoint and (checkpoint / "tokenizer_config.json").exists():
         vocabulary.adopt_checkpoint(tokenizer, checkpoint, trust_remote_code=settings.trust_remote_code)
     else:
         vocabulary.adopt_settings(tokenizer, settings.data)
     return tokenizer
+
+
+def _began_without_towers(session: Session, config: Any) -> bool:
+    """Returns whether the stage's checkpoints hold the language model alone, whose layers have other names."""
+    checkpoint = _newest_checkpoint(session)
+    saved = read_json(checkpoint / "config.json") if checkpoint else {}
+    return bool(saved.get("model_type") == config.text_config.model_type)
+
+
+def _newest_checkpoint(session: Session) -> Path | None:
+    """A process that does not train resumes nothing, but must follow the ones that do."""
+    return session.resume_from or next(reversed(checkpoints.complete(session.run.checkpoint_dir)), None)
 
 
 def _language_config(config: Any) -> Any:

@@ -49,7 +49,9 @@ def _critic(start: StartingModel, tokenizer: Any, classifier: Any | None, dtype:
         classifier = load_like(start, transformers.AutoModelForSequenceClassification, config, dtype=dtype)
         torch.nn.init.zeros_(classifier.score.weight)
     body = classifier.base_model.requires_grad_()
-    return Critic(adapters.attach(body, start.settings.peft, "", "", "FEATURE_EXTRACTION"), classifier.score)
+    checkpoint = start.session.resume_from
+    adapted = adapters.attach(body, start.settings.peft, "", "", "FEATURE_EXTRACTION", checkpoint=checkpoint)
+    return Critic(adapted, classifier.score)
 
 
 def _reward_model(start: StartingModel, tokenizer: Any, dtype: torch.dtype | str) -> Any | None:
