@@ -66,7 +66,9 @@ def of_training(load: Load, step: Estimate, nodes: int, processes: int, kept: in
     elif load.sampler:
         reward = load.sampler.reward_model
         loaded = max(reward.parameters if reward else 0, model.parameters * load.sampler.is_detached)
-        likely["further models"] = processes * load.precision * loaded
+        # A sleeping vLLM keeps an adapter's base here.
+        asleep = round(model.parameters * load.sampler.share_of_copy) if load.adapter else 0
+        likely["further models"] = processes * load.precision * max(loaded, asleep)
     # An old checkpoint goes only once the next is whole.
     on_disk = _CHECKPOINTS_IF_ALL_ARE_KEPT if kept < 0 else max(kept, 1) + 1
     disk = 4 * (model.parameters + step.trained_parameters) + on_disk * step.checkpoint_bytes

@@ -29,9 +29,9 @@ def free_beside_trainer(session: Session, policy: Any) -> int | None:
         return None
     if session.weights_step or not session.trains:
         return int(least)
-    # The optimisers' moments are yet to be made. PPO's critic counts as a second policy.
+    # The optimisers' moments are yet to be made. ZeRO shards them, and PPO's critic counts as a second policy.
     session.strategy.reshard(policy)
     learning = (value for value in policy.parameters() if value.requires_grad)
     own = sum((value.to_local() if isinstance(value, DTensor) else value).numel() for value in learning)
     moments = max(world.gather(own)) * _MOMENT_BYTES * (2 if hasattr(settings, "ppo") else 1)
-    return int(max(0, least - moments))
+    return int(max(0, least - moments // (world.size if settings.model.uses_deepspeed else 1)))

@@ -8,8 +8,10 @@ import torch
 
 from launcher.agent.records import warn
 from launcher.settings.rlhf import VLLM_RANKS, VllmOptions
+from launcher.workloads import models
 from launcher.workloads.generation.decoding import Decoding
 from launcher.workloads.models import probe
+from launcher.workloads.models.structure import has_towers
 from launcher.workloads.rlhf import signals
 from launcher.workloads.rlhf.sampling import room, weights
 from launcher.workloads.training.starting_model import StartingModel
@@ -112,13 +114,14 @@ class VllmCopy:
             "generation_config": "vllm",
             "skip_tokenizer_init": True,
             "use_tqdm_on_load": False,
-            **({"language_model_only": True} if start.config.get_text_config() is not start.config else {}),
+            **({"language_model_only": True} if has_towers(start.config) else {}),
             **self._sizes(),
         }
         if hasattr(policy, "peft_config"):
             rank = next(rank for rank in VLLM_RANKS if rank >= policy.peft_config["default"].r)
             options |= {"model": str(start.source), "revision": start.revision}
-            options |= {"hf_overrides": dict(start.settings.config_overrides)}
+            if overrides := start.settings.config_overrides:
+                options["hf_overrides"] = models.placed(start.config, overrides)
             options |= {"enable_lora": True, "max_lora_rank": rank}
         return options | self._options.args
 
