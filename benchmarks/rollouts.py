@@ -12,7 +12,7 @@ from pathlib import Path
 from launch import ROOT
 
 FOR_EACH_TOKEN = "c12f9ac"
-STEPS = 3
+STEPS = 2
 QUESTIONS = (
     "A farm has {0} hens, and buys {1} more. How many hens does it have now?",
     "A ticket costs {0} coins. What do {1} tickets cost?",
@@ -48,7 +48,7 @@ def settings(inputs: Path, new_tokens: int) -> dict[str, object]:
 
 
 def measure(tree: Path, keys: dict[str, object], folder: Path) -> tuple[float, int, float | None]:
-    """Returns the seconds and the tokens of the rollouts but the first, and the sampler's largest gap."""
+    """Returns the seconds and the tokens of the rollouts after the first, and the sampler's largest gap."""
     overrides = [
         "stages=[grpo]",
         "grpo=smollm2/135m",
@@ -74,8 +74,7 @@ def measure(tree: Path, keys: dict[str, object], folder: Path) -> tuple[float, i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--vllm-python", help="an interpreter with vLLM's build for CPUs, for a further row")
+    parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="further keys of the stage")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -91,8 +90,6 @@ def main() -> None:
         (scratch / "prompts.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
         keys = settings(scratch, options.new_tokens) | dict(key.split("=", 1) for key in options.keys)
         entries = {"gathered for each token": (scratch / "earlier", keys), "gathered once": (ROOT, keys)}
-        if options.vllm_python:
-            entries["vLLM"] = ROOT, keys | {"grpo.vllm.python": options.vllm_python}
         found = {name: [] for name in entries}
         for number in range(options.rounds):
             for name in sorted(entries, reverse=bool(number % 2)):

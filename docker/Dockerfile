@@ -36,3 +36,10 @@ RUN cd /opt/launcher \
     && python3 requirements.py pyproject.toml "${EXTRAS}" >requirements.txt \
     && sed -i '/^torch==/d' constraints.txt \
     && PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir -c constraints.txt -r requirements.txt
+
+# With --build-arg VLLM_VERSION=0.30.0, /opt/vllm/bin/python has vLLM, which pins other libraries than ours.
+ARG VLLM_VERSION=
+RUN if [ -n "${VLLM_VERSION}" ]; then \
+        python3 -m uv venv /opt/vllm \
+        && python3 -m uv pip install --no-cache --python /opt/vllm/bin/python "vllm==${VLLM_VERSION}"; \
+    fi

@@ -22,7 +22,7 @@ from launcher.agent.records import State
 from launcher.agent.spec import JobSpec
 from validations.secret_forms import HIDDEN, redact
 
-_HEALING = ("out_of_memory", "rollback", "nodes", "slow_rank")
+_HEALING = ("out_of_memory", "rollback", "nodes", "slow_rank", "sampler")
 _MOST_OF_A_KIND = 10
 _POLL_SECONDS = 2
 _WAIT_SECONDS = 5

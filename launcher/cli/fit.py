@@ -32,7 +32,7 @@ from launcher.verbs import launching
 from validations.errors import UsageError, refuse
 from validations.forecast import Forecast
 from validations.memory.verdict import Verdict, format_bytes
-from validations.parallelism import Layout
+from validations.parallelism import Layout, counted
 
 _HELP = "Show the memory, hours and dollars that a launch would need, and the smallest settings that fit."
 _NAMES = {"optimizer": "optimiser", "further_models": "further models"}
@@ -234,6 +234,10 @@ def _describe(stage: Stage[Any], job: Job, forecaster: Forecaster) -> str:
     where = f"{_layout(stage).total} of {stage.context.instance.name}"
     rough = " (rough)" if found.estimate and found.caveat else ""
     lines = [f"{stage.context.name} on {where}: {_verdict(stage)}{rough}", str(found)]
+    if isinstance(stage, Training) and stage.sampling_nodes:
+        lines.append(
+            f"vLLM takes {counted(stage.sampling_nodes, 'further node')}, which the dollars include."
+        )
     if isinstance(stage, Training) and stage.picked:
         lines.append(f"num_nodes=auto chose {' '.join(stage.picked)}")
     if found.estimate:

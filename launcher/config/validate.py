@@ -378,9 +378,8 @@ class Draft:
         relative = frozenset(_relative_paths(self.tree.get(key)))
         if not (serves and settings):
             return None
-        return StageConfig(
-            name, key, serves, settings, family, kind, relative, tuple(self._notes.get(key, ()))
-        )
+        notes = (*self._rewriter.notes.get(key, ()), *self._notes.get(key, ()))
+        return StageConfig(name, key, serves, settings, family, kind, relative, notes)
 
 
 def _relative_paths(value: object) -> Iterator[str]:

@@ -113,6 +113,11 @@ class Planner:
             cure = "Name a script in it with training_cfg.entry_script, or remove git.*"
             self.faults += [Fault("git.repo_url_or_path", "no stage runs code from it", cure, self.git.url)]
         for stage, job in zip(stages, jobs, strict=True):
+            if "vllm" in job.packages and (plan.install_packages or plan.install_stack):
+                section = "ppo" if "ppo" in job.config else "grpo"
+                problem = "must name a Python that has vLLM, which cannot be installed beside our versions"
+                cure = "Give vLLM an environment of its own, in the image or on a disk that the nodes share"
+                self.faults.append(Fault(f"{stage.context.key}.{section}.vllm.python", problem, cure))
             if job.fewer_nodes and not cluster.starts_on_fewer_nodes:
                 problem = (
                     f"a range needs cluster=slurm; {self.config.cluster_name} starts a fixed number of nodes"

@@ -114,6 +114,7 @@ def _checks_of_job(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
     if config.cluster.login_host:
         yield from _paths_there(config, plan, job, section)
     yield from _interpreter(config, plan, job)
+    yield from _vllm_interpreter(config, plan, job, section)
     for key in _PATHS_OR_HUB_NAMES:
         # `data/a.cvs` has the form of a hub name. With a folder `data` here, it is more likely a slip.
         name = dotted.get(job.config, key)
@@ -191,6 +192,17 @@ def _interpreter(config: Config, plan: Plan, job: Job) -> Iterator[Check]:
             "oldest": [3, 11 if job.needed_packages else 9],
         }
         yield Check("python", "python", plan.python, "", details)
+
+
+def _vllm_interpreter(config: Config, plan: Plan, job: Job, section: str) -> Iterator[Check]:
+    for key in ("grpo.vllm.python", "ppo.vllm.python"):
+        if not str(path := dotted.get(job.config, key)).startswith("/"):
+            continue
+        details = {"here": job.on_host(path), "is_program": True}
+        if host := config.cluster.login_host:
+            details["host"] = host
+        if host or config.cluster.shares_files:
+            yield Check("paths", f"{section}.{key}", path, _who_may_make(config, plan, job, path), details)
 
 
 def _is_strict(plan: Plan, job: Job) -> bool:
@@ -290,6 +302,10 @@ def _check_path(check: Check) -> Failure | None:
     where = "here" if path == check.subject else f"here, as {path}"
     if not _exists(path):
         return Failure(f"does not exist {where}", "Check the path. If only the nodes have it")
+    if check.details.get("is_program") and not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        return Failure(
+            f"is no program {where}", "Name the environment's bin/python. If the nodes have it there"
+        )
     if check.details.get("is_model") and not holds_a_model(path):
         cure = "Name the folder of a model, an adapter or a checkpoint, such as a run's training/output"
         return Failure(f"holds no config.json {where}", f"{cure}. If only the nodes have it")

@@ -184,7 +184,7 @@ class StageConfig:
     relative_paths: frozenset[str] = frozenset()
     """The section's texts become these paths if they are taken as relative to the working or home folder."""
     notes: tuple[str, ...] = ()
-    """These say what one of the section's keys has displaced."""
+    """These say what one of the section's keys has displaced, or what a translation has left out."""
 
 
 @dataclass(frozen=True)

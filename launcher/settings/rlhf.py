@@ -11,6 +11,8 @@ from validations.types import Items, Line, Location, Passthrough, Settings, Text
 Reward = Literal["model", "exact_match", "pattern", "number", "function"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
+VLLM_MEMORY_SHARE = 0.9
+"""vLLM takes this much of a GPU's free memory."""
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """vLLM makes room for an adapter of one of these ranks."""
 _BEYOND_VLLM = {
@@ -35,6 +37,11 @@ def _function(text: str) -> str:
     if not file.endswith(".py") or not name.isidentifier():
         raise ValueError("must be a file and a function in it, such as rewards.py:is_correct")
     return f"{absolute_path(file)}:{name}"
+
+
+def _program(text: str) -> str:
+    """The job runs in another folder. A bare name is looked for on its PATH."""
+    return absolute_path(text) if "/" in text else text
 
 
 class Prompting(Settings):
@@ -74,7 +81,7 @@ class RewardModelSource(Settings):
 
 
 class VllmOptions(Settings):
-    python: Line | None = None
+    python: Annotated[Line, AfterValidator(_program)] | None = None
     """The interpreter that has vLLM, as the job sees it. By default the job's own."""
     nodes: int = Field(0, ge=0)
     """Nodes that only sample, which the job takes on top of `trainer.num_nodes`. With 0, vLLM shares the trainer's."""

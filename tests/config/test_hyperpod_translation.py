@@ -99,15 +99,23 @@ def test_their_keys_arrive_under_ours(launcher, theirs, name, expected):
 @pytest.mark.slow
 def test_the_plan_lists_what_has_no_counterpart_and_the_saved_config_is_ours(launcher, theirs):
     config, run = translated(launcher, theirs, "verl_grpo")
-    warnings = " ".join(json.loads((run / "run.json").read_text())["stages"][0]["warnings"])
+    typed = "recipes.training_config.actor_rollout_ref.rollout.gpu_memory_utilization=0.3"
+    (job,) = launcher.plan(*command_line("verl_grpo", output="/fsx/out"), OURS, typed, **theirs).jobs
+    (notes,) = (note for note in job.notes if "is translated" in note)
+    warnings = json.loads(
+        (launcher.dry_run(*command_line("verl_grpo"), OURS, typed, **theirs) / "run.json").read_text()
+    )
+    assert "does not read actor_rollout_ref.rollout.gpu_memory_utilization" in str(
+        warnings["stages"][0]["warnings"]
+    )
     for words in (
         "ray_cluster",
         "critic",
         "actor_rollout_ref.rollout.{name, gpu_memory_utilization, calculate_log_probs}",
     ):
-        assert words in warnings
-    assert "data.max_response_length" in warnings
-    assert not any(key in warnings for key in ("kl_loss_coef", "shuffle", "clip_ratio_high"))
+        assert words in notes
+    assert "data.max_response_length" in notes
+    assert not any(key in notes for key in ("kl_loss_coef", "shuffle", "clip_ratio_high"))
     assert (run / "training/code/built_in.py").is_file()
     again = yaml.safe_load((launcher.dry_run(config_path=run) / "training/config.yaml").read_text())
     assert (again["model"], again["trainer"]) == (config["model"], config["trainer"])

@@ -47,8 +47,8 @@ def test_a_copy_that_cannot_fit_beside_the_trainer_is_refused_before_the_queue(l
         (["grpo.vllm.args.dtype=half"], "Use trainer.precision"),
         (["grpo.vllm.nodes=1", "launcher=accelerate"], "needs torchrun"),
         (["grpo.vllm.nodes=1", "trainer.num_nodes=1-2"], "a fixed number of the trainer's"),
-        (["trainer.args.use_vllm=true"], "Use grpo.engine"),
-        (["trainer.args.vllm_mode=server"], "Use the keys of grpo.vllm"),
+        (["trainer.args.use_vllm=true"], "Use recipes.grpo.engine"),
+        (["trainer.args.vllm_mode=server"], "Use recipes.grpo.vllm.*"),
     ],
 )
 def test_what_the_engine_would_not_follow_is_refused(launcher, keys, words):
@@ -57,3 +57,28 @@ def test_what_the_engine_would_not_follow_is_refused(launcher, keys, words):
 
 def test_detached_makers_take_no_further_nodes(launcher):
     assert "Use ppo.num_makers" in launcher.refused(*DETACHED, "rlhf_ppo.ppo.vllm.nodes=1")
+
+
+def test_a_copy_that_its_own_nodes_cannot_hold_is_refused(launcher):
+    large = ("recipes=qwen3.5/122b-a10b_grpo", *GRPO[1:], "recipes.grpo.vllm.nodes=1")
+    assert "up to 8" in launcher.refused(*large, "recipes.grpo.vllm.tensor_parallel_degree=2")
+    assert launcher.plan(*large).jobs
+
+
+@pytest.mark.parametrize("installing", [("cluster=k8s",), ("cluster=slurm", "install_stack=true")])
+def test_vllm_is_not_installed_beside_our_versions(launcher, installing):
+    asking = (GRPO[0], *installing, "recipes.grpo.engine=vllm")
+    assert "cannot be installed" in launcher.refused(*asking)
+
+
+@pytest.mark.parametrize(
+    ("python", "words"), [("absent/python", "does not exist here"), ("", "is no program")]
+)
+def test_its_python_is_looked_for_before_the_queue(launcher, python, words):
+    brief = (
+        "stages=[training,grpo]",
+        "grpo=tiny/default",
+        f"grpo.grpo.vllm.python={launcher.folder / python}",
+    )
+    refusal = launcher.cli(*brief, expect=2).stderr
+    assert "grpo.grpo.vllm.python" in refusal and words in refusal

@@ -71,5 +71,6 @@ def test_the_seed_alone_decides_the_draws_and_disturbs_no_other(tmp_path):
 def test_vllm_takes_the_fewest_gpus_that_leave_room_for_a_cache():
     assert tensor_degree(16, 60, gpus=8, heads=32) == 1
     assert tensor_degree(140, 60, gpus=8, heads=64) == 4
+    assert tensor_degree(200, 60, gpus=8, heads=28) == 4
     with pytest.raises(VllmError, match="leave no room"):
-        tensor_degree(200, 60, gpus=8, heads=28)
+        tensor_degree(250, 60, gpus=8, heads=28)

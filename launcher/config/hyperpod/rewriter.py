@@ -70,6 +70,7 @@ class Rewriter:
         self._resumes = resumes
         self.faults: list[Fault] = []
         self.warnings: list[str] = []
+        self.notes: dict[str, list[str]] = {}
         self.aliases: Tree = {"training": "${recipes}", "launcher_scripts_path": str(Path.cwd())}
         """`${...}` can name these besides our keys."""
         self._choices = choices
@@ -380,4 +381,5 @@ class Rewriter:
         del self.trainers[section]
         tree[section], self.translated[section] = translation.recipe, translation.method
         self._origins |= translation.origins
-        self.warnings.append(translation.summary)
+        self.notes[section] = [translation.summary]
+        self.warnings += translation.warnings

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from launcher.plan import Job, Variable
-from launcher.settings.rlhf import Sampling, obstacle_to_vllm
+from launcher.settings.rlhf import VLLM_MEMORY_SHARE, Sampling, obstacle_to_vllm
 from launcher.settings.training_rules import strategy_of
 from launcher.stages import commands
 from launcher.stages.training.stage import Training
 from validations.errors import Fault
+from validations.memory.verdict import format_bytes
 from validations.parallelism import counted, divisors
 
 _OUR_ARGUMENTS = {
@@ -40,6 +41,25 @@ def check(stage: Training, section: str, options: Sampling) -> Iterable[Fault]:
         problem = "must divide both a node's GPUs and the model's attention heads"
         cure = f"Use {' or '.join(map(str, working))}"
         yield stage.fault(f"{section}.vllm.tensor_parallel_degree", problem, cure, degree)
+    if vllm.nodes and stage.context.checks_memory:
+        yield from _check_room(stage, section, options)
+
+
+def _check_room(stage: Training, section: str, options: Sampling) -> Iterable[Fault]:
+    """Refuses a copy that its own nodes cannot hold. Beside the trainer, the stage's estimate counts it."""
+    model, instance = stage.model_config.read_if_known(), stage.context.instance
+    if not (model and stage.on_gpu and instance.device_memory_mib) or stage.fit.caveat:
+        return
+    needed = model.parameters * stage.load(model).precision * (share := share_of_copy(stage, options))
+    if needed >= (usable := VLLM_MEMORY_SHARE * instance.device_memory_mib * 2**20):
+        problem = (
+            f"vLLM's copy of the policy needs {format_bytes(round(needed))} on each of "
+            f"{counted(round(1 / share), 'GPU')}, and may take {format_bytes(round(usable))}"
+        )
+        cure = f"Use larger GPUs, or remove {section}.vllm.* to sample with transformers"
+        if 1 / share < (most := _degrees(stage)[-1]):
+            cure = f"Raise {section}.vllm.tensor_parallel_degree, up to {most}"
+        yield stage.fault(f"{section}.vllm.nodes", problem, cure, options.vllm.nodes)
 
 
 def _degrees(stage: Training) -> list[int]:
@@ -50,11 +70,8 @@ def _degrees(stage: Training) -> list[int]:
 
 
 def share_of_copy(stage: Training, options: Sampling) -> float:
-    """Returns the least share of a second copy of the policy that a trainer's device must hold.
-
-    Only vLLM, if it is asked for, cannot do without one.
-    """
-    if options.vllm.nodes or not options.needs_vllm:
+    """Returns the least share of vLLM's copy of the policy that a GPU holds, or 0 unless vLLM is asked for."""
+    if not options.needs_vllm:
         return 0.0
     return 1 / (options.vllm.tensor_parallel_degree or _degrees(stage)[-1])
 

@@ -1,6 +1,7 @@
 """Defines the stages `rlhf_rm`, `dpo` and `grpo`, and what they share with `rlhf_ppo`."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -63,6 +64,7 @@ class AlignmentStage(Tuning):
             yield self.fault("model.data.chat_template", problem, "Set that to null", template)
         for name, value in self.settings.trainer.args.items():
             if cure := self.owned_arguments.get(name):
+                cure = re.sub(r"\b(?=(grpo|model)\.)", f"{self.context.key}.", cure)
                 yield self.fault(f"trainer.args.{name}", "the launcher depends on this", cure, value)
 
     def _check_scoring_head(self, cure: str) -> Iterable[Fault]:
@@ -105,6 +107,10 @@ class OnPolicyStage(AlignmentStage):
         yield from engines.check(self, self.section, self.sampling)
 
     @property
+    def sampling_nodes(self) -> int:
+        return self.sampling.vllm.nodes
+
+    @property
     def obstacle_to_range(self) -> str:
         return "vLLM's nodes come after a fixed number of the trainer's" if self.sampling.vllm.nodes else ""
 
@@ -118,7 +124,8 @@ class OnPolicyStage(AlignmentStage):
         if source.hf_model_name_or_path:
             found = config_of(source.hf_model_name_or_path, source.revision, self.context)
         reward = ((found and found.read_if_known()) or policy) if self.uses_reward_model else None
-        copy, is_elsewhere = engines.share_of_copy(self, self.sampling), self.sampling.vllm.nodes > 0
+        is_elsewhere = self.sampling.vllm.nodes > 0
+        copy = 0.0 if is_elsewhere else engines.share_of_copy(self, self.sampling)
         return Sampler(
             sequences, self.sampling.max_new_tokens, reward, share_of_copy=copy, has_own_nodes=is_elsewhere
         )
@@ -218,7 +225,7 @@ class Grpo(OnPolicyStage):
             yield self.fault("grpo.num_generations", problem, cure, grpo.num_generations)
         for name, value in self.settings.trainer.args.items():
             if name.startswith("vllm_"):
-                cure = "Use grpo.importance_cap" if "importance" in name else "Use the keys of grpo.vllm"
+                cure = f"Use {self.context.key}.grpo.{'importance_cap' if 'importance' in name else 'vllm.*'}"
                 yield self.fault(f"trainer.args.{name}", "the launcher runs vLLM itself", cure, value)
         if len(set(grpo.rewards)) < len(grpo.rewards):
             yield self.fault("grpo.rewards", "names one twice", "Use reward_weights", list(grpo.rewards))

@@ -44,7 +44,8 @@ class Proposal:
 
     @property
     def hardware(self) -> str:
-        return f"{self.stage.settings.trainer.num_nodes} x {self.stage.context.instance.name}"
+        further = f" + {count}" if (count := self.stage.sampling_nodes) else ""
+        return f"{self.stage.settings.trainer.num_nodes}{further} x {self.stage.context.instance.name}"
 
     def __str__(self) -> str:
         batch = self.stage.batch_in_words if self.stage.rows else f"global batch {self.stage.global_batch}"

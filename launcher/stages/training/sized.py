@@ -59,6 +59,11 @@ class SizedStage(Stage[TrainingSettings]):
         return obstacle_to_rows(self.settings.model, self.model_config.fields or {})
 
     @property
+    def sampling_nodes(self) -> int:
+        """Returns how many nodes the job takes beside the trainer's."""
+        return 0
+
+    @property
     def obstacle_to_range(self) -> str:
         """Returns why this stage cannot go on with another number of nodes, or nothing if it can."""
         return ""

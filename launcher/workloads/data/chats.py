@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.workloads.data.cells import listed, unpacked
-from launcher.workloads.data.media import require_text_parts
+from launcher.workloads.data.media import require_no_attachments, require_text_parts
 from launcher.workloads.data.records import text_in
 
 Message = dict[str, Any]
@@ -78,6 +78,7 @@ def _turn(given: Message) -> Message:
     for ours, theirs in (("role", "from"), ("content", "value")):
         if ours not in turn and theirs in turn:
             turn[ours] = turn.pop(theirs)
+    require_no_attachments(turn)
     if "mask" in turn:
         raise ValueError(
             "a turn's 'mask' could mean either. Mark a turn that is only to be seen with weight 0"

@@ -23,6 +23,13 @@ def require_text_columns(record: Mapping[str, object], mapped: Collection[str]) 
             )
 
 
+def require_no_attachments(turn: Mapping[str, object]) -> None:
+    """Looks beside a message's content, where Ollama has its `images`."""
+    for name, value in turn.items():
+        if name != "content" and (kind := _kind_of_cell(name, value)):
+            raise WorkloadError(f"a message's {name!r} holds {kind}, {_ONLY_TEXT}. Remove such records.")
+
+
 def require_text_parts(parts: Sequence[object]) -> None:
     """Looks at a message's content. Bedrock's parts have no `type`, and a key that names it."""
     for part in parts:

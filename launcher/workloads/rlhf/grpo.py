@@ -1,6 +1,7 @@
 """Runs the stage `grpo`: TRL's trainer, with our prompts, rewards and checkpoints."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -291,9 +292,9 @@ def train(run: StageRun[GrpoSettings]) -> None:
         reward_weights=list(options.reward_weights) or None,
         disable_dropout=True,
         vllm_importance_sampling_mode="token_truncate",
-        # Between 1 and 1, no token is weighted, and the sampler's gap is still logged.
+        # Between 1 and the next number, no token is weighted, and the sampler's gap is still logged.
         vllm_importance_sampling_clip_min=None if options.importance_cap else 1.0,
-        vllm_importance_sampling_clip_max=options.importance_cap or 1.0,
+        vllm_importance_sampling_clip_max=options.importance_cap or math.nextafter(1, 2),
     )
     names = [_described(name, run) for name in options.rewards]
     functions = [_for_trl(_reward(name, start), _described(name, run)) for name in options.rewards]

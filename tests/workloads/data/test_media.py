@@ -45,6 +45,7 @@ def read(file, shape="example", **settings):
         (asking({"type": "input_audio", "input_audio": {"data": "AA"}}), "type 'input_audio'"),
         (asking({"type": "video", "video": "a.mp4"}, role="tool"), "type 'video'"),
         (asking({"image": {"format": "png"}}, {"text": "What?"}), "type 'image'"),
+        ({"messages": [{"role": "user", "content": "What?", "images": ["a.png"]}]}, "'images' holds images"),
         ({**PLAIN, "image": "cats/1.jpg"}, "column 'image' holds images"),
         ({**PLAIN, "Image_URL": "https://example.org/1"}, "column 'image_url' holds images"),
         ({**PLAIN, "audios": ["1.wav"]}, "column 'audios' holds audio"),

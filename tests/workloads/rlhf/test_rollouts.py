@@ -82,7 +82,7 @@ def sending_the_first_weights(method):
 
 
 def test_sharded_ranks_gather_once_a_rollout_and_take_the_clipped_updates_of_plain_transformers(run, folder):
-    settings = {"grpo.updates_per_rollout": 2, "grpo.temperature": 0.7, **FSDP}
+    settings = {"grpo.updates_per_rollout": 2, "grpo.temperature": 0.7, "grpo.importance_cap": "null", **FSDP}
     trained = run(settings, "gpt2", counting_gathers)
 
     expected = replayed(folder / "gpt2", trained.folder, updates=2, temperature=0.7)

@@ -26,6 +26,8 @@ class Ledger:
     origins: dict[str, str] = field(default_factory=dict)
     """Maps each of our keys to the one that it came from, both in full."""
     faults: list[Fault] = field(default_factory=list)
+    typed_in_vain: list[str] = field(default_factory=list)
+    """These keys were typed, and are passed over. HyperPod's own scripts type some, so they are not refused."""
     _settled: set[str] = field(default_factory=set)
     _unread: set[str] = field(default_factory=set)
 
@@ -115,6 +117,7 @@ class Ledger:
             else:
                 cure = f"If it does not, drop it with '~{self.full(key)}'"
                 self.refuse(key, "is unknown here, and may change what is learned", cure)
+        self.typed_in_vain = [key for key in passed if key in self.typed and self.peek(key) is not None]
         return list(_by_section(self.config, set(passed)))
 
 

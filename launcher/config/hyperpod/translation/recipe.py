@@ -31,6 +31,7 @@ class Translation:
     origins: dict[str, str]
     faults: list[Fault]
     summary: str
+    warnings: tuple[str, ...] = ()
 
 
 def translate(theirs: Tree, trainer: str, section: str, typed: Collection[str]) -> Translation:
@@ -63,7 +64,16 @@ def translate(theirs: Tree, trainer: str, section: str, typed: Collection[str]) 
     summary = f"{section} is translated for our own trainer."
     if listed:
         summary += f" These keys have no counterpart, and do not change what is learned: {listed}."
-    return Translation(recipe, method, ledger.origins, ledger.faults, summary)
+    return Translation(recipe, method, ledger.origins, ledger.faults, summary, _warnings(ledger))
+
+
+def _warnings(ledger: Ledger) -> tuple[str, ...]:
+    if not (keys := ledger.typed_in_vain):
+        return ()
+    warning = f"{ledger.section}.{TRAINER_CONFIG}: our trainer does not read {', '.join(keys)}."
+    if any(".rollout." in key for key in keys):
+        warning += f" {ledger.section}.grpo.engine and {ledger.section}.grpo.vllm.* say what samples."
+    return (warning,)
 
 
 def _without_empty_texts(tree: Tree) -> Tree:

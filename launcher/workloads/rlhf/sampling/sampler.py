@@ -51,7 +51,7 @@ class Sampler:
                 completions = generate(self._vllm.engine, prompts, self._end_ids, seed=seed, **self._decoding)
                 self._vllm.engine.rest()
             except VllmError as error:
-                self._after_failure(error, may_restart)
+                self._after_failure(error, version, may_restart)
                 may_restart = False
             else:
                 if not self._has_sampled:
@@ -95,11 +95,14 @@ class Sampler:
             session.world.print(f"sampling without vLLM, since {obstacle}")
         return not obstacle
 
-    def _after_failure(self, error: VllmError, may_restart: bool) -> None:
+    def _after_failure(self, error: VllmError, version: int, may_restart: bool) -> None:
         assert self._vllm
         if may_restart:
             self._vllm.note_failure()
-            self._warn(f"vLLM failed, and is started again: {error}")
+            if self._session.world.rank == 0:
+                self._session.run.log_event(
+                    "sampler", f"vLLM failed, and is started again: {error}", version + 1
+                )
             return
         self.close()
         if self._options.needs_vllm:

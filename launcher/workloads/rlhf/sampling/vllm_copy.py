@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from launcher.agent.records import warn
-from launcher.settings.rlhf import VLLM_RANKS, VllmOptions
+from launcher.settings.rlhf import VLLM_MEMORY_SHARE, VLLM_RANKS, VllmOptions
 from launcher.workloads import models
 from launcher.workloads.generation.decoding import Decoding
 from launcher.workloads.models import probe
@@ -20,7 +20,6 @@ from launcher.workloads.vllm_engine.engine import Vllm
 from launcher.workloads.vllm_engine.messages import Message, VllmError
 from validations.parallelism import divisors
 
-_USABLE_SHARE = 0.9
 _CPU_CACHE_BYTES = 2**30
 _NOISE_MARGIN, _LEAST_NOISE = 4, 1e-4
 
@@ -136,7 +135,7 @@ class VllmCopy:
         total = torch.cuda.get_device_properties(session.world.device).total_memory
         free = total if self._options.nodes else room.free_beside_trainer(session, self._policy) or 0
         heads = self._start.config.get_text_config().num_attention_heads
-        needed, usable = room.whole_bytes(session, self._policy), _USABLE_SHARE * free
+        needed, usable = room.whole_bytes(session, self._policy), VLLM_MEMORY_SHARE * free
         degree = given or tensor_degree(needed, usable, self.engine.ranks_a_node, heads)
         sleeps = not self._options.nodes
         return {
@@ -162,8 +161,9 @@ class VllmCopy:
 
 def tensor_degree(weight_bytes: int, usable_bytes: float, gpus: int, heads: int) -> int:
     """Returns the fewest GPUs of a node among which the weights leave room for a cache."""
-    for degree in divisors(gpus):
-        if heads % degree == 0 and weight_bytes / degree <= room.WEIGHTS_SHARE * usable_bytes:
+    degrees = [degree for degree in divisors(gpus) if heads % degree == 0]
+    for degree in degrees:
+        if weight_bytes / degree <= (1 if degree == degrees[-1] else room.WEIGHTS_SHARE) * usable_bytes:
             return degree
     raise VllmError(
         f"the policy's {weight_bytes / 2**30:.1f} GiB leave no room for a cache in the "
