@@ -1,4 +1,4 @@
-"""How fast GRPO samples under FSDP on two ranks, against a commit that gathers for each token. See docs/benchmarks.md."""
+"""How fast sharded GRPO samples, against a commit that gathers for each token. See docs/benchmarks.md."""
 
 import argparse
 import json

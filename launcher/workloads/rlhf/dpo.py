@@ -91,8 +91,8 @@ def _require_lengths(options: DpoOptions, pairs: Any) -> None:
         lengths = (pc.list_value_length(batch[column]) for batch in batches for column in columns)
         if (longest := max(pc.max(some).as_py() for some in lengths)) > limit:
             raise WorkloadError(
-                f"dpo.max_{part}_tokens = {limit}: the data has a {part} of {longest} tokens. Shorten such pairs, or set that "
-                "key to null to let prompt and answers share model.max_context_width."
+                f"dpo.max_{part}_tokens = {limit}: the data has a {part} of {longest} tokens. Shorten such "
+                "pairs, or set that key to null to let prompt and answers share model.max_context_width."
             )
 
 
