@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from launcher.agent import contract, process_tree
+from launcher.agent import contract, process_tree, scratch
 from launcher.agent.failure import error_in, explain
 from launcher.agent.group import Message
 from launcher.agent.node_log import NodeLog
@@ -147,6 +147,7 @@ class Attempt:
                 pass
         self._copier.join(_KILL_AFTER_SECONDS)
         paused = (self._signs / contract.PAUSED_FILE).exists()
+        scratch.remove_folders(self._signs)
         shutil.rmtree(self._signs, ignore_errors=True)
         output = self._log.take_recent()
         failure = asdict(explain(output, own_status)) if own_status else None

@@ -5,14 +5,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
 import launcher
-from launcher.agent import contract, network
+from launcher.agent import network, scratch
 from launcher.workloads.vllm_engine.messages import Beat, Message, VllmError, ask_all
 
 _OF_THE_TRAINER = (
@@ -25,9 +24,7 @@ _USUAL = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CPU_OMP_THREADS_BIND": "nobind", 
 
 class Servers:
     def __init__(self) -> None:
-        # The agent removes that folder when the attempt ends, however it ends.
-        of_attempt = os.path.dirname(os.environ.get(contract.HEARTBEAT_FILE, "")) or None
-        self._scratch = Path(tempfile.mkdtemp(prefix="vllm-", dir=of_attempt))
+        self._scratch = scratch.new_folder()
         self.folder = self._scratch / "weights"
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
 
