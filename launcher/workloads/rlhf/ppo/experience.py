@@ -34,8 +34,7 @@ class ExperienceMaker:
             if frozen is not None:
                 self._place(frozen)
         self._end_ids = models.end_token_ids(policy, tokenizer)
-        decoding = self._options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
-        self.sampler = Sampler(start, policy, "ppo", {"do_sample": True, **decoding}, self._end_ids)
+        self.sampler = Sampler(start, policy, "ppo", _decoding(self._options), self._end_ids)
 
     def _place(self, frozen: Any) -> None:
         if self._options.maker_strategy == "offload":
@@ -81,3 +80,8 @@ class ExperienceMaker:
             with self._session.strategy.autocast():
                 rows += log_probs(model, batch, self._options.temperature).tolist()
         return [row[: len(completion)] for row, completion in zip(rows, completions, strict=True)]
+
+
+def _decoding(options: PpoOptions) -> dict[str, Any]:
+    narrowing = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
+    return {"do_sample": True, "max_new_tokens": options.max_new_tokens, **narrowing}
