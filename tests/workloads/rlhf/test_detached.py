@@ -11,6 +11,7 @@ from launcher.agent import process_tree
 from tests.support.driver import metrics
 from tests.support.ray import loopback_only
 from tests.support.rlhf_runs import assert_ppo_learned, run_stage, tiny_stage
+from tests.support.rollouts import vllm_python
 from tests.support.testbeds import slurm_cluster
 from tests.support.training_runs import CHECKPOINTS, train
 from tests.support.waiting import until
@@ -64,6 +65,18 @@ def test_it_learns_inside_a_slurm_job_of_two_nodes_with_a_strategy_for_each_side
     assert_learned_together(run / "rlhf_ppo", staleness=2)
     assert "Ray is up on 2 nodes" in (run / "rlhf_ppo/logs/node-0.log").read_text()
     assert json.loads((run / "rlhf_ppo/ranks.json").read_text())["strategy"].startswith("fsdp")
+
+
+@pytest.mark.campaign
+def test_a_maker_samples_with_its_own_vllm_which_ends_with_it(launcher, detached):
+    small = {"ppo.num_makers": 1, "ppo.num_trainers": 1, "ppo.episodes": 96, "trainer.deterministic": False}
+    run = launcher.launch(
+        *detached({"ppo.vllm.python": vllm_python(launcher.folder), **small}), "max_restarts=0"
+    )
+
+    assert [line["step"] for line in metrics(run / "rlhf_ppo")] == [1, 2, 3]
+    assert "sampling with vLLM" in (run / "rlhf_ppo/logs/node-0.log").read_text()
+    assert str(run) not in process_tree.with_variable("LAUNCHER_RUN_DIR").values()
 
 
 def started_by(process, words):
