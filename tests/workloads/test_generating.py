@@ -9,6 +9,8 @@ from launcher.workloads.rlhf.sampling.vllm_copy import tensor_degree
 from launcher.workloads.vllm_engine.messages import VllmError
 from tests.support.finished_models import write_adapter, write_model
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[5, 6, 7] * (1 + n % 9) + [10 + n] for n in range(12)]
 ENDS = set(range(20, 50))
 
