@@ -61,6 +61,7 @@ def test_status_and_cancel_find_the_agents_of_a_killed_submit_script(launcher):
 @pytest.mark.parametrize(
     "before", [BEAT, "pass", "os.kill(os.getpid(), 19)"], ids=["heartbeats", "no heartbeats", "stopped"]
 )
+@pytest.mark.slow
 def test_a_hang_is_restarted_with_its_stack_in_the_log(launcher, before):
     with submitted(launcher, *launcher.script(HANGS_ONCE.format(before=before)), "hang_timeout=2s") as (
         run,

@@ -44,6 +44,7 @@ def read_until(read, text):
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "cancel"])
+@pytest.mark.slow
 def test_stopping_a_run_leaves_no_process_behind(launcher, how):
     process = launcher.start(*launcher.script(STUBBORN), start_new_session=True)
     files = until(

@@ -25,6 +25,7 @@ def here(shared_launcher):
     return shared_launcher.launch("pipeline=tiny", "base_results_dir=my results")
 
 
+@pytest.mark.slow
 def test_it_trains_in_two_processes_on_this_machine(shared_launcher, here):
     assert [stage["state"] for stage in shared_launcher.status(here)["stages"]] == ["succeeded"] * 3
     first, second = (rank["weights_checksum"] for rank in ranks_of(here)["ranks"])

@@ -111,6 +111,7 @@ def test_awkward_arguments_pass_through_torchrun(launcher):
     awkward.assert_arrived(launcher.launch(launcher.script(awkward.REPORTS)[0], *awkward.overrides()))
 
 
+@pytest.mark.slow
 def test_with_no_script_the_cluster_check_runs(launcher):
     done = launcher.cli("training_cfg.run.ntasks_per_node=2")
     assert "all-reduce verified on 2 ranks" in done.stdout

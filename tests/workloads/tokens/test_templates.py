@@ -116,6 +116,7 @@ def can_write(tokenizer, kind):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_answers_are_learned_once_and_all_else_is_only_seen(name):
     tokenizer = byte_tokenizer(name)
     for kind in CONVERSATIONS:
