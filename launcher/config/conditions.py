@@ -94,6 +94,15 @@ def _is_for_trainium(scope: Scope) -> bool:
     return device_of_family(str(named).strip().lower().removeprefix("ml.")) is Device.TRAINIUM
 
 
+def _sampler_gives_probabilities(scope: Scope) -> bool:
+    grpo, args = scope.at("grpo"), scope.at("trainer.args")
+    is_narrowed = grpo.top_k or grpo.top_p < 1 or args.get("min_p")
+    lacks = args.get("repetition_penalty", 1) != 1 or (
+        grpo.needs_vllm and grpo.temperature != 1 and is_narrowed
+    )
+    return grpo.importance_cap is None or not lacks
+
+
 def _fallback_can_validate(scope: Scope) -> bool:
     """The stage's own rules cover other data. They cannot tell whether an earlier stage replaces the fallback."""
     data = scope.at("model.data")
@@ -190,6 +199,11 @@ _STAGE_CONDITIONS = (
         ("trainer.on_out_of_memory", "trainer.on_divergence", "trainer.leap_threshold"),
         lambda scope: not _is_for_trainium(scope),
         "Trainium's trainer does not heal itself, and fails on a loss that is not finite",
+    ),
+    Condition(
+        ("grpo.importance_cap",),
+        _sampler_gives_probabilities,
+        "the sampler gives no probabilities under a penalty, nor vLLM with both a temperature and top_k or top_p",
     ),
     Condition(
         ("grpo.pattern",),

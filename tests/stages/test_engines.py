@@ -43,6 +43,11 @@ def test_a_copy_that_cannot_fit_beside_the_trainer_is_refused_before_the_queue(l
         (["grpo.engine=vllm", "trainer.deterministic=true"], "as trainer.deterministic asks"),
         (["grpo.engine=vllm", "trainer.args.repetition_penalty=1.1"], "not follow trainer.args.repetition"),
         (["grpo.engine=vllm", "model.peft.args.use_dora=true"], "not follow model.peft.args.use_dora"),
+        (
+            ["grpo.engine=vllm", "grpo.temperature=0.7", "grpo.top_p=0.9", "grpo.importance_cap=3"],
+            "no probabilities",
+        ),
+        (["trainer.args.repetition_penalty=1.1", "grpo.importance_cap=3"], "no probabilities"),
         (["grpo.vllm.tensor_parallel_degree=3"], "Use 1 or 2 or 4 or 8"),
         (["grpo.vllm.args.dtype=half"], "Use trainer.precision"),
         (["grpo.vllm.nodes=1", "launcher=accelerate"], "needs torchrun"),
